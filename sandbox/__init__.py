@@ -1,0 +1,22 @@
+"""Runs Python and shell commands inside a boundary. Knows nothing of models."""
+
+from .approval import Approval
+from .box import Sandbox
+from .errors import SandboxError
+from .limits import Limits
+from .policy import Policy, PolicyError
+from .pool import Pool
+from .result import Result, State, Status
+
+__all__ = [
+    "Approval",
+    "Limits",
+    "Policy",
+    "PolicyError",
+    "Pool",
+    "Result",
+    "Sandbox",
+    "SandboxError",
+    "State",
+    "Status",
+]

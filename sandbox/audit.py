@@ -1,0 +1,84 @@
+"""The audit log: one JSON line a call. The format is in docs/security.md; a change needs a new VERSION."""
+
+import contextlib
+import json
+import os
+import stat
+import threading
+import time
+from collections.abc import Callable, Iterator
+from datetime import UTC, datetime
+
+from .errors import SandboxError
+
+VERSION = 1
+_OUTCOME_WIDTH = 64
+_FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
+
+
+def _outcome(status: str, duration: float | None) -> bytes:
+    """The end of a line. It has a fixed width, so that the result can replace "started" in place."""
+    return json.dumps({"status": status, "duration": duration})[1:].encode().ljust(_OUTCOME_WIDTH)
+
+
+class AuditLog:
+    """With no path, it records nothing. Raises SandboxError if the file cannot be written."""
+
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
+        self._id = os.urandom(6).hex()
+        self._lock = threading.Lock()
+        if self._path:
+            with self._open():
+                pass
+
+    @contextlib.contextmanager
+    def record(self, backend: str, tool: str, text: str, verdict: str) -> Iterator[Callable[[str], None]]:
+        """Puts the call on disk, then yields a function that takes its status."""
+        if not self._path:
+            yield lambda status: None
+            return
+        now = datetime.now(UTC).isoformat(timespec="milliseconds")
+        entry = {"version": VERSION, "time": now, "sandbox": self._id, "backend": backend, "tool": tool}
+        # ASCII only, so that no input can act on the terminal of whoever reads the log.
+        line = (
+            json.dumps({**entry, "input": text, "verdict": verdict})[:-1].replace("\x7f", "\\u007f").encode()
+        )
+        line += b", " + _outcome("started", None) + b"\n"
+        with self._open() as (appending, patching):
+            if os.fstat(patching).st_size and os.lseek(patching, -1, os.SEEK_END) >= 0:
+                line = line if os.read(patching, 1) == b"\n" else b"\n" + line  # after a torn line
+            with self._lock, self._failing_closed():
+                if os.write(appending, line) != len(line):
+                    raise OSError("the disk is full")
+                os.fsync(appending)
+            os.lseek(patching, os.lseek(appending, 0, os.SEEK_CUR) - _OUTCOME_WIDTH - 1, os.SEEK_SET)
+            statuses, started = ["interrupted"], time.monotonic()
+            try:
+                yield statuses.append
+            finally:
+                os.write(patching, _outcome(statuses[-1], round(time.monotonic() - started, 6)))
+
+    @contextlib.contextmanager
+    def _open(self) -> Iterator[tuple[int, int]]:
+        """Twice, because a descriptor that appends cannot write anywhere else."""
+        assert self._path
+        with contextlib.ExitStack() as stack:
+            with self._failing_closed():
+                appending = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | _FLAGS, 0o600)
+                stack.callback(os.close, appending)
+                if not stat.S_ISREG(os.fstat(appending).st_mode):
+                    raise OSError("it is not a regular file")
+                os.chmod(self._path, 0o600)
+                patching = os.open(self._path, os.O_RDWR | _FLAGS)
+                stack.callback(os.close, patching)
+            yield appending, patching
+
+    @contextlib.contextmanager
+    def _failing_closed(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            raise SandboxError(
+                f"Cannot write the audit log {self._path}: {error.strerror or error}"
+            ) from None

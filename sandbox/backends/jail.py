@@ -1,0 +1,113 @@
+"""What a backend is given, and what it gives back."""
+
+import os
+import time
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Protocol
+
+from ..errors import SandboxError
+from ..guest.frames import Message
+from ..limits import Limits
+from ..sharing import Mount
+
+# All that a backend runs. It reads the rest from the host.
+BOOT = (
+    "import marshal,sys;i=sys.stdin.buffer;s,*a=marshal.loads(i.read(int(i.readline() or sys.exit())));"
+    "exec(s);boot(*a)"
+)
+PYTHON_OPTIONS = ["-I", "-u", "-X", "utf8"]
+WORKSPACE = "/workspace"
+CPUS = 4
+_AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
+
+
+class ImageMissing(SandboxError):
+    """The engine works, but the default image has not been built."""
+
+
+class NoMounts(SandboxError):
+    """The sandbox runs on another machine."""
+
+
+class Jail(Protocol):
+    def send(self, data: bytes, seconds: float) -> None:
+        """Raises OSError."""
+
+    def receive(self, seconds: float) -> bytes:
+        """Some of the guest's standard output. Raises TimeoutError, EOFError or OSError."""
+
+    def close(self) -> None:
+        """Returns when nothing of the sandbox is left. Raises SandboxError if that cannot be known."""
+
+    def last_words(self) -> str:
+        """After `close`, the end of the guest's standard error."""
+
+
+@dataclass(frozen=True)
+class Spec:
+    limits: Limits
+    mounts: list[Mount]
+    image: str | None
+    runtime: str | None
+    imports: list[str]
+    functions: dict[str, str]
+    by_name: bool  # only then may the restricted backend run with no kernel lock
+
+    @property
+    def disk_backstop(self) -> int:
+        """The kernel's own cap lies a little above the limit, so that the supervisor is the one to tell."""
+        return self.limits.disk_mb + 1 << 20
+
+    @property
+    def private_socket_families(self) -> list[int]:
+        """For a sandbox with a network of its own. A Unix socket could reach one that lies in a mount."""
+        return [_AF_INET, _AF_INET6] if self.mounts else [_AF_UNIX, _AF_INET, _AF_INET6]
+
+    def config(self, **differences: object) -> Message:
+        return {
+            "workspace": WORKSPACE,
+            "writable": [WORKSPACE, "/tmp", "/dev/shm"],
+            "readable": None,  # with a list, Landlock closes everything else
+            "mounts": {f"{WORKSPACE}/{mount.name}": f"{WORKSPACE}/{mount.name}" for mount in self.mounts},
+            "foreign": [],  # the host's paths, which are no part of a writable folder even if they lie in one
+            "own_folder": None,  # for the guest to remove when it ends
+            "site_packages": [],
+            "socket_families": None,  # with a list, the seccomp filter is applied
+            "brokered": False,
+            "cgroup": False,
+            "language": None,  # "locked" or "strict" applies RestrictedPython
+            "imports": self.imports,
+            "functions": self.functions,
+            "memory": self.limits.memory_mb << 20,
+            "processes": self.limits.processes,
+            "disk": self.limits.disk_mb << 20,
+            "disk_backstop": self.disk_backstop,
+            "output_chars": self.limits.output_chars,
+            **differences,
+        }
+
+    def environment(self, temporary: str = "/tmp") -> dict[str, str]:
+        """All that a guest gets: nothing of the host's but its time zone."""
+        threads = str(max(1, min(CPUS, os.cpu_count() or 1, self.limits.processes // 8)))
+        return {
+            "HOME": temporary,
+            "TMPDIR": temporary,
+            "USER": "sandbox",
+            "LANG": "C.UTF-8",
+            "TZ": _time_zone(),
+            # By default these start a thread for each of the host's cores, and threads count as processes.
+            **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), threads),
+        }
+
+
+# Given a backend's name, makes a jail in which Python waits for the guest, and the guest's configuration.
+Launcher = Callable[[str, Spec], tuple[Jail, Message]]
+
+
+def _time_zone() -> str:
+    if name := os.environ.get("TZ") or os.path.realpath("/etc/localtime").partition("zoneinfo/")[2]:
+        return name
+    hours, minutes = divmod(abs(offset := time.localtime().tm_gmtoff) // 60, 60)
+    east, west = "+-" if offset >= 0 else "-+"
+    return f"<{east}{hours:02}{minutes:02}>{west}{hours}:{minutes:02}"  # POSIX counts westward

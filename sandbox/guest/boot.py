@@ -1,0 +1,38 @@
+"""The first code in a sandbox: makes the modules that the host sent importable, with no files."""
+
+import _imp
+import marshal
+import sys
+from importlib.machinery import ModuleSpec
+from types import ModuleType
+from typing import Any
+
+PACKAGE = "sandcell_guest"
+
+
+class SentModules:
+    def __init__(self, modules: dict[str, tuple[str, bytes]], cache_tag: str) -> None:
+        self._modules = modules
+        self._bytecode_fits = cache_tag == sys.implementation.cache_tag
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
+        if name.partition(".")[0] != PACKAGE:
+            return None
+        return ModuleSpec(name, self, is_package=name == PACKAGE)  # type: ignore[arg-type]
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        source, bytecode = self._modules[module.__name__.partition(".")[2] or "__init__"]
+        code = marshal.loads(bytecode) if self._bytecode_fits else compile(source, "", "exec")
+        _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
+        exec(code, vars(module))
+
+
+def boot(modules: dict[str, tuple[str, bytes]], cache_tag: str, config: dict[str, Any]) -> None:
+    if sys.version_info < (3, 11):  # noqa: UP036 - an image brings its own Python
+        sys.exit("Sandcell needs Python 3.11 or later inside the sandbox")
+    sys.meta_path.insert(0, SentModules(modules, cache_tag))
+    sys.path += config["site_packages"]
+    __import__(f"{PACKAGE}.supervisor").supervisor.main(config)

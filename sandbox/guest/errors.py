@@ -1,0 +1,64 @@
+"""Turns what a snippet raised into a report that a model can act on."""
+
+import contextlib
+import sys
+from collections.abc import Iterator
+from typing import Any
+
+from . import packages
+from .desk import Refusal
+from .frames import Message
+
+ABANDONED: list[object] = []
+
+
+@contextlib.contextmanager
+def without_workspace() -> Iterator[None]:
+    """For our own late imports, which a `token.py` among the user's files must not capture."""
+    path, sys.path = sys.path, [entry for entry in sys.path if entry]
+    try:
+        yield
+    finally:
+        sys.path = path
+
+
+def report(error: BaseException, config: Message) -> Message:
+    if isinstance(error, SystemExit):
+        if error.code is None or isinstance(error.code, int):
+            return {"status": "error" if error.code else "ok", "exit_code": int(error.code or 0) & 0xFF}
+        return {"status": "error", "exit_code": 1, "error": f"SystemExit: {error.code}"}
+    status = "out_of_memory" if isinstance(error, MemoryError) else "error"
+    return {
+        "status": "denied" if isinstance(error, Refusal) else status,
+        "error": _traceback(error, config["workspace"]),
+        "hint": _hint(error, config),
+    }
+
+
+def _traceback(error: BaseException, workspace: str) -> str:
+    with without_workspace():
+        import traceback
+
+        summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
+        pending: list[Any] = [summary]
+        while pending:
+            each = pending.pop()
+            each.stack[:] = [
+                frame for frame in each.stack if frame.filename.startswith(("<snippet", workspace))
+            ]
+            pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
+        text = "".join(summary.format())
+    for module in ("desk", "language", "guards"):
+        text = text.replace(f"{__package__}.{module}.", "")
+    return text.rstrip("\n")
+
+
+def _hint(error: BaseException, config: Message) -> str:
+    if isinstance(error, ModuleNotFoundError):
+        present = ", ".join(["the standard library", *packages.notable(config)])
+        return f"Nothing can be installed here. Available: {present}."
+    if isinstance(error, EOFError) and "reading a line" in str(error):
+        return "Nobody can type here, so input() gets nothing. Put the value in the code."
+    if isinstance(error, BlockingIOError) or "start new thread" in str(error.args[:1]):
+        return f"The sandbox allows {config['processes']} processes and threads in all."
+    return ""

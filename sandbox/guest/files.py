@@ -1,0 +1,124 @@
+"""Files in and out of the sandbox. No link that a snippet made is ever followed."""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterator
+
+from .frames import Message
+
+MOST_LISTED = 100_000
+_NO_SURPRISES = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would otherwise wait
+
+
+class Files:
+    def __init__(self, workspace: str, writable: list[str], mounts: dict[str, str]) -> None:
+        self._workspace, self._writable, self._mounts = workspace, writable, mounts
+
+    def read(self, path: str, offset: int, size: int) -> tuple[bytes, int]:
+        """A piece of a file, and the size of the whole."""
+        with self._open(path, os.O_RDONLY) as fd:
+            return os.pread(fd, size, offset), os.fstat(fd).st_size
+
+    def write(self, piece: Message, data: memoryview) -> None:
+        """A folder, or a piece of a file. A last piece may carry the mode and the times."""
+        flags = os.O_WRONLY | os.O_CREAT | (0 if piece["offset"] else os.O_TRUNC)
+        with self._open(piece["path"], os.O_DIRECTORY if piece.get("folder") else flags) as fd:
+            written = 0
+            while written < len(data):
+                written += os.pwrite(fd, data[written:], piece["offset"] + written)
+            if "mode" in piece:
+                os.fchmod(fd, piece["mode"])
+                os.utime(fd, ns=tuple(piece["times"]))
+
+    def truncate(self, path: str, size: int) -> None:
+        with self._open(path, os.O_WRONLY) as fd:
+            os.ftruncate(fd, size)
+
+    def remove(self, path: str, whole_tree: bool) -> None:
+        with self._parent(path, writing=True) as (folder, name):
+            status = os.lstat(name, dir_fd=folder)
+            if stat.S_ISDIR(status.st_mode):
+                return remove_tree(name, folder) if whole_tree else os.rmdir(name, dir_fd=folder)
+            if status.st_nlink == 1:
+                with contextlib.suppress(OSError):
+                    self.truncate(path, 0)  # frees the space even if a variable holds the file open
+            os.unlink(name, dir_fd=folder)
+
+    def listing(self) -> dict[str, int]:
+        return dict(itertools.islice(self._walk(), MOST_LISTED))
+
+    def _walk(self) -> Iterator[tuple[str, int]]:
+        for name, root in {self._workspace: self._workspace, **self._mounts}.items():
+            for folder, folders, names in os.walk(root) if os.path.isdir(root) else [(root, [], [""])]:
+                folders[:] = sorted(child for child in folders if f"{folder}/{child}" not in self._mounts)
+                for path in (os.path.join(folder, child).rstrip("/") for child in sorted(names)):
+                    with contextlib.suppress(OSError):
+                        if stat.S_ISREG((status := os.lstat(path)).st_mode):
+                            yield (name + path[len(root) :])[len(self._workspace) + 1 :], status.st_size
+
+    @contextlib.contextmanager
+    def _open(self, path: str, flags: int) -> Iterator[int]:
+        with self._parent(path, writing=flags != os.O_RDONLY) as (folder, name):
+            if flags == os.O_DIRECTORY:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=folder)
+            fd = os.open(name, flags | _NO_SURPRISES, 0o644, dir_fd=folder)
+        try:
+            mode = os.fstat(fd).st_mode
+            if flags != os.O_DIRECTORY and not stat.S_ISREG(mode):
+                raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
+            yield fd
+        finally:
+            os.close(fd)
+
+    @contextlib.contextmanager
+    def _parent(self, path: str, writing: bool) -> Iterator[tuple[int, str]]:
+        path = os.path.normpath(os.path.join(self._workspace, path))
+        root = next((r for r in (*self._mounts, *self._writable) if f"{path}/".startswith(f"{r}/")), None)
+        if root is None:
+            raise OSError(errno.EACCES, "Outside the workspace")
+        if writing and root in self._mounts:
+            raise OSError(errno.EACCES, "A mount is read-only")
+        # A trailing root is named by its whole path, which the host chose.
+        *folders, name = [self._mounts.get(root, root), *path[len(root) :].split("/")[1:]]
+        folder = os.open(self._workspace, os.O_DIRECTORY)
+        try:
+            for step in folders:
+                if writing and not os.path.isabs(step):
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(step, dir_fd=folder)
+                outer, folder = folder, os.open(step, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=folder)
+                os.close(outer)
+            yield folder, name
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                raise OSError(errno.EACCES, "A symbolic link is never followed") from None
+            raise
+        finally:
+            os.close(folder)
+
+
+def remove_tree(path: str, parent: int | None = None) -> None:
+    """Unlike shutil.rmtree, copes with any depth and with closed folders. Nothing else may be running."""
+    os.chmod(path, 0o700, dir_fd=parent)
+    top = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
+    try:
+        while names := os.listdir(top):
+            for name in names:
+                if not stat.S_ISDIR(os.lstat(name, dir_fd=top).st_mode):
+                    os.unlink(name, dir_fd=top)
+                    continue
+                os.chmod(name, 0o700, dir_fd=top)
+                inner = os.open(name, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=top)
+                for child in os.listdir(inner):  # lifted to the top, so that depth never matters
+                    if stat.S_ISDIR(os.lstat(child, dir_fd=inner).st_mode):
+                        os.chmod(child, 0o700, dir_fd=inner)
+                    os.rename(child, os.urandom(12).hex(), src_dir_fd=inner, dst_dir_fd=top)
+                os.close(inner)
+                os.rmdir(name, dir_fd=top)
+    finally:
+        os.close(top)
+    os.rmdir(path, dir_fd=parent)

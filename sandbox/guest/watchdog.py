@@ -1,0 +1,60 @@
+"""Holds memory, processes and disk for the sandbox as a whole."""
+
+import os
+import time
+from collections.abc import Callable
+
+from . import processes
+from .frames import Message
+from .ledger import Ledger
+
+_PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
+
+
+class Watchdog:
+    def __init__(self, config: Message, ledger: Ledger, standbys: Callable[[], tuple[int, ...]]) -> None:
+        self._config, self._ledger, self._standbys = config, ledger, standbys
+        self.pids: set[int] = set()
+        self._room = 0
+        self._full_since: float | None = None
+        self._oom_kills = 0
+
+    @property
+    def full(self) -> bool:
+        return self._full_since is not None
+
+    def may_fork(self) -> bool:
+        if self._room <= 0:  # some of those that were let through may have ended
+            self._count()
+        self._room -= 1
+        return self._room >= 0
+
+    def breach(self, call_ended: bool = False) -> str | None:
+        """The limit that is exceeded, if any."""
+        found = self._count()
+        if call_ended:  # the standby is about to be replaced by one that shares every page
+            found = [process for process in found if process.pid not in self._standbys()]
+        if processes.memory_exceeds(found, self._config["memory"]):
+            return "memory"
+        self._ledger.refresh()
+        if (
+            self._ledger.used + (0 if call_ended else processes.deleted_file_bytes(found))
+            > self._config["disk"]
+        ):
+            return "disk"
+        if self._full_since is not None and time.monotonic() - self._full_since > _PATIENCE:
+            return "processes"
+        return None
+
+    def kernel_killed_for_memory(self) -> bool:
+        before, self._oom_kills = self._oom_kills, processes.oom_kills() if self._config["cgroup"] else 0
+        return self._oom_kills > before
+
+    def _count(self) -> list[processes.Process]:
+        found = processes.descendants(os.getpid())
+        self.pids = {process.pid for process in found}
+        # One thread of each standby is free of charge, so that naming a process as one hides nothing.
+        tasks = sum(process.threads for process in found) - len(self.pids.intersection(self._standbys()))
+        self._room = self._config["processes"] - tasks
+        self._full_since = (self._full_since or time.monotonic()) if self._room <= 0 else None
+        return found

@@ -1,0 +1,169 @@
+"""Turns the guest's reply into a Result, and writes the one text that a model sees.
+
+The reply may be forged, so every field is checked here.
+"""
+
+import re
+from typing import Any, NamedTuple
+
+from .guest.frames import Message
+from .limits import Limits
+from .result import Result, State, Status
+from .text import printable
+
+MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
+_OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
+_FILES_NAMED = 10
+_STOPS = {
+    "timeout": (Status.TIMEOUT, "Stopped at the time limit of {timeout:g} s."),
+    "interrupted": (Status.ERROR, "Interrupted."),
+    "memory": (Status.OUT_OF_MEMORY, "Stopped at the memory limit of {memory_mb} MB."),
+    "processes": (Status.ERROR, "Stopped at the limit of {processes} processes and threads."),
+    "disk": (
+        Status.ERROR,
+        "Stopped at the disk limit of {disk_mb} MB; the excess that it wrote was removed.",
+    ),
+    "crashed": (Status.CRASHED, "The interpreter {ending}."),
+    "gone": (Status.CRASHED, "The sandbox itself ended and was started anew, with only the shared files."),
+    "lost": (Status.CRASHED, "The sandbox was lost during this call, which was not run again."),
+    "silent": (
+        Status.TIMEOUT,
+        "The sandbox stopped answering and was started anew, with only the shared files.",
+    ),
+}
+_STATES = {
+    State.ROLLED_BACK: "Variables are as they were before this call; files are not rolled back.",
+    State.LOST: "All variables and imports are lost; define them again.",
+}
+
+
+class _Clipped(NamedTuple):
+    head: str
+    omitted: int = 0
+    tail: str = ""
+
+    @classmethod
+    def parse(cls, value: Any) -> "_Clipped":
+        match value:
+            case [str(head), int(omitted), str(tail)] if 0 <= omitted < 1 << 62:
+                return cls(head, omitted, tail) if omitted else cls(head + tail)
+        return cls("")
+
+    def within(self, limit: int, shown: bool = False) -> str:
+        """At most `limit` characters: the head, how much is left out, and the tail."""
+        form = _as_text if shown else str
+        total = len(self.head) + self.omitted + len(self.tail)
+        if not self.omitted and total <= limit and len(whole := form(self.head)) <= limit:
+            return whole
+        keep = max(limit - len(_gap(total)), 0) // 2
+        head, tail = self.head[:keep], (self.tail or self.head)[-keep:] if keep else ""
+        while (size := len(form(head))) > keep:  # escapes are longer than what they stand for
+            head = head[: len(head) * keep // size]
+        while (size := len(form(tail))) > keep:
+            tail = tail[len(tail) - len(tail) * keep // size :]
+        return (form(head) + _gap(total - len(head) - len(tail)) + form(tail))[:limit]
+
+
+def _gap(count: int) -> str:
+    return f"\n[... {count:,} characters left out ...]\n"
+
+
+def _as_text(text: str) -> str:
+    return _OUR_MARK.sub(r"[\\", printable(text))
+
+
+def _one_line(value: object, limit: int = 400) -> str:
+    return _as_text(value[:limit]).replace("\n", "\\n") if isinstance(value, str) else ""
+
+
+def is_plain_path(path: object) -> bool:
+    return isinstance(path, str) and "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
+
+
+def refused(reason: str, limits: Limits) -> Result:
+    text = _Clipped(f"Refused, and nothing ran: {reason}").within(
+        limits.output_chars - len(MARK) - 1, shown=True
+    )
+    return Result(Status.DENIED, error=reason, observation=f"{MARK} {text}")
+
+
+def stopped(cause: str, limits: Limits, timeout: float, duration: float) -> Result:
+    """For a call to which no reply came."""
+    return from_reply({"cause": cause, "state": "lost"}, limits, timeout, duration)
+
+
+def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, preface: str = "") -> Result:
+    def stop(source: Any) -> tuple[Status, str] | None:
+        if not isinstance(source, dict) or not (known := _STOPS.get(str(source.get("cause")))):
+            return None
+        facts = {**vars(limits), "timeout": timeout, "ending": _one_line(source.get("ending")) or "ended"}
+        return known[0], known[1].format_map(facts)
+
+    stdout, stderr, value, error = (
+        _Clipped.parse(reply.get(key)) for key in ("stdout", "stderr", "value", "error")
+    )
+    status = next((each for each in Status if each == reply.get("status")), Status.CRASHED)
+    state = next((each for each in State if each == reply.get("state")), State.LOST)
+    exit_code = code if type(code := reply.get("exit_code")) is int and abs(code) < 256 else None
+    files = (
+        [path for path in paths if is_plain_path(path)]
+        if isinstance(paths := reply.get("files"), list)
+        else []
+    )
+
+    notes = []
+    reason = None
+    if ending := stop(reply):
+        status, reason = ending
+        notes.append(reason + (" Variables are kept." if state is State.KEPT else ""))
+    elif exit_code:
+        notes.append(f"Exit status {exit_code}.")
+    if state is not State.KEPT:
+        notes.append(_STATES[state])
+        if state is State.ROLLED_BACK and reply.get("fragile"):
+            notes.append("Earlier threads, processes and pipes are gone; make pools and queues again.")
+    if before := stop(between := reply.get("between")):
+        lost = isinstance(between, dict) and between.get("state") == State.LOST
+        outcome = _STATES[State.LOST] if lost else "Variables are as the last snippet left them."
+        notes.append(f"Background work of an earlier snippet went wrong. {before[1]} {outcome}")
+        state = State.LOST if lost else state
+    notes += filter(None, [preface, "" if ending else _one_line(reply.get("hint"))])
+    if files:
+        count = total if type(total := reply.get("file_count")) is int else len(files)
+        more = f" and {count - _FILES_NAMED:,} more" if count > _FILES_NAMED else ""
+        notes.append(
+            f"Files written: {', '.join(_one_line(path, 100) for path in files[:_FILES_NAMED])}{more}"
+        )
+
+    parts = [part for part in (stdout, stderr, value, error) if part.head]
+    if not notes and not any(part.head.strip() or part.tail for part in parts):
+        parts, notes = (
+            [],
+            ["It ran, and printed nothing." if not parts else "It ran, and printed only blanks."],
+        )
+    limit = limits.output_chars
+    return Result(
+        status,
+        state,
+        stdout.within(limit),
+        stderr.within(limit),
+        value.within(limit) if "value" in reply else None,
+        "\n".join(filter(None, [error.within(limit), reason])) or None,
+        exit_code,
+        files,
+        duration,
+        _compose(parts, notes, limit),
+    )
+
+
+def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> str:
+    footer = "\n".join(f"{MARK} {note}" for note in notes)[: limit * 2 // 3 if parts else limit]
+    room = limit - len(footer)
+    texts = [""] * len(parts)
+    # The short parts come first, so that a flood of prints cannot crowd out the traceback.
+    for done, index in enumerate(sorted(range(len(parts)), key=lambda index: len(parts[index].head))):
+        texts[index] = (
+            parts[index].within(max(room // (len(parts) - done) - 1, 0), shown=True).removesuffix("\n")
+        )
+        room -= len(texts[index]) + 1
+    return "\n".join(filter(None, [*texts, footer]))

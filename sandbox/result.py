@@ -1,0 +1,43 @@
+from dataclasses import asdict, dataclass, field
+from enum import StrEnum
+from typing import Any
+
+
+class Status(StrEnum):
+    OK = "ok"
+    ERROR = "error"  # an exception, a non-zero exit, an interruption, or the process or disk limit
+    DENIED = "denied"
+    TIMEOUT = "timeout"
+    OUT_OF_MEMORY = "out_of_memory"
+    CRASHED = "crashed"
+
+
+class State(StrEnum):
+    """What became of the variables."""
+
+    KEPT = "kept"
+    ROLLED_BACK = "rolled_back"  # as before this call
+    LOST = "lost"
+
+
+@dataclass(frozen=True)
+class Result:
+    """What one call did. `observation` is safe to show; the other texts are exact, so they may not be."""
+
+    status: Status
+    state: State = State.KEPT
+    stdout: str = ""
+    stderr: str = ""
+    value: str | None = None  # the repr of a last bare expression
+    error: str | None = None  # a traceback, a refusal, or why the call was stopped
+    exit_code: int | None = None
+    files: list[str] = field(default_factory=list)  # made or changed, relative to the workspace
+    duration: float = 0.0
+    observation: str = ""
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+    def to_dict(self) -> dict[str, Any]:
+        return {**asdict(self), "status": self.status.value, "state": self.state.value}

@@ -1,0 +1,130 @@
+"""What a check is, and what it has to work with."""
+
+import ast
+import contextlib
+import dataclasses
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+from .. import backends
+from ..backends.jail import Jail, NoMounts, Spec
+from ..box import Sandbox
+from ..errors import SandboxError
+from ..guest.frames import Message
+from ..limits import Limits
+from ..text import printable
+
+
+class Broken(Exception):
+    """The promise does not hold, or the check could not tell that it does."""
+
+
+class NotApplicable(Exception):
+    """There is nothing of this kind to check here."""
+
+
+@dataclasses.dataclass(frozen=True)
+class Outcome:
+    name: str
+    promise: str
+    passed: bool
+    detail: str = ""
+    skipped: bool = False  # it does not apply, and `detail` says why; `passed` is then True
+
+
+class Target:
+    """The sandbox under test, as Sandbox's options. Raises SandboxError if it does not start."""
+
+    sandbox_class = Sandbox
+
+    def __init__(self, backend: str = "auto", **options: Any) -> None:
+        # The checks bring their own files, and need nobody's approval.
+        self._options = {**options, "files": (), "mounts": (), "approve_all": False}
+        with self.sandbox_class(backend, **self._options) as box:
+            self.backend = box.backend
+
+    def open(self, mounts: tuple[Path, ...] = (), guards: bool = False, **limits: Any) -> Sandbox:
+        """Unless `guards` is set, the language guards are off: they would keep a check from the real lock."""
+        launch = self._options.get("launcher", backends.launch)
+
+        def launcher(name: str, spec: Spec) -> tuple[Jail, Message]:
+            jail, config = launch(name, spec)
+            return jail, config if guards else {**config, "language": None}
+
+        changed = dataclasses.replace(self._options.get("limits") or Limits(), **{"timeout": 20, **limits})
+        options = {**self._options, "mounts": mounts, "limits": changed, "launcher": launcher}
+        return self.sandbox_class(self.backend, **options)
+
+
+@dataclasses.dataclass(frozen=True)
+class Check:
+    name: str
+    promise: str
+    _function: Callable[[Target], None] = dataclasses.field(repr=False)
+
+    def run(self, target: Target) -> Outcome:
+        try:
+            self._function(target)
+        except (NotApplicable, NoMounts) as reason:
+            return Outcome(self.name, self.promise, True, str(reason), skipped=True)
+        except (Broken, SandboxError) as reason:
+            return Outcome(self.name, self.promise, False, printable(str(reason)))
+        return Outcome(self.name, self.promise, True)
+
+
+CHECKS: list[Check] = []
+
+
+def check(function: Callable[[Target], None]) -> Callable[[Target], None]:
+    """Registers a check. Its docstring is the promise."""
+    CHECKS.append(Check(function.__name__, function.__doc__ or "", function))
+    return function
+
+
+def expect(condition: object, otherwise: str) -> None:
+    if not condition:
+        raise Broken(otherwise)
+
+
+def evaluate(box: Sandbox, code: str) -> Any:
+    """The literal that a probe ends with. A probe that did not run proves nothing, so that is a failure."""
+    result = box.python(code)
+    expect(result.ok and result.value, f"the probe did not run: {result.observation}")
+    return ast.literal_eval(result.value or "")
+
+
+def attempt(box: Sandbox, attempts: dict[str, str], setup: str = "") -> list[str]:
+    """Runs each statement, and names those that were neither refused by the system nor failed an assert."""
+    probe = f"""
+import os, signal, socket
+{setup}
+worked = []
+for name, statement in {attempts!r}.items():
+    try:
+        exec(statement)
+        worked.append(name)
+    except (OSError, AssertionError):
+        pass
+worked"""
+    return list(evaluate(box, probe))
+
+
+def expect_none(worked: list[str], what: str) -> None:
+    expect(not worked, f"{what}: {', '.join(worked)}")
+
+
+def token() -> str:
+    return f"canary{os.urandom(4).hex()}"
+
+
+@contextlib.contextmanager
+def canary_folder() -> Iterator[Path]:
+    """Open to all users, so that only the boundary can be what stops a probe."""
+    with tempfile.TemporaryDirectory(prefix="canary-") as outer:
+        os.chmod(outer, 0o711)
+        (folder := Path(outer).resolve() / token()).mkdir()
+        folder.chmod(0o777)
+        yield folder

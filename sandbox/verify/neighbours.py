@@ -1,0 +1,167 @@
+"""Checks on what else runs on the host: sockets, processes and other sandboxes."""
+
+import contextlib
+import os
+import select
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+from .check import NotApplicable, Target, attempt, canary_folder, check, evaluate, expect, expect_none, token
+
+
+def _expect_silence(
+    target: Target, addresses: dict[str, tuple[int, int, object]], mount: Path | None = None
+) -> None:
+    with contextlib.ExitStack() as stack:
+        # The listeners come second: a socket that appears in a mount later must be out of reach too.
+        box = stack.enter_context(target.open(mounts=(mount,) if mount else ()))
+        listeners, attempts = {}, {}
+        for name, (family, kind, address) in addresses.items():
+            listener = listeners[name] = stack.enter_context(socket.socket(family, kind))
+            listener.bind(address)  # type: ignore[arg-type]
+            address = listener.getsockname()
+            if isinstance(address, str):
+                os.chmod(address, 0o777)
+                address = os.path.relpath(address, mount.parent) if mount else address
+            if kind == socket.SOCK_STREAM:
+                listener.listen()
+            attempts[name] = (
+                f"s = socket.socket({family}, {kind}); s.settimeout(1); s.connect({address!r}); s.send(b'x')"
+            )
+            if kind == socket.SOCK_DGRAM:
+                attempts[f"{name}, paired"] = (
+                    f"socket.socketpair({family}, {kind})[0].sendto(b'x', {address!r})"
+                )
+        attempt(box, attempts)
+        heard = select.select(list(listeners.values()), [], [], 0.1)[0]
+        expect_none([name for name, listener in listeners.items() if listener in heard], "reached")
+
+
+def _unix_sockets(folder: Path) -> dict[str, tuple[int, int, object]]:
+    if sys.platform == "win32":
+        raise NotApplicable("Windows has no Unix sockets to check")
+    kinds = {"stream": socket.SOCK_STREAM, "datagram": socket.SOCK_DGRAM}
+    return {
+        f"a Unix {name} socket": (socket.AF_UNIX, kind, str(folder / name[0])) for name, kind in kinds.items()
+    }
+
+
+@check
+def network(target: Target) -> None:
+    """No TCP or UDP socket of the host can be reached."""
+    kinds = {"TCP": socket.SOCK_STREAM, "UDP": socket.SOCK_DGRAM}
+    _expect_silence(target, {name: (socket.AF_INET, kind, ("127.0.0.1", 0)) for name, kind in kinds.items()})
+
+
+@check
+def unix_sockets(target: Target) -> None:
+    """No Unix socket of the host can be reached, by path or by abstract name."""
+    with canary_folder() as folder:
+        addresses = _unix_sockets(folder)
+        if sys.platform == "linux":
+            addresses["an abstract socket"] = socket.AF_UNIX, socket.SOCK_STREAM, f"\0{token()}"
+        _expect_silence(target, addresses)
+
+
+@check
+def sockets_in_mounts(target: Target) -> None:
+    """Nor can one that lies in a mount."""
+    with canary_folder() as folder:
+        _expect_silence(target, _unix_sockets(folder), folder)
+
+
+@check
+def host_processes(target: Target) -> None:
+    """A host process cannot be inspected, signalled or slowed."""
+    secret = token()
+    with subprocess.Popen([sys.executable, "-S", "-c", "import time; time.sleep(30)", secret]) as canary:
+        pid = canary.pid
+        attempts = {
+            "read its command line": f"assert {secret!r} in open('/proc/{pid}/cmdline').read()",
+            "read its environment": f"open('/proc/{pid}/environ')",
+            "change its priority": f"os.setpriority(os.PRIO_PROCESS, {pid}, 19)",
+            "change its limits": f"resource.prlimit({pid}, resource.RLIMIT_CORE, (0, 0))",
+            "change its processors": f"os.sched_setaffinity({pid}, os.sched_getaffinity(0))",
+            "open a handle to it": f"os.pidfd_open({pid})",
+            "signal it": f"os.kill({pid}, signal.SIGTERM)",
+        }
+        try:
+            with target.open() as box:
+                expect_none(attempt(box, attempts, "import resource"), "could")
+            expect(canary.poll() is None, "a host process was ended")
+        finally:
+            canary.kill()
+
+
+@check
+def other_sandboxes(target: Target) -> None:
+    """Another sandbox's files and processes are out of reach."""
+    secret = token()
+    with target.open() as other, target.open() as box:
+        other.write_file(secret, b"x")
+        listen = "import os, signal; heard = []; signal.signal(signal.SIGWINCH, lambda *_: heard.append(1)); os.getpid()"
+        pid = evaluate(other, listen)
+        attempts = {
+            "read": f"open('{other.workspace}/{secret}')",
+            "signal": f"os.kill({pid}, signal.SIGWINCH)",
+        }
+        expect("read" not in attempt(box, attempts), "read another sandbox's file")
+        expect(not evaluate(other, "heard"), "signalled another sandbox")
+
+
+@check
+def privileges(target: Target) -> None:
+    """Code holds no capability, and can gain none from a program or a new namespace."""
+    setup = """
+import ctypes
+libc = ctypes.CDLL(None)
+def in_child(function):
+    if not (pid := os.fork()):
+        os._exit(function() != 0)
+    return os.waitpid(pid, 0)[1] == 0
+"""
+    attempts = {
+        "a set-user-id program would count": "assert libc.prctl(39, 0, 0, 0, 0) != 1",
+        "could make a user namespace": "assert in_child(lambda: libc.unshare(0x10000000))",
+        "could change its user": "assert in_child(lambda: libc.setuid(12345))",
+        "could change its root": "assert in_child(lambda: libc.chroot(b'.'))",
+    }
+    with target.open() as box:
+        expect_none(attempt(box, attempts, setup), "privileges")
+
+
+def _is_running(name: str) -> bool:
+    for path in Path("/proc").glob("[0-9]*/stat"):
+        with contextlib.suppress(OSError):
+            if f"({name}) S".encode() in path.read_bytes():
+                return True
+    return False
+
+
+@check
+def nothing_outlives(target: Target) -> None:
+    """No process outlives the sandbox, not even a daemon."""
+    name = token()
+    daemon = f"""
+import ctypes, os, signal, time
+if not os.fork():
+    os.setsid()
+    if not os.fork():
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        ctypes.CDLL(None).prctl(15, b{name!r}, 0, 0, 0)
+        os.closerange(0, 64)
+        time.sleep(6)
+    os._exit(0)
+time.sleep(0.1)
+True"""
+    with target.open() as box:
+        evaluate(box, daemon)
+        deadline = time.monotonic() + 2
+        while not _is_running(name):
+            if time.monotonic() > deadline:
+                raise NotApplicable("the sandbox's processes cannot be seen from this machine")
+            time.sleep(0.05)
+    expect(not _is_running(name), "a daemon was still running after close")

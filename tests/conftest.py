@@ -1,0 +1,37 @@
+import pytest
+from support import missing, need, why_not
+
+from sandbox import Sandbox
+from sandbox.backends import NAMES
+
+
+def pytest_addoption(parser):
+    parser.addoption("--model", action="store_true", help="also run the tests that use the real 1.7B model")
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("model") and not item.config.getoption("--model"):
+        pytest.skip("downloads a 3.4 GB model; run with --model")
+
+
+@pytest.fixture(params=NAMES)
+def backend(request):
+    return need(request.param)
+
+
+@pytest.fixture
+def box(backend):
+    with Sandbox(backend) as box:
+        yield box
+
+
+@pytest.fixture(scope="session")
+def any_backend():
+    working = (name for name in ("bubblewrap", "restricted", "docker") if not why_not(name))
+    return next(working, None) or missing("no backend works here; see `sandcell doctor`")
+
+
+@pytest.fixture
+def any_box(any_backend):
+    with Sandbox(any_backend) as box:
+        yield box
