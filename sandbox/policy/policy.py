@@ -1,0 +1,118 @@
+"""What a user allows. The parser and the rules load on first use, so making a Policy costs nothing."""
+
+import os
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+FILE_VERSION = 1
+
+
+class PolicyError(ValueError):
+    """A policy, or its file, is mistaken. The message names the key."""
+
+
+@dataclass(frozen=True)
+class Verdict:
+    """`allowed`: run it. `needs_approval`: run it only after a person's yes. Neither: refused.
+
+    Run `script` (with bash) or `argv`, never the original: they hold the checked words and the guards.
+    """
+
+    allowed: bool
+    needs_approval: bool = False
+    reason: str = ""
+    script: str = ""
+    argv: tuple[str, ...] = ()  # only from check_argv
+
+
+@dataclass(frozen=True, init=False)
+class Policy:
+    """Which programs the terminal, and snippets' subprocesses, may run. By default: read-only inspection.
+
+    An entry is a program (`"git"`), a program and its first words (`"git log"`), or either with a last
+    `*` (`"sed *"`), which lifts the built-in rule for that program's options.
+
+    allow: exactly these, in place of the default list.
+    also: these as well.
+    ask: these only after a person's yes. It wins over the other two.
+    writes: allow `> file` and options that write, and add mkdir, cp, rm and the like to the default list.
+    """
+
+    allow: tuple[str, ...] | None
+    also: tuple[str, ...]
+    ask: tuple[str, ...]
+    writes: bool
+
+    def __init__(
+        self,
+        allow: Iterable[str] | None = None,
+        also: Iterable[str] = (),
+        ask: Iterable[str] = (),
+        writes: bool = False,
+    ) -> None:
+        if not isinstance(writes, bool):
+            raise PolicyError(f"`writes` must be true or false, not {writes!r}")
+        object.__setattr__(self, "allow", None if allow is None else _entries("allow", allow))
+        object.__setattr__(self, "also", _entries("also", also))
+        object.__setattr__(self, "ask", _entries("ask", ask))
+        object.__setattr__(self, "writes", writes)
+
+    @classmethod
+    def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
+        """Read a TOML file whose keys are this class's arguments, and `version`. Raises PolicyError."""
+        import tomllib
+
+        try:
+            with open(path, encoding="utf-8-sig") as file:
+                settings = tomllib.loads(file.read())
+            version = settings.pop("version", FILE_VERSION)
+            if type(version) is not int or version != FILE_VERSION:
+                raise PolicyError(f"`version` is {version!r}, but this release reads version {FILE_VERSION}")
+            for key in settings:
+                if key not in ("allow", "also", "ask", "writes"):
+                    raise PolicyError(
+                        f"unknown key {key!r}; the keys are version, allow, also, ask and writes"
+                    )
+            return cls(**settings)
+        except OSError as error:
+            raise PolicyError(f"Cannot read the policy file {path}: {error.strerror}") from None
+        except UnicodeDecodeError:
+            raise PolicyError(f"The policy file {path} is not UTF-8. Save it as UTF-8.") from None
+        except (PolicyError, tomllib.TOMLDecodeError) as error:
+            raise PolicyError(f"In the policy file {path}: {error}") from None
+
+    def check(self, command: str) -> Verdict:
+        """Judge a bash command line. If any part is refused, all of it is."""
+        from .checker import Checker
+
+        return Checker(self).judge(command)
+
+    def check_argv(self, argv: Sequence[str]) -> Verdict:
+        """Judge a program and its arguments, which no shell will read."""
+        from .checker import Checker
+
+        return Checker(self).judge(list(argv))
+
+    def describe(self) -> str:
+        """What a model needs to know of this policy. It has no braces, which prompt templates would read."""
+        from .checker import Checker
+
+        return Checker(self).describe()
+
+
+def _entries(key: str, given: Iterable[str]) -> tuple[str, ...]:
+    if isinstance(given, str | dict) or not isinstance(given, Iterable):
+        raise PolicyError(f'`{key}` must be a list such as ["ls", "git log"], not {given!r}')
+    entries = []
+    for entry in given:
+        words = entry.split() if isinstance(entry, str) else []
+        fixed = words[:-1] if words[-1:] == ["*"] else words
+        if not fixed or not all(char.isalnum() or char in "_-+./:=@[" for char in "".join(fixed)):
+            raise PolicyError(f'`{key}` holds {entry!r}; an entry looks like "git", "git log" or "sed *"')
+        if key == "ask" and any(word.startswith("-") for word in fixed):
+            raise PolicyError(
+                f"`ask` holds {entry!r}, but an option has other spellings that would slip past. "
+                f"Name the program ({fixed[0]!r}) or a subcommand."
+            )
+        entries.append(" ".join(words))
+    return tuple(entries)
