@@ -1,0 +1,69 @@
+"""The `sandcell` command.
+
+Each command's module is imported only when it runs, so `sandcell python` never pays for LangChain or rich.
+"""
+
+import importlib
+import io
+import logging
+import os
+import signal
+import sys
+from collections.abc import Sequence
+
+from .arguments import parse
+from .report import CANNOT_RUN, Terminated, describe, note
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Run one command and return its exit status."""
+    _prepare_process()
+    try:
+        arguments = parse(argv)
+        module, function = arguments.run
+        status: int = getattr(importlib.import_module(f".{module}", __name__), function)(arguments)
+        sys.stdout.flush()
+        return status
+    except Terminated as stop:
+        return 128 + stop.number
+    except KeyboardInterrupt:
+        note("interrupted")
+        return 130
+    except BrokenPipeError:
+        return 141
+    except Exception as error:
+        if os.environ.get("SANDCELL_DEBUG"):
+            raise
+        note(f"error: {describe(error)}")
+        return CANNOT_RUN
+    finally:
+        _drop_unwritable_output()
+
+
+def _prepare_process() -> None:
+    for stream in sys.stdout, sys.stderr:
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(errors="backslashreplace")
+    for number in signal.Signals:
+        # A signal that is already ignored, as under nohup, stays so.
+        if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:
+            signal.signal(number, _terminate)
+    logging.getLogger("sandcell").handlers = [_Notes()]
+
+
+def _terminate(number: int, frame: object) -> None:
+    raise Terminated(number)
+
+
+class _Notes(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        note(record.getMessage())
+
+
+def _drop_unwritable_output() -> None:
+    """Python flushes once more at exit, and would complain there of a pipe that has closed."""
+    for stream in sys.stdout, sys.stderr:
+        try:
+            stream.flush()
+        except OSError:
+            os.dup2(os.open(os.devnull, os.O_WRONLY), stream.fileno())

@@ -1,0 +1,55 @@
+"""Asks the person at the terminal whether one input may run."""
+
+import sys
+
+from prompt_toolkit import PromptSession
+from prompt_toolkit.input import create_input
+from prompt_toolkit.input.typeahead import clear_typeahead
+from prompt_toolkit.output import create_output
+
+from sandbox import Approval
+from sandbox.text import printable
+
+from .display import Screen, is_invisible
+
+
+def ask_user(request: Approval) -> bool | str:
+    """Yes, no, or the edited input. Only a yes typed after the question counts."""
+    screen = Screen(sys.stderr)
+    screen.code(request.tool, request.input, f"{request.tool} needs your approval")
+    screen.print(printable(request.reason), style="yellow")
+    if hidden := sum(map(is_invisible, request.input)):
+        screen.print(f"It holds {hidden} invisible characters, shown above as escapes.", style="bold red")
+    # The size tells of a beginning that has scrolled out of sight.
+    question = f"Run these {len(request.input):,} characters? [y]es, [N]o, [e]dit: "
+    _discard_typed_keys()
+    try:
+        while True:
+            reply = _session().prompt(question).strip().lower()
+            if reply in ("y", "yes", "是"):
+                return True
+            if reply in ("", "n", "no", "否"):
+                return False
+            if reply in ("e", "edit"):
+                screen.print("Enter adds a line. Esc, then Enter, runs it. Empty means no.", style="dim")
+                edited = _session().prompt("", default=request.input, multiline=True)
+                return edited if edited.strip() else False
+    except EOFError:
+        return False
+
+
+def _session() -> PromptSession[str]:
+    return PromptSession(output=create_output(sys.stderr))
+
+
+def _discard_typed_keys() -> None:
+    clear_typeahead(create_input())
+    if sys.platform == "win32":
+        import msvcrt
+
+        while msvcrt.kbhit():
+            msvcrt.getwch()
+    else:
+        import termios
+
+        termios.tcflush(sys.stdin, termios.TCIFLUSH)

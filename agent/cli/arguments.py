@@ -1,0 +1,169 @@
+"""The command line's grammar."""
+
+import argparse
+import json
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+from sandbox import Limits
+from sandbox.backends import NAMES
+
+from .report import note
+
+LIMITS = {
+    "timeout": "seconds for each call",
+    "memory_mb": "memory of the whole sandbox",
+    "processes": "processes and threads at once",
+    "disk_mb": "size of the workspace",
+    "output_chars": "output kept from each call",
+}
+
+EXAMPLES = """examples:
+  sandcell ask "Which region sold most?" -f sales.csv
+  sandcell chat -f .
+  sandcell python '2 ** 100'
+  sandcell shell 'wc -l *.csv' -f .
+
+`sandcell COMMAND --help` lists a command's options."""
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        if message.startswith("unrecognized"):
+            message += "; put the input in quotes, and repeat -f for each file"
+        note(f"error: {message} (see `{self.prog} --help`)")
+        self.exit(2)
+
+
+def parse(argv: Sequence[str] | None) -> argparse.Namespace:
+    """The result's `run` names the module and function that carry out the command."""
+    parser = _Parser(
+        prog="sandcell",
+        description="A Python and terminal agent that runs everything in a sandbox.",
+        epilog=EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("--version", action="store_true", help="print the version")
+    parser.set_defaults(run=("machine", "version"))
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
+
+    def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
+        sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
+        sub.set_defaults(run=(module, name))
+        return sub
+
+    ask = command("ask", "conversation", "answer one question by running code")
+    chat = command("chat", "chat", "hold a conversation that keeps its variables and files")
+    python = command("python", "direct", "run one Python snippet, with no model")
+    shell = command("shell", "direct", "run one allow-listed command, with no model")
+    build = command("build", "machine", "build the Docker image")
+    doctor = command("doctor", "machine", "say which backends work here, and how to get the others")
+    verify = command("verify", "machine", "check that the sandbox keeps its security promises")
+    mcp = command("mcp", "machine", "serve the sandbox's tools over MCP on standard input and output")
+
+    for sub, name in (ask, "QUESTION"), (python, "CODE"), (shell, "COMMAND"):
+        sub.add_argument("input", nargs="?", metavar=name, help="read from standard input if left out, or -")
+    for sub in ask, python, shell, doctor, verify:
+        sub.add_argument("--json", action="store_true", help="print one JSON object")
+    for sub in ask, chat:
+        _add_model(sub)
+    for sub in ask, chat, python, shell:
+        sub.add_argument(
+            "--approve", action="store_true", help="show each input and wait for yes, no or an edit"
+        )
+        sub.add_argument(
+            "-o",
+            "--output",
+            default="sandcell-output",
+            metavar="FOLDER",
+            help="where new and changed files are saved, overwriting nothing (default: ./%(default)s)",
+        )
+    for sub in ask, chat, python, shell, mcp:
+        _add_work(sub)
+    for sub in ask, chat, python, shell, mcp, verify:
+        _add_boundary(sub)
+    doctor.add_argument("--image", help="the Docker image to look for")
+    build.add_argument(
+        "--image", help="the tag to give it (default: the one that the docker backend looks for)"
+    )
+    build.add_argument(
+        "--base-image", metavar="IMAGE", help="a Debian image to start from, such as a mirror's"
+    )
+    build.add_argument("--network", help="the network for the build's downloads, such as host")
+
+    arguments = parser.parse_args(argv)
+    if not arguments.command and not arguments.version:
+        parser.exit(2, parser.format_help())
+    return arguments
+
+
+def _add_model(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "model", "Flags come first, then the environment, then ./.env."
+    ).add_argument
+    add("-m", "--model", help="a name at the endpoint, provider:model, or local (OPENAI_MODEL_NAME)")
+    add("--base-url", metavar="URL", help="an OpenAI-compatible endpoint (OPENAI_API_BASE, OPENAI_BASE_URL)")
+    add("--api-key", metavar="KEY", help="other users can see a flag: prefer OPENAI_API_KEY")
+    add("--extra-body", metavar="JSON", type=_json_object, help="more fields for each request")
+    add("--system", metavar="TEXT", help="your own instructions, added to the prompt")
+    add("--protocol", choices=["auto", "native", "text"], default="auto", help="how the model calls tools")
+    add("--max-steps", metavar="N", type=_count, help="the most steps for one question")
+    add(
+        "--context-tokens", metavar="N", type=_count, help="the model's context; old turns are trimmed to fit"
+    )
+
+
+def _add_work(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("files", "The sandbox sees nothing else of yours.").add_argument
+    add(
+        "-f",
+        "--file",
+        action="append",
+        default=[],
+        metavar="PATH",
+        help="copy a file or folder in; repeatable",
+    )
+    add("--mount", action="append", default=[], metavar="FOLDER", help="show a folder read-only; repeatable")
+    add("--audit", metavar="FILE", help="append one JSON line for each call to this log")
+    add = parser.add_argument_group("limits").add_argument
+    for name, meaning in LIMITS.items():
+        add(
+            f"--{name.replace('_', '-')}",
+            metavar="N",
+            type=_seconds if name == "timeout" else _count,
+            default=getattr(Limits(), name),
+            help=f"{meaning} (default: %(default)s)",
+        )
+
+
+def _add_boundary(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group("sandbox").add_argument
+    add("--backend", choices=["auto", *NAMES], default="auto", help="auto takes the first that works here")
+    add("--image", help="the Docker image; any with Python 3.11 or later works")
+    add("--runtime", help="the Docker runtime, such as runsc")
+    add("--policy", metavar="FILE", help="a TOML file that shapes the terminal's allow-list")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or not int(text):
+        raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
+    return int(text)
+
+
+def _seconds(text: str) -> float:
+    try:
+        if 0 < float(text) < math.inf:
+            return float(text)
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError(f"needs a number of seconds above 0, not {text!r}")
+
+
+def _json_object(text: str) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(text), dict):
+            return value
+    except ValueError:
+        pass
+    raise argparse.ArgumentTypeError("""needs a JSON object, such as '{"enable_search": true}'""")

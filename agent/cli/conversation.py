@@ -1,0 +1,112 @@
+"""`sandcell ask`, and the conversation that it shares with `sandcell chat`."""
+
+import sys
+import uuid
+from argparse import Namespace
+from contextlib import closing
+from dataclasses import asdict
+from typing import Any
+
+from langgraph.checkpoint.memory import InMemorySaver
+
+from sandbox import Approval
+
+from .. import ModelError, create_sandbox_agent, load_model
+from ..events import Answer, Call, Output, Step, Text, run_turn
+from .display import Screen, TurnView
+from .report import CommandError, describe, note, print_json
+from .workspace import Workspace, approve, open_workspace, read_input
+
+
+class Conversation:
+    def __init__(self, arguments: Namespace, workspace: Workspace, screen: Screen) -> None:
+        self.workspace = workspace
+        self.steps: list[dict[str, Any]] = []  # Of the last question.
+        self._screen = screen
+        self._thread = uuid.uuid4().hex
+        try:
+            model = load_model(
+                arguments.model,
+                base_url=arguments.base_url,
+                api_key=arguments.api_key,
+                extra_body=arguments.extra_body,
+                notify=note,
+            )
+        except ModelError as error:
+            raise CommandError(error) from error
+        self._agent = create_sandbox_agent(
+            model,
+            protocol=arguments.protocol,
+            sandbox=workspace.box,
+            system_prompt=arguments.system,
+            context_tokens=arguments.context_tokens,
+            checkpointer=InMemorySaver(),
+            **({"max_steps": arguments.max_steps} if arguments.max_steps else {}),
+        )
+
+    def reset(self) -> None:
+        self.workspace.box.reset()
+        self._thread = uuid.uuid4().hex
+
+    def ask(self, question: str) -> Answer:
+        """Show one turn as it happens. CommandError if the model fails."""
+        view = TurnView(self._screen)
+        self.steps = []
+
+        def ask_approval(request: Approval) -> bool | str:
+            view.settle()
+            return approve(request)
+
+        try:
+            view.wait("thinking")
+            with closing(
+                run_turn(self._agent, question, thread_id=self._thread, approve=ask_approval)
+            ) as events:
+                for event in events:
+                    match event:
+                        case Text(text):
+                            view.prose(text)
+                        case Call(tool, source):
+                            view.call(tool, source)
+                            view.wait("running")
+                        case Output(text):
+                            view.output(text)
+                        case Step():
+                            self.workspace.changed.update(event.files)
+                            self.steps.append(asdict(event))
+                            view.step(event.status, event.observation)
+                            view.wait("thinking")
+                        case Answer():
+                            answer = event
+            view.answer(answer.text)
+        except ModelError as error:
+            raise CommandError(error) from error
+        finally:
+            view.settle()
+        if not answer.complete:
+            note("stopped before the answer was complete; --max-steps allows more steps")
+        return answer
+
+
+def ask(arguments: Namespace) -> int:
+    question = read_input(arguments)
+    report: dict[str, Any] = {"answer": None, "complete": False, "backend": None, "steps": [], "files": []}
+    workspace = conversation = None
+    try:
+        with open_workspace(arguments) as workspace:
+            conversation = Conversation(
+                arguments, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
+            )
+            answer = conversation.ask(question)
+            report.update(answer=answer.text, complete=answer.complete)
+    except BaseException as error:
+        report["error"] = "interrupted" if isinstance(error, KeyboardInterrupt) else describe(error)
+        raise
+    finally:
+        if workspace:
+            report.update(backend=workspace.box.backend, files=[str(path) for path in workspace.saved])
+        if conversation:
+            report["steps"] = conversation.steps
+        if arguments.json:
+            print_json(report)
+    return 0 if answer.complete else 1

@@ -1,0 +1,103 @@
+"""Shows a turn as it happens. All that a model or the sandbox wrote is drawn as text, never as markup."""
+
+import re
+from typing import TextIO
+
+from rich.console import Console
+from rich.syntax import Syntax
+from rich.text import Text
+
+from sandbox.text import printable
+
+from .report import unseen_lines
+
+LEXERS = {"python": "python", "terminal": "bash"}
+
+
+class Screen(Console):
+    def __init__(self, stream: TextIO) -> None:
+        # Soft wrapping leaves long lines to the terminal, so nothing is cropped and copies stay whole.
+        super().__init__(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
+
+    def on_broken_pipe(self) -> None:
+        raise BrokenPipeError
+
+    def code(self, tool: str, source: str, title: str) -> None:
+        """Numbered, highlighted, and with every invisible character spelled out in reverse video."""
+        # Python ends a line at a lone carriage return, so what follows one must not look like a comment's tail.
+        lines = re.findall(r"[^\r\n]*\r(?!\n)|[^\n]*\n|[^\n]+", source)
+        visible = "\n".join(_spell_out(line.removesuffix("\n")) for line in lines)
+        text = Syntax("", LEXERS.get(tool, "text"), theme="ansi_dark", tab_size=8).highlight(visible)
+        text.highlight_words(
+            {_spell_out(char) for char in set(source) if is_invisible(char)} or ["\0"], "reverse"
+        )
+        self.print(Text(printable(title), "bold cyan"))
+        for number, line in enumerate(text.split("\n"), 1):
+            self.print(Text.assemble((f"{number:>3} ", "dim"), line))
+
+
+def is_invisible(char: str) -> bool:
+    return not char.isprintable() and char not in "\n\t"
+
+
+def _spell_out(line: str) -> str:
+    return "".join(ascii(char)[1:-1] if is_invisible(char) else char for char in line)
+
+
+class TurnView:
+    """One turn: the model's prose, each call, and its output behind a bar that the output cannot leave."""
+
+    def __init__(self, screen: Screen) -> None:
+        self._screen = screen
+        self._spinner = screen.status("")
+        self._prose = ""  # Since the last call.
+        self._output = ""  # Of the running call.
+        self._mid_line = False
+
+    def wait(self, activity: str) -> None:
+        self.settle()
+        if self._screen.is_terminal:
+            self._spinner.update(Text(f"{activity} (Ctrl-C stops it)", "dim"))
+            self._spinner.start()
+
+    def settle(self) -> None:
+        """Leave the cursor at the start of an empty line."""
+        self._spinner.stop()
+        if self._mid_line:
+            self._mid_line = False
+            self._screen.print()
+
+    def prose(self, text: str) -> None:
+        if not self._prose:
+            text = text.lstrip()
+        self._prose += text
+        self._write(text, gutter="")
+
+    def call(self, tool: str, source: str) -> None:
+        self.settle()
+        self._prose = self._output = ""
+        self._screen.code(tool, source, tool)
+
+    def output(self, text: str) -> None:
+        self._output += text
+        self._write(text, gutter="  │ ")
+
+    def step(self, status: str, observation: str) -> None:
+        self.settle()
+        self._write("".join(f"{line}\n" for line in unseen_lines(observation, self._output)), gutter="  │ ")
+        if status != "ok":
+            self._screen.print(Text(f"  └ {printable(status).replace('_', ' ')}", "red"))
+        self._screen.print()
+
+    def answer(self, text: str) -> None:
+        self.settle()
+        if not self._prose.rstrip().endswith(text.strip()):
+            self._write(text.strip() + "\n", gutter="")
+
+    def _write(self, text: str, gutter: str) -> None:
+        drawn = Text()
+        for piece in printable(text).splitlines(keepends=True):
+            self._spinner.stop()
+            drawn.append("" if self._mid_line else gutter, "dim").append(piece)
+            self._mid_line = not piece.endswith("\n")
+        self._screen.print(drawn, end="")

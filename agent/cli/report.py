@@ -1,0 +1,63 @@
+"""What every command has to tell its user: notes, errors and JSON, as plain text that a terminal cannot obey."""
+
+import contextlib
+import json
+import re
+import sys
+from collections import Counter
+
+from sandbox import SandboxError
+from sandbox.text import printable
+
+GAP = re.compile(r"\n(?=\[\.\.\. [\d,]+ characters left out)")
+CANNOT_RUN = 125  # As for `docker run` and `timeout`: our own failure, not the input's.
+
+
+class CommandError(Exception):
+    """The command cannot go on. The message names the remedy."""
+
+
+class Terminated(KeyboardInterrupt):
+    """SIGTERM or SIGHUP: stops the running step as Ctrl-C does, but also ends a chat."""
+
+    def __init__(self, number: int) -> None:
+        self.number = number
+
+
+def note(message: str) -> None:
+    """One line on standard error. A closed stream must not stop the clean-up that is reporting."""
+    line = " ".join(part.strip() for part in printable(message).split("\n"))
+    with contextlib.suppress(OSError):
+        print(f"sandcell: {line}", file=sys.stderr, flush=True)
+
+
+def describe(error: BaseException) -> str:
+    if isinstance(error, OSError) and error.filename:
+        return f"{error.filename}: {error.strerror}"
+    if isinstance(error, CommandError | SandboxError | OSError | ValueError | ImportError):
+        return str(error)
+    return f"unexpected {type(error).__name__}: {error} (SANDCELL_DEBUG=1 shows the traceback)"
+
+
+def print_json(value: object) -> None:
+    """Exact for a parser; for a person, Chinese stays legible and control characters stay escaped."""
+    text = json.dumps(value, ensure_ascii=sys.stdout.encoding != "utf-8")
+    print("".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text), flush=True)
+
+
+def has_terminal() -> bool:
+    """Whether a person can both see a question and answer it."""
+    return sys.stdin.isatty() and sys.stderr.isatty()
+
+
+def unseen_lines(text: str, shown: str) -> list[str]:
+    """The lines of a finished call's text that its live output has not shown already."""
+    head, *tail = GAP.split(text.removesuffix("\n"), maxsplit=1)
+    spare = Counter(shown.removesuffix("\n").split("\n") if shown else ())
+    lines = []
+    if text and not (tail and head in shown):  # A cut head ends in mid-line, which no whole line matches.
+        for line in head.split("\n"):
+            spare[line] -= 1
+            if spare[line] < 0:
+                lines.append(line)
+    return lines + (tail[0].split("\n") if tail else [])
