@@ -1,0 +1,41 @@
+"""Everything that knows of models. Names load on first use, because importing LangChain takes seconds."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from .errors import ModelError as ModelError
+    from .graph import create_sandbox_agent as create_sandbox_agent
+    from .integrations.dataframes import create_pandas_dataframe_agent as create_pandas_dataframe_agent
+    from .integrations.deepagents import SandcellBackend as SandcellBackend
+    from .integrations.dropins import PythonAstREPLTool as PythonAstREPLTool
+    from .integrations.dropins import PythonREPLTool as PythonREPLTool
+    from .integrations.dropins import ShellTool as ShellTool
+    from .middleware import SandboxMiddleware as SandboxMiddleware
+    from .models import load_model as load_model
+    from .tools import PythonTool as PythonTool
+    from .tools import TerminalTool as TerminalTool
+
+_HOMES = {
+    "ModelError": "errors",
+    "PythonAstREPLTool": "integrations.dropins",
+    "PythonREPLTool": "integrations.dropins",
+    "PythonTool": "tools",
+    "SandboxMiddleware": "middleware",
+    "SandcellBackend": "integrations.deepagents",
+    "ShellTool": "integrations.dropins",
+    "TerminalTool": "tools",
+    "create_pandas_dataframe_agent": "integrations.dataframes",
+    "create_sandbox_agent": "graph",
+    "load_model": "models",
+}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f".{_HOMES[name]}", __name__), name)
+
+
+def __dir__() -> list[str]:
+    return sorted(_HOMES)

@@ -1,0 +1,2 @@
+def describe_table(path: str, head: bytes, whole: bool, has_pandas: bool) -> tuple[int, list[str]]:
+    return 0, []
