@@ -1,5 +1,6 @@
 """Checks every command against a policy, and rebuilds the script from the words that passed."""
 
+import itertools
 import re
 from collections.abc import Sequence
 
@@ -16,7 +17,7 @@ from .options import (
 from .policy import Policy, Verdict
 from .scripts import check_awk, check_sed
 from .syntax import MAX_CHARS, MAX_DEPTH, Command, parse
-from .words import Refusal, Word, show
+from .words import Refusal, Word, quote, show
 
 _SYSTEM_FOLDER = re.compile(r"\A(/usr(/local)?)?/bin/(?=[^/]+\Z)")
 _HARMLESS_TARGETS = ("/dev/null", "/dev/stdout", "/dev/stderr")
@@ -69,59 +70,51 @@ class Checker:
         )
 
     def listing(self) -> str:
-        names = [
-            entry.removesuffix(" *")
-            if self.rule_for(entry) is None
-            else f"{entry} {rules()[entry].needs.partition(' ')[0]}".strip()
-            for entry in dict.fromkeys(self.entries)
-            if entry not in self.policy.ask
-        ]
+        names = []
+        for entry in dict.fromkeys(self.entries):
+            needs = rules()[entry].needs if entry in rules() and not self.lifts(entry) else ""
+            if entry not in self.policy.ask:
+                names.append(" ".join([entry.removesuffix(" *"), *needs.split()[:1]]))
         asks = f" With a person's approval: {', '.join(self.policy.ask)}." if self.policy.ask else ""
         return f"Allowed programs: {', '.join(names) or 'none'}.{asks}"
 
-    def rule_for(self, entry: str) -> Rule | None:
-        # Nobody adds an interpreter just to ask its version.
-        return None if entry in self.policy.also and entry.startswith("python") else rules().get(entry)
+    def lifts(self, entry: str) -> bool:
+        """Whether the entry sets the built-in rule aside. Nobody adds Python just to ask its version."""
+        adds_python = entry.startswith("python") and (entry in self.policy.also or " " in entry)
+        return adds_python or entry.endswith(" *")
 
     def command(self, command: Command) -> str:
         words = self.program(command.words, depth=0) if command.words else []
         setup, parts = "", []
-        options_ended = False
         for index, word in enumerate(words):
-            if word.pattern and word.dashed and not (options_ended and self.has_options_rule(words[0])):
+            if word.pattern and word.dashed:
                 # No `--` protects this glob, so bash itself turns a match such as -delete into ./-delete.
                 setup += f'set -- {word.pattern}; _{index}=("${{@/#-/./-}}"); '
                 parts.append(f'"${{_{index}[@]}}"')
             else:
                 parts.append(word.source())
-            options_ended = options_ended or word.text == "--"
         parts += [self.redirect(*redirect) for redirect in command.redirects]
         return f"{{ {setup}{' '.join(parts)}; }}" if setup else " ".join(parts)
 
-    def has_options_rule(self, name: Word) -> bool:
-        rule = rules().get(_SYSTEM_FOLDER.sub("", name.text))
-        return rule is not None and not rule.verbatim and name.text != "xargs"
-
     def redirect(self, operator: str, target: Word) -> str:
         kind, shown = operator.lstrip("0123456789"), show(f"{operator} {target.text}")
-        if operator.removesuffix(kind) not in ("", "0", "1", "2"):
-            raise Refusal(f"{shown} is not allowed. Only descriptors 0, 1 and 2 can be redirected.")
+        duplicates = kind == ">&" and target.text in ("1", "2")
+        if operator == ">&" and not re.fullmatch("[0-9]*-?", target.text):
+            operator = kind = "&>"  # the same, except that bash expands the target of >& twice
+        # Input and output never mix: with a file on descriptor 1, >/dev/stdout would empty that file.
+        descriptors = ("", "0") if kind[0] == "<" else ("", "1", "2")
+        if operator.removesuffix(kind) not in descriptors or (kind.endswith("&") and not duplicates):
+            raise Refusal(f"{shown} is not allowed. Use < file, 2>&1, >&2 or >/dev/null.")
+        if duplicates:
+            return operator + target.text
         if kind == "<<<":
-            return f"{operator} {Word(target.text).source()}"
+            return f"{operator} {quote(target.text)}"
         if re.match("/dev/(tcp|udp)/", target.text):
             raise Refusal(f"{shown} would open a network connection. Use files in the workspace.")
-        if kind.endswith("&") and target.text in ("0", "1", "2"):
-            return operator + target.text
-        if kind == "<&" or (kind == ">&" and re.fullmatch("[0-9]*-?", target.text)):
-            raise Refusal(f"{shown} is not allowed. Use 2>&1, >&2 or >/dev/null.")
         if kind != "<" and not self.policy.writes and target.text not in _HARMLESS_TARGETS:
             raise Refusal(
-                f"{shown} would write a file. Leave it out to see the output; >/dev/null and 2>&1 work."
+                f"{shown} would write a file. Leave it out to see the output, or write from Python."
             )
-        if operator in (">&", "1>&"):  # bash expands the target of >& twice
-            operator = "&>"
-        elif kind == ">&":
-            raise Refusal(f"{shown} is not allowed. Use 2>&1 or 2> file.")
         return f"{operator} {target.source()}"
 
     def program(self, words: Sequence[Word], depth: int) -> list[Word]:
@@ -131,34 +124,23 @@ class Checker:
         first, args = words[0], words[1:]
         if not first.known:
             raise unknown_refusal(first, "the program's name")
-        name = _SYSTEM_FOLDER.sub("", first.text)
-        if first.text == "cd" and (self.entries or self.policy.ask):
+        if first.text == "cd" and depth == 0 and (self.entries or self.policy.ask):
             return list(words)
+        name = _SYSTEM_FOLDER.sub("", first.text)
+        entries = [entry for entry in self.entries if name in entry and _starts(entry, name, args)]
         asked = [entry for entry in self.policy.ask if _mentions(entry, name, args)]
-        self.asked += asked
-        entries = [
-            entry for entry in self.entries if entry.startswith((name, "/")) and _starts(entry, name, args)
-        ]
-        if not asked and not entries:
+        if not entries and not any(_starts(entry, name, args) for entry in asked):
             raise self.unlisted(first.text, args)
-        lifted = any(_mentions(entry, name, [arg for arg in args if arg.known]) for entry in asked) or any(
-            entry.endswith("*")
-            or (" " in entry and name.startswith("python"))
-            or (entry == name and self.rule_for(name) is None)
-            for entry in entries
-        )
+        self.asked += asked
         if name in rules():
             try:
                 return [first, *self.arguments(name, args, depth)]
             except Refusal:
-                if not lifted:
+                if not asked and not any(map(self.lifts, entries)):
                     raise
-        ended = next((index for index, arg in enumerate(args) if arg.text == "--"), len(args))
-        for arg in args[:ended]:
+        for arg in itertools.takewhile(lambda arg: arg.text != "--", args):
             if arg.dashed and not arg.pattern:
-                raise Refusal(
-                    f"`{name}` could take {show(arg.text)} for an option. Put `--` before the file names."
-                )
+                raise Refusal(f"`{name}` could take {show(arg.text)} for an option. Put `--` before it.")
         return [first, *_verbatim(args)]
 
     def unlisted(self, name: str, args: Sequence[Word]) -> Refusal:
@@ -195,11 +177,15 @@ class Checker:
             if too_many or not re.match(rule.operand_pattern, word.text if word.known else ""):
                 raise Refusal(f"{show(word.text)} is not allowed as an argument of `{name}`. {rule.reason}")
         if name == "xargs":
-            operands = self.xargs(options, operands, depth)
-        elif name == "sed":
+            return [*arrange(rule, options, []), *self.xargs(options, operands, depth)]
+        if name == "sed":
             options, operands = _sed(options, operands, writes)
         elif name.endswith("awk") and operands:
             check_awk(_script(name, operands[0]), writes)
+            if any(re.search("/inet[46]?/", arg.text) for arg in args):
+                raise Refusal(
+                    f"`/inet/` makes `{name}` open a network connection. Use files in the workspace."
+                )
         return arrange(rule, options, operands)
 
     def xargs(self, options: Sequence[Option], command: Sequence[Word], depth: int) -> list[Word]:
@@ -318,7 +304,7 @@ def _check_builtin(name: str, args: Sequence[Word]) -> None:
         form = args[1] if args[0].text == "--" and args[1:] else args[0]
         if not form.known:
             raise unknown_refusal(form, "the format of `printf`")
-        if args[0].text.startswith("-v") or re.search("%[^a-zA-Z%]*[hjlLtz]*n", form.text.replace("%%", "")):
+        if args[0].text.startswith("-v") or re.search("%[-+ #'0-9.*hjlLtz]*n", form.text):
             raise Refusal(f"{show(form.text)} makes `printf` set a variable. Print with %s instead.")
     elif name in ("test", "["):
         for arg in args:

@@ -105,7 +105,7 @@ def read_options(
                 break
         elif not word.known and not word.pattern:
             raise unknown_refusal(word, "joined to an option")
-        elif "-NUM" in listed and re.fullmatch(r"-[0-9][0-9.]*[a-z]?", text):
+        elif "-NUM" in listed and re.fullmatch("-[0-9][0-9.]*", text):
             options.append(Option("-NUM", [], [Word(text)]))
         elif text.startswith("--"):
             given, equals, value = text.partition("=")
@@ -128,10 +128,11 @@ def read_options(
     return options, operands + pending[::-1]
 
 
-def arrange(rule: Rule, options: Sequence[Option], operands: Sequence[Word]) -> list[Word]:
+def arrange(rule: Rule, options: Sequence[Option], operands: list[Word]) -> list[Word]:
     """Options, then operands, with `--` before the first that might pass for an option."""
     words = [word for option in options for word in option.words]
-    for index, operand in enumerate(operands[:1] if rule.in_order else operands):
-        if operand.dashed or (operand.text.startswith("-") and operand.text != "-"):
-            return [*words, *operands[:index], Word("--"), *operands[index:]]
+    at_risk = [word.dashed or (word.text.startswith("-") and word.text != "-") for word in operands]
+    operands = [word._replace(dashed=False) if word.pattern else word for word in operands]
+    if any(at_risk[:1] if rule.in_order else at_risk):
+        operands.insert(at_risk.index(True), Word("--"))
     return [*words, *operands]

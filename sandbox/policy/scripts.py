@@ -13,16 +13,14 @@ def _sed_regex(delimiter: str) -> str:
 
 
 _DELIMITER = r"[^\w\s\\\[\]\x80-\U0010ffff]|_"
-_SED_ADDRESS = re.compile(
-    rf"(?:[0-9]+(?:~[0-9]+)?|[+~][0-9]+|\$|(?:/{_sed_regex('/')}|\\(?P<d>{_DELIMITER}){_sed_regex('(?P=d)')})[IM]*)[ \t]*",
-    re.DOTALL,
-)
+_SED_MATCH = rf"(?:/{_sed_regex('/')}|\\(?P<d>{_DELIMITER}){_sed_regex('(?P=d)')})[IM]*"
+_SED_ADDRESS = re.compile(rf"(?:[0-9]+(?:~[0-9]+)?|[+~][0-9]+|\$|{_SED_MATCH})[ \t]*", re.DOTALL)
 _SED_REST = r"(?:(?!(?P=d))(?:\\.|[^\\\n]))*+(?P=d)"
 _SED_END = r"[ \t]*(?=[;\n}#]|\Z)"
 _SED_PRINTS = re.compile(
-    rf"""[{{}}] | \#[^\n]* | [rR][^\n]* | [aic](?:[^\\\n]|\\.)*+
-       | [=dDFgGhHnNpPxz]{_SED_END} | [lqQ][ \t]*[0-9]*{_SED_END}
-       | [:btT][ \t]*[\w.-]*+(?=[ \t;\n}}]|\Z)""",
+    rf"""\{{ | \#[^\n]* | [rR][^\n]* | [aic](?:[^\\\n]|\\.)*+
+       | [=dDFgGhHnNpPxz}}]{_SED_END} | [lqQ][ \t]*[0-9]*{_SED_END}
+       | [:btT][ \t]*[\w.-]*+[ \t]*(?=[;\n}}]|\Z)""",
     re.VERBOSE | re.DOTALL,
 )
 _SED_SUBSTITUTE = re.compile(
@@ -68,7 +66,7 @@ _AWK_TOKEN = re.compile(
     re.VERBOSE | re.ASCII,
 )
 # Awks disagree on whether a slash inside brackets ends a regular expression, so none is matched here.
-_AWK_REGEX = re.compile(r"/(?:\\.|\[\^?+\]?+(?:\[:[a-z]+:\]|\\[^\n]|[^\\\[\]/\n])*+\]|[^\\\[/\n])*+/")
+_AWK_REGEX = re.compile(r"/(?:\\.|\[\^?+\]?+(?:\[:[a-z]+:\]|\\[^\n\[]|[^\\\[\]/\n])*+\]|[^\\\[/\n])*+/")
 _AWK_STANDARD_STREAM = re.compile(r'[ \t]*"/dev/(stdout|stderr|null)"[ \t]*([;}\n]|\Z)')
 _AWK_BEFORE_REGEX = {"print", "printf", "return", "else", "do", "exit"}
 _AWK_BEFORE_EITHER = {"++", "--", "length", "getline", "case", "in", "$", "condition)"}
@@ -81,11 +79,9 @@ _AWK_FAULTS = {
 
 
 def check_awk(program: str, writes: bool) -> None:
-    def refuse(fault: str, doubt: str = "") -> None:
+    def refuse(fault: str, advice: str = "Print the result, and pipe it on.") -> None:
         if fault != ">" or not writes:
-            raise Refusal(
-                f"`{fault}` in the `awk` program {doubt}{_AWK_FAULTS[fault]}. Print the result, and pipe it on."
-            )
+            raise Refusal(f"`{fault}` in the `awk` program {_AWK_FAULTS[fault]}. {advice}")
 
     at, previous = 0, ";"
     parentheses: list[str] = []  # for each open one, the token before it
@@ -104,7 +100,7 @@ def check_awk(program: str, writes: bool) -> None:
             printing = "print" * (print_depth is not None) + rest
             for fault in _AWK_FAULTS:
                 if fault in (printing.partition("print")[2] if fault == ">" else rest):
-                    refuse(fault, f"is unclear after {show(program[at : at + 12])}; as code it ")
+                    refuse(fault, f"If it is plain text, write {show(program[at : at + 12])} more simply.")
             return
         at, token = found.end(), found[0]
         if found.lastgroup == "space":
@@ -116,7 +112,7 @@ def check_awk(program: str, writes: bool) -> None:
                 refuse(">")
         elif token in ("print", "printf"):
             print_depth = len(parentheses)
-        elif token in (";", "}") or (token == "\n" and ends_value):
+        elif token in (";", "}") or (token == "\n" and ends_value and print_depth == len(parentheses)):
             print_depth = None
         elif token == "(":
             parentheses.append(previous)

@@ -37,6 +37,7 @@ _ADVICE = {
 # Its C scanner also indexes a table by code point, so it must see nothing but ASCII.
 _MISREAD = re.compile(r"""\\[^'\n]|[^\t\n -~]|[\[\]{}=!]|\$(?![\w{(\['"@*#?$!-])""", re.ASCII)
 _TOKEN = re.compile(rf"(?:[ \t]|\\\n)+|(?P<newline>\n)|(?P<word>(?!\#)(?:{PIECE.pattern})++)", PIECE.flags)
+_BEFORE_FAULT = re.compile(rf"(?:[ \t\n|&;<>]|{PIECE.pattern})*+", PIECE.flags)
 
 
 @dataclass
@@ -116,7 +117,9 @@ def _operators(text: str) -> Iterator[tuple[int, int, str]]:
         node = pending.pop()
         kind, start, end = node.type, node.start_byte, node.end_byte
         if node.is_error or node.is_missing:
-            raise _syntax_error(text[start:] or text[-30:])
+            # tree-sitter's idea of where is vague. The cause is mostly an open quote or a bare parenthesis.
+            stuck = _BEFORE_FAULT.sub("", text, count=1)
+            raise _syntax_error(stuck or text[start:] or text[-30:])
         if kind in _CONTAINERS:
             pending += reversed(node.children)
         elif kind in _SEPARATORS or kind in _REDIRECTS:

@@ -52,6 +52,8 @@ def quote(text: str) -> str:
 
 
 def expansion_refusal(source: str) -> Refusal:
+    if source == "$?":
+        return Refusal("`$?` is not allowed. The exit code is reported anyway; or use && and ||.")
     return Refusal(
         f"{show(source)} is not allowed: variables and substitutions are not expanded. Write the value "
         "itself, pipe into xargs, or use single quotes if you mean the plain text."
@@ -67,8 +69,10 @@ def read_word(source: str) -> list[Word]:
         if kind == "ansi":
             value = _decode_ansi(value)
         elif kind == "double":
-            value = value.replace("\\\n", "") if "\\\\" not in value else value
-            if found := _EXPANSION.search(re.sub(r"\\.", "\\\\", value, flags=re.DOTALL)):
+            unescaped = re.sub(
+                r"\\.", lambda escape: "" if escape[0] == "\\\n" else "\\", value, flags=re.DOTALL
+            )
+            if found := _EXPANSION.search(unescaped):
                 raise expansion_refusal(found[0])
             value = re.sub(r'\\([$`"\\])|\\\n', r"\1", value)
         text += value
@@ -77,9 +81,10 @@ def read_word(source: str) -> list[Word]:
         raise expansion_refusal(text[found.start() : found.end()])
     if "{" not in mask:
         return [_word(text, mask)]
-    if "''" in source or '""' in source:  # these leave no mark, yet change what braces give
-        mask = mask if not _BRACES.search(mask) else _refuse_braces(source)
-    return [_word(*pair) for pair in _expand_braces(text, mask) if pair[0]]
+    pairs = _expand_braces(text, mask)
+    if len(pairs) > 1 and re.search("''|\"\"", source):  # empty quotes leave no mark, yet keep an empty word
+        raise _braces_refusal(source)
+    return [_word(*pair) for pair in pairs if pair[0]]
 
 
 def _decode_ansi(body: str) -> str:
@@ -96,8 +101,8 @@ def _decode_ansi(body: str) -> str:
     return _ANSI_ESCAPE.sub(decode, body.encode()).partition(b"\0")[0].decode(errors="surrogateescape")
 
 
-def _refuse_braces(text: str) -> str:
-    raise Refusal(f"The braces in {show(text)} are not understood. Quote them, or write each word out.")
+def _braces_refusal(text: str) -> Refusal:
+    return Refusal(f"The braces in {show(text)} are not understood. Quote them, or write each word out.")
 
 
 def _expand_braces(text: str, mask: str) -> list[tuple[str, str]]:
@@ -105,7 +110,7 @@ def _expand_braces(text: str, mask: str) -> list[tuple[str, str]]:
     spans = [found.span() for found in re.finditer(r"\{[^{}]*\}", mask) if _BRACES.fullmatch(found[0])]
     rest = re.sub(r"\{[^{}]*\}", "", mask)
     if re.search("[{}]", rest) and re.search(r",|\.\.", mask):
-        _refuse_braces(text)
+        raise _braces_refusal(text)
     results, done = [("", "")], 0
     for start, end in spans:
         if "," in mask[start:end]:
@@ -114,7 +119,7 @@ def _expand_braces(text: str, mask: str) -> list[tuple[str, str]]:
         elif (ends := _RANGE.fullmatch(mask, start + 1, end - 1)) and int(ends[1]) <= int(ends[2]):
             choices = [(str(n), str(n)) for n in range(int(ends[1]), int(ends[2]) + 1)[: MAX_WORDS + 1]]
         else:
-            _refuse_braces(text)
+            raise _braces_refusal(text)
         if (
             len(results) * len(choices) > MAX_WORDS
             or len(results) * len(choices) * len(text) > 50 * MAX_WORDS
@@ -133,7 +138,7 @@ def _word(text: str, mask: str) -> Word:
     home = re.match("~(/|$)", mask)
     if not home and re.match(r"~[^/\0]*(/|$)|\w+=(.*:)?~", mask):
         raise Refusal(f"The ~ in {show(text)} is not understood. Quote it, or use a path in the workspace.")
-    glob = bool(re.search(r"[*?]|\[.+\]", mask))
+    glob = "*" in mask or "?" in mask or "]" in mask.partition("[")[2]
     if not (glob or home):
         return Word(text)
     # Only what has meaning in a glob stays outside quotes.
