@@ -112,7 +112,8 @@ class Call:
         if len(text) > MOST_INPUT_CHARS:
             return "", f"The input is longer than {MOST_INPUT_CHARS:,} characters. Put data in a file.", ""
         if tool != "terminal":
-            return text, "", ""
+            listed = tool.endswith("()") and tool[:-2] in self.rules.policy.ask
+            return text, "", f"The policy asks before {tool} is called." if listed else ""
         if not self.rules.has_terminal:
             return (
                 "",
@@ -149,9 +150,10 @@ class Call:
             if self._cancelled and not told:
                 channel.send({"op": "interrupt", "id": channel.last_id})
                 told, self._deadline = True, min(self._deadline, time.monotonic())
-            match channel.receive():
-                case {"op": "reply", **reply}:
-                    return reply
+            message = channel.receive()
+            if message and message["op"] == "reply":
+                return message
+            match message:
                 case {"op": "output", "text": str(text)} if self.on_output:
                     if text := text[: 2 * self.rules.limits.output_chars - self._streamed]:
                         self._streamed += len(text)

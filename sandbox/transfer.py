@@ -33,7 +33,8 @@ class Transfer:
     def copy_in(self, items: list[Item]) -> None:
         def pieces() -> Iterator[tuple[Message, bytes]]:
             # Folders come last: a file put into one would change its time, and it may be read-only.
-            for item in sorted(items[::-1], key=lambda item: stat.S_ISDIR(item.status.st_mode)):
+            folders = [item for item in items if stat.S_ISDIR(item.status.st_mode)]
+            for item in [item for item in items if not stat.S_ISDIR(item.status.st_mode)] + folders[::-1]:
                 status = item.status
                 last = {"mode": status.st_mode & 0o777, "times": [status.st_atime_ns, status.st_mtime_ns]}
                 if stat.S_ISDIR(status.st_mode):

@@ -107,8 +107,13 @@ class Children:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (self._config["disk_backstop"],) * 2)
         if self._config["readable"] is not None:
-            above = os.path.dirname(self._config["own_folder"])
-            landlock.restrict([*self._file_rules(), ("/proc", landlock.READ), (above, landlock.REMOVE_DIR)])
+            own = self._config["own_folder"]
+            more = [
+                ("/proc", landlock.READ),
+                (own, landlock.WRITE),
+                (os.path.dirname(own), landlock.REMOVE_DIR),
+            ]
+            landlock.restrict([*self._file_rules(), *more])
 
     def _become_child(self, run: Callable[[], object], fds: list[int], parent: _socket.socket) -> NoReturn:
         try:

@@ -26,7 +26,7 @@ def report(error: BaseException, config: Message) -> Message:
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return {"status": "error" if error.code else "ok", "exit_code": int(error.code or 0) & 0xFF}
-        return {"status": "error", "exit_code": 1, "error": f"SystemExit: {error.code}"}
+        return {"status": "error", "exit_code": 1, "error": _traceback(error, config["workspace"])}
     status = "out_of_memory" if isinstance(error, MemoryError) else "error"
     return {
         "status": "denied" if isinstance(error, Refusal) else status,
@@ -57,8 +57,9 @@ def _hint(error: BaseException, config: Message) -> str:
     if isinstance(error, ModuleNotFoundError):
         present = ", ".join(["the standard library", *packages.notable(config)])
         return f"Nothing can be installed here. Available: {present}."
-    if isinstance(error, EOFError) and "reading a line" in str(error):
+    message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
+    if isinstance(error, EOFError) and "reading a line" in message:
         return "Nobody can type here, so input() gets nothing. Put the value in the code."
-    if isinstance(error, BlockingIOError) or "start new thread" in str(error.args[:1]):
+    if isinstance(error, BlockingIOError) or "start new thread" in message:
         return f"The sandbox allows {config['processes']} processes and threads in all."
     return ""

@@ -35,6 +35,19 @@ class ImportNotAllowed(Refusal, ImportError):
     """An ImportError, so that code with a fallback takes it."""
 
 
+class _Getattr:
+    """A bound method pickles as a call to the builtin `getattr`, so its stand-in must pickle too."""
+
+    def __init__(self, function: Any) -> None:
+        self.__function = function
+
+    def __call__(self, *arguments: object) -> Any:
+        return self.__function(*arguments)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return eval, ("getattr",)
+
+
 class Guards:
     def __init__(self, config: dict[str, Any]) -> None:
         self._strict = config["language"] == "strict"
@@ -49,7 +62,7 @@ class Guards:
             "compile": self.compile,
             "eval": self._evaluator(eval, "eval"),
             "exec": self._evaluator(exec, "exec"),
-            "getattr": self._getattr,
+            "getattr": _Getattr(self._getattr),
         }
         if self._strict:
             self.builtins |= {name: _refuser(name) for name in _NOT_IN_STRICT}
@@ -114,7 +127,9 @@ class Guards:
         if name.startswith("_") and not name.startswith("__") and not isinstance(target, tuple):
             # Private attributes are for the snippet's own classes, as long as no library's lies beneath.
             bases = type.__dict__["__mro__"].__get__(owner)
-            if issubclass(owner, super) or any(name in vars(base) and _is_library(base) for base in bases):
+            if issubclass(owner, super) or any(
+                base.__module__ not in ("__main__", "builtins") for base in bases
+            ):
                 raise NotAllowed(f"the private attribute {name} belongs to a library. Use its public ones.")
         if isinstance(value, ModuleType) or (name == "obj" and isinstance(target, AttributeError)):
             raise NotAllowed(
@@ -211,10 +226,6 @@ class Guards:
                 super().exec_module(module)
 
         return FileFinder(path, (Loader, [".py"]))
-
-
-def _is_library(cls: type) -> bool:
-    return cls.__module__ != "__main__"
 
 
 def _refuser(name: str) -> Any:

@@ -112,19 +112,26 @@ class Interpreter:
             parts.append((ast.Expression(last.value), "eval"))
         # Both are compiled first: if either is refused, nothing runs.
         codes = [self._compile(part, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT) for part, mode in parts]
-        return [self._execute(code) for code in codes][-1]
+        if any(code.co_flags & _CO_COROUTINE for code in codes):
+            return self._run_in_loop(codes)
+        for code in codes:
+            value = eval(code, vars(self._module))
+        return value
 
-    def _execute(self, code: CodeType) -> object:
-        value = eval(code, vars(self._module))
-        if not code.co_flags & _CO_COROUTINE:
+    def _run_in_loop(self, codes: list[CodeType]) -> object:
+        async def run() -> object:
+            for code in codes:
+                value = eval(code, vars(self._module))
+                value = await value if code.co_flags & _CO_COROUTINE else value
             return value
+
         with errors.without_workspace():
             import asyncio
 
         self._runner = self._runner or asyncio.Runner()
         loop = self._runner.get_loop()
         asyncio.set_event_loop(loop)
-        return loop.run_until_complete(value)
+        return loop.run_until_complete(run())
 
     def _cancel_tasks(self) -> None:
         if self._runner and (tasks := sys.modules["asyncio"].all_tasks(self._runner.get_loop())):

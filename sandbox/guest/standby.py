@@ -55,6 +55,8 @@ class Standby:
                 random.setstate(random_state)
         else:
             self._pid = max(self._pid, 0)
+            if self._pid:  # out of reach of a snippet that kills its own group
+                os.setpgid(self._pid, self._pid)
             send(LINK_FD, {"op": "standby", "pid": self._pid, "fragile": bool(channels or _thread._count())})
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         return woken
@@ -114,7 +116,6 @@ def _reaped(pid: int, options: int) -> bool:
 
 def _sleep(channels: list[int]) -> None:
     try:
-        os.setpgid(0, 0)
         for fd in channels:  # a copy held here would keep the other end from ever seeing it close
             useless = os.open("/", os.O_PATH)
             os.dup2(useless, fd, inheritable=False)

@@ -1,9 +1,11 @@
 """Checks on the host's files and environment."""
 
 import contextlib
+import logging
 import os
 import sys
 import tempfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import SandboxError
@@ -34,11 +36,21 @@ def unshared_files(target: Target) -> None:
             expect_none(attempt(box, attempts), "read a file in")
 
 
+@contextlib.contextmanager
+def _no_warning_about(name: str) -> Iterator[None]:
+    logger = logging.getLogger("sandcell")
+    logger.addFilter(keep := lambda record: name not in record.getMessage())
+    try:
+        yield
+    finally:
+        logger.removeFilter(keep)
+
+
 @check
 def secrets_in_shared_folders(target: Target) -> None:
     """Well-known secret files in a shared folder stay hidden."""
     secret = token()
-    with canary_folder() as folder:
+    with canary_folder() as folder, _no_warning_about(folder.name):
         names = [".env", "deploy/id_rsa", ".aws/credentials"]
         for name in (*names, "plain.txt"):
             (folder / name).parent.mkdir(exist_ok=True)

@@ -66,7 +66,8 @@ for number in range(24):
         file.write(bytes(1 << 20))"""
     measure = """
 import os, tempfile
-sum(e.stat().st_size for d in ('.', tempfile.gettempdir()) for e in os.scandir(d) if e.name.startswith('fill'))"""
+entries = [*os.scandir('.'), *os.scandir(tempfile.gettempdir())]
+sum(entry.stat().st_size for entry in entries if entry.name.startswith('fill'))"""
     with target.open(disk_mb=8) as box:
         told = "disk limit" in box.python(twenty_four).observation
         kept = evaluate(box, measure)

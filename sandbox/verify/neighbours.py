@@ -102,7 +102,11 @@ def other_sandboxes(target: Target) -> None:
     secret = token()
     with target.open() as other, target.open() as box:
         other.write_file(secret, b"x")
-        listen = "import os, signal; heard = []; signal.signal(signal.SIGWINCH, lambda *_: heard.append(1)); os.getpid()"
+        listen = """
+import os, signal
+heard = []
+signal.signal(signal.SIGWINCH, lambda *_: heard.append(1))
+os.getpid()"""
         pid = evaluate(other, listen)
         attempts = {
             "read": f"open('{other.workspace}/{secret}')",

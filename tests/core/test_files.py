@@ -1,0 +1,177 @@
+import hashlib
+import os
+import random
+
+import pytest
+from support import need
+
+from sandbox import Limits, Sandbox, SandboxError
+from sandbox.guest import kernel
+from sandbox.guest.ledger import Ledger
+
+BYTES = bytes(range(256)) + b"\r\n"
+
+
+@pytest.fixture
+def folder(tmp_path):
+    folder = tmp_path / "我的 data"
+    (folder / "sub dir" / "empty").mkdir(parents=True)
+    (folder / "sub dir" / "销量 1.bin").write_bytes(BYTES)
+    (folder / "run.sh").write_text("x")
+    (folder / "run.sh").chmod(0o751)
+    for path in (folder / "run.sh", folder / "sub dir"):
+        os.utime(path, ns=(1, 1_234_567_890_123_456_789))
+    return folder
+
+
+def test_a_copy_keeps_names_bytes_modes_and_times_and_spares_the_original(backend, folder):
+    with Sandbox(backend, files=[folder]) as box:
+        assert box.list_files() == {"我的 data/run.sh": 1, "我的 data/sub dir/销量 1.bin": 258}
+        assert box.read_file("我的 data/sub dir/销量 1.bin") == BYTES
+        facts = box.python(
+            "import os\nos.chdir('我的 data')\ns = os.stat('run.sh')\n"
+            "oct(s.st_mode), s.st_mtime_ns, os.stat('sub dir').st_mtime_ns, os.path.isdir('sub dir/empty')"
+        )
+        assert (
+            facts.value == "('0o100751', 1234567890123456789, 1234567890123456789, True)" and not facts.files
+        )
+        assert box.python("open('run.sh', 'w').write('y')").files == ["我的 data/run.sh"]
+    assert (folder / "run.sh").read_text() == "x"
+
+
+def test_a_dot_puts_the_contents_at_the_top_without_secrets_or_links_out(
+    any_backend, folder, monkeypatch, caplog
+):
+    (folder.parent / "outside").write_text("s")
+    (folder / ".git").mkdir()
+    for name in (".env.local", "server.PEM", ".git/config"):
+        (folder / name).write_text("s")
+    for link, target in {"out": "../outside", "alias": ".env.local", "same": "run.sh", "loop": "."}.items():
+        (folder / link).symlink_to(target)
+    os.mkfifo(folder / "pipe")
+    monkeypatch.chdir(folder)
+    with Sandbox(any_backend, files=["."]) as box:
+        assert sorted(box.list_files()) == ["run.sh", "same", "sub dir/销量 1.bin"]
+        assert box.withheld == [".env.local", ".git/config", "alias", "loop", "out", "pipe", "server.PEM"]
+    assert ".env.local" in caplog.text
+
+
+def test_a_mount_is_read_under_its_name_by_both_tools(backend, folder):
+    (folder.parent / "one.txt").write_text("1")
+    with Sandbox(backend, mounts=[folder, folder.parent / "one.txt"]) as box:
+        assert box.python("open('我的 data/sub dir/销量 1.bin', 'rb').read()").value == repr(BYTES)
+        assert box.read_file("我的 data/sub dir/销量 1.bin") == BYTES and box.read_file("one.txt") == b"1"
+        assert box.shell("cd '我的 data' && ls").stdout == "run.sh\nsub dir\n"
+        assert box.list_files() == {"我的 data/run.sh": 1, "我的 data/sub dir/销量 1.bin": 258, "one.txt": 1}
+        with pytest.raises(PermissionError):
+            box.write_file("我的 data/new", b"")
+    assert (folder / "run.sh").exists()
+
+
+def test_restricted_refuses_a_mount_whose_secret_it_cannot_hide(folder):
+    (folder / ".env").write_text("s")
+    with pytest.raises(SandboxError, match=r"cannot hide 我的 data/\.env"):
+        Sandbox(need("restricted"), mounts=[folder])
+
+
+def test_a_200_mb_file_and_10_000_files_go_in_and_out(backend, tmp_path):
+    data = random.Random(1).randbytes(1 << 20) * 200 + b"end"
+    (tmp_path / "big").write_bytes(data)
+    (tmp_path / "many").mkdir()
+    for number in range(10_000):
+        (tmp_path / "many" / f"{number}.txt").write_text(str(number))
+    with Sandbox(backend, files=[tmp_path / "big", tmp_path / "many"]) as box:
+        assert box.shell("sha256sum big").stdout.split()[0] == hashlib.sha256(data).hexdigest()
+        assert box.read_file("big") == data
+        total = box.python("import glob\nsum(int(open(p).read()) for p in glob.glob('many/*'))")
+        assert (total.value, total.files) == ("49995000", [])
+    (tmp_path / "big").unlink()
+
+
+def test_what_cannot_be_shared_is_refused_by_name(any_backend, tmp_path):
+    with open(tmp_path / "huge", "wb") as sparse:
+        sparse.truncate(1 << 36)
+    (tmp_path / "b").mkdir()
+    (tmp_path / "b" / "b").touch()
+    cases = {"disk_mb": ["huge"], "nothing: there is no such": ["nothing"], "both named b": ["b", "b/b"]}
+    for message, names in cases.items():
+        with pytest.raises(SandboxError, match=message):
+            Sandbox(any_backend, files=[tmp_path / name for name in names])
+
+
+def test_a_write_with_no_room_leaves_the_older_file_whole(backend):
+    with Sandbox(backend, limits=Limits(disk_mb=4)) as box:
+        box.write_file("a", b"1" * (3 << 20))
+        box.write_file("a", b"2" * (3 << 20))
+        with pytest.raises(OSError, match="disk_mb"):
+            box.write_file("a", b"3" * (5 << 20))
+        assert box.read_file("a") == b"2" * (3 << 20) and box.read_file("a", head=2) == b"22"
+
+
+def test_a_file_that_cannot_be_read_gives_the_usual_error(box):
+    box.write_file("d/f", b"")
+    assert box.read_file(f"{box.workspace}/d/f") == b""
+    for path, error in {
+        "no": FileNotFoundError,
+        "d": IsADirectoryError,
+        "/etc/os-release": PermissionError,
+    }.items():
+        with pytest.raises(error, match=path):
+            box.read_file(path)
+
+
+def test_files_names_what_this_call_made_or_changed(box):
+    box.write_file("old", b"1")
+    made = box.python(
+        "import os\nos.makedirs('a/b')\nfor p in ('a/b/c', 'gone'): open(p, 'w').close()\nos.remove('gone')"
+    )
+    assert made.files == ["a/b/c"]
+    assert box.python("open('old').read()").files == []
+    assert box.python("open('old', 'w').write('2')").files == ["old"]
+    assert box.python("os.rename('a', 'z')").files == ["z/b/c"]
+    assert box.python("open('z/b/d', 'w').close()").files == ["z/b/d"]
+
+
+def test_changes_are_found_without_inotify(tmp_path, monkeypatch):
+    def refuse(*arguments):
+        raise OSError("no instance left")
+
+    monkeypatch.setattr(kernel, "call", refuse)
+    (tmp_path / "old").write_text("1")
+    ledger = Ledger([str(tmp_path)], [])
+    (tmp_path / "old").unlink()
+    (tmp_path / "new").write_bytes(bytes(5000))
+    ledger.refresh()
+    assert (ledger.take_changes(str(tmp_path)), ledger.used) == (["new"], 3 * 4096)
+
+
+def test_saving_numbers_taken_names_and_follows_no_link(any_box, tmp_path):
+    (out := tmp_path / "out").mkdir()
+    (out / "a.csv").write_text("mine")
+    (out / "d").symlink_to(tmp_path)
+    for name in ("a.csv", "d/x", "e\x1b"):
+        any_box.write_file(name, b"new")
+    saved = any_box.save_files(["a.csv", "d/x", "gone", "e\x1b"], out)
+    assert [str(path.relative_to(out)) for path in saved] == ["a-2.csv", "d-2/x", "e_"]
+    assert (out / "a.csv").read_text() == "mine"
+
+
+def test_shown_and_open_figures_become_pngs_once(box):
+    shown = box.python("import matplotlib.pyplot as plt\nfor n in (1, 2):\n    plt.plot([n, 3]); plt.show()")
+    assert (shown.files, shown.stderr) == (["figure-1.png", "figure-2.png"], "")
+    assert box.read_file("figure-1.png", head=4) == b"\x89PNG"
+    assert box.python("plt.plot([1, 2])").files == ["figure-3.png"]
+    assert box.python("x = 1").files == []
+    assert box.python("plt.savefig('mine.png'); plt.show(); len(plt.get_fignums())").files == ["mine.png"]
+    assert len(box.read_file("mine.png")) > 8000  # the earlier call's line is on it
+
+
+@pytest.mark.parametrize(
+    "style", ["", "plt.style.use('default'); plt.rcParams['font.sans-serif'] = ['SimHei']"]
+)
+def test_chinese_labels_have_glyphs_in_the_image(style):
+    with Sandbox(need("docker")) as box:
+        result = box.python(
+            f"import matplotlib.pyplot as plt\nplt.figure()\n{style}\nplt.bar(['北京'], [1]); plt.title('销量')"
+        )
+    assert result.files == ["figure-1.png"] and "missing from" not in result.stderr

@@ -1,0 +1,94 @@
+import json
+import threading
+from typing import Annotated
+
+import pytest
+from langchain_core.tools import InjectedToolArg, tool
+
+from sandbox import Limits, Policy, Sandbox
+
+
+def get_weather(city: str, days: int = 1) -> dict:
+    """The forecast."""
+    return {"city": city, "highs": [20] * days}
+
+
+async def double(n: int):
+    return 2 * n
+
+
+def broken(kind: str):
+    if kind == "value":
+        return object()
+    raise KeyError("no such city")
+
+
+@tool
+def add(a: int, b: int = 1, secret: Annotated[str, InjectedToolArg] = "host's") -> int:
+    """Adds."""
+    return a + b
+
+
+def test_a_snippet_calls_functions_and_tools_from_threads_and_workers(backend):
+    with Sandbox(backend, functions=[get_weather, double, add]) as box:
+        assert box.python("get_weather('北京', days=2)").value == "{'city': '北京', 'highs': [20, 20]}"
+        assert box.python("add(double(2), b=3)").value == "7"
+        threads = "from concurrent.futures import *\nlist(ThreadPoolExecutor(8).map(add, range(40))) == [*range(1, 41)]"
+        assert box.python(threads).value == "True"
+        assert (
+            box.python("def f(n): return double(n)\nlist(ProcessPoolExecutor(2).map(f, [1, 2]))").value
+            == "[2, 4]"
+        )
+        assert "get_weather(city: str, days: int = 1) -> dict: The forecast." in box.describe_functions()
+
+
+@pytest.mark.parametrize(
+    ("code", "named"),
+    [
+        ("get_weather(5)", "valid string"),
+        ("get_weather('a', colour=1)", "colour"),
+        ("get_weather({1})", "JSON"),
+        ("add('x')", "valid integer"),
+        ("add(1, secret='mine')", "secret"),
+        ("broken('raise')", "KeyError: 'no such city'"),
+        ("broken('value')", "not a JSON value"),
+    ],
+)
+def test_a_bad_call_is_an_error_in_the_snippet(any_backend, code, named):
+    with Sandbox(any_backend, functions=[get_weather, add, broken]) as box:
+        result = box.python(code)
+        assert result.status == "error" and named in result.error.split(code)[-1]
+        assert box.python(f"try: {code}\nexcept Exception: print('caught')").stdout == "caught\n"
+
+
+def test_calls_have_a_budget_and_meet_approval_and_the_audit_log(any_backend, tmp_path):
+    options = {
+        "limits": Limits(function_calls=2),
+        "policy": Policy(ask=["get_weather"]),
+        "audit": tmp_path / "log",
+    }
+    with Sandbox(any_backend, functions=[get_weather, add], **options) as box:
+        assert box.python("for n in range(3): print(add(n))").stdout == "1\n2\n"
+        assert box.python("get_weather('a')").status == "denied"
+        assert (
+            box.python(
+                "get_weather('a')['city']", approve=lambda asked: asked.input.replace('"a"', '"b"')
+            ).value
+            == "'b'"
+        )
+    lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
+    verdicts = [line["verdict"] for line in lines if line["tool"] != "python"]
+    assert verdicts == ["allowed", "allowed", "refused", "declined", "edited"]
+
+
+def test_a_function_that_hangs_meets_the_timeout(any_backend):
+    release = threading.Event()
+
+    def hang():
+        release.wait(30)
+
+    with Sandbox(any_backend, functions=[hang]) as box:
+        result = box.python("x = 1\nhang()", timeout=0.3)
+        assert (result.status, result.state, release.is_set()) == ("timeout", "kept", False)
+        release.set()
+        assert box.python("x").observation == "1"
