@@ -110,7 +110,9 @@ def read_options(
         elif text.startswith("--"):
             given, equals, value = text.partition("=")
             names = [given] if given in listed else [name for name in listed if name.startswith(given)]
-            if len(names) != 1:
+            if len(names) > 1:
+                raise Refusal(f"{show(given)} could be {' or '.join(names[:4])}. Write it in full.")
+            if not names:
                 raise option_refusal(program, given, rule)
             take(names[0], value if equals else None)
         else:

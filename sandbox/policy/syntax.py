@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 import tree_sitter
 import tree_sitter_bash
 
-from .words import MAX_WORDS, PIECE, Refusal, Word, expansion_refusal, read_word, show
+from .words import EXPANSION, MAX_WORDS, PIECE, Refusal, Word, expansion_refusal, read_word, show
 
 MAX_CHARS = 10_000
 MAX_DEPTH = 8  # of parentheses, and of programs that run programs
@@ -127,7 +127,8 @@ def _operators(text: str) -> Iterator[tuple[int, int, str]]:
         elif kind == "comment":
             yield start, end, kind
         elif kind in _EXPANSIONS:
-            raise expansion_refusal(text[start:end])
+            whole = EXPANSION.match(text, start) if kind == "simple_expansion" else None  # ${x} was masked
+            raise expansion_refusal(whole[0] if whole else text[start:end])
         elif kind not in _TEXT:
             advice = _ADVICE.get(kind, "Use simple commands joined by |, &&, || or ;.")
             raise Refusal(f"{show(text[start:end])} is shell syntax that is not allowed. {advice}")

@@ -16,7 +16,7 @@ PIECE = re.compile(
       | (?P<bare>[^ \t\n'"\\|&;<>()$]+|\$)""",
     re.VERBOSE | re.DOTALL,
 )
-_EXPANSION = re.compile(r"`[^`]*`?|\$(?:[A-Za-z0-9_]+|[{(\[][^})\]]*.?|[-@*#?$!])")
+EXPANSION = re.compile(r"`[^`]*`?|\$(?:[A-Za-z0-9_]+|[{(\[][^})\]]*.?|[-@*#?$!])")
 _ANSI_ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4})|(.))", re.DOTALL)
 _ANSI_LETTERS = dict(zip(b"abeEfnrtv\\'\"?", b"\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
@@ -72,12 +72,12 @@ def read_word(source: str) -> list[Word]:
             unescaped = re.sub(
                 r"\\.", lambda escape: "" if escape[0] == "\\\n" else "\\", value, flags=re.DOTALL
             )
-            if found := _EXPANSION.search(unescaped):
+            if found := EXPANSION.search(unescaped):
                 raise expansion_refusal(found[0])
             value = re.sub(r'\\([$`"\\])|\\\n', r"\1", value)
         text += value
         mask += value if kind == "bare" else _QUOTED * len(value)
-    if found := _EXPANSION.search(mask):
+    if found := EXPANSION.search(mask):
         raise expansion_refusal(text[found.start() : found.end()])
     if "{" not in mask:
         return [_word(text, mask)]

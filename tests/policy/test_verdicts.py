@@ -1,0 +1,235 @@
+import json
+import subprocess
+import sys
+
+import pytest
+from support import CASES
+
+from sandbox.policy import Policy
+
+SHARED = [json.loads(line) for line in (CASES / "shell.jsonl").read_text(encoding="utf-8").splitlines()]
+
+ALLOWED = r"""
+ls -d -- */
+ls 2>/dev/null -l
+ls |& head -3
+(cd logs; ls) 2>&1 | wc -l
+[ -f a.csv ] && echo yes || echo no
+ls *.{csv,txt} part{1..3}
+grep ^a$ a.csv|wc -l
+grep -rn --include=*.py -e --force .
+grep -A2 -3 --color=never --line-n x a.csv
+grep -c $'\xef\xbb\xbf' a.csv
+echo a#b == '#' "50$" \$HOME
+cat <<< 'some text'
+echo oops >&2
+ls &>/dev/null
+/bin/ls | /usr/bin/wc -l
+sort -t, -nrk2 --rev a.csv
+sort -- -o
+sort -t -o a.csv
+sort *
+uniq -c a.csv
+date -d yesterday +%F
+gzip -dc a.gz
+printf '%d%%\n' 50
+seq -5 5
+jq -r --arg k v '.[$k]' a.json
+find * -name -delete
+find . \( -name a -o ! -size -2 \) -printf '%s\n'
+find . -exec cut -d';' -f1 {} \; -print
+find . -exec sed -n 1p {} + -execdir uniq {} ';'
+ls | xargs sort
+ls | xargs awk 'NR == 1'
+ls | xargs -I{} sed -n 1p {}
+ls | xargs -I{} find ./{} -type f
+ls | xargs -i grep -e {} a.csv
+sed -E 's|a/(w)|e\1|g; /[/]w x/d; y/we/ew/' a.csv
+sed -e :a -e '$!{N;ba}' -e '1i write; e this' a.csv
+sed -n 's/a/b/w /dev/stdout' a.csv
+awk '$2 > 5 || /a|b/ {print ($2 > 9), "a > b | system"}' a.csv
+awk '{print $1 / 2; if ($2 > 1) filesystem++}' a.csv
+awk '{print "bad" > "/dev/stderr"}' a.csv
+awk '{sub(/[^/]*$/, ""); n /= 2; print}' a.csv
+""".strip().splitlines()
+
+# Each line: what the refusal must name, then the command.
+REFUSED = [
+    line.split(" :: ")
+    for line in r"""
+$HOME :: ls "$HOME"
+${x:-`rm a`} :: echo ${x:-`rm a`}
+$((1+1)) :: echo $((1+1))
+$[1+1] :: echo $[1+1]
+exit code :: ls; echo $?
+for f :: for f in *; do cat a; done
+ls() :: ls() (rm a); ls
+rm :: r\m a
+rm :: $'\x72m' a
+rm :: {rm,a}
+rm :: (ls; (rm a))
+r? :: r? a
+/tmp/bin/ls :: /tmp/bin/ls
+/bin/../tmp/ls :: /bin/../tmp/ls
+LD_PRELOAD=x :: LD_PRELOAD=x ls
+~root :: ls ~root
+braces :: echo {a,{b,c}}
+'b :: echo "a" 'b
+( -name :: find . ( -name a )
+a.csv :: ls >> a.csv
+a.csv :: ls >& a.csv
+a.csv :: > a.csv
+a.csv :: (ls) 2>a.csv
+1< :: ls 1<a.csv >/dev/stdout
+1>& :: ls <a.csv 1>&0 >/dev/stdout
+3> :: ls 3>/dev/null
+network :: cat </dev/tcp/127.0.0.1/9
+-o :: sort -rno a.csv a.csv
+-o :: sort a.csv -oa.csv
+--out :: sort --out a.csv a.csv
+--compress-prog :: sort --compress-prog=sh a.csv
+-o :: sort {-o,a.csv} a.csv
+single quotes :: sort -k * a.csv
+in full :: grep --co x
+-i :: sed -ni p a.csv
+--in :: sed p a.csv --in
+-f :: sed -f script a.csv
+-o :: tree -ao a.csv
+-C :: file -C
+-l :: diff -l a b
+-s :: date -s 12:00
+01011200 :: date 01011200
+-c :: gzip a.csv
+script.py :: python3 --version script.py
+-v :: printf -v PATH .
+%n :: printf %n PATH
+format :: printf *
+-v :: test -v 'a[$(rm a)]'
+b.csv :: uniq a.csv b.csv
+cat *.txt | uniq :: uniq *
+xargs :: ls | xargs uniq
+{} :: find . -exec uniq {} +
+script :: sed *
+script :: awk -F, *
+script :: ls | xargs sed -n
+script :: ls | xargs -I{} sed {} a.csv
+script :: ls | xargs -I{} sed -e 's/a/{}/' a.csv
+script :: find . -exec awk {} a.csv \;
+program's name :: ls | xargs -I{} {} a
+program's name :: ls | xargs -I ls ls
+./{} :: ls | xargs -I{} find {}
+action :: ls | xargs find .
+option :: ls | xargs -I{} sort -{} a.csv
+marker :: ls | xargs -I- sort -
+xargs :: ls | xargs -I{} -L1 uniq {}
+xargs :: ls | xargs xargs
+--process-slot-var :: ls | xargs --process-slot-var=PATH ls
+-fprint :: find . -fprint a.csv
+-ok :: find . -ok ls \;
+-exec :: find . -exec echo * -delete -name \;
+-exec :: find . -exec grep {} -i + -- -delete -name \;
+-o :: find . -exec sort -o a.csv {} \;
+-delete :: find . -exec echo {} + -delete
+`w` :: sed -n '1w b' a.csv
+`w` :: sed 's/[/]/x/g w b' a.csv
+`w` :: sed -e '1i\\' -e 'w b' a.csv
+`W` :: sed '\,a,I,+2!{W b' a.csv
+`e` :: sed 's/.*/rm a/e' a.csv
+`e` :: sed ':a;1e rm a' a.csv
+`>` :: awk '{print $1 > "b"}' a.csv
+`>` :: awk '{printf("%s", $1) >> "b"}' a.csv
+`>` :: awk '{print > "/dev/stderr" "/../../tmp/b"}' a.csv
+`>` :: awk 'BEGIN {for (print > "b"; 0;);}'
+`|` :: awk '{print | "sh"}' a.csv
+`|` :: awk 'BEGIN {"rm a" | getline}'
+`@` :: awk 'BEGIN {f = "sys" "tem"; @f("rm a")}'
+system :: awk '{n = a / system("rm a") / 2}' a.csv
+system :: awk '{n = a++ / system("rm a") / 2}' a.csv
+system :: awk '{if (1) /"/; system("rm a") #"}' a.csv
+system :: awk 'BEGIN {print 1system("rm a")}'
+system :: awk '/[/]"/ {system("rm a")} #"' a.csv
+-f :: awk -f program a.csv
+network :: awk 1 /inet/tcp/0/127.0.0.1/9
+""".strip().splitlines()
+] + [
+    ["rm", "ls # a comment \\\nrm a"],
+    ["rm", "ls | sort | uniq\nrm a"],
+    ["rm", "r\\\nm a"],
+    ["<<", "cat <<END\n`rm a`\nEND"],
+    ["`>`", "awk '{print $1,\n$2 > \"b\"}' a.csv"],
+    ["\\r", "ls\r\npwd"],
+    ["\\x00", "ls \0"],
+    ["\\ud800", "ls \ud800"],
+    ["empty", " # nothing\n"],
+]
+
+
+@pytest.mark.parametrize("case", SHARED, ids=lambda case: case["command"])
+def test_each_shared_case_gets_its_verdict(case):
+    verdict = Policy().check(case["command"])
+    assert verdict.allowed is case["allowed"]
+    assert case.get("reason_names", "") in verdict.reason
+
+
+@pytest.mark.parametrize("command", ALLOWED)
+def test_inspection_is_allowed(command):
+    verdict = Policy().check(command)
+    assert (verdict.allowed, verdict.reason) == (True, "")
+
+
+@pytest.mark.parametrize(("named", "command"), REFUSED, ids=ascii)
+def test_a_refusal_names_the_fault_and_leaves_nothing_to_run(named, command):
+    verdict = Policy().check(command)
+    assert (verdict.allowed, verdict.needs_approval, verdict.script) == (False, False, "")
+    assert named in verdict.reason
+
+
+def test_a_refusal_says_what_would_work():
+    assert "Use `grep`" in Policy().check("rg x").reason
+    assert "Allowed programs: ls, pwd." in Policy(allow=["ls", "pwd"]).check("rg x").reason
+    assert "-k" in Policy().check("sort -o x").reason
+
+
+def test_a_refusal_is_short_and_holds_no_control_characters():
+    reason = Policy(allow=["ls"]).check("'\x1b[2J" + "a" * 5000 + "'").reason
+    assert reason.isprintable() and len(reason) < 200
+
+
+@pytest.mark.parametrize(
+    ("command", "limit"),
+    [
+        ("echo " + "a" * 10_000, "10,000 characters"),
+        ("( " * 2000 + "ls" + " )" * 2000, "8 deep"),
+        ("".join(f"xargs -I Q{n}Z " for n in range(500)) + "ls", "8 deep"),
+        ("echo " + "{a,b}" * 100, "2000"),
+        ("echo {1..999999999}", "2000"),
+        ("echo" + " {1..999}" * 900, "2000 words"),
+        ("echo " + "$(" * 3000 + ")" * 3000, "substitutions"),
+    ],
+    ids=lambda text: text[:16],
+)
+def test_an_oversized_command_is_refused_at_a_stated_limit(command, limit):
+    verdict = Policy().check(command)
+    assert not verdict.allowed and limit in verdict.reason
+
+
+def test_arguments_that_no_shell_reads_are_plain_text():
+    verdict = Policy().check_argv(["/usr/bin/echo", "*", "$HOME", "; rm a", "\udcff"])
+    assert verdict.argv == ("/usr/bin/echo", "*", "$HOME", "; rm a", "\udcff")
+    assert verdict.script == "/usr/bin/echo '*' '$HOME' '; rm a' $'\\xff'"
+
+
+@pytest.mark.parametrize("argv", [["rm", "a"], ["sh", "-c", "ls"], ["sort", "-o", "a"], ["./ls"], ["ls -l"]])
+def test_an_argument_list_gets_the_refusal_of_the_same_command(argv):
+    verdict = Policy().check_argv(argv)
+    assert not verdict.allowed
+    assert verdict.reason == Policy().check(" ".join(f"'{word}'" for word in argv)).reason
+
+
+def test_an_empty_argument_list_is_refused():
+    assert not Policy().check_argv([]).allowed
+
+
+def test_making_a_policy_loads_neither_the_parser_nor_the_rules():
+    code = "import sys, sandbox.policy as p; p.Policy(); print({'tree_sitter', 'tomllib'} & set(sys.modules))"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
