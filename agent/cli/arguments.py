@@ -2,8 +2,8 @@
 
 import argparse
 import json
-import math
 from collections.abc import Sequence
+from functools import partial
 from typing import Any, NoReturn
 
 from sandbox import Limits
@@ -53,7 +53,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         sub.set_defaults(run=(module, name))
         return sub
 
-    ask = command("ask", "conversation", "answer one question by running code")
+    ask = command("ask", "ask", "answer one question by running code")
     chat = command("chat", "chat", "hold a conversation that keeps its variables and files")
     python = command("python", "direct", "run one Python snippet, with no model")
     shell = command("shell", "direct", "run one allow-listed command, with no model")
@@ -131,7 +131,7 @@ def _add_work(parser: argparse.ArgumentParser) -> None:
         add(
             f"--{name.replace('_', '-')}",
             metavar="N",
-            type=_seconds if name == "timeout" else _count,
+            type=partial(_limit, name),
             default=getattr(Limits(), name),
             help=f"{meaning} (default: %(default)s)",
         )
@@ -151,13 +151,14 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _seconds(text: str) -> float:
+def _limit(name: str, text: str) -> float:
     try:
-        if 0 < float(text) < math.inf:
-            return float(text)
-    except ValueError:
-        pass
-    raise argparse.ArgumentTypeError(f"needs a number of seconds above 0, not {text!r}")
+        number = float(text) if name == "timeout" else _count(text)
+        options: dict[str, Any] = {name: number}
+        Limits(**options)
+    except ValueError as error:
+        raise argparse.ArgumentTypeError(str(error).removeprefix(f"{name} ")) from None
+    return number
 
 
 def _json_object(text: str) -> dict[str, Any]:

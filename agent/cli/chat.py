@@ -8,6 +8,7 @@ import sys
 from argparse import Namespace
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from prompt_toolkit import PromptSession
 from prompt_toolkit.completion import NestedCompleter, PathCompleter
@@ -19,10 +20,12 @@ from rich.filesize import decimal
 from sandbox import SandboxError
 from sandbox.text import printable
 
-from .conversation import Conversation
 from .display import Screen
 from .report import CommandError, Terminated, describe, has_terminal, note
 from .workspace import open_workspace
+
+if TYPE_CHECKING:
+    from .conversation import Conversation
 
 GOODBYES = {"exit", "quit", "/exit", "/quit", "退出", "結束", "结束"}
 HELP = """/add PATH   copy a file or folder into the sandbox (Tab completes)
@@ -36,6 +39,8 @@ def chat(arguments: Namespace) -> int:
     screen = Screen(sys.stdout)
     failed = False
     with open_workspace(arguments) as workspace:
+        from .conversation import Conversation  # Takes seconds, so mistakes in the flags come first.
+
         conversation = Conversation(arguments, workspace, screen)
         for line in _typed_lines() if has_terminal() else _piped_lines():
             if line.lower() in GOODBYES:
@@ -59,7 +64,7 @@ def chat(arguments: Namespace) -> int:
     return int(failed and not has_terminal())
 
 
-def _obey(line: str, conversation: Conversation, screen: Screen) -> None:
+def _obey(line: str, conversation: "Conversation", screen: Screen) -> None:
     workspace = conversation.workspace
     match line.split(maxsplit=1):
         case ["/add", typed]:
@@ -104,7 +109,7 @@ def _typed_lines() -> Iterator[str]:
     session: PromptSession[str] = PromptSession(
         [("bold ansigreen", "\n> ")],
         history=_history(),
-        completer=NestedCompleter(commands),
+        completer=NestedCompleter.from_nested_dict(commands),
         complete_while_typing=False,
         reserve_space_for_menu=3,
         key_bindings=keys,

@@ -1,6 +1,5 @@
-"""`sandcell ask`, and the conversation that it shares with `sandcell chat`."""
+"""The conversation behind `sandcell ask` and `sandcell chat`."""
 
-import sys
 import uuid
 from argparse import Namespace
 from contextlib import closing
@@ -14,8 +13,8 @@ from sandbox import Approval
 from .. import ModelError, create_sandbox_agent, load_model
 from ..events import Answer, Call, Output, Step, Text, run_turn
 from .display import Screen, TurnView
-from .report import CommandError, describe, note, print_json
-from .workspace import Workspace, approve, open_workspace, read_input
+from .report import CommandError, note
+from .workspace import Workspace, approve
 
 
 class Conversation:
@@ -86,27 +85,3 @@ class Conversation:
         if not answer.complete:
             note("stopped before the answer was complete; --max-steps allows more steps")
         return answer
-
-
-def ask(arguments: Namespace) -> int:
-    question = read_input(arguments)
-    report: dict[str, Any] = {"answer": None, "complete": False, "backend": None, "steps": [], "files": []}
-    workspace = conversation = None
-    try:
-        with open_workspace(arguments) as workspace:
-            conversation = Conversation(
-                arguments, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
-            )
-            answer = conversation.ask(question)
-            report.update(answer=answer.text, complete=answer.complete)
-    except BaseException as error:
-        report["error"] = "interrupted" if isinstance(error, KeyboardInterrupt) else describe(error)
-        raise
-    finally:
-        if workspace:
-            report.update(backend=workspace.box.backend, files=[str(path) for path in workspace.saved])
-        if conversation:
-            report["steps"] = conversation.steps
-        if arguments.json:
-            print_json(report)
-    return 0 if answer.complete else 1

@@ -24,7 +24,7 @@ class Screen(Console):
 
     def code(self, tool: str, source: str, title: str) -> None:
         """Numbered, highlighted, and with every invisible character spelled out in reverse video."""
-        # Python ends a line at a lone carriage return, so what follows one must not look like a comment's tail.
+        # Python ends a line at a lone carriage return, so what follows must not look like a comment.
         lines = re.findall(r"[^\r\n]*\r(?!\n)|[^\n]*\n|[^\n]+", source)
         visible = "\n".join(_spell_out(line.removesuffix("\n")) for line in lines)
         text = Syntax("", LEXERS.get(tool, "text"), theme="ansi_dark", tab_size=8).highlight(visible)

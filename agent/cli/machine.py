@@ -1,5 +1,6 @@
 """The commands that look after an installation: `build`, `doctor`, `verify`, `mcp` and `--version`."""
 
+import logging
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -29,7 +30,8 @@ def build(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     problems = {name: probe(name, image=arguments.image) for name in NAMES}
-    chosen = next((name for name, problem in problems.items() if problem is None), None)
+    candidates = ["docker"] if arguments.image else NAMES
+    chosen = next((name for name in candidates if problems[name] is None), None)
     if arguments.json:
         backends = {
             name: {"works": problem is None, "problem": problem} for name, problem in problems.items()
@@ -38,31 +40,34 @@ def doctor(arguments: Namespace) -> int:
     else:
         for name, problem in problems.items():
             print(f"{name:<11} {printable(f'unavailable: {problem}') if problem else 'works'}")
-        print(f"\n--backend auto chooses {chosen}." if chosen else "\nNo backend works yet.")
+        print(
+            f"\n--backend auto chooses {chosen}." if chosen else "\n--backend auto has nothing to choose yet."
+        )
     return 0 if chosen else 1
 
 
 def verify(arguments: Namespace) -> int:
-    from sandbox import Sandbox
-    from sandbox.verify import run_checks
+    from sandbox.verify import CHECKS, Target
 
-    options = boundary_options(arguments)
-    with Sandbox(**options) as box:  # Settles `auto` once, and fails early if nothing can start.
-        options["backend"] = box.backend
-    note(f"checking the {box.backend} backend")
+    target = Target(**boundary_options(arguments))
+    note(f"checking the {target.backend} backend")
+    logging.getLogger("sandcell").setLevel(logging.ERROR)  # The secrets that it withholds here are canaries.
+    width = max(len(check.name) for check in CHECKS)
     outcomes = []
-    for outcome in run_checks(**options):
-        outcomes.append(outcome)
+    for check in CHECKS:
+        outcomes.append(outcome := check.run(target))
         if not arguments.json:
-            row = f"{'pass' if outcome.passed else 'FAIL'}  {outcome.name:<24} {outcome.promise}"
-            print(printable(row if outcome.passed else f"{row}\n      {outcome.detail}"), flush=True)
-    passed = sum(outcome.passed for outcome in outcomes)
+            verdict = "skip" if outcome.skipped else "pass" if outcome.passed else "FAIL"
+            detail = outcome.detail and f"\n      {outcome.detail}"
+            print(printable(f"{verdict}  {outcome.name:<{width}}  {outcome.promise}{detail}"), flush=True)
+    failed = sum(not outcome.passed for outcome in outcomes)
+    skipped = sum(outcome.skipped for outcome in outcomes)
     if arguments.json:
-        checks = [asdict(outcome) for outcome in outcomes]
-        print_json({"backend": box.backend, "passed": passed == len(outcomes), "checks": checks})
+        print_json({"backend": target.backend, "passed": not failed, "checks": list(map(asdict, outcomes))})
     else:
-        print(f"\n{passed} of {len(outcomes)} checks passed on {box.backend}.")
-    return 0 if passed == len(outcomes) else 1
+        passed = len(outcomes) - failed - skipped
+        print(f"\n{target.backend}: {passed} passed, {failed} failed, {skipped} skipped.")
+    return 1 if failed else 0
 
 
 def mcp(arguments: Namespace) -> int:

@@ -1,4 +1,4 @@
-"""What every command has to tell its user: notes, errors and JSON, as plain text that a terminal cannot obey."""
+"""Notes, errors and JSON for the user, as plain text that a terminal cannot obey."""
 
 import contextlib
 import json
@@ -41,7 +41,7 @@ def describe(error: BaseException) -> str:
 
 def print_json(value: object) -> None:
     """Exact for a parser; for a person, Chinese stays legible and control characters stay escaped."""
-    text = json.dumps(value, ensure_ascii=sys.stdout.encoding != "utf-8")
+    text = json.dumps(value, ensure_ascii=sys.stdout.encoding.lower() != "utf-8")
     print("".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text), flush=True)
 
 

@@ -1,0 +1,35 @@
+"""`sandcell ask`: one question, its steps and its answer."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from .display import Screen
+from .report import describe, print_json
+from .workspace import open_workspace, read_input
+
+
+def ask(arguments: Namespace) -> int:
+    question = read_input(arguments)
+    report: dict[str, Any] = {"answer": None, "complete": False, "backend": None, "steps": [], "saved": []}
+    workspace = conversation = None
+    try:
+        with open_workspace(arguments) as workspace:
+            from .conversation import Conversation  # Takes seconds, so mistakes in the flags come first.
+
+            conversation = Conversation(
+                arguments, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
+            )
+            answer = conversation.ask(question)
+            report.update(answer=answer.text, complete=answer.complete)
+    except BaseException as error:
+        report["error"] = "interrupted" if isinstance(error, KeyboardInterrupt) else describe(error)
+        raise
+    finally:
+        if workspace:
+            report.update(backend=workspace.box.backend, saved=[str(path) for path in workspace.saved])
+        if conversation:
+            report["steps"] = conversation.steps
+        if arguments.json:
+            print_json(report)
+    return 0 if answer.complete else 1

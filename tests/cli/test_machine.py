@@ -1,0 +1,49 @@
+import json
+from pathlib import Path
+
+from support import need, why_not
+
+from sandbox import verify
+from sandbox.backends import NAMES
+from sandbox.verify.check import Check, expect
+
+
+def test_doctor_says_what_works_and_what_auto_takes(sandcell):
+    report = json.loads(sandcell("doctor", "--json", backend=None).out)
+    assert {name: each["works"] for name, each in report["backends"].items()} == {
+        n: not why_not(n) for n in NAMES
+    }
+    assert report["auto"] == json.loads(sandcell("python", "1", "--json", backend=None).out)["backend"]
+
+
+def test_doctor_fails_with_the_remedy_when_the_image_is_missing(sandcell):
+    need("docker")
+    run = sandcell("doctor", "--image", "sandcell-test-absent:0", backend=None)
+    assert run.status == 1
+    assert "Pull or build" in run.out
+
+
+def test_build_without_an_engine_gives_the_remedy(sandcell, monkeypatch):
+    monkeypatch.setenv("DOCKER_HOST", f"unix://{Path('none.sock').resolve()}")
+    run = sandcell("build", backend=None)
+    assert (run.status, run.err.count("\n")) == (125, 1)
+    assert "DOCKER_HOST" in run.err
+
+
+def test_verify_passes_on_a_real_sandbox(sandcell, any_backend):
+    run = sandcell("verify", "--json")
+    report = json.loads(run.out)
+    assert (run.status, report["passed"], report["backend"]) == (0, True, any_backend)
+    assert [check["name"] for check in report["checks"]] == [check.name for check in verify.CHECKS]
+
+
+def test_verify_shows_a_broken_promise_and_fails(sandcell, monkeypatch):
+    checks = [
+        Check("holds", "It holds.", lambda _: None),
+        Check("leaks", "No leak.", lambda _: expect(0, "leaked")),
+    ]
+    monkeypatch.setattr(verify, "CHECKS", checks)
+    run = sandcell("verify")
+    assert run.status == 1
+    assert run.out.startswith("pass  holds  It holds.\nFAIL  leaks  No leak.\n      leaked\n")
+    assert "1 passed, 1 failed" in run.out
