@@ -41,8 +41,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 
 def _prepare_process() -> None:
-    for stream in sys.stdout, sys.stderr:
-        if isinstance(stream, io.TextIOWrapper):
+    for name in "stdin", "stdout", "stderr":
+        if getattr(sys, name) is None:  # Started with it closed, as some daemons do.
+            setattr(sys, name, open(os.devnull, "r+"))  # noqa: SIM115
+        if isinstance(stream := getattr(sys, name), io.TextIOWrapper) and name != "stdin":
             stream.reconfigure(errors="backslashreplace")
     for number in signal.Signals:
         # A signal that is already ignored, as under nohup, stays so.

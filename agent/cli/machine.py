@@ -1,6 +1,7 @@
 """The commands that look after an installation: `build`, `doctor`, `verify`, `mcp` and `--version`."""
 
 import logging
+import signal
 from argparse import Namespace
 from dataclasses import asdict
 
@@ -73,5 +74,12 @@ def verify(arguments: Namespace) -> int:
 def mcp(arguments: Namespace) -> int:
     from ..integrations.mcp import serve
 
+    # The server's reader cannot be interrupted. Dying at once is clean: the guest ends with its channel.
+    for number in signal.valid_signals():
+        if callable(signal.getsignal(number)):
+            signal.signal(number, signal.SIG_DFL)
+    logger = logging.getLogger("sandcell")
+    logger.setLevel(logging.INFO)  # Says which backend `auto` chose.
+    logger.propagate = False  # The server logs to standard error too.
     serve(**sandbox_options(arguments))
     return 0

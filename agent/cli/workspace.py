@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import Approval, Limits, Policy, Sandbox, SandboxError
+from sandbox.transfer import MOST_SAVED
 
 from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note
@@ -77,6 +78,9 @@ class Workspace:
         ]
         if not paths:
             return
+        if len(paths) > MOST_SAVED:
+            note(f"saving only {MOST_SAVED:,} of {len(paths):,} files; have them packed into an archive")
+            paths = sorted(paths, key=lambda path: path.count("/"))[:MOST_SAVED]
         try:
             saved = self.box.save_files(paths, self._folder)
         except OSError as error:

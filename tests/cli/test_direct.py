@@ -145,6 +145,20 @@ def test_a_closed_pipe_ends_quietly_and_files_are_saved(spawn):
     assert process.stderr.read() == f"sandcell: saved {OUTPUT / 'a.txt'}\n"
 
 
+def test_it_works_when_started_with_its_streams_closed(any_backend):
+    command = [
+        sys.executable,
+        "-m",
+        "sandbox.agent.cli",
+        "python",
+        "open('a', 'w')",
+        "--backend",
+        any_backend,
+    ]
+    subprocess.run(["sh", "-c", '"$@" <&- >&- 2>&-', "sh", *command], check=True)
+    assert (OUTPUT / "a").exists()
+
+
 def test_a_terminal_shows_each_line_once_and_the_tail_of_a_flood(terminal):
     user = terminal("python", "print(1); print(1, end=''); 1")
     assert (user.wait(), user.text) == (0, "1\n1\n1")

@@ -1,4 +1,5 @@
 import json
+import signal
 from pathlib import Path
 
 from support import need, why_not
@@ -28,6 +29,28 @@ def test_build_without_an_engine_gives_the_remedy(sandcell, monkeypatch):
     run = sandcell("build", backend=None)
     assert (run.status, run.err.count("\n")) == (125, 1)
     assert "DOCKER_HOST" in run.err
+
+
+def test_mcp_serves_with_the_flags_and_ends_on_sigterm(spawn):
+    Path("a.txt").write_text("shared")
+    server = spawn("mcp", "-f", "a.txt")
+
+    def send(method, params, **id):
+        print(
+            json.dumps({"jsonrpc": "2.0", "method": method, "params": params, **id}),
+            file=server.stdin,
+            flush=True,
+        )
+        return json.loads(server.stdout.readline())["result"] if id else None
+
+    client = {"name": "test", "version": "1"}
+    send("initialize", {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": client}, id=1)
+    send("notifications/initialized", {})
+    result = send("tools/call", {"name": "terminal", "arguments": {"command": "cat a.txt"}}, id=2)
+    assert result["content"][0]["text"] == "shared"
+    server.terminate()
+    assert server.wait(timeout=20) == -signal.SIGTERM
+    assert "Traceback" not in server.stderr.read()
 
 
 def test_verify_passes_on_a_real_sandbox(sandcell, any_backend):
