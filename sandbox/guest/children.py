@@ -71,8 +71,8 @@ class Children:
     def forget(self, pid: int) -> None:
         del self._exits[pid]
 
-    def kill(self, spare: Container[int] = (), spare_with_children: Container[int] = ()) -> None:
-        """Returns when every other process of the sandbox is dead. Ends the sandbox if it cannot."""
+    def kill(self, spare: Container[int] = (), spare_with_children: Container[int] = ()) -> set[int]:
+        """Ends every other process, or else the sandbox. Returns those that a spared parent must reap."""
         if not kernel.LINUX:  # no /proc: the most that can be done is to end each child's group
             processes.kill(-pid for pid, code in self._exits.items() if code is None and pid not in spare)
         deadline = time.monotonic() + 10
@@ -83,7 +83,7 @@ class Children:
             processes.kill(victims)
             self._reap()
             if not victims:
-                return
+                return {process.pid for process in found if process.pid not in spare}
             time.sleep(0.0005)
         sys.exit("the sandbox's processes could not be stopped")
 

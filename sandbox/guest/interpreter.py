@@ -51,9 +51,11 @@ class Interpreter:
                 reader = FrameReader()
                 errors.ABANDONED.append(self._runner)  # closing it would touch descriptors that are gone
                 self._runner = None
-            send(LINK_FD, self._run(receive(LINK_FD, reader)["code"]))
-            # The supervisor has checked the limits, and accepts this state.
-            standby.bury(receive(LINK_FD, reader)["killed"])
+            request = receive(LINK_FD, reader)
+            if request["op"] == "run":
+                send(LINK_FD, self._run(request["code"]))
+            else:
+                standby.bury(request["killed"])
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._running:
@@ -109,7 +111,7 @@ class Interpreter:
         parts: list[tuple[ast.AST, str]] = [(tree, "exec")]
         if tree.body and isinstance(last := tree.body[-1], ast.Expr):
             tree.body.pop()
-            parts.append((ast.Expression(last.value), "eval"))
+            parts = [*parts[: len(tree.body)], (ast.Expression(last.value), "eval")]
         # Both are compiled first: if either is refused, nothing runs.
         codes = [self._compile(part, name, mode, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT) for part, mode in parts]
         if any(code.co_flags & _CO_COROUTINE for code in codes):

@@ -23,9 +23,11 @@ def read(path: str) -> bytes:
         fd = os.open(path, os.O_RDONLY)
         try:
             data = b""
-            while chunk := os.read(fd, 4096):
+            while (
+                len(chunk := os.read(fd, 4096)) > 2048
+            ):  # a shorter piece is the last: no read to learn that
                 data += chunk
-            return data
+            return data + chunk
         finally:
             os.close(fd)
     except OSError:

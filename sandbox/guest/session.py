@@ -33,8 +33,9 @@ class Session:
         self._desk.setblocking(False)
         self._callers: set[Link] = set()
         self.reply: Message | None = None
-        self.standby = self.retired = 0
-        self.saving = True  # between a commit and the word that the standby is there
+        self.standby = self._retired = 0
+        self._previous: int | None = None  # the standby from before a snippet whose state is not yet accepted
+        self._saving = True  # until the word that a new standby is there
         self.fragile = False  # the saved state holds threads or pipes, which a rollback cannot bring back
         fds = [*(capture.write_fd for capture in output), self._theirs.fileno(), self._their_desk.fileno()]
         self.pid = children.spawn(lambda: interpreter.main(config), [*fds, self._orders_out])
@@ -45,22 +46,37 @@ class Session:
     def exit_code(self) -> int | None:
         return self._children.exit_code(self.pid)
 
+    @property
+    def standbys(self) -> tuple[int, ...]:
+        return self.standby, self._previous or 0, self._retired
+
     def run(self, request: Message) -> None:
         self.reply = None
         self._link.send({"op": "run", "code": request["code"]})
 
-    def commit(self, killed: set[int]) -> None:
-        """Accepts the interpreter's state: the old standby goes, and a new one is made."""
-        self._link.send({"op": "commit", "killed": list(killed)})
-        self.retired, self.standby, self.saving = self.standby, 0, True
-        if self._is_child(self.retired):
-            processes.kill([self.retired])
+    def await_standby(self) -> None:
+        self._loop.until(lambda: not self._saving or self.exit_code is not None, 0.4)
+
+    def commit(self) -> None:
+        """Accepts the state that the last snippet left, so the standby from before it goes."""
+        self._retired, self._previous = self._previous or 0, None
+        if self._is_child(self._retired):
+            processes.kill([self._retired])
+
+    def kill_call(self, earlier: set[int]) -> None:
+        """Ends the processes that the last snippet started, and has the standby made anew without them."""
+        killed = self._children.kill({self.pid}, earlier - {self.pid} | {self._previous or 0})
+        self.standby, self._saving = 0, True
+        self._link.send({"op": "save", "killed": list(killed)})
+        self.await_standby()
 
     def roll_back(self) -> bool:
-        """Kills all but the standby, which takes over. False if there is none."""
-        self._loop.until(lambda: not self.saving or self.exit_code is not None, 0.5)
-        self._children.kill(spare={self.standby})
-        if not self._is_child(self.standby):
+        """Kills all but the last accepted standby, which takes over. False if there is none."""
+        if self._previous is None:
+            self.await_standby()
+        heir = self.standby if self._previous is None else self._previous
+        self._children.kill(spare={heir})
+        if not self._is_child(heir):
             return False
         self._link.close()
         for socket in self._sockets:  # half-said things
@@ -68,7 +84,7 @@ class Session:
                 while socket.recv(1 << 20, _socket.MSG_DONTWAIT):
                     pass
         self._children.forget(self.pid)
-        self.pid, self.standby, self.saving = self.standby, 0, True
+        self.pid, self.standby, self._previous, self._saving = heir, 0, None, True
         self._children.follow(self.pid)
         self._connect()
         self._order(TAKE_OVER)
@@ -94,10 +110,11 @@ class Session:
             processes.kill([self.pid])
 
     def _hear(self, message: Message) -> None:
-        if message["op"] == "done":
-            self.reply = message
+        if message["op"] == "done" and self.reply is None:
+            # The interpreter is forking already, while we check the limits.
+            self.reply, self._previous, self.standby, self._saving = message, self.standby, 0, True
         elif message["op"] == "standby" and type(message.get("pid")) is int:
-            self.standby, self.saving = message["pid"], False
+            self.standby, self._saving = message["pid"], False
             self.fragile = bool(message.get("fragile", self.fragile))
         elif message["op"] == "detach":
             self._order(DETACH)

@@ -40,9 +40,7 @@ class Supervisor:
         self._folder = config["workspace"]
         self._files = Files(config["workspace"], config["writable"], config["mounts"])
         self._ledger = Ledger(config["writable"], [*config["mounts"], *config["foreign"]])
-        self._watchdog = Watchdog(
-            config, self._ledger, lambda: (self._session.standby, self._session.retired)
-        )
+        self._watchdog = Watchdog(config, self._ledger, lambda: self._session.standbys)
         self.children = Children(self._loop, config, self._watchdog.may_fork)
         self._output = [self._capture(), self._capture()]
         self._session = self._new_session()
@@ -87,29 +85,25 @@ class Supervisor:
                 "exit_code": session.exit_code,
                 "ending": processes.describe_exit(session.exit_code or 0),
             }
-        killed: set[int] = set()
-        if survives:
-            breach = self._watchdog.breach(call_ended=True)
-            if cause or breach or self._watchdog.full:
-                cause = cause or breach or "processes"
-                spared = earlier - {session.pid} | {session.standby}
-                self.children.kill({session.pid}, spared)
-                killed = self._watchdog.pids - spared - {session.pid}
+        if survives and (cause or self._trouble()):
+            session.await_standby()  # until it is known, it may be what looks like trouble
+            if cause := cause or self._trouble():
+                session.kill_call(earlier)
                 self._ledger.shrink(self._config["disk"], self._files)
-                survives = not self._watchdog.breach(call_ended=True) and not self._watchdog.full
+                survives = not self._trouble()
         if survives:
             reply["state"] = "kept"
-            session.commit(killed)
+            session.commit()
         else:
-            reply["fragile"] = session.fragile or len(earlier) > 3
+            reply["fragile"] = session.fragile or len(earlier) > 1
             reply["state"] = self._roll_back()
         return self._finish(reply, cause, self._output)
 
     def _do_shell(self, request: Message) -> Message:
         self._recover_between_calls(None)
         session = self._session
-        self._loop.until(lambda: not session.saving or session.exit_code is not None, 0.5)
-        earlier = self._watchdog.pids | {session.pid, session.standby}
+        session.await_standby()
+        earlier = self._watchdog.pids | {session.pid, *session.standbys}
         output = [self._capture(), self._capture()]
         folder = Capture(self._loop, 4096, lambda text: None)
         try:
@@ -190,6 +184,9 @@ class Supervisor:
                 next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), _IDLE_CHECK)
             self._loop.turn(min(next_check, self._deadline) - time.monotonic())
         return None
+
+    def _trouble(self) -> str | None:
+        return self._watchdog.breach(call_ended=True) or ("processes" if self._watchdog.full else None)
 
     def _finish(self, reply: Message, cause: str | None, output: list[Capture]) -> Message:
         stdout, stderr = (capture.take() for capture in output)

@@ -31,9 +31,8 @@ class Watchdog:
 
     def breach(self, call_ended: bool = False) -> str | None:
         """The limit that is exceeded, if any."""
-        found = self._count()
-        if call_ended:  # the standby is about to be replaced by one that shares every page
-            found = [process for process in found if process.pid not in self._standbys()]
+        # At a call's end, one standby is about to go and the other shares every page.
+        found = self._count(skip=self._standbys() if call_ended else ())
         if processes.memory_exceeds(found, self._config["memory"]):
             return "memory"
         self._ledger.refresh()
@@ -50,11 +49,11 @@ class Watchdog:
         before, self._oom_kills = self._oom_kills, processes.oom_kills() if self._config["cgroup"] else 0
         return self._oom_kills > before
 
-    def _count(self) -> list[processes.Process]:
-        found = processes.descendants(os.getpid())
-        self.pids = {process.pid for process in found}
-        # One thread of each standby is free of charge, so that naming a process as one hides nothing.
-        tasks = sum(process.threads for process in found) - len(self.pids.intersection(self._standbys()))
+    def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
+        found = processes.descendants(os.getpid(), skip)
+        self.pids = {process.pid for process in found}.difference(self._standbys())
+        # Only one thread of each standby is free of charge, so naming a process as one hides nothing.
+        tasks = sum(process.threads for process in found) - (len(found) - len(self.pids))
         self._room = self._config["processes"] - tasks
         self._full_since = (self._full_since or time.monotonic()) if self._room <= 0 else None
         return found

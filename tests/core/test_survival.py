@@ -32,7 +32,7 @@ DISASTERS = {
     "processes": (
         "import os, time\nfor _ in range(100):\n    if not os.fork():\n        time.sleep(30); os._exit(0)",
         "error",
-        "rolled_back",
+        "kept",
     ),
     "fork_tree": (
         "import os, time\nfor _ in range(7):\n    try: os.fork()\n    except OSError: pass\ntime.sleep(30)",

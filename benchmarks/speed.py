@@ -1,0 +1,181 @@
+"""Measures Sandcell and its peers side by side, and prints the tables of docs/performance.md."""
+
+import argparse
+import contextlib
+import functools
+import os
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import peers
+
+from sandbox import Pool, Sandbox
+from sandbox.backends import NAMES
+from sandbox.guest import processes
+
+SMALL = "print(6 * 7)"
+FRAME = "import numpy as np, pandas as pd\nframe = pd.DataFrame(np.ones((12_500_000, 10)), copy=False)"
+HEAVY = """
+import time
+class Body:
+    def __init__(self): self._x = 0
+    def move(self, step): self._x += step % 7
+def work():
+    body, counts = Body(), {}
+    for n in range(1_000_000):
+        body.move(n)
+        counts[n % 1000] = counts.get(n % 1000, 0) + len("{}".format(n))
+    return sorted(counts.items(), key=lambda pair: pair[1])
+started = time.perf_counter(); work(); print(time.perf_counter() - started)"""
+OURS = {name: functools.partial(peers.sandcell, name) for name in NAMES}
+Samples = dict[str, list[float]]
+
+
+def timed(run: peers.Run) -> float:
+    started = time.perf_counter()
+    output = run(SMALL)
+    elapsed = time.perf_counter() - started
+    if output.strip() != "42":
+        raise SystemExit(f"A wrong result cannot be timed: {output!r}")
+    return elapsed * 1000
+
+
+def first_result(start: Callable[[], contextlib.AbstractContextManager[peers.Run]]) -> float:
+    with contextlib.ExitStack() as stack:
+        return timed(lambda code: stack.enter_context(start())(code))
+
+
+def series(run: peers.Run, count: int, pause: float = 0) -> list[float]:
+    return [time.sleep(pause) or timed(run) for _ in range(count)]
+
+
+def table(title: str, samples: Samples, against: Iterable[str], unit: str = "ms") -> None:
+    against = list(against)
+    print(
+        f"\n### {title}\n\n| | n | median {unit} | p99 {unit} |" + "".join(f" × {name} |" for name in against)
+    )
+    print("| --- " * (4 + len(against)) + "|")
+    for name, values in samples.items():
+        median, p99 = statistics.median(values), sorted(values)[int(len(values) * 0.99)]
+        ratios = "".join(f" {median / statistics.median(samples[other]):.3g} |" for other in against)
+        print(f"| {name} | {len(values)} | {median:.2f} | {p99:.2f} |{ratios}", flush=True)
+
+
+def calls() -> None:
+    quick = {**OURS, "Jupyter": peers.jupyter, "Monty": peers.monty}
+    slow = {
+        "docker exec": peers.docker_exec,
+        "ShellToolMiddleware": peers.shell_tool,
+        "llm-sandbox": peers.llm_sandbox,
+        "new CPython": peers.cpython,
+    }
+    with contextlib.ExitStack() as stack:
+        runs = {name: stack.enter_context(start()) for name, start in (quick | slow).items()}
+        samples: Samples = {name: [] for name in runs}
+        for _ in range(10):  # in turns, so that a busy moment falls on all alike
+            for name, run in runs.items():
+                samples[name] += series(run, 101 if name in quick else 6)[1:]
+        table("A small call, back to back", samples, ["Jupyter", "docker exec"])
+        spaced = {name: series(runs[name], 50, 0.1) for name in (*quick, "docker exec")}
+        table("A small call, 100 ms apart", spaced, ["Jupyter", "docker exec"])
+
+
+def loaded() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        for number in range(10_000):
+            Path(folder, f"{number}.txt").write_text("x")
+        for name, start in OURS.items():
+            with start() as empty, start(files=[folder]) as files, start() as frame:
+                if "printed nothing" not in (loading := frame(FRAME)):
+                    raise SystemExit(loading)
+                runs = {"empty": empty, "10,000 files": files, "1 GB frame": frame}
+                samples = {case: series(run, 51, 0.1)[1:] for case, run in runs.items()}
+            table(f"A small call on {name}, 100 ms apart", samples, ["empty"])
+
+
+def starts() -> None:
+    cold = {
+        **OURS,
+        "Jupyter": peers.jupyter,
+        "docker run": peers.docker_run,
+        "llm-sandbox": peers.llm_sandbox,
+    }
+    cold |= {"Monty": peers.monty, "new CPython": peers.cpython}
+    samples: Samples = {name: [] for name in cold}
+    for _ in range(15):
+        for name, start in cold.items():
+            samples[name].append(first_result(start))
+    table("Cold start to first result", samples, ["Jupyter", "docker run"])
+
+
+def pools() -> None:
+    samples: Samples = {name: [] for name in NAMES}
+    for name in NAMES:
+        with Pool(2, preload=["pandas"], backend=name) as pool:
+            for _ in range(15):
+                while pool.warm < 2:
+                    time.sleep(0.05)
+                time.sleep(0.1)
+                samples[name].append(first_result(functools.partial(peers.from_pool, pool)))
+    with peers.jupyter() as run:
+        samples["Jupyter call"] = series(run, 51, 0.1)[1:]
+    table("From a warm pool, with pandas imported, to first result", samples, ["Jupyter call"])
+
+
+def compute() -> None:
+    with contextlib.ExitStack() as stack:
+        runs = {name: stack.enter_context(start()) for name, start in OURS.items()}
+        runs["CPython"] = stack.enter_context(peers.cpython())
+        runs["the image's CPython"] = stack.enter_context(peers.docker_exec())
+        samples: Samples = {name: [] for name in runs}
+        for _ in range(15):
+            for name, run in runs.items():
+                samples[name].append(float(run(HEAVY)) * 1000)
+    table("Compute-heavy code", samples, ["CPython", "the image's CPython"])
+
+
+def memory() -> None:
+    def share(pid: int) -> float:
+        return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
+
+    samples: Samples = {}
+    for name in NAMES:
+        with Sandbox(name) as box:
+            box.python(SMALL)
+            time.sleep(0.5)
+            pids = [process.pid for process in processes.descendants(os.getpid()) if process.alive]
+            if name == "docker":
+                api = peers.docker.from_env().api
+                (container,) = api.containers(filters={"label": f"sandcell={os.getpid()}"})
+                init = api.inspect_container(container)["State"]["Pid"]
+                pids = [init, *(process.pid for process in processes.descendants(init) if process.alive)]
+            samples[name] = [sum(map(share, pids))]
+    table("An idle sandbox, all its processes (proportional set size; needs root)", samples, [], "MB")
+
+
+def command() -> None:
+    program = str(Path(sys.executable).with_name("sandcell"))
+    commands = {name: [program, "python", "--backend", name, SMALL] for name in NAMES}
+    commands["import create_agent"] = [
+        sys.executable,
+        "-c",
+        f"from langchain.agents import create_agent; {SMALL}",
+    ]
+    samples: Samples = {name: [] for name in commands}
+    for _ in range(15):
+        for name, words in commands.items():
+            samples[name].append(timed(lambda _, words=words: subprocess.check_output(words, text=True)))
+    table("`sandcell python`, whole process", samples, ["import create_agent"])
+
+
+if __name__ == "__main__":
+    parts = {part.__name__: part for part in (memory, calls, loaded, starts, pools, compute, command)}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    for chosen in parser.parse_args().only:
+        parts[chosen]()
