@@ -31,12 +31,10 @@ class Checker:
         self.policy = policy
         default = [name for name, rule in rules().items() if policy.writes or not rule.writes]
         self.entries = [*(default if policy.allow is None else policy.allow), *policy.also]
-        self.asks = [entry for entry in policy.ask if not entry.endswith("()")]
         self.asked: list[str] = []
 
     def judge(self, command: str | list[str]) -> Verdict:
         text = command if isinstance(command, str) else " ".join(command)
-        argv: tuple[str, ...] = ()
         try:
             if len(text) > MAX_CHARS * (1 if isinstance(command, str) else 100):
                 raise Refusal(
@@ -53,16 +51,16 @@ class Checker:
                 )
             else:
                 words = self.program([Word(word) for word in command or [""]], depth=0)
-                script, argv = " ".join(map(Word.source, words)), tuple(word.text for word in words)
+                script = " ".join(map(Word.source, words))
         except Refusal as refusal:
             return Verdict(allowed=False, reason=str(refusal))
         if self.asked:
             names = ", ".join(f"`{entry}`" for entry in dict.fromkeys(self.asked))
-            return Verdict(False, True, f"{names} needs a person's approval.", script, argv)
-        return Verdict(allowed=True, script=script, argv=argv)
+            return Verdict(False, True, f"{names} needs a person's approval.", script)
+        return Verdict(allowed=True, script=script)
 
     def describe(self) -> str:
-        if not self.entries and not self.asks:
+        if not self.entries and not self.policy.ask:
             return "No programs are allowed."
         writing = "`> file` and options that write are allowed" if self.policy.writes else "No `> file`"
         return (
@@ -74,9 +72,9 @@ class Checker:
         names = []
         for entry in dict.fromkeys(self.entries):
             needs = rules()[entry].needs if entry in rules() and not self.lifts(entry) else ""
-            if entry not in self.asks:
+            if entry not in self.policy.ask:
                 names.append(" ".join([entry.removesuffix(" *"), *needs.split()[:1]]))
-        asks = f" With a person's approval: {', '.join(self.asks)}." if self.asks else ""
+        asks = f" With a person's approval: {', '.join(self.policy.ask)}." if self.policy.ask else ""
         return f"Allowed programs: {', '.join(names) or 'none'}.{asks}"
 
     def lifts(self, entry: str) -> bool:
@@ -125,11 +123,11 @@ class Checker:
         first, args = words[0], words[1:]
         if not first.known:
             raise unknown_refusal(first, "the program's name")
-        if first.text == "cd" and depth == 0 and (self.entries or self.asks):
+        if first.text == "cd" and depth == 0 and (self.entries or self.policy.ask):
             return list(words)
         name = _SYSTEM_FOLDER.sub("", first.text)
         entries = [entry for entry in self.entries if name in entry and _starts(entry, name, args)]
-        asked = [entry for entry in self.asks if _mentions(entry, name, args)]
+        asked = [entry for entry in self.policy.ask if _mentions(entry, name, args)]
         if not entries and not any(_starts(entry, name, args) for entry in asked):
             raise self.unlisted(first.text, args)
         self.asked += asked
@@ -147,7 +145,7 @@ class Checker:
     def unlisted(self, name: str, args: Sequence[Word]) -> Refusal:
         if re.match(r"\w+\+?=", name):
             return Refusal(f"{show(name)} sets a variable, which is not allowed. Leave it out.")
-        if any(entry.startswith(name + " ") for entry in (*self.entries, *self.asks)):
+        if any(entry.startswith(name + " ") for entry in (*self.entries, *self.policy.ask)):
             name = " ".join([name, *(arg.text for arg in args[:2])])
         others = [entry for entry in self.entries if entry in rules() and name in rules()[entry].instead_of]
         advice = f"Use `{others[0]}`." if others else f"Use Python, or another program. {self.listing()}"

@@ -15,14 +15,13 @@ class PolicyError(ValueError):
 class Verdict:
     """`allowed`: run it. `needs_approval`: run it only after a person's yes. Neither: refused.
 
-    Run `script` (with bash) or `argv`, never the original: they hold the checked words and the guards.
+    Run `script` with bash, never the original: it holds the checked words and the guards.
     """
 
     allowed: bool
     needs_approval: bool = False
     reason: str = ""
     script: str = ""
-    argv: tuple[str, ...] = ()  # only from check_argv
 
 
 @dataclass(frozen=True, init=False)
@@ -34,7 +33,7 @@ class Policy:
 
     allow: exactly these, in place of the default list.
     also: these as well.
-    ask: these only after a person's yes. It wins over the other two. `"name()"` is a host function.
+    ask: these only after a person's yes. It wins over the other two. It may name host functions too.
     writes: allow `> file` and options that write, and add mkdir, cp, rm and the like to the default list.
     """
 
@@ -107,8 +106,6 @@ def _entries(key: str, given: Iterable[str]) -> tuple[str, ...]:
     for entry in given:
         words = entry.split() if isinstance(entry, str) else []
         fixed = words[:-1] if words[-1:] == ["*"] else words
-        if key == "ask" and len(words) == 1 and words[0].endswith("()"):
-            fixed = [words[0].removesuffix("()") or "?"]  # a host function
         if not fixed or not all(char.isalnum() or char in "_-+./:=@[" for char in "".join(fixed)):
             raise PolicyError(f'`{key}` holds {entry!r}; an entry looks like "git", "git log" or "sed *"')
         if key == "ask" and any(word.startswith("-") for word in fixed):

@@ -30,13 +30,14 @@ _SED_TRANSLATE = re.compile(rf"y(?P<d>{_DELIMITER}){_SED_REST}{_SED_REST}{_SED_E
 
 
 def check_sed(script: str, writes: bool) -> None:
+    at = 0
+
     def skip(pattern: str | re.Pattern[str]) -> bool:
         nonlocal at
         found = re.compile(pattern).match(script, at)
         at = found.end() if found else at
         return bool(found)
 
-    at = 0
     while skip(r"[ \t\n;]*") and at < len(script):
         start = at
         if skip(_SED_ADDRESS) and skip(r",[ \t]*"):

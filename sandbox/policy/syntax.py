@@ -14,6 +14,7 @@ import tree_sitter_bash
 from .words import EXPANSION, MAX_WORDS, PIECE, Refusal, Word, expansion_refusal, read_word, show
 
 MAX_CHARS = 10_000
+MAX_OPERATORS = 500  # a long chain that ends in a mistake takes tree-sitter quadratic time
 MAX_DEPTH = 8  # of parentheses, and of programs that run programs
 
 _BASH = tree_sitter.Language(tree_sitter_bash.language())
@@ -35,7 +36,9 @@ _ADVICE = {
 }
 # Hidden from tree-sitter, one x for each character: what it misreads, and what only matters inside a word.
 # Its C scanner also indexes a table by code point, so it must see nothing but ASCII.
-_MISREAD = re.compile(r"""\\[^'\n]|[^\t\n -~]|[\[\]{}=!]|\$(?![\w{(\['"@*#?$!-])""", re.ASCII)
+_MISREAD = re.compile(
+    r"""\\[^'\n]#*|[^\t\n -~]|[\[\]{}=!]|\$(?![\w{(\['"@*#?$!-])|(?<=[^ \t\n|&;<>()])#""", re.ASCII
+)
 _TOKEN = re.compile(rf"(?:[ \t]|\\\n)+|(?P<newline>\n)|(?P<word>(?!\#)(?:{PIECE.pattern})++)", PIECE.flags)
 _BEFORE_FAULT = re.compile(rf"(?:[ \t\n|&;<>]|{PIECE.pattern})*+", PIECE.flags)
 
@@ -110,6 +113,8 @@ def _tokens(text: str) -> Iterator[tuple[str, str]]:
 
 def _operators(text: str) -> Iterator[tuple[int, int, str]]:
     """The operators and comments, in order. Any node that is not listed is refused."""
+    if len(text) > MAX_OPERATORS and len(re.findall("[|&;()<>]", PIECE.sub("", text))) > MAX_OPERATORS:
+        raise Refusal(f"The command has more than {MAX_OPERATORS} operators and parentheses. Split it up.")
     masked = _MISREAD.sub(lambda found: "x" * len(found[0]), text)
     root = tree_sitter.Parser(_BASH).parse(masked.encode() + b"\n").root_node
     pending = [root]

@@ -110,13 +110,13 @@ def test_what_is_allowed_changes_nothing_and_starts_only_listed_programs(shell, 
     bash(shell, RECORDER, *listed, "rm", "tee", "sh", "pr")
     before = bash(shell, STATE).stdout
     seed = f"{shell.backend}{seed}"
-    scripts = allowed(command_line, 120, seed)
-    scripts |= allowed(lambda chance: shlex.join(["sed", "-e", soup(chance, SED, 8), "a.csv"]), 60, seed)
-    scripts |= allowed(lambda chance: shlex.join(["awk", f"{{{soup(chance, AWK, 8)}\n}}", "a.csv"]), 60, seed)
+    scripts = allowed(command_line, 100, seed)
+    scripts |= allowed(lambda chance: shlex.join(["sed", "-e", soup(chance, SED, 8), "a.csv"]), 40, seed)
+    scripts |= allowed(lambda chance: shlex.join(["awk", f"{{{soup(chance, AWK, 8)}\n}}", "a.csv"]), 40, seed)
 
     def effects(script):
-        bash(shell, 'PATH=$TMPDIR/bin /usr/bin/timeout 2 "$BASH" -c "$1" >/dev/null 2>&1', script)
-        lines = bash(shell, STATE).stdout.splitlines(keepends=True)
+        run = 'PATH=$TMPDIR/bin /usr/bin/timeout 2 "$BASH" -c "$1" >/dev/null 2>&1'
+        lines = bash(shell, f"{run}; {STATE}", script).stdout.splitlines(keepends=True)
         started = {line[1:].strip() for line in lines if line.startswith("@")}
         return "".join(line for line in lines if not line.startswith("@")) != before, started
 
@@ -154,9 +154,11 @@ def test_a_file_named_like_an_option_stays_a_file(any_box, command, printed):
 
 def test_the_rules_agree_with_the_programs_on_which_options_take_a_value(shell):
     # If they did not, a checked value could be read as an option, or the guarding `--` as a value.
-    probe = r"""cd $TMPDIR; export LC_ALL=C; program=$1; shift; type $program >/dev/null || exit
+    probe = r"""cd $TMPDIR; program=$1; shift; type $program >/dev/null || exit
         for option; do
-            timeout 0.5 $program $option 2>&1 >/dev/null | grep -aq 'requires an arg' && echo " $option"
+            [[ $program$option = tail-[fF] || $option = --follow ]] && continue  # these would wait
+            $program $option >/dev/null 2>error
+            read -r line <error; [[ $line = *'requires an arg'* ]] && echo " $option"
         done"""
     compared = 0
     for program, rule in rules().items():

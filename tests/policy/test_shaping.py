@@ -47,7 +47,6 @@ def outcome(policy, command):
             {"git log": "run", "git push": "ask", "git -C . push": "ask", "git pus?": "ask"},
         ),
         ({"ask": ["git push"]}, {"git push origin": "ask", "git gc push": "no"}),
-        ({"ask": ["ls()"]}, {"ls": "run", "'ls()'": "no"}),
         (
             {"writes": True},
             {
@@ -110,7 +109,7 @@ def test_the_documented_file_loads(tmp_path):
 )
 def test_a_mistake_in_the_file_is_named(tmp_path, content, named):
     (tmp_path / "policy.toml").write_bytes(content)
-    with pytest.raises(PolicyError, match="policy.toml") as error:
+    with pytest.raises(PolicyError, match=r"policy\.toml") as error:
         Policy.from_file(tmp_path / "policy.toml")
     assert named in str(error.value)
 

@@ -20,7 +20,7 @@ grep ^a$ a.csv|wc -l
 grep -rn --include=*.py -e --force .
 grep -A2 -3 --color=never --line-n x a.csv
 grep -c $'\xef\xbb\xbf' a.csv
-echo a#b == '#' "50$" \$HOME
+echo a#b 2# \ # == '#' "50$" \$HOME
 cat <<< 'some text'
 echo oops >&2
 ls &>/dev/null
@@ -157,6 +157,7 @@ network :: awk 1 /inet/tcp/0/127.0.0.1/9
     ["rm", "r\\\nm a"],
     ["<<", "cat <<END\n`rm a`\nEND"],
     ["`>`", "awk '{print $1,\n$2 > \"b\"}' a.csv"],
+    ["substitutions", "echo $\\\n'a'"],
     ["\\r", "ls\r\npwd"],
     ["\\x00", "ls \0"],
     ["\\ud800", "ls \ud800"],
@@ -199,12 +200,13 @@ def test_a_refusal_is_short_and_holds_no_control_characters():
     ("command", "limit"),
     [
         ("echo " + "a" * 10_000, "10,000 characters"),
-        ("( " * 2000 + "ls" + " )" * 2000, "8 deep"),
+        ("( " * 9 + "ls" + " )" * 9, "8 deep"),
+        ("ls|" * 3000, "500 operators"),
         ("".join(f"xargs -I Q{n}Z " for n in range(500)) + "ls", "8 deep"),
         ("echo " + "{a,b}" * 100, "2000"),
         ("echo {1..999999999}", "2000"),
         ("echo" + " {1..999}" * 900, "2000 words"),
-        ("echo " + "$(" * 3000 + ")" * 3000, "substitutions"),
+        ("echo " + "$(" * 3000 + ")" * 3000, "500 operators"),
     ],
     ids=lambda text: text[:16],
 )
@@ -215,7 +217,6 @@ def test_an_oversized_command_is_refused_at_a_stated_limit(command, limit):
 
 def test_arguments_that_no_shell_reads_are_plain_text():
     verdict = Policy().check_argv(["/usr/bin/echo", "*", "$HOME", "; rm a", "\udcff"])
-    assert verdict.argv == ("/usr/bin/echo", "*", "$HOME", "; rm a", "\udcff")
     assert verdict.script == "/usr/bin/echo '*' '$HOME' '; rm a' $'\\xff'"
 
 

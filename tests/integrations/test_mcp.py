@@ -1,0 +1,80 @@
+"""`sandcell mcp` as a real process, with the official client."""
+
+import asyncio
+import base64
+import contextlib
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from mcp import Client, StdioServerParameters
+from sandbox.agent.integrations.mcp import create_server
+
+MAIN = "import sys; from sandbox.agent.cli import main; sys.exit(main())"
+
+
+async def test_the_documented_server_runs_code_and_returns_figures(any_backend, tmp_path):
+    page = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text(encoding="utf-8")
+    *arguments, _ = json.loads(re.search("```json\n(.*?)```", page, re.DOTALL)[1])["mcpServers"]["sandcell"][
+        "args"
+    ]
+    (tmp_path / "sales.csv").write_text("1\n2\n")
+    arguments += [str(tmp_path / "sales.csv"), "--backend", any_backend]
+    server = StdioServerParameters(
+        command=sys.executable, args=["-c", MAIN, *arguments], env=dict(os.environ)
+    )
+    async with Client(server) as client:
+        tools = {tool.name: tool for tool in (await client.list_tools()).tools}
+        assert set(tools) == {"python", "terminal", "write_file", "read_file", "list_files"}
+        assert "Allowed programs: ls" in tools["terminal"].description
+
+        await client.call_tool("python", {"code": "import os; os.write(1, b'{not json}\\n'); x = [1, 3]"})
+        plot = await client.call_tool("python", {"code": "import matplotlib.pyplot as plt; plt.plot(x)"})
+        assert not plot.is_error and base64.b64decode(plot.content[1].data).startswith(b"\x89PNG")
+        assert (await client.call_tool("terminal", {"command": "wc -l < sales.csv"})).content[0].text == "2"
+        refusal = await client.call_tool("terminal", {"command": "rm sales.csv"})
+        assert refusal.is_error and "`rm`" in refusal.content[0].text
+
+
+async def test_files_go_in_and_come_out_exactly(any_box):
+    async with Client(create_server(any_box)) as client:
+        encoded = base64.b64encode(bytes(range(256))).decode()
+        await client.call_tool("write_file", {"path": "a/b.bin", "content": encoded, "encoding": "base64"})
+        await client.call_tool("write_file", {"path": "销量.json", "content": '{"a": 1}\r\n'})
+        assert (await client.call_tool("read_file", {"path": "a/b.bin"})).content[0].resource.blob == encoded
+        assert (await client.call_tool("read_file", {"path": "销量.json"})).content[0].text == '{"a": 1}\r\n'
+        assert "'a/b.bin' (256 bytes)" in (await client.call_tool("list_files")).content[0].text
+
+
+async def test_a_failed_transfer_names_its_cause(any_box, tmp_path):
+    any_box.write_file("large", bytes(5 << 20))
+    (canary := tmp_path / "canary").write_text("host")
+    async with Client(create_server(any_box)) as client:
+        for tool, arguments, cause in [
+            ("read_file", {"path": "absent"}, "No such file"),
+            ("read_file", {"path": "large"}, "4 MB"),
+            ("read_file", {"path": str(canary)}, "No such file|Outside"),
+            ("write_file", {"path": "../a", "content": ""}, "Outside"),
+            ("write_file", {"path": "a", "content": "?", "encoding": "base64"}, "not base64"),
+        ]:
+            reply = await client.call_tool(tool, arguments)
+            assert reply.is_error and re.search(cause, reply.content[0].text)
+
+
+async def test_a_cancelled_call_stops_and_keeps_the_session(any_box):
+    async with Client(create_server(any_box)) as client:
+        await client.call_tool("python", {"code": "import time; x = 1"})
+        with contextlib.suppress(TimeoutError):
+            await asyncio.wait_for(client.call_tool("python", {"code": "time.sleep(20); x = 2"}), 0.5)
+        assert (await client.call_tool("python", {"code": "x"})).content[0].text == "1"
+
+
+@pytest.mark.parametrize("extra", ["mcp", "deepagents"])
+def test_a_missing_extra_gives_the_install_command(extra):
+    code = f"import sys; sys.modules[{extra!r}] = None; import sandbox.agent.integrations.{extra}"
+    ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert f"pip install '.[{extra}]'" in ended.stderr
