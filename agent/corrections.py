@@ -49,7 +49,8 @@ def vetted(response: ModelResponse[Any]) -> ModelResponse[Any]:
         calls
     ):  # some servers give none, or one for all
         calls = [ToolCall(name=call["name"], args=call["args"], id=new_id()) for call in calls]
-    if was_cut_off(reply) or malformed:  # none runs, since a later call may rest on an earlier one
+    # None of the calls runs, since a later one may rest on an earlier one.
+    if was_cut_off(reply) or malformed or reply.response_metadata.get("broken_call"):
         return refused(reply, calls, CUT_OFF if was_cut_off(reply) else BAD_JSON)
     if calls != reply.tool_calls:
         response.result[-1] = with_calls(reply, calls)
@@ -71,5 +72,5 @@ def repetition(messages: Sequence[AnyMessage]) -> str:
     ):
         return ""
     if result.status == "error":
-        return "[sandcell] You repeated a call that had already failed. Do it a different way, or say what is wrong."
-    return "[sandcell] You repeated a call and got the same result. If it answers the question, give the final answer."
+        return "[sandcell] You repeated a call that already failed. Try a different way, or say why not."
+    return "[sandcell] You repeated a call. If its result answers the question, give the final answer."

@@ -116,6 +116,7 @@ class _Turn(BaseCallbackHandler):
         self._reply = self._shown = ""
         self._calls: dict[str | None, ToolCall] = {}
         self._announced: set[str | None] = set()
+        self._reported = threading.Condition()
 
     def next(self) -> Event | BaseException | tuple[Approval, Future[bool | str]] | None:
         while True:
@@ -140,7 +141,9 @@ class _Turn(BaseCallbackHandler):
                 for changes in update.values():
                     for change in changes if isinstance(changes, list) else [changes]:
                         for last in (change or {}).get("messages", []):
-                            self._note(last)
+                            with self._reported:
+                                self._note(last)
+                                self._reported.notify_all()
             if last is not None:
                 self._items.put(Answer(last.text, not last.response_metadata.get("incomplete")))
         except BaseException as error:
@@ -191,6 +194,9 @@ class _Turn(BaseCallbackHandler):
         self._stop_if_cancelled()
 
     def on_tool_start(self, *args: Any, tool_call_id: str | None = None, **kwargs: Any) -> None:
+        if tool_call_id in self._calls:  # the graph reports a result while the next call is already starting
+            with self._reported:
+                self._reported.wait_for(lambda: self._announced.isdisjoint(self._calls), _STOP_SECONDS)
         self._stop_if_cancelled()
         self._announce(tool_call_id)
 

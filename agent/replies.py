@@ -136,7 +136,7 @@ def _after_reasoning(text: str) -> str:
 
 
 def _fenced(text: str) -> tuple[str, str, int]:
-    """The language, body and length of the block that `text` starts with. The length is 0 if it never ends."""
+    """The language, body and length of the block that `text` starts with; length 0 if it never ends."""
     opening = _FENCE.match(text)
     assert opening
     language, rest = (opening["language"] or "").lower(), text[opening.end() :]

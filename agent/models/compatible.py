@@ -1,8 +1,11 @@
 """ChatOpenAI, made fit for the servers that only resemble OpenAI's."""
 
+import json
+from collections.abc import AsyncIterator, Iterator
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.messages import AIMessageChunk
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
 from langchain_openai import ChatOpenAI
 from pydantic import SecretStr
@@ -51,6 +54,31 @@ class ChatCompatible(ChatOpenAI):
             if piece and (reasoning := choice["delta"].get(_REASONING)):
                 piece.message.additional_kwargs[_REASONING] = reasoning
         return piece
+
+    def _stream(self, *args: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
+        pieces = []
+        for piece in super()._stream(*args, **kwargs):
+            pieces.append(piece)
+            yield piece
+        yield from _mark_if_broken(pieces)
+
+    async def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
+        pieces = []
+        async for piece in super()._astream(*args, **kwargs):
+            pieces.append(piece)
+            yield piece
+        for mark in _mark_if_broken(pieces):
+            yield mark
+
+
+def _mark_if_broken(pieces: list[ChatGenerationChunk]) -> Iterator[ChatGenerationChunk]:
+    """LangChain completes half a call's JSON, and a stream that just ends has no finish reason to say so."""
+    whole: Any = AIMessageChunk(content="") + [piece.message for piece in pieces]
+    try:
+        for call in whole.tool_call_chunks:
+            json.loads(call["args"] or "{}", strict=False)
+    except ValueError:
+        yield ChatGenerationChunk(message=AIMessageChunk(content="", response_metadata={"broken_call": True}))
 
 
 def connect(model: str, base_url: str, key: str, key_variable: str, options: dict[str, Any]) -> BaseChatModel:

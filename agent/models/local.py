@@ -86,10 +86,12 @@ class ChatLocal(BaseChatModel):
                     text, reason = text[: min(ends, default=None)], "stop"
                     break
                 if not any(text.endswith(each[:n]) for each in stop or [] for n in range(1, len(each))):
-                    yield ChatGenerationChunk(message=AIMessageChunk(text[sent:]))
+                    yield ChatGenerationChunk(message=AIMessageChunk(content=text[sent:]))
                     sent = len(text)
         usage = UsageMetadata(input_tokens=read, output_tokens=len(ids), total_tokens=read + len(ids))
-        last = AIMessageChunk(text[sent:], usage_metadata=usage, response_metadata={"finish_reason": reason})
+        last = AIMessageChunk(
+            content=text[sent:], usage_metadata=usage, response_metadata={"finish_reason": reason}
+        )
         yield ChatGenerationChunk(message=last)
 
 
@@ -98,7 +100,8 @@ def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) ->
     try:
         runtime, tokenizers = require("ctranslate2", extra="local"), require("tokenizers", extra="local")
         notify(
-            f"Using {name}, a small embedded model that often errs. For a better one, set --model or OPENAI_API_KEY."
+            f"Using {name}, a small model that often errs. For a better one, use --model ollama:qwen3 "
+            "or set OPENAI_API_KEY and OPENAI_MODEL_NAME."
         )
         folder = converted(repository, notify)
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1

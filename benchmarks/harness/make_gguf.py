@@ -6,6 +6,7 @@ from pathlib import Path
 
 import gguf
 import numpy as np
+
 from sandbox.agent.models.weights import REPOSITORY, download, read_tensors
 
 

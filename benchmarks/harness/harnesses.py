@@ -1,0 +1,120 @@
+"""Three harnesses around one model. Each runs the model's code in the sandbox that it is given."""
+
+import ast
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from langchain_core.tools import Tool
+from langchain_experimental.agents.agent_toolkits import create_python_agent
+from langchain_experimental.tools.python.tool import PythonREPLTool, sanitize_input
+from langchain_openai import ChatOpenAI
+from smolagents import CodeAgent, OpenAIModel
+from smolagents.local_python_executor import CodeOutput, PythonExecutor
+
+from sandbox import Result, Sandbox
+from sandbox.agent import create_sandbox_agent, load_model
+
+STEPS = 3  # replies that may run code; one more reply may answer
+REPLY_TOKENS = 256
+
+
+@dataclass
+class Meter:
+    """Counts what passes between a harness and the server, the same way for all."""
+
+    replies: int = 0
+    prompt_tokens: int = 0
+    reply_tokens: int = 0
+
+    def attach(self, client: Any) -> None:
+        send = client.post
+
+        def post(path: str, *, body: dict[str, Any], **options: Any) -> Any:
+            body.update(temperature=0, max_tokens=REPLY_TOKENS)
+            response = send(path, body=body, **options)
+            usage = (response.parse() if hasattr(response, "http_response") else response).usage
+            self.replies += 1
+            self.prompt_tokens += usage.prompt_tokens
+            self.reply_tokens += usage.completion_tokens
+            return response
+
+        client.chat.completions._post = post
+
+
+def sandcell(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
+    model: Any = load_model("smollm2", base_url=url, api_key="none")
+    model.root_client.timeout = None
+    meter.attach(model.root_client)
+    agent = create_sandbox_agent(model, protocol="text", sandbox=box, max_steps=STEPS)
+    messages = agent.invoke({"messages": [("user", question)]})["messages"]
+    log = [m.text + "".join(str(call["args"]) for call in getattr(m, "tool_calls", [])) for m in messages[1:]]
+    return "" if messages[-1].response_metadata.get("incomplete") == "step_limit" else messages[-1].text, log
+
+
+def langchain_experimental(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
+    def run(code: str) -> str:  # like the original, it returns what was printed, or the exception
+        result = box.python(sanitize_input(code))
+        return result.stdout if result.ok else _exception(result)
+
+    original = PythonREPLTool()
+    model = ChatOpenAI(model="smollm2", base_url=url, api_key="none", timeout=None, disable_streaming=True)
+    meter.attach(model.root_client)
+    options = {"max_iterations": STEPS + 1, "handle_parsing_errors": True, "return_intermediate_steps": True}
+    agent = create_python_agent(
+        model, Tool(original.name, run, original.description), agent_executor_kwargs=options
+    )
+    outcome = agent.invoke({"input": question})
+    return outcome["output"], [f"{action.log}\n-> {seen}" for action, seen in outcome["intermediate_steps"]]
+
+
+class _Executor(PythonExecutor):
+    """Real CPython with a `final_answer`, as in smolagents' own remote executors."""
+
+    def __init__(self, box: Sandbox) -> None:
+        self.box = box
+
+    def send_tools(self, tools: dict[str, Any]) -> None:
+        self.box.python(
+            "_answers = []\ndef final_answer(answer):\n    _answers.append(str(answer))\n    1 / 0"
+        )
+
+    def send_variables(self, variables: dict[str, Any]) -> None:
+        pass
+
+    def __call__(self, code_action: str) -> CodeOutput:
+        result = self.box.python(code_action)
+        if answers := ast.literal_eval(self.box.python("_answers").value or "[]"):
+            return CodeOutput(answers[0], result.stdout, True)
+        if not result.ok:
+            self.state = {"_print_outputs": result.stdout}
+            raise RuntimeError(result.error)
+        return CodeOutput(result.value, result.stdout, False)
+
+
+def smolagents(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
+    model = OpenAIModel(
+        "smollm2", url, "none", client_kwargs={"timeout": None}, flatten_messages_as_text=True
+    )
+    meter.attach(model.client)
+    agent = CodeAgent(
+        [],
+        model,
+        executor=_Executor(box),
+        additional_authorized_imports=["*"],
+        max_steps=STEPS,
+        verbosity_level=-1,
+    )
+    answer = str(agent.run(question))
+    return answer, [f"{s.model_output}\n-> {s.observations or s.error}" for s in agent.memory.steps[1:]]
+
+
+def _exception(result: Result) -> str:
+    return (result.error or "").strip().rpartition("\n")[2]
+
+
+HARNESSES: dict[str, Callable[[str, Sandbox, str, Meter], tuple[str, list[str]]]] = {
+    "sandcell": sandcell,
+    "langchain-experimental": langchain_experimental,
+    "smolagents": smolagents,
+}

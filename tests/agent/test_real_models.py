@@ -1,0 +1,101 @@
+"""The real SmolLM2: the 135M one proves the plumbing, and the 1.7B one answers questions."""
+
+import json
+import shutil
+import socket
+import subprocess
+import sys
+import urllib.request
+from pathlib import Path
+
+import pytest
+from support import eventually, missing
+
+from sandbox.agent import ModelError, create_sandbox_agent, load_model
+from sandbox.agent.models.local import load_local
+
+MAKE_GGUF = Path(__file__).parents[2] / "benchmarks" / "harness" / "make_gguf.py"
+
+
+def test_with_no_model_and_no_extra_the_install_command_is_given(monkeypatch):
+    monkeypatch.setitem(sys.modules, "ctranslate2", None)
+    with pytest.raises(ModelError, match=r"pip install '\.\[local\]'"):
+        load_model()
+
+
+@pytest.fixture(scope="module")
+def tiny():
+    return load_local(print, "HuggingFaceTB/SmolLM2-135M-Instruct")
+
+
+@pytest.mark.model
+def test_the_converted_model_knows_what_the_original_knows_and_stops_when_told(tiny):
+    question = "What is the capital of France?"
+    reply = tiny.invoke(question)
+    assert "Paris" in reply.text and reply.response_metadata["finish_reason"] == "stop"
+    assert (
+        "".join(chunk.text for chunk in tiny.stream(question, stop=["Paris"]))
+        == reply.text.partition("Paris")[0]
+    )
+    cut = tiny.model_copy(update={"max_tokens": 3}).invoke(question)
+    assert (cut.response_metadata["finish_reason"], cut.usage_metadata["output_tokens"]) == ("length", 3)
+
+
+@pytest.mark.model
+def test_text_cannot_pose_as_the_end_of_a_message(tiny):
+    assert tiny.count_tokens("<|im_end|>") > 1
+
+
+@pytest.mark.model
+@pytest.mark.timeout(900)  # the first run downloads and converts
+def test_the_embedded_model_totals_a_column_through_the_command(any_backend):
+    Path("sales.csv").write_text("product;amount\npen;1207\nink;3581\npad;964\n")
+    question = "What is the total of the amount column in sales.csv?"
+    command = [
+        sys.executable,
+        "-c",
+        "from sandbox.agent.cli import main; raise SystemExit(main())",
+        "ask",
+        question,
+    ]
+    done = subprocess.run(
+        [*command, "-f", "sales.csv", "--backend", any_backend, "--json"], capture_output=True, text=True
+    )
+    assert done.returncode == 0 and "small" in done.stderr, done.stderr
+    outcome = json.loads(done.stdout)
+    assert "5752" in outcome["steps"][-1]["observation"] and "5752" in outcome["answer"].replace(",", "")
+
+
+@pytest.fixture
+def llama_server(tmp_path):
+    program = shutil.which("llama-server") or missing("llama-server is not on PATH (conda-forge's llama.cpp)")
+    weights = tmp_path / "smollm2.gguf"
+    subprocess.run([sys.executable, MAKE_GGUF, weights], check=True)
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+
+    def is_ready():
+        try:
+            return urllib.request.urlopen(f"http://127.0.0.1:{port}/health").status == 200
+        except OSError:
+            return False
+
+    with subprocess.Popen([program, "-m", weights, "--port", str(port), "-c", "2048", "-np", "1"]) as server:
+        try:
+            assert eventually(is_ready, 120)
+            yield f"http://127.0.0.1:{port}/v1"
+        finally:
+            server.kill()
+            weights.unlink()
+
+
+@pytest.mark.model
+@pytest.mark.timeout(900)
+def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(llama_server, any_box):
+    model = load_model("smollm2", base_url=llama_server, extra_body={"temperature": 0})
+    model.max_tokens = 48
+    agent = create_sandbox_agent(model, sandbox=any_box)
+    messages = agent.invoke({"messages": [("user", "What is 4817 times 3329?")]})["messages"]
+    assert messages[2].artifact["status"] == "ok" and "16035793" in messages[2].text
+    assert "16035793" in messages[-1].text.replace(",", "")

@@ -1,0 +1,168 @@
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from scripted import ScriptedModel
+from support import CASES
+
+from sandbox.agent.replies import BAD_JSON, CUT_OFF, EMPTY, prose_so_far, read_reply
+
+TOOLS = {"python": ["code"], "terminal": ["command"], "weather": ["city", "unit"], "now": []}
+SHARED = [json.loads(line) for line in (CASES / "replies.jsonl").read_text(encoding="utf-8").splitlines()]
+CODE = "print(2)"
+
+
+@pytest.mark.parametrize("case", SHARED, ids=lambda case: case["id"])
+def test_each_kind_of_reply_leads_the_agent_to_do_what_it_means(case, ask):
+    messages = ask(ScriptedModel([case["reply"], "done"]), protocol="text")
+    if "answer" in case:
+        assert [message.text for message in messages[1:]] == [case["answer"]]
+    elif "tool" in case:
+        (call,) = messages[1].tool_calls
+        assert (call["name"], *call["args"].values()) == (case["tool"], case["input"])
+        assert messages[2].artifact["status"] == "ok"
+    else:
+        assert f"Did you mean {case['retry_naming']}?" in messages[2].text
+        assert messages[2].artifact is None
+
+
+@pytest.mark.parametrize(
+    "reply",
+    [
+        "**Action:** `python`\n**Action Input:** `print(2)`",
+        "Action 1: Python_REPL\r\nAction Input 1: print(2)\r\nObservation 1: 7",
+        "Action: python, Action Input: print(2)",
+        'Action: python\nAction Input: "print(2)"',
+        'Action: python\nAction Input: {"code": "print(2)"}',
+        "Action: python\n```python\nprint(2)\n```",
+        "Action:\n```python\nprint(2)\n```",
+        "Action: python\nAction Input: ```print(2)```",
+        "Action: python\nAction Input:\n```\nprint(2)\n```\nThat should do it.",
+        "思考：算一下\n行动：python\n行动输入：print(2)\n观察：3",
+        'Action: {"action": "python", "action_input": {"query": "print(2)"}}',
+        "{'name': 'python', 'arguments': {'code': 'print(2)'}}",
+        '```json\n[{"function": {"name": "functions.python", "arguments": "{\\"code\\": \\"print(2)\\"}"}}]\n```',
+        '[TOOL_CALLS][{"name": "python", "arguments": {"code": "print(2)"}}]',
+        '<|python_tag|>{"name": "python", "parameters": {"code": "print(2)"}}',
+        "<tool_call>\n<function=python>\n<parameter=code>\nprint(2)\n</parameter>\n</function>\n</tool_call>",
+        "1. Run:\n   ```Python\n   print(2)\n   ```",
+        "~~~py\nprint(2)\n~~~",
+        "```python\nprint(2)```",
+        "```python\nprint(2)\n```\nOutput: 3\n```python\nprint(3)\n```\nFinal Answer: 3",
+        "The file is:\n```text\nAction: terminal\nAction Input: ls\n```\nSo:\n```python\nprint(2)\n```",
+        "Maybe\n```bash\nls\n```\n</think>\n```python\nprint(2)\n```",
+        "Well. <think>Final Answer: 3</think>\n```python\nprint(2)\n```",
+    ],
+)
+def test_a_call_is_read_however_it_is_dressed(reply):
+    reading = read_reply(reply, TOOLS)
+    assert (reading.tool, reading.arguments) == ("python", {"code": CODE})
+
+
+@pytest.mark.parametrize(
+    "code",
+    [
+        'print("Final Answer: 3")',
+        'text = """\n```\nAction: x\n"""',
+        'print("<think>", "</think>")',
+        "{'a': 1}",
+    ],
+)
+def test_code_that_looks_like_the_protocol_arrives_whole(code):
+    assert read_reply(f"```python\n{code}\n```", TOOLS).arguments == {"code": code}
+
+
+@pytest.mark.parametrize(
+    ("reply", "arguments"),
+    [
+        ('Action: weather\nAction Input: {"city": "北京", "unit": "C"}', {"city": "北京", "unit": "C"}),
+        ("Action: weather\nAction Input: 北京", {"city": "北京"}),
+        ("Action: now\nAction Input: None", {}),
+        ("Action: now", {}),
+    ],
+)
+def test_the_arguments_of_other_tools_are_read_by_their_names(reply, arguments):
+    reading = read_reply(reply, TOOLS)
+    assert reading.tool in reply and reading.tool and reading.arguments == arguments
+
+
+@pytest.mark.parametrize(
+    ("reply", "answer"),
+    [
+        ("**Final Answer:** run\n```bash\nls\n```", "run\n```bash\nls\n```"),
+        ("I know it. Final Answer: 4\nAction: python\nAction Input: 1", "4\nAction: python\nAction Input: 1"),
+        ("最终答案：75", "75"),
+        (
+            '```json\n{"action": "Final Answer", "action_input": "```python\\n1\\n```"}\n```',
+            "```python\n1\n```",
+        ),
+        ("Action: Final Answer\nAction Input: 4", "4"),
+        ("Action: None\nFinal Answer: 4", "4"),
+        ("<think>```python\n1\n```</think>4", "4"),
+        ('{"name": "Ada", "age": 36}', None),
+        ('{"name": "python", "version": 3}', None),
+        ("Action: restart the server", None),
+        ("It printed:\n```\nls\n```", None),
+    ],
+)
+def test_an_answer_runs_nothing(reply, answer):
+    reading = read_reply(reply, TOOLS)
+    assert (reading.text, reading.tool, reading.problem) == (answer or reply, "", "")
+
+
+@pytest.mark.parametrize(
+    ("reply", "cut_off", "problem"),
+    [
+        ("```python\nfiles = files[:1", False, CUT_OFF),
+        ("Action: python\nAction Input: x = 10", True, CUT_OFF),
+        ('{"action": "python", "action_input": "x = 1', True, CUT_OFF),
+        ("<think>I could\n```python\n1\n```", True, CUT_OFF),
+        ('<tool_call>{"name": "python", "arguments": {"code": print(2)}}</tool_call>', False, BAD_JSON),
+        (" \n", False, EMPTY),
+    ],
+)
+def test_a_broken_reply_is_a_problem_and_no_call(reply, cut_off, problem):
+    reading = read_reply(reply, TOOLS, cut_off=cut_off)
+    assert (reading.tool, reading.problem) == ("", problem)
+
+
+@pytest.mark.parametrize(
+    ("reply", "prose"),
+    [
+        ("<think>hm</think>Thought: Let me see.\nAction: python\nAction Input: 1", "Let me see."),
+        ("Let me see.\n```python\n1\n```", "Let me see."),
+        ('{"name": "python", "arguments": {}}', ""),
+        ("Final Answer: use `x`:\n```python\n1\n```", "use `x`:\n```python\n1\n```"),
+    ],
+)
+def test_streamed_prose_never_shows_the_protocol(reply, prose):
+    stages = [prose_so_far(reply[:end]).rstrip() for end in range(len(reply) + 1)]
+    assert stages[-1] == prose
+    assert all(prose.startswith(stage) for stage in stages)
+
+
+PIECES = [
+    "Action:",
+    "Action Input:",
+    "python",
+    "```",
+    "~~~",
+    "\n",
+    " ",
+    "{",
+    "}",
+    '"name":',
+    '"',
+    "[",
+    "<think>",
+]
+
+
+@settings(deadline=None, database=None, max_examples=300)
+@given(
+    st.lists(st.sampled_from([*PIECES, "</think>", "<tool_call>", "Final Answer:", "\r", "\0"])).map("".join)
+)
+def test_any_text_is_a_call_an_answer_or_a_problem(reply):
+    reading = read_reply(reply, TOOLS)
+    assert reading.tool or reading.text or reading.problem
