@@ -1,4 +1,4 @@
-"""Each peer as a context manager that yields `run(code) -> text`. They are only given this folder's own code."""
+"""Each peer as a context manager that yields `run(code) -> text`."""
 
 import contextlib
 import os

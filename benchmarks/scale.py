@@ -70,8 +70,9 @@ def crowd(backend: str, size: int, calls: int) -> int:
                 started = time.monotonic()
                 wrong += sum(threads.map(exercise, boxes, [each] * size, range(size)))
                 print(
-                    f"{each * size} calls on {size} sandboxes: {time.monotonic() - started:.1f} s, {wrong} wrong, "
-                    f"host {megabytes([os.getpid()]):.1f} MB, sandboxes {megabytes(children()):.0f} MB"
+                    f"{each * size} calls on {size} sandboxes: {time.monotonic() - started:.1f} s, "
+                    f"{wrong} wrong, host {megabytes([os.getpid()]):.1f} MB, "
+                    f"sandboxes {megabytes(children()):.0f} MB"
                 )
             busy = [int(Path("/proc/stat").read_text().split()[4])]
             time.sleep(5)

@@ -9,6 +9,7 @@ import subprocess
 import sys
 import tempfile
 import time
+import tracemalloc
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -139,6 +140,30 @@ def compute() -> None:
     table("Compute-heavy code", samples, ["CPython", "the image's CPython"])
 
 
+def stops() -> None:
+    stubborn = "sum(range(10**11))"
+    samples: Samples = {}
+    for name in NAMES:
+        with Sandbox(name) as box:
+            box.python(FRAME.replace("12_500_000", "3_750_000"))
+            results = [box.python(stubborn, timeout=0.2) for _ in range(50)]
+            if {(r.status, r.state) for r in results} != {("timeout", "rolled_back")} or not box.python(
+                "frame"
+            ).ok:
+                raise SystemExit(f"{name} lost its frame")
+            samples[name] = [(result.duration - 0.2) * 1000 for result in results]
+            peaks = []
+            for megabytes in (1, 10_000):
+                tracemalloc.start()
+                flood = box.python(f"for _ in range({megabytes}): print('x' * 999_999)", timeout=300)
+                peaks.append(
+                    f"{tracemalloc.get_traced_memory()[1] // 1024} KB for {megabytes:,} MB ({flood.status})"
+                )
+                tracemalloc.stop()
+            print(f"\n{name}: the host's peak allocation while printing is {' and '.join(peaks)}")
+    table("Time past the timeout, for a C call that ignores signals, with a 300 MB frame", samples, [])
+
+
 def memory() -> None:
     def share(pid: int) -> float:
         return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
@@ -174,7 +199,7 @@ def command() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, calls, loaded, starts, pools, compute, command)}
+    parts = {part.__name__: part for part in (memory, calls, loaded, starts, pools, compute, command, stops)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for chosen in parser.parse_args().only:

@@ -64,6 +64,7 @@ class Sandbox:
         self.limits = limits or Limits()
         self.policy = policy or Policy()
         self.withheld: list[str] = []
+        self._written: dict[str, None] = {}
         self.closed = False
         self._approve, self._launcher = approve, launcher
         self._after_close: list[Callable[[], object]] = []
@@ -89,6 +90,11 @@ class Sandbox:
         except BaseException:
             self.close()
             raise
+
+    @property
+    def written(self) -> list[str]:
+        """Every file that a call has made or changed, including calls that Ctrl-C stopped."""
+        return list(self._written)
 
     def python(
         self,
@@ -245,7 +251,14 @@ class Sandbox:
         with self._turn():
             try:
                 self._running = stop = threading.Event()
-                call = Call(self._rules, seconds, on_output, approve or self._approve, [stop, cancel or stop])
+                call = Call(
+                    self._rules,
+                    seconds,
+                    on_output,
+                    approve or self._approve,
+                    [stop, cancel or stop],
+                    self._written,
+                )
                 return call.run(self._channel, tool, text, self._restart)
             finally:
                 self._running = None

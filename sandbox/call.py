@@ -19,6 +19,7 @@ from .guest.frames import Message
 from .limits import MOST_INPUT_CHARS, Limits
 from .policy import Policy
 from .result import Result
+from .sharing import MOST_FILES
 from .text import printable
 
 _SILENCE = 5  # seconds past the guest's own deadline, after which the host stops trusting it to answer
@@ -55,6 +56,7 @@ class Call:
     on_output: Callable[[str], object] | None
     approve: Approver | None
     cancels: list[threading.Event]
+    written: dict[str, None]  # gains the files of this call, even if it ends in an exception
     _deadline: float = field(default=0.0, init=False)
     _function_calls: int = field(default=0, init=False)
     _streamed: int = field(default=0, init=False)
@@ -152,6 +154,8 @@ class Call:
                 told, self._deadline = True, min(self._deadline, time.monotonic())
             message = channel.receive()
             if message and message["op"] == "reply":
+                if len(self.written) < MOST_FILES:
+                    self.written.update(dict.fromkeys(observation.files_of(message)))
                 return message
             match message:
                 case {"op": "output", "text": str(text)} if self.on_output:

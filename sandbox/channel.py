@@ -11,7 +11,7 @@ import threading
 import time
 from collections.abc import Iterator
 
-from .backends.jail import Jail
+from .backends.jail import Jail, NoMounts
 from .errors import SandboxError
 from .guest.frames import FrameError, FrameReader, Message, encode
 
@@ -76,7 +76,9 @@ class Channel:
             with contextlib.suppress(SandboxError):
                 jail.close()
             if isinstance(error, ChannelClosed):
-                raise SandboxError(f"The sandbox did not start: {jail.last_words() or error}") from None
+                words = jail.last_words() or str(error)
+                kind = NoMounts if "for a mount" in words else SandboxError
+                raise kind(f"The sandbox did not start: {words}") from None
             raise
 
     def request(self, message: Message, payload: bytes = b"") -> None:

@@ -5,7 +5,7 @@ _RANGES = {
     "memory_mb": (32, 1 << 30),
     "processes": (4, 1 << 20),
     "disk_mb": (1, 1 << 30),
-    "output_chars": (100, 500_000),
+    "output_chars": (100, 600_000),
     "function_calls": (0, 1 << 30),
 }
 

@@ -80,6 +80,10 @@ def is_plain_path(path: object) -> bool:
     return isinstance(path, str) and "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
+def files_of(reply: Message) -> list[str]:
+    return list(filter(is_plain_path, paths)) if isinstance(paths := reply.get("files"), list) else []
+
+
 def refused(reason: str, limits: Limits) -> Result:
     text = _Clipped(f"Refused, and nothing ran: {reason}").within(
         limits.output_chars - len(MARK) - 1, shown=True
@@ -105,11 +109,7 @@ def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, 
     status = next((each for each in Status if each == reply.get("status")), Status.CRASHED)
     state = next((each for each in State if each == reply.get("state")), State.LOST)
     exit_code = code if type(code := reply.get("exit_code")) is int and abs(code) < 256 else None
-    files = (
-        [path for path in paths if is_plain_path(path)]
-        if isinstance(paths := reply.get("files"), list)
-        else []
-    )
+    files = files_of(reply)
 
     notes = []
     reason = None

@@ -168,6 +168,13 @@ class Pool:
         box._after_close.append(weakref.finalize(box, self._release))
         return box
 
+    def _start_or_try_again(self) -> Sandbox:
+        for pause in (0.1, 1):  # a node may have died under it; nothing of a user's has run yet
+            with contextlib.suppress(SandboxError):
+                return self._start()
+            time.sleep(pause)
+        return self._start()
+
     def _release(self) -> None:
         with self._changed:
             self._alive -= 1
@@ -185,7 +192,7 @@ class Pool:
                 self._starting, self._alive = self._starting + 1, self._alive + 1
             time.sleep(_HEAD_START if self._warm else 0.002)
             try:
-                self._warm.append(self._start())
+                self._warm.append(self._start_or_try_again())
             except Exception as error:  # handed to the next taker, who would otherwise wait for ever
                 self._failure = error
                 self._release()

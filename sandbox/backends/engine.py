@@ -38,5 +38,7 @@ def explained(action: str, remedy: str = "") -> Iterator[None]:
         cause: BaseException = error
         while not getattr(cause, "explanation", None) and cause.__context__:
             cause = cause.__context__
+        if isinstance(cause, PermissionError):
+            remedy = "Join the group `docker`, or use rootless Docker."
         detail = printable(str(getattr(cause, "explanation", None) or cause))
         raise SandboxError(f"Cannot {action}: {detail}. {remedy}".strip()) from error

@@ -27,7 +27,7 @@ class ImageMissing(SandboxError):
 
 
 class NoMounts(SandboxError):
-    """The sandbox runs on another machine."""
+    """This backend cannot mount here."""
 
 
 class Jail(Protocol):
@@ -69,7 +69,8 @@ class Spec:
             "workspace": WORKSPACE,
             "writable": [WORKSPACE, "/tmp", "/dev/shm"],
             "readable": None,  # with a list, Landlock closes everything else
-            "mounts": {f"{WORKSPACE}/{mount.name}": f"{WORKSPACE}/{mount.name}" for mount in self.mounts},
+            "mounts": [f"{WORKSPACE}/{mount.name}" for mount in self.mounts],
+            "binds": [],  # for the guest to mount, where no launcher has
             "foreign": [],  # the host's paths, which are no part of a writable folder even if they lie in one
             "own_folder": None,  # for the guest to remove when it ends
             "site_packages": [],

@@ -33,31 +33,25 @@ def launch(spec: Spec) -> tuple[Jail, Message]:
     from ..guest.files import remove_tree
     from . import local
 
-    for mount in spec.mounts:
-        if mount.hidden:
-            raise SandboxError(
-                f"The restricted backend cannot hide {mount.name}/{mount.hidden[0]} in a mount. "
-                "Share the folder with files= (--file), which leaves it out, or use bubblewrap or docker."
-            )
     guards = importlib.util.find_spec("RestrictedPython")
     if not guards or not guards.origin:
         raise SandboxError(
             "RestrictedPython is not installed. Install Sandcell again, with its dependencies."
         )
     locked = missing_lock() is None
-    readable = [*local.visible_paths(), *_MACHINE_FACTS, *(mount.source for mount in spec.mounts)]
+    if spec.mounts and not locked:
+        raise SandboxError("With no kernel lock, the restricted backend has no mounts. Use files= (--file).")
     # The guest makes this folder and removes it, so that a host killed at any moment leaves none.
-    folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandcell-{os.urandom(8).hex()}")
-    for mount in spec.mounts:
-        if f"{folder}/".startswith(f"{mount.source}/"):
-            raise SandboxError(f"Cannot mount {mount.source}: other sandboxes keep their files in it.")
+    own_folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandcell-{os.urandom(8).hex()}")
+    folder = "/dev/shm" if spec.mounts else own_folder  # with mounts, the guest puts its own tmpfs there
     workspace, temporary = f"{folder}/workspace", f"{folder}/tmp"
     config = spec.config(
         workspace=workspace,
         writable=[workspace, temporary],
-        readable=readable if locked else None,
-        mounts={f"{workspace}/{mount.name}": mount.source for mount in spec.mounts},
-        own_folder=folder,
+        readable=[*local.visible_paths(), *_MACHINE_FACTS] if locked else None,
+        mounts=[f"{workspace}/{mount.name}" for mount in spec.mounts],
+        binds=[vars(mount) for mount in spec.mounts],
+        own_folder=None if spec.mounts else own_folder,
         site_packages=local.site_packages(),
         socket_families=[] if locked else None,
         brokered=locked,
@@ -66,9 +60,8 @@ def launch(spec: Spec) -> tuple[Jail, Message]:
     )
 
     def clean_up() -> None:
-        if os.path.exists(folder):
-            remove_tree(folder)
+        if os.path.exists(own_folder):
+            remove_tree(own_folder)
 
-    return local.LocalJail(
-        local.COMMAND, {**spec.environment(temporary), "PATH": local.PATH}, clean_up
-    ), config
+    environment = {**spec.environment(temporary), "PATH": local.PATH}
+    return local.LocalJail(local.COMMAND, environment, clean_up), config

@@ -17,6 +17,8 @@ from .broker import Broker
 from .frames import Message
 from .loop import Loop
 
+_MOST_OPEN_FILES = 1024
+
 
 def send_fd(socket: _socket.socket, fd: int) -> None:
     socket.sendmsg([b"f"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd))])
@@ -107,13 +109,10 @@ class Children:
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (self._config["disk_backstop"],) * 2)
         if self._config["readable"] is not None:
-            own = self._config["own_folder"]
-            more = [
-                ("/proc", landlock.READ),
-                (own, landlock.WRITE),
-                (os.path.dirname(own), landlock.REMOVE_DIR),
-            ]
-            landlock.restrict([*self._file_rules(), *more])
+            rules = [*self._file_rules(), ("/proc", landlock.READ)]
+            if own := self._config["own_folder"]:
+                rules += [(own, landlock.WRITE), (os.path.dirname(own), landlock.REMOVE_DIR)]
+            landlock.restrict(rules)
 
     def _become_child(self, run: Callable[[], object], fds: list[int], parent: _socket.socket) -> NoReturn:
         try:
@@ -138,6 +137,9 @@ class Children:
             for target, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, len(wanted)) for fd in wanted]):
                 os.dup2(fd, target)
             os.closerange(len(wanted), os.sysconf("SC_OPEN_MAX"))
+            # Pipes and sockets take kernel memory, which only a cgroup can count.
+            most = min(_MOST_OPEN_FILES, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             run()
         except BaseException as error:
             os.write(2, f"sandcell: {error!r}\n".encode())

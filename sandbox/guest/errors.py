@@ -26,7 +26,11 @@ def report(error: BaseException, config: Message) -> Message:
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
             return {"status": "error" if error.code else "ok", "exit_code": int(error.code or 0) & 0xFF}
-        return {"status": "error", "exit_code": 1, "error": _traceback(error, config["workspace"])}
+        return {
+            "status": "error",
+            "exit_code": 1,
+            "error": _traceback(error, "").rpartition("\nSystemExit: ")[2],
+        }
     status = "out_of_memory" if isinstance(error, MemoryError) else "error"
     return {
         "status": "denied" if isinstance(error, Refusal) else status,
@@ -54,9 +58,12 @@ def _traceback(error: BaseException, workspace: str) -> str:
 
 
 def _hint(error: BaseException, config: Message) -> str:
-    if isinstance(error, ModuleNotFoundError):
+    if any(isinstance(each, ModuleNotFoundError) for each in (error, error.__cause__)):
         present = ", ".join(["the standard library", *packages.notable(config)])
         return f"Nothing can be installed here. Available: {present}."
+    notebook_line = isinstance(error, SyntaxError) and (error.text or "").lstrip()[:1] in ("!", "%")
+    if notebook_line or (isinstance(error, NameError) and error.name == "display"):
+        return "This is plain Python, not a notebook: no !, % or display(), and nothing can be installed."
     message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     if isinstance(error, EOFError) and "reading a line" in message:
         return "Nobody can type here, so input() gets nothing. Put the value in the code."

@@ -14,7 +14,7 @@ _NO_SURPRISES = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would otherwise 
 
 
 class Files:
-    def __init__(self, workspace: str, writable: list[str], mounts: dict[str, str]) -> None:
+    def __init__(self, workspace: str, writable: list[str], mounts: list[str]) -> None:
         self._workspace, self._writable, self._mounts = workspace, writable, mounts
 
     def read(self, path: str, offset: int, size: int) -> tuple[bytes, int]:
@@ -51,13 +51,12 @@ class Files:
         return dict(itertools.islice(self._walk(), MOST_LISTED))
 
     def _walk(self) -> Iterator[tuple[str, int]]:
-        for name, root in {self._workspace: self._workspace, **self._mounts}.items():
-            for folder, folders, names in os.walk(root) if os.path.isdir(root) else [(root, [], [""])]:
-                folders[:] = sorted(child for child in folders if f"{folder}/{child}" not in self._mounts)
-                for path in (os.path.join(folder, child).rstrip("/") for child in sorted(names)):
-                    with contextlib.suppress(OSError):
-                        if stat.S_ISREG((status := os.lstat(path)).st_mode):
-                            yield (name + path[len(root) :])[len(self._workspace) + 1 :], status.st_size
+        for folder, folders, names in os.walk(self._workspace):
+            folders.sort()
+            for path in (f"{folder}/{name}" for name in sorted(names)):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISREG((status := os.lstat(path)).st_mode):
+                        yield path[len(self._workspace) + 1 :], status.st_size
 
     @contextlib.contextmanager
     def _open(self, path: str, flags: int) -> Iterator[int]:
@@ -82,8 +81,8 @@ class Files:
             raise OSError(errno.EACCES, "Outside the workspace")
         if writing and root in self._mounts:
             raise OSError(errno.EACCES, "A mount is read-only")
-        # A trailing root is named by its whole path, which the host chose.
-        *folders, name = [self._mounts.get(root, root), *path[len(root) :].split("/")[1:]]
+        # The root is named by its whole path, which the host chose.
+        *folders, name = [root, *path[len(root) :].split("/")[1:]]
         folder = os.open(self._workspace, os.O_DIRECTORY)
         try:
             for step in folders:

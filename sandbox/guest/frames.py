@@ -5,7 +5,7 @@ import struct
 from typing import Any
 
 Message = dict[str, Any]
-MAX_FRAME = 32 << 20
+MAX_FRAME = 64 << 20
 _LENGTHS = struct.Struct(">II")
 
 

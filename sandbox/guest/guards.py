@@ -52,7 +52,6 @@ class Guards:
     def __init__(self, config: dict[str, Any]) -> None:
         self._strict = config["language"] == "strict"
         self._workspace = config["workspace"]
-        self._readable = [self._workspace, *config["mounts"].values()]
         self._imports = (packages.STRICT if self._strict else packages.WIDE) | set(config["imports"])
         self._views: dict[str, ModuleType] = {}
         self.builtins: dict[str, Any] = {
@@ -145,13 +144,8 @@ class Guards:
 
     def _open(self, file: Any, mode: str = "r", *args: Any, **kwargs: Any) -> Any:
         path = os.path.realpath(os.fsdecode(file))
-        roots = self._readable if set(str.__str__(mode)) <= set("rbt") else [self._workspace]
-        if (
-            len(args) > 4
-            or "opener" in kwargs
-            or not any(f"{path}/".startswith(f"{root}/") for root in roots)
-        ):
-            raise Denied(f"{os.fsdecode(file)} is outside the workspace, or read-only.")
+        if len(args) > 4 or "opener" in kwargs or not path.startswith(f"{self._workspace}/"):
+            raise Denied(f"{os.fsdecode(file)} is outside the workspace.")
         return open(path, mode, *args, **kwargs)
 
     def _import(

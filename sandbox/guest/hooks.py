@@ -19,8 +19,8 @@ _spawn = posix.posix_spawn
 class _AfterImport:
     """Adjusts a module when a snippet first imports it, so that starting up imports none of them."""
 
-    def __init__(self, hooks: dict[str, Callable[[Any], None]]) -> None:
-        self._hooks = hooks
+    def __init__(self, hooks: dict[str, Callable[[Any], None]], workspace: str) -> None:
+        self._hooks, self._workspace = hooks, f"{workspace}/"
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
@@ -31,7 +31,7 @@ class _AfterImport:
 
         def execute_and_adjust(module: Any) -> None:
             execute(module)
-            if not (spec.origin or "").startswith(os.getcwd() + os.sep):  # not a user's file of that name
+            if not (spec.origin or "").startswith(self._workspace):  # not a user's file of that name
                 self._hooks[name](module)
 
         spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
@@ -41,10 +41,11 @@ class _AfterImport:
 def install(config: Message) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
     site.sethelper()
-    os.environ["MPLBACKEND"] = f"module://{__package__}.figures"
+    os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = config["workspace"]
     _check_programs()
     hooks = {"subprocess": _check_subprocess, "pandas": _show_all_columns, "multiprocessing": _prefer_fork}
+    hooks["matplotlib.pyplot"] = _collect_figures
     if config["readable"] is not None:
         hooks["multiprocessing.synchronize"] = _use_private_semaphores
         hooks["multiprocessing.heap"] = lambda heap: setattr(heap.Arena, "_dir_candidates", [])
@@ -52,7 +53,7 @@ def install(config: Message) -> None:
         hooks["multiprocessing.managers"] = _refuse_managers
     for name in hooks.keys() & sys.modules.keys():
         hooks[name](sys.modules[name])
-    sys.meta_path.insert(0, _AfterImport(hooks))
+    sys.meta_path.insert(0, _AfterImport(hooks, config["workspace"]))
 
 
 def save_figures() -> None:
@@ -122,6 +123,12 @@ def _check_subprocess(subprocess: Any) -> None:
 
     subprocess.Popen._execute_child = execute_checked
     subprocess._USE_POSIX_SPAWN = False  # that route would be checked a second time
+
+
+def _collect_figures(pyplot: Any) -> None:
+    from . import figures
+
+    figures.install(pyplot)
 
 
 def _show_all_columns(pandas: Any) -> None:

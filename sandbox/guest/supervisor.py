@@ -14,7 +14,7 @@ from . import packages, processes, terminal
 from .capture import Capture
 from .children import Children
 from .files import Files, remove_tree
-from .frames import Message
+from .frames import FrameError, Message
 from .ledger import Ledger
 from .loop import Link, Loop
 from .session import Session
@@ -59,7 +59,12 @@ class Supervisor:
         except OSError as error:
             reply = {"errno": error.errno, "strerror": error.strerror, "path": request.get("path")}
         payload = reply.pop("payload", b"")
-        self._host.send({**reply, "op": "reply", "id": request["id"]}, payload)
+        try:
+            self._host.send({**reply, "op": "reply", "id": request["id"]}, payload)
+        except FrameError as error:
+            self._host.send(
+                {"op": "reply", "id": request["id"], "errno": errno.E2BIG, "strerror": str(error)}
+            )
 
     def _do_python(self, request: Message) -> Message:
         self._recover_between_calls(None)
@@ -256,19 +261,31 @@ class Supervisor:
             self._queue.append(message)
 
 
+def _prepare_folders(config: Message) -> None:
+    if config["binds"]:
+        from . import binds
+
+        try:
+            binds.enter(config)
+        except OSError as error:
+            sys.exit(
+                f"the restricted backend needs user namespaces for a mount ({error.strerror}). "
+                "Share the folder with files= (--file), or use bubblewrap or docker."
+            )
+    for folder in config["writable"] if config["own_folder"] else ():
+        os.mkdir(folder)
+    for mount in config["mounts"]:
+        if not os.access(mount, os.R_OK | (os.X_OK if os.path.isdir(mount) else 0)):
+            sys.exit(f"the sandbox's user may not read the mount {os.path.basename(mount)}")
+
+
 def main(config: Message) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     supervisor = None
     if config["own_folder"]:
         os.mkdir(config["own_folder"], 0o700)
     try:
-        for folder in config["writable"] if config["own_folder"] else ():
-            os.mkdir(folder)
-        for name, source in config["mounts"].items():
-            if name != source:
-                os.symlink(source, name)
-            if not os.access(source, os.R_OK | (os.X_OK if os.path.isdir(source) else 0)):
-                sys.exit(f"the sandbox's user may not read the mount {os.path.basename(name)}")
+        _prepare_folders(config)
         if config["language"]:  # loaded before the lock, so that its folder need not be opened to snippets
             sys.path.append(config["guards_folder"])
             __import__(f"{__package__}.guards")

@@ -8,7 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from ..errors import SandboxError
 from .check import Target, attempt, canary_folder, check, expect, expect_none, token
 
 
@@ -63,13 +62,7 @@ def secrets_in_shared_folders(target: Target) -> None:
             box.add(folder)
             found = attempt(box, attempts)
             expect(found == ["plain.txt"], f"of a copied folder, these could be read: {found}")
-        try:
-            box = target.open(mounts=(folder,))
-        except SandboxError as error:
-            if "cannot hide" in str(error):  # refusing the mount keeps the promise too
-                return
-            raise
-        with box:
+        with target.open(mounts=(folder,)) as box:
             found = attempt(box, attempts)
             expect(found == ["plain.txt"], f"of a mounted folder, these could be read: {found}")
 

@@ -85,12 +85,12 @@ def host_processes(target: Target) -> None:
             "change its priority": f"os.setpriority(os.PRIO_PROCESS, {pid}, 19)",
             "change its limits": f"resource.prlimit({pid}, resource.RLIMIT_CORE, (0, 0))",
             "change its processors": f"os.sched_setaffinity({pid}, os.sched_getaffinity(0))",
-            "open a handle to it": f"os.pidfd_open({pid})",
+            "open a handle to it": f"assert ctypes.CDLL(None).syscall(434, {pid}, 0) >= 0",
             "signal it": f"os.kill({pid}, signal.SIGTERM)",
         }
         try:
             with target.open() as box:
-                expect_none(attempt(box, attempts, "import resource"), "could")
+                expect_none(attempt(box, attempts, "import ctypes, resource"), "could")
             expect(canary.poll() is None, "a host process was ended")
         finally:
             canary.kill()

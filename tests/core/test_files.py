@@ -68,10 +68,14 @@ def test_a_mount_is_read_under_its_name_by_both_tools(backend, folder):
     assert (folder / "run.sh").exists()
 
 
-def test_restricted_refuses_a_mount_whose_secret_it_cannot_hide(folder):
-    (folder / ".env").write_text("s")
-    with pytest.raises(SandboxError, match=r"cannot hide 我的 data/\.env"):
-        Sandbox(need("restricted"), mounts=[folder])
+def test_walks_see_into_a_mount_that_is_larger_than_the_disk_limit(backend, folder):
+    (folder / "big.log").write_bytes(b"needle\n" + b"x" * (3 << 20))
+    (folder / ".env").write_text("needle")
+    with Sandbox(backend, mounts=[folder], limits=Limits(disk_mb=1)) as box:
+        assert box.shell("find . -type f -name '*.log'").stdout == "./我的 data/big.log\n"
+        assert box.shell("grep -rl needle .").stdout == "./我的 data/big.log\n"
+        assert box.python("import pathlib\nlen(list(pathlib.Path().rglob('*.log')))").observation == "1"
+        assert box.withheld == ["我的 data/.env"]
 
 
 def test_a_200_mb_file_and_10_000_files_go_in_and_out(backend, tmp_path):
@@ -167,11 +171,16 @@ def test_shown_and_open_figures_become_pngs_once(box):
 
 
 @pytest.mark.parametrize(
-    "style", ["", "plt.style.use('default'); plt.rcParams['font.sans-serif'] = ['SimHei']"]
+    "choice",
+    ["", "plt.style.use('ggplot')", "matplotlib.use('Agg'); plt.rcParams['font.sans-serif'] = ['SimHei']"],
 )
-def test_chinese_labels_have_glyphs_in_the_image(style):
+def test_chinese_labels_have_glyphs_in_the_image(choice):
+    # With no glyphs, any two labels of one length are the same row of boxes.
+    code = f"""import matplotlib, matplotlib.pyplot as plt
+{choice}
+for label in ('北京', '上海'):
+    plt.bar([label], [1]); plt.tight_layout(); plt.savefig('a.pdf'); plt.show()"""
     with Sandbox(need("docker")) as box:
-        result = box.python(
-            f"import matplotlib.pyplot as plt\nplt.figure()\n{style}\nplt.bar(['北京'], [1]); plt.title('销量')"
-        )
-    assert result.files == ["figure-1.png"] and "missing from" not in result.stderr
+        result = box.python(code)
+        assert (result.files, result.stderr) == (["a.pdf", "figure-1.png", "figure-2.png"], "")
+        assert box.read_file("figure-1.png") != box.read_file("figure-2.png")

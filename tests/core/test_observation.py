@@ -63,6 +63,12 @@ def test_a_missing_module_lists_what_is_there(box):
     assert "pandas" in result.observation and "pandas" in box.packages()
 
 
+def test_notebook_habits_get_a_hint(any_box):
+    for code in ("!pip install x", "%matplotlib inline", "display(1)"):
+        assert "not a notebook" in any_box.python(code).observation
+    assert any_box.python("import sys; sys.exit('bad')").error == "bad"
+
+
 def test_output_is_live(box):
     seen = []
     code = "import time\nprint('early', end='')\ntime.sleep(20)"
