@@ -67,6 +67,4 @@ def _hint(error: BaseException, config: Message) -> str:
     message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     if isinstance(error, EOFError) and "reading a line" in message:
         return "Nobody can type here, so input() gets nothing. Put the value in the code."
-    if isinstance(error, BlockingIOError) or "start new thread" in message:
-        return f"The sandbox allows {config['processes']} processes and threads in all."
     return ""

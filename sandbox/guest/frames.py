@@ -7,6 +7,8 @@ from typing import Any
 Message = dict[str, Any]
 MAX_FRAME = 64 << 20
 _LENGTHS = struct.Struct(">II")
+# Our own, because the interpreter shares the json module with snippets, which may patch it.
+_to_json, _from_json = json.JSONEncoder().encode, json.JSONDecoder().decode
 
 
 class FrameError(ValueError):
@@ -14,7 +16,7 @@ class FrameError(ValueError):
 
 
 def encode(message: Message, payload: bytes = b"") -> bytes:
-    header = json.dumps(message).encode()
+    header = _to_json(message).encode()
     if len(header) + len(payload) > MAX_FRAME:
         raise FrameError(f"a message is larger than {MAX_FRAME >> 20} MB")
     return _LENGTHS.pack(len(header), len(payload)) + header + payload
@@ -39,7 +41,7 @@ class FrameReader:
         if len(self._buffer) < end:
             return None
         try:
-            message = json.loads(self._buffer[_LENGTHS.size : middle].decode())
+            message = _from_json(self._buffer[_LENGTHS.size : middle].decode())
         except (ValueError, RecursionError):
             raise FrameError("a frame is not JSON") from None
         if not isinstance(message, dict) or not isinstance(message.get("op"), str):

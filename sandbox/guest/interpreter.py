@@ -40,7 +40,6 @@ class Interpreter:
             self._builtins, self._compile = guards.builtins, guards.compile
         for name, doc in config["functions"].items():
             self._builtins[name] = hooks.host_function(name, doc)
-        vars(self._module)["__builtins__"] = self._builtins if config["language"] else builtins
 
     def serve(self) -> None:
         standby = Standby(max(self._output) + 1)
@@ -99,6 +98,7 @@ class Interpreter:
             if getattr(getattr(sys, name), "closed", False):
                 raw = io.FileIO(fd, "w", closefd=False)
                 setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+        vars(self._module)["__builtins__"] = self._builtins if self._config["language"] else builtins
         sys.path_importer_cache.pop(self._config["workspace"], None)
 
     def _evaluate(self, source: str) -> object:

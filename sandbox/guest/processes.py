@@ -98,6 +98,12 @@ def oom_kills() -> int:
     return int((events.partition(b"oom_kill ")[2] or b"0").split()[0])
 
 
+def refused_forks() -> int:
+    """How often a container's own cgroup has met its limit of processes."""
+    events = read("/sys/fs/cgroup/pids.events") or read("/sys/fs/cgroup/pids/pids.events")
+    return int((events or b"max 0").split()[1])
+
+
 def describe_exit(code: int) -> str:
     if code >= 0:
         return f"exited with status {code}"

@@ -70,7 +70,9 @@ class Standby:
 
     def _open_files(self) -> tuple[dict[int, int], list[int]]:
         """Where each file that is being read stands, and which descriptors are pipes or sockets."""
-        closed = [fd for fd, events in self._descriptors.poll(0) if events & select.POLLNVAL]
+        closed = []
+        with contextlib.suppress(OSError):  # only a short cut, which a low limit on open files forbids
+            closed = [fd for fd, events in self._descriptors.poll(0) if events & select.POLLNVAL]
         offsets, channels = {}, []
         for fd in self._candidates.difference(closed):
             with contextlib.suppress(OSError):

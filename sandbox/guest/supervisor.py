@@ -79,6 +79,8 @@ class Supervisor:
             processes.kill([session.pid], signal.SIGINT)
             self._loop.until(ended, _GRACE)
         said = session.reply or {}
+        if self._watchdog.refused_a_fork() and said:
+            cause = cause or "processes"
         reply: Message = {
             key: said[key] for key in ("status", "value", "error", "exit_code", "hint") if key in said
         }
@@ -122,6 +124,8 @@ class Supervisor:
             self.children.forget(pid)
             self._folder = folder.take()[0] or self._folder
             cause = cause or self._watchdog.breach(call_ended=True)
+            if self._watchdog.refused_a_fork():
+                cause = cause or "processes"
             if code and not cause and self._watchdog.kernel_killed_for_memory():
                 cause = "memory"
             if cause:

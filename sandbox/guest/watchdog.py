@@ -17,7 +17,7 @@ class Watchdog:
         self.pids: set[int] = set()
         self._room = 0
         self._full_since: float | None = None
-        self._oom_kills = 0
+        self._oom_kills = self._refusals = self._refusals_told = 0
 
     @property
     def full(self) -> bool:
@@ -27,7 +27,14 @@ class Watchdog:
         if self._room <= 0:  # some of those that were let through may have ended
             self._count()
         self._room -= 1
+        self._refusals += self._room < 0
         return self._room >= 0
+
+    def refused_a_fork(self) -> bool:
+        """Since this was last asked."""
+        told = self._refusals_told
+        self._refusals_told = processes.refused_forks() if self._config["cgroup"] else self._refusals
+        return self._refusals_told > told
 
     def breach(self, call_ended: bool = False) -> str | None:
         """The limit that is exceeded, if any."""

@@ -125,6 +125,15 @@ def test_a_closed_stdout_is_open_again_in_the_next_call(box):
     assert box.python("print('back')").stdout == "back\n"
 
 
+def test_a_snippet_that_patches_or_clears_things_keeps_its_session(box):
+    box.python(
+        "import json, resource\njson.dumps = None\nresource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))"
+    )
+    assert box.python("globals().clear()\nx = 1").ok
+    assert box.python("x").observation == "1"
+    assert box.python("import ctypes").ok == (box.backend != "restricted")
+
+
 def test_a_forked_child_that_runs_to_the_end_does_not_answer(box):
     assert box.python("import os\npid = os.fork()\npid and os.waitpid(pid, 0)[1]").value == "0"
     assert box.python("pid > 0").value == "True"

@@ -34,6 +34,7 @@ DISASTERS = {
         "error",
         "kept",
     ),
+    "workers": ("import multiprocessing as m, time\nfor _ in range(100): m.Process(target=time.sleep, args=[30]).start()", "error", "kept"),
     "fork_tree": (
         "import os, time\nfor _ in range(7):\n    try: os.fork()\n    except OSError: pass\ntime.sleep(30)",
         "error",
