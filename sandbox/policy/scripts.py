@@ -4,21 +4,22 @@ import re
 
 from .words import Refusal, show
 
-_BRACKET = r"\[\^?+\]?+(?:\[:[a-z]+:\]|\[(?![:.=])|[^\[\]\n])*+\]"
+# Groups here are atomic, (?>(?:...)*), because Python before 3.11.5 gets the possessive form wrong.
+_BRACKET = r"\[\^?+\]?+(?>(?:\[:[a-z]+:\]|\[(?![:.=])|[^\[\]\n])*)\]"
 
 
 def _sed_regex(delimiter: str) -> str:
     """Up to and including the delimiter, which is plain text inside brackets."""
-    return rf"(?:(?!{delimiter})(?:\\.|{_BRACKET}|[^\\\[\n]))*+{delimiter}"
+    return rf"(?>(?:(?!{delimiter})(?:\\.|{_BRACKET}|[^\\\[\n]))*){delimiter}"
 
 
 _DELIMITER = r"[^\w\s\\\[\]\x80-\U0010ffff]|_"
 _SED_MATCH = rf"(?:/{_sed_regex('/')}|\\(?P<d>{_DELIMITER}){_sed_regex('(?P=d)')})[IM]*"
 _SED_ADDRESS = re.compile(rf"(?:[0-9]+(?:~[0-9]+)?|[+~][0-9]+|\$|{_SED_MATCH})[ \t]*", re.DOTALL)
-_SED_REST = r"(?:(?!(?P=d))(?:\\.|[^\\\n]))*+(?P=d)"
+_SED_REST = r"(?>(?:(?!(?P=d))(?:\\.|[^\\\n]))*)(?P=d)"
 _SED_END = r"[ \t]*(?=[;\n}#]|\Z)"
 _SED_PRINTS = re.compile(
-    rf"""\{{ | \#[^\n]* | [rR][^\n]* | [aic](?:[^\\\n]|\\.)*+
+    rf"""\{{ | \#[^\n]* | [rR][^\n]* | [aic](?>(?:[^\\\n]|\\.)*)
        | [=dDFgGhHnNpPxz}}]{_SED_END} | [lqQ][ \t]*[0-9]*{_SED_END}
        | [:btT][ \t]*[\w.-]*+[ \t]*(?=[;\n}}]|\Z)""",
     re.VERBOSE | re.DOTALL,
@@ -61,13 +62,13 @@ def check_sed(script: str, writes: bool) -> None:
 
 _AWK_TOKEN = re.compile(
     r"""(?P<space>[ \t]+|\\\n|\#[^\n]*)
-      | "(?:[^"\\\n]|\\.)*+"
-      | (?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?+(?![\w.])
+      | "(?>(?:[^"\\\n]|\\.)*)"
+      | (?:[0-9]+\.?[0-9]*|\.[0-9]+)(?>(?:[eE][-+]?[0-9]+)?)(?![\w.])
       | [A-Za-z_]\w* | \|\| | \+\+ | -- | >[>=]? | [-+*/%^!<=~?:,;&|$(){}\[\]\n@]""",
     re.VERBOSE | re.ASCII,
 )
 # Awks disagree on whether a slash inside brackets ends a regular expression, so none is matched here.
-_AWK_REGEX = re.compile(r"/(?:\\.|\[\^?+\]?+(?:\[:[a-z]+:\]|\\[^\n\[]|[^\\\[\]/\n])*+\]|[^\\\[/\n])*+/")
+_AWK_REGEX = re.compile(r"/(?>(?:\\.|\[\^?+\]?+(?>(?:\[:[a-z]+:\]|\\[^\n\[]|[^\\\[\]/\n])*)\]|[^\\\[/\n])*)/")
 _AWK_STANDARD_STREAM = re.compile(r'[ \t]*"/dev/(stdout|stderr|null)"[ \t]*([;}\n]|\Z)')
 _AWK_BEFORE_REGEX = {"print", "printf", "return", "else", "do", "exit"}
 _AWK_BEFORE_EITHER = {"++", "--", "length", "getline", "case", "in", "$", "condition)"}

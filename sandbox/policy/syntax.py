@@ -39,8 +39,8 @@ _ADVICE = {
 _MISREAD = re.compile(
     r"""\\[^'\n]#*|[^\t\n -~]|[\[\]{}=!]|\$(?![\w{(\['"@*#?$!-])|(?<=[^ \t\n|&;<>()])#""", re.ASCII
 )
-_TOKEN = re.compile(rf"(?:[ \t]|\\\n)+|(?P<newline>\n)|(?P<word>(?!\#)(?:{PIECE.pattern})++)", PIECE.flags)
-_BEFORE_FAULT = re.compile(rf"(?:[ \t\n|&;<>]|{PIECE.pattern})*+", PIECE.flags)
+_TOKEN = re.compile(rf"(?:[ \t]|\\\n)+|(?P<newline>\n)|(?P<word>(?!\#)(?:{PIECE.pattern})+)", PIECE.flags)
+_BEFORE_FAULT = re.compile(rf"(?:[ \t\n|&;<>]|{PIECE.pattern})*", PIECE.flags)
 
 
 @dataclass

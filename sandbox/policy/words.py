@@ -9,8 +9,8 @@ MAX_WORDS = 2000  # in one command, after brace expansion
 
 PIECE = re.compile(
     r"""'(?P<single>[^']*)'
-      | \$'(?P<ansi>(?:[^'\\]|\\.)*+)'
-      | \$?"(?P<double>(?:[^"\\]|\\.)*+)"
+      | \$'(?P<ansi>(?>(?:[^'\\]|\\.)*))'
+      | \$?"(?P<double>(?>(?:[^"\\]|\\.)*))"
       | \\\n
       | \\(?P<escaped>.)
       | (?P<bare>[^ \t\n'"\\|&;<>()$]+|\$)""",

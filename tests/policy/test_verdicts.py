@@ -1,6 +1,8 @@
 import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 from support import CASES
@@ -234,3 +236,10 @@ def test_an_empty_argument_list_is_refused():
 def test_making_a_policy_loads_neither_the_parser_nor_the_rules():
     code = "import sys, sandbox.policy as p; p.Policy(); print({'tree_sitter', 'tomllib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
+
+
+def test_no_pattern_repeats_a_group_possessively():
+    # Python 3.11.2, which Debian 12 ships, matches those wrongly: it refused every sed substitution.
+    sources = list((Path(__file__).parents[2] / "sandbox" / "policy").glob("*.py"))
+    assert sources
+    assert [path.name for path in sources if re.search(r"\)[*+?]\+", path.read_text(encoding="utf-8"))] == []
