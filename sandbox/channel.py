@@ -1,11 +1,11 @@
 """The host's end of the one channel to a guest."""
 
+import _signal  # type: ignore[import-not-found]  # `signal` tries an enum on each handler, which is slow
 import contextlib
 import functools
 import importlib.machinery
 import marshal
 import os
-import signal
 import sys
 import threading
 import time
@@ -41,17 +41,17 @@ def _guest_modules() -> dict[str, tuple[str, bytes]]:
 def _whole() -> Iterator[None]:
     """Holds Ctrl-C back for a moment: half a frame sent or read would cost the session."""
     handler = (
-        signal.getsignal(signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
+        _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     )
     if not callable(handler):
         yield
         return
     pressed = []
-    signal.signal(signal.SIGINT, lambda *event: pressed.append(event))
+    _signal.signal(_signal.SIGINT, lambda *event: pressed.append(event))
     try:
         yield
     finally:
-        signal.signal(signal.SIGINT, handler)
+        _signal.signal(_signal.SIGINT, handler)
         if pressed:
             handler(*pressed[0])
 

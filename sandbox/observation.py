@@ -14,6 +14,8 @@ from .text import printable
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
 _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
 _FILES_NAMED = 10
+_STATUSES = {status.value: status for status in Status}
+_KNOWN_STATES = {state.value: state for state in State}
 _STOPS = {
     "timeout": (Status.TIMEOUT, "Stopped at the time limit of {timeout:g} s."),
     "interrupted": (Status.ERROR, "Interrupted."),
@@ -106,8 +108,8 @@ def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, 
     stdout, stderr, value, error = (
         _Clipped.parse(reply.get(key)) for key in ("stdout", "stderr", "value", "error")
     )
-    status = next((each for each in Status if each == reply.get("status")), Status.CRASHED)
-    state = next((each for each in State if each == reply.get("state")), State.LOST)
+    status = _STATUSES.get(str(reply.get("status")), Status.CRASHED)
+    state = _KNOWN_STATES.get(str(reply.get("state")), State.LOST)
     exit_code = code if type(code := reply.get("exit_code")) is int and abs(code) < 256 else None
     files = files_of(reply)
 

@@ -56,7 +56,7 @@ def launch(spec: Spec) -> tuple[Jail, Message]:
         socket_families=[] if locked else None,
         brokered=locked,
         language="locked" if locked else "strict",
-        guards_folder=os.path.dirname(os.path.dirname(guards.origin)),
+        guards_folder=os.path.dirname(guards.origin),
     )
 
     def clean_up() -> None:

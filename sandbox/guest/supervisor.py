@@ -2,13 +2,13 @@
 
 import errno
 import gc
-import math
 import os
 import signal
 import sys
 import time
 from collections import deque
 from collections.abc import Callable
+from types import ModuleType
 
 from . import packages, processes, terminal
 from .capture import Capture
@@ -255,7 +255,7 @@ class Supervisor:
         if message["op"] == "interrupt":
             self._interrupted = message["id"]
         elif message["op"] == "pause":  # a person is being asked
-            self._time_left, self._deadline = self._deadline - time.monotonic(), math.inf
+            self._time_left, self._deadline = self._deadline - time.monotonic(), float("inf")
         elif message["op"] == "resume":
             self._deadline = time.monotonic() + self._time_left
         elif message["op"] == "answer":
@@ -283,6 +283,14 @@ def _prepare_folders(config: Message) -> None:
             sys.exit(f"the sandbox's user may not read the mount {os.path.basename(mount)}")
 
 
+def _load_guards(folder: str) -> None:
+    """Before the lock, so that RestrictedPython's folder need not be open to snippets."""
+    # Only its transformer: the rest imports `random` and more, which every standby's fork would pay for.
+    package = sys.modules["RestrictedPython"] = ModuleType("RestrictedPython")
+    package.__path__ = [folder]
+    __import__(f"{__package__}.guards")
+
+
 def main(config: Message) -> None:
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     supervisor = None
@@ -290,10 +298,8 @@ def main(config: Message) -> None:
         os.mkdir(config["own_folder"], 0o700)
     try:
         _prepare_folders(config)
-        if config["language"]:  # loaded before the lock, so that its folder need not be opened to snippets
-            sys.path.append(config["guards_folder"])
-            __import__(f"{__package__}.guards")
-            sys.path.pop()
+        if config["language"]:
+            _load_guards(config["guards_folder"])
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
         supervisor = Supervisor(config)
         supervisor.serve()
