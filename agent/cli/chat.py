@@ -68,7 +68,7 @@ def _obey(line: str, conversation: "Conversation", screen: Screen) -> None:
     workspace = conversation.workspace
     match line.split(maxsplit=1):
         case ["/add", typed]:
-            screen.print(printable(f"Added {', '.join(workspace.add(*_paths(typed))) or 'nothing'}."))
+            screen.print(printable(f"Added {', '.join(workspace.box.add(*_paths(typed))) or 'nothing'}."))
         case ["/files"]:
             files = sorted(workspace.box.list_files().items())
             for path, size in files[:200]:

@@ -34,7 +34,6 @@ def shell(arguments: Namespace) -> int:
     with open_workspace(arguments) as workspace:
         run = workspace.box.python if arguments.command == "python" else workspace.box.shell
         result = run(source, on_output=show if live else None)
-        workspace.changed.update(result.files)
         if not arguments.json:
             _print(result, "".join(shown), live)
     if arguments.json:

@@ -12,6 +12,10 @@ from sandbox.text import printable
 from .report import unseen_lines
 
 LEXERS = {"python": "python", "terminal": "bash"}
+# Fillers and variation selectors: Python takes them in names, but they draw nothing.
+_BLANK = re.compile(
+    "[\u034f\u115f\u1160\u17b4\u17b5\u180b-\u180f\u3164\ufe00-\ufe0f\uffa0\U000e0100-\U000e01ef]"
+)
 
 
 class Screen(Console):
@@ -37,7 +41,7 @@ class Screen(Console):
 
 
 def is_invisible(char: str) -> bool:
-    return not char.isprintable() and char not in "\n\t"
+    return (not char.isprintable() and char not in "\n\t") or bool(_BLANK.match(char))
 
 
 def _spell_out(line: str) -> str:

@@ -57,25 +57,15 @@ def approve(request: Approval) -> bool | str:
 class Workspace:
     """A sandbox, and the record of which of its files the user has yet to receive."""
 
-    def __init__(self, box: Sandbox, folder: Path, mounts: list[str]) -> None:
+    def __init__(self, box: Sandbox, folder: Path) -> None:
         self.box = box
         self.saved: list[Path] = []
-        self.changed: set[str] = set()
+        self.changed: set[str] = set()  # By steps since the last save.
+        self._delivered: set[str] = set()
         self._folder = folder
-        self._mounts = {Path(mount).resolve().name for mount in mounts}
-        self._sizes = self._own_files()
-
-    def add(self, *paths: Path) -> list[str]:
-        names = self.box.add(*paths)
-        self._sizes = self._own_files()
-        return names
 
     def save(self) -> None:
-        # A step that was stopped reports no files, so the listing is compared as well.
-        sizes = self._own_files()
-        paths = [
-            path for path, size in sizes.items() if path in self.changed or size != self._sizes.get(path)
-        ]
+        paths = sorted(self.changed | (set(self.box.written) - self._delivered))
         if not paths:
             return
         if len(paths) > MOST_SAVED:
@@ -87,16 +77,12 @@ class Workspace:
             # The workspace is about to vanish, and this is the only copy.
             saved = self.box.save_files(paths, tempfile.mkdtemp(prefix="sandcell-output-"))
             note(f"cannot save in {self._folder} ({describe(error)}); choose another folder with --output")
-        self._sizes, self.changed = sizes, set()
+        self._delivered, self.changed = set(self.box.written), set()
         self.saved += saved
         for path in saved[:20]:
             note(f"saved {path}")
         if saved[20:]:
             note(f"saved {len(saved) - 20} more files")
-
-    def _own_files(self) -> dict[str, int]:
-        files = self.box.list_files()
-        return {path: size for path, size in files.items() if path.split("/")[0] not in self._mounts}
 
 
 @contextmanager
@@ -105,7 +91,7 @@ def open_workspace(arguments: Namespace) -> Iterator[Workspace]:
     with Sandbox(**sandbox_options(arguments), approve=approve, approve_all=arguments.approve) as box:
         if arguments.backend == "auto":
             note(f"using the {box.backend} backend")
-        workspace = Workspace(box, Path(arguments.output), arguments.mount)
+        workspace = Workspace(box, Path(arguments.output))
         try:
             yield workspace
         except BaseException:

@@ -39,9 +39,9 @@ def test_an_edited_command_meets_the_policy_again(terminal):
 
 
 def test_nothing_in_the_code_can_hide_from_the_prompt(terminal):
-    code = f"# note\rfirst()\nx = '\x1b[2K[bold]\u202e\u200b'\ny = 1{' ' * 200}; last()"
+    code = f"# note\rfirst()\nx = '\x1b[2K[bold]\u202e\u200b'\ny\ufe00 = 1{' ' * 200}; last()"
     user = terminal("python", code, "--approve")
     user.see(QUESTION)
     assert "1 # note\\r\n  2 first()\n  3 x = '\\x1b[2K[bold]\\u202e\\u200b'\n" in user.text
     assert "; last()" in user.text
-    assert "4 invisible characters" in user.text
+    assert "5 invisible characters" in user.text
