@@ -36,7 +36,7 @@ def files(box: Sandbox, packages: list[str]) -> str:
     for path in shown:
         lines.append(f"{printable(json.dumps(path[:_LINE_CHARS], ensure_ascii=False))} ({sizes[path]} bytes)")
         if room > 0:
-            preview = _preview(box, path, sizes[path], 4 if len(shown) <= 5 else 2, "pandas" in packages)
+            preview = _preview(box, path, sizes[path], len(shown) == 1, "pandas" in packages)
             lines += preview
             room -= sum(map(len, preview))
     if len(paths) > len(shown):
@@ -44,7 +44,7 @@ def files(box: Sandbox, packages: list[str]) -> str:
     return "\n".join(lines) if paths else ""
 
 
-def _preview(box: Sandbox, path: str, size: int, count: int, has_pandas: bool) -> list[str]:
+def _preview(box: Sandbox, path: str, size: int, alone: bool, has_pandas: bool) -> list[str]:
     try:
         head = box.read_file(path, head=_HEAD_BYTES)
     except OSError:
@@ -58,6 +58,8 @@ def _preview(box: Sandbox, path: str, size: int, count: int, has_pandas: bool) -
             else []
         )
     lines = text.splitlines()
-    skipped, notes = describe_table(path, head, size <= _HEAD_BYTES, has_pandas) if is_table else (0, [])
-    quoted = [f"  > {printable(line[:_LINE_CHARS])}" for line in lines[: skipped + count]]
+    skipped, notes = (
+        describe_table(path, head, size <= _HEAD_BYTES, has_pandas, alone) if is_table else (0, [])
+    )
+    quoted = [f"  > {printable(line[:_LINE_CHARS])}" for line in lines[: skipped + (4 if alone else 2)]]
     return [*quoted, *["  > ..."] * (len(lines) > len(quoted)), *(f"  {printable(note)}" for note in notes)]

@@ -72,11 +72,18 @@ def as_text(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
             calls = [] if unread else [_written(call) for call in message.tool_calls]
             message = AIMessage("\n".join(filter(None, [message.text, *calls])) or "...")
         elif isinstance(message, ToolMessage):
-            message = HumanMessage(f"Observation:\n{message.text}")
+            message = HumanMessage(observed(message.text, message.status == "error"))
         if plain and plain[-1].type == message.type == "human":  # many chat templates demand alternation
             message = prefixed(message, plain.pop().text)
         plain.append(message)
     return plain
+
+
+def observed(result: str, failed: bool = False) -> str:
+    """Unless told to copy a short result, a small model garbles it or leaves it out of its answer."""
+    how = "with the result copied in full" if len(result) < 600 else "in brief"
+    advice = "Fix the problem and try again." if failed else f"Go on, or give the Final Answer {how}."
+    return f"Observation:\n{result}\n\n{advice}"
 
 
 def prefixed(message: AnyMessage, text: str) -> AnyMessage:

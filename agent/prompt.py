@@ -6,6 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
 from .briefing import FILES_HEADING
+from .history import observed
 
 INSTRUCTIONS = (
     "You answer questions by running code in a sandbox. Never calculate in your head or guess what a file "
@@ -15,9 +16,10 @@ INSTRUCTIONS = (
 LAST_CHANCE = "[sandcell] No steps are left. Give the final answer now if you have it."
 
 _FORMAT = """\
-To run Python, reply with one ```python block that prints the result. To run a shell command, reply with one \
-```bash block. Then stop and wait for the Observation. Variables last between blocks.
-When you know the answer, or need no code, reply with "Final Answer:" and the answer."""
+To run Python, reply with one ```python block that prints the result. To run a shell command, such as ls, \
+cat or grep, reply with one ```bash block. Then stop and wait for the Observation. Variables last between blocks.
+When you know the answer, or need no code, reply with "Final Answer:" and the answer.
+The exchanges up to the one about the tank are examples; their files do not exist."""
 
 _OTHER_TOOLS = """\
 You also have the tools below. To call one, reply with these two lines and wait for the Observation:
@@ -33,6 +35,14 @@ _BIRDS = f"""{FILES_HEADING}
   Load it with: {{load}}
 
 Name the summer birds, with their wingspans in metres."""
+_FOLDER = f"""{FILES_HEADING}
+"plan.md" (7 bytes)
+  > # Plan
+"maps/pins.csv" (8 bytes)
+  > x,y
+  > 3,4
+
+目录里各项占用多少磁盘空间？"""
 _WITH_PANDAS = (
     "import pandas as pd",
     "df = pd.read_csv('birds.csv')",
@@ -46,45 +56,57 @@ _WITH_CSV = (
 
 
 def _examples(has_pandas: bool) -> list[tuple[str, str, str, str]]:
-    """Each is a question, a call, its observation and the answer."""
+    """Each is a question, a call, its observation and the answer.
+    The exchanges up to the one about the tank are examples; their files do not exist."""
     imports, load, work = _WITH_PANDAS if has_pandas else _WITH_CSV
     return [
         (
-            "这台机器用的是什么内核？",
-            "```bash\nuname -s\n```",
-            "Linux",
-            "这台机器用的是 Linux 内核。",
+            _FOLDER,
+            "```bash\ndu -sh *\n```",
+            "8.0K\tmaps\n4.0K\tplan.md",
+            "结果是：\n8.0K\tmaps\n4.0K\tplan.md",
         ),
         (
             _BIRDS.format(load=load),
             f"```python\n{imports}\n{load}\n{work}\n```",
             "{'swift': 0.44, 'cuckoo': 0.58}",
-            "The swift (0.44 m) and the cuckoo (0.58 m).",
+            "The result is {'swift': 0.44, 'cuckoo': 0.58}",
         ),
         (
             "A tank holds 90 litres and is a third full. A pump adds 4 litres a minute. When is it full?",
             "```python\ncapacity = 90\nlitres_now = capacity / 3\nlitres_missing = capacity - litres_now\n"
             "minutes = litres_missing / 4\nprint(minutes)\n```",
             "15.0",
-            "It is full after 15 minutes.",
+            "The result is 15 minutes.",
         ),
     ]
+
+
+def _others(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    return [tool for tool in tools if tool["name"] not in ("python", "terminal")]
 
 
 def text_protocol(tools: list[dict[str, Any]]) -> str:
     others = [
         f"- {tool['name']}: {tool.get('description', '')} Arguments: "
         + json.dumps(tool.get("parameters", {}).get("properties", {}), ensure_ascii=False)
-        for tool in tools
-        if tool["name"] not in ("python", "terminal")
+        for tool in _others(tools)
     ]
     return "\n".join([_FORMAT, _OTHER_TOOLS, *others]) if others else _FORMAT
 
 
-def worked_examples(system: str) -> list[AnyMessage]:
+def worked_examples(tools: list[dict[str, Any]], has_pandas: bool) -> list[AnyMessage]:
     """Small models follow what they see done far better than what they are told."""
     messages: list[AnyMessage] = []
-    for question, call, observation, answer in _examples("pandas" in system):
+    for question, call, observation, answer in _examples(has_pandas):
         messages += [HumanMessage(question), AIMessage(call)]
-        messages += [HumanMessage(f"Observation:\n{observation}"), AIMessage(f"Final Answer: {answer}")]
+        messages += [HumanMessage(observed(observation)), AIMessage(f"Final Answer: {answer}")]
+    for tool in _others(tools)[:2]:  # without this, it never leaves Python
+        arguments = json.dumps(dict.fromkeys(tool.get("parameters", {}).get("properties", {}), "..."))
+        messages += [
+            HumanMessage(
+                f"What do you reply when a question needs this? {tool.get('description', '')[:200]}"
+            ),
+            AIMessage(f"Action: {tool['name']}\nAction Input: {arguments}"),
+        ]
     return [message.model_copy(update={"id": "example"}) for message in messages]

@@ -120,8 +120,8 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
             )
         system = request.system_prompt or ""
         if in_text:
+            examples = prompt.worked_examples(schemas, has_pandas=", pandas" in system)
             system = f"{system}\n\n{prompt.text_protocol(schemas)}"
-            examples = prompt.worked_examples(system)
             fixed = self._count(system) + history.size_of(examples, self._count)
         else:
             fixed = self._count(system + json.dumps(schemas, ensure_ascii=False))

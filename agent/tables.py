@@ -15,8 +15,14 @@ _DRESSED_NUMBER = re.compile(r"[-(−]?[$€£¥￥]? ?\d[\d.,'\s]*[%$€£元)-
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|[合总總小共][计計])[:：]?", re.IGNORECASE)
 
 
-def describe_table(path: str, head: bytes, whole: bool, has_pandas: bool) -> tuple[int, list[str]]:
-    """How many rows come before the header, and notes for the model. `whole`: `head` is the entire file."""
+def describe_table(
+    path: str, head: bytes, whole: bool, has_pandas: bool, alone: bool = True
+) -> tuple[int, list[str]]:
+    """How many rows come before the header, and notes for the model.
+
+    `whole`: `head` is the entire file. `alone`: it is the only file. Among others, a plain table gets no
+    call, because a small model would run it whatever it was asked.
+    """
     text = head.decode("utf-8-sig", errors="replace")
     try:
         tables = {mark: list(csv.reader(io.StringIO(text, newline=""), delimiter=mark)) for mark in ",;\t|"}
@@ -53,11 +59,10 @@ def describe_table(path: str, head: bytes, whole: bool, has_pandas: bool) -> tup
         notes.append("Some rows are empty: leave them out of counts.")
     if any(map(_NUMBER.fullmatch, header)):
         notes.append("The first row holds numbers, so it may be data and not a header.")
-    call = (
-        _with_pandas(path, options)
-        if has_pandas
-        else _with_csv(path, options, head.startswith(b"\xef\xbb\xbf"))
-    )
+    has_mark = head.startswith(b"\xef\xbb\xbf")
+    if not (options or has_mark or alone):
+        return skipped, notes
+    call = _with_pandas(path, options) if has_pandas else _with_csv(path, options, has_mark)
     return skipped, [*notes, f"Load it with: {call}"]
 
 
