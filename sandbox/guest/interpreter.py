@@ -8,6 +8,7 @@ import contextlib
 import io
 import linecache
 import os
+import select
 import sys
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -15,10 +16,11 @@ from typing import Any
 from . import errors, hooks
 from .capture import clip
 from .desk import LINK_FD, ORDERS_FD, receive, send
-from .frames import FrameReader, Message
+from .frames import FrameReader, Message, encode
 from .standby import Standby
 
 _CO_COROUTINE = 0x80
+_IDLE_MILLISECONDS = 3
 _exit, _getpid = os._exit, os.getpid
 
 
@@ -44,17 +46,29 @@ class Interpreter:
     def serve(self) -> None:
         standby = Standby(max(self._output) + 1)
         reader = FrameReader()
+        link = select.poll()
+        link.register(LINK_FD, select.POLLIN)
         _signal.signal(_signal.SIGINT, self._interrupt)
         while True:
             while standby.save():
                 reader = FrameReader()
                 errors.ABANDONED.append(self._runner)  # closing it would touch descriptors that are gone
                 self._runner = None
+            if not link.poll(_IDLE_MILLISECONDS):
+                self._warm_up()
             request = receive(LINK_FD, reader)
             if request["op"] == "run":
                 send(LINK_FD, self._run(request["code"]))
             else:
                 standby.bury(request["killed"])
+
+    def _warm_up(self) -> None:
+        """After a fork, the first touch of each page copies it. This touches most while nobody is waiting."""
+        reader = FrameReader()
+        reader.feed(encode({"op": "run"}))
+        reader.pop()
+        tree = compile("value = abs(1 * 2)", "", "exec", ast.PyCF_ONLY_AST)
+        eval(self._compile(tree, "", "exec"), {"abs": abs})
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._running:

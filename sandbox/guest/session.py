@@ -59,9 +59,10 @@ class Session:
 
     def commit(self) -> None:
         """Accepts the state that the last snippet left, so the standby from before it goes."""
-        self._retired, self._previous = self._previous or 0, None
-        if self._is_child(self._retired):
-            processes.kill([self._retired])
+        if self._previous is not None:
+            self._retired, self._previous = self._previous, None
+            if self._is_child(self._retired):
+                processes.kill([self._retired])
 
     def kill_call(self, earlier: set[int]) -> None:
         """Ends the processes that the last snippet started, and has the standby made anew without them."""

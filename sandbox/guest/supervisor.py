@@ -50,6 +50,7 @@ class Supervisor:
         while True:
             if self._loop.until(lambda: self._queue, _IDLE_CHECK):
                 self._answer(self._queue.popleft())
+                self._session.commit()
             else:
                 self._recover_between_calls(self._watchdog.breach())
 
@@ -99,8 +100,7 @@ class Supervisor:
                 self._ledger.shrink(self._config["disk"], self._files)
                 survives = not self._trouble()
         if survives:
-            reply["state"] = "kept"
-            session.commit()
+            reply["state"] = "kept"  # `serve` commits it, once the reply is on its way
         else:
             reply["fragile"] = session.fragile or len(earlier) > 1
             reply["state"] = self._roll_back()
