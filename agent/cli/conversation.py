@@ -80,6 +80,9 @@ class Conversation:
             view.answer(answer.text)
         except ModelError as error:
             raise CommandError(error) from error
+        except (KeyboardInterrupt, BrokenPipeError):
+            self.workspace.look_for_edits()
+            raise
         finally:
             view.settle()
         if not answer.complete:

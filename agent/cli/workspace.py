@@ -4,7 +4,8 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from hashlib import sha256
 from pathlib import Path
 from typing import Any
 
@@ -63,6 +64,17 @@ class Workspace:
         self.changed: set[str] = set()  # By steps since the last save.
         self._delivered: set[str] = set()
         self._folder = folder
+
+    def look_for_edits(self) -> None:
+        """A stopped step reports no files, so those saved before are compared with their copies."""
+        copies = set()
+        for copy in self.saved:
+            with suppress(OSError):
+                copies.add(sha256(copy.read_bytes()).digest())
+        for path in self._delivered:
+            with suppress(OSError):
+                if sha256(self.box.read_file(path)).digest() not in copies:
+                    self.changed.add(path)
 
     def save(self) -> None:
         paths = sorted(self.changed | (set(self.box.written) - self._delivered))

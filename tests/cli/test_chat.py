@@ -49,8 +49,15 @@ def test_mistakes_and_outages_do_not_end_the_chat(sandcell, model):
 
 
 def test_a_session_at_a_terminal(terminal, model):
-    waits = python("import time\nprint('under', 'way')\ntime.sleep(25)")
-    model.script += [python("x = 41"), "Kept.", waits, python("1"), python("x"), echo]
+    waits = python("import time\nopen('a', 'w').write('new')\nprint('under', 'way')\ntime.sleep(25)")
+    model.script += [
+        python("x = 41; open('a', 'w').write('old'); open('b', 'w')"),
+        "Kept.",
+        waits,
+        python("1"),
+        python("x"),
+        echo,
+    ]
     user = terminal("chat", "--approve")
 
     user.type("记住 41\r")
@@ -74,4 +81,6 @@ def test_a_session_at_a_terminal(terminal, model):
     assert user.process.getecho()
     assert not user.screen.cursor.hidden
     assert "Traceback" not in user.text
+    saved = {path.name: path.read_text() for path in Path("sandcell-output").iterdir()}
+    assert saved == {"a": "old", "a-2": "new", "b": ""}
     assert Path("state/sandcell/history").stat().st_mode & 0o777 == 0o600

@@ -38,6 +38,7 @@ def test_auto_says_which_backend_it_chose_on_standard_error(sandcell):
     ("arguments", "status", "said"),
     [
         (["python", "1 / 0"], 1, "ZeroDivisionError"),
+        (["python", "input()"], 1, "Nobody can type here"),
         (["python", "raise SystemExit(7)"], 7, ""),
         (["python", "raise SystemExit(0)"], 0, ""),
         (["python", "import time; time.sleep(20)", "--timeout", "0.2"], 124, "--timeout"),
