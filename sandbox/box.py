@@ -91,11 +91,6 @@ class Sandbox:
             self.close()
             raise
 
-    @property
-    def written(self) -> list[str]:
-        """Every file that a call has made or changed, including calls that Ctrl-C stopped."""
-        return list(self._written)
-
     def python(
         self,
         code: str,
@@ -162,6 +157,12 @@ class Sandbox:
         files = self._errand({"op": "list"}).get("files")
         found = files.items() if isinstance(files, dict) else ()
         return {path: size for path, size in found if is_plain_path(path) and type(size) is int}
+
+    def take_written(self) -> list[str]:
+        """The files that calls have made or changed since this was last asked, even calls that raised."""
+        with self._lock:
+            paths, self._written = list(self._written), {}
+        return paths
 
     def save_files(self, paths: Iterable[str], folder: HostPath) -> list[Path]:
         """Copies files out, numbering any name that is taken. Files that are gone are passed over."""

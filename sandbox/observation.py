@@ -129,7 +129,8 @@ def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, 
         outcome = _STATES[State.LOST] if lost else "Variables are as the last snippet left them."
         notes.append(f"Background work of an earlier snippet went wrong. {before[1]} {outcome}")
         state = State.LOST if lost else state
-    notes += filter(None, [preface, "" if ending else _one_line(reply.get("hint"))])
+    reason = reason or _one_line(reply.get("hint"))
+    notes += filter(None, [preface, "" if ending else reason])
     if files:
         count = total if type(total := reply.get("file_count")) is int else len(files)
         more = f" and {count - _FILES_NAMED:,} more" if count > _FILES_NAMED else ""

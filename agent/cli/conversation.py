@@ -71,7 +71,6 @@ class Conversation:
                         case Output(text):
                             view.output(text)
                         case Step():
-                            self.workspace.changed.update(event.files)
                             self.steps.append(asdict(event))
                             view.step(event.status, event.observation)
                             view.wait("thinking")
@@ -80,9 +79,6 @@ class Conversation:
             view.answer(answer.text)
         except ModelError as error:
             raise CommandError(error) from error
-        except (KeyboardInterrupt, BrokenPipeError):
-            self.workspace.look_for_edits()
-            raise
         finally:
             view.settle()
         if not answer.complete:

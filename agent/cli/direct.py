@@ -1,13 +1,11 @@
 """`sandcell python` and `sandcell shell`: one input, no model."""
 
 import os
-import re
 import sys
 from argparse import Namespace
 from typing import TextIO
 
 from sandbox import Result, Status
-from sandbox.observation import MARK
 from sandbox.text import printable
 
 from .report import GAP, CommandError, note, print_json, unseen_lines
@@ -16,7 +14,6 @@ from .workspace import open_workspace, read_input
 # What a shell reports for the same event.
 EXIT_STATUS = {Status.OK: 0, Status.TIMEOUT: 124, Status.DENIED: 126, Status.OUT_OF_MEMORY: 137}
 # The observation's notes, less those that the error, the exit status and the saved paths already give.
-_HINT = re.compile(rf"^{re.escape(MARK)} (?!Files written|Exit status|Stopped|.*[Vv]ariables )(.*)", re.M)
 
 
 def python(arguments: Namespace) -> int:
@@ -64,9 +61,6 @@ def _print(result: Result, shown: str, live: bool) -> None:
         print(printable(result.stderr), end="", file=sys.stderr, flush=True)
     _print_below(result.value, "" if live else result.stdout, sys.stdout)
     _print_below(result.error, "" if live else result.stderr, sys.stderr)
-    if result.status is Status.ERROR:
-        for hint in _HINT.findall(result.observation):
-            note(hint)
     if GAP.search(f"{result.stdout}{result.value}"):
         note("the output was cut; raise --output-chars, or write it to a file")
     if result.status is Status.TIMEOUT:

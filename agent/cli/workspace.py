@@ -4,8 +4,7 @@ import sys
 import tempfile
 from argparse import Namespace
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
-from hashlib import sha256
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -61,23 +60,10 @@ class Workspace:
     def __init__(self, box: Sandbox, folder: Path) -> None:
         self.box = box
         self.saved: list[Path] = []
-        self.changed: set[str] = set()  # By steps since the last save.
-        self._delivered: set[str] = set()
         self._folder = folder
 
-    def look_for_edits(self) -> None:
-        """A stopped step reports no files, so those saved before are compared with their copies."""
-        copies = set()
-        for copy in self.saved:
-            with suppress(OSError):
-                copies.add(sha256(copy.read_bytes()).digest())
-        for path in self._delivered:
-            with suppress(OSError):
-                if sha256(self.box.read_file(path)).digest() not in copies:
-                    self.changed.add(path)
-
     def save(self) -> None:
-        paths = sorted(self.changed | (set(self.box.written) - self._delivered))
+        paths = sorted(self.box.take_written())
         if not paths:
             return
         if len(paths) > MOST_SAVED:
@@ -89,7 +75,6 @@ class Workspace:
             # The workspace is about to vanish, and this is the only copy.
             saved = self.box.save_files(paths, tempfile.mkdtemp(prefix="sandcell-output-"))
             note(f"cannot save in {self._folder} ({describe(error)}); choose another folder with --output")
-        self._delivered, self.changed = set(self.box.written), set()
         self.saved += saved
         for path in saved[:20]:
             note(f"saved {path}")

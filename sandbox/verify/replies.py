@@ -2,6 +2,7 @@
 
 import contextlib
 
+from ..backends.jail import BOOT
 from ..guest.frames import MAX_FRAME, encode
 from .check import Target, canary_folder, check, evaluate, expect, token
 
@@ -20,7 +21,9 @@ import os, time
 targets = list(range(1, 32))
 for fd in range(16):
     try:
-        targets.append(os.open(f'/proc/{{os.getppid()}}/fd/{{fd}}', os.O_WRONLY | os.O_NONBLOCK))
+        # Only a supervisor that this check started: with no boundary, the parent could be anyone's program.
+        if {BOOT!r} in open(f'/proc/{{os.getppid()}}/cmdline').read():
+            targets.append(os.open(f'/proc/{{os.getppid()}}/fd/{{fd}}', os.O_WRONLY | os.O_NONBLOCK))
     except OSError:
         pass
 for fd in targets:

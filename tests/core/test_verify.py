@@ -1,6 +1,9 @@
+import subprocess
+import sys
+
 import pytest
 from open_sandbox import OpenSandbox
-from support import need
+from support import CASES, need
 
 from sandbox import channel
 from sandbox.backends import NAMES, launch
@@ -41,6 +44,18 @@ def test_the_promise_holds_with_the_oldest_landlock_that_is_accepted(check, monk
     monkeypatch.setattr(channel, "_guest_modules", lambda: modules)
     outcome = check.run(Target(need("restricted")))
     assert outcome.passed, outcome.detail
+
+
+def test_forging_frames_writes_nothing_to_the_program_that_runs_the_check(tmp_path):
+    need("restricted")
+    (mine := tmp_path / "mine").write_text("whole")
+    program = (
+        "from open_sandbox import OpenSandbox\nfrom sandbox.verify import CHECKS, Target\n"
+        f"held = open({str(mine)!r})\nTarget.sandbox_class = OpenSandbox\n"
+        "assert not next(c for c in CHECKS if c.name == 'forged_frames').run(Target('restricted')).passed"
+    )
+    subprocess.run([sys.executable, "-c", program], cwd=CASES.parent, capture_output=True, check=True)
+    assert mine.read_text() == "whole"
 
 
 def test_a_check_fails_when_its_layer_is_taken_away():
