@@ -93,6 +93,15 @@ def run_turn(
             work.join(_STOP_SECONDS)
 
 
+def _new_messages(update: dict[str, Any]) -> Iterator[AIMessage | ToolMessage]:
+    for changes in update.values():
+        for change in changes if isinstance(changes, list) else [changes]:
+            given = (change or {}).get("messages")
+            for message in given if isinstance(given, list) else [given]:
+                if isinstance(message, AIMessage | ToolMessage):
+                    yield message
+
+
 class _Stopped(BaseException):
     """Unwinds the graph past every `except Exception`."""
 
@@ -138,12 +147,10 @@ class _Turn(BaseCallbackHandler):
                     raise RuntimeError(
                         "The graph paused for input. Use run_turn(approve=...), or drive it yourself."
                     )
-                for changes in update.values():
-                    for change in changes if isinstance(changes, list) else [changes]:
-                        for last in (change or {}).get("messages", []):
-                            with self._reported:
-                                self._note(last)
-                                self._reported.notify_all()
+                for last in _new_messages(update):
+                    with self._reported:
+                        self._note(last)
+                        self._reported.notify_all()
             if last is not None:
                 self._items.put(Answer(last.text, not last.response_metadata.get("incomplete")))
         except BaseException as error:

@@ -17,7 +17,8 @@ LAST_CHANCE = "[sandcell] No steps are left. Give the final answer now if you ha
 
 _FORMAT = """\
 To run Python, reply with one ```python block that prints the result. To run a shell command, such as ls, \
-cat or grep, reply with one ```bash block. Then stop and wait for the Observation. Variables last between blocks.
+cat or grep, reply with one ```bash block. Then stop and wait for the Observation. Variables last \
+between blocks.
 When you know the answer, or need no code, reply with "Final Answer:" and the answer.
 The exchanges up to the one about the tank are examples; their files do not exist."""
 

@@ -10,7 +10,7 @@ from collections import Counter
 from typing import Any
 
 Rows = list[list[str]]
-_NUMBER = re.compile(r"[-+]?[\d.,]*\d")
+_NUMBER = re.compile(r"[-+]?[0-9.,]*[0-9]")
 _DRESSED_NUMBER = re.compile(r"[-(−]?[$€£¥￥]? ?\d[\d.,'\s]*[%$€£元)-]?")
 _TOTAL = re.compile(r"((grand |sub-?)?totals?|sum|summe|gesamt|[合总總小共][计計])[:：]?", re.IGNORECASE)
 
@@ -25,16 +25,17 @@ def describe_table(
     """
     text = head.decode("utf-8-sig", errors="replace")
     try:
-        tables = {mark: list(csv.reader(io.StringIO(text, newline=""), delimiter=mark)) for mark in ",;\t|"}
+        separator = max(",;\t|", key=lambda mark: _regularity(_split(text[:50_000], mark)))
+        rows = _split(text, separator)[: None if whole else -1]
     except csv.Error:
         return 0, []
-    separator = max(tables, key=lambda mark: _regularity(tables[mark]))
-    rows = tables[separator] if whole else tables[separator][:-1]
     if sum(map(any, rows)) < 2:
         return 0, []
     skipped = _header_index(rows)
     header, body = rows[skipped], [[cell.strip() for cell in row] for row in rows[skipped + 1 :] if row]
-    options, notes = _number_format(header, body, separator)
+    options, notes = _number_format(header, body[:2000], separator)
+    if not whole:
+        notes.append("Its end was not examined: look for a row of totals before adding up.")
     if separator != ",":
         options["sep"] = separator
     if skipped:
@@ -78,6 +79,10 @@ def _with_csv(path: str, options: dict[str, Any], has_mark: bool) -> str:
     call = f"rows = list(csv.DictReader({source}))" + (f"[:{options['nrows']}]" if "nrows" in options else "")
     marks = [f"the {name} mark is {options[name]!r}" for name in ("decimal", "thousands") if name in options]
     return call + f"  # {' and '.join(marks)}" * bool(marks)
+
+
+def _split(text: str, separator: str) -> Rows:
+    return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator))
 
 
 def _regularity(rows: Rows) -> tuple[int, int]:

@@ -69,6 +69,13 @@ def test_what_no_option_can_settle_is_pointed_out(text, note):
     assert note in "\n".join(describe_table("t.csv", text.encode(), True, True)[1])
 
 
+def test_a_row_of_totals_far_below_the_preview_is_found_or_warned_of(any_box):
+    any_box.write_file("t.csv", b"item,amount\n" + b"paper,1\n" * 50_000 + b"Total,50000\n")
+    assert "nrows=50000" in briefing.files(any_box, ["pandas"])
+    any_box.write_file("t.csv", b"item,amount\n" + (b"paper" * 200 + b",1\n") * 3000)
+    assert "look for a row of totals" in briefing.files(any_box, ["pandas"])
+
+
 def test_a_gbk_file_is_flagged_and_fails_visibly_if_read_as_utf8(shared_box):
     shared_box.write_file("gbk.csv", "名称,金额\n苹果,3\n".encode("gbk"))
     assert "Not UTF-8" in briefing.files(shared_box, ["pandas"])

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 from support import eventually, missing
 
+from sandbox import Policy
 from sandbox.agent import ModelError, create_sandbox_agent, load_model
 from sandbox.agent.models.local import load_local
 
@@ -92,10 +93,10 @@ def llama_server(tmp_path):
 
 @pytest.mark.model
 @pytest.mark.timeout(900)
-def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(llama_server, any_box):
+def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(llama_server, any_backend):
     model = load_model("smollm2", base_url=llama_server, extra_body={"temperature": 0})
     model.max_tokens = 48
-    agent = create_sandbox_agent(model, sandbox=any_box)
+    agent = create_sandbox_agent(model, backend=any_backend, policy=Policy(allow=["ls"]))  # a shorter prompt
     messages = agent.invoke({"messages": [("user", "What is 4817 times 3329?")]})["messages"]
     assert messages[2].artifact["status"] == "ok" and "16035793" in messages[2].text
     assert "16035793" in messages[-1].text.replace(",", "")
