@@ -3,6 +3,7 @@
 import datetime
 import json
 import runpy
+import subprocess
 import sys
 import threading
 from http.server import BaseHTTPRequestHandler, HTTPServer
@@ -122,3 +123,15 @@ def test_a_csv_becomes_a_chart(run):
     out = run("csv_to_chart.py", [python(code + "totals.plot.bar()\ntotals.to_dict()"), echo])
     assert "{'North': 255, 'South': 205, 'West': 145}" in out
     assert Path("sandcell-output/figure-1.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_pool_runs_a_batch(run):
+    assert run("pool.py", []).splitlines()[-2:] == ["ok 5040", "crashed None"]
+
+
+def test_the_boundary_checks_run_from_a_users_pytest(any_backend, tmp_path):
+    command = [sys.executable, "-m", "pytest", "-p", "no:cacheprovider", "-k", "network or privileges"]
+    run = subprocess.run(
+        [*command, EXAMPLES / "test_boundary.py"], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert run.returncode == 0 and "2 passed" in run.stdout, run.stdout
