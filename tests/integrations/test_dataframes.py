@@ -7,12 +7,12 @@ import pickletools
 import numpy as np
 import pandas as pd
 import pytest
-from sandbox.agent import PythonAstREPLTool, create_pandas_dataframe_agent
-from sandbox.agent.integrations.variables import _Packer
 from scripted import ScriptedModel, call
 from support import need
 
 from sandbox import Sandbox
+from sandbox.agent import PythonAstREPLTool, create_pandas_dataframe_agent
+from sandbox.agent.integrations.variables import _Packer
 
 SALES = pd.DataFrame({"city": ["北京", "Oslo"], "sold": [3, 4]})
 

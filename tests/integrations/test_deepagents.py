@@ -1,10 +1,10 @@
 import pytest
 from deepagents import create_deep_agent
 from langchain_tests import integration_tests
-from sandbox.agent import SandcellBackend
 from scripted import ScriptedModel, call
 
 from sandbox import Limits, Policy, Sandbox
+from sandbox.agent import SandcellBackend
 
 RELATIVE = "it wants relative paths, but deepagents requires absolute ones, or its deny rules would not match"
 DISAGREE_WITH_DEEPAGENTS = {

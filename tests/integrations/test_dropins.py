@@ -7,10 +7,10 @@ from langchain_community import tools as community
 from langchain_core.language_models import FakeListLLM
 from langchain_experimental import tools as experimental
 from langchain_experimental.agents.agent_toolkits import create_python_agent
-from sandbox.agent import PythonAstREPLTool, PythonREPLTool, ShellTool
-from sandbox.agent.integrations.dropins import unwrapped
 
 from sandbox import Limits, Policy
+from sandbox.agent import PythonAstREPLTool, PythonREPLTool, ShellTool
+from sandbox.agent.integrations.dropins import unwrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

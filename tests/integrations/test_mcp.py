@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from mcp import Client, StdioServerParameters
+
 from sandbox.agent.integrations.mcp import create_server
 
 MAIN = "import sys; from sandbox.agent.cli import main; sys.exit(main())"

@@ -2,9 +2,9 @@
 
 import pytest
 from langchain_tests import integration_tests, unit_tests
-from sandbox.agent import PythonAstREPLTool, PythonREPLTool, PythonTool, ShellTool, TerminalTool
 
 from sandbox import Sandbox
+from sandbox.agent import PythonAstREPLTool, PythonREPLTool, PythonTool, ShellTool, TerminalTool
 
 EXAMPLES = {
     PythonTool: {"code": "1 + 1"},
