@@ -81,8 +81,17 @@ def as_text(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
 
 def observed(result: str, failed: bool = False) -> str:
     """Unless told to copy a short result, a small model garbles it or leaves it out of its answer."""
-    how = "with the result copied in full" if len(result) < 600 else "in brief"
-    advice = "Fix the problem and try again." if failed else f"Go on, or give the Final Answer {how}."
+    if failed and (undefined := re.search(r"^NameError: name '(\w+)'", result, re.MULTILINE)):
+        advice = (
+            f"Start the code by defining or importing {undefined[1]}. Copy in any data from the question."
+        )
+    elif failed:
+        advice = "Fix the problem and try again."
+    elif len(result) > 600:
+        advice = "Go on, or give the Final Answer in brief."
+    else:
+        what = "every line of the result" if "\n" in result.strip() else "the result"
+        advice = f"Go on, or give the Final Answer with {what} copied in full."
     return f"Observation:\n{result}\n\n{advice}"
 
 

@@ -24,7 +24,7 @@ _ROLES = {"system": "system", "ai": "assistant"}
 
 
 class ChatLocal(BaseChatModel):
-    """Decodes greedily, so the same conversation gets the same reply."""
+    """Decodes greedily, unless it has just said the same thing twice: then only chance gets it out."""
 
     model_name: str
     generator: Any = Field(exclude=True, repr=False)
@@ -71,11 +71,14 @@ class ChatLocal(BaseChatModel):
 
         ids: list[int] = []
         text, sent, reason = "", 0, "length"
+        replies = [message.text for message in messages if message.type == "ai"]
+        is_stuck = len(replies) > 1 and replies[-1] == replies[-2]
         steps = self.generator.generate_tokens(
             prompt,
             static_prompt=fixed or None,
             max_length=min(self.max_tokens, _CONTEXT - read),
             end_token=_END,
+            sampling_topk=20 if is_stuck else 1,
         )
         with contextlib.closing(steps):
             for step in steps:

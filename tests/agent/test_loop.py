@@ -191,3 +191,9 @@ def test_a_question_larger_than_the_context_is_refused_before_it_is_sent(ask):
 def test_chinese_and_digits_are_not_counted_like_english():
     assert estimate_tokens("汉字" * 50) >= 100 and estimate_tokens("1" * 100) >= 100
     assert estimate_tokens("word " * 20) < 40
+
+
+def test_a_text_model_that_uses_data_it_never_wrote_out_is_told_to_define_it(ask):
+    model = ScriptedModel(["```python\nsorted(scores)\n```", "Final Answer: none"], native=False)
+    ask(model)
+    assert "defining or importing scores" in model.seen[1][-1].text
