@@ -103,7 +103,7 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
             wrote_call = len(response.result) == 1 and _calls(response)
             if self._may_switch and not self._sees_tools and (dropped or wrote_call):
                 self._text = True
-            if not dropped:  # otherwise the model answered without knowing that it has tools
+            if wrote_call or not dropped:  # otherwise it answered without knowing that it has tools
                 break
         yield self._stopped(reply, turn) if last_chance and _calls(response) else response
 

@@ -53,6 +53,12 @@ def test_a_server_that_silently_drops_tools_is_found_out_and_the_guess_is_discar
     assert "```python" in server.requests[2]["messages"][0]["content"]
 
 
+def test_a_call_written_to_a_server_that_drops_tools_is_not_thrown_away(converse):
+    with ScriptedServer(["```python\n6 * 7\n```", "Final Answer: 42"], tools="drop") as server:
+        assert converse(server) == ["42", "42"]
+    assert "tools" not in server.requests[-1]
+
+
 def test_a_server_that_counts_no_tokens_moves_to_text_when_the_model_writes_code(converse):
     with ScriptedServer(["```python\n6 * 7\n```", "Final Answer: 42"]) as server:
         assert converse(server) == ["42", "42"]

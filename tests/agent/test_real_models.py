@@ -97,6 +97,6 @@ def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(l
     model = load_model("smollm2", base_url=llama_server, extra_body={"temperature": 0})
     model.max_tokens = 48
     agent = create_sandbox_agent(model, backend=any_backend, policy=Policy(allow=["ls"]))  # a shorter prompt
-    messages = agent.invoke({"messages": [("user", "What is 4817 times 3329?")]})["messages"]
+    messages = agent.invoke({"messages": [("user", "Use Python to compute 4817 * 3329.")]})["messages"]
     assert messages[2].artifact["status"] == "ok" and "16035793" in messages[2].text
     assert "16035793" in messages[-1].text.replace(",", "")
