@@ -52,7 +52,7 @@ class Supervisor:
                 self._answer(self._queue.popleft())
                 self._session.commit()
             else:
-                self._recover_between_calls(self._watchdog.breach())
+                self._recover_between_calls(self._watchdog.breach_while_idle())
 
     def _answer(self, request: Message) -> None:
         try:

@@ -16,6 +16,8 @@ class Watchdog:
         self._config, self._ledger, self._standbys = config, ledger, standbys
         self.pids: set[int] = set()
         self._room = 0
+        self._sleepers: list[int] = []  # every process, if none has a second thread
+        self._clocks: list[bytes] = []
         self._full_since: float | None = None
         self._oom_kills = self._refusals = self._refusals_told = 0
 
@@ -52,6 +54,16 @@ class Watchdog:
             return "processes"
         return None
 
+    def breach_while_idle(self) -> str | None:
+        """Like `breach`, but nearly free if no process has had any processor time since the last look."""
+        sleepers = self._sleepers
+        clocks = [processes.read(f"/proc/{pid}/schedstat") for pid in sleepers]
+        if clocks and clocks == self._clocks and all(clock[:1] not in b"0" for clock in clocks):
+            return None
+        breach = self.breach()
+        self._clocks = clocks if sleepers == self._sleepers and not self.full else []
+        return breach
+
     def kernel_killed_for_memory(self) -> bool:
         before, self._oom_kills = self._oom_kills, processes.oom_kills() if self._config["cgroup"] else 0
         return self._oom_kills > before
@@ -59,6 +71,7 @@ class Watchdog:
     def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
         found = processes.descendants(os.getpid(), skip)
         self.pids = {process.pid for process in found}.difference(self._standbys())
+        self._sleepers = [p.pid for p in found] if all(p.threads == 1 for p in found) else []
         # Only one thread of each standby is free of charge, so naming a process as one hides nothing.
         tasks = sum(process.threads for process in found) - (len(found) - len(self.pids))
         self._room = self._config["processes"] - tasks

@@ -1,5 +1,6 @@
 """What sandbox.verify does not already check about the limits."""
 
+import time
 import tracemalloc
 
 import pytest
@@ -47,6 +48,17 @@ def test_memory_taken_in_the_background_is_limited_too(backend):
         results = [box.shell("ls"), box.python("import time\ntime.sleep(2)")]
         assert any("memory limit" in result.observation for result in results)
         assert box.python("len(held)").value == "0"
+
+
+def test_a_process_that_wakes_after_a_quiet_spell_is_limited_too(backend):
+    sleeper = """import os, time
+if not os.fork():
+    time.sleep(1.2); held = b'x' * (150 << 20); time.sleep(20); os._exit(0)"""
+    with Sandbox(backend, limits=Limits(memory_mb=100)) as box:
+        box.python(sleeper)
+        time.sleep(4)
+        result = box.python("time.sleep(2)")
+        assert "memory limit" in result.observation
 
 
 def test_threads_count_as_processes(backend):
