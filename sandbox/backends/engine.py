@@ -32,12 +32,17 @@ def explained(action: str, remedy: str = "") -> Iterator[None]:
     from docker.errors import DockerException
     from urllib3.exceptions import HTTPError
 
+    unrelated = sys.exception()  # what the caller was handling already
     try:
         yield
     except (DockerException, HTTPError, OSError) as error:
         cause: BaseException = error
-        while not getattr(cause, "explanation", None) and cause.__context__:
-            cause = cause.__context__
+        while (
+            not getattr(cause, "explanation", None)
+            and (inner := cause.__context__)
+            and inner is not unrelated
+        ):
+            cause = inner
         if isinstance(cause, PermissionError):
             remedy = "Join the group `docker`, or use rootless Docker."
         detail = printable(str(getattr(cause, "explanation", None) or cause))
