@@ -45,9 +45,8 @@ def vetted(response: ModelResponse[Any]) -> ModelResponse[Any]:
         ToolCall(name=call["name"] or "python", args={}, id=call["id"]) for call in reply.invalid_tool_calls
     ]
     calls = [*reply.tool_calls, *malformed]
-    if len({call["id"] for call in calls if call["id"]}) < len(
-        calls
-    ):  # some servers give none, or one for all
+    # Some servers give no ids, or one for all.
+    if len({call["id"] for call in calls if call["id"]}) < len(calls):
         calls = [ToolCall(name=call["name"], args=call["args"], id=new_id()) for call in calls]
     # None of the calls runs, since a later one may rest on an earlier one.
     if was_cut_off(reply) or malformed or reply.response_metadata.get("broken_call"):

@@ -143,9 +143,8 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     def _briefed(self, request: ModelRequest[Any], session: Session) -> ModelRequest[Any]:
         box = self._sessions.box_of(session)
         turn, facts, files = session.briefing
-        if turn != (
-            run := request.state.get("sandbox_run", "")
-        ):  # once a turn, so servers can cache the prompt
+        # Once a turn, so that servers can cache the prompt.
+        if turn != (run := request.state.get("sandbox_run", "")):
             packages = box.packages()
             facts, files = briefing.facts(box, packages), briefing.files(box, packages)
             session.briefing = run, facts, files

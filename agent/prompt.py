@@ -57,8 +57,7 @@ _WITH_CSV = (
 
 
 def _examples(has_pandas: bool) -> list[tuple[str, str, str, str]]:
-    """Each is a question, a call, its observation and the answer.
-    The exchanges up to the one about the tank are examples; their files do not exist."""
+    """Each is a question, a call, its observation and the answer."""
     imports, load, work = _WITH_PANDAS if has_pandas else _WITH_CSV
     return [
         (

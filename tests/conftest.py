@@ -1,3 +1,5 @@
+import signal
+
 import pytest
 from support import missing, need, why_not
 
@@ -7,6 +9,13 @@ from sandbox.backends import NAMES
 
 def pytest_addoption(parser):
     parser.addoption("--model", action="store_true", help="also run the tests that use the real 1.7B model")
+
+
+def pytest_configure():
+    """A run started with `&` or `nohup` ignores signals that the tests send, and so would its children."""
+    for number in signal.Signals:
+        if number.name in ("SIGINT", "SIGHUP", "SIGTERM") and signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.default_int_handler if number is signal.SIGINT else signal.SIG_DFL)
 
 
 def pytest_runtest_setup(item):

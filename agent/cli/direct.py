@@ -13,7 +13,6 @@ from .workspace import open_workspace, read_input
 
 # What a shell reports for the same event.
 EXIT_STATUS = {Status.OK: 0, Status.TIMEOUT: 124, Status.DENIED: 126, Status.OUT_OF_MEMORY: 137}
-# The observation's notes, less those that the error, the exit status and the saved paths already give.
 
 
 def python(arguments: Namespace) -> int:

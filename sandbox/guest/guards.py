@@ -39,7 +39,7 @@ class _Getattr:
     """A bound method pickles as a call to the builtin `getattr`, so its stand-in must pickle too."""
 
     def __init__(self, function: Any) -> None:
-        self.__function = function
+        self.__function, self.__name__ = function, "getattr"
 
     def __call__(self, *arguments: object) -> Any:
         return self.__function(*arguments)
@@ -52,10 +52,10 @@ class Guards:
     def __init__(self, config: dict[str, Any]) -> None:
         self._strict = config["language"] == "strict"
         self._workspace = config["workspace"]
+        self._own_folders = tuple(f"{folder}/" for folder in config["writable"])
         self._imports = (packages.STRICT if self._strict else packages.WIDE) | set(config["imports"])
         self._views: dict[str, ModuleType] = {}
-        self.builtins: dict[str, Any] = {
-            **vars(builtins),
+        guarded: dict[str, Any] = {
             GUARD: self._read,
             "__import__": self._import,
             "compile": self.compile,
@@ -64,12 +64,13 @@ class Guards:
             "getattr": _Getattr(self._getattr),
         }
         if self._strict:
-            self.builtins |= {name: _refuser(name) for name in _NOT_IN_STRICT}
-            self.builtins |= {
+            guarded |= {name: _refuser(name) for name in _NOT_IN_STRICT}
+            guarded |= {
                 "open": self._open,
                 "setattr": self._writer(setattr),
                 "delattr": self._writer(delattr),
             }
+        self.builtins = _builtins_with(guarded)
         sys.path_hooks.insert(0, self._workspace_finder)
 
     def compile(
@@ -86,19 +87,20 @@ class Guards:
 
     def _evaluator(self, run: Any, mode: str) -> Any:
         def guarded(source: Any, /, globals: Any = None, locals: Any = None) -> Any:
+            caller = sys._getframe(1)
             if globals is None:
-                caller = sys._getframe(1)
                 globals, locals = caller.f_globals, caller.f_locals if locals is None else locals
             elif self._strict:  # the snippet could take the builtins out of its dictionary, or swap them
                 raise NotAllowed(f"{mode}() with a namespace is not allowed here. Pass only the text.")
-            if self._strict and globals.get("__builtins__") is not self.builtins:  # called by a library
+            if self._strict and caller.f_builtins is not vars(self.builtins):  # called by a library
                 raise NotAllowed(f"{mode}() must be called directly here.")
-            globals.setdefault("__builtins__", self.builtins)
+            globals.setdefault("__builtins__", vars(self.builtins))
             if not isinstance(source, CodeType):
                 source = source.lstrip(" \t") if mode == "eval" and isinstance(source, str) else source
                 source = self.compile(source, "<string>", mode)
             return run(source, globals, locals)
 
+        guarded.__name__ = mode
         return guarded
 
     def _getattr(self, target: object, name: str, /, *default: object) -> Any:
@@ -153,9 +155,8 @@ class Guards:
     ) -> Any:
         wanted = [f"{name}.{item}" for item in fromlist or ()]
         allowed = self._may_import(name) or (bool(wanted) and all(map(self._may_import, wanted)))
-        if (
-            fromlist == [] and not allowed
-        ):  # C code fetching a helper, as time.strptime does: it needs no result
+        # C code fetching a helper, as time.strptime does: it needs no result.
+        if fromlist == [] and not allowed:
             __import__(name)
             return None
         if level and not self._strict:
@@ -187,10 +188,12 @@ class Guards:
             if name in sys.modules
             else PathFinder.find_spec(name)
         )
-        if spec is None or (self._strict and name in sys.stdlib_module_names):
+        if spec is None:  # under the lock, a snippet may have made a module by hand
+            return name in sys.modules and not self._strict
+        if self._strict and name in sys.stdlib_module_names:
             return False
         places = [spec.origin] if spec.origin else spec.submodule_search_locations or [""]
-        return all(place.startswith(f"{self._workspace}/") for place in places)
+        return all(place.startswith(self._own_folders) for place in places)
 
     def _view(self, module: ModuleType) -> ModuleType:
         """A module's public names, without the modules that it imported for its own use."""
@@ -206,8 +209,8 @@ class Guards:
         return self._views[module.__name__]
 
     def _workspace_finder(self, path: str) -> FileFinder:
-        """Modules in the workspace are snippets by another route, and meet the same policy."""
-        if not f"{os.path.abspath(path)}/".startswith(f"{self._workspace}/") or not os.path.isdir(path):
+        """Modules that a snippet could have written are snippets by another route, and meet the same policy."""
+        if not f"{os.path.abspath(path)}/".startswith(self._own_folders) or not os.path.isdir(path):
             raise ImportError(path)
         guards = self
 
@@ -216,10 +219,28 @@ class Guards:
                 return guards.compile(self.get_data(self.path), self.path, "exec")
 
             def exec_module(self, module: ModuleType) -> None:
-                vars(module)["__builtins__"] = guards.builtins
+                vars(module)["__builtins__"] = vars(guards.builtins)
                 super().exec_module(module)
 
         return FileFinder(path, (Loader, [".py"]))
+
+
+def _builtins_with(guarded: dict[str, Any]) -> ModuleType:
+    """A copy for snippets, as libraries need the real ones. It follows patches such as `mock.patch`'s."""
+    copy, real = ModuleType("builtins"), dict(vars(builtins))
+    vars(copy).update(real | guarded)
+
+    class Followed(ModuleType):
+        def __setattr__(self, name: str, value: object) -> None:
+            super().__setattr__(name, value)
+            vars(copy)[name] = guarded.get(name, value) if value is real.get(name) else value
+
+        def __delattr__(self, name: str) -> None:
+            super().__delattr__(name)
+            vars(copy).pop(name, None)
+
+    builtins.__class__ = Followed
+    return copy
 
 
 def _refuser(name: str) -> Any:

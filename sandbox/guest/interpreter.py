@@ -28,7 +28,7 @@ class Interpreter:
     def __init__(self, config: Message) -> None:
         self._config = config
         self._module = sys.modules["__main__"] = ModuleType("__main__")
-        self._builtins = vars(builtins)
+        self._builtins: ModuleType = builtins
         self._compile: Any = compile
         self._count = 0
         self._running = False
@@ -41,7 +41,7 @@ class Interpreter:
             guards = Guards(config)
             self._builtins, self._compile = guards.builtins, guards.compile
         for name, doc in config["functions"].items():
-            self._builtins[name] = hooks.host_function(name, doc)
+            setattr(self._builtins, name, hooks.host_function(name, doc))
 
     def serve(self) -> None:
         standby = Standby(max(self._output) + 1)
@@ -84,7 +84,7 @@ class Interpreter:
                 self._running = True
                 value = self._evaluate(source)
                 if value is not None:
-                    self._builtins["_"] = value
+                    vars(self._builtins)["_"] = value
                     reply["value"] = clip(repr(value), limit)
             finally:
                 self._running = False
@@ -112,7 +112,7 @@ class Interpreter:
             if getattr(getattr(sys, name), "closed", False):
                 raw = io.FileIO(fd, "w", closefd=False)
                 setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
-        vars(self._module)["__builtins__"] = self._builtins if self._config["language"] else builtins
+        vars(self._module)["__builtins__"] = self._builtins
         sys.path_importer_cache.pop(self._config["workspace"], None)
 
     def _evaluate(self, source: str) -> object:

@@ -13,8 +13,8 @@ from .desk import Refusal
 
 GUARD = "<getattr>"  # not an identifier, so no variable or argument can shadow it
 _INTERNALS = INSPECT_ATTRIBUTES | frozenset(
-    """__globals__ __builtins__ __subclasses__ __code__ __closure__ __self__ __loader__ __spec__ __import__
-    __getattribute__ __reduce__ __reduce_ex__""".split()  # noqa: SIM905
+    """__globals__ __builtins__ __subclasses__ __code__ __closure__ __self__ __loader__ __spec__
+    __import__""".split()  # noqa: SIM905
 )
 # With no lock, these are the only special attributes that may be named.
 _HARMLESS = frozenset(

@@ -31,7 +31,8 @@ WIDE = LIBRARIES | _names("""
     signal sqlite3 stat statistics string struct subprocess sys sysconfig tarfile tempfile textwrap
     threading time timeit token tokenize tomllib traceback tracemalloc types typing unicodedata unittest
     urllib.parse uuid warnings wave weakref xml zipfile zlib zoneinfo mpl_toolkits pylab cycler mpmath pytz
-    typing_extensions
+    typing_extensions cmd dbm getopt grp http.cookies http.HTTPMethod http.HTTPStatus mailbox marshal
+    optparse profile pwd stringprep symtable this
 """)
 _SEARCH_PATH = list(sys.path)
 

@@ -23,9 +23,8 @@ def read(path: str) -> bytes:
         fd = os.open(path, os.O_RDONLY)
         try:
             data = b""
-            while (
-                len(chunk := os.read(fd, 4096)) > 2048
-            ):  # a shorter piece is the last: no read to learn that
+            # A shorter piece is the last, so no read is spent on learning that.
+            while len(chunk := os.read(fd, 4096)) > 2048:
                 data += chunk
             return data + chunk
         finally:

@@ -86,10 +86,11 @@ class Standby:
     def _hidden_from(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         """A wait for "any child" must not see the standby. Moving it costs a fork, so it is done on need."""
 
-        def wrapper(*arguments: Any) -> Any:
-            names_one = wait.__name__ in ("waitpid", "wait4") and arguments and arguments[0] > 0
-            if wait is _waitpid and names_one and arguments[0] in self._buried:
-                return arguments[0], self._buried.pop(arguments[0])
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            pid = arguments[0] if arguments else options.get("pid", 0)
+            names_one = wait.__name__ in ("waitpid", "wait4") and pid > 0
+            if wait is _waitpid and pid in self._buried:
+                return pid, self._buried.pop(pid)
             if not names_one and os.getpid() == self._owner:
                 while self._retired:
                     _reaped(self._retired.pop(), 0)
@@ -97,7 +98,7 @@ class Standby:
                     send(LINK_FD, {"op": "detach"})
                     _reaped(self._pid, 0)
                     self._pid = 0
-            return wait(*arguments)
+            return wait(*arguments, **options)
 
         return wrapper
 

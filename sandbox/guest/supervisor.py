@@ -291,7 +291,16 @@ def _load_guards(folder: str) -> None:
     __import__(f"{__package__}.guards")
 
 
+def _forget_the_hosts_signals() -> None:
+    """Blocked and ignored signals are inherited, from a server's thread or from `nohup`."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these itself
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)
+
+
 def main(config: Message) -> None:
+    _forget_the_hosts_signals()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     supervisor = None
     if config["own_folder"]:

@@ -64,6 +64,19 @@ def test_nothing_is_left_however_the_host_ends(backend, ending):
         assert eventually(lambda: not Path(workspace).parent.exists())
 
 
+def test_signals_that_the_host_blocks_or_ignores_work_in_the_sandbox(backend):
+    mask = signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGCHLD, signal.SIGUSR1])
+    handler = signal.signal(signal.SIGUSR1, signal.SIG_IGN)
+    try:
+        box = Sandbox(backend)
+    finally:
+        signal.signal(signal.SIGUSR1, handler)
+        signal.pthread_sigmask(signal.SIG_SETMASK, mask)
+    with box:
+        assert box.shell("echo a", timeout=10).status == "ok"
+        assert box.python("import signal\nsignal.raise_signal(signal.SIGUSR1)").status == "crashed"
+
+
 def held():
     gc.collect()
     return len(os.listdir("/proc/self/fd")), threading.active_count(), len(processes.descendants(os.getpid()))

@@ -35,6 +35,10 @@ SCRIPTS = {
     "time_zones": "import datetime as d, zoneinfo\nprint(d.datetime(2024, 1, 1, tzinfo=d.UTC).astimezone(zoneinfo.ZoneInfo('Asia/Shanghai')))",
     "alarm": "import signal, time\ndef h(*a): raise TimeoutError\nsignal.signal(signal.SIGALRM, h); signal.setitimer(signal.ITIMER_REAL, 0.01)\ntry: time.sleep(5)\nexcept TimeoutError: print('rang')",
     "recursion": "def f(n): return n and 1 + f(n - 1)\nprint(f(900))\ntry: f(10**6)\nexcept RecursionError: print('deep')",
+    "patched_builtins": "import builtins\nfrom unittest import mock\nwith mock.patch('builtins.input', return_value='3'), mock.patch('builtins.print') as p: print(input())\nbuiltins.extra = 1\nprint(p.call_args, extra, 'len' in dir(__builtins__), eval.__name__, getattr.__name__)\ndel builtins.extra\ntry: extra\nexcept NameError: print('gone')",
+    "dunders_that_call_super": "import copy\nclass L:\n    def __getattribute__(s, n):\n        print(n)\n        return super().__getattribute__(n)\n    x = 1\nclass R:\n    def __reduce_ex__(s, p): return super().__reduce_ex__(p)\nprint(L().x, type(copy.copy(R())))",
+    "own_modules": "import sys, tempfile, types\nsys.modules['made'] = types.ModuleType('made')\nsys.path.append(d := tempfile.mkdtemp())\nopen(d + '/far.py', 'w').write('v = 2')\nimport made, far, getopt\nfrom http import HTTPStatus\nprint(made.__name__, far.v, HTTPStatus(404).phrase)",
+    "wait_by_keyword": "import os\nif not (p := os.fork()): os._exit(0)\nprint(os.wait4(pid=p, options=0)[1])",
     "encodings": "print('销量'.encode('gbk').decode('gb18030'), 'é'.encode('idna'), '\\N{SNOWMAN}')",
 }  # fmt: skip
 

@@ -28,6 +28,9 @@ FAULTS = {
     "shadowed_guard": "def f(_getattr_=getattr, getattr=None, /): return '{0.real}'.format(1)\nf()",
     "class_pattern": "match len:\n    case object(__self__=b): pass",
     "match_args": "class C:\n    __match_args__ = ('__dict__',)\nmatch C():\n    case C(d): pass",
+    "getattribute": "len.__getattribute__('__self__')",
+    "reduce": "[].append.__reduce__()",
+    "eval_by_a_library": "import json\njson.loads('1', parse_int=eval)",
     "subclasses": "().__class__.__base__",
     "private_of_library": "import random\nrandom.Random()._randbelow",
     "imported_dunder": "from json import __builtins__",
@@ -123,6 +126,11 @@ def test_auto_never_picks_restricted_without_the_lock(monkeypatch):
 def test_a_refusal_names_the_thing_and_what_to_write(locked, code, named, instead):
     result = locked.python(code)
     assert result.status == "denied" and named in result.error and instead in result.error
+
+
+def test_a_guard_is_back_after_a_patch_is_undone(locked):
+    assert locked.python("from unittest import mock\nwith mock.patch('builtins.eval'): pass").ok
+    assert locked.python("eval('len.__self__')").status == "denied"
 
 
 def test_imports_adds_to_the_list():
