@@ -11,8 +11,9 @@ from langchain_core.utils.function_calling import convert_to_openai_tool
 
 from . import history, prompt
 from .corrections import new_id, no_such_tool, refused, repetition, was_cut_off, with_calls
+from .dialects import Tools, tool_named
 from .errors import ModelError, explain, overflows_context, rejects_tools
-from .replies import Tools, read_reply, tool_named
+from .replies import read_reply
 
 Protocol = Literal["auto", "native", "text"]
 Request = ModelRequest[Any]

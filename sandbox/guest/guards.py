@@ -209,7 +209,7 @@ class Guards:
         return self._views[module.__name__]
 
     def _workspace_finder(self, path: str) -> FileFinder:
-        """Modules that a snippet could have written are snippets by another route, and meet the same policy."""
+        """Modules in the writable folders are snippets by another route, and meet the same policy."""
         if not f"{os.path.abspath(path)}/".startswith(self._own_folders) or not os.path.isdir(path):
             raise ImportError(path)
         guards = self

@@ -75,10 +75,8 @@ def read_word(source: str) -> list[Word]:
             if found := EXPANSION.search(unescaped):
                 raise expansion_refusal(found[0])
             value = re.sub(r'\\([$`"\\])|\\\n', r"\1", value)
-        elif piece[0] == "$" and source.startswith(
-            "\\\n", piece.end()
-        ):  # bash would join it to the next line
-            raise expansion_refusal(source)
+        elif piece[0] == "$" and source.startswith("\\\n", piece.end()):
+            raise expansion_refusal(source)  # bash would join it to the next line
         text += value
         mask += value if kind == "bare" else _QUOTED * len(value)
     if found := EXPANSION.search(mask):

@@ -46,6 +46,22 @@ def test_each_kind_of_reply_leads_the_agent_to_do_what_it_means(case, ask):
         '[TOOL_CALLS][{"name": "python", "arguments": {"code": "print(2)"}}]',
         '<|python_tag|>{"name": "python", "parameters": {"code": "print(2)"}}',
         "<tool_call>\n<function=python>\n<parameter=code>\nprint(2)\n</parameter>\n</function>\n</tool_call>",
+        "Action: Python REPL\nAction Input: print(2)\nObserv",
+        "Action: python\nAction Input: print(2)<|im_end|>",
+        "工具：python\n工具输入：print(2)\n观察结果：3",
+        'I will run it: {"name": "python", "arguments": {"code": "print(2)"}}',
+        '{"tool_calls": [{"type": "function", "function": {"name": "python", "arguments": {"code": "print(2)"}}}]}',
+        '{"action": {"name": "python", "args": {"code": "print(2)"}}}',
+        '{"tool": "python", "code": "print(2)"}',
+        '<tool_call>\n```json\n{"name": "python", "arguments": {"code": "print(2)"}}\n```\n</tool_call>',
+        "<tool_call>python\n<arg_key>code</arg_key>\n<arg_value>print(2)</arg_value>\n</tool_call>",
+        '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>function<｜tool▁sep｜>python\n```json\n{"code": "print(2)"}\n```',
+        '<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>python<｜tool▁sep｜>{"code": "print(2)"}<｜tool▁call▁end｜>',
+        '✿FUNCTION✿: python\n✿ARGS✿: {"code": "print(2)"}\n✿RESULT✿: 3',
+        '[TOOL_CALLS]python[ARGS]{"code": "print(2)"}',
+        '<function_calls>\n<invoke name="python"><parameter name="code">print(2)</parameter></invoke>',
+        '[python(code="print(2)")]',
+        "```python print(2)```",
         "1. Run:\n   ```Python\n   print(2)\n   ```",
         "~~~py\nprint(2)\n~~~",
         "```python\nprint(2)```",
@@ -73,6 +89,18 @@ def test_code_that_looks_like_the_protocol_arrives_whole(code):
     assert read_reply(f"```python\n{code}\n```", TOOLS).arguments == {"code": code}
 
 
+def test_a_label_inside_a_string_does_not_end_an_action_input():
+    code = 'log = """\nObservation: rain\n"""'
+    assert read_reply(f"Action: python\nAction Input: {code}\nObservation: 3", TOOLS).arguments == {
+        "code": code
+    }
+
+
+@pytest.mark.parametrize("reply", ["Action: python(print(2))", "Action: python[print(2)]"])
+def test_an_action_with_its_input_in_brackets_is_corrected(reply):
+    assert "Action Input" in read_reply(reply, TOOLS).problem
+
+
 @pytest.mark.parametrize(
     ("reply", "arguments"),
     [
@@ -93,6 +121,12 @@ def test_the_arguments_of_other_tools_are_read_by_their_names(reply, arguments):
         ("**Final Answer:** run\n```bash\nls\n```", "run\n```bash\nls\n```"),
         ("I know it. Final Answer: 4\nAction: python\nAction Input: 1", "4\nAction: python\nAction Input: 1"),
         ("最终答案：75", "75"),
+        ("## Final Answer\n```python\n1\n```", "```python\n1\n```"),
+        ("**Final Answer**\n\n```bash\nls\n```", "```bash\nls\n```"),
+        ("最终回答：\n```python\n1\n```", "```python\n1\n```"),
+        ("工具：Python\n步骤：先读文件", None),
+        ("dict(a=1) makes a dictionary.", None),
+        ('The record is: {"name": "Ada", "code": 7}', None),
         (
             '```json\n{"action": "Final Answer", "action_input": "```python\\n1\\n```"}\n```',
             "```python\n1\n```",
@@ -119,6 +153,9 @@ def test_an_answer_runs_nothing(reply, answer):
         ('{"action": "python", "action_input": "x = 1', True, CUT_OFF),
         ("<think>I could\n```python\n1\n```", True, CUT_OFF),
         ('<tool_call>{"name": "python", "arguments": {"code": print(2)}}</tool_call>', False, BAD_JSON),
+        ("<tool_call>python<arg_key>code</arg_key><arg_value>x = 1", True, CUT_OFF),
+        ('<invoke name="python"><parameter name="code">x = 1', True, CUT_OFF),
+        ('[TOOL_CALLS]python[ARGS]{"code": "x = 1', True, CUT_OFF),
         (" \n", False, EMPTY),
     ],
 )
@@ -133,6 +170,8 @@ def test_a_broken_reply_is_a_problem_and_no_call(reply, cut_off, problem):
         ("<think>hm</think>Thought: Let me see.\nAction: python\nAction Input: 1", "Let me see."),
         ("Let me see.\n```python\n1\n```", "Let me see."),
         ('{"name": "python", "arguments": {}}', ""),
+        ('Running: {"name": "python", "arguments": {}}', "Running:"),
+        ("好。<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>now<｜tool▁sep｜>{}", "好。"),
         ("Final Answer: use `x`:\n```python\n1\n```", "use `x`:\n```python\n1\n```"),
     ],
 )
