@@ -66,13 +66,16 @@ def paired(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
 def as_text(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     """For a model with no tool calling. However it wrote a call, it sees the form that it was asked for."""
     plain: list[AnyMessage] = []
+    reminder = ""
     for message in messages:
+        if isinstance(message, HumanMessage) and message.id != ASIDE:
+            reminder = language_reminder(message.text)
         if isinstance(message, AIMessage):
             unread = message.response_metadata.get("unread")
             calls = [] if unread else [_written(call) for call in message.tool_calls]
             message = AIMessage("\n".join(filter(None, [message.text, *calls])) or "...")
         elif isinstance(message, ToolMessage):
-            message = HumanMessage(observed(message.text, message.status == "error"))
+            message = HumanMessage(observed(message.text, message.status == "error") + reminder)
         if plain and plain[-1].type == message.type == "human":  # many chat templates demand alternation
             message = prefixed(message, plain.pop().text)
         plain.append(message)
@@ -93,6 +96,16 @@ def observed(result: str, failed: bool = False) -> str:
         what = "every line of the result" if "\n" in result.strip() else "the result"
         advice = f"Go on, or give the Final Answer with {what} copied in full."
     return f"Observation:\n{result}\n\n{advice}"
+
+
+def language_reminder(question: str) -> str:
+    """An observation comes in the user's role and in English, so a model would go on in English."""
+    asked = question.rpartition("\n\n")[2]  # the list of files stands before it
+    foreign = sum(char.isalpha() and not char.isascii() for char in asked)
+    if foreign * 5 <= sum(word.isascii() for word in asked.split()):
+        return ""
+    is_chinese = re.search("[\u4e00-\u9fff]", asked) and not re.search("[\u3040-\u30ff]", asked)
+    return " Answer in Chinese: 结果是……" if is_chinese else " Answer in the language of the question."
 
 
 def prefixed(message: AnyMessage, text: str) -> AnyMessage:

@@ -6,7 +6,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
 from .briefing import FILES_HEADING
-from .history import observed
+from .history import language_reminder, observed
 
 INSTRUCTIONS = (
     "You answer questions by running code in a sandbox. Never calculate in your head or guess what a file "
@@ -100,7 +100,8 @@ def worked_examples(tools: list[dict[str, Any]], has_pandas: bool) -> list[AnyMe
     messages: list[AnyMessage] = []
     for question, call, observation, answer in _examples(has_pandas):
         messages += [HumanMessage(question), AIMessage(call)]
-        messages += [HumanMessage(observed(observation)), AIMessage(f"Final Answer: {answer}")]
+        messages.append(HumanMessage(observed(observation) + language_reminder(question)))
+        messages.append(AIMessage(f"Final Answer: {answer}"))
     for tool in _others(tools)[:2]:  # without this, it never leaves Python
         arguments = json.dumps(dict.fromkeys(tool.get("parameters", {}).get("properties", {}), "..."))
         messages += [

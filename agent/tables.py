@@ -3,10 +3,12 @@
 Read with the defaults, a title row, a decimal comma or a row of totals gives a wrong number and no error.
 """
 
+import contextlib
 import csv
 import io
 import re
 from collections import Counter
+from decimal import Decimal
 from typing import Any
 
 Rows = list[list[str]]
@@ -51,6 +53,12 @@ def describe_table(
         and (_is_total(body[end - 1]) or not any(body[end - 1]) or _is_remark(body[end - 1], header))
     ):
         end -= 1
+    if whole and end == len(body) and _adds_up(body, options):
+        # It may be chance, so it takes a second sign: gaps in the row, or a label that cannot be read.
+        if _filled(body[-1]) < _filled(body[-2]) or "\ufffd" in body[-1][0]:
+            end -= 1
+        else:
+            notes.append(f"The last row, {body[-1][0][:20]!r}, is the sum of the others: it may be a total.")
     if 0 < end < len(body):
         options["nrows"] = end
         notes.append(f"After {end} rows come totals or remarks, not data.")
@@ -112,8 +120,22 @@ def _is_total(row: list[str]) -> bool:
     return bool(_TOTAL.fullmatch(next(filter(None, row), "")))
 
 
+def _adds_up(body: Rows, options: dict[str, Any]) -> bool:
+    """Whether some column ends in its own sum: a row of totals in any language or encoding."""
+
+    def number(cell: str) -> Decimal:
+        return Decimal(cell.replace(options.get("thousands", ""), "").replace(",", ".") or 0)
+
+    for column in zip(*(row for row in body if row), strict=False):
+        with contextlib.suppress(ArithmeticError):  # not a column of numbers
+            *parts, last = map(number, column)
+            if last and sum(map(bool, parts)) > 1 and sum(parts) == last:
+                return not _NUMBER.fullmatch(body[-1][0])
+    return False
+
+
 def _is_remark(row: list[str], header: list[str]) -> bool:
-    return len(row) == 1 < len(header) and " " in row[0]
+    return len(row) == 1 < len(header) and (" " in row[0] or not any(map(str.isalnum, row[0])))
 
 
 def _number_format(header: list[str], body: Rows, separator: str) -> tuple[dict[str, Any], list[str]]:

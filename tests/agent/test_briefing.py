@@ -20,6 +20,8 @@ LAYOUTS = {
     "separator line": "sep=;\nitem;amount\na;1234.5\nb;10\n",
     "index column": ",amount\n0,1234.5\n1,10\n",
     "totals": "item,amount\na,1234.5\nb,10\n\n合计,1244.5\n",
+    "totals in another language": "item,unit,amount\na,kg,1234.5\nb,kg,10\nИтого,,1244.5\n",
+    "in a Markdown fence": "```csv\nitem,amount\na,1234.5\nb,10\n```\n",
     "remark": "item,amount\na,1234.5\nb,10\nMade by the till\n",
     "trailing separator": "amount,year\n1234.5,2024,\n10,2025,\n",
     "spaces": "item, amount\na, 1234.5\nb, 10\n",
@@ -62,6 +64,7 @@ def test_the_suggested_csv_call_gives_the_right_total(layout, shared_box):
         ("a;n\nx;1.234\ny;5\n", "1.234 may be a decimal or a thousand"),
         ("a,n\nx,$5\ny,$6\n", "Column 'n' holds text such as '$5'"),
         ("a,n\nx,1\nSubtotal,1\ny,2\n", "subtotals"),
+        ("a,n\nx,1\ny,2\nTotaal,3\n", "'Totaal', is the sum of the others"),
         ("x,1\ny,2\n", "may be data and not a header"),
     ],
 )
@@ -80,6 +83,40 @@ def test_a_gbk_file_is_flagged_and_fails_visibly_if_read_as_utf8(shared_box):
     shared_box.write_file("gbk.csv", "名称,金额\n苹果,3\n".encode("gbk"))
     assert "Not UTF-8" in briefing.files(shared_box, ["pandas"])
     assert "UnicodeDecodeError" in shared_box.python("pd.read_csv('gbk.csv')").observation
+
+
+@pytest.mark.parametrize(
+    ("text", "encoding"),
+    [
+        ("销售报表\n名称;金额\n甲;1234,5\n乙;10\n合计;1244,5\n", "gbk"),
+        ("Café;Prix\nThé;1234,5\nLait;10\n", "cp1252"),
+    ],
+)
+def test_a_file_that_is_not_utf8_needs_only_its_encoding_added(any_box, text, encoding):
+    any_box.write_file("t.csv", text.encode(encoding))
+    call = briefing.files(any_box, ["pandas"]).rpartition("Load it with: ")[2]
+    code = f"import pandas as pd\n{call[:-1]}, encoding={encoding!r})\nfloat(df.iloc[:, 1].sum())"
+    assert any_box.python(code).value == "1244.5"
+
+
+def test_a_last_row_that_is_the_sum_by_chance_is_kept():
+    assert "nrows" not in describe_table("t.csv", b"a,n\nx,1\ny,2\nz,3\n", True, True)[1][-1]
+
+
+@pytest.mark.parametrize(
+    ("question", "ending"),
+    [
+        ("sales.csv 里 amount 的总和？", "Answer in Chinese: 结果是……"),
+        ("合計はいくらですか", "Answer in the language of the question."),
+        ("Сколько всего?", "Answer in the language of the question."),
+        ("What is the total of the sales that were made in the city of 北京 last year?", "copied in full."),
+    ],
+)
+def test_an_observation_does_not_turn_the_conversation_to_english(any_box, question, ending):
+    any_box.write_file("销量.csv", "城市,销量\n北京,3\n".encode())
+    model = ScriptedModel(["```python\n1\n```", "ok"])
+    create_sandbox_agent(model, protocol="text", sandbox=any_box).invoke({"messages": question})
+    assert model.seen[-1][-1].text.endswith(ending)
 
 
 def test_a_file_name_stays_text_in_the_suggested_call():
