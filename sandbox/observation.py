@@ -131,6 +131,8 @@ def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, 
         state = State.LOST if lost else state
     reason = reason or _one_line(reply.get("hint"))
     notes += filter(None, [preface, "" if ending else reason])
+    if reply.get("redirected") and state is State.KEPT:
+        notes.append("sys.stdout is replaced, so prints are not shown. Undo it: sys.stdout = sys.__stdout__")
     if files:
         count = total if type(total := reply.get("file_count")) is int else len(files)
         more = f" and {count - _FILES_NAMED:,} more" if count > _FILES_NAMED else ""

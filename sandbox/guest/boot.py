@@ -1,6 +1,7 @@
 """The first code in a sandbox: makes the modules that the host sent importable, with no files."""
 
 import _imp
+import builtins
 import marshal
 import sys
 from importlib.machinery import ModuleSpec
@@ -13,6 +14,7 @@ PACKAGE = "sandcell_guest"
 class SentModules:
     def __init__(self, modules: dict[str, tuple[str, bytes]], cache_tag: str) -> None:
         self._modules = modules
+        self._builtins = dict(vars(builtins))  # our own, because a snippet may patch the real ones
         self._bytecode_fits = cache_tag == sys.implementation.cache_tag
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
@@ -27,6 +29,7 @@ class SentModules:
         source, bytecode = self._modules[module.__name__.partition(".")[2] or "__init__"]
         code = marshal.loads(bytecode) if self._bytecode_fits else compile(source, "", "exec")
         _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
+        vars(module)["__builtins__"] = self._builtins
         exec(code, vars(module))
 
 

@@ -10,6 +10,7 @@ from .desk import Refusal
 from .frames import Message
 
 ABANDONED: list[object] = []
+_OWN_DEPTH = 10_000
 
 
 @contextlib.contextmanager
@@ -22,14 +23,26 @@ def without_workspace() -> Iterator[None]:
         sys.path = path
 
 
+@contextlib.contextmanager
+def with_room() -> Iterator[None]:
+    """For our own work, which a snippet's low recursion limit, or its long expression, must not stop."""
+    limit = sys.getrecursionlimit()
+    sys.setrecursionlimit(max(limit, _OWN_DEPTH))
+    try:
+        yield
+    finally:
+        sys.setrecursionlimit(limit)
+
+
 def report(error: BaseException, config: Message) -> Message:
     if isinstance(error, SystemExit):
         if error.code is None or isinstance(error.code, int):
-            return {"status": "error" if error.code else "ok", "exit_code": int(error.code or 0) & 0xFF}
+            code = int(error.code or 0) & 0xFF
+            return {"status": "error" if code else "ok", "exit_code": code}
         return {
             "status": "error",
             "exit_code": 1,
-            "error": _traceback(error, "").rpartition("\nSystemExit: ")[2],
+            "error": _traceback(error, "").rpartition("SystemExit: ")[2],
         }
     status = "out_of_memory" if isinstance(error, MemoryError) else "error"
     return {
@@ -40,7 +53,14 @@ def report(error: BaseException, config: Message) -> Message:
 
 
 def _traceback(error: BaseException, workspace: str) -> str:
-    with without_workspace():
+    try:
+        return _formatted(error, workspace)
+    except Exception:  # the snippet used up the open files, or broke what the traceback module needs
+        return f"{type(error).__name__}: {error}"
+
+
+def _formatted(error: BaseException, workspace: str) -> str:
+    with without_workspace(), with_room():
         import traceback
 
         summary = traceback.TracebackException.from_exception(error, lookup_lines=False)

@@ -28,14 +28,22 @@ def install(pyplot: Any) -> None:
         fallback = [manager.findfont(FontProperties(family=[name])) for name in _FALLBACK]
         return [*find_fonts(manager, *args, **kwargs), *fallback]
 
+    shown: list[Figure] = []
+    save_current = pyplot.savefig
+
     def show(*args: object, **kwargs: object) -> None:
         save_changed()
+        shown[:] = [pyplot.gcf()] if pyplot.get_fignums() else shown
         pyplot.close("all")
+
+    def savefig(*args: Any, **kwargs: Any) -> None:
+        """In a script with no screen, `savefig` after `show` writes the picture, not a blank one."""
+        (shown[0].savefig if shown and not pyplot.get_fignums() else save_current)(*args, **kwargs)
 
     FontManager._find_fonts_by_props = find_fonts_and_fallback  # type: ignore[method-assign,assignment]
     Figure.savefig = _save_and_remember  # type: ignore[method-assign,assignment]
     Figure.show = lambda *args, **kwargs: save_changed()  # type: ignore[method-assign]
-    pyplot.show = show
+    pyplot.show, pyplot.savefig = show, savefig
     # One line for each label or glyph would fill the whole observation.
     logging.getLogger("matplotlib.font_manager").setLevel(logging.ERROR)
     warnings.filterwarnings("ignore", r"Glyph \d+ .*(CJK|HIRAGANA|KATAKANA|HANGUL)")

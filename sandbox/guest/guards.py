@@ -15,6 +15,7 @@ from typing import Any
 
 from . import packages
 from .desk import Denied, Refusal
+from .errors import with_room
 from .language import FORMATTERS, GUARD, NotAllowed, Policy, StrictPolicy, attribute_refusal
 
 _NOT_IN_STRICT = (
@@ -80,10 +81,11 @@ class Guards:
         if flags & ast.PyCF_ONLY_AST:
             return tree
         policy = StrictPolicy() if self._strict else Policy()
-        tree = policy.visit(tree)
-        if policy.errors:
-            raise NotAllowed(". ".join(dict.fromkeys(policy.errors)) + ".")
-        return compile(tree, filename, mode, flags, *args, **kwargs)
+        with with_room():
+            tree = policy.visit(tree)
+            if policy.errors:
+                raise NotAllowed(". ".join(dict.fromkeys(policy.errors)) + ".")
+            return compile(tree, filename, mode, flags, *args, **kwargs)
 
     def _evaluator(self, run: Any, mode: str) -> Any:
         def guarded(source: Any, /, globals: Any = None, locals: Any = None) -> Any:

@@ -101,7 +101,8 @@ class Interpreter:
         for stream in (sys.stdout, sys.stderr):
             with contextlib.suppress(Exception):
                 stream.flush()
-        return {**reply, "new_threads": _thread._count() > threads}
+        redirected = sys.stdout is None or isinstance(sys.stdout, io.StringIO)
+        return {**reply, "redirected": redirected, "new_threads": _thread._count() > threads}
 
     def _prepare(self) -> None:
         """Undoes what would leave this call deaf or dumb, and lets it import a file just written."""

@@ -72,7 +72,7 @@ class Session:
         self.await_standby()
 
     def roll_back(self) -> bool:
-        """Kills all but the last accepted standby, which takes over. False if there is none."""
+        """Kills all but the last accepted standby, which takes over. False if none does."""
         if self._previous is None:
             self.await_standby()
         heir = self.standby if self._previous is None else self._previous
@@ -89,7 +89,8 @@ class Session:
         self._children.follow(self.pid)
         self._connect()
         self._order(TAKE_OVER)
-        return True
+        self.await_standby()  # its own standby is the proof that it woke
+        return self.exit_code is None
 
     def close(self) -> None:
         self._children.kill()

@@ -50,7 +50,8 @@ class Standby:
             _sleep(channels)
             self._retired, self._owner = [], os.getpid()
             for fd, offset in offsets.items():
-                os.lseek(fd, offset, os.SEEK_SET)
+                with contextlib.suppress(OSError):  # closed by the fork, as matplotlib's fonts are
+                    os.lseek(fd, offset, os.SEEK_SET)
             if random and random_state:  # fork reseeds it
                 random.setstate(random_state)
         else:

@@ -23,6 +23,7 @@ from .watchdog import Watchdog
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
 _BUSY_CHECK, _IDLE_CHECK = 0.01, 0.25
 _MOST_FILES = 10_000
+_SNIPPETS_WORDS = ("status", "value", "error", "exit_code", "hint", "redirected")
 
 
 class Supervisor:
@@ -82,9 +83,7 @@ class Supervisor:
         said = session.reply or {}
         if self._watchdog.refused_a_fork() and said:
             cause = cause or "processes"
-        reply: Message = {
-            key: said[key] for key in ("status", "value", "error", "exit_code", "hint") if key in said
-        }
+        reply: Message = {key: said[key] for key in _SNIPPETS_WORDS if key in said}
         # Threads of an interrupted snippet are its work going on.
         survives = bool(said) and cause not in ("memory", "disk") and not (cause and said.get("new_threads"))
         if not said and not cause:

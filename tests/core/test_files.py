@@ -168,6 +168,8 @@ def test_shown_and_open_figures_become_pngs_once(box):
     assert box.python("x = 1").files == []
     assert box.python("plt.savefig('mine.png'); plt.show(); len(plt.get_fignums())").files == ["mine.png"]
     assert len(box.read_file("mine.png")) > 8000  # the earlier call's line is on it
+    assert box.python("plt.savefig('late.png')").files == ["late.png"]
+    assert box.read_file("late.png") == box.read_file("mine.png")
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,7 @@ SCRIPTS = {
     "dunders_that_call_super": "import copy\nclass L:\n    def __getattribute__(s, n):\n        print(n)\n        return super().__getattribute__(n)\n    x = 1\nclass R:\n    def __reduce_ex__(s, p): return super().__reduce_ex__(p)\nprint(L().x, type(copy.copy(R())))",
     "own_modules": "import sys, tempfile, types\nsys.modules['made'] = types.ModuleType('made')\nsys.path.append(d := tempfile.mkdtemp())\nopen(d + '/far.py', 'w').write('v = 2')\nimport made, far, getopt\nfrom http import HTTPStatus\nprint(made.__name__, far.v, HTTPStatus(404).phrase)",
     "wait_by_keyword": "import os\nif not (p := os.fork()): os._exit(0)\nprint(os.wait4(pid=p, options=0)[1])",
+    "long_expression": "print(" + " + ".join(map(str, range(900))) + ")",
     "encodings": "print('销量'.encode('gbk').decode('gb18030'), 'é'.encode('idna'), '\\N{SNOWMAN}')",
 }  # fmt: skip
 
@@ -136,6 +137,26 @@ def test_a_snippet_that_patches_or_clears_things_keeps_its_session(box):
     assert box.python("globals().clear()\nx = 1").ok
     assert box.python("x").observation == "1"
     assert box.python("import ctypes").ok == (box.backend != "restricted")
+
+
+@pytest.mark.parametrize("harm", ["sys.setrecursionlimit(30)", "builtins.eval = builtins.compile = None"])
+def test_a_snippet_cannot_spoil_the_running_of_later_ones(box, harm):
+    assert box.python(f"import builtins, sys\n{harm}").ok
+    box.shell("sleep 0.05")  # the interpreter also works while it waits
+    assert box.python("[[abs(-n) for n in (1, 2)]]").observation == "[[1, 2]]"
+    assert box.python("1 / 0").error.endswith("division by zero")
+
+
+def test_running_out_of_open_files_is_an_ordinary_error(box):
+    result = box.python("held = []\nfor _ in range(5000): held.append(open('f', 'w'))")
+    assert (result.status, result.state) == ("error", "kept") and "Too many open files" in result.error
+    assert box.python("held.clear()\nopen('f').read()").value == "''"
+
+
+def test_prints_that_go_astray_are_not_called_nothing(box):
+    box.python("import io, sys\nsys.stdout = io.StringIO()\n1 / 0")
+    assert "sys.stdout = sys.__stdout__" in box.python("print(1)").observation
+    assert box.python("sys.stdout = sys.__stdout__\nprint(2)").observation == "2"
 
 
 def test_a_forked_child_that_runs_to_the_end_does_not_answer(box):

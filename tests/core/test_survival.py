@@ -126,6 +126,28 @@ def test_a_rollback_keeps_random_state_and_read_positions(box):
     assert box.python("print(random.random(), file.read(1))").stdout == before == "0.13436424411240122 b'a'\n"
 
 
+def test_a_rollback_works_after_ordinary_data_work(backend):
+    work = """import logging, sqlite3, pandas as pd
+x, db = 41, sqlite3.connect('d.db')
+frame = pd.DataFrame({'n': [1, 2]})
+frame.to_excel('t.xlsx'); frame.to_sql('t', db); book = pd.ExcelFile('t.xlsx'); logging.info('')
+axes = frame.plot(title='n')"""
+    with Sandbox(backend) as box:
+        assert box.python(work, timeout=120).ok
+        for _ in range(2):
+            assert box.python(SEGFAULT).state == "rolled_back"
+            result = box.python(
+                "axes.figure.savefig('a.png')\nx, len(book.parse()), len(pd.read_sql('select * from t', db))"
+            )
+            assert result.value == "(41, 2, 2)", result.observation
+
+
+def test_a_standby_that_cannot_wake_is_reported_as_lost(box):
+    box.python("import random\nrandom.setstate = None")  # waking needs it
+    assert box.python(SEGFAULT).state == "lost"
+    assert "NameError" in box.python("x").error
+
+
 def test_a_rollback_works_after_the_snippet_waited_for_any_child(box):
     assert (
         box.python(f"import os\ntry: os.wait()\nexcept ChildProcessError: pass\n{SEGFAULT}").state
