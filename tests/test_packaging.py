@@ -13,7 +13,7 @@ from pathlib import Path
 
 import pytest
 from scripted import ScriptedServer, call
-from support import missing
+from support import missing, need
 
 ROOT = Path(__file__).parent.parent
 OFFLINE = ["--no-deps", "--no-build-isolation", "--no-index", "--quiet", "--disable-pip-version-check"]
@@ -111,3 +111,33 @@ def test_a_missing_extra_gives_the_install_command(absent, arguments, extra, tmp
     done = subprocess.run(command, capture_output=True, text=True, cwd=tmp_path, stdin=subprocess.DEVNULL)
     assert (done.returncode, done.stderr.count("\n")) == (125, 1)
     assert f"pip install '.[{extra}]'" in done.stderr
+
+
+# A simulation of Windows: what it lacks is taken away, once the libraries have chosen their ways.
+WITHOUT_UNIX = """
+import asyncio, os, select, signal, socket, subprocess, sys, docker, prompt_toolkit, rich.console
+sys.platform = "win32"
+sys.modules.update(dict.fromkeys(["fcntl", "grp", "posix", "pwd", "resource", "termios"]))
+lacking = {
+    os: "fork getuid getgid uname setsid sysconf O_NOFOLLOW O_NONBLOCK O_DIRECTORY O_PATH WNOHANG",
+    select: "poll POLLIN POLLOUT",
+    signal: "SIGKILL SIGHUP SIGPIPE SIGCHLD pthread_sigmask",
+}
+for module, names in lacking.items():
+    for name in names.split():
+        delattr(module, name)
+import sandbox.verify
+from sandbox.agent.cli import approval, chat, main
+sys.exit(main(sys.argv[1:]))
+"""
+
+
+def test_without_unix_the_library_imports_and_auto_runs_docker(tmp_path):
+    need("docker")
+    (tmp_path / "a.txt").write_text("hi")
+    command = [sys.executable, "-c", WITHOUT_UNIX]
+    report = json.loads(run(*command, "doctor", "--json", cwd=tmp_path))
+    assert [name for name, state in report["backends"].items() if state["works"]] == ["docker"]
+    code = "open('b.txt', 'w').write(open('a.txt').read())"
+    run(*command, "python", code, "-f", "a.txt", "--audit", "log.jsonl", cwd=tmp_path)
+    assert (tmp_path / "sandcell-output" / "b.txt").read_text() == "hi"
