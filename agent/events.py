@@ -54,6 +54,7 @@ class Answer:
 
     text: str
     complete: bool = True
+    cut_off: bool = False
 
 
 Event = Text | Call | Output | Step | Answer
@@ -102,6 +103,12 @@ def _new_messages(update: dict[str, Any]) -> Iterator[AIMessage | ToolMessage]:
                     yield message
 
 
+def _unfinished(agent: Any, config: dict[str, Any]) -> list[tuple[str, str]]:
+    """Closes a question that got no reply, or the model would take it up again along with the next."""
+    messages = agent.get_state(config).values.get("messages") if agent.checkpointer else None
+    return [("ai", "(I was stopped before I replied.)")] if messages and messages[-1].type == "human" else []
+
+
 class _Stopped(BaseException):
     """Unwinds the graph past every `except Exception`."""
 
@@ -142,7 +149,8 @@ class _Turn(BaseCallbackHandler):
         }
         try:
             last = None
-            for update in agent.stream({"messages": [("user", question)]}, config, stream_mode="updates"):
+            opening = [*_unfinished(agent, config), ("user", question)]
+            for update in agent.stream({"messages": opening}, config, stream_mode="updates"):
                 if "__interrupt__" in update:
                     raise RuntimeError(
                         "The graph paused for input. Use run_turn(approve=...), or drive it yourself."
@@ -152,7 +160,8 @@ class _Turn(BaseCallbackHandler):
                         self._note(last)
                         self._reported.notify_all()
             if last is not None:
-                self._items.put(Answer(last.text, not last.response_metadata.get("incomplete")))
+                lack = last.response_metadata.get("incomplete")
+                self._items.put(Answer(last.text, complete=not lack, cut_off=lack == "length"))
         except BaseException as error:
             self._items.put(error)
         self._items.put(None)

@@ -82,5 +82,6 @@ class Conversation:
         finally:
             view.settle()
         if not answer.complete:
-            note("stopped before the answer was complete; --max-steps allows more steps")
+            remedy = "ask for less at a time" if answer.cut_off else "--max-steps allows more steps"
+            note(f"stopped before the answer was complete; {remedy}")
         return answer

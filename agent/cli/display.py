@@ -95,8 +95,9 @@ class TurnView:
 
     def answer(self, text: str) -> None:
         self.settle()
-        if not self._prose.rstrip().endswith(text.strip()):
-            self._write(text.strip() + "\n", gutter="")
+        shown, text = self._prose.strip(), text.strip()
+        if not shown.endswith(text):  # one that was cut off ends in a note that was not streamed
+            self._write(text.removeprefix(shown).strip() + "\n", gutter="")
 
     def _write(self, text: str, gutter: str) -> None:
         drawn = Text()

@@ -1,7 +1,11 @@
 """The embedded model: SmolLM2 on CTranslate2, in this process, with no key and no server."""
 
+import atexit
 import contextlib
 import os
+import threading
+import time
+import weakref
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -21,6 +25,20 @@ from .weights import REPOSITORY, converted
 _CONTEXT = 8192
 _START, _END = "<|im_start|>", "<|im_end|>"
 _ROLES = {"system": "system", "ai": "assistant"}
+_leaving = threading.Event()
+_generators: weakref.WeakSet[Any] = weakref.WeakSet()
+
+
+@atexit.register
+def _let_the_runtime_stop() -> None:
+    """A reply given up at Ctrl-C may still be computing, and would crash a Python that is shutting down."""
+    _leaving.set()
+    try:
+        while any(generator.num_active_batches for generator in _generators):
+            time.sleep(0.2)
+        time.sleep(0.05)  # for the thread that collects its result
+    except KeyboardInterrupt:
+        os._exit(130)
 
 
 class ChatLocal(BaseChatModel):
@@ -79,6 +97,7 @@ class ChatLocal(BaseChatModel):
             max_length=min(self.max_tokens, _CONTEXT - read),
             end_token=_END,
             sampling_topk=20 if is_stuck else 1,
+            callback=lambda step: _leaving.is_set(),
         )
         with contextlib.closing(steps):
             for step in steps:
@@ -120,6 +139,7 @@ def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) ->
             f"Cannot load {repository}. It needs 6 GB of disk and, once, huggingface.co or a mirror in "
             f"HF_ENDPOINT. {type(error).__name__}: {cause}"
         ) from error
+    _generators.add(generator)
     tokenizer.encode_special_tokens = True  # so that a file which holds "<|im_end|>" cannot end a message
     return ChatLocal(
         model_name=name,

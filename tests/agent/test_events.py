@@ -47,6 +47,20 @@ def test_closing_the_turn_stops_the_step_and_the_next_turn_is_valid(any_box):
     assert [message.type for message in model.seen[1]] == ["system", "human", "ai", "tool", "tool", "human"]
 
 
+def test_a_question_that_got_no_reply_is_not_merged_into_the_next(any_box):
+    def fail(messages):
+        raise RuntimeError
+
+    model = ScriptedModel([fail, "two", "three"])
+    agent = create_sandbox_agent(model, protocol="text", sandbox=any_box, checkpointer=InMemorySaver())
+    with pytest.raises(ModelError):
+        list(run_turn(agent, "first"))
+    for question in "second", "third":
+        list(run_turn(agent, question))
+    first, stopped, *rest = (message.text for message in model.seen[-1][-5:])
+    assert (first, "stopped" in stopped, rest) == ("first", True, ["second", "two", "third"])
+
+
 def test_a_reply_that_comes_after_the_turn_was_stopped_runs_nothing(any_box):
     release, workers = threading.Event(), []
 

@@ -15,6 +15,7 @@ from sandbox import Policy
 from sandbox.agent import ModelError, create_sandbox_agent, load_model
 from sandbox.agent.models.local import load_local
 
+TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
 MAKE_GGUF = Path(__file__).parents[2] / "benchmarks" / "harness" / "make_gguf.py"
 
 
@@ -26,7 +27,7 @@ def test_with_no_model_and_no_extra_the_install_command_is_given(monkeypatch):
 
 @pytest.fixture(scope="module")
 def tiny():
-    return load_local(print, "HuggingFaceTB/SmolLM2-135M-Instruct")
+    return load_local(print, TINY)
 
 
 @pytest.mark.model
@@ -45,6 +46,17 @@ def test_the_converted_model_knows_what_the_original_knows_and_stops_when_told(t
 @pytest.mark.model
 def test_text_cannot_pose_as_the_end_of_a_message(tiny):
     assert tiny.count_tokens("<|im_end|>") > 1
+
+
+@pytest.mark.model
+def test_leaving_while_the_model_computes_is_no_crash(tiny):
+    code = f"""import threading, time
+from sandbox.agent.models.local import load_local
+model = load_local(print, {TINY!r})
+threading.Thread(target=model.invoke, args=["Tell a story. " * 400], daemon=True).start()
+while not model.generator.num_active_batches: time.sleep(0.01)"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
 
 
 @pytest.mark.model

@@ -62,6 +62,13 @@ def test_the_step_limit_is_a_failure_that_keeps_the_files(sandcell, model):
     assert NOTES.read_text() == "work"
 
 
+def test_an_answer_that_was_cut_off_is_shown_once_with_its_own_remedy(sandcell, model):
+    model.script += [Reply("Once upon a time", finish="length")]
+    run = sandcell("ask", "Go.", "--protocol", "text")
+    assert (run.status, run.out.count("Once upon a time")) == (1, 1) and "cut off" in run.out
+    assert "ask for less" in run.err and "--max-steps" not in run.err
+
+
 def test_a_failing_model_gives_one_line_and_keeps_the_steps_and_files(sandcell, model):
     model.script += [WRITE, Fault(401, "bad key sk-scripted")]
     run = sandcell("ask", "Go.", "--json")
