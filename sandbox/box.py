@@ -41,7 +41,7 @@ class Sandbox:
 
     Raises:
         SandboxError: no backend works, a path cannot be shared, or the audit log cannot be written.
-        ValueError: an argument is wrong.
+        TypeError, ValueError: an argument is wrong.
     """
 
     def __init__(
@@ -61,6 +61,8 @@ class Sandbox:
         approve_all: bool = False,
         launcher: Launcher = backends.launch,
     ) -> None:
+        if not isinstance(limits, Limits | None) or not isinstance(policy, Policy | None):
+            raise TypeError("limits takes Limits(...), and policy Policy(...) or Policy.from_file(path).")
         self.limits = limits or Limits()
         self.policy = policy or Policy()
         self.withheld: list[str] = []

@@ -48,7 +48,10 @@ class Mount:
 
 
 def as_paths(paths: HostPath | Iterable[HostPath]) -> list[Path]:
-    return [Path(path).expanduser() for path in ([paths] if isinstance(paths, str | os.PathLike) else paths)]
+    listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    if "" in listed:  # Path reads it as ".", so a variable that is not set would share the whole folder
+        raise SandboxError('Cannot share an empty path. For the current folder, write ".".')
+    return [Path(path).expanduser() for path in listed]
 
 
 def plan_copy(paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = ()) -> Share:

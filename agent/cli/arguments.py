@@ -93,6 +93,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     build.add_argument("--network", help="the network for the build's downloads, such as host")
 
     arguments = parser.parse_args(argv)
+    for name in "policy", "runtime", "image", "audit", "output", "model", "base_url":
+        if getattr(arguments, name, None) == "":  # a variable that is not set must not mean the default
+            parser.error(f"--{name.replace('_', '-')} is empty")
     if not arguments.command and not arguments.version:
         parser.exit(2, parser.format_help())
     return arguments

@@ -77,6 +77,12 @@ def test_signals_that_the_host_blocks_or_ignores_work_in_the_sandbox(backend):
         assert box.python("import signal\nsignal.raise_signal(signal.SIGUSR1)").status == "crashed"
 
 
+@pytest.mark.parametrize("options", [{"policy": "policy.toml"}, {"limits": {"timeout": 1}}])
+def test_an_option_of_the_wrong_type_is_refused_at_once(options):
+    with pytest.raises(TypeError, match=r"Policy\.from_file"):
+        Sandbox(**options)
+
+
 def held():
     gc.collect()
     return len(os.listdir("/proc/self/fd")), threading.active_count(), len(processes.descendants(os.getpid()))
