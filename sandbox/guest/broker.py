@@ -16,8 +16,8 @@ from collections.abc import Callable
 from . import kernel, processes, seccomp, syscalls
 from .loop import Loop
 
-_RECEIVE, _SEND, _SET_FLAGS = 0xC0502100, 0xC0182101, 0x40082104
-_CONTINUE, _SAME_CPU_WAKE_UP = 1, 1
+_RECEIVE, _SEND = 0xC0502100, 0xC0182101
+_CONTINUE = 1
 _AT_FDCWD, _AT_SYMLINK_NOFOLLOW = -100, 0x100
 
 
@@ -31,8 +31,6 @@ class Broker:
         self._names = {number: name for name, number in syscalls.numbers(os.uname().machine).items()}
 
     def serve(self, listener: int) -> None:
-        with contextlib.suppress(OSError):  # only quicker, and only since Linux 6.6
-            kernel.call("ioctl", listener, _SET_FLAGS, _SAME_CPU_WAKE_UP)
         self._loop.watch(listener, lambda events: self._answer(listener, events))
 
     def _answer(self, listener: int, events: int) -> None:
