@@ -2,18 +2,19 @@
 
 import json
 from collections.abc import Awaitable, Callable, Generator
-from typing import Any, Literal
+from typing import Any, Literal, cast
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest, ModelResponse
 from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AnyMessage, SystemMessage, ToolCall, ToolMessage
 from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import ValidationError
 
 from . import history, prompt
 from .corrections import new_id, no_such_tool, refused, repetition, was_cut_off, with_calls
 from .dialects import Tools, tool_named
 from .errors import ModelError, explain, overflows_context, rejects_tools
-from .replies import read_reply
+from .replies import BAD_JSON, read_reply
 
 Protocol = Literal["auto", "native", "text"]
 Request = ModelRequest[Any]
@@ -79,6 +80,11 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
             outcome = yield sent
             if isinstance(outcome, ModelError):
                 raise outcome
+            if isinstance(outcome, ValidationError) and "tool_calls" in str(outcome):
+                # LangChain raises on arguments that are JSON but no object, such as JSON encoded twice.
+                reply = AIMessage("", response_metadata={"unread": True})
+                response = refused(reply, [ToolCall(name="python", args={}, id=new_id())], BAD_JSON)
+                break
             if isinstance(outcome, Exception):
                 if overflows_context(outcome) and context > self._context // 8:
                     context = min(context, history.size_of(_all_of(sent), self._count)) * 3 // 4
@@ -88,8 +94,7 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
                     self._text = True
                     continue
                 raise explain(outcome, request.model) from None  # the cause may quote the key
-            reply = outcome.result[0]
-            assert isinstance(reply, AIMessage)
+            reply = cast(AIMessage, outcome.result[0])
             if reply.tool_calls or reply.invalid_tool_calls:
                 self._sees_tools = True
                 response = _named(reply, tools)

@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import re
+import textwrap
 import threading
 from typing import Any, ClassVar, Literal
 
@@ -14,6 +16,22 @@ from sandbox import Result, Sandbox
 
 Outcome = tuple[str, dict[str, Any]]  # the observation, and the Result as a plain dict for checkpointers
 _starting = threading.Lock()
+_FENCED = re.compile(r"(`{3,})(?:[\w+-]*[ \t]*\r?\n|(?:python3?|py|bash|sh) )?(.*?)(?:\1`*|\Z)\Z", re.DOTALL)
+
+
+def unwrapped(text: str) -> str:
+    """The code inside Markdown's backticks. Unlike langchain-experimental, it spares `python_version = 3`."""
+    bare = text.strip()
+    if found := _FENCED.match(bare):
+        text = found[2]
+    elif re.fullmatch("`[^`]+`", bare):
+        text = bare[1:-1]
+    return textwrap.dedent(re.sub(r"\A\s*[Pp]ython3?[ \t]*\r?\n", "", text)).strip()
+
+
+def _source(text: str) -> str:
+    """Small models put a Markdown fence even inside a native call. Anything else runs exactly as given."""
+    return unwrapped(text) if text.lstrip().startswith("```") else text
 
 
 class _Code(BaseModel):
@@ -36,12 +54,12 @@ class _SandboxTool(BaseTool):
             return self.sandbox
 
     def _execute(self, text: str, config: RunnableConfig) -> Outcome:
-        result: Result = getattr(self._box(), self.method)(text, **self._options(config))
+        result: Result = getattr(self._box(), self.method)(_source(text), **self._options(config))
         return result.observation, result.to_dict()
 
     async def _aexecute(self, text: str, config: RunnableConfig) -> Outcome:
         box = self.sandbox or await asyncio.to_thread(self._box)
-        result: Result = await getattr(box, f"a{self.method}")(text, **self._options(config))
+        result: Result = await getattr(box, f"a{self.method}")(_source(text), **self._options(config))
         return result.observation, result.to_dict()
 
     def _options(self, config: RunnableConfig) -> dict[str, Any]:

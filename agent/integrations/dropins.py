@@ -4,8 +4,6 @@ import asyncio
 import contextlib
 import inspect
 import json
-import re
-import textwrap
 import threading
 from typing import Any, Self
 
@@ -15,19 +13,8 @@ from pydantic import BaseModel, Field, PrivateAttr
 from sandbox import Policy, Result, Sandbox
 from sandbox.text import printable
 
+from ..tools import unwrapped
 from .variables import Variables
-
-_FENCED = re.compile(r"(`{3,})(?:[\w+-]*[ \t]*\r?\n|(?:python3?|py|bash|sh) )?(.*?)(?:\1`*|\Z)\Z", re.DOTALL)
-
-
-def unwrapped(text: str) -> str:
-    """The code inside Markdown's backticks. Unlike the originals, it spares `python_version = 3`."""
-    bare = text.strip()
-    if found := _FENCED.match(bare):
-        text = found[2]
-    elif re.fullmatch("`[^`]+`", bare):
-        text = bare[1:-1]
-    return textwrap.dedent(re.sub(r"\A\s*[Pp]ython3?[ \t]*\r?\n", "", text)).strip()
 
 
 class _Query(BaseModel):

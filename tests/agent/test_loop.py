@@ -4,9 +4,9 @@ from langchain_core.messages import AIMessage, HumanMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
-from scripted import Reply, ScriptedModel, call
+from scripted import Reply, ScriptedModel, ScriptedServer, call
 
-from sandbox.agent import ModelError, create_sandbox_agent
+from sandbox.agent import ModelError, create_sandbox_agent, load_model
 from sandbox.agent.history import estimate_tokens, size_of
 
 QUESTION = {"messages": [("user", "question")]}
@@ -76,6 +76,19 @@ def test_code_in_the_answer_of_a_model_that_calls_tools_natively_is_not_run(ask,
     assert ask(ScriptedModel([answer]), protocol="native")[-1].text == answer
     assert ask(ScriptedModel([answer], profile={"tool_calling": True}))[-1].text == answer
     assert not any_box.list_files()
+
+
+def test_a_fence_inside_a_native_call_is_taken_off(ask):
+    calls = [("python", {"code": "```python\nprint(2)\n```"}), ("terminal", {"command": "```\necho 3\n```"})]
+    messages = ask(ScriptedModel([Reply(calls=calls), "done"]))
+    assert [message.text for message in messages[2:4]] == ["2", "3"]
+
+
+@pytest.mark.parametrize("arguments", ['"print(2)"', '"{\\"code\\": \\"1\\"}"', "[1]"])
+def test_arguments_that_are_json_but_no_object_are_corrected(ask, arguments):
+    with ScriptedServer([Reply(calls=[("python", arguments)]), call("python", code="2"), "done"]) as server:
+        messages = ask(load_model("m", base_url=server.url))
+    assert "JSON object" in messages[2].text and [message.text for message in messages[4:]] == ["2", "done"]
 
 
 def test_a_native_model_that_writes_a_call_as_text_is_understood(ask):
