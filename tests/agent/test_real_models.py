@@ -32,13 +32,17 @@ def tiny():
 
 @pytest.mark.model
 def test_the_converted_model_knows_what_the_original_knows_and_stops_when_told(tiny):
-    question = "What is the capital of France?"
+    # Without the examples, whether so small a model ever ends its answer depends on the processor's rounding.
+    question = [
+        ("user", "What is the capital of Japan?"),
+        ("ai", "It is Tokyo."),
+        ("user", "What is the capital of Italy?"),
+        ("ai", "It is Rome."),
+        ("user", "What is the capital of France?"),
+    ]
     reply = tiny.invoke(question)
-    assert "Paris" in reply.text and reply.response_metadata["finish_reason"] == "stop"
-    assert (
-        "".join(chunk.text for chunk in tiny.stream(question, stop=["Paris"]))
-        == reply.text.partition("Paris")[0]
-    )
+    assert (reply.text, reply.response_metadata["finish_reason"]) == ("It is Paris.", "stop")
+    assert "".join(chunk.text for chunk in tiny.stream(question, stop=["Paris"])) == "It is "
     cut = tiny.model_copy(update={"max_tokens": 3}).invoke(question)
     assert (cut.response_metadata["finish_reason"], cut.usage_metadata["output_tokens"]) == ("length", 3)
 
