@@ -43,6 +43,8 @@ def files(box: Sandbox, packages: list[str]) -> str:
             room -= sum(map(len, preview))
     if len(paths) > len(shown):
         lines.append(f"... and {len(paths) - len(shown):,} more files")
+    elif len(paths) > 1:  # ending on a preview makes a small model take that file for the question's subject
+        lines.append(f"The directory has {len(paths)} files in all.")
     return "\n".join(lines) if paths else ""
 
 

@@ -154,6 +154,13 @@ def test_many_large_files_make_a_short_briefing(any_box):
     assert len(text) < 4000 and text.endswith("and 170 more files")
 
 
+def test_a_list_of_several_files_ends_with_their_number(any_box):
+    any_box.write_file("a.txt", b"one")
+    assert briefing.files(any_box, []).endswith("> one")
+    any_box.write_file("b.txt", b"two")
+    assert briefing.files(any_box, []).endswith("> two\nThe directory has 2 files in all.")
+
+
 def test_host_functions_are_described(any_backend):
     def rate(currency: str) -> float:
         """Today's exchange rate."""
