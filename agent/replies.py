@@ -45,7 +45,10 @@ _AFTER_INPUT = re.compile(
     + r"|^Observ(?:ation)?\s*\Z|<\|(?:im_end|eot_id|endoftext)\|>\s*\Z",
     re.MULTILINE,
 )
-_LABELS = ("thought", "思考", "action", "行动", "动作", "final answer", "最终答案", "最終答案", "最终回答")
+_LINE_OPENERS = (
+    "thought", "思考", "action", "行动", "动作",
+    "final answer", "最终答案", "最終答案", "最终回答", "[tool_calls]",
+)  # fmt: skip
 _FENCE = re.compile(
     r"(?P<ticks>`{3,}|~{3,})[ \t]*(?:(?P<language>[\w+-]*)[^\n`]{0,40}\n|(?P<inline>python|bash) )?"
 )
@@ -104,7 +107,7 @@ def prose_so_far(reply: str) -> str:
     # The last line waits while it may still turn into a marker.
     done, newline, line = text.rpartition("\n")
     start = line.lstrip(" \t>#*").rstrip(" *").lower()
-    if start[:1] in "{~✿" or any(label.startswith(start) for label in (*_LABELS, "[tool_calls]")):
+    if start[:1] in "{~✿" or any(label.startswith(start) for label in _LINE_OPENERS):
         line = ""
     line = re.sub(r"(`+|<[\w|｜▁=]*|\{\"?\w*|\bFinal ?\w*)$", "", line)
     return _THOUGHT.sub("", done + newline + line).lstrip()
