@@ -4,27 +4,27 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from .errors import ModelError as ModelError
     from .graph import create_sandbox_agent as create_sandbox_agent
     from .integrations.dataframes import create_pandas_dataframe_agent as create_pandas_dataframe_agent
     from .integrations.deepagents import SandcellBackend as SandcellBackend
     from .integrations.dropins import PythonAstREPLTool as PythonAstREPLTool
     from .integrations.dropins import PythonREPLTool as PythonREPLTool
     from .integrations.dropins import ShellTool as ShellTool
-    from .middleware import SandboxMiddleware as SandboxMiddleware
     from .models import load_model as load_model
-    from .tools import PythonTool as PythonTool
-    from .tools import TerminalTool as TerminalTool
+    from .models.errors import ModelError as ModelError
+    from .sessions.middleware import SandboxMiddleware as SandboxMiddleware
+    from .sessions.tools import PythonTool as PythonTool
+    from .sessions.tools import TerminalTool as TerminalTool
 
 _HOMES = {
-    "ModelError": "errors",
+    "ModelError": "models.errors",
     "PythonAstREPLTool": "integrations.dropins",
     "PythonREPLTool": "integrations.dropins",
-    "PythonTool": "tools",
-    "SandboxMiddleware": "middleware",
+    "PythonTool": "sessions.tools",
+    "SandboxMiddleware": "sessions.middleware",
     "SandcellBackend": "integrations.deepagents",
     "ShellTool": "integrations.dropins",
-    "TerminalTool": "tools",
+    "TerminalTool": "sessions.tools",
     "create_pandas_dataframe_agent": "integrations.dataframes",
     "create_sandbox_agent": "graph",
     "load_model": "models",

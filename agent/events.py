@@ -13,8 +13,8 @@ from langchain_core.messages import AIMessage, ToolCall, ToolMessage
 
 from sandbox import Approval
 
-from .history import input_of
-from .replies import prose_so_far
+from .prompting.history import input_of
+from .protocol.replies import prose_so_far
 
 
 @dataclass(frozen=True)

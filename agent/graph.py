@@ -10,10 +10,10 @@ from langchain_core.tools import BaseTool
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
-from .middleware import SandboxMiddleware
 from .models import load_model
-from .prompt import INSTRUCTIONS
-from .protocol import Protocol, ProtocolMiddleware
+from .prompting.prompt import INSTRUCTIONS
+from .protocol.middleware import Protocol, ProtocolMiddleware
+from .sessions.middleware import SandboxMiddleware
 
 
 def create_sandbox_agent(

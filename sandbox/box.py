@@ -11,23 +11,24 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
-from . import backends, sharing
+from . import backends
 from .approval import Approver
-from .audit import AuditLog
 from .backends.jail import Launcher, Spec
-from .call import Call, Rules
-from .channel import Channel, ChannelClosed
 from .errors import SandboxError
-from .functions import by_name
 from .guest.frames import Message
 from .guest.packages import LIBRARIES
+from .host import sharing
+from .host.audit import AuditLog
+from .host.call import Call, Rules
+from .host.channel import Channel, ChannelClosed
+from .host.functions import by_name
+from .host.observation import is_plain_path
+from .host.sharing import HostPath
+from .host.transfer import Transfer
 from .limits import Limits, checked_timeout
-from .observation import is_plain_path
 from .policy import Policy
 from .result import Result
-from .sharing import HostPath
 from .text import printable
-from .transfer import Transfer
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor

@@ -8,9 +8,9 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Any, Self
 
-from . import observation
 from .box import Sandbox
 from .errors import SandboxError
+from .host import observation
 from .result import Result
 
 _STARTERS = 4

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from sandbox import Approval, Limits, Policy, Sandbox, SandboxError
-from sandbox.transfer import MOST_SAVED
+from sandbox.host.transfer import MOST_SAVED
 
 from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note

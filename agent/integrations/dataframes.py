@@ -17,8 +17,8 @@ from sandbox.extras import require
 from sandbox.text import printable
 
 from ..graph import create_sandbox_agent
-from ..middleware import ToolResult
-from ..protocol import Protocol
+from ..protocol.middleware import Protocol
+from ..sessions.middleware import ToolResult
 from .variables import Variables
 
 _PREVIEW_CHARS = 3000  # for each frame

@@ -13,7 +13,7 @@ from pydantic import BaseModel, Field, PrivateAttr
 from sandbox import Policy, Result, Sandbox
 from sandbox.text import printable
 
-from ..tools import unwrapped
+from ..sessions.tools import unwrapped
 from .variables import Variables
 
 

@@ -8,7 +8,7 @@ from urllib.parse import urlsplit
 
 from dotenv import dotenv_values
 
-from ..errors import ModelError
+from .errors import ModelError
 
 if TYPE_CHECKING:
     from langchain_core.language_models import BaseChatModel

@@ -19,7 +19,7 @@ from pydantic import Field
 
 from sandbox.extras import require
 
-from ..errors import ModelError
+from .errors import ModelError
 from .weights import REPOSITORY, converted
 
 _CONTEXT = 8192

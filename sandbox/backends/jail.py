@@ -8,8 +8,8 @@ from typing import Protocol
 
 from ..errors import SandboxError
 from ..guest.frames import Message
+from ..host.sharing import Mount
 from ..limits import Limits
-from ..sharing import Mount
 
 # All that a backend runs. It reads the rest from the host.
 BOOT = (

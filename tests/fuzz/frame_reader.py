@@ -6,8 +6,9 @@ import sys
 import atheris
 
 with atheris.instrument_imports(include=["sandbox"]):
-    from sandbox import Limits, observation
+    from sandbox import Limits
     from sandbox.guest.frames import FrameError, FrameReader
+    from sandbox.host import observation
     from sandbox.text import printable
 
 KEYS = [

@@ -10,17 +10,17 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from ..approval import Approval, Approver
+from ..guest.frames import Message
+from ..limits import MOST_INPUT_CHARS, Limits
+from ..policy import Policy
+from ..result import Result
+from ..text import printable
 from . import observation
-from .approval import Approval, Approver
 from .audit import AuditLog
 from .channel import TICK, Channel, ChannelClosed
 from .functions import HostFunction
-from .guest.frames import Message
-from .limits import MOST_INPUT_CHARS, Limits
-from .policy import Policy
-from .result import Result
 from .sharing import MOST_FILES
-from .text import printable
 
 _SILENCE = 5  # seconds past the guest's own deadline, after which the host stops trusting it to answer
 

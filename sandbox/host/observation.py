@@ -6,10 +6,10 @@ The reply may be forged, so every field is checked here.
 import re
 from typing import Any, NamedTuple
 
-from .guest.frames import Message
-from .limits import Limits
-from .result import Result, State, Status
-from .text import printable
+from ..guest.frames import Message
+from ..limits import Limits
+from ..result import Result, State, Status
+from ..text import printable
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
 _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)

@@ -8,7 +8,7 @@ from typing import Any
 from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import AIMessage, AnyMessage, ToolCall
 
-from .history import result_for, steps_of_turn
+from ..prompting.history import result_for, steps_of_turn
 from .replies import BAD_JSON, CUT_OFF
 
 _UNFINISHED = {"length", "max_tokens", "incomplete", "content_filter"}

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from .errors import SandboxError
+from ..errors import SandboxError
 
 HostPath = str | os.PathLike[str]
 MOST_FILES = 100_000

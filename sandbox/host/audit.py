@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
-from .errors import SandboxError
+from ..errors import SandboxError
 
 VERSION = 1
 _OUTCOME_WIDTH = 64

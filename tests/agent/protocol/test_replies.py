@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scripted import ScriptedModel
 from support import CASES
 
-from sandbox.agent.replies import BAD_JSON, CUT_OFF, EMPTY, prose_so_far, read_reply
+from sandbox.agent.protocol.replies import BAD_JSON, CUT_OFF, EMPTY, prose_so_far, read_reply
 
 TOOLS = {"python": ["code"], "terminal": ["command"], "weather": ["city", "unit"], "now": []}
 SHARED = [json.loads(line) for line in (CASES / "replies.jsonl").read_text(encoding="utf-8").splitlines()]

@@ -5,8 +5,9 @@ import pytest
 from scripted import ScriptedModel
 
 from sandbox import Sandbox
-from sandbox.agent import briefing, create_sandbox_agent
-from sandbox.agent.tables import describe_table
+from sandbox.agent import create_sandbox_agent
+from sandbox.agent.prompting import briefing
+from sandbox.agent.prompting.tables import describe_table
 
 # In each, the amounts add up to 1244.5.
 LAYOUTS = {

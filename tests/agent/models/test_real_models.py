@@ -16,7 +16,7 @@ from sandbox.agent import ModelError, create_sandbox_agent, load_model
 from sandbox.agent.models.local import load_local
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
-MAKE_GGUF = Path(__file__).parents[2] / "benchmarks" / "harness" / "make_gguf.py"
+MAKE_GGUF = Path(__file__).parents[3] / "benchmarks" / "harness" / "make_gguf.py"
 
 
 def test_with_no_model_and_no_extra_the_install_command_is_given(monkeypatch):

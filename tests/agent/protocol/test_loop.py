@@ -7,7 +7,7 @@ from langgraph.types import Command
 from scripted import Reply, ScriptedModel, ScriptedServer, call
 
 from sandbox.agent import ModelError, create_sandbox_agent, load_model
-from sandbox.agent.history import estimate_tokens, size_of
+from sandbox.agent.prompting.history import estimate_tokens, size_of
 
 QUESTION = {"messages": [("user", "question")]}
 THREAD = {"configurable": {"thread_id": "one"}}

@@ -19,7 +19,7 @@ MAIN = "import sys; from sandbox.agent.cli import main; sys.exit(main())"
 
 
 async def test_the_documented_server_runs_code_and_returns_figures(any_backend, tmp_path):
-    page = (Path(__file__).parents[2] / "docs" / "integrations.md").read_text(encoding="utf-8")
+    page = (Path(__file__).parents[3] / "docs" / "integrations.md").read_text(encoding="utf-8")
     *arguments, _ = json.loads(re.search("```json\n(.*?)```", page, re.DOTALL)[1])["mcpServers"]["sandcell"][
         "args"
     ]

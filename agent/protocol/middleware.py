@@ -10,10 +10,10 @@ from langchain_core.messages import AIMessage, AnyMessage, SystemMessage, ToolCa
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from pydantic import ValidationError
 
-from . import history, prompt
+from ..models.errors import ModelError, explain, overflows_context, rejects_tools
+from ..prompting import history, prompt
 from .corrections import new_id, no_such_tool, refused, repetition, was_cut_off, with_calls
 from .dialects import Tools, tool_named
-from .errors import ModelError, explain, overflows_context, rejects_tools
 from .replies import BAD_JSON, read_reply
 
 Protocol = Literal["auto", "native", "text"]

@@ -5,8 +5,8 @@ import pytest
 from open_sandbox import OpenSandbox
 from support import CASES, need
 
-from sandbox import channel
 from sandbox.backends import NAMES, launch
+from sandbox.host import channel
 from sandbox.verify import CHECKS, Target
 
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)

@@ -3,8 +3,9 @@ import re
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from sandbox import Limits, observation
+from sandbox import Limits
 from sandbox.guest.capture import clip
+from sandbox.host import observation
 
 
 def test_prints_come_first_then_the_snippets_own_traceback_then_files(box):

@@ -10,7 +10,7 @@ from langchain_experimental.agents.agent_toolkits import create_python_agent
 
 from sandbox import Limits, Policy
 from sandbox.agent import PythonAstREPLTool, PythonREPLTool, ShellTool
-from sandbox.agent.tools import unwrapped
+from sandbox.agent.sessions.tools import unwrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
 

@@ -11,9 +11,9 @@ import threading
 import time
 from collections.abc import Iterator
 
-from .backends.jail import Jail, NoMounts
-from .errors import SandboxError
-from .guest.frames import FrameError, FrameReader, Message, encode
+from ..backends.jail import Jail, NoMounts
+from ..errors import SandboxError
+from ..guest.frames import FrameError, FrameReader, Message, encode
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _START_SECONDS = 60
@@ -27,7 +27,7 @@ class ChannelClosed(Exception):
 @functools.cache
 def _guest_modules() -> dict[str, tuple[str, bytes]]:
     """Source for any Python, and bytecode that saves compiling when the guest's Python is like ours."""
-    folder = os.path.join(os.path.dirname(__file__), "guest")
+    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "guest")
     modules = {}
     for file in os.listdir(folder):
         if file.endswith(".py"):

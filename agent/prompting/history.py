@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
 
-from .errors import ModelError
+from ..models.errors import ModelError
 
 ASIDE = "sandcell_aside"  # the id of a user-role message that the user did not write
 _FENCED = {"python": ("python", "code"), "terminal": ("bash", "command")}

@@ -16,10 +16,10 @@ from langgraph.types import Command
 
 from sandbox import Pool, Sandbox
 
-from . import briefing
-from .corrections import vetted
-from .history import ASIDE, paired, prefixed, turn_start
-from .sessions import Session, Sessions
+from ..prompting import briefing
+from ..prompting.history import ASIDE, paired, prefixed, turn_start
+from ..protocol.corrections import vetted
+from .registry import Session, Sessions
 from .tools import PythonTool, TerminalTool
 
 ToolResult = ToolMessage | Command[Any]

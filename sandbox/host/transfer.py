@@ -11,11 +11,11 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO
 
-from .errors import SandboxError
-from .guest.frames import Message
+from ..errors import SandboxError
+from ..guest.frames import Message
+from ..text import printable
 from .observation import is_plain_path
 from .sharing import Item, disk_cost
-from .text import printable
 
 _PIECE = 4 << 20
 _PIECES_A_FRAME = 1000

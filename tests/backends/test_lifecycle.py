@@ -15,9 +15,10 @@ from pathlib import Path
 import pytest
 from support import eventually, need
 
-from sandbox import Sandbox, SandboxError, call
+from sandbox import Sandbox, SandboxError
 from sandbox.backends import launch
 from sandbox.guest import processes
+from sandbox.host import call
 
 HOST = """
 import sys, time

@@ -1,0 +1,1 @@
+"""How a model asks for a tool: native and text calls, their markups, and corrections."""

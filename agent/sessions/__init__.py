@@ -1,0 +1,1 @@
+"""Which sandbox serves which conversation, and the tools that run in it."""
