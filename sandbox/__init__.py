@@ -4,6 +4,7 @@ from .approval import Approval
 from .box import Sandbox
 from .errors import SandboxError
 from .limits import Limits
+from .options import SandboxOptions
 from .policy import Policy, PolicyError
 from .pool import Pool
 from .result import Result, State, Status
@@ -17,6 +18,7 @@ __all__ = [
     "Result",
     "Sandbox",
     "SandboxError",
+    "SandboxOptions",
     "State",
     "Status",
 ]

@@ -34,6 +34,10 @@ class Result:
     files: list[str] = field(default_factory=list)  # made or changed, relative to the workspace
     duration: float = 0.0
     observation: str = ""
+    # For each text that was cut, by its field's name: where the first line that says so starts.
+    cuts: dict[str, int] = field(default_factory=dict)
+    exception: str | None = None  # the name of the class that the snippet raised
+    undefined_name: str | None = None  # the name that a NameError is about
 
     @property
     def ok(self) -> bool:

@@ -49,6 +49,8 @@ def report(error: BaseException, config: Message) -> Message:
         "status": "denied" if isinstance(error, Refusal) else status,
         "error": _traceback(error, config["workspace"]),
         "hint": _hint(error, config),
+        "exception": type(error).__name__,
+        "undefined_name": error.name if isinstance(error, NameError) and type(error.name) is str else None,
     }
 
 

@@ -23,7 +23,16 @@ from .watchdog import Watchdog
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
 _BUSY_CHECK, _IDLE_CHECK = 0.01, 0.25
 _MOST_FILES = 10_000
-_SNIPPETS_WORDS = ("status", "value", "error", "exit_code", "hint", "redirected")
+_SNIPPETS_WORDS = (
+    "status",
+    "value",
+    "error",
+    "exit_code",
+    "hint",
+    "redirected",
+    "exception",
+    "undefined_name",
+)
 
 
 class Supervisor:

@@ -39,6 +39,11 @@ _STATES = {
 }
 
 
+class _Text(NamedTuple):
+    text: str
+    cut: int | None = None  # where the line that tells of a gap starts
+
+
 class _Clipped(NamedTuple):
     head: str
     omitted: int = 0
@@ -51,19 +56,20 @@ class _Clipped(NamedTuple):
                 return cls(head, omitted, tail) if omitted else cls(head + tail)
         return cls("")
 
-    def within(self, limit: int, shown: bool = False) -> str:
+    def within(self, limit: int, shown: bool = False) -> _Text:
         """At most `limit` characters: the head, how much is left out, and the tail."""
         form = _as_text if shown else str
         total = len(self.head) + self.omitted + len(self.tail)
         if not self.omitted and total <= limit and len(whole := form(self.head)) <= limit:
-            return whole
+            return _Text(whole)
         keep = max(limit - len(_gap(total)), 0) // 2
         head, tail = self.head[:keep], (self.tail or self.head)[-keep:] if keep else ""
         while (size := len(form(head))) > keep:  # escapes are longer than what they stand for
             head = head[: len(head) * keep // size]
         while (size := len(form(tail))) > keep:
             tail = tail[len(tail) - len(tail) * keep // size :]
-        return (form(head) + _gap(total - len(head) - len(tail)) + form(tail))[:limit]
+        text = form(head) + _gap(total - len(head) - len(tail)) + form(tail)
+        return _Text(text[:limit], min(len(form(head)) + 1, limit))
 
 
 def _gap(count: int) -> str:
@@ -87,10 +93,10 @@ def files_of(reply: Message) -> list[str]:
 
 
 def refused(reason: str, limits: Limits) -> Result:
-    text = _Clipped(f"Refused, and nothing ran: {reason}").within(
-        limits.output_chars - len(MARK) - 1, shown=True
-    )
-    return Result(Status.DENIED, error=reason, observation=f"{MARK} {text}")
+    room = limits.output_chars - len(MARK) - 1
+    text, cut = _Clipped(f"Refused, and nothing ran: {reason}").within(room, shown=True)
+    cuts = {} if cut is None else {"observation": len(MARK) + 1 + cut}
+    return Result(Status.DENIED, error=reason, observation=f"{MARK} {text}", cuts=cuts)
 
 
 def stopped(cause: str, limits: Limits, timeout: float, duration: float) -> Result:
@@ -147,28 +153,43 @@ def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, 
             ["It ran, and printed nothing." if not parts else "It ran, and printed only blanks."],
         )
     limit = limits.output_chars
+    texts = {
+        "stdout": stdout.within(limit),
+        "stderr": stderr.within(limit),
+        "value": value.within(limit),
+        "error": error.within(limit),
+        "observation": _compose(parts, notes, limit),
+    }
     return Result(
         status,
         state,
-        stdout.within(limit),
-        stderr.within(limit),
-        value.within(limit) if "value" in reply else None,
-        "\n".join(filter(None, [error.within(limit), reason])) or None,
+        texts["stdout"].text,
+        texts["stderr"].text,
+        texts["value"].text if "value" in reply else None,
+        "\n".join(filter(None, [texts["error"].text, reason])) or None,
         exit_code,
         files,
         duration,
-        _compose(parts, notes, limit),
+        texts["observation"].text,
+        {name: each.cut for name, each in texts.items() if each.cut is not None},
+        _one_line(reply.get("exception"), 100) or None,
+        _one_line(reply.get("undefined_name"), 100) or None,
     )
 
 
-def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> str:
+def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> _Text:
     footer = "\n".join(f"{MARK} {note}" for note in notes)[: limit * 2 // 3 if parts else limit]
     room = limit - len(footer)
-    texts = [""] * len(parts)
+    texts = [_Text("")] * len(parts)
     # The short parts come first, so that a flood of prints cannot crowd out the traceback.
     for done, index in enumerate(sorted(range(len(parts)), key=lambda index: len(parts[index].head))):
-        texts[index] = (
-            parts[index].within(max(room // (len(parts) - done) - 1, 0), shown=True).removesuffix("\n")
-        )
-        room -= len(texts[index]) + 1
-    return "\n".join(filter(None, [*texts, footer]))
+        text, cut = parts[index].within(max(room // (len(parts) - done) - 1, 0), shown=True)
+        texts[index] = _Text(text.removesuffix("\n"), cut)
+        room -= len(texts[index].text) + 1
+    whole, first_cut = "", None
+    for text, cut in (*texts, _Text(footer)):
+        whole += "\n" if whole and text else ""
+        if first_cut is None and cut is not None:
+            first_cut = len(whole) + cut
+        whole += text
+    return _Text(whole, first_cut)

@@ -1,0 +1,28 @@
+"""The one typed configuration of a sandbox, for whatever passes it on."""
+
+from collections.abc import Iterable
+from typing import Any, TypedDict
+
+from .approval import Approver
+from .backends.jail import Launcher
+from .host.sharing import HostPath
+from .limits import Limits
+from .policy import Policy
+
+
+class SandboxOptions(TypedDict, total=False):
+    """The arguments of `Sandbox`, whose docstring explains each."""
+
+    backend: str
+    files: HostPath | Iterable[HostPath]
+    mounts: HostPath | Iterable[HostPath]
+    limits: Limits | None
+    policy: Policy | None
+    image: str | None
+    runtime: str | None
+    imports: Iterable[str]
+    audit: HostPath | None
+    functions: Iterable[Any]
+    approve: Approver | None
+    approve_all: bool
+    launcher: Launcher
