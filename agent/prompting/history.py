@@ -8,6 +8,7 @@ from typing import Any
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
 
 from ..models.errors import ModelError
+from .prompt import language_reminder, observed
 
 ASIDE = "sandcell_aside"  # the id of a user-role message that the user did not write
 _FENCED = {"python": ("python", "code"), "terminal": ("bash", "command")}
@@ -75,37 +76,12 @@ def as_text(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
             calls = [] if unread else [_written(call) for call in message.tool_calls]
             message = AIMessage("\n".join(filter(None, [message.text, *calls])) or "...")
         elif isinstance(message, ToolMessage):
-            message = HumanMessage(observed(message.text, message.status == "error") + reminder)
+            facts = message.artifact if message.name in _FENCED else None
+            message = HumanMessage(observed(message.text, message.status == "error", facts) + reminder)
         if plain and plain[-1].type == message.type == "human":  # many chat templates demand alternation
             message = prefixed(message, plain.pop().text)
         plain.append(message)
     return plain
-
-
-def observed(result: str, failed: bool = False) -> str:
-    """Unless told to copy a short result, a small model garbles it or leaves it out of its answer."""
-    if failed and (undefined := re.search(r"^NameError: name '(\w+)'", result, re.MULTILINE)):
-        advice = (
-            f"Start the code by defining or importing {undefined[1]}. Copy in any data from the question."
-        )
-    elif failed:
-        advice = "Fix the problem and try again."
-    elif len(result) > 600:
-        advice = "Go on, or give the Final Answer in brief."
-    else:
-        what = "every line of the result" if "\n" in result.strip() else "the result"
-        advice = f"Go on, or give the Final Answer with {what} copied in full."
-    return f"Observation:\n{result}\n\n{advice}"
-
-
-def language_reminder(question: str) -> str:
-    """An observation comes in the user's role and in English, so a model would go on in English."""
-    asked = question.rpartition("\n\n")[2]  # the list of files stands before it
-    foreign = sum(char.isalpha() and not char.isascii() for char in asked)
-    if foreign * 5 <= sum(word.isascii() for word in asked.split()):
-        return ""
-    is_chinese = re.search("[\u4e00-\u9fff]", asked) and not re.search("[\u3040-\u30ff]", asked)
-    return " Answer in Chinese: 结果是……" if is_chinese else " Answer in the language of the question."
 
 
 def prefixed(message: AnyMessage, text: str) -> AnyMessage:

@@ -1,12 +1,13 @@
 """What the model is told about its job, and how to call tools in plain text."""
 
 import json
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
 from .briefing import FILES_HEADING
-from .history import language_reminder, observed
 
 INSTRUCTIONS = (
     "You answer questions by running code in a sandbox. Never calculate in your head or guess what a file "
@@ -54,6 +55,33 @@ _WITH_CSV = (
     "rows = list(csv.DictReader(open('birds.csv')))",
     "print({row['bird']: float(row['wingspan']) / 100 for row in rows if row['season'] == 'summer'})",
 )
+
+
+def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None = None) -> str:
+    """Unless told to copy a short result, a small model garbles it or leaves it out of its answer.
+
+    `facts` is the step's Result as a dict, if the step ran in the sandbox.
+    """
+    if failed and (undefined := (facts or {}).get("undefined_name")):
+        advice = f"Start the code by defining or importing {undefined}. Copy in any data from the question."
+    elif failed:
+        advice = "Fix the problem and try again."
+    elif len(result) > 600:
+        advice = "Go on, or give the Final Answer in brief."
+    else:
+        what = "every line of the result" if "\n" in result.strip() else "the result"
+        advice = f"Go on, or give the Final Answer with {what} copied in full."
+    return f"Observation:\n{result}\n\n{advice}"
+
+
+def language_reminder(question: str) -> str:
+    """An observation comes in the user's role and in English, so a model would go on in English."""
+    asked = question.rpartition("\n\n")[2]  # the list of files stands before it
+    foreign = sum(char.isalpha() and not char.isascii() for char in asked)
+    if foreign * 5 <= sum(word.isascii() for word in asked.split()):
+        return ""
+    is_chinese = re.search("[\u4e00-\u9fff]", asked) and not re.search("[\u3040-\u30ff]", asked)
+    return " Answer in Chinese: 结果是……" if is_chinese else " Answer in the language of the question."
 
 
 def _examples(has_pandas: bool) -> list[tuple[str, str, str, str]]:

@@ -1,4 +1,4 @@
-"""Does the harness help? The same model and limits through Sandcell and two peers. See docs/agent.md."""
+"""Does the harness help? The same model and limits through Sandcell and two peers. See docs/harness.md."""
 
 import argparse
 import json
