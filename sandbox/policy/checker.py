@@ -14,9 +14,9 @@ from .options import (
     rules,
     unknown_refusal,
 )
-from .policy import Policy, Verdict
 from .scripts import check_awk, check_sed
 from .syntax import MAX_CHARS, MAX_DEPTH, Command, parse
+from .verdict import Verdict
 from .words import Refusal, Word, quote, show
 
 _SYSTEM_FOLDER = re.compile(r"\A(/usr(/local)?)?/bin/(?=[^/]+\Z)")
@@ -27,10 +27,12 @@ _XARGS_INPUT = Word("the input of xargs", known=False, many=True, dashed=True)
 class Checker:
     """One use of a policy. Methods raise Refusal; `judge` turns that into a Verdict."""
 
-    def __init__(self, policy: Policy) -> None:
-        self.policy = policy
-        default = [name for name, rule in rules().items() if policy.writes or not rule.writes]
-        self.entries = [*(default if policy.allow is None else policy.allow), *policy.also]
+    def __init__(
+        self, allow: Sequence[str] | None, also: Sequence[str], ask: Sequence[str], writes: bool
+    ) -> None:
+        self.also, self.ask, self.writes = also, ask, writes
+        default = [name for name, rule in rules().items() if writes or not rule.writes]
+        self.entries = [*(default if allow is None else allow), *also]
         self.asked: list[str] = []
 
     def judge(self, command: str | list[str]) -> Verdict:
@@ -60,9 +62,9 @@ class Checker:
         return Verdict(allowed=True, script=script)
 
     def describe(self) -> str:
-        if not self.entries and not self.policy.ask:
+        if not self.entries and not self.ask:
             return "No programs are allowed."
-        writing = "`> file` and options that write are allowed" if self.policy.writes else "No `> file`"
+        writing = "`> file` and options that write are allowed" if self.writes else "No `> file`"
         return (
             f"{self.listing()} Pipes, &&, ||, ;, quotes, globs, `< file`, `2>&1`, `2>/dev/null` and cd work. "
             f"No $variables, $(...), loops, here-documents or background jobs. {writing}."
@@ -72,14 +74,14 @@ class Checker:
         names = []
         for entry in dict.fromkeys(self.entries):
             needs = rules()[entry].needs if entry in rules() and not self.lifts(entry) else ""
-            if entry not in self.policy.ask:
+            if entry not in self.ask:
                 names.append(" ".join([entry.removesuffix(" *"), *needs.split()[:1]]))
-        asks = f" With a person's approval: {', '.join(self.policy.ask)}." if self.policy.ask else ""
+        asks = f" With a person's approval: {', '.join(self.ask)}." if self.ask else ""
         return f"Allowed programs: {', '.join(names) or 'none'}.{asks}"
 
     def lifts(self, entry: str) -> bool:
         """Whether the entry sets the built-in rule aside. Nobody adds Python just to ask its version."""
-        adds_python = entry.startswith("python") and (entry in self.policy.also or " " in entry)
+        adds_python = entry.startswith("python") and (entry in self.also or " " in entry)
         return adds_python or entry.endswith(" *")
 
     def command(self, command: Command) -> str:
@@ -110,7 +112,7 @@ class Checker:
             return f"{operator} {quote(target.text)}"
         if re.match("/dev/(tcp|udp)/", target.text):
             raise Refusal(f"{shown} would open a network connection. Use files in the workspace.")
-        if kind != "<" and not self.policy.writes and target.text not in _HARMLESS_TARGETS:
+        if kind != "<" and not self.writes and target.text not in _HARMLESS_TARGETS:
             raise Refusal(
                 f"{shown} would write a file. Leave it out to see the output, or write from Python."
             )
@@ -123,11 +125,11 @@ class Checker:
         first, args = words[0], words[1:]
         if not first.known:
             raise unknown_refusal(first, "the program's name")
-        if first.text == "cd" and depth == 0 and (self.entries or self.policy.ask):
+        if first.text == "cd" and depth == 0 and (self.entries or self.ask):
             return list(words)
         name = _SYSTEM_FOLDER.sub("", first.text)
         entries = [entry for entry in self.entries if name in entry and _starts(entry, name, args)]
-        asked = [entry for entry in self.policy.ask if _mentions(entry, name, args)]
+        asked = [entry for entry in self.ask if _mentions(entry, name, args)]
         if not entries and not any(_starts(entry, name, args) for entry in asked):
             raise self.unlisted(first.text, args)
         self.asked += asked
@@ -145,14 +147,14 @@ class Checker:
     def unlisted(self, name: str, args: Sequence[Word]) -> Refusal:
         if re.match(r"\w+\+?=", name):
             return Refusal(f"{show(name)} sets a variable, which is not allowed. Leave it out.")
-        if any(entry.startswith(name + " ") for entry in (*self.entries, *self.policy.ask)):
+        if any(entry.startswith(name + " ") for entry in (*self.entries, *self.ask)):
             name = " ".join([name, *(arg.text for arg in args[:2])])
         others = [entry for entry in self.entries if entry in rules() and name in rules()[entry].instead_of]
         advice = f"Use `{others[0]}`." if others else f"Use Python, or another program. {self.listing()}"
         return Refusal(f"{show(name)} is not an allowed program. {advice}")
 
     def arguments(self, name: str, args: Sequence[Word], depth: int) -> list[Word]:
-        rule, writes = rules()[name], self.policy.writes
+        rule, writes = rules()[name], self.writes
         if name == "find":
             return self.find(rule, args, depth)
         if rule.verbatim:
@@ -210,7 +212,7 @@ class Checker:
         return checked
 
     def find(self, rule: Rule, args: Sequence[Word], depth: int) -> list[Word]:
-        listed = allowed_options(rule, self.policy.writes)
+        listed = allowed_options(rule, self.writes)
         checked: list[Word] = []
         pending = _verbatim(args)[::-1]
         while pending:

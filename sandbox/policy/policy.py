@@ -3,25 +3,18 @@
 import os
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from .verdict import Verdict
+
+if TYPE_CHECKING:
+    from .checker import Checker
 
 FILE_VERSION = 1
 
 
 class PolicyError(ValueError):
     """A policy, or its file, is mistaken. The message names the key."""
-
-
-@dataclass(frozen=True)
-class Verdict:
-    """`allowed`: run it. `needs_approval`: run it only after a person's yes. Neither: refused.
-
-    Run `script` with bash, never the original: it holds the checked words and the guards.
-    """
-
-    allowed: bool
-    needs_approval: bool = False
-    reason: str = ""
-    script: str = ""
 
 
 @dataclass(frozen=True, init=False)
@@ -82,21 +75,20 @@ class Policy:
 
     def check(self, command: str) -> Verdict:
         """Judge a bash command line. If any part is refused, all of it is."""
-        from .checker import Checker
-
-        return Checker(self).judge(command)
+        return self._checker().judge(command)
 
     def check_argv(self, argv: Sequence[str]) -> Verdict:
         """Judge a program and its arguments, which no shell will read."""
-        from .checker import Checker
-
-        return Checker(self).judge(list(argv))
+        return self._checker().judge(list(argv))
 
     def describe(self) -> str:
         """What a model needs to know of this policy. It has no braces, which prompt templates would read."""
+        return self._checker().describe()
+
+    def _checker(self) -> "Checker":
         from .checker import Checker
 
-        return Checker(self).describe()
+        return Checker(self.allow, self.also, self.ask, self.writes)
 
 
 def _entries(key: str, given: Iterable[str]) -> tuple[str, ...]:
