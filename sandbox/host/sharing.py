@@ -1,12 +1,14 @@
 """Decides what of the host's folders a sandbox gets to see."""
 
 import fnmatch
+import itertools
 import os
 import re
 import stat
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from ..errors import SandboxError
 
@@ -23,7 +25,15 @@ _SECRETS = """
 """
 _SECRET_NAME = re.compile("|".join(map(fnmatch.translate, _SECRETS.split())), re.IGNORECASE)
 # A remote's address in .git/config often holds a token.
-_SECRET_PLACES = re.compile(r"/(\.git/(modules/.+/)?config|gh/hosts\.yml|huggingface/(stored_)?tokens?)$")
+_SECRET_PLACES = re.compile(
+    r"/(\.git/((modules|worktrees)/.+/)?config(\.worktree)?|gh/hosts\.yml|huggingface/(stored_)?tokens?)$"
+)
+# Among the secrets' names, those of files that only show what to fill in.
+_EXAMPLE = "(example|sample|template|tmpl|tpl)"
+_TEMPLATE_NAME = re.compile(
+    rf"\.env.*[._-]({_EXAMPLE}|dist|defaults|schema)|(.*[._-])?{_EXAMPLE}\.env|.*\.{_EXAMPLE}\.json",
+    re.IGNORECASE,
+)
 
 
 @dataclass(frozen=True)
@@ -45,6 +55,12 @@ class Mount:
     name: str
     source: str
     hidden: list[str]  # relative to the source
+
+
+class _Found(NamedTuple):
+    entry: os.DirEntry[str]
+    name: str  # relative to the shared folder
+    unfit: bool  # a secret, a special file or a closed folder
 
 
 def as_paths(paths: HostPath | Iterable[HostPath]) -> list[Path]:
@@ -70,9 +86,9 @@ def plan_copy(paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = ()) ->
                     "Raise disk_mb (--disk-mb), or share it with mounts= (--mount)."
                 )
             if len(share.items) > MOST_FILES:
-                raise SandboxError(
-                    f"{path} holds over {MOST_FILES:,} files. Share it with mounts= (--mount)."
-                )
+                raise _too_many(path)
+    shared = {item.name for item in share.items}  # a secret may have been named beside its folder
+    share.withheld = [name for name in share.withheld if name not in shared]
     return share
 
 
@@ -84,19 +100,12 @@ def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
         if not name:
             raise SandboxError(f"Cannot mount {path}: name a folder below it.")
         _claim(name, names)
-        hidden = set()
-        for entry, relative, unfit in _walk(source):
-            if entry.is_symlink():  # it leads nowhere outside, but may be a secret's name for a plain file
-                if _is_secret(entry.path) and (target := Path(os.path.realpath(entry))).is_relative_to(
-                    source
-                ):
-                    hidden |= {target.relative_to(source).as_posix()} if target.exists() else set()
-            elif unfit:
-                hidden.add(relative)
-            if len(hidden) > _MOST_HIDDEN:
-                raise SandboxError(f"{path} holds over {_MOST_HIDDEN} secret files. Mount a folder below it.")
-        outermost = [each for each in hidden if not any(each.startswith(f"{other}/") for other in hidden)]
-        mounts.append(Mount(name, source, sorted(outermost)))
+        # A link needs no cover: it leads nowhere outside, and what it leads to inside has its own.
+        closed = _closed(source, [each.entry for each in _walk(source) if each.unfit])
+        hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
+        if len(hidden) > _MOST_HIDDEN:
+            raise SandboxError(f"{path} holds over {_MOST_HIDDEN} secret files. Mount a folder below it.")
+        mounts.append(Mount(name, source, sorted(hidden)))
     return mounts
 
 
@@ -135,23 +144,72 @@ def _items(path: Path, withheld: list[str]) -> Iterator[Item]:
         raise SandboxError(f"Cannot share {path}: name a folder below it.")
     if prefix:
         yield Item(prefix[:-1], source, os.stat(source))
-    for entry, relative, unfit in _walk(source):
-        if entry.is_symlink() and not unfit:  # copied as a file, if it leads to one that is shared anyway
-            target = Path(os.path.realpath(entry))
-            steps = (target, *target.parents)[: len(target.parts) - len(Path(source).parts)]
-            unfit = not (target.is_relative_to(source) and target.is_file()) or any(
-                map(_is_secret, map(str, steps))
-            )
-        if unfit:
-            withheld.append(prefix + relative)
+    found = list(itertools.islice(_walk(source), MOST_FILES + 1))
+    if len(found) > MOST_FILES:
+        raise _too_many(path)
+    closed = _closed(source, [each.entry for each in found if each.unfit])
+    for entry, name, _ in found:
+        if _lies_in(entry.path, closed):
+            continue
+        real = _real(entry)
+        # A link is copied as a file, if it leads to one that is shared anyway.
+        leads_astray = entry.is_symlink() and not (
+            _lies_in(real, {source})
+            and os.path.isfile(real)
+            and real not in closed
+            and not _lies_in(real, closed)
+        )
+        if entry.path in closed or leads_astray:
+            withheld.append(prefix + name)
         else:
-            yield Item(
-                prefix + relative, os.path.realpath(entry) if entry.is_symlink() else entry.path, entry.stat()
-            )
+            yield Item(prefix + name, real, entry.stat())
 
 
-def _walk(source: str) -> Iterator[tuple[os.DirEntry[str], str, bool]]:
-    """Each entry, its relative name, and whether it is a secret, a special file or a closed folder."""
+def _too_many(path: Path) -> SandboxError:
+    return SandboxError(f"{path} holds over {MOST_FILES:,} files. Share it with mounts= (--mount).")
+
+
+def _real(entry: os.DirEntry[str]) -> str:
+    return os.path.realpath(entry) if entry.is_symlink() else entry.path
+
+
+def _lies_in(path: str, folders: set[str]) -> bool:
+    while folders and path != (path := os.path.dirname(path)):
+        if path in folders:
+            return True
+    return False
+
+
+def _closed(source: str, unfit: list[os.DirEntry[str]]) -> set[str]:
+    """The outermost paths in `source` that must stay out."""
+    secrets = [entry for entry in unfit if _is_secret(entry.path)]
+    templates = _safe_templates(secrets)
+    paths = {entry.path for entry in unfit if entry.path not in templates}
+    # A link may be a secret's name for a plain file or folder.
+    targets = {_real(entry) for entry in secrets if entry.is_symlink()} - set(templates.values())
+    paths |= {target for target in targets if _lies_in(target, {source}) and os.path.exists(target)}
+    return {path for path in paths if not _lies_in(path, paths)}
+
+
+def _safe_templates(secrets: list[os.DirEntry[str]]) -> dict[str, str]:
+    """The templates that nobody has filled in, as their repository shows, each with its real path."""
+    named = {entry.path: _real(entry) for entry in secrets if _TEMPLATE_NAME.fullmatch(entry.name)}
+    # What a link leads to may go by a real secret's name, and then that name counts.
+    real = {_real(entry) for entry in secrets if entry.path not in named}
+    candidates = {
+        target
+        for target in named.values()
+        if target not in real or _TEMPLATE_NAME.fullmatch(Path(target).name)
+    }
+    if not candidates:
+        return {}
+    from .tracked import unchanged
+
+    safe = unchanged(candidates)
+    return {path: target for path, target in named.items() if target in safe}
+
+
+def _walk(source: str) -> Iterator[_Found]:
     pending = [(source, "")] if os.path.isdir(source) else []
     while pending:
         folder, prefix = pending.pop()
@@ -164,6 +222,6 @@ def _walk(source: str) -> Iterator[tuple[os.DirEntry[str], str, bool]]:
                     else entry.is_symlink() or entry.is_file()
                 )
                 unfit = not plain or _is_secret(entry.path)
-                yield entry, prefix + entry.name, unfit
+                yield _Found(entry, prefix + entry.name, unfit)
                 if is_folder and not unfit:
                     pending.append((entry.path, f"{prefix}{entry.name}/"))
