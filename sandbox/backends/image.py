@@ -18,7 +18,7 @@ def build_image(
     """Builds Dockerfile.sandbox, with no context, and returns the tag. Raises SandboxError."""
     tag = tag or engine.DEFAULT_IMAGE
     dockerfile = resources.files(__package__).joinpath("Dockerfile.sandbox").read_bytes()
-    with engine.connect(seconds=60) as api, engine.explained("build the image"):
+    with engine.connect(seconds=60).api as api, engine.explained("build the image"):
         events = api.build(
             fileobj=io.BytesIO(dockerfile),
             tag=tag,

@@ -1,0 +1,169 @@
+"""What an engine is asked for, and the check that it granted it."""
+
+import os
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from ..errors import SandboxError
+from ..text import printable
+from .engine import Engine
+from .jail import BOOT, CPUS, PYTHON_OPTIONS, WORKSPACE, NoMounts, Spec
+
+LABEL = "sandcell"
+Json = dict[str, Any]
+_NOBODY = 65534
+_OWN_MEMORY, _OWN_PROCESSES = 96 << 20, 4  # for init, the supervisor and standbys
+# Each limit's name, its field in a container's settings, and its flag in the engine's `info`.
+_LIMITS = [
+    ("memory", "Memory", "MemoryLimit"),
+    ("swap", "MemorySwap", "SwapLimit"),
+    ("processes", "PidsLimit", "PidsLimit"),
+    ("CPU", "CpuQuota", "CpuCfsQuota"),
+]
+# Other warnings, such as of an image for another processor, take nothing away.
+_DROPPED = re.compile(r"limit|discard|ignor|cgroup|not support|unsupported", re.IGNORECASE)
+# Podman fills a new tmpfs with what it covers, unless told not to.
+_PODMAN_COVER = "ro,notmpcopyup,size=65536"
+
+
+@dataclass(frozen=True)
+class Abilities:
+    rootless: bool
+    seccomp: bool  # whether it puts a filter as strict as Docker's on a container
+    selinux: bool
+
+
+def abilities(engine: Engine) -> Abilities:
+    """Raises SandboxError for an engine that says that it cannot hold a sandbox."""
+    info = engine.api.info()
+    if info.get("OSType", "linux") != "linux":
+        raise SandboxError("This engine does not run Linux containers. Switch it to Linux containers.")
+    options = [each.split(",") for each in info.get("SecurityOptions") or ()]
+    filters = any("name=seccomp" in each and "profile=unconfined" not in each for each in options)
+    able = Abilities(
+        rootless=["name=rootless"] in options,
+        seccomp=filters and not engine.is_podman,  # whose filter lets a container make user namespaces
+        selinux=["name=selinux"] in options,
+    )
+    # Podman's flags do not tell what a container will get. The container's settings do.
+    if not engine.is_podman and (missing := [name for name, _, flag in _LIMITS if not info.get(flag)]):
+        raise _unlimited(able, missing, [])
+    return able
+
+
+def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
+    """The body of a request to create the container. It takes no proxy from the user's Docker settings."""
+    user, group = _user(spec, able.rootless)
+    owner = "U,notmpcopyup" if engine.is_podman else f"uid={user},gid={group}"
+    scratch = f"rw,exec,nosuid,nodev,size={spec.disk_backstop},mode=700,{owner}"
+    memory = (spec.limits.memory_mb << 20) + spec.disk_backstop + _OWN_MEMORY  # a tmpfs counts as memory
+    settings: Json = {
+        "NetworkMode": "none",
+        "IpcMode": "private",
+        "ReadonlyRootfs": True,
+        "CapDrop": ["ALL"],
+        "SecurityOpt": ["no-new-privileges"],
+        "Init": True,
+        "Memory": memory,
+        "MemorySwap": memory,
+        "CpuPeriod": 100_000,
+        "CpuQuota": CPUS * 100_000,
+        "PidsLimit": spec.limits.processes + _OWN_PROCESSES,
+        "Tmpfs": dict.fromkeys((WORKSPACE, "/tmp", "/dev/shm"), scratch),
+        "Mounts": _mounts(engine, spec),
+        "LogConfig": {"Type": "none"},  # or all output would also go to the host's disk
+        "AutoRemove": True,
+        "Runtime": spec.runtime or "",
+    }
+    if spec.mounts and able.selinux:  # the other way to read a mount is to relabel the user's files
+        settings["SecurityOpt"].append("label=disable")
+    body = {
+        "Image": image,
+        "Entrypoint": ["python3", *PYTHON_OPTIONS, "-c", BOOT],
+        "User": f"{user}:{group}",
+        "Hostname": "sandbox",
+        "WorkingDir": "/",
+        "Env": [f"{name}={value}" for name, value in spec.environment().items()],
+        # Standard input closes when the host goes, which ends the guest.
+        **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
+        "Healthcheck": {"Test": ["NONE"]},
+        "Labels": {LABEL: str(os.getpid())},
+        "HostConfig": settings,
+    }
+    if engine.is_podman:
+        described = engine.api.inspect_image(image)  # type: ignore[no-untyped-call]
+        _adapt_to_podman(body, described["Config"].get("Env") or [])
+    return body
+
+
+def require_limits(able: Abilities, asked: Json, created: Json, inspected: Json) -> None:
+    """An engine drops a limit that it cannot hold, and each kind of engine shows that in another place."""
+    wanted, granted = asked["HostConfig"], inspected.get("HostConfig") or {}
+    warnings = [each for each in created.get("Warnings") or () if _DROPPED.search(each)]
+    dropped = [name for name, field, _ in _LIMITS if not 0 < (granted.get(field) or 0) <= wanted[field]]
+    if dropped or warnings:
+        raise _unlimited(able, dropped, warnings)
+
+
+def _unlimited(able: Abilities, dropped: list[str], warnings: list[str]) -> SandboxError:
+    remedy = (
+        "A rootless engine needs cgroup v2, with `Delegate=cpu memory pids` for systemd's user@.service"
+        if able.rootless
+        else "Boot its machine with cgroup v2, or with `cgroup_enable=memory swapaccount=1`"
+    )
+    said = f" It says: {printable(' '.join(warnings))}" if warnings else ""
+    what = f"limit {', '.join(dropped)}" if dropped else "hold every limit"
+    return SandboxError(f"The engine cannot {what}.{said} {remedy}. Or use another backend.")
+
+
+def _adapt_to_podman(body: Json, image_environment: list[str]) -> None:
+    settings = body["HostConfig"]
+    if settings["Runtime"]:  # it would be passed over, and the boundary be weaker than was asked for
+        raise SandboxError(
+            "Podman takes no runtime through its socket. Set `runtime` in its containers.conf instead."
+        )
+    for mount in settings["Mounts"]:
+        # Podman joins a mount's fields with commas, so a file's name could add fields of its own.
+        for path in (mount.get("Source", ""), mount["Target"]):
+            if re.search('[,"\r\n]', path) or (mount["Type"] == "tmpfs" and ":" in path):
+                raise NoMounts(
+                    f"Podman cannot mount or hide {printable(path)}, for the punctuation in its name. "
+                    "Rename it, or use files= (--file)."
+                )
+    # Beside a read-only root it adds writable folders of no set size, and on RHEL the host's subscription.
+    covered = ["/run", "/run/secrets", "/var/tmp"]
+    covered += [mount["Target"] for mount in settings["Mounts"] if mount["Type"] == "tmpfs"]
+    settings["Tmpfs"] |= dict.fromkeys(covered, _PODMAN_COVER)
+    settings["Mounts"] = [mount for mount in settings["Mounts"] if mount["Type"] != "tmpfs"]
+    # Its containers.conf may have other defaults: the host's namespaces, and more variables.
+    settings["PidMode"] = settings["UTSMode"] = "private"
+    body["UnsetEnvAll"], body["Env"] = True, [*image_environment, *body["Env"]]
+
+
+def _mounts(engine: Engine, spec: Spec) -> list[Json]:
+    if spec.mounts and not engine.is_local:
+        raise NoMounts("A remote engine cannot mount this machine's folders. Use files= (--file).")
+    mounts: list[Json] = []
+    for mount in spec.mounts:
+        target = f"{WORKSPACE}/{mount.name}"
+        # Not recursive: older engines leave the mounts below a read-only one writable.
+        mounts.append({"Type": "bind", "Source": mount.source, "Target": target})
+        mounts[-1]["BindOptions"] = {"NonRecursive": True}
+        for hidden in mount.hidden:
+            is_folder = os.path.isdir(os.path.join(mount.source, hidden))
+            cover = {"Type": "tmpfs"} if is_folder else {"Type": "bind", "Source": "/dev/null"}
+            mounts.append({**cover, "Target": f"{target}/{hidden}"})
+    return [{**mount, "ReadOnly": True} for mount in mounts]
+
+
+def _user(spec: Spec, rootless: bool) -> tuple[int, int]:
+    """Nobody; but to read a mount, whoever shared it, as long as that is not the host's root."""
+    if spec.mounts and rootless:
+        return 0, 0  # which is what such an engine calls the ordinary user who runs it
+    if spec.mounts and hasattr(os, "getuid"):
+        owner = os.stat(spec.mounts[0].source)
+        user, group = (os.getuid(), os.getgid()) if os.getuid() else (owner.st_uid, owner.st_gid)
+        if user:
+            return user, group or _NOBODY
+    return _NOBODY, _NOBODY
