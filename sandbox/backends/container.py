@@ -64,7 +64,7 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],
-        "Init": True,
+        "Init": not spec.runtime,  # an older gVisor lets the supervisor adopt orphans only as process 1
         "Memory": memory,
         "MemorySwap": memory,
         "CpuPeriod": 100_000,
