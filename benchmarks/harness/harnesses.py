@@ -1,12 +1,15 @@
-"""Three harnesses around one model. Each runs the model's code in the sandbox that it is given."""
+"""Sandcell and its peers around one model. Each runs the model's code in the sandbox that it is given."""
 
 import ast
+import re
+import uuid
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+import pandas as pd
 from langchain_core.tools import Tool
-from langchain_experimental.agents.agent_toolkits import create_python_agent
+from langchain_experimental.agents.agent_toolkits import create_pandas_dataframe_agent, create_python_agent
 from langchain_experimental.tools.python.tool import PythonREPLTool, sanitize_input
 from langchain_openai import ChatOpenAI
 from smolagents import CodeAgent, OpenAIModel
@@ -14,6 +17,7 @@ from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
 from sandbox import Result, Sandbox
 from sandbox.agent import create_sandbox_agent, load_model
+from sandbox.agent.prompting import briefing
 
 STEPS = 3  # replies that may run code; one more reply may answer
 REPLY_TOKENS = 256
@@ -28,10 +32,10 @@ class Meter:
     reply_tokens: int = 0
 
     def attach(self, client: Any) -> None:
-        send = client.post
+        send, conversation = client.post, uuid.uuid4().hex
 
         def post(path: str, *, body: dict[str, Any], **options: Any) -> Any:
-            body.update(temperature=0, max_tokens=REPLY_TOKENS)
+            body.update(temperature=0, max_tokens=REPLY_TOKENS, user=conversation)
             response = send(path, body=body, **options)
             usage = (response.parse() if hasattr(response, "http_response") else response).usage
             self.replies += 1
@@ -58,14 +62,47 @@ def langchain_experimental(question: str, box: Sandbox, url: str, meter: Meter) 
         return result.stdout if result.ok else _exception(result)
 
     original = PythonREPLTool()
+    tool = Tool(original.name, run, original.description)
+    options = {"max_iterations": STEPS + 1, "handle_parsing_errors": True, "return_intermediate_steps": True}
+    return _ask(create_python_agent(_chat_model(url, meter), tool, agent_executor_kwargs=options), question)
+
+
+def pandas_agent(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
+    def run(code: str) -> str:  # like the original, it returns the last value, what was printed, or the exception
+        result = box.python(sanitize_input(code))
+        return (result.value or result.stdout) if result.ok else _exception(result)
+
+    preview = _preview(box)
+    (load,) = re.findall(r"Load it with: (.*)", preview)
+    box.python(f"import pandas as pd\n{load}")
+    agent = create_pandas_dataframe_agent(
+        _chat_model(url, meter),
+        pd.DataFrame(),
+        include_df_in_prompt=False,
+        allow_dangerous_code=True,
+        max_iterations=STEPS + 1,
+        return_intermediate_steps=True,
+        agent_executor_kwargs={"handle_parsing_errors": True},
+    )
+    (original,) = agent.tools  # which would run the code on the host
+    agent.tools = [Tool(original.name, run, original.description)]
+    return _ask(agent, f"{preview}\n\n{question}")
+
+
+def _preview(box: Sandbox) -> str:
+    return briefing.files(box, box.packages())
+
+
+def _chat_model(url: str, meter: Meter) -> ChatOpenAI:
     model = ChatOpenAI(model="smollm2", base_url=url, api_key="none", timeout=None, disable_streaming=True)
     meter.attach(model.root_client)
-    options = {"max_iterations": STEPS + 1, "handle_parsing_errors": True, "return_intermediate_steps": True}
-    agent = create_python_agent(
-        model, Tool(original.name, run, original.description), agent_executor_kwargs=options
-    )
-    outcome = agent.invoke({"input": question})
-    return outcome["output"], [f"{action.log}\n-> {seen}" for action, seen in outcome["intermediate_steps"]]
+    return model
+
+
+def _ask(executor: Any, question: str) -> tuple[str, list[str]]:
+    outcome = executor.invoke({"input": question})
+    answer = "" if outcome["output"].startswith("Agent stopped due to") else outcome["output"]
+    return answer, [f"{action.log}\n-> {seen}" for action, seen in outcome["intermediate_steps"]]
 
 
 class _Executor(PythonExecutor):
@@ -109,12 +146,16 @@ def smolagents(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str
     return answer, [f"{s.model_output}\n-> {s.observations or s.error}" for s in agent.memory.steps[1:]]
 
 
+def smolagents_with_preview(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
+    return smolagents(f"{_preview(box)}\n\n{question}", box, url, meter)
+
+
 def _exception(result: Result) -> str:
     return (result.error or "").strip().rpartition("\n")[2]
 
 
-HARNESSES: dict[str, Callable[[str, Sandbox, str, Meter], tuple[str, list[str]]]] = {
-    "sandcell": sandcell,
-    "langchain-experimental": langchain_experimental,
-    "smolagents": smolagents,
+Harness = Callable[[str, Sandbox, str, Meter], tuple[str, list[str]]]
+HARNESSES: dict[str, dict[str, Harness]] = {
+    "wtq": {"sandcell": sandcell, "smolagents": smolagents_with_preview, "langchain-experimental": pandas_agent},
+    "gsm8k": {"sandcell": sandcell, "smolagents": smolagents, "langchain-experimental": langchain_experimental},
 }

@@ -25,12 +25,12 @@ class Task:
                 "|".join(rf"\b{re.escape(n)}\b" for n in (self.expected, *self.rivals)), answer, re.I
             )
             return bool(named) and named[0].lower() == self.expected.lower()
-        given = set(_numbers(self.question)) - {self.expected}
-        stated = [number for number in _numbers(answer) if number not in given]
+        given = set(numbers_in(self.question)) - {self.expected}
+        stated = [number for number in numbers_in(answer) if number not in given]
         return bool(stated) and abs(stated[-1] - self.expected) < 0.011
 
 
-def _numbers(text: str) -> list[float]:
+def numbers_in(text: str) -> list[float]:
     return [float(found.replace(",", "")) for found in re.findall(r"-?\d+(?:,\d{3})*(?:\.\d+)?", text)]
 
 
@@ -41,7 +41,7 @@ def _csv(header: str, rows: list[tuple[object, ...]], separator: str = ",") -> s
 def gsm8k(folder: Path, numbers: range) -> list[Task]:
     lines = (folder / "train-200.jsonl").read_text(encoding="utf-8").splitlines()
     problems = {number: json.loads(lines[number]) for number in numbers}
-    return [Task(f"gsm8k-{n}", p["question"], _numbers(p["answer"])[-1]) for n, p in problems.items()]
+    return [Task(f"gsm8k-{n}", p["question"], numbers_in(p["answer"])[-1]) for n, p in problems.items()]
 
 
 def reported() -> list[Task]:
