@@ -4,19 +4,46 @@ import ast
 import json
 import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 Tools = Mapping[str, Sequence[str]]  # each tool's name, and the names of its arguments
 Written = tuple[str, Any]  # a name as the model spelt it, and the arguments as a dict or as one text
 
-OPENING = (
-    r"<[｜\w:]*(?:tool_call|function_calls?)>|\[TOOL_CALLS\]|<\|python_tag\|>|<｜tool▁calls▁begin｜>"
-    r"|✿FUNCTION✿[:：]|(?=<function=|<invoke name=)"
+
+class Message(NamedTuple):
+    channel: str
+    recipient: str  # the tool, if it is a call
+    body: str
+    ended: bool
+    rest: str
+
+
+# Any tag that speaks of a call, closing ones too: what cannot be read must still not pass for an answer.
+_TAG = (
+    r"<(?:[/|｜\w:▁]*?(?:tool|function)[_▁-]?(?:call|use)[\w▁]*(?:[|｜]| [\w]+=[^<>\n]*)?"
+    r"|\|(?:python_tag|python_start|action_start|START_ACTION|plugin|call)\|)>|\[TOOL_(?:CALLS|REQUEST)\]"
 )
-# DeepSeek, Mistral and Qwen-Agent: the name, a separator, then JSON.
+OPENING = rf"(?<!`)(?:{_TAG}|✿FUNCTION✿[:：]|(?=<function=|<invoke name=))|^(?=call:[\w.-]+\{{)"
+# gpt-oss's Harmony format: a header, then the message. Some servers leave out its special tokens.
+HEADER = (
+    r"(?<!`)(?=<\|start\|>assistant|<\|channel\|>)|\A\s*(?=to=[\w.]+ ?<\|)"
+    r"|\A(?=(?-i:analysis[A-Z]|commentary to=))|(?=(?-i:assistant(?:final|analysis|commentary)))"
+)
+_MESSAGE = re.compile(
+    r"(?P<header>(?:[\w .=-]|<\|(?:start|channel|constrain)\|>)*?(?=<\|message\|>)"
+    r"|(?:assistant)?(?:final|analysis|commentary)(?: to=[\w.-]+ (?:json|code)?)?)(?:<\|message\|>)?"
+    r"(?P<body>.*?)(?:(?P<end><\|(?:end|call|return)\|>|(?=<\|start\|>|assistant(?:final|analysis|comm)))|\Z)",
+    re.DOTALL,
+)
+# DeepSeek, Kimi, Mistral and Qwen-Agent: the name, a separator, then JSON.
 _NAME_THEN_JSON = re.compile(
-    r"(?:<｜tool▁call▁begin｜>(?:function<｜tool▁sep｜>)?)?([\w.-]+)\s*"
-    r"(?:<｜tool▁sep｜>|\[ARGS\]|✿ARGS✿[:：]|```json)?\s*(?=\{)"
+    r"(?:function<｜tool▁sep｜>)?([\w.-]+)(?::\d+)?\s*"
+    r"(?:<｜tool▁sep｜>|<\|tool_call_argument_begin\|>|\[ARGS\]|✿ARGS✿[:：]|```json)?\s*(?=\{)"
+)
+# Gemma: JSON, but with bare keys, and with a token for a quote and no escapes between two of them.
+_GEMMA_CALL = re.compile(r"call:([\w.:-]+)\s*(?=\{)")
+_GEMMA_PART = re.compile(
+    r"""(<\|"\|>|<escape>)(?P<text>.*?)\1|"(?:[^"\\]|\\.)*"|(?<=[{,])\s*(?P<key>[\w.-]+)\s*(?=:)""", re.DOTALL
 )
 # Qwen-Coder, the `invoke` family and GLM: a pattern for the call, and one for each argument.
 _MARKUP = (
@@ -44,7 +71,10 @@ def tool_named(written: str, tools: Tools) -> str:
 
 def after_opening(text: str, tools: Tools) -> Written | None:
     """The call that follows an OPENING, or None if it is not whole."""
-    text = text.strip()
+    text = re.sub(rf"\A(?:\s*(?:{_TAG}))*", "", text, flags=re.IGNORECASE).strip()
+    if named := _GEMMA_CALL.match(text):
+        arguments = decode(_GEMMA_PART.sub(_in_json_quotes, text[named.end() :]))
+        return None if arguments is None else (named[1].rpartition(":")[2], arguments)
     for call, argument in _MARKUP:
         if found := re.match(call, text, re.DOTALL):
             return found[1], dict(re.findall(argument, found[2], re.DOTALL)) or found[2].strip()
@@ -52,7 +82,27 @@ def after_opening(text: str, tools: Tools) -> Written | None:
         return named[1], arguments
     body = re.sub(r"^```\w*\s*", "", text)
     value = decode(body) or decode(body.partition("</tool_call>")[0].strip(" \n`"))
-    return in_json(value, tools, certain=True) or as_python(body, tools)
+    return in_json(value, tools, certain=True) or as_python(re.split(_TAG, body)[0], tools)
+
+
+def _in_json_quotes(part: re.Match[str]) -> str:
+    return json.dumps(part[part.lastgroup]) if part.lastgroup else part[0]
+
+
+def harmony_message(text: str) -> Message | None:
+    """The message at a HEADER, or None if the header is not whole."""
+    if not (found := _MESSAGE.match(text)):
+        return None
+    header = found["header"]
+    recipient = re.search(r"to=([\w.-]+)", header)
+    channel = re.search(r"final|analysis|commentary", re.sub(r"to=[\w.-]+", "", header))
+    return Message(
+        channel[0] if channel else "final",
+        recipient[1] if recipient else "",
+        found["body"],
+        found["end"] is not None,
+        text[found.end() :],
+    )
 
 
 def in_json(value: Any, tools: Tools, certain: bool = False) -> Written | None:

@@ -7,6 +7,7 @@ written without the call's result, so it is dropped; what follows "Final Answer:
 import json
 import re
 import textwrap
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +16,7 @@ from .dialects import Tools, decode, is_final, tool_named
 
 CUT_OFF = "Your reply was cut off, so nothing ran. Send a shorter one; split long code into steps."
 BAD_JSON = "The arguments were not valid JSON, so nothing ran. Send the call again, with a JSON object."
+UNREADABLE = "Your call could not be read, so nothing ran. Send it again, whole, in the form you were shown."
 EMPTY = "Your reply was empty. Call a tool, or give the final answer."
 
 
@@ -28,32 +30,51 @@ class Reading:
     problem: str = ""
 
 
+# Every label, in lower case. A space may also be an underscore, or missing.
+_LABELS = {
+    "thought": ("thought", "思考"),
+    "action": ("action", "行动", "动作"),
+    "everyday action": ("操作", "工具"),  # as in "工具：Python", so only with its input on the next line
+    "input": ("action input", "行动输入", "动作输入", "操作输入", "工具输入"),
+    "observation": ("observation", "观察", "观察结果"),
+    "final": (
+        "final answer",
+        *(f"最{end}{answer}" for end in "终終" for answer in ("答案", "回答", "回复", "回覆")),
+    ),
+}
+
+
+def _words(*kinds: str, spelt: Callable[[str], str] = str) -> str:
+    return "|".join(spelt(word).replace(" ", "[ _]?") for kind in kinds for word in _LABELS[kind])
+
+
 def _label(words: str) -> str:
     return rf"^[ \t>#*]*(?:{words})[ \t\d*]*[:：](?:\*\*)?[ \t]*"
 
 
 _FLAGS = re.IGNORECASE | re.MULTILINE
-_FINAL_WORDS = "final[ _]answer|最[终終](?:答案|回答|回复)"
-_FINAL = _label(_FINAL_WORDS) + rf"|^[ \t>#*]*(?:{_FINAL_WORDS})[ \t*]*$|\bFinal Answer[:：]"
-# "工具：Python" is also everyday prose, so it counts only with its input on the next line.
-_ACTION = "action|行动|动作|(?:操作|工具)(?=.*\n.{2,6}输入)"
-_THOUGHT = re.compile(_label("thought|思考"), _FLAGS)
-_INPUT = re.compile(r"\s*" + _label("action[ _]?input|(?:行动|动作|操作|工具)输入").removeprefix("^"), _FLAGS)
+_FINAL = _label(_words("final")) + rf"|^[ \t>#*]*(?:{_words('final')})[ \t*]*$|\bFinal Answer[:：]"
+_ACTION = rf"{_words('action')}|(?:{_words('everyday action')})(?=.*\n.{{2,6}}输入)"
+_THOUGHT = re.compile(_label(_words("thought")), _FLAGS)
+_INPUT = re.compile(r"\s*" + _label(_words("input")).removeprefix("^"), _FLAGS)
+_END_OF_TURN = r"<(?:\|(?:im_end|eot_id|endoftext|end|return)\||turn\||end_of_turn)>\s*\Z"
 # Case matters here: `observation: int = 3` is code. A server may leave the start of its stop text behind.
 _AFTER_INPUT = re.compile(
-    _label("Observation|Thought|(?i:final answer)|Action|观察(?:结果)?|思考|最[终終](?:答案|回答)")
-    + r"|^Observ(?:ation)?\s*\Z|<\|(?:im_end|eot_id|endoftext)\|>\s*\Z",
+    _label(_words("observation", "thought", "action", spelt=str.title) + f"|(?i:{_words('final')})")
+    + r"|^Observ(?:ation)?\s*\Z",
     re.MULTILINE,
 )
 _LINE_OPENERS = (
-    "thought", "思考", "action", "行动", "动作",
-    "final answer", "最终答案", "最終答案", "最终回答", "[tool_calls]",
-)  # fmt: skip
+    *(word for words in _LABELS.values() for word in words),
+    *("[tool_calls]", "[tool_request]", "call:", "to=", "analysis", "commentary to="),
+)
+_THINK = r"<think(?:ing)?>|<\|channel>(?:thought)?|◁think▷"
+_THOUGHT_END = r"</think(?:ing)?>|<channel\|>|◁/think▷"
 _FENCE = re.compile(
     r"(?P<ticks>`{3,}|~{3,})[ \t]*(?:(?P<language>[\w+-]*)[^\n`]{0,40}\n|(?P<inline>python|bash) )?"
 )
 _MARKER = re.compile(
-    rf"(?P<think><think(?:ing)?>)|(?P<final>{_FINAL})|(?P<action>{_label(_ACTION)})"
+    rf"(?P<think>{_THINK})|(?P<header>{dialects.HEADER})|(?P<final>{_FINAL})|(?P<action>{_label(_ACTION)})"
     rf"|(?P<tag>{dialects.OPENING})|(?P<python>\A\s*(?=\[?\w+\(\w+=))"
     r"|(?P<fence>`{3,}(?=[^`\n]*$)|^[ \t]*(?:~{3,}|```(?=(?:python|bash) )))"
     r"""|(?P<json>^[ \t]*(?=\[?\s*\{\s*["'])|(?<=[:：])[ \t]*(?=\{\s*["'](?:action|name|tool)["']))""",
@@ -63,8 +84,8 @@ _MARKER = re.compile(
 
 def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool = True) -> Reading:
     """`cut_off`: the reply hit the token limit. `fences`: a bare code block is a call, not an example."""
-    text = without_reasoning(reply.replace("\r\n", "\n"))
-    position, broken = 0, CUT_OFF if cut_off else BAD_JSON
+    text = without_reasoning(re.sub(_END_OF_TURN, "", reply.replace("\r\n", "\n")))
+    position = 0
     while marker := _MARKER.search(text, position):
         prose, rest = _THOUGHT.sub("", text[: marker.start()]).strip(), text[marker.end() :]
         position = marker.end() + (not marker[0])
@@ -72,13 +93,22 @@ def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool 
         match marker.lastgroup:
             case "think":
                 text, position = text[: marker.start()] + _after_reasoning(rest), marker.start()
+            case "header":
+                message = dialects.harmony_message(rest)
+                if not message or message.recipient:
+                    found = _sent_to_tool(message, tools, cut_off) or _unreadable(rest, tools, cut_off)
+                elif message.channel == "final":  # a block among words for the user is an illustration
+                    is_block = message.body.strip().startswith("```") and message.body.strip().endswith("```")
+                    return read_reply(message.body, tools, cut_off=cut_off, fences=fences and is_block)
+                else:
+                    text, position = text[: marker.start()] + _after_message(message), marker.start()
             case "final":
                 return Reading(rest.strip() or prose, problem="" if rest.strip() or prose else EMPTY)
             case "action":
                 found = _action(rest, tools, cut_off)
             case "tag":
                 written = dialects.after_opening(rest, tools)
-                found = _call(*written, tools) if written else Reading("", problem=broken)
+                found = _call(*written, tools) if written else _unreadable(rest, tools, cut_off)
             case "python":
                 found = _call(*written, tools) if (written := dialects.as_python(rest, tools)) else None
             case "json":
@@ -100,29 +130,61 @@ def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool 
 
 def prose_so_far(reply: str) -> str:
     """The part of an unfinished reply that is sure to be for the user's eyes."""
-    text = without_reasoning(reply)
-    if marker := _MARKER.search(text):
-        before = _THOUGHT.sub("", text[: marker.start()])
-        return (before + text[marker.end() :].lstrip() if marker.lastgroup == "final" else before).lstrip()
+    text = without_reasoning(re.sub(_END_OF_TURN, "", reply))
+    while marker := _MARKER.search(text):
+        before, rest = text[: marker.start()], text[marker.end() :]
+        message = dialects.harmony_message(rest) if marker.lastgroup == "header" else None
+        if marker.lastgroup == "think":
+            text = before + _after_reasoning(rest)
+        elif message and not message.recipient:
+            text = before + _after_message(message)
+        else:
+            answer = re.sub(r"<[\w|]*\Z", "", rest.lstrip()) if marker.lastgroup == "final" else ""
+            return (_THOUGHT.sub("", before) + answer).lstrip()
     # The last line waits while it may still turn into a marker.
     done, newline, line = text.rpartition("\n")
     start = line.lstrip(" \t>#*").rstrip(" *").lower()
-    if start[:1] in "{~✿" or any(label.startswith(start) for label in _LINE_OPENERS):
+    is_opener = any(label.startswith(start) for label in _LINE_OPENERS)
+    if start[:1] in "{~✿" or is_opener or re.fullmatch(r"(call:|to=)[\w.-]* ?<?", start):
         line = ""
-    line = re.sub(r"(`+|<[\w|｜▁=]*|\{\"?\w*|\bFinal ?\w*)$", "", line)
+    line = re.sub(
+        r"(`+|<\|start\|>\w*|[<◁][\w|｜▁=:/]*(?: \w*(?:=[^>]*)?)?|\[[A-Z_]*|\{\"?\w*|\bFinal ?\w*)$", "", line
+    )
     return _THOUGHT.sub("", done + newline + line).lstrip()
 
 
 def without_reasoning(text: str) -> str:
-    if opening := re.match(r"\s*<think(?:ing)?>", text):
+    if opening := re.match(rf"\s*(?:{_THINK})", text):
         return _after_reasoning(text[opening.end() :])
     # Some chat templates write the opening tag themselves.
-    closing = re.search(r"^</think>|</think>$", text, re.MULTILINE)
-    return text[closing.end() :] if closing and "<think>" not in text[: closing.start()] else text
+    closing = re.search(r"^</think>|</think>$|^<channel\|>", text, re.MULTILINE)
+    return text[closing.end() :] if closing and not re.search(_THINK, text[: closing.start()]) else text
 
 
 def _after_reasoning(text: str) -> str:
-    return "".join(re.split(r"</think(?:ing)?>", text, maxsplit=1)[1:])
+    return "".join(re.split(_THOUGHT_END, text, maxsplit=1)[1:])
+
+
+def _after_message(message: dialects.Message) -> str:
+    """What is left of a Harmony message that is no call, and of those after it."""
+    shown = "" if message.channel == "analysis" else message.body + "\n" * message.ended
+    return shown + message.rest
+
+
+def _sent_to_tool(message: dialects.Message | None, tools: Tools, cut_off: bool) -> Reading | None:
+    """The body is JSON, or for the model's built-in Python the code itself."""
+    if not message or not (body := message.body.strip()):
+        return None
+    if body.startswith("{"):
+        return None if (given := decode(body)) is None else _call(message.recipient, given, tools)
+    return None if cut_off and not message.ended else _call(message.recipient, body, tools)
+
+
+def _unreadable(markup: str, tools: Tools, cut_off: bool) -> Reading:
+    problem = CUT_OFF if cut_off else BAD_JSON if markup.lstrip().startswith("{") else UNREADABLE
+    meant = [tool for word in re.findall(r"[\w-]+", markup) if (tool := tool_named(word, tools)) in tools]
+    which = f"Did you mean {meant[0]}?" if meant else f"The tools are: {', '.join(tools)}."
+    return Reading("", problem=f"{problem} {which}")
 
 
 def _fenced(text: str) -> tuple[str, str, int]:

@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from scripted import ScriptedModel
 from support import CASES
 
-from sandbox.agent.protocol.replies import BAD_JSON, CUT_OFF, EMPTY, prose_so_far, read_reply
+from sandbox.agent.protocol.replies import BAD_JSON, CUT_OFF, EMPTY, UNREADABLE, prose_so_far, read_reply
 
 TOOLS = {"python": ["code"], "terminal": ["command"], "weather": ["city", "unit"], "now": []}
 SHARED = [json.loads(line) for line in (CASES / "replies.jsonl").read_text(encoding="utf-8").splitlines()]
@@ -61,6 +61,22 @@ def test_each_kind_of_reply_leads_the_agent_to_do_what_it_means(case, ask):
         '[TOOL_CALLS]python[ARGS]{"code": "print(2)"}',
         '<function_calls>\n<invoke name="python"><parameter name="code">print(2)</parameter></invoke>',
         '[python(code="print(2)")]',
+        '<|channel>thought\n```bash\nls\n```<channel|>Sure.<|tool_call>call:python{code:<|"|>print(2)<|"|>}<tool_call|><|tool_response>',
+        '<|tool_call>call:python{ code: "print(2)" }<tool_call|>',
+        "<start_function_call>call:python{code:<escape>print(2)<escape>}<end_function_call>",
+        'call:python{code:<|"|>print(2)<|"|>}',
+        '<|tool_call_begin|> python:3 <|tool_call_argument_begin|> {"code": "print(2)"} <|tool_call_end|>',
+        '<|start|>assistant to=functions.python<|channel|>commentary json<|message|>{"code": "print(2)"}',
+        ' to=functions.python<|channel|>commentary<|message|>{"code": "print(2)"}<|call|>',
+        "<|channel|>analysis<|message|>```bash\nls\n```<|end|><|start|>assistant<|channel|>analysis to=python code<|message|>print(2)<|call|>",
+        "<|channel|>final<|message|>```python\nprint(2)\n```<|return|>",
+        'analysisRun it.assistantcommentary to=functions.python json{"code": "print(2)"}',
+        '<|action_start|><|plugin|>{"name": "python", "parameters": {"code": "print(2)"}}<|action_end|>',
+        '<|tool_call_start|>[python(code="print(2)")]<|tool_call_end|>',
+        *(
+            f"行动：python\n行动输入：print(2)\n{label}：3"
+            for label in ("最终回复", "最終回答", "行动", "final_answer")
+        ),
         "```python print(2)```",
         "1. Run:\n   ```Python\n   print(2)\n   ```",
         "~~~py\nprint(2)\n~~~",
@@ -83,6 +99,7 @@ def test_a_call_is_read_however_it_is_dressed(reply):
         'text = """\n```\nAction: x\n"""',
         'print("<think>", "</think>")',
         "{'a': 1}",
+        'print("<|channel|>final<|message|>", "<|tool_call>")',
     ],
 )
 def test_code_that_looks_like_the_protocol_arrives_whole(code):
@@ -108,6 +125,11 @@ def test_an_action_with_its_input_in_brackets_is_corrected(reply):
         ("Action: weather\nAction Input: 北京", {"city": "北京"}),
         ("Action: now\nAction Input: None", {}),
         ("Action: now", {}),
+        ("<|tool_call>call:now{}<tool_call|>", {}),
+        (
+            '<|tool_call>call:weather{city:<|"|>a,b:"c"}\\n\n<|"|>,unit:{deep:[1,true,<|"|><|"|>]}}<tool_call|>',
+            {"city": 'a,b:"c"}\\n\n', "unit": {"deep": [1, True, ""]}},
+        ),
     ],
 )
 def test_the_arguments_of_other_tools_are_read_by_their_names(reply, arguments):
@@ -137,6 +159,12 @@ def test_the_arguments_of_other_tools_are_read_by_their_names(reply, arguments):
         ('{"name": "Ada", "age": 36}', None),
         ('{"name": "python", "version": 3}', None),
         ("Action: restart the server", None),
+        ("Qwen writes `<tool_call>`, and gpt-oss `<|channel|>`.", None),
+        ("<|channel>thought\nEasy.<channel|>4<turn|>", "4"),
+        ("<|channel|>final<|message|>Use:\n```python\n1\n```<|return|>", "Use:\n```python\n1\n```"),
+        ("<|channel|>final<|message|>Final Answer: 4<|end|>", "4"),
+        ("analysisEasy.assistantfinalIt is 4.", "It is 4."),
+        ("analysis shows 4.", None),
         ("It printed:\n```\nls\n```", None),
     ],
 )
@@ -157,11 +185,21 @@ def test_an_answer_runs_nothing(reply, answer):
         ('<invoke name="python"><parameter name="code">x = 1', True, CUT_OFF),
         ('[TOOL_CALLS]python[ARGS]{"code": "x = 1', True, CUT_OFF),
         (" \n", False, EMPTY),
+        ("<|channel|>analysis<|message|>Hm, so", True, CUT_OFF),
+        ("<|channel|>analysis to=python code<|message|>x = 10", True, CUT_OFF),
+        ('<|channel|>commentary to=functions.python<|message|>{"code": "x = 1', False, UNREADABLE),
+        ("<|channel|>commentary to=functions.python <|constrain|>js", False, UNREADABLE),
+        ('<|tool_call>call:python{code:<|"|>x = {}', False, UNREADABLE),
+        ('<|tool_call_begin|>functions.python:0<|tool_call_argument_begin|>{"code": "x', False, UNREADABLE),
+        ("<|tool_calls_section_begin|>", False, UNREADABLE),
+        ("<acme:tool_use>run print(2)</acme:tool_use>", False, UNREADABLE),
+        ('<tool_call name="python">print(2)', False, UNREADABLE),
+        ("python print(2)</tool_call>", False, UNREADABLE),
     ],
 )
 def test_a_broken_reply_is_a_problem_and_no_call(reply, cut_off, problem):
     reading = read_reply(reply, TOOLS, cut_off=cut_off)
-    assert (reading.tool, reading.problem) == ("", problem)
+    assert (reading.tool, reading.problem[: len(problem)]) == ("", problem)
 
 
 @pytest.mark.parametrize(
@@ -172,6 +210,19 @@ def test_a_broken_reply_is_a_problem_and_no_call(reply, cut_off, problem):
         ('{"name": "python", "arguments": {}}', ""),
         ('Running: {"name": "python", "arguments": {}}', "Running:"),
         ("好。<｜tool▁calls▁begin｜><｜tool▁call▁begin｜>now<｜tool▁sep｜>{}", "好。"),
+        *(
+            (case["reply"], case.get("answer", ""))
+            for case in SHARED
+            if case["id"].startswith(("gemma", "kimi", "harm"))
+        ),
+        ("<|channel>thought\nHm.<channel|>It is 4.<turn|>", "It is 4."),
+        (
+            "<|channel|>commentary<|message|>One moment.<|end|><|start|>assistant to=functions.now<|message|>{}",
+            "One moment.",
+        ),
+        ("Well. [TOOL_CALLS]now[ARGS]{}", "Well."),
+        ('Well. <invoke name="now"></invoke>', "Well."),
+        ("最终回复：4", "4"),
         ("Final Answer: use `x`:\n```python\n1\n```", "use `x`:\n```python\n1\n```"),
     ],
 )
@@ -195,6 +246,13 @@ PIECES = [
     '"',
     "[",
     "<think>",
+    "<|channel|>",
+    "<|message|>",
+    "<|end|>",
+    "analysis",
+    "assistantfinal",
+    "to=python",
+    "call:python",
 ]
 
 
@@ -205,3 +263,4 @@ PIECES = [
 def test_any_text_is_a_call_an_answer_or_a_problem(reply):
     reading = read_reply(reply, TOOLS)
     assert reading.tool or reading.text or reading.problem
+    assert len(prose_so_far(reply)) <= len(reply)
