@@ -68,7 +68,9 @@ def langchain_experimental(question: str, box: Sandbox, url: str, meter: Meter) 
 
 
 def pandas_agent(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
-    def run(code: str) -> str:  # like the original, it returns the last value, what was printed, or the exception
+    def run(
+        code: str,
+    ) -> str:  # like the original, it returns the last value, what was printed, or the exception
         result = box.python(sanitize_input(code))
         return (result.value or result.stdout) if result.ok else _exception(result)
 
@@ -156,6 +158,14 @@ def _exception(result: Result) -> str:
 
 Harness = Callable[[str, Sandbox, str, Meter], tuple[str, list[str]]]
 HARNESSES: dict[str, dict[str, Harness]] = {
-    "wtq": {"sandcell": sandcell, "smolagents": smolagents_with_preview, "langchain-experimental": pandas_agent},
-    "gsm8k": {"sandcell": sandcell, "smolagents": smolagents, "langchain-experimental": langchain_experimental},
+    "wtq": {
+        "sandcell": sandcell,
+        "smolagents": smolagents_with_preview,
+        "langchain-experimental": pandas_agent,
+    },
+    "gsm8k": {
+        "sandcell": sandcell,
+        "smolagents": smolagents,
+        "langchain-experimental": langchain_experimental,
+    },
 }

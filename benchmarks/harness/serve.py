@@ -159,7 +159,11 @@ class Scheduler:
         messages = [("system", DEFAULT_SYSTEM)] * (messages[0][0] != "system") + messages
         (newline,) = self.tokenizer.encode("\n").ids
         turns = [[START, *self.tokenizer.encode(f"{r}\n{text}").ids, END, newline] for r, text in messages]
-        prompt = [*(token for turn in turns for token in turn), START, *self.tokenizer.encode("assistant\n").ids]
+        prompt = [
+            *(token for turn in turns for token in turn),
+            START,
+            *self.tokenizer.encode("assistant\n").ids,
+        ]
         if len(prompt) + job.body["max_tokens"] > CONTEXT:
             raise ValueError("The request exceeds the context length.")
         memory = self.memories.pop(job.body["user"], None)
@@ -188,7 +192,11 @@ class Scheduler:
             job.unread = [token]
             return
         message = {"role": "assistant", "content": text[: min(stops, default=None)]}
-        choice = {"index": 0, "message": message, "finish_reason": "stop" if stops or token == END else "length"}
+        choice = {
+            "index": 0,
+            "message": message,
+            "finish_reason": "stop" if stops or token == END else "length",
+        }
         usage = {"prompt_tokens": job.prompt_tokens, "completion_tokens": len(job.written)}
         job.done.set_result({"choices": [choice], "usage": usage | {"total_tokens": sum(usage.values())}})
 
@@ -224,7 +232,9 @@ def main() -> None:
 
     class Handler(BaseHTTPRequestHandler):
         def do_POST(self) -> None:
-            scheduler.waiting.put(job := Job(json.loads(self.rfile.read(int(self.headers["Content-Length"])))))
+            scheduler.waiting.put(
+                job := Job(json.loads(self.rfile.read(int(self.headers["Content-Length"]))))
+            )
             reply = job.done.result()
             self.send_response(400 if "error" in reply else 200)
             self.send_header("Content-Type", "application/json")

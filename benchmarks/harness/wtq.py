@@ -42,7 +42,10 @@ class TableTask(Task):
         rivals = {cell for column in columns if column & own for cell in column - own if cell.strip()}
         for each in sorted(own, key=len, reverse=True):
             said = said.replace(each, " \0 ")
-        if any(each in asked or set(each.split()) & set(asked.split()) for each in wanted) and " or " in asked:
+        if (
+            any(each in asked or set(each.split()) & set(asked.split()) for each in wanted)
+            and " or " in asked
+        ):
             return not any(rival in said.partition("\0")[0] for rival in rivals)  # "A or B?": the first named
         return not any(rival in said and rival not in asked for rival in rivals)
 

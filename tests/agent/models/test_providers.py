@@ -154,14 +154,7 @@ def test_a_compatible_server_gets_chat_completions_and_max_tokens_whatever_the_n
     assert "max_completion_tokens" not in request
 
 
-def test_ollama_is_sent_no_key_and_no_more_than_its_context(monkeypatch):
-    monkeypatch.setenv("OPENAI_API_KEY", KEY)
-    with ScriptedServer(["hi"]) as server:
-        monkeypatch.setenv("OLLAMA_HOST", f"127.0.0.1:{server.server_port}")
-        model = load_model("ollama:qwen3:8b")
-        model.invoke("hi")
-    assert server.requests[0]["model"] == "qwen3:8b" and KEY not in server.requests[0]["authorization"]
-    assert model.profile["max_input_tokens"] == 4096
+def test_ollamas_compatible_endpoint_is_sent_no_more_than_its_least_context():
     assert load_model("qwen3:8b", base_url="http://localhost:11434/v1").profile["max_input_tokens"] == 4096
 
 

@@ -1,0 +1,52 @@
+"""A stream that just ends raises nothing, and LangChain completes half a call's JSON. This checks both."""
+
+import json
+from collections.abc import AsyncIterator, Iterator
+from typing import Any
+
+from langchain_core.language_models import BaseChatModel
+from langchain_core.messages import AIMessageChunk
+from langchain_core.outputs import ChatGenerationChunk
+
+BROKE_OFF = "the reply broke off before its end"
+_ENDINGS = ("finish_reason", "stop_reason", "done_reason", "status")
+
+
+class Watched(BaseChatModel):
+    """Goes before a provider's class among the bases."""
+
+    key_variable: str = ""
+    url_variable: str = ""
+    """What a ModelError tells the user to check."""
+
+    def _stream(self, *args: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
+        pieces = []
+        for piece in super()._stream(*args, **kwargs):
+            pieces.append(piece)
+            yield piece
+        yield from _verdict(pieces)
+
+    async def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
+        pieces = []
+        async for piece in super()._astream(*args, **kwargs):
+            pieces.append(piece)
+            yield piece
+        for mark in _verdict(pieces):
+            yield mark
+
+
+def _verdict(pieces: list[ChatGenerationChunk]) -> Iterator[ChatGenerationChunk]:
+    whole: Any = AIMessageChunk(content="") + [piece.message for piece in pieces]
+    facts = [whole.response_metadata, *(piece.generation_info or {} for piece in pieces)]
+    if not all(is_json(call["args"] or "{}") for call in whole.tool_call_chunks):
+        yield ChatGenerationChunk(message=AIMessageChunk(content="", response_metadata={"broken_call": True}))
+    elif not any(each.get(key) not in (None, "", "in_progress") for each in facts for key in _ENDINGS):
+        raise EOFError(BROKE_OFF)
+
+
+def is_json(text: str) -> bool:
+    try:
+        json.loads(text, strict=False)
+    except (ValueError, RecursionError):
+        return False
+    return True
