@@ -14,6 +14,8 @@ LABEL = "sandcell"
 Json = dict[str, Any]
 _NOBODY = 65534
 _OWN_MEMORY, _OWN_PROCESSES = 96 << 20, 4  # for init, the supervisor and standbys
+_RUNTIME_PROCESSES = 256  # gVisor's own threads count against the container, and it dies without them
+_PLAIN_RUNTIMES = ("runc", "crun", "io.containerd.runc.v2", "nvidia")
 # Each limit's name, its field in a container's settings, and its flag in the engine's `info`.
 _LIMITS = [
     ("memory", "Memory", "MemoryLimit"),
@@ -31,19 +33,23 @@ _PODMAN_COVER = "ro,notmpcopyup,size=65536"
 class Abilities:
     rootless: bool
     seccomp: bool  # whether it puts a filter as strict as Docker's on a container
+    other_runtime: bool  # such as gVisor
     selinux: bool
 
 
-def abilities(engine: Engine) -> Abilities:
+def abilities(engine: Engine, runtime: str | None = None) -> Abilities:
     """Raises SandboxError for an engine that says that it cannot hold a sandbox."""
     info = engine.api.info()
     if info.get("OSType", "linux") != "linux":
         raise SandboxError("This engine does not run Linux containers. Switch it to Linux containers.")
     options = [each.split(",") for each in info.get("SecurityOptions") or ()]
     filters = any("name=seccomp" in each and "profile=unconfined" not in each for each in options)
+    other_runtime = (runtime or info.get("DefaultRuntime") or "runc") not in _PLAIN_RUNTIMES
     able = Abilities(
         rootless=["name=rootless"] in options,
-        seccomp=filters and not engine.is_podman,  # whose filter lets a container make user namespaces
+        # Podman's filter lets a container make user namespaces, and gVisor passes over the engine's.
+        seccomp=filters and not engine.is_podman and not other_runtime,
+        other_runtime=other_runtime,
         selinux=["name=selinux"] in options,
     )
     # Podman's flags do not tell what a container will get. The container's settings do.
@@ -64,12 +70,12 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
         "ReadonlyRootfs": True,
         "CapDrop": ["ALL"],
         "SecurityOpt": ["no-new-privileges"],
-        "Init": not spec.runtime,  # an older gVisor lets the supervisor adopt orphans only as process 1
+        "Init": not able.other_runtime,  # an older gVisor lets the supervisor adopt orphans only as process 1
         "Memory": memory,
         "MemorySwap": memory,
         "CpuPeriod": 100_000,
         "CpuQuota": CPUS * 100_000,
-        "PidsLimit": spec.limits.processes + _OWN_PROCESSES,
+        "PidsLimit": spec.limits.processes + _OWN_PROCESSES + _RUNTIME_PROCESSES * able.other_runtime,
         "Tmpfs": dict.fromkeys((WORKSPACE, "/tmp", "/dev/shm"), scratch),
         "Mounts": _mounts(engine, spec),
         "LogConfig": {"Type": "none"},  # or all output would also go to the host's disk

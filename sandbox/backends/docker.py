@@ -29,7 +29,7 @@ class _Container:
         self._closing.callback(self._api.close)
         try:
             with engine.explained("start a container"):
-                self.abilities = container.abilities(self._engine)
+                self.abilities = container.abilities(self._engine, spec.runtime)
                 self._create(spec)
                 self._streams = Attachment(self._engine, self._id)
                 self._closing.callback(self._streams.close)

@@ -132,6 +132,16 @@ def test_an_engine_with_no_filter_is_noticed(scripted, options, expected):
     reached = engine.connect(5)
     with reached.api:
         assert container.abilities(reached).seccomp is expected
+        assert not container.abilities(reached, "runsc").seccomp
+
+
+def test_gvisor_gets_room_for_its_own_threads_also_as_the_default_runtime(scripted):
+    asked = []
+    for default, runtime in [("runc", None), ("runc", "runsc"), ("runsc", None)]:
+        scripted.info["DefaultRuntime"] = default
+        accepted(runtime=runtime)
+        asked.append((scripted.asked["HostConfig"]["Init"], scripted.asked["HostConfig"]["PidsLimit"]))
+    assert asked == [(True, 132), (False, 388), (False, 388)]
 
 
 def test_only_a_mount_changes_the_user_on_a_rootless_engine_and_the_label_under_selinux(scripted, tmp_path):
