@@ -7,12 +7,12 @@ from typing import Any
 
 from ..errors import SandboxError
 from ..text import printable
+from . import binds
 from .engine import Engine
 from .jail import BOOT, CPUS, PYTHON_OPTIONS, WORKSPACE, NoMounts, Spec
 
 LABEL = "sandcell"
 Json = dict[str, Any]
-_NOBODY = 65534
 _OWN_MEMORY, _OWN_PROCESSES = 96 << 20, 4  # for init, the supervisor and standbys
 _RUNTIME_PROCESSES = 256  # gVisor's own threads count against the container, and it dies without them
 _PLAIN_RUNTIMES = ("runc", "crun", "io.containerd.runc.v2", "nvidia")
@@ -60,7 +60,9 @@ def abilities(engine: Engine, runtime: str | None = None) -> Abilities:
 
 def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
     """The body of a request to create the container. It takes no proxy from the user's Docker settings."""
-    user, group = _user(spec, able.rootless)
+    if spec.mounts and not engine.is_local:
+        raise NoMounts("A remote engine cannot mount this machine's folders. Use files= (--file).")
+    user, group, other_groups = binds.reader(spec, able.rootless)
     owner = "U,notmpcopyup" if engine.is_podman else f"uid={user},gid={group}"
     scratch = f"rw,exec,nosuid,nodev,size={spec.disk_backstop},mode=700,{owner}"
     memory = (spec.limits.memory_mb << 20) + spec.disk_backstop + _OWN_MEMORY  # a tmpfs counts as memory
@@ -77,7 +79,8 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
         "CpuQuota": CPUS * 100_000,
         "PidsLimit": spec.limits.processes + _OWN_PROCESSES + _RUNTIME_PROCESSES * able.other_runtime,
         "Tmpfs": dict.fromkeys((WORKSPACE, "/tmp", "/dev/shm"), scratch),
-        "Mounts": _mounts(engine, spec),
+        "Mounts": binds.mounts(spec),
+        "GroupAdd": list(map(str, other_groups)),
         "LogConfig": {"Type": "none"},  # or all output would also go to the host's disk
         "AutoRemove": True,
         "Runtime": spec.runtime or "",
@@ -145,31 +148,3 @@ def _adapt_to_podman(body: Json, image_environment: list[str]) -> None:
     # Its containers.conf may have other defaults: the host's namespaces, and more variables.
     settings["PidMode"] = settings["UTSMode"] = "private"
     body["UnsetEnvAll"], body["Env"] = True, [*image_environment, *body["Env"]]
-
-
-def _mounts(engine: Engine, spec: Spec) -> list[Json]:
-    if spec.mounts and not engine.is_local:
-        raise NoMounts("A remote engine cannot mount this machine's folders. Use files= (--file).")
-    mounts: list[Json] = []
-    for mount in spec.mounts:
-        target = f"{WORKSPACE}/{mount.name}"
-        # Not recursive: older engines leave the mounts below a read-only one writable.
-        mounts.append({"Type": "bind", "Source": mount.source, "Target": target})
-        mounts[-1]["BindOptions"] = {"NonRecursive": True}
-        for hidden in mount.hidden:
-            is_folder = os.path.isdir(os.path.join(mount.source, hidden))
-            cover = {"Type": "tmpfs"} if is_folder else {"Type": "bind", "Source": "/dev/null"}
-            mounts.append({**cover, "Target": f"{target}/{hidden}"})
-    return [{**mount, "ReadOnly": True} for mount in mounts]
-
-
-def _user(spec: Spec, rootless: bool) -> tuple[int, int]:
-    """Nobody; but to read a mount, whoever shared it, as long as that is not the host's root."""
-    if spec.mounts and rootless:
-        return 0, 0  # which is what such an engine calls the ordinary user who runs it
-    if spec.mounts and hasattr(os, "getuid"):
-        owner = os.stat(spec.mounts[0].source)
-        user, group = (os.getuid(), os.getgid()) if os.getuid() else (owner.st_uid, owner.st_gid)
-        if user:
-            return user, group or _NOBODY
-    return _NOBODY, _NOBODY

@@ -20,7 +20,7 @@ import pytest
 from support import eventually, need
 
 from sandbox import Sandbox, SandboxError
-from sandbox.backends import container, engine
+from sandbox.backends import binds, container, engine
 from sandbox.backends.attachment import Attachment
 from sandbox.backends.image import build_image
 from sandbox.verify import run_checks
@@ -152,6 +152,38 @@ def test_only_a_mount_changes_the_user_on_a_rootless_engine_and_the_label_under_
         assert scripted.asked["HostConfig"]["SecurityOpt"] == ["no-new-privileges", *labels]
 
 
+def test_each_file_system_below_a_mount_is_shown_read_only(scripted, tmp_path, monkeypatch):
+    for name in ("data/my disk", "data/.ssh/disk", "data2"):
+        (tmp_path / name).mkdir(parents=True)
+    points = ["data", r"data/my\040disk", "data/.ssh/disk", "data2"]
+    (tmp_path / "table").write_text("".join(f"tmpfs {tmp_path}/{point} tmpfs rw 0 0\n" for point in points))
+    monkeypatch.setattr(binds, "_MOUNT_TABLE", tmp_path / "table")
+    accepted(mounts=[tmp_path / "data"])
+    assert [
+        (each["Type"], each["Target"], each["ReadOnly"]) for each in scripted.asked["HostConfig"]["Mounts"]
+    ] == [
+        ("bind", "/workspace/data", True),
+        ("bind", "/workspace/data/my disk", True),
+        ("tmpfs", "/workspace/data/.ssh", True),
+    ]
+
+
+def test_no_folder_of_a_mount_is_closed_to_its_reader_unsaid(scripted, tmp_path, monkeypatch):
+    for name in ("private", "lost+found", ".ssh"):
+        (tmp_path / "data" / name).mkdir(0o700, parents=True)
+    (tmp_path / "data/.ssh/key").touch()
+    monkeypatch.setattr(os, "getgroups", lambda: [0, 4321])
+    monkeypatch.setattr(os, "getuid", lambda: 1234)
+    accepted(mounts=[tmp_path / "data"])
+    assert scripted.asked["User"].startswith("1234:") and scripted.asked["HostConfig"]["GroupAdd"] == ["4321"]
+    monkeypatch.setattr(os, "getuid", lambda: 0)
+    accepted(mounts=[tmp_path / "data"])
+    (tmp_path / "data/private/rows.csv").touch()
+    if os.geteuid() == 0:  # anyone else would be the folder's owner, and so its reader
+        with pytest.raises(SandboxError, match=r"may not read .*data/private"):
+            Sandbox("docker", mounts=[tmp_path / "data"])
+
+
 def test_podman_is_judged_by_its_container_and_refuses_what_it_would_misread(scripted, tmp_path):
     scripted.headers["Libpod-Api-Version"] = "5.0.0"
     scripted.info["CpuCfsQuota"] = False
@@ -160,6 +192,7 @@ def test_podman_is_judged_by_its_container_and_refuses_what_it_would_misread(scr
     with pytest.raises(SandboxError, match=r"containers\.conf"):
         Sandbox("docker", runtime="runsc")
     (tmp_path / "a,b.key").touch()
+    tmp_path.chmod(0o755)
     with pytest.raises(SandboxError, match=r"a,b\.key, for the punctuation"):
         Sandbox("docker", mounts=[tmp_path])
     scripted.granted["Memory"] = 0
