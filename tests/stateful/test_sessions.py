@@ -1,0 +1,292 @@
+"""Drawn sequences of calls, disasters and file methods, each compared with the model.
+
+A long run, which also shrinks what it finds: SANDCELL_SEQUENCES=300 SANDCELL_SEED=7 pytest tests/stateful
+To cover a new feature, add an action or an ending to model.py, or a rule here, and a line to the tour.
+"""
+
+import contextlib
+import copy
+import gc
+import os
+import signal
+import tempfile
+from pathlib import Path
+
+import pytest
+from hypothesis import HealthCheck, Phase, seed, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
+from stateful import model as m
+from support import eventually
+
+from sandbox import Limits, Sandbox
+
+SEQUENCES = int(os.environ.get("SANDCELL_SEQUENCES", 0))
+SHARED = {"shared": b"from the host"}
+READY = "ready\n"
+METHODS = {
+    "python": lambda box: box.python("1"),
+    "shell": lambda box: box.shell("true"),
+    "list_files": lambda box: box.list_files(),
+    "read_file": lambda box: box.read_file("shared"),
+    "write_file": lambda box: box.write_file("shared", SHARED["shared"]),
+    "packages": lambda box: box.packages(),
+    "reset": lambda box: box.reset(),
+}
+
+
+def parents():
+    """The parent of each live process."""
+    found = {}
+    for pid in filter(str.isdigit, os.listdir("/proc")):
+        with contextlib.suppress(OSError, ValueError):
+            state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
+            found |= {} if state == b"Z" else {int(pid): int(parent)}
+    return found
+
+
+def descendants():
+    table, found = parents(), {os.getpid()}
+    while more := {pid for pid, parent in table.items() if parent in found} - found:
+        found |= more
+    return found - {os.getpid()}
+
+
+@contextlib.contextmanager
+def containers(backend):
+    """This process's containers."""
+    if backend != "docker":
+        yield []
+        return
+    import docker
+
+    with contextlib.closing(docker.from_env()) as client:
+        yield client.containers.list(all=True, filters={"label": f"sandcell={os.getpid()}"}, sparse=True)
+
+
+def descriptors():
+    gc.collect()
+    return len(os.listdir("/proc/self/fd"))
+
+
+class Machine(RuleBasedStateMachine):
+    def __init__(self, backend):
+        super().__init__()
+        self.backend, self.model = backend, m.Model(dict(SHARED))
+        self.folder = tempfile.TemporaryDirectory()
+        (shared := Path(self.folder.name, "shared")).write_bytes(SHARED["shared"])
+        self.earlier_processes, self.earlier_descriptors = descendants(), descriptors()
+        with containers(backend) as found:
+            self.earlier_containers = found
+        limits = Limits(timeout=60, memory_mb=m.MEMORY_MB, disk_mb=m.DISK_MB)
+        self.box = Sandbox(backend, files=[shared], limits=limits)
+        self.reported = set()
+        self.begin_session()
+
+    def begin_session(self):
+        self.model.session = m.Session()
+        self.model.lose_processes()
+        result = self.box.python(m.PRELUDE)
+        assert result.ok, result.observation
+        self.check_report(result)
+
+    def start_over(self):
+        """After a timeout that came before the snippet's actions were done, nobody can know what happened."""
+        self.box.reset()
+        emptied = self.box.python("import os\nfor name in os.listdir(): os.remove(name)")
+        assert emptied.ok, emptied.observation
+        self.box.take_written()
+        self.model, self.reported = m.Model({}, count=self.model.count), set()
+        self.begin_session()
+
+    def check_report(self, result, maybe=()):
+        changed = self.model.changed & set(self.model.files)
+        # A compressed stream may get a few bytes whenever it is flushed or closed.
+        archives = {path for path in self.model.files if path.endswith(".gz")}
+        assert changed - set(maybe) <= set(result.files) <= changed | archives | set(maybe)
+        self.reported |= set(result.files)
+        self.model.changed.clear()
+
+    @rule(actions=m.actions)
+    def finish(self, actions):
+        self.call(actions, "finish")
+
+    @rule(actions=m.actions, ending=st.sampled_from(["raise", "exit", "segfault", "memory"]))
+    def fail(self, actions, ending):
+        self.call(actions, ending)
+
+    @rule(actions=m.actions, ending=st.sampled_from([name for name, each in m.ENDINGS.items() if each.stop]))
+    def stop(self, actions, ending):
+        self.call(actions, ending)
+
+    @rule(actions=m.actions, ending=st.sampled_from([name for name in m.ENDINGS if name.startswith("disk")]))
+    def fill_the_disk(self, actions, ending):
+        self.write_file(m.OLD, m.OLD_DATA)
+        if not (result := self.call(actions, ending, maybe=[m.OLD])):
+            return
+        assert "disk limit" in result.observation
+        if m.OLD not in self.box.list_files():
+            assert ending in ("disk_overwrite", "disk_replace") and m.OLD in result.observation
+        elif (left := self.box.read_file(m.OLD)) != m.OLD_DATA:
+            assert ending in ("disk_overwrite", "disk_replace") and not left.strip(b"\0")
+        self.write_file(m.OLD, m.OLD_DATA)
+
+    def call(self, actions, name, maybe=()):
+        model, ending = self.model, m.ENDINGS[name]
+        before, earlier_threads = copy.deepcopy(model.session), len(model.threads)
+        model.unflushed = {}
+        lines = ["print(variables())", *(action.apply(model) for action in actions), f"print(end={READY!r})"]
+        heard = []
+
+        def hear(text):
+            heard.append(text)
+            if ending.stop == "interrupt" and "".join(heard).endswith(READY):
+                self.box.interrupt()
+
+        timeout = 0.2 if ending.stop == "timeout" else None
+        result = self.box.python("\n".join([*lines, ending.code]), timeout=timeout, on_output=hear)
+        if timeout and result.status == "timeout" and not result.stdout.endswith(READY):
+            return self.start_over()
+        assert (result.stdout, result.stderr) == (f"{dict(sorted(before.variables.items()))}\n{READY}", ""), (
+            result.observation
+        )
+        # A deaf snippet can still be stopped just before it turns deaf.
+        states = m.EITHER if "KeyboardInterrupt" in (result.error or "") else ending.states
+        if ending.stop == "timeout" and len(model.threads) > earlier_threads:
+            states = m.ROLLED_BACK
+        assert result.status == ending.status and result.state in states, result.observation
+        if result.state == "kept":
+            self.check_report(result, maybe)
+            return result
+        model.session = before
+        model.lose_processes()
+        for path, size in model.unflushed.items():  # what the killed call had not flushed may be missing
+            held, whole = m.content(path, self.box.read_file(path)), model.files[path]
+            assert whole.startswith(held) and len(held) >= len(whole) - size, path
+            model.files[path] = held
+        self.check_report(result, [*maybe, *(path for path, size in model.unflushed.items() if size)])
+        if before.handles.get("gzip") in model.unflushed:
+            self.close_doubtful_archive()
+        return result
+
+    def close_doubtful_archive(self):
+        """Its compressor is back before bytes that may be in the file. It goes on truthfully, or fails."""
+        path = self.model.session.handles["gzip"]
+        held = self.model.files[path]
+        result = self.box.python(f"{m.Write('gzip').apply(self.model)}\n{m.Close('gzip').apply(self.model)}")
+        assert result.status in ("ok", "error") and result.state == "kept", result.observation
+        if not result.ok:
+            self.model.files[path] = held
+        self.check_report(result, [path])
+
+    @rule()
+    def let_threads_write(self):
+        threads, self.model.threads = self.model.threads, []
+        for path in threads:
+            self.write_file(f"{path}.go", b"")
+            assert eventually(lambda path=path: path in self.box.list_files(), 60)
+            self.model.put(path, path.encode())
+
+    @rule(path=m.paths, data=st.binary(max_size=5))
+    def write_file(self, path, data):
+        self.box.write_file(path, data)
+        self.model.files[path] = data
+
+    @rule(path=m.paths)
+    def read_in_the_terminal(self, path):
+        result = self.box.shell(f"wc -c < {path}")
+        expected = ("ok", f"{len(self.model.files[path])}\n") if path in self.model.files else ("error", "")
+        assert (result.status, result.stdout, result.state) == (*expected, "kept")
+        self.check_report(result)
+
+    @rule()
+    def save_what_was_written(self):
+        written = self.box.take_written()
+        assert self.reported & set(self.model.files) <= set(written) <= self.reported | self.model.changed
+        self.reported = set()
+        with tempfile.TemporaryDirectory() as folder:
+            saved = {
+                path.name: m.content(path.name, path.read_bytes())
+                for path in self.box.save_files(written, folder)
+            }
+        assert saved == {path: data for path, data in self.model.files.items() if path in written}
+
+    @rule()
+    def reset(self):
+        self.box.reset()
+        self.begin_session()
+
+    @rule(first=st.sampled_from(list(METHODS)))
+    def lose_the_sandbox(self, first):
+        pids = descendants() - self.earlier_processes
+        with containers(self.backend) as found:
+            for container in set(found) - set(self.earlier_containers):
+                container.kill()
+        for pid in pids:
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(pid, signal.SIGKILL)
+        assert eventually(lambda: not pids & set(parents()))
+        results = METHODS[first](self.box), self.box.python("1")
+        assert first == "reset" or "lost" in [getattr(result, "state", None) for result in results]
+        self.box.take_written()
+        self.model, self.reported = m.Model(dict(SHARED), count=self.model.count), set()
+        self.begin_session()
+
+    @invariant()
+    def the_files_are_the_models(self):
+        """No snippet runs for this, so that one disaster can follow another directly."""
+        sizes = self.box.list_files()
+        found = {path: self.box.read_file(path) for path in sizes}
+        assert sizes == {path: len(data) for path, data in found.items()}
+        assert {path: m.content(path, data) for path, data in found.items()} == self.model.files
+
+    def teardown(self):
+        pids = descendants() - self.earlier_processes
+        self.box.close()
+        self.folder.cleanup()
+        assert eventually(lambda: not pids & set(parents()) and descendants() <= self.earlier_processes)
+        with containers(self.backend) as found:
+            assert set(found) <= set(self.earlier_containers)
+        assert eventually(lambda: descriptors() <= self.earlier_descriptors)
+
+
+@pytest.mark.timeout(0 if SEQUENCES else 300)
+def test_drawn_sequences_match_the_model(backend):
+    # Shrinking takes hundreds of sandboxes, so only a long run does it.
+    phases = [Phase.generate, Phase.shrink] if SEQUENCES else [Phase.generate]
+    options = settings(
+        max_examples=SEQUENCES or (4 if backend == "docker" else 7),
+        stateful_step_count=25,
+        phases=phases,
+        database=None,
+        deadline=None,
+        report_multiple_bugs=False,
+        suppress_health_check=list(HealthCheck),
+    )
+    run_state_machine_as_test(
+        seed(int(os.environ.get("SANDCELL_SEED", 1)))(lambda: Machine(backend)), settings=options
+    )
+
+
+def tour():
+    """Every action, ending and rule at least once, whatever is drawn."""
+    everything = [m.Assign("a", 1, True), *map(m.Write, m.HANDLES), m.Put("p", True), m.UsePipe(128)]
+    for ending in m.ENDINGS:
+        yield "finish", everything
+        flushed = [m.Assign("a", 2, True), m.Assign("b", 3), *(m.Write(kind, True) for kind in m.HANDLES)]
+        yield "fill_the_disk" if ending.startswith("disk") else "call", flushed, ending
+    yield "finish", [*map(m.Close, m.HANDLES), m.Delete("a"), m.Remove("p"), m.StartThread(), m.UsePipe(700)]
+    yield from [("let_threads_write",), ("write_file", "q", b"q"), ("finish", [m.UsePipe(700)])]
+    yield from [("read_in_the_terminal", "q"), ("save_what_was_written",), ("finish", everything), ("reset",)]
+    yield from [("lose_the_sandbox", "list_files"), ("finish", [])]
+
+
+def test_a_fixed_tour_matches_the_model(backend):
+    machine = Machine(backend)
+    try:
+        for name, *arguments in tour():
+            print(name, *arguments)
+            getattr(machine, name)(*arguments)
+            machine.the_files_are_the_models()
+    finally:
+        machine.teardown()
