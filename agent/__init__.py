@@ -5,9 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from .graph import create_sandbox_agent as create_sandbox_agent
+    from .integrations.dataframes import create_csv_agent as create_csv_agent
     from .integrations.dataframes import create_pandas_dataframe_agent as create_pandas_dataframe_agent
     from .integrations.deepagents import SandcellBackend as SandcellBackend
     from .integrations.dropins import PythonAstREPLTool as PythonAstREPLTool
+    from .integrations.dropins import PythonREPL as PythonREPL
     from .integrations.dropins import PythonREPLTool as PythonREPLTool
     from .integrations.dropins import ShellTool as ShellTool
     from .models import load_model as load_model
@@ -19,12 +21,14 @@ if TYPE_CHECKING:
 _HOMES = {
     "ModelError": "models.errors",
     "PythonAstREPLTool": "integrations.dropins",
+    "PythonREPL": "integrations.dropins",
     "PythonREPLTool": "integrations.dropins",
     "PythonTool": "sessions.tools",
     "SandboxMiddleware": "sessions.middleware",
     "SandcellBackend": "integrations.deepagents",
     "ShellTool": "integrations.dropins",
     "TerminalTool": "sessions.tools",
+    "create_csv_agent": "integrations.dataframes",
     "create_pandas_dataframe_agent": "integrations.dataframes",
     "create_sandbox_agent": "graph",
     "load_model": "models",

@@ -1,20 +1,26 @@
 """One turn of an agent as a stream of small events, for a user interface."""
 
-import contextvars
+import contextlib
 import queue
 import threading
-from collections.abc import Callable, Generator, Iterator
-from concurrent.futures import Future
+from collections.abc import Generator, Iterator
+from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
 
 from langchain_core.callbacks import BaseCallbackHandler
-from langchain_core.messages import AIMessage, ToolCall, ToolMessage
+from langchain_core.messages import AIMessage, AIMessageChunk, ToolCall, ToolMessage
+from langgraph.config import get_stream_writer
 
 from sandbox import Approval
+from sandbox.approval import Approver
 
 from .prompting.history import input_of
+from .prompting.messages import notes_of
 from .protocol.replies import prose_so_far
+from .sessions.background import in_background
+from .sessions.control import CONTROL_KEY, Control, Stopped
+from .sessions.ordering import TOOL_NAMES
 
 
 @dataclass(frozen=True)
@@ -46,6 +52,7 @@ class Step:
     status: str
     observation: str
     files: list[str] = field(default_factory=list)
+    cut: int | None = None  # where the observation's first line about a gap starts
 
 
 @dataclass(frozen=True)
@@ -62,11 +69,7 @@ _STOP_SECONDS = 10
 
 
 def run_turn(
-    agent: Any,
-    question: str,
-    thread_id: str = "default",
-    *,
-    approve: Callable[[Approval], bool | str] | None = None,
+    agent: Any, question: str, thread_id: str = "default", *, approve: Approver | None = None
 ) -> Generator[Event, None, None]:
     """Asks one question. Each Call is followed by its Output and its Step; the last event is the Answer.
 
@@ -74,24 +77,107 @@ def run_turn(
     iterator stops the running step and leaves the conversation fit for the next turn.
     """
     turn = _Turn(asks=approve is not None)
-    work = threading.Thread(
-        target=contextvars.copy_context().run, args=[turn.run, agent, question, thread_id], daemon=True
-    )
-    work.start()
+    work = in_background(lambda: turn.run(agent, question, thread_id))
     try:
         while (item := turn.next()) is not None:
-            if isinstance(item, BaseException):
-                raise item
-            if isinstance(item, tuple):
+            if isinstance(item, _Asking):
                 assert approve
-                approval, answer = item
-                answer.set_result(approve(approval))
+                item.answer.set_result(approve(item.approval))
             else:
                 yield item
+        work.result()
     finally:
-        turn.cancel.set()
-        if not turn.awaiting_model:  # a silent server cannot be hurried; what it sends later is dropped
-            work.join(_STOP_SECONDS)
+        turn.control.cancel.set()
+        wait([work], _STOP_SECONDS)
+
+
+@dataclass(frozen=True)
+class _Asking:
+    approval: Approval
+    answer: Future[bool | str] = field(default_factory=Future)
+
+
+class _Turn:
+    """Reads the graph's stream on a thread of its own, so that the graph can be stopped in mid-step."""
+
+    def __init__(self, asks: bool) -> None:
+        self.control = Control(approve=self._approve if asks else None)
+        self._items: queue.Queue[Event | _Asking | None] = queue.Queue()
+        self._reply = self._shown = ""
+        self._calls: dict[str | None, ToolCall] = {}
+        self._announced: set[str | None] = set()
+        self._last: AIMessage | ToolMessage | None = None
+
+    def next(self) -> Event | _Asking | None:
+        while True:
+            with contextlib.suppress(queue.Empty):
+                return self._items.get(timeout=0.2)  # on Windows, Ctrl-C cannot break an endless wait
+
+    def run(self, agent: Any, question: str, thread_id: str) -> None:
+        config = {
+            "configurable": {"thread_id": thread_id, CONTROL_KEY: self.control},
+            "callbacks": [_Brake(self.control.cancel)],
+            "max_concurrency": 1,  # so that the events of two steps never mix
+        }
+        read = {"messages": self._token, "tools": self._tool, "custom": self._custom, "updates": self._update}
+        try:
+            for mode, data in agent.stream(
+                {"messages": [("user", question)]}, config, stream_mode=list(read)
+            ):
+                read[mode](data)
+            if self._last is not None:
+                lack = self._last.response_metadata.get("incomplete")
+                self._items.put(Answer(self._last.text, not lack, lack in ("length", "error")))
+        finally:
+            self._items.put(None)
+
+    def _token(self, data: Any) -> None:
+        chunk, origin = data
+        if not isinstance(chunk, AIMessageChunk) or origin.get("langgraph_node") != "model":
+            return
+        self._reply += chunk.text
+        prose = prose_so_far(self._reply).rstrip()
+        if len(prose) > len(self._shown) and prose.startswith(self._shown):
+            self._items.put(Text(prose[len(self._shown) :]))
+            self._shown = prose
+        if chunk.chunk_position == "last":
+            self._reply = self._shown = ""
+
+    def _tool(self, data: Any) -> None:
+        if data["event"] == "tool-started":
+            self._announce(data["tool_call_id"])
+
+    def _custom(self, data: Any) -> None:
+        match data:
+            case _Asking():
+                self._items.put(data)
+            case {"type": "sandbox_output", "text": str(text)}:
+                self._items.put(Output(text))
+
+    def _update(self, data: Any) -> None:
+        if "__interrupt__" in data:
+            raise RuntimeError("The graph paused for input. Use run_turn(approve=...), or drive it yourself.")
+        for message in _new_messages(data):
+            self._last = message
+            if isinstance(message, AIMessage):
+                calls = [] if notes_of(message).get("structured") else message.tool_calls
+                self._calls, self._announced = {call["id"]: call for call in calls}, set()
+                self._reply = self._shown = ""
+            elif message.tool_call_id in self._calls:
+                self._announce(message.tool_call_id)
+                self._items.put(_step(self._calls.pop(message.tool_call_id), message))
+
+    def _announce(self, call_id: str | None) -> None:
+        if call_id not in self._announced and (call := self._calls.get(call_id)):
+            self._announced.add(call_id)
+            self._items.put(Call(call["name"], input_of(call)))
+
+    def _approve(self, approval: Approval) -> bool | str:
+        get_stream_writer()(asking := _Asking(approval))  # through the stream, so that it follows its Call
+        while not wait([asking.answer], 0.05).done:
+            if self.control.cancel.is_set():
+                return False
+        return asking.answer.result()
 
 
 def _new_messages(update: dict[str, Any]) -> Iterator[AIMessage | ToolMessage]:
@@ -103,122 +189,25 @@ def _new_messages(update: dict[str, Any]) -> Iterator[AIMessage | ToolMessage]:
                     yield message
 
 
-def _unfinished(agent: Any, config: dict[str, Any]) -> list[tuple[str, str]]:
-    """Closes a question that got no reply, or the model would take it up again along with the next."""
-    messages = agent.get_state(config).values.get("messages") if agent.checkpointer else None
-    return [("ai", "(I was stopped before I replied.)")] if messages and messages[-1].type == "human" else []
+def _step(call: ToolCall, message: ToolMessage) -> Step:
+    result = message.artifact if message.name in TOOL_NAMES and message.artifact else {}
+    status = result.get("status", "ok" if message.status == "success" else "error")
+    cut = result.get("cuts", {}).get("observation")
+    if cut is not None:  # middleware may have put a note before the observation
+        cut = start + cut if (start := message.text.find(result["observation"])) >= 0 else None
+    return Step(call["name"], input_of(call), status, message.text, result.get("files", []), cut)
 
 
-class _Stopped(BaseException):
-    """Unwinds the graph past every `except Exception`."""
-
-
-class _Turn(BaseCallbackHandler):
-    """Runs the graph on a thread of its own, and turns what happens there into events."""
+class _Brake(BaseCallbackHandler):
+    """Once the turn is cancelled, no model goes on writing and no tool starts."""
 
     raise_error = True
 
-    def __init__(self, asks: bool) -> None:
-        self.cancel = threading.Event()
-        self.awaiting_model = False
-        self.call_options = {
-            "cancel": self.cancel,
-            "on_output": lambda text: self._items.put(Output(text)),
-            "approve": self._approve if asks else None,
-        }
-        self._items: queue.Queue[Event | BaseException | tuple[Approval, Future[bool | str]] | None] = (
-            queue.Queue()
-        )
-        self._reply = self._shown = ""
-        self._calls: dict[str | None, ToolCall] = {}
-        self._announced: set[str | None] = set()
-        self._reported = threading.Condition()
+    def __init__(self, cancel: threading.Event) -> None:
+        self._cancel = cancel
 
-    def next(self) -> Event | BaseException | tuple[Approval, Future[bool | str]] | None:
-        while True:
-            try:
-                return self._items.get(timeout=0.2)  # on Windows, Ctrl-C cannot break an endless wait
-            except queue.Empty:
-                continue
+    def _stop_if_cancelled(self, *args: Any, **kwargs: Any) -> None:
+        if self._cancel.is_set():
+            raise Stopped
 
-    def run(self, agent: Any, question: str, thread_id: str) -> None:
-        config = {
-            "configurable": {"thread_id": thread_id, "sandcell_turn": self},
-            "callbacks": [self],
-            "max_concurrency": 1,  # so that the events of two steps never mix
-        }
-        try:
-            last = None
-            opening = [*_unfinished(agent, config), ("user", question)]
-            for update in agent.stream({"messages": opening}, config, stream_mode="updates"):
-                if "__interrupt__" in update:
-                    raise RuntimeError(
-                        "The graph paused for input. Use run_turn(approve=...), or drive it yourself."
-                    )
-                for last in _new_messages(update):
-                    with self._reported:
-                        self._note(last)
-                        self._reported.notify_all()
-            if last is not None:
-                lack = last.response_metadata.get("incomplete")
-                self._items.put(Answer(last.text, complete=not lack, cut_off=lack == "length"))
-        except BaseException as error:
-            self._items.put(error)
-        self._items.put(None)
-
-    def _note(self, message: object) -> None:
-        if isinstance(message, AIMessage):
-            self._calls, self._announced = {call["id"]: call for call in message.tool_calls}, set()
-        elif isinstance(message, ToolMessage) and message.tool_call_id in self._calls:
-            self._announce(message.tool_call_id)
-            call = self._calls.pop(message.tool_call_id)
-            result = message.artifact if call["name"] in ("python", "terminal") and message.artifact else {}
-            status = result.get("status", "ok" if message.status == "success" else "error")
-            self._items.put(Step(call["name"], input_of(call), status, message.text, result.get("files", [])))
-
-    def _announce(self, call_id: str | None) -> None:
-        if call_id not in self._announced and (call := self._calls.get(call_id)):
-            self._announced.add(call_id)
-            self._items.put(Call(call["name"], input_of(call)))
-
-    def _approve(self, approval: Approval) -> bool | str:
-        answer: Future[bool | str] = Future()
-        self._items.put((approval, answer))
-        while not answer.done():
-            if self.cancel.wait(0.02):
-                return False
-        return answer.result()
-
-    def _stop_if_cancelled(self) -> None:
-        if self.cancel.is_set():
-            raise _Stopped
-
-    def on_chat_model_start(self, *args: Any, **kwargs: Any) -> None:
-        self._stop_if_cancelled()
-        self.awaiting_model, self._reply, self._shown = True, "", ""
-
-    def on_llm_new_token(self, token: Any, *, chunk: Any = None, **kwargs: Any) -> None:
-        self._stop_if_cancelled()
-        self._reply += chunk.text if chunk else token
-        prose = prose_so_far(self._reply).rstrip()
-        if len(prose) > len(self._shown) and prose.startswith(self._shown):
-            self._items.put(Text(prose[len(self._shown) :]))
-            self._shown = prose
-
-    def on_llm_end(self, *args: Any, **kwargs: Any) -> None:
-        self.awaiting_model = False
-        self._stop_if_cancelled()
-
-    def on_tool_start(self, *args: Any, tool_call_id: str | None = None, **kwargs: Any) -> None:
-        if tool_call_id in self._calls:  # the graph reports a result while the next call is already starting
-            with self._reported:
-                self._reported.wait_for(lambda: self._announced.isdisjoint(self._calls), _STOP_SECONDS)
-        self._stop_if_cancelled()
-        self._announce(tool_call_id)
-
-    # LangChain streams a model's reply only to handlers that have these two methods.
-    def tap_output_iter(self, run_id: object, output: Iterator[Any]) -> Iterator[Any]:
-        return output
-
-    def tap_output_aiter(self, run_id: object, output: Any) -> Any:
-        return output
+    on_chat_model_start = on_llm_new_token = on_tool_start = _stop_if_cancelled

@@ -1,7 +1,7 @@
 """create_sandbox_agent: LangChain's agent, with a sandbox under it and any model over it."""
 
 from collections.abc import Callable, Sequence
-from typing import Any, get_args
+from typing import Any, Unpack, get_args
 
 from langchain.agents import create_agent
 from langchain.agents.middleware import AgentMiddleware, ToolErrorMiddleware
@@ -10,10 +10,17 @@ from langchain_core.tools import BaseTool
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
+from sandbox import Pool, Sandbox, SandboxOptions
+
 from .models import load_model
 from .prompting.prompt import INSTRUCTIONS
-from .protocol.middleware import Protocol, ProtocolMiddleware
-from .sessions.middleware import SandboxMiddleware
+from .protocol.exchange import Protocol
+from .protocol.middleware import ProtocolMiddleware
+from .protocol.structured import AnswerFormat
+from .sessions.decisions import binding
+from .sessions.middleware import IDLE_SECONDS, SandboxMiddleware
+from .sessions.ordering import TOOL_NAMES
+from .sessions.registry import current_session
 
 
 def create_sandbox_agent(
@@ -22,11 +29,16 @@ def create_sandbox_agent(
     *,
     protocol: Protocol = "auto",
     system_prompt: str | None = None,
+    response_format: Any = None,
     max_steps: int = 12,
     context_tokens: int | None = None,
     checkpointer: Checkpointer = None,
     middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
-    **sandbox_options: Any,
+    sandbox: Sandbox | None = None,
+    pool: Pool | None = None,
+    idle_timeout: float | None = IDLE_SECONDS,
+    show_figures: bool | None = None,
+    **options: Unpack[SandboxOptions],
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
     """A graph like `create_agent`'s, with the `python` and `terminal` tools beside `tools`.
 
@@ -34,9 +46,11 @@ def create_sandbox_agent(
         model: a chat model, or a name for `load_model`.
         protocol: how the model calls tools. "auto" starts with "native" and moves to "text" if it must.
         system_prompt: added to the agent's own instructions.
+        response_format: a schema, as in `create_agent`. The answer is then in `structured_response`.
         max_steps: how many replies with calls the model may make for one question.
         context_tokens: the model's context size, if its profile does not give it.
-        sandbox_options: the arguments of `SandboxMiddleware`: `sandbox=`, `pool=`, or those of `Sandbox`.
+        sandbox, pool, idle_timeout, show_figures: as in `SandboxMiddleware`.
+        options: the arguments of `Sandbox`.
 
     Raises:
         ModelError: the model cannot be loaded. Running the graph raises it if the model fails.
@@ -46,9 +60,13 @@ def create_sandbox_agent(
     if max_steps < 1 or (context_tokens is not None and context_tokens < 1):
         raise ValueError("max_steps and context_tokens must be at least 1.")
     names = [tool.name if isinstance(tool, BaseTool) else tool.__name__ for tool in tools]
-    if taken := {"python", "terminal"}.intersection(names):  # it would replace ours, and run on the host
+    if taken := set(TOOL_NAMES).intersection(names):  # it would replace ours, and run on the host
         raise ValueError(f"The tool name {min(taken)!r} belongs to the sandbox. Rename your tool.")
-    sandboxes = SandboxMiddleware(**sandbox_options)
+    if response_format and (taken := {*TOOL_NAMES, *names}.intersection(AnswerFormat(response_format).names)):
+        raise ValueError(f"response_format has the name of the tool {min(taken)!r}. Rename one of them.")
+    sandboxes = SandboxMiddleware(
+        sandbox=sandbox, pool=pool, idle_timeout=idle_timeout, show_figures=show_figures, **options
+    )
     if model is None or isinstance(model, str):
         model = load_model(model)
     # A failure of the user's own tool is for the model to handle; a SandboxError is for the user.
@@ -57,8 +75,15 @@ def create_sandbox_agent(
     stack: list[AgentMiddleware[Any, Any, Any]] = [
         sandboxes,
         *([] if own_errors else [errors]),
-        *middleware,
-        ProtocolMiddleware(model, protocol, max_steps, context_tokens),
+        *binding(middleware),
+        ProtocolMiddleware(protocol, max_steps, context_tokens, lambda: current_session().briefing),
     ]
     instructions = "\n\n".join(filter(None, [INSTRUCTIONS, system_prompt]))
-    return create_agent(model, tools, system_prompt=instructions, middleware=stack, checkpointer=checkpointer)
+    return create_agent(
+        model,
+        tools,
+        system_prompt=instructions,
+        response_format=response_format,
+        middleware=stack,
+        checkpointer=checkpointer,
+    )

@@ -20,6 +20,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     _prepare_process()
     try:
         arguments = parse(argv)
+        if arguments.verbose:
+            logging.getLogger("sandcell").setLevel(logging.DEBUG)
         module, function = arguments.run
         status: int = getattr(importlib.import_module(f".{module}", __name__), function)(arguments)
         sys.stdout.flush()

@@ -45,12 +45,13 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     parser.add_argument("--version", action="store_true", help="print the version")
-    parser.set_defaults(run=("machine", "version"))
+    parser.set_defaults(run=("machine", "version"), verbose=False)
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", dest="command")
 
     def command(name: str, module: str, summary: str) -> argparse.ArgumentParser:
         sub = commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
         sub.set_defaults(run=(module, name))
+        sub.add_argument("-v", "--verbose", action="store_true", help="say what goes on, on standard error")
         return sub
 
     ask = command("ask", "ask", "answer one question by running code")
@@ -113,7 +114,10 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--protocol", choices=["auto", "native", "text"], default="auto", help="how the model calls tools")
     add("--max-steps", metavar="N", type=_count, help="the most steps for one question")
     add(
-        "--context-tokens", metavar="N", type=_count, help="the model's context; old turns are trimmed to fit"
+        "--context-tokens",
+        metavar="N",
+        type=_count,
+        help="the model's context; old turns are summarised to fit",
     )
 
 

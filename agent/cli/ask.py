@@ -11,7 +11,14 @@ from .workspace import open_workspace, read_input
 
 def ask(arguments: Namespace) -> int:
     question = read_input(arguments)
-    report: dict[str, Any] = {"answer": None, "complete": False, "backend": None, "steps": [], "saved": []}
+    report: dict[str, Any] = {
+        "answer": None,
+        "complete": False,
+        "backend": None,
+        "steps": [],
+        "saved": [],
+        "usage": None,
+    }
     workspace = conversation = None
     try:
         with open_workspace(arguments) as workspace:
@@ -29,7 +36,7 @@ def ask(arguments: Namespace) -> int:
         if workspace:
             report.update(backend=workspace.box.backend, saved=[str(path) for path in workspace.saved])
         if conversation:
-            report["steps"] = conversation.steps
+            report.update(steps=conversation.steps, usage=conversation.usage.tokens)
         if arguments.json:
             print_json(report)
     return 0 if answer.complete else 1

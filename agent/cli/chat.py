@@ -41,7 +41,7 @@ def chat(arguments: Namespace) -> int:
     with open_workspace(arguments) as workspace:
         from .conversation import Conversation  # Takes seconds, so mistakes in the flags come first.
 
-        conversation = Conversation(arguments, workspace, screen)
+        conversation = Conversation(arguments, workspace, screen, markdown=sys.stdout.isatty())
         for line in _typed_lines() if has_terminal() else _piped_lines():
             if line.lower() in GOODBYES:
                 break

@@ -3,25 +3,46 @@
 import uuid
 from argparse import Namespace
 from contextlib import closing
-from dataclasses import asdict
 from typing import Any
 
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.outputs import LLMResult
 from langgraph.checkpoint.memory import InMemorySaver
 
 from sandbox import Approval
 
-from .. import ModelError, create_sandbox_agent, load_model
 from ..events import Answer, Call, Output, Step, Text, run_turn
+from ..graph import create_sandbox_agent
+from ..models import load_model
+from ..models.errors import ModelError
 from .display import Screen, TurnView
 from .report import CommandError, note
 from .workspace import Workspace, approve
 
+_STEP_KEYS = ("tool", "input", "status", "observation", "files")
+
+
+class Usage(BaseCallbackHandler):
+    """Adds up the tokens of every request, also those whose replies are not kept, such as a summary's."""
+
+    def __init__(self) -> None:
+        self.tokens: dict[str, int] | None = None  # None for as long as the server has reported none
+
+    def on_llm_end(self, response: LLMResult, **kwargs: Any) -> None:
+        reply = getattr(response.generations[0][0], "message", None)
+        if used := getattr(reply, "usage_metadata", None):
+            keys = "input_tokens", "output_tokens", "total_tokens"
+            self.tokens = {key: (self.tokens or {}).get(key, 0) + used[key] for key in keys}
+
 
 class Conversation:
-    def __init__(self, arguments: Namespace, workspace: Workspace, screen: Screen) -> None:
+    def __init__(
+        self, arguments: Namespace, workspace: Workspace, screen: Screen, markdown: bool = False
+    ) -> None:
         self.workspace = workspace
         self.steps: list[dict[str, Any]] = []  # Of the last question.
-        self._screen = screen
+        self.usage = Usage()
+        self._screen, self._markdown = screen, markdown
         self._thread = uuid.uuid4().hex
         try:
             model = load_model(
@@ -33,6 +54,7 @@ class Conversation:
             )
         except ModelError as error:
             raise CommandError(error) from error
+        model.callbacks = [self.usage]
         self._agent = create_sandbox_agent(
             model,
             protocol=arguments.protocol,
@@ -49,7 +71,7 @@ class Conversation:
 
     def ask(self, question: str) -> Answer:
         """Show one turn as it happens. CommandError if the model fails."""
-        view = TurnView(self._screen)
+        view = TurnView(self._screen, self._markdown)
         self.steps = []
 
         def ask_approval(request: Approval) -> bool | str:
@@ -71,8 +93,8 @@ class Conversation:
                         case Output(text):
                             view.output(text)
                         case Step():
-                            self.steps.append(asdict(event))
-                            view.step(event.status, event.observation)
+                            self.steps.append({key: getattr(event, key) for key in _STEP_KEYS})
+                            view.step(event.status, event.observation, event.cut)
                             view.wait("thinking")
                         case Answer():
                             answer = event
@@ -82,6 +104,8 @@ class Conversation:
         finally:
             view.settle()
         if not answer.complete:
-            remedy = "ask for less at a time" if answer.cut_off else "--max-steps allows more steps"
+            remedy = (
+                "try again, or ask for less at a time" if answer.cut_off else "--max-steps allows more steps"
+            )
             note(f"stopped before the answer was complete; {remedy}")
         return answer

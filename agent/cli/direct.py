@@ -8,7 +8,7 @@ from typing import TextIO
 from sandbox import Result, Status
 from sandbox.text import printable
 
-from .report import GAP, CommandError, note, print_json, unseen_lines
+from .report import CommandError, note, print_json, unseen_lines
 from .workspace import open_workspace, read_input
 
 # What a shell reports for the same event.
@@ -45,9 +45,8 @@ def shell(arguments: Namespace) -> int:
 
 def _print(result: Result, shown: str, live: bool) -> None:
     if live:
-        rest = [
-            line for text in (result.stdout, result.stderr) for line in unseen_lines(printable(text), shown)
-        ]
+        rest = unseen_lines(result.stdout, result.cuts.get("stdout"), shown)
+        rest += unseen_lines(result.stderr, result.cuts.get("stderr"), shown)
         print(
             "\n" if shown[-1:] not in "\n" else "",
             *(f"{line}\n" for line in rest),
@@ -60,7 +59,7 @@ def _print(result: Result, shown: str, live: bool) -> None:
         print(printable(result.stderr), end="", file=sys.stderr, flush=True)
     _print_below(result.value, "" if live else result.stdout, sys.stdout)
     _print_below(result.error, "" if live else result.stderr, sys.stderr)
-    if GAP.search(f"{result.stdout}{result.value}"):
+    if "stdout" in result.cuts or "value" in result.cuts:
         note("the output was cut; raise --output-chars, or write it to a file")
     if result.status is Status.TIMEOUT:
         note("--timeout allows more time")

@@ -9,6 +9,7 @@ from rich.text import Text
 
 from sandbox.text import printable
 
+from .markdown import print_markdown, split_finished
 from .report import unseen_lines
 
 LEXERS = {"python": "python", "terminal": "bash"}
@@ -51,8 +52,11 @@ def _spell_out(line: str) -> str:
 class TurnView:
     """One turn: the model's prose, each call, and its output behind a bar that the output cannot leave."""
 
-    def __init__(self, screen: Screen) -> None:
+    def __init__(self, screen: Screen, markdown: bool) -> None:
         self._screen = screen
+        self._markdown = markdown
+        self._block = ""  # Markdown that may still grow, and so is not drawn yet.
+        self._after_block = False
         self._spinner = screen.status("")
         self._prose = ""  # Since the last call.
         self._output = ""  # Of the running call.
@@ -67,6 +71,8 @@ class TurnView:
     def settle(self) -> None:
         """Leave the cursor at the start of an empty line."""
         self._spinner.stop()
+        block, self._block = self._block, ""
+        self._draw(block)
         if self._mid_line:
             self._mid_line = False
             self._screen.print()
@@ -75,20 +81,23 @@ class TurnView:
         if not self._prose:
             text = text.lstrip()
         self._prose += text
-        self._write(text, gutter="")
+        self._say(text)
 
     def call(self, tool: str, source: str) -> None:
         self.settle()
         self._prose = self._output = ""
+        self._after_block = False
         self._screen.code(tool, source, tool)
 
     def output(self, text: str) -> None:
         self._output += text
         self._write(text, gutter="  │ ")
 
-    def step(self, status: str, observation: str) -> None:
+    def step(self, status: str, observation: str, cut: int | None) -> None:
         self.settle()
-        self._write("".join(f"{line}\n" for line in unseen_lines(observation, self._output)), gutter="  │ ")
+        self._write(
+            "".join(f"{line}\n" for line in unseen_lines(observation, cut, self._output)), gutter="  │ "
+        )
         if status != "ok":
             self._screen.print(Text(f"  └ {printable(status).replace('_', ' ')}", "red"))
         self._screen.print()
@@ -97,7 +106,24 @@ class TurnView:
         self.settle()
         shown, text = self._prose.strip(), text.strip()
         if not shown.endswith(text):  # one that was cut off ends in a note that was not streamed
-            self._write(text.removeprefix(shown).strip() + "\n", gutter="")
+            self._say(text.removeprefix(shown).strip() + "\n")
+
+    def _say(self, text: str) -> None:
+        if not self._markdown:
+            return self._write(text, gutter="")
+        finished, self._block = split_finished(self._block + text)
+        self._draw(finished)
+        # Until it can be drawn, the end of the block shows as it is written.
+        self._spinner.update(Text("\n".join(printable(self._block[-300:]).split("\n")[-5:])))
+        self._spinner.start()
+
+    def _draw(self, markdown: str) -> None:
+        if markdown.strip():
+            self._spinner.stop()
+            if self._after_block:
+                self._screen.print()
+            print_markdown(self._screen, markdown)
+            self._after_block = True
 
     def _write(self, text: str, gutter: str) -> None:
         drawn = Text()

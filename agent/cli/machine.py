@@ -52,7 +52,8 @@ def verify(arguments: Namespace) -> int:
 
     target = Target(**boundary_options(arguments))
     note(f"checking the {target.backend} backend")
-    logging.getLogger("sandcell").setLevel(logging.ERROR)  # The secrets that it withholds here are canaries.
+    if not arguments.verbose:  # The secrets that it withholds here are canaries.
+        logging.getLogger("sandcell").setLevel(logging.ERROR)
     width = max(len(check.name) for check in CHECKS)
     outcomes = []
     for check in CHECKS:
@@ -79,7 +80,7 @@ def mcp(arguments: Namespace) -> int:
         if callable(signal.getsignal(number)):
             signal.signal(number, signal.SIG_DFL)
     logger = logging.getLogger("sandcell")
-    logger.setLevel(logging.INFO)  # Says which backend `auto` chose.
+    logger.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)  # Says which backend `auto` chose.
     logger.propagate = False  # The server logs to standard error too.
     serve(**sandbox_options(arguments))
     return 0

@@ -2,14 +2,12 @@
 
 import contextlib
 import json
-import re
 import sys
 from collections import Counter
 
 from sandbox import SandboxError
 from sandbox.text import printable
 
-GAP = re.compile(r"\n(?=\[\.\.\. [\d,]+ characters left out)")
 CANNOT_RUN = 125  # As for `docker run` and `timeout`: our own failure, not the input's.
 
 
@@ -50,9 +48,12 @@ def has_terminal() -> bool:
     return sys.stdin.isatty() and sys.stderr.isatty()
 
 
-def unseen_lines(text: str, shown: str) -> list[str]:
-    """The lines of a finished call's text that its live output has not shown already."""
-    head, *tail = GAP.split(text.removesuffix("\n"), maxsplit=1)
+def unseen_lines(text: str, cut: int | None, shown: str) -> list[str]:
+    """The lines of a finished call's text that its live output has not shown already.
+
+    `cut` is where the text's line about a gap starts, if it has one.
+    """
+    head, tail = (printable(part).removesuffix("\n") for part in (text[:cut], text[cut:] if cut else ""))
     spare = Counter(shown.removesuffix("\n").split("\n") if shown else ())
     lines = []
     if text and not (tail and head in shown):  # A cut head ends in mid-line, which no whole line matches.
@@ -60,4 +61,4 @@ def unseen_lines(text: str, shown: str) -> list[str]:
             spare[line] -= 1
             if spare[line] < 0:
                 lines.append(line)
-    return lines + (tail[0].split("\n") if tail else [])
+    return lines + (tail.split("\n") if tail else [])

@@ -6,13 +6,14 @@ from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
 
-from sandbox import Approval, Limits, Policy, Sandbox, SandboxError
-from sandbox.host.transfer import MOST_SAVED
+from sandbox import Approval, Limits, Policy, Sandbox, SandboxError, SandboxOptions
 
+from ..sessions.lease import Lease
 from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note
+
+_SAVED_AT_ONCE = 1000
 
 
 def read_input(arguments: Namespace) -> str:
@@ -29,7 +30,7 @@ def read_input(arguments: Namespace) -> str:
     return text
 
 
-def boundary_options(arguments: Namespace) -> dict[str, Any]:
+def boundary_options(arguments: Namespace) -> SandboxOptions:
     policy = Policy.from_file(arguments.policy) if arguments.policy else Policy()
     return {
         "backend": arguments.backend,
@@ -39,10 +40,15 @@ def boundary_options(arguments: Namespace) -> dict[str, Any]:
     }
 
 
-def sandbox_options(arguments: Namespace) -> dict[str, Any]:
+def sandbox_options(arguments: Namespace) -> SandboxOptions:
     limits = Limits(**{name: getattr(arguments, name) for name in LIMITS})
-    shared = {"files": arguments.file, "mounts": arguments.mount}
-    return {**boundary_options(arguments), **shared, "limits": limits, "audit": arguments.audit}
+    return {
+        **boundary_options(arguments),
+        "files": arguments.file,
+        "mounts": arguments.mount,
+        "limits": limits,
+        "audit": arguments.audit,
+    }
 
 
 def approve(request: Approval) -> bool | str:
@@ -61,31 +67,45 @@ class Workspace:
         self.box = box
         self.saved: list[Path] = []
         self._folder = folder
+        self._unsaved: list[str] = []  # Outlasts a save that fails or is interrupted.
 
     def save(self) -> None:
-        paths = sorted(self.box.take_written())
-        if not paths:
-            return
-        if len(paths) > MOST_SAVED:
-            note(f"saving only {MOST_SAVED:,} of {len(paths):,} files; have them packed into an archive")
-            paths = sorted(paths, key=lambda path: path.count("/"))[:MOST_SAVED]
+        self._unsaved = sorted({*self._unsaved, *self.box.take_written()})
+        before, room = len(self.saved), self.box.limits.disk_mb << 20
         try:
-            saved = self.box.save_files(paths, self._folder)
+            while batch := self._unsaved[:_SAVED_AT_ONCE]:
+                if room < 0:  # Sparse files and links can claim far more than the workspace holds.
+                    raise SandboxError(
+                        f"The files to save are larger than --disk-mb; {len(self._unsaved):,} are left."
+                    )
+                saved = self._save(batch)
+                self.saved += saved
+                del self._unsaved[: len(batch)]
+                room -= sum(path.stat().st_size for path in saved)
+        except SandboxError:
+            self._unsaved = []  # Trying again would only copy the same files once more.
+            raise
+        finally:
+            for path in self.saved[before : before + 20]:
+                note(f"saved {path}")
+            if more := len(self.saved[before + 20 :]):
+                note(f"saved {more:,} more files")
+
+    def _save(self, paths: list[str]) -> list[Path]:
+        try:
+            return self.box.save_files(paths, self._folder)
         except OSError as error:
             # The workspace is about to vanish, and this is the only copy.
-            saved = self.box.save_files(paths, tempfile.mkdtemp(prefix="sandcell-output-"))
             note(f"cannot save in {self._folder} ({describe(error)}); choose another folder with --output")
-        self.saved += saved
-        for path in saved[:20]:
-            note(f"saved {path}")
-        if saved[20:]:
-            note(f"saved {len(saved) - 20} more files")
+            self._folder = Path(tempfile.mkdtemp(prefix="sandcell-output-"))
+            return self.box.save_files(paths, self._folder)
 
 
 @contextmanager
 def open_workspace(arguments: Namespace) -> Iterator[Workspace]:
     """Whatever ends the block, the files made in it are saved before the sandbox closes."""
-    with Sandbox(**sandbox_options(arguments), approve=approve, approve_all=arguments.approve) as box:
+    options = sandbox_options(arguments) | {"approve": approve, "approve_all": arguments.approve}
+    with Lease(**options) as box:
         if arguments.backend == "auto":
             note(f"using the {box.backend} backend")
         workspace = Workspace(box, Path(arguments.output))

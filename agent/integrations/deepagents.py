@@ -13,15 +13,17 @@ import shlex
 import threading
 import uuid
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, Self, Unpack
 
-from sandbox import Result, Sandbox, Status
+from sandbox import Result, Sandbox, SandboxOptions, Status
 from sandbox.extras import require
 
 require("deepagents", extra="deepagents")
 
 from deepagents.backends import protocol, utils
 
+from ..prompting import withheld
+from ..sessions.lease import Lease
 from .inside import call_inside
 
 _MOST_MEDIA_BYTES = 500 * 1024  # as in deepagents' own backends
@@ -41,11 +43,10 @@ _ERRORS = {
 class SandcellBackend(protocol.SandboxBackendProtocol):
     """`create_deep_agent(backend=SandcellBackend())`. Takes a Sandbox, or the arguments for a new one."""
 
-    def __init__(self, sandbox: Sandbox | None = None, **sandbox_options: Any) -> None:
-        if sandbox and sandbox_options:
-            raise ValueError(f"Give either a sandbox or {min(sandbox_options)}=, which is for a new sandbox.")
-        self.sandbox = sandbox or Sandbox(**sandbox_options)
-        self._owns_sandbox = sandbox is None
+    def __init__(self, sandbox: Sandbox | None = None, **options: Unpack[SandboxOptions]) -> None:
+        self._lease = Lease(sandbox, **options)
+        self.sandbox = self._lease.open()
+        self._withheld = withheld.Reminder()
         self._id = f"sandcell-{uuid.uuid4().hex[:12]}"
         self._editing = threading.RLock()  # deepagents runs a reply's calls all at once
 
@@ -54,8 +55,7 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
         return self._id
 
     def close(self) -> None:
-        if self._owns_sandbox:
-            self.sandbox.close()
+        self._lease.close()
 
     def __enter__(self) -> Self:
         return self
@@ -64,10 +64,12 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
         self.close()
 
     def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
-        return _response(self.sandbox.shell(self._command(command), timeout=self._timeout(timeout)))
+        result = self.sandbox.shell(self._command(command), timeout=self._timeout(timeout))
+        return self._response(command, result)
 
     async def aexecute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
-        return _response(await self.sandbox.ashell(self._command(command), timeout=self._timeout(timeout)))
+        result = await self.sandbox.ashell(self._command(command), timeout=self._timeout(timeout))
+        return self._response(command, result)
 
     def upload_files(self, files: list[tuple[str, bytes]]) -> list[protocol.FileUploadResponse]:
         responses = [protocol.FileUploadResponse(path) for path, _ in files]
@@ -171,6 +173,14 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
             return protocol.GrepResult(error=self._explain(path or "/", error))
         return protocol.GrepResult(matches=matches[:most], truncated=truncated or len(matches) > most)
 
+    def _response(self, command: str, result: Result) -> protocol.ExecuteResponse:
+        output = "\n".join(filter(None, [result.stdout + result.stderr, result.error]))
+        return protocol.ExecuteResponse(
+            output + self._withheld.after(self.sandbox, command, result),
+            _EXIT_CODES.get(result.status, 1 if result.exit_code is None else result.exit_code),
+            truncated="stdout" in result.cuts or "stderr" in result.cuts,
+        )
+
     def _command(self, command: str) -> str:
         """A policy that lists bash has allowed loops and variables, which models here write unwrapped."""
         policy, wrapped = self.sandbox.policy, shlex.join(["bash", "-c", command])
@@ -202,14 +212,20 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
 
     def _find(self, root: str, deep: bool) -> list[protocol.FileInfo]:
         found = self._inside(_list, root, deep, _MOST_FOUND)
-        return [
-            {"path": str(path), "is_dir": bool(is_dir), "size": int(size)} for path, is_dir, size in found
-        ]
+        entries: dict[str, protocol.FileInfo] = {
+            str(path): {"path": str(path), "is_dir": bool(is_dir), "size": int(size)}
+            for path, is_dir, size in found
+        }
+        # A listing has no room for a note. So withheld files are in it, and reading one says why it fails.
+        for path in (f"{self.sandbox.workspace}/{name}" for name in self.sandbox.withheld):
+            if path.startswith(f"{root}/") if deep else posixpath.dirname(path) == root:
+                entries.setdefault(path, {"path": path, "is_dir": False})
+        return [entries[path] for path in sorted(entries)]
 
     def _matching(self, pattern: str | None, path: str | None) -> tuple[list[protocol.FileInfo], bool]:
         root = self._root(path)
         files = self._find(root, deep=True)
-        truncated = len(files) == _MOST_FOUND
+        truncated = len(files) >= _MOST_FOUND
         if pattern:
             wanted = utils.compile_grep_include_glob(pattern.removeprefix(root) or pattern)
             files = [
@@ -218,6 +234,8 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
         return files, truncated
 
     def _explain(self, path: str, error: Exception) -> str:
+        if isinstance(error, OSError) and withheld.covers(self.sandbox, path):
+            return f"File '{path}': {withheld.REASON}"
         reasons: dict[type, str] = {
             FileNotFoundError: "not found",
             UnicodeDecodeError: "it is not UTF-8 text. Look at it with file, iconv or od.",
@@ -225,15 +243,6 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
         reason = reasons.get(type(error)) or getattr(error, "strerror", None) or error
         elsewhere = isinstance(error, OSError) and not path.startswith(self.sandbox.workspace)
         return f"File '{path}': {reason}" + f". The workspace is {self.sandbox.workspace}." * elsewhere
-
-
-def _response(result: Result) -> protocol.ExecuteResponse:
-    output = result.stdout + result.stderr
-    return protocol.ExecuteResponse(
-        "\n".join(filter(None, [output, result.error])),
-        _EXIT_CODES.get(result.status, 1 if result.exit_code is None else result.exit_code),
-        truncated=bool(re.search(r"\n\[\.\.\. [\d,]+ characters left out \.\.\.\]\n", output)),
-    )
 
 
 # These run inside the sandbox.

@@ -2,18 +2,16 @@
 
 import asyncio
 import contextlib
-import inspect
 import json
-import threading
 from typing import Any, Self
 
-from langchain_core.tools import ArgsSchema, BaseTool
+from langchain_core.tools import ArgsSchema
 from pydantic import BaseModel, Field, PrivateAttr
 
-from sandbox import Policy, Result, Sandbox
+from sandbox import Approval, Policy, Result, Sandbox
 from sandbox.text import printable
 
-from ..sessions.tools import unwrapped
+from ..sessions.tools import LeasingTool, unwrapped
 from .variables import Variables
 
 
@@ -25,42 +23,7 @@ class _Commands(BaseModel):
     commands: str | list[str] = Field(description="A bash command line, or a list of them.")
 
 
-class _DropIn(BaseTool):
-    """Takes `sandbox=`, or the arguments of `Sandbox` for one of its own, which starts at the first call."""
-
-    sandbox: Sandbox | None = Field(default=None, exclude=True)
-    _options: dict[str, Any] = PrivateAttr()
-    _owns_sandbox: bool = PrivateAttr()
-    _starting: threading.Lock = PrivateAttr(default_factory=threading.Lock)
-
-    def __init__(self, **arguments: Any) -> None:
-        # Pydantic would drop an unknown argument in silence, and it may be a limit or a policy.
-        options = {key: arguments.pop(key) for key in list(arguments) if key not in type(self).model_fields}
-        inspect.signature(Sandbox).bind(**options)
-        if options and arguments.get("sandbox"):
-            raise ValueError(f"Give either sandbox= or {min(options)}=, which is for a new sandbox.")
-        super().__init__(**arguments)
-        self._options, self._owns_sandbox = options, self.sandbox is None
-
-    def start(self) -> Sandbox:
-        """The tool's sandbox, started if need be, to put files in or take them out."""
-        with self._starting:
-            self.sandbox = self.sandbox or Sandbox(**self._options)
-            return self.sandbox
-
-    def close(self) -> None:
-        """Closes the tool's own sandbox. Otherwise that happens with the tool, or when the process ends."""
-        if self.sandbox and self._owns_sandbox:
-            self.sandbox.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
-
-
-class PythonREPLTool(_DropIn):
+class PythonREPLTool(LeasingTool):
     """A Python session. `globals` and `locals` are copied into it, data frames with their types."""
 
     name: str = "Python_REPL"
@@ -80,13 +43,14 @@ class PythonREPLTool(_DropIn):
         return box
 
     def _run(self, query: str) -> str:
-        return self._observe(self.start().python(self._code(query)))
+        box = self.start()
+        return self._observation(box, query, box.python(self._code(query)))
 
     async def _arun(self, query: str) -> str:
-        box = self.sandbox
-        if box is None or self._variables.missing(self._values()):
-            box = await asyncio.to_thread(self.start)
-        return self._observe(await box.apython(self._code(query)))
+        box = await self._astart()
+        if self._variables.missing(self._values()):
+            await asyncio.to_thread(self.start)
+        return self._observation(box, query, await box.apython(self._code(query)))
 
     def _values(self) -> dict[str, Any]:
         values = {**(self.globals or {}), **(self.locals or {})}
@@ -95,11 +59,12 @@ class PythonREPLTool(_DropIn):
     def _code(self, query: str) -> str:
         return unwrapped(query) if self.sanitize_input else query
 
-    def _observe(self, result: Result) -> str:
+    def _observation(self, box: Sandbox, source: str, result: Result) -> str:
+        observation = super()._observation(box, source, result)
         self._variables.note({"state": result.state})
         if again := ", ".join(self._variables.missing(self._values())):
-            return f"{result.observation}\n[sandcell] These will be back as first given: {again}"
-        return result.observation
+            return f"{observation}\n[sandcell] These will be back as first given: {again}"
+        return observation
 
 
 class PythonAstREPLTool(PythonREPLTool):
@@ -108,7 +73,43 @@ class PythonAstREPLTool(PythonREPLTool):
     name: str = "python_repl_ast"
 
 
-class ShellTool(_DropIn):
+class PythonREPL:
+    """The utility that programs wrap in a tool of their own: `Tool(func=PythonREPL().run, ...)`.
+
+    Takes the arguments of `PythonREPLTool`, and `_globals` and `_locals` as the original does.
+    """
+
+    sanitize_input = staticmethod(unwrapped)
+
+    def __init__(self, **arguments: Any) -> None:
+        renamed = {"_globals": "globals", "_locals": "locals"}
+        self._tool = PythonREPLTool(**{renamed.get(name, name): value for name, value in arguments.items()})
+        self.globals, self.locals = self._tool.globals, self._tool.locals
+
+    @property
+    def sandbox(self) -> Sandbox:
+        self._tool.globals, self._tool.locals = self.globals, self.locals
+        return self._tool.start()
+
+    def run(self, command: str, timeout: float | None = None) -> str:
+        """Exactly what the code prints. If it fails, the observation, with the traceback."""
+        box = self.sandbox
+        result = box.python(unwrapped(command), timeout=timeout)
+        observation = self._tool._observation(box, command, result)
+        has_note = observation != result.observation
+        return result.stdout if result.ok and not has_note else observation
+
+    def close(self) -> None:
+        self._tool.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class ShellTool(LeasingTool):
     """Runs commands that the sandbox's policy allows. With `ask_human_input`, it asks on the console."""
 
     name: str = "terminal"
@@ -118,26 +119,33 @@ class ShellTool(_DropIn):
 
     def __init__(self, **arguments: Any) -> None:
         super().__init__(**arguments)
-        policy = self.sandbox.policy if self.sandbox else self._options.get("policy") or Policy()
+        policy = self.sandbox.policy if self.sandbox else self._lease.options.get("policy") or Policy()
         self.description = self.description or f"Run shell commands in a sandbox. {policy.describe()}"
 
     def _run(self, commands: str | list[str]) -> str:
         script = _script(commands)
-        if not self.ask_human_input:
-            return self.start().shell(script).observation
-        with contextlib.suppress(EOFError):
-            if input(f"{printable(script)}\nRun this in the sandbox? (y/n): ").strip().lower() in (
-                "y",
-                "yes",
-            ):
-                return self.start().shell(script, approve=lambda _: True).observation
-        return "The user declined it, and nothing ran."
+        if self.ask_human_input and not _said_yes(script):
+            return "The user declined it, and nothing ran."
+
+        def is_that_script(approval: Approval) -> bool:
+            return (approval.tool, approval.input) == ("terminal", script)
+
+        box = self.start()
+        result = box.shell(script, approve=is_that_script if self.ask_human_input else None)
+        return self._observation(box, script, result)
 
     async def _arun(self, commands: str | list[str]) -> str:
         if self.ask_human_input:
             return await asyncio.to_thread(self._run, commands)
-        box = self.sandbox or await asyncio.to_thread(self.start)
-        return (await box.ashell(_script(commands))).observation
+        box, script = await self._astart(), _script(commands)
+        return self._observation(box, script, await box.ashell(script))
+
+
+def _said_yes(script: str) -> bool:
+    try:
+        return input(f"{printable(script)}\nRun this in the sandbox? (y/n): ").strip().lower() in ("y", "yes")
+    except EOFError:
+        return False
 
 
 def _script(commands: str | list[str]) -> str:

@@ -3,14 +3,15 @@
 # ruff: noqa: E402
 import asyncio
 import base64
+import codecs
 import contextlib
 import mimetypes
-from collections.abc import AsyncIterator
+from collections.abc import Iterator
 from importlib.metadata import version
-from typing import Any, Literal
+from typing import Literal, Unpack
 from urllib.parse import quote
 
-from sandbox import Result, Sandbox, SandboxError
+from sandbox import Result, Sandbox, SandboxError, SandboxOptions
 from sandbox.extras import require
 from sandbox.text import printable
 
@@ -20,32 +21,37 @@ from mcp import types
 from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
+from ..prompting import withheld
+from ..prompting.names import top_first
+from ..sessions.lease import Lease
+
 _MOST_FIGURES = 4
 _MOST_BYTES = 4 << 20  # of one file or figure on its way out
-_MOST_LISTED = 500
+_MOST_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
+_NOTE_CHARS = 70  # kept free for saying what was left out
 _IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 
 
-def serve(**sandbox_options: Any) -> None:
+def serve(**options: Unpack[SandboxOptions]) -> None:
     """Serves until the client closes the stream. Raises SandboxError if no sandbox can be started."""
-    with Sandbox(**sandbox_options) as box:
+    with Lease(**options) as box:
         create_server(box).run("stdio")
 
 
 def create_server(box: Sandbox) -> MCPServer:
-    server = MCPServer("sandcell", version=version("sandcell"), log_level="WARNING")
+    server = MCPServer(
+        "sandcell", version=version("sandcell"), log_level="WARNING", instructions=withheld.note(box) or None
+    )
     closed_world = types.ToolAnnotations(open_world_hint=False)
     reads = types.ToolAnnotations(open_world_hint=False, read_only_hint=True)
-    queue = asyncio.Lock()
+    in_order = asyncio.Lock()  # for all that changes the sandbox
+    writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
+    reminder = withheld.Reminder()
 
-    @contextlib.asynccontextmanager
-    async def turn() -> AsyncIterator[None]:
-        """Calls run in the order sent, and a failure reaches the model with its cause."""
-        async with queue:
-            try:
-                yield
-            except (OSError, ValueError, SandboxError) as error:
-                raise ToolError(printable(str(error))) from None
+    async def reply(source: str, result: Result) -> types.CallToolResult:
+        text = _text(result.observation + reminder.after(box, source, result))
+        figures = await asyncio.to_thread(_figures, box, result)
+        return types.CallToolResult(content=[text, *figures], is_error=not result.ok)
 
     libraries = ", ".join(["the standard library", *box.packages()])
 
@@ -55,54 +61,106 @@ def create_server(box: Sandbox) -> MCPServer:
         annotations=closed_world,
     )
     async def python(code: str) -> types.CallToolResult:
-        async with turn():
-            return await asyncio.to_thread(_reply, box, await box.apython(code))
+        async with in_order:
+            with _explained():
+                return await reply(code, await box.apython(code))
 
     @server.tool(
         description=f"Run a bash command in the sandbox. {box.policy.describe()}", annotations=closed_world
     )
     async def terminal(command: str) -> types.CallToolResult:
-        async with turn():
-            return await asyncio.to_thread(_reply, box, await box.ashell(command))
+        async with in_order:
+            with _explained():
+                return await reply(command, await box.ashell(command))
 
     @server.tool(annotations=closed_world, structured_output=False)
     async def write_file(path: str, content: str, encoding: Literal["utf-8", "base64"] = "utf-8") -> str:
         """Put a file in the sandbox's working directory, replacing any of that name. Binary needs base64."""
-        async with turn():
-            data = content.encode() if encoding == "utf-8" else _from_base64(content)
-            await asyncio.to_thread(box.write_file, path, data)
+        async with in_order, writing:
+            with _explained():
+                data = content.encode() if encoding == "utf-8" else _from_base64(content)
+                await asyncio.to_thread(box.write_file, path, data)
         return f"Wrote {len(data):,} bytes."
 
     @server.tool(annotations=reads)
-    async def read_file(path: str) -> types.CallToolResult:
-        """Get a whole file of up to 4 MB from the sandbox: as text, as an image, or else as base64."""
-        async with turn():
-            data = await asyncio.to_thread(box.read_file, path, head=_MOST_BYTES + 1)
-            if len(data) > _MOST_BYTES:
-                raise ValueError(f"{path} is larger than {_MOST_BYTES >> 20} MB. Compress it or split it.")
-        return types.CallToolResult(content=[_image(data) or _text_or_blob(path, data)])
+    async def read_file(path: str, offset: int = 0) -> types.CallToolResult:
+        """Get a file from the sandbox. Long text comes in parts: `offset` is the character to start at.
+
+        An image, or any other file of up to 4 MB as base64, comes whole.
+        """
+        async with writing:
+            with _explained():
+                return types.CallToolResult(content=await asyncio.to_thread(_read, box, path, offset))
 
     @server.tool(annotations=reads, structured_output=False)
     async def list_files() -> str:
         """List the files in the sandbox's working directory, with their sizes."""
-        async with turn():
-            sizes = await asyncio.to_thread(box.list_files)
-        lines = [f"{path!r} ({size:,} bytes)" for path, size in list(sizes.items())[:_MOST_LISTED]]
-        more = [f"... and {len(sizes) - len(lines):,} more"] * (len(sizes) > len(lines))
-        return "\n".join(lines + more) or "There are no files."
+        async with writing:
+            with _explained():
+                return await asyncio.to_thread(_listing, box)
 
     return server
 
 
-def _reply(box: Sandbox, result: Result) -> types.CallToolResult:
-    content: list[types.ContentBlock] = [types.TextContent(type="text", text=result.observation)]
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    """A failure reaches the model with its cause."""
+    try:
+        yield
+    except (OSError, ValueError, SandboxError) as error:
+        raise ToolError(printable(str(error))) from None
+
+
+def _read(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock]:
+    if not 0 <= offset <= _MOST_OFFSET:
+        raise ValueError(f"offset must be from 0 to {_MOST_OFFSET}. Further on, use `tail` or Python.")
+    limit = box.limits.output_chars
+    head = max(_MOST_BYTES, 4 * (offset + limit + 1)) + 1  # a character takes up to four bytes
+    data = b""
+    try:
+        data = box.read_file(path, head=head)
+    except OSError:
+        if not withheld.covers(box, path):
+            raise
+    if not data and withheld.covers(box, path):  # in a mount, an empty file may stand in its place
+        raise ValueError(f"{path} is {withheld.REASON}.")
+    if (text := _as_text(data, whole=len(data) < head)) is None:
+        if len(data) > _MOST_BYTES:
+            raise ValueError(f"{path} is larger than {_MOST_BYTES >> 20} MB. Compress it or split it.")
+        return [_image(data) or _blob(path, data)]
+    if offset > len(text):
+        raise ValueError(f"{path} has only {len(text)} characters.")
+    if len(text) - offset <= limit:
+        return [_text(text[offset:])]
+    end = offset + limit - _NOTE_CHARS
+    return [_text(text[offset:end]), _text(f"[sandcell] More follows: read on with offset={end}.")]
+
+
+def _listing(box: Sandbox) -> str:
+    sizes, note = box.list_files(), withheld.note(box)
+    lines, room = list[str](), box.limits.output_chars - len(note) - _NOTE_CHARS
+    for path in top_first(sizes):
+        line = f"{path!r} ({sizes[path]:,} bytes)"
+        if (room := room - len(line) - 1) < 0:
+            lines.append(f"... and {len(sizes) - len(lines):,} more, which `find` or `ls` can show")
+            break
+        lines.append(line)
+    return "\n".join(filter(None, [*lines, note])) or "There are no files."
+
+
+def _figures(box: Sandbox, result: Result) -> list[types.ImageContent]:
+    figures = []
     pictures = [path for path in result.files if path.lower().endswith((".png", ".jpg", ".jpeg"))]
     for path in pictures[:_MOST_FIGURES]:
         with contextlib.suppress(OSError):
             data = box.read_file(path, head=_MOST_BYTES + 1)
             if len(data) <= _MOST_BYTES and (image := _image(data)):
-                content.append(image)
-    return types.CallToolResult(content=content, is_error=not result.ok)
+                figures.append(image)
+    return figures
+
+
+def _text(text: str) -> types.TextContent:
+    return types.TextContent(type="text", text=text)
 
 
 def _from_base64(text: str) -> bytes:
@@ -121,10 +179,14 @@ def _image(data: bytes) -> types.ImageContent | None:
     )
 
 
-def _text_or_blob(path: str, data: bytes) -> types.ContentBlock:
-    with contextlib.suppress(UnicodeDecodeError):
-        if b"\0" not in data:
-            return types.TextContent(type="text", text=data.decode())
+def _as_text(data: bytes, whole: bool) -> str | None:
+    try:
+        return None if b"\0" in data else codecs.getincrementaldecoder("utf-8")().decode(data, final=whole)
+    except UnicodeDecodeError:
+        return None
+
+
+def _blob(path: str, data: bytes) -> types.EmbeddedResource:
     blob = types.BlobResourceContents(
         uri=f"sandcell:///{quote(path.lstrip('/'))}",
         mime_type=mimetypes.guess_type(path)[0] or "application/octet-stream",

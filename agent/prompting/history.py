@@ -1,38 +1,44 @@
-"""The conversation as a model is shown it: valid, within its context, and as plain text if need be."""
+"""The conversation as a model is shown it.
+
+How a message is shown depends only on that message and those before it, so each request extends the last.
+Signed reasoning and prompt caches rest on that.
+"""
 
 import json
-import re
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
 
-from ..models.errors import ModelError
-from .prompt import language_reminder, observed
+from .messages import Notes, joined, notes_of, prefixed, result_for, rewritten, suffixed
+from .prompt import LAST_CHANCE, language_reminder, observed
 
-ASIDE = "sandcell_aside"  # the id of a user-role message that the user did not write
+ASIDE = "sandcell_aside"  # the id of a message that is shown to the model, and is not in the conversation
 _FENCED = {"python": ("python", "code"), "terminal": ("bash", "command")}
-_IMAGE_TOKENS = 800
+_NO_REPLY = "(I was stopped before I replied.)"
+_REPEATED = "[sandcell] You repeated a call. If its result answers the question, give the final answer."
+_FAILED_AGAIN = "[sandcell] You repeated a call that already failed. Try a different way, or say why not."
+
+
+def is_question(message: AnyMessage) -> bool:
+    return isinstance(message, HumanMessage) and message.id != ASIDE
 
 
 def turn_start(messages: Sequence[AnyMessage]) -> int:
     """The index of the user's latest message."""
-    asked = (
-        i for i, message in enumerate(messages) if isinstance(message, HumanMessage) and message.id != ASIDE
-    )
-    return max(asked, default=0)
+    return next((i for i in reversed(range(len(messages))) if is_question(messages[i])), 0)
 
 
-def steps_of_turn(messages: Sequence[AnyMessage]) -> list[tuple[ToolCall, ToolMessage]]:
-    """Each call since the user's latest message that has its result."""
-    calls: dict[str | None, ToolCall] = {}
-    steps = []
-    for message in messages[turn_start(messages) :]:
-        if isinstance(message, AIMessage):
-            calls = {call["id"]: call for call in message.tool_calls}
-        elif isinstance(message, ToolMessage) and message.tool_call_id in calls:
-            steps.append((calls[message.tool_call_id], message))
-    return steps
+def question_text(question: AnyMessage) -> str:
+    """The user's own words, without what `briefed` put before them."""
+    return question.text.removeprefix(notes_of(question).get("preface", "")).lstrip("\n")
+
+
+def told_in(messages: Sequence[AnyMessage]) -> Notes:
+    """The latest date and files that the questions' prefaces give."""
+    told = Notes()
+    for question in filter(is_question, messages):
+        told |= notes_of(question)
+    return told
 
 
 def input_of(call: ToolCall) -> str:
@@ -40,10 +46,6 @@ def input_of(call: ToolCall) -> str:
     _, argument = _FENCED.get(call["name"], ("", ""))
     text = call["args"].get(argument)
     return text if isinstance(text, str) else json.dumps(call["args"], ensure_ascii=False, default=str)
-
-
-def result_for(call: ToolCall, error: str) -> ToolMessage:
-    return ToolMessage(error, tool_call_id=call["id"], name=call["name"], status="error")
 
 
 def paired(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
@@ -64,82 +66,81 @@ def paired(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     return backwards[::-1]
 
 
+def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessage]:
+    """Each question after its preface, and each step before its figures."""
+    shown: list[AnyMessage] = []
+    figures: list[str] = []
+    whole = paired(messages)
+    for message, following in zip(whole, [*whole[1:], None], strict=False):
+        notes = notes_of(message)
+        shown.append(prefixed(message, notes.get("preface", "")))
+        figures += notes.get("figures", []) if with_figures else []
+        if figures and not isinstance(following, ToolMessage):  # few servers take a picture in a result
+            images = [{"type": "image", "base64": data, "mime_type": "image/png"} for data in figures]
+            shown.append(HumanMessage(joined("The figures that the last step made:", images), id=ASIDE))
+            figures = []
+        if "preface" in notes and isinstance(following, HumanMessage):  # or the model would take it up again
+            shown.append(AIMessage(_NO_REPLY, id=ASIDE))
+    return shown
+
+
+def coached(messages: Sequence[AnyMessage], max_steps: int) -> list[AnyMessage]:
+    """With a note after each call that was made before in its turn, and after a turn's last step."""
+    shown: list[AnyMessage] = []
+    calls: dict[str | None, ToolCall] = {}
+    outcomes: set[tuple[str, str, str | None]] = set()
+    steps = 0
+    for message in messages:
+        if is_question(message):
+            outcomes, steps = set(), 0
+        elif isinstance(message, AIMessage):
+            calls, steps = {call["id"]: call for call in message.tool_calls}, steps + 1
+        elif isinstance(message, ToolMessage) and (call := calls.pop(message.tool_call_id, None)):
+            failed = message.status == "error"
+            outcome = call["name"], input_of(call), None if failed else message.text
+            if outcome in outcomes:
+                message = suffixed(message, _FAILED_AGAIN if failed else _REPEATED)
+            outcomes.add(outcome)
+            if steps == max_steps and not calls:
+                message = suffixed(message, LAST_CHANCE)
+        shown.append(message)
+    return shown
+
+
+def as_native(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """A reply that could not be read is corrected in words, as providers check the signature of a call."""
+    shown: list[AnyMessage] = []
+    unread = False
+    for message in messages:
+        if isinstance(message, AIMessage) and (unread := notes_of(message).get("unread", False)):
+            message = rewritten(message, [], message.text or "...")
+        elif isinstance(message, ToolMessage) and unread:
+            message = HumanMessage(message.content, id=ASIDE)
+        shown.append(message)
+    return shown
+
+
 def as_text(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     """For a model with no tool calling. However it wrote a call, it sees the form that it was asked for."""
     plain: list[AnyMessage] = []
-    reminder = ""
+    reminder, observing = "", False
     for message in messages:
-        if isinstance(message, HumanMessage) and message.id != ASIDE:
-            reminder = language_reminder(message.text)
-        if isinstance(message, AIMessage):
-            unread = message.response_metadata.get("unread")
-            calls = [] if unread else [_written(call) for call in message.tool_calls]
-            message = AIMessage("\n".join(filter(None, [message.text, *calls])) or "...")
+        if is_question(message):
+            if observing:  # joining it to the observation would change a message that was sent
+                plain.append(AIMessage(_NO_REPLY))
+            reminder, observing = language_reminder(question_text(message)), False
+        elif isinstance(message, AIMessage):
+            calls = [] if notes_of(message).get("unread") else map(_written, message.tool_calls)
+            text = "\n".join(filter(None, [message.text, *calls])) or "..."
+            message, observing = rewritten(message, [], text), False
         elif isinstance(message, ToolMessage):
             facts = message.artifact if message.name in _FENCED else None
             message = HumanMessage(observed(message.text, message.status == "error", facts) + reminder)
+            observing = True
         if plain and plain[-1].type == message.type == "human":  # many chat templates demand alternation
-            message = prefixed(message, plain.pop().text)
+            message = HumanMessage(joined(plain.pop().content, message.content))
         plain.append(message)
     return plain
-
-
-def prefixed(message: AnyMessage, text: str) -> AnyMessage:
-    content = message.content
-    joined = (
-        f"{text}\n\n{content}" if isinstance(content, str) else [{"type": "text", "text": text}, *content]
-    )
-    return message.model_copy(update={"content": joined})
-
-
-def shortened(text: str, limit: int) -> str:
-    if len(text) <= limit:
-        return text
-    return f"{text[: limit // 2]}\n[... {len(text) - limit:,} characters left out ...]\n{text[-limit // 2 :]}"
-
-
-def estimate_tokens(text: str) -> int:
-    """On the high side: a digit or a Chinese character is often a token of its own."""
-    dense = len(re.findall(r"[^A-Za-z\s]", text))
-    return dense + (len(text) - dense) // 4
-
-
-def size_of(messages: Sequence[AnyMessage], count: Callable[[str], int] = estimate_tokens) -> int:
-    total = 0
-    for message in messages:
-        calls: list[Any] = getattr(message, "tool_calls", [])
-        total += 8 + count(message.text) + sum(10 + count(input_of(call)) for call in calls)
-        total += _IMAGE_TOKENS * sum(block["type"] == "image" for block in message.content_blocks)
-    return total
-
-
-def trimmed(messages: Sequence[AnyMessage], budget: int, count: Callable[[str], int]) -> list[AnyMessage]:
-    """Drops old turns, then shortens this turn's results, then drops its oldest steps. The question stays."""
-    start = turn_start(messages)
-    turn = list(messages[start:])
-    limit = 8000
-    while size_of(turn, count) > budget and limit > 200:
-        turn = [
-            m.model_copy(update={"content": shortened(m.text, limit)}) if isinstance(m, ToolMessage) else m
-            for m in messages[start:]
-        ]
-        limit //= 2
-    while (size := size_of(turn, count)) > budget:
-        replies = [i for i, message in enumerate(turn) if isinstance(message, AIMessage)]
-        if len(replies) < 2:
-            raise ModelError(
-                f"The question needs about {size:,} tokens, and the model's context has room for "
-                f"{max(budget, 0):,}. Share long text as a file, or use a model with a larger context."
-            )
-        del turn[replies[0] : replies[1]]
-    first = start
-    for index in reversed(range(start)):
-        size += size_of([messages[index]], count)
-        if size > budget:
-            break
-        if index == 0 or isinstance(messages[index], HumanMessage):
-            first = index
-    return [*messages[first:start], *turn]
 
 
 def _written(call: ToolCall) -> str:

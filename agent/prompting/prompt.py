@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
-from .briefing import FILES_HEADING
+from .names import FILES_HEADING
 
 INSTRUCTIONS = (
     "You answer questions by running code in a sandbox. Never calculate in your head or guess what a file "

@@ -1,75 +1,82 @@
-"""What a model is told when its call cannot run, or is getting it nowhere."""
+"""Finds the replies whose calls must not run, and tells the model why."""
 
 import difflib
 import uuid
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
+from typing import Any, Literal
 
 from langchain.agents.middleware import ModelResponse
-from langchain_core.messages import AIMessage, AnyMessage, ToolCall
+from langchain_core.messages import AIMessage, ToolCall
 
-from ..prompting.history import result_for, steps_of_turn
+from ..prompting.messages import noted, notes_of, result_for, rewritten, with_metadata
 from .replies import BAD_JSON, CUT_OFF
 
-_UNFINISHED = {"length", "max_tokens", "incomplete", "content_filter"}
+Lack = Literal["length", "error"]
+BROKE_OFF = "The server ended your reply early, so nothing ran. Send it again."
+_ENDING_KEYS = ("finish_reason", "normalized_finish_reason", "stop_reason", "done_reason", "status")
+_AT_LENGTH = {
+    "length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded",
+    "incomplete",
+}  # fmt: skip
+_IN_ERROR = {
+    "error", "failed", "abort", "aborted", "cancelled", "insufficient_system_resource", "network_error",
+    "content_filter", "safety", "recitation", "prohibited_content", "blocklist", "spii", "sensitive",
+    "refusal", "malformed_function_call",
+}  # fmt: skip
 
 
 def new_id() -> str:
     return uuid.uuid4().hex[:9]  # Mistral's servers take nine letters and digits, and nothing else
 
 
-def was_cut_off(reply: AIMessage) -> bool:
-    keys = ("finish_reason", "normalized_finish_reason", "stop_reason", "done_reason")
-    return any(str(reply.response_metadata.get(key)).lower() in _UNFINISHED for key in keys)
+def endings(reply: AIMessage) -> set[str]:
+    return {str(ending).lower() for key in _ENDING_KEYS if (ending := reply.response_metadata.get(key))}
+
+
+def lack_of(reply: AIMessage) -> Lack | None:
+    """Why the model did not get to finish the reply, if it did not."""
+    return "error" if endings(reply) & _IN_ERROR else "length" if endings(reply) & _AT_LENGTH else None
+
+
+def why_cut_off(lack: Lack) -> str:
+    return CUT_OFF if lack == "length" else BROKE_OFF
 
 
 def refused(reply: AIMessage, calls: list[ToolCall], problem: str) -> ModelResponse[Any]:
     """The reply with its calls already answered, which sends the graph straight back to the model."""
-    reply = with_calls(reply, calls)
+    reply = noted(rewritten(reply, calls), vetted=True)
     return ModelResponse([reply, *(result_for(call, problem) for call in calls)])
 
 
-def with_calls(reply: AIMessage, calls: list[ToolCall], **changes: Any) -> AIMessage:
-    extras = {key: value for key, value in reply.additional_kwargs.items() if key != "tool_calls"}
-    return reply.model_copy(
-        update={"tool_calls": calls, "invalid_tool_calls": [], "additional_kwargs": extras, **changes}
-    )
+def unread(reply: AIMessage, problem: str) -> ModelResponse[Any]:
+    """Corrects a reply that has no call. Only a call keeps the graph going, so it is given an empty one."""
+    call = ToolCall(name="python", args={}, id=new_id(), type="tool_call")
+    return refused(noted(reply, unread=True), [call], problem)
 
 
 def vetted(response: ModelResponse[Any]) -> ModelResponse[Any]:
     """LangChain would complete a cut-off call and run it, and would end the run at a malformed one."""
-    reply = response.result[-1] if response.result else None
-    if not isinstance(reply, AIMessage) or not (reply.tool_calls or reply.invalid_tool_calls):
+    reply = response.result[0] if response.result else None
+    if not isinstance(reply, AIMessage) or notes_of(reply).get("vetted"):
         return response
+    lack = lack_of(reply)
+    if not (reply.tool_calls or reply.invalid_tool_calls):
+        return ModelResponse([with_metadata(reply, incomplete=lack)]) if lack else response
     malformed = [
         ToolCall(name=call["name"] or "python", args={}, id=call["id"]) for call in reply.invalid_tool_calls
     ]
-    calls = [*reply.tool_calls, *malformed]
-    # Some servers give no ids, or one for all.
-    if len({call["id"] for call in calls if call["id"]}) < len(calls):
-        calls = [ToolCall(name=call["name"], args=call["args"], id=new_id()) for call in calls]
+    calls: list[ToolCall] = []
+    for call in (*reply.tool_calls, *malformed):  # some servers give no ids, or one for all
+        is_own = call["id"] and all(call["id"] != other["id"] for other in calls)
+        calls.append(call if is_own else {**call, "id": new_id()})
     # None of the calls runs, since a later one may rest on an earlier one.
-    if was_cut_off(reply) or malformed or reply.response_metadata.get("broken_call"):
-        return refused(reply, calls, CUT_OFF if was_cut_off(reply) else BAD_JSON)
+    if lack or malformed or reply.response_metadata.get("broken_call"):
+        return refused(reply, calls, why_cut_off(lack) if lack else BAD_JSON)
     if calls != reply.tool_calls:
-        response.result[-1] = with_calls(reply, calls)
+        response.result[0] = rewritten(reply, calls)
     return response
 
 
 def no_such_tool(name: str, tools: Collection[str]) -> str:
     guess = "".join(f" Did you mean {close}?" for close in difflib.get_close_matches(name.lower(), tools, 1))
     return f"There is no tool named {name!r}, so nothing ran.{guess} The tools are: {', '.join(tools)}."
-
-
-def repetition(messages: Sequence[AnyMessage]) -> str:
-    """A note if the latest call has been made before in this turn, with the same result."""
-    *earlier, (call, result) = steps_of_turn(messages)
-    if not any(
-        (c["name"], c["args"], r.status) == (call["name"], call["args"], result.status)
-        and (r.status == "error" or r.text == result.text)
-        for c, r in earlier
-    ):
-        return ""
-    if result.status == "error":
-        return "[sandcell] You repeated a call that already failed. Try a different way, or say why not."
-    return "[sandcell] You repeated a call. If its result answers the question, give the final answer."

@@ -1,21 +1,24 @@
 """The model's two tools."""
 
-import asyncio
 import contextlib
 import re
 import textwrap
-import threading
-from typing import Any, ClassVar, Literal
+from typing import Any, ClassVar, Literal, Self
 
 from langchain_core.runnables import RunnableConfig
-from langchain_core.tools import ArgsSchema, BaseTool
+from langchain_core.tools import ArgsSchema, BaseTool, ToolException
 from langgraph.config import get_stream_writer
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, Field, PrivateAttr
 
 from sandbox import Result, Sandbox
 
+from ..prompting.withheld import Reminder
+from . import decisions
+from .control import Control
+from .lease import Lease
+from .registry import current_session
+
 Outcome = tuple[str, dict[str, Any]]  # the observation, and the Result as a plain dict for checkpointers
-_starting = threading.Lock()
 _FENCED = re.compile(r"(`{3,})(?:[\w+-]*[ \t]*\r?\n|(?:python3?|py|bash|sh) )?(.*?)(?:\1`*|\Z)\Z", re.DOTALL)
 
 
@@ -42,35 +45,65 @@ class _Command(BaseModel):
     command: str = Field(description="A bash command line.")
 
 
-class _SandboxTool(BaseTool):
+class LeasingTool(BaseTool):
+    """Takes `sandbox=`, or the arguments of `Sandbox` for one of its own, which starts at the first call."""
+
     sandbox: Sandbox | None = Field(default=None, exclude=True)
-    """Where calls run. With none, the tool starts one of its own at its first call."""
+    _lease: Lease = PrivateAttr()
+    _withheld: Reminder = PrivateAttr(default_factory=Reminder)
+
+    def __init__(self, **arguments: Any) -> None:
+        # Pydantic would drop an unknown argument in silence, and it may be a limit or a policy.
+        options = {key: arguments.pop(key) for key in list(arguments) if key not in type(self).model_fields}
+        super().__init__(**arguments)
+        self._lease = Lease(self.sandbox, **options)
+
+    def start(self) -> Sandbox:
+        """The tool's sandbox, started if need be, to put files in or take them out."""
+        self.sandbox = self.sandbox or self._lease.open()
+        return self.sandbox
+
+    def close(self) -> None:
+        """Closes the tool's own sandbox. Otherwise that happens with the tool, or when the process ends."""
+        self._lease.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+    async def _astart(self) -> Sandbox:
+        self.sandbox = self.sandbox or await self._lease.aopen()
+        return self.sandbox
+
+    def _observation(self, box: Sandbox, source: str, result: Result) -> str:
+        return result.observation + self._withheld.after(box, source, result)
+
+
+class _SandboxTool(LeasingTool):
     response_format: Literal["content", "content_and_artifact"] = "content_and_artifact"
     method: ClassVar[str]
 
-    def _box(self) -> Sandbox:
-        with _starting:
-            self.sandbox = self.sandbox or Sandbox()
-            return self.sandbox
-
     def _execute(self, text: str, config: RunnableConfig) -> Outcome:
-        result: Result = getattr(self._box(), self.method)(_source(text), **self._options(config))
-        return result.observation, result.to_dict()
+        box = self.start()
+        result: Result = getattr(box, self.method)(_source(text), **self._options(config))
+        return self._observation(box, text, result), result.to_dict()
 
     async def _aexecute(self, text: str, config: RunnableConfig) -> Outcome:
-        box = self.sandbox or await asyncio.to_thread(self._box)
+        box = await self._astart()
         result: Result = await getattr(box, f"a{self.method}")(_source(text), **self._options(config))
-        return result.observation, result.to_dict()
+        return self._observation(box, text, result), result.to_dict()
 
     def _options(self, config: RunnableConfig) -> dict[str, Any]:
-        options = {}
+        options: dict[str, Any] = {}
         with contextlib.suppress(RuntimeError, KeyError):  # outside a graph there is no stream
             write = get_stream_writer()
             options["on_output"] = lambda text: write(
                 {"type": "sandbox_output", "tool": self.name, "text": text}
             )
-        if turn := config.get("configurable", {}).get("sandcell_turn"):
-            options |= turn.call_options
+        if control := Control.of(config):
+            options |= {"cancel": control.cancel, "approve": control.approve}
         return options
 
 
@@ -107,3 +140,33 @@ class TerminalTool(_SandboxTool):
 
     async def _arun(self, command: str, config: RunnableConfig) -> Outcome:
         return await self._aexecute(command, config)
+
+
+class _InConversation(_SandboxTool):
+    """Runs in the sandbox of whichever conversation calls it."""
+
+    def start(self) -> Sandbox:
+        return self._conversations_lease().open()
+
+    async def _astart(self) -> Sandbox:
+        return await self._conversations_lease().aopen()
+
+    def _conversations_lease(self) -> Lease:
+        if decisions.own_decision_was_skipped():  # here, every other middleware has had its say
+            raise ToolException(decisions.SKIPPED)
+        return current_session().lease
+
+    def _observation(self, box: Sandbox, source: str, result: Result) -> str:
+        return result.observation  # the briefing has named the withheld files
+
+
+class _ConversationPython(PythonTool, _InConversation):
+    pass
+
+
+class _ConversationTerminal(TerminalTool, _InConversation):
+    pass
+
+
+def conversation_tools() -> list[BaseTool]:
+    return [_ConversationPython(handle_tool_error=True), _ConversationTerminal(handle_tool_error=True)]

@@ -58,7 +58,11 @@ def test_a_question_that_got_no_reply_is_not_merged_into_the_next(any_box):
     for question in "second", "third":
         list(run_turn(agent, question))
     first, stopped, *rest = (message.text for message in model.seen[-1][-5:])
-    assert (first, "stopped" in stopped, rest) == ("first", True, ["second", "two", "third"])
+    assert (first.rpartition("\n")[2], "stopped" in stopped, rest) == (
+        "first",
+        True,
+        ["second", "two", "third"],
+    )
 
 
 def test_a_reply_that_comes_after_the_turn_was_stopped_runs_nothing(any_box):

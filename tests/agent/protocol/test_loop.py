@@ -7,7 +7,7 @@ from langgraph.types import Command
 from scripted import Reply, ScriptedModel, ScriptedServer, call
 
 from sandbox.agent import ModelError, create_sandbox_agent, load_model
-from sandbox.agent.prompting.history import estimate_tokens, size_of
+from sandbox.agent.prompting.sizes import estimate_tokens, size_of
 
 QUESTION = {"messages": [("user", "question")]}
 THREAD = {"configurable": {"thread_id": "one"}}
@@ -183,14 +183,14 @@ def test_old_turns_are_dropped_whole_to_fit_the_context(protocol, any_box):
     (seen,) = model.seen
     texts = [message.text for message in seen]
     assert size_of(seen) < 4096 and len(state["messages"]) == 162
-    assert "turn 39" in texts and "turn 0" not in texts and texts[-1] == "newest"
+    assert "turn 39" in texts and "turn 0" not in texts and texts[-1].endswith("\n\nnewest")
     assert sum("汉字" in text for text in texts) == sum(text.startswith("turn ") for text in texts)
 
 
 def test_one_long_turn_keeps_its_question_and_its_latest_result(ask):
     model = ScriptedModel([*(call("python", code=f"print('{n}' * 9000)") for n in range(10)), "done"])
     ask(model, "the question", context_tokens=2500)
-    assert all(size_of(seen) < 2500 and seen[1].text == "the question" for seen in model.seen)
+    assert all(size_of(seen) < 2500 and seen[1].text.endswith("\n\nthe question") for seen in model.seen)
     assert model.seen[-1][-1].text.startswith("999") and model.seen[-1][2].tool_calls
 
 

@@ -14,7 +14,7 @@ from support import eventually
 
 from sandbox import Pool
 from sandbox.agent import PythonTool, SandboxMiddleware, TerminalTool
-from sandbox.agent.sessions.middleware import STATE_GONE
+from sandbox.agent.sessions.news import STATE_GONE
 
 
 def echo(messages):

@@ -1,0 +1,62 @@
+"""Draws a model's Markdown, and never at the cost of what it says.
+
+An answer often holds copied data, where `2*3*4`, `<b>`, `__init__` or a line's end means just that.
+"""
+
+import re
+from collections import Counter
+
+from markdown_it import MarkdownIt
+from markdown_it.token import Token
+from rich.console import Console
+from rich.markdown import Markdown
+
+from sandbox.text import printable
+
+# Left out: whatever would hide an address, or turn one text into another.
+_PARSER = MarkdownIt("zero").enable(
+    ["heading", "list", "blockquote", "fence", "hr", "table", "newline", "backticks", "emphasis"]
+)
+
+
+def split_finished(text: str) -> tuple[str, str]:
+    """The blocks that no later text can change, and the rest."""
+    lines = text.split("\n")
+    blocks = [token for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
+    start = blocks[-1].map[0] if blocks and blocks[-1].map else 0
+    return "\n".join(lines[:start]), "\n".join(lines[start:])
+
+
+def print_markdown(screen: Console, source: str) -> None:
+    source = printable(source).strip("\n")
+    markdown = Markdown("", code_theme="ansi_dark")
+    markdown.parsed = _PARSER.parse(source)
+    for token in markdown.parsed:
+        _keep_literal(token.children or [])
+    drawn = screen.render_lines(markdown, screen.options, pad=False)
+    # rich renumbers lists, and crops or drops the cells of a table.
+    languages = "".join(token.info for token in markdown.parsed if token.type == "fence")
+    whole = _letters(source) <= _letters(languages + "".join(part.text for line in drawn for part in line))
+    screen.print(markdown if whole else source, soft_wrap=not whole)
+
+
+def _keep_literal(tokens: list[Token]) -> None:
+    """Each line stays a line. Only `**bold**` and `*italic*` between words are styles."""
+    opened: list[int] = []
+    for index, token in enumerate(tokens):
+        if token.type == "softbreak":
+            token.type = "hardbreak"
+        elif token.nesting > 0:
+            opened.append(index)
+        elif token.nesting < 0:
+            start = opened.pop()
+            before = "".join(each.content or "\n" * (not each.markup) for each in tokens[:start])[-1:]
+            after = "".join(each.content or "\n" * (not each.markup) for each in tokens[index + 1 :])[:1]
+            starts_a_word = re.match(r"[^./]", tokens[start + 1].content or " ")
+            if "_" in token.markup or re.search(r"[A-Za-z0-9/]", before + after) or not starts_a_word:
+                for mark in tokens[start], token:
+                    mark.type, mark.tag, mark.nesting, mark.content = "text", "", 0, mark.markup
+
+
+def _letters(text: str) -> Counter[str]:
+    return Counter(filter(str.isalnum, text))

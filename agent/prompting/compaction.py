@@ -1,0 +1,193 @@
+"""Fits a long conversation into a model's context, in rare large steps, and keeps the user's instructions.
+
+The stored conversation stays whole. LangChain's SummarizationMiddleware would delete from it, and by default
+summarises only the last 4,000 tokens of what it deletes, where an early instruction is not.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
+
+from ..models.errors import ModelError
+from .history import ASIDE, is_question, question_text, turn_start
+from .messages import Compaction, notes_of, prefixed, suffixed
+from .sizes import Count, shortened, size_of, within
+
+SUMMARISE = (
+    "Summarise this conversation for the assistant that will go on with it. First list, in the user's own "
+    "words, every instruction or preference of the user's that still holds. Then give the main results "
+    "with their numbers. Be brief, and reply with the summary alone."
+)
+_HEADING = "[sandcell] Our conversation so far, in short. What I asked for in it still holds."
+_LONGEST_RESULT, _SHORTEST_RESULT = 8000, 250
+_ANSWER_CHARS = 300
+# Providers limit a request's bytes and pictures, whatever room the context has.
+_MOST_FIGURES, _MOST_FIGURE_CHARS = 20, 18_000_000
+
+Group = list[AnyMessage]  # a question or a reply, with the results and asides that follow it
+
+
+def latest(messages: Sequence[AnyMessage]) -> tuple[int, Compaction | None]:
+    """The compaction in force, and the index of the first message that came after it."""
+    for index in reversed(range(len(messages))):
+        if compaction := notes_of(messages[index]).get("compaction"):
+            return index, compaction
+    return 0, None
+
+
+def compacted(messages: Sequence[AnyMessage], end: int, compaction: Compaction | None) -> list[AnyMessage]:
+    """The messages, with `compaction` applied to those before `end`."""
+    if not compaction:
+        return list(messages)
+    ids = set(compaction["kept"])
+    kept = [m for group in _groups(messages[:end]) if _stays(group) or group[0].id in ids for m in group]
+    kept = _shortened(kept, compaction["result_chars"])
+    if kept:
+        add = prefixed if is_question(kept[-1]) else suffixed
+        kept[-1] = add(kept[-1], compaction["inventory"])
+    if summary := compaction["summary"]:
+        at = next((i for i, m in enumerate(kept) if not isinstance(m, SystemMessage)), len(kept))
+        kept[at:at] = [HumanMessage(f"{_HEADING}\n\n{summary}", id=ASIDE), AIMessage("OK.", id=ASIDE)]
+    return [*kept, *messages[end:]]
+
+
+def fits(messages: Sequence[AnyMessage], budget: int, count: Count) -> bool:
+    return size_of(messages, count) <= budget and _few_figures(messages)
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What is to stay, and what the rest comes to."""
+
+    kept: list[str]
+    result_chars: int | None
+    drops_anything: bool
+    summary_tokens: int
+    inventory_tokens: int
+    earlier_summary: str
+    newly_dropped: list[AnyMessage]  # of earlier turns, since that summary was made
+    questions: list[AnyMessage]  # all that are dropped
+
+
+def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
+    """Old turns go first, then the length of this turn's results, then its oldest steps.
+
+    Raises:
+        ModelError: the question and its latest step do not fit.
+    """
+    end, before = latest(messages)
+    gone = {group[0].id for group in _groups(messages[:end])} - set(before["kept"] if before else ())
+    budget -= sum(size_of(group, count) for group in _groups(messages) if _stays(group))
+    start = turn_start(messages)
+    past, turn = (
+        [group for group in _groups(part) if not _stays(group) and group[0].id not in gone]
+        for part in (messages[:start], messages[start:])
+    )
+
+    def size(groups: list[Group], limit: int | None) -> int:
+        return size_of(_shortened(_flat(groups), limit), count)
+
+    def over(groups: list[Group], limit: int | None, room: int) -> bool:
+        return size(groups, limit) > room or not _few_figures(_flat(groups), share=0.5)
+
+    least = size([*turn[:1], *turn[1:][-1:]], _SHORTEST_RESULT)
+    if least > budget:
+        raise ModelError(
+            f"The question needs about {least:,} tokens, and the model's context has room for "
+            f"{max(budget, 0):,}. Share long text as a file, or use a model with a larger context."
+        )
+    spare = max(budget - least - size_of([HumanMessage(_HEADING), AIMessage("OK.")], count), 0)
+    summary_tokens = min(budget // 4, spare * 2 // 3) if start else 0
+    inventory_tokens = min(budget // 6, spare // 3)
+    # Some room stays free, so that the next requests can extend this one.
+    room = least + (spare - summary_tokens - inventory_tokens) * 2 // 3
+
+    limit, steps = None, len(turn)
+    while size(turn, limit) > room and limit != _SHORTEST_RESULT:
+        limit = limit // 2 if limit else _LONGEST_RESULT
+    while over(turn, limit, room) and len(turn) > 2:
+        del turn[1]
+    first = len(past)
+    room -= size(turn, limit)
+    for index in reversed(range(len(past) if limit is None else 0)):
+        if (room := room - size([past[index]], None)) < 0:
+            break
+        if is_question(past[index][0]) and _few_figures(_flat([*past[index:], *turn]), share=0.5):
+            first = index
+    kept = [str(group[0].id) for group in (*past[first:], *turn)]
+    questions = [m for m in messages[:start] if is_question(m) and m.id not in kept]
+    return Plan(
+        kept,
+        limit,
+        bool(before or first or len(turn) < steps),
+        summary_tokens,
+        inventory_tokens,
+        before["summary"] if before else "",
+        _flat(past[:first]),
+        questions,
+    )
+
+
+def transcript(messages: Sequence[AnyMessage]) -> Iterator[str]:
+    """The questions word for word, and the start and end of each answer."""
+    for message in messages:
+        if is_question(message):
+            yield f"User: {question_text(message)}"
+        elif isinstance(message, AIMessage) and not message.tool_calls and message.id != ASIDE:
+            yield f"Assistant: {shortened(message.text, _ANSWER_CHARS)}"
+
+
+def excerpts(lines: Sequence[str], tokens: int, count: Count) -> str:
+    """All the lines in the room there is. Only the longest are shortened, since an instruction is short."""
+    limit = max(map(len, lines), default=0)
+    while count(text := "\n".join(shortened(line, limit) for line in lines)) > tokens and limit > 100:
+        limit = limit * 3 // 4
+    return within(text, tokens, count)
+
+
+def portions(lines: Sequence[str], tokens: int, count: Count) -> Iterator[str]:
+    """The lines in as few texts as fit `tokens` each."""
+    portion: list[str] = []
+    used = 0
+    for line in (within(line, tokens, count) for line in lines):
+        if portion and used + count(line) > tokens:
+            yield "\n".join(portion)
+            portion, used = [], 0
+        portion.append(line)
+        used += count(line) + 1
+    if portion:
+        yield "\n".join(portion)
+
+
+def _groups(messages: Sequence[AnyMessage]) -> list[Group]:
+    groups: list[Group] = []
+    for message in messages:
+        if groups and (isinstance(message, ToolMessage) or message.id == ASIDE):
+            groups[-1].append(message)
+        else:
+            groups.append([message])
+    return groups
+
+
+def _stays(group: Group) -> bool:
+    """Instructions always do, and so does what other middleware adds to a request, which has no id."""
+    return isinstance(group[0], SystemMessage) or group[0].id is None
+
+
+def _flat(groups: Sequence[Group]) -> list[AnyMessage]:
+    return [message for group in groups for message in group]
+
+
+def _shortened(messages: list[AnyMessage], limit: int | None) -> list[AnyMessage]:
+    return [
+        m.model_copy(update={"content": shortened(m.text, limit)})
+        if isinstance(m, ToolMessage) and limit and len(m.text) > limit
+        else m
+        for m in messages
+    ]
+
+
+def _few_figures(messages: Sequence[AnyMessage], share: float = 1) -> bool:
+    figures = [figure for message in messages for figure in notes_of(message).get("figures", [])]
+    return len(figures) <= _MOST_FIGURES * share and sum(map(len, figures)) <= _MOST_FIGURE_CHARS * share

@@ -1,0 +1,222 @@
+"""One step of the agent, which can take several requests: a summary, a probe, another try.
+
+It is written once, as generators that yield what they need done, for the sync and the async graph alike.
+"""
+
+import json
+import logging
+from collections.abc import Callable, Generator
+from dataclasses import dataclass
+from typing import Any, Literal, TypeVar
+
+from langchain.agents.middleware import ModelRequest
+from langchain.agents.structured_output import StructuredOutputValidationError
+from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage
+from langchain_core.utils.function_calling import convert_to_openai_tool
+from pydantic import ValidationError
+
+from ..models.errors import ModelError, explain, overflows_context, rejects_tools
+from ..prompting import compaction, history, prompt
+from ..prompting.briefing import Briefing
+from ..prompting.messages import Compaction, noted, notes_of, suffixed
+from ..prompting.sizes import size_of, within
+from .corrections import endings, lack_of, unread
+from .evidence import Evidence, probe_for, prompt_tokens, request_size, unseen
+from .replies import BAD_JSON, without_reasoning
+from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
+from .structured import AnswerFormat
+
+Protocol = Literal["auto", "native", "text"]
+Request = ModelRequest[Any]
+T = TypeVar("T")
+# Yields a request, or a function that blocks. It is sent the outcome, or has the exception thrown in.
+Steps = Generator[Request | Callable[[], object], Any, T]
+_log = logging.getLogger("sandcell")
+
+
+@dataclass
+class Exchange:
+    request: Request
+    protocol: Protocol
+    max_steps: int
+    evidence: Evidence
+    briefing: Briefing
+
+    def __post_init__(self) -> None:
+        request = self.request
+        self._format = AnswerFormat(request.response_format) if request.response_format else None
+        self._schemas = _schemas(request.tools)
+        self._answer_tools = self._format.tools if self._format else []
+        self._tools = {
+            schema["name"]: list(schema.get("parameters", {}).get("properties", {}))
+            for schema in [*self._schemas, *_schemas(self._answer_tools)]
+        }
+        self._messages = history.coached(request.messages, self.max_steps)
+        self._compaction: Compaction | None = None  # one that this step made
+        self._context = self.evidence.context
+        self._in_text = self._starts_in_text()
+
+    def run(self) -> Steps[Response]:
+        response = yield from self._response()
+        self.evidence.context = min(self.evidence.context, self._context)
+        if self._format:
+            response = self._format.applied(response, self._in_text)
+        # Counted from the messages, because LangChain's own counter starts again at each approval.
+        turn = self.request.state["messages"][history.turn_start(self.request.state["messages"]) :]
+        goes_on = has_calls(reply_of(response)) and response.structured_response is None
+        if goes_on and sum(isinstance(message, AIMessage) for message in turn) >= self.max_steps:
+            response = at_step_limit(reply_of(response), turn, self.max_steps)
+        if self._in_text:
+            response.result[0] = noted(response.result[0], in_text_with=self.evidence.name)
+        if self._compaction:
+            response.result[0] = noted(response.result[0], compaction=self._compaction)
+        return response
+
+    def _starts_in_text(self) -> bool:
+        if self.protocol != "auto":
+            return self.protocol == "text"
+        replies = (m for m in reversed(self._messages) if isinstance(m, AIMessage) and m.id != history.ASIDE)
+        last = next(replies, None)
+        was_in_text = last is not None and notes_of(last).get("in_text_with") == self.evidence.name
+        return was_in_text or self.evidence.sees_tools is False
+
+    def _response(self) -> Steps[Response]:
+        may_try_again = True
+        while True:
+            sent = yield from self._fitted()
+            try:
+                reply = reply_of((yield sent))
+            except StructuredOutputValidationError as error:
+                reply = error.ai_message
+            except ModelError:
+                raise
+            except Exception as error:
+                if isinstance(error, ValidationError) and "tool_calls" in str(error):
+                    # LangChain raises on arguments that are JSON but no object, such as JSON encoded twice.
+                    return unread(AIMessage(""), BAD_JSON)
+                if self._adapted_to(error, sent):
+                    continue
+                raise explain(error, sent.model) from None  # the cause may quote the key
+            if lack_of(reply) == "error" and not (reply.text.strip() or has_calls(reply)):
+                if not may_try_again:
+                    why = ", ".join(sorted(endings(reply)))
+                    raise ModelError(f"The model's server ended its reply with nothing ({why}). Try again.")
+                may_try_again = False
+                continue
+            if has_calls(reply) and not self._in_text:
+                self.evidence.learn(True, "it called one")
+            elif self.protocol == "auto" and not self._in_text and self.evidence.sees_tools is None:
+                is_call = is_only_a_call(reply, self._tools)
+                self._in_text = yield from self._needs_text(sent, reply, is_call)
+                if self._in_text and not is_call:  # it answered without knowing that it can run code
+                    continue
+            return understood(reply, self._tools, fences=self._in_text)
+
+    def _adapted_to(self, error: Exception, sent: Request) -> bool:
+        """Whether the request is worth making again, in another form."""
+        if overflows_context(error):
+            self._context = min(self._context, request_size(sent, self.evidence.count)) * 3 // 4
+            return len(sent.messages) > 1 and self._context > self.evidence.stated_context // 16
+        if self.protocol == "auto" and not self._in_text and rejects_tools(error):
+            self.evidence.learn(False, "the server refused them")
+            self._in_text = True
+            return True
+        return False
+
+    def _needs_text(self, sent: Request, reply: AIMessage, is_call: bool) -> Steps[bool]:
+        """For a reply with no native call, from a model that may never have been shown its tools."""
+        if not (probe := probe_for(sent, reply)):
+            return is_call  # which speaks for this conversation alone
+        try:
+            without_tools = prompt_tokens(reply_of((yield probe)))
+        except Exception as error:
+            _log.debug(
+                "The probe for dropped tools failed, which shows nothing: %s", explain(error, sent.model)
+            )
+            return False
+        if without_tools:
+            self.evidence.learn(
+                without_tools != prompt_tokens(reply), "the server's count of tokens shows it"
+            )
+        return self.evidence.sees_tools is False
+
+    def _fitted(self) -> Steps[Request]:
+        """The request in the protocol's form, within the context."""
+        count, request = self.evidence.count, self.request
+        additions = [prompt.text_protocol(self._schemas)] if self._in_text else []
+        additions += [self._format.instruction(self._in_text)] if self._format else []
+        system = suffixed(request.system_message or SystemMessage(""), "\n\n".join(additions), "\n\n")
+        if self._in_text:
+            examples = prompt.worked_examples(self._schemas, "pandas" in self.briefing.packages)
+            fixed = size_of([system, *examples], count)
+        else:
+            schemas = json.dumps([*self._schemas, *_schemas(self._answer_tools)], ensure_ascii=False)
+            fixed = size_of([system], count) + count(schemas)
+        room_to_reply = min(self._context // 6, 4000)
+        messages = yield from self._within(self._context - room_to_reply - fixed)
+        if self._in_text:
+            return request.override(
+                system_message=system,
+                messages=[*examples, *history.as_text(messages)],
+                tools=[],
+                response_format=None,
+                model_settings={"stop": ["\nObservation:"], **request.model_settings},
+            )
+        return request.override(
+            system_message=system,
+            messages=history.as_native(messages),
+            tools=[*request.tools, *self._answer_tools],
+            response_format=self._format.by_provider if self._format else None,
+        )
+
+    def _within(self, budget: int) -> Steps[list[AnyMessage]]:
+        count, messages = self.evidence.count, self._messages
+        end, current = (len(messages), self._compaction) if self._compaction else compaction.latest(messages)
+        if compaction.fits(shown := compaction.compacted(messages, end, current), budget, count):
+            return shown
+        plan = compaction.plan(messages, budget, count)
+        summary = yield from self._summary(plan, budget)
+        inventory = ""
+        if plan.drops_anything:
+            told = history.told_in([message for message in messages if message.id in plan.kept])
+            inventory = yield lambda: self.briefing.inventory(told, plan.inventory_tokens, count)
+        _log.debug("Compacted the conversation to fit %d tokens", budget)
+        self._compaction = Compaction(
+            kept=plan.kept, summary=summary, result_chars=plan.result_chars, inventory=inventory
+        )
+        return compaction.compacted(messages, len(messages), self._compaction)
+
+    def _summary(self, plan: compaction.Plan, budget: int) -> Steps[str]:
+        """The user's own words for as long as they fit, as a model's summary can lose any of them."""
+        count, room = self.evidence.count, plan.summary_tokens
+        news = list(compaction.transcript(plan.newly_dropped))
+        lines = [*filter(None, [plan.earlier_summary]), *news]
+        questions = "\n".join(compaction.transcript(plan.questions))
+        # After a refusal for length, the context's size is a guess, and a summary's request may not fit it.
+        if count("\n".join(lines)) <= room or not news or self._context < self.evidence.context:
+            return compaction.excerpts(lines, room, count)
+        summary = plan.earlier_summary
+        for portion in compaction.portions(news, budget - room, count):
+            asked = self.request.override(
+                model=unseen(self.request.model),
+                system_message=SystemMessage(compaction.SUMMARISE),
+                messages=[HumanMessage(f"{summary}\n{portion}".strip())],
+                tools=[],
+                response_format=None,
+            )
+            try:
+                reply = reply_of((yield asked))
+            except ModelError:
+                raise
+            except Exception as error:
+                if overflows_context(error):
+                    return compaction.excerpts(lines, room, count)
+                raise explain(error, asked.model) from None
+            if lack_of(reply) == "error" or not (written := without_reasoning(reply.text).strip()):
+                return compaction.excerpts(lines, room, count)
+            summary = within(written, room * 2 // 3, count)
+        return both if count(both := f"{summary}\n\n{questions}") <= room else summary
+
+
+def _schemas(tools: list[Any]) -> list[dict[str, Any]]:
+    return [schema["function"] for tool in tools if "function" in (schema := convert_to_openai_tool(tool))]

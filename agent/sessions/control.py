@@ -1,0 +1,40 @@
+"""How whoever runs a graph stops it and answers its approvals."""
+
+import threading
+from collections.abc import Callable
+from concurrent.futures import wait
+from dataclasses import dataclass, field
+from typing import TypeVar
+
+from langchain_core.runnables import RunnableConfig
+
+from sandbox.approval import Approver
+
+from .background import in_background
+
+T = TypeVar("T")
+CONTROL_KEY = "sandcell_control"  # in the config's "configurable"
+
+
+class Stopped(BaseException):
+    """Unwinds the graph past every `except Exception`."""
+
+
+@dataclass
+class Control:
+    cancel: threading.Event = field(default_factory=threading.Event)  # set it to stop the running step
+    approve: Approver | None = None
+
+    @staticmethod
+    def of(config: RunnableConfig) -> "Control | None":
+        control: Control | None = config.get("configurable", {}).get(CONTROL_KEY)
+        return control
+
+    def unless_cancelled(self, work: Callable[[], T]) -> T:
+        """A silent server cannot be hurried, so `work` is left behind, and what it gives later is dropped."""
+        if not self.cancel.is_set():
+            future = in_background(work)
+            while not self.cancel.is_set():
+                if wait([future], 0.05).done:
+                    return future.result()
+        raise Stopped

@@ -1,0 +1,74 @@
+"""The one way to come by a sandbox, and the one rule for who closes it."""
+
+import threading
+from collections.abc import Iterator
+from typing import Unpack, cast
+
+from sandbox import Pool, Sandbox, SandboxError, SandboxOptions
+
+
+class Lease:
+    """The use of one sandbox: the caller's, or one from a pool or from options, started when first needed.
+
+    Closing the lease closes the sandbox, unless it is the caller's.
+
+    Raises:
+        TypeError: an option is not one of `Sandbox`'s.
+        ValueError: more than one source is given, so that one would have no effect.
+    """
+
+    def __init__(
+        self, sandbox: Sandbox | None = None, pool: Pool | None = None, /, **options: Unpack[SandboxOptions]
+    ) -> None:
+        if unknown := options.keys() - SandboxOptions.__annotations__.keys():
+            raise TypeError(f"Got an unexpected keyword argument {min(unknown)!r}.")
+        given = ["sandbox"] * (sandbox is not None) + ["pool"] * (pool is not None) + sorted(options)[:1]
+        if len(given) > 1:
+            raise ValueError(f"Give only one of {given[0]}= and {given[1]}=: each says which sandbox to use.")
+        self.box = sandbox
+        self.borrowed = sandbox is not None
+        self._pool = pool
+        # An iterator would serve only the first sandbox.
+        lasting = {name: list(v) if isinstance(v, Iterator) else v for name, v in options.items()}
+        self.options = cast(SandboxOptions, lasting)
+        self._closed = False
+        self._starting = threading.Lock()
+
+    def another(self) -> "Lease":
+        """A new lease from the same source."""
+        return Lease(self.box if self.borrowed else None, self._pool, **self.options)
+
+    def open(self) -> Sandbox:
+        """Raises SandboxError if no sandbox can be started, or the lease was closed first."""
+        if self.box is not None:
+            return self.box
+        with self._starting:
+            if self.box is None and not self._closed:
+                self.box = Sandbox(**self.options) if self._pool is None else self._pool.take()
+                if self._closed:  # meanwhile
+                    self.box.close()
+        if self.box is None:
+            raise SandboxError("The sandbox is closed.")
+        return self.box
+
+    async def aopen(self) -> Sandbox:
+        import asyncio
+
+        from .background import in_background
+
+        # Waiting for a pool on the loop's executor would starve the runs that are to give sandboxes back.
+        if self.box is None:
+            await asyncio.wrap_future(in_background(self.open))
+        return self.open()
+
+    def close(self) -> None:
+        """Does not wait for a sandbox that is still starting: that one closes once it is there."""
+        self._closed = True
+        if self.box and not self.borrowed:
+            self.box.close()
+
+    def __enter__(self) -> Sandbox:
+        return self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

@@ -1,0 +1,79 @@
+"""What a conversation is told of its sandbox as it goes on. Each piece is kept on a message, for good."""
+
+import base64
+import contextlib
+from collections.abc import Sequence
+
+from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
+
+from sandbox import Sandbox
+
+from ..prompting import briefing, compaction
+from ..prompting.history import is_question, told_in, turn_start
+from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
+from .registry import Session
+
+STATE_GONE = "[sandcell] This is a new sandbox: the variables, imports and files of earlier steps are gone."
+_NO_FILES = "The working directory is now empty."
+_MOST_FIGURES = 4
+_MOST_FIGURE_BYTES = 3_000_000
+
+
+def question_to_brief(messages: Sequence[AnyMessage], session: Session) -> int | None:
+    """The index of the latest question, unless it has its preface."""
+    if not messages or not is_question(messages[start := turn_start(messages)]):
+        return None
+    notes = notes_of(messages[start])
+    asked_again_elsewhere = start == len(messages) - 1 and notes.get("sandbox_id") != session.id
+    return start if "preface" not in notes or asked_again_elsewhere else None
+
+
+def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -> AnyMessage:
+    """The question, with the date and the files if they are not as the model was last told.
+
+    They are not in the system prompt because they change, and what files hold is not ours to vouch for.
+    """
+    earlier = messages[:index]
+    told = told_in(earlier[compaction.latest(earlier)[0] :])
+    date, files = briefing.today(), session.briefing.files()
+    lines = [STATE_GONE] if _state_is_gone(earlier, session) else []
+    notes = Notes(sandbox_id=session.id)
+    if date != told.get("date"):
+        notes["date"] = date
+        lines.append(date)
+    if files != told.get("files", ""):
+        notes["files"] = files
+        lines.append(files or _NO_FILES)
+    notes["preface"] = "\n".join(lines)
+    return noted(without_notes(messages[index]), **notes)
+
+
+def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Session) -> ToolMessage:
+    """A sandbox tool's result, with its status, where it ran, and its figures if the model can see them."""
+    result.artifact["sandbox_id"] = session.id
+    result.status = "success" if result.artifact["status"] == "ok" else "error"
+    if _state_is_gone(messages, session):
+        result.content = joined(STATE_GONE, result.content, "\n")
+    reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
+    if notes_of(reply).get("sees_figures") and (
+        figures := _figures(result.artifact["files"], session.lease.open())
+    ):
+        return noted(result, figures=figures)  # the file may be overwritten, and must be sent again as it was
+    return result
+
+
+def _state_is_gone(messages: Sequence[AnyMessage], session: Session) -> bool:
+    for message in reversed(messages):
+        if isinstance(artifact := getattr(message, "artifact", None), dict) and "sandbox_id" in artifact:
+            return bool(artifact["sandbox_id"] != session.id)
+    return False
+
+
+def _figures(paths: list[str], box: Sandbox) -> list[str]:
+    figures = []
+    for path in [path for path in paths if path.endswith(".png")][-_MOST_FIGURES:]:
+        with contextlib.suppress(OSError):
+            data = box.read_file(path, head=_MOST_FIGURE_BYTES)
+            if data.startswith(b"\x89PNG") and len(data) < _MOST_FIGURE_BYTES:
+                figures.append(base64.b64encode(data).decode())
+    return figures

@@ -1,0 +1,82 @@
+"""What LangChain tells no middleware: that the graph's run has ended, and what it was resumed with.
+
+`after_agent` only runs when all goes well. A callback hears of every ending, but middleware cannot add one to
+the graph that it is in, so this one is registered for the process. It keeps nothing of a run that has ended.
+"""
+
+import asyncio
+import threading
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+from uuid import UUID
+
+from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.tracers.context import register_configure_hook
+from langgraph.config import get_config
+from langgraph.types import Command
+
+
+@dataclass
+class _Run:
+    parent: "_Run | None"
+    resume: object = None
+    clean_ups: list[Callable[[], object]] = field(default_factory=list)
+
+
+class _Watcher(BaseCallbackHandler):
+    run_inline = True
+    ignore_llm = ignore_chat_model = ignore_retriever = ignore_retry = ignore_custom_event = True
+
+    def __init__(self) -> None:
+        self.runs: dict[UUID | None, _Run] = {}
+
+    def on_chain_start(
+        self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+    ) -> None:
+        resume = inputs.resume if isinstance(inputs, Command) else None
+        self.runs[run_id] = _Run(self.runs.get(parent_run_id), resume)
+
+    def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
+        for clean_up in self.runs.pop(run_id, _Run(None)).clean_ups:
+            try:
+                asyncio.get_running_loop()
+            except RuntimeError:
+                clean_up()
+            else:  # it may wait for a step, and the step for the loop
+                threading.Thread(target=clean_up).start()
+
+    def on_tool_start(
+        self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
+    ) -> None:
+        self.runs[run_id] = _Run(self.runs.get(parent_run_id))
+
+    on_chain_error = on_tool_end = on_tool_error = on_chain_end  # type: ignore[assignment]
+
+
+_watcher = _Watcher()
+register_configure_hook(ContextVar("sandcell_runs", default=_watcher), inheritable=True)
+
+
+def when_graph_ends(clean_up: Callable[[], object]) -> None:
+    """Call it from a node. However the run of that node's graph ends, `clean_up` follows."""
+    if (node := next(_enclosing(), None)) and node.parent:
+        node.parent.clean_ups.append(clean_up)
+
+
+def resumed_with() -> object:
+    """The answer that this run was resumed with, until `forget_resume`."""
+    return next((run.resume for run in _enclosing() if run.resume is not None), None)
+
+
+def forget_resume() -> None:
+    for run in _enclosing():
+        run.resume = None
+
+
+def _enclosing() -> Iterator[_Run]:
+    run = _watcher.runs.get(getattr(get_config().get("callbacks"), "parent_run_id", None))
+    while run:
+        yield run
+        run = run.parent
