@@ -12,7 +12,7 @@ from langgraph.types import Checkpointer
 
 from sandbox import Pool, Sandbox, SandboxOptions
 
-from .models import load_model
+from .models import load_model, with_context
 from .prompting.prompt import INSTRUCTIONS
 from .protocol.exchange import Protocol
 from .protocol.middleware import ProtocolMiddleware
@@ -69,6 +69,7 @@ def create_sandbox_agent(
     )
     if model is None or isinstance(model, str):
         model = load_model(model)
+    model = with_context(model, context_tokens)
     # A failure of the user's own tool is for the model to handle; a SandboxError is for the user.
     own_errors = any(isinstance(each, ToolErrorMiddleware) for each in middleware)
     errors = ToolErrorMiddleware(lambda error, _: f"{type(error).__name__}: {error}"[:2000], tools=[*names])

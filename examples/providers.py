@@ -14,7 +14,7 @@ match sys.argv[1:]:
     case ["ollama"]:
         model = load_model("ollama:qwen3:8b", base_url=url)
     case ["deepseek"]:
-        model = load_model("deepseek:deepseek-chat", base_url=url)
+        model = load_model("deepseek:deepseek-flash", base_url=url)
     case ["dashscope"]:  # The search runs at the provider; the sandbox stays offline.
         model = load_model("dashscope:qwen-plus", base_url=url, extra_body={"enable_search": True})
     case _:

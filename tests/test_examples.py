@@ -12,6 +12,7 @@ from urllib.parse import parse_qs, urlsplit
 
 import pytest
 from scripted import ScriptedServer, call
+from wires import Say, WireServer
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 
@@ -61,7 +62,7 @@ def test_arithmetic_runs_in_the_sandbox(run):
 
 def test_the_model_is_told_the_date(run):
     before = datetime.date.today()
-    out = run("today.py", [lambda messages: messages[0]["content"]])
+    out = run("today.py", [echo])
     assert str(before) in out or str(datetime.date.today()) in out
 
 
@@ -107,15 +108,24 @@ def test_the_chat_remembers_messages_and_variables(run):
     assert "Kept." in [message["content"] for message in run.requests[-1]["messages"]]
 
 
-@pytest.mark.parametrize(
-    ("provider", "model"), [("ollama", "qwen3:8b"), ("deepseek", "deepseek-chat"), ("dashscope", "qwen-plus")]
-)
+@pytest.mark.parametrize(("provider", "model"), [("deepseek", "deepseek-flash"), ("dashscope", "qwen-plus")])
 def test_each_provider_gets_its_own_model_key_and_options(run, monkeypatch, provider, model):
     monkeypatch.setenv(f"{provider.upper()}_API_KEY", f"sk-{provider}")
     assert run("providers.py", [python("8849 - 1545"), echo], provider) == "7304\n"
     request = run.requests[0]
     assert (request["model"], request["authorization"]) == (model, f"Bearer sk-{provider}")
     assert request.get("enable_search", False) == (provider == "dashscope")
+
+
+def test_ollama_gets_its_own_model_and_key(monkeypatch, capsys):
+    with WireServer([Say(code="8849 - 1545"), lambda request: Say(echo(request["messages"]))]) as server:
+        monkeypatch.setenv("PROVIDER_URL", server.url)
+        monkeypatch.setenv("OLLAMA_API_KEY", "sk-ollama")
+        monkeypatch.setattr(sys, "argv", ["providers.py", "ollama"])
+        runpy.run_path(str(EXAMPLES / "providers.py"), run_name="__main__")
+    assert capsys.readouterr().out == "7304\n"
+    headers = {name.lower(): value for name, value in server.requests[0]["headers"].items()}
+    assert (server.requests[0]["model"], headers["authorization"]) == ("qwen3:8b", "Bearer sk-ollama")
 
 
 def test_a_csv_becomes_a_chart(run):

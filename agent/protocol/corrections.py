@@ -21,8 +21,9 @@ _AT_LENGTH = {
 _IN_ERROR = {
     "error", "failed", "abort", "aborted", "cancelled", "insufficient_system_resource", "network_error",
     "content_filter", "safety", "recitation", "prohibited_content", "blocklist", "spii", "sensitive",
-    "refusal", "malformed_function_call",
+    "refusal",
 }  # fmt: skip
+MALFORMED = {"malformed_function_call", "unexpected_tool_call"}  # Gemini holds such a call back
 
 
 def new_id() -> str:

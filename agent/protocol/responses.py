@@ -8,9 +8,19 @@ from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
 
 from ..prompting.messages import noted, rewritten, with_metadata
 from ..prompting.sizes import shortened
-from .corrections import lack_of, new_id, no_such_tool, refused, unread, vetted, why_cut_off
+from .corrections import (
+    MALFORMED,
+    endings,
+    lack_of,
+    new_id,
+    no_such_tool,
+    refused,
+    unread,
+    vetted,
+    why_cut_off,
+)
 from .dialects import Tools, tool_named
-from .replies import read_reply
+from .replies import BAD_JSON, read_reply
 
 Response = ModelResponse[Any]
 _UNFINISHED = {
@@ -38,6 +48,8 @@ def understood(reply: AIMessage, tools: Tools, fences: bool) -> Response:
     if has_calls(reply):
         response = vetted(ModelResponse([reply]))
         return response if response.result[1:] else _named(reply_of(response), tools)
+    if endings(reply) & MALFORMED:
+        return unread(reply, BAD_JSON)
     lack = lack_of(reply)
     reading = read_reply(reply.text, tools, cut_off=bool(lack), fences=fences)
     if lack == "error" and (reading.problem or reading.tool):
