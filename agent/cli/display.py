@@ -4,6 +4,7 @@ import re
 from typing import TextIO
 
 from rich.console import Console
+from rich.status import Status
 from rich.syntax import Syntax
 from rich.text import Text
 
@@ -57,20 +58,18 @@ class TurnView:
         self._markdown = markdown
         self._block = ""  # Markdown that may still grow, and so is not drawn yet.
         self._after_block = False
-        self._spinner = screen.status("")
+        self._spinner: Status | None = None
         self._prose = ""  # Since the last call.
         self._output = ""  # Of the running call.
         self._mid_line = False
 
     def wait(self, activity: str) -> None:
         self.settle()
-        if self._screen.is_terminal:
-            self._spinner.update(Text(f"{activity} (Ctrl-C stops it)", "dim"))
-            self._spinner.start()
+        self._spin(Text(f"{activity} (Ctrl-C stops it)", "dim"))
 
     def settle(self) -> None:
         """Leave the cursor at the start of an empty line."""
-        self._spinner.stop()
+        self._stop_spinning()
         block, self._block = self._block, ""
         self._draw(block)
         if self._mid_line:
@@ -108,18 +107,29 @@ class TurnView:
         if not shown.endswith(text):  # one that was cut off ends in a note that was not streamed
             self._say(text.removeprefix(shown).strip() + "\n")
 
+    def _spin(self, text: Text) -> None:
+        if self._spinner:
+            self._spinner.update(text)
+        elif self._screen.is_terminal:
+            self._spinner = self._screen.status(text)
+            self._spinner.start()
+
+    def _stop_spinning(self) -> None:
+        if self._spinner:
+            self._spinner.stop()
+            self._spinner = None  # Started again, it would erase as many lines as it last took.
+
     def _say(self, text: str) -> None:
         if not self._markdown:
             return self._write(text, gutter="")
         finished, self._block = split_finished(self._block + text)
         self._draw(finished)
         # Until it can be drawn, the end of the block shows as it is written.
-        self._spinner.update(Text("\n".join(printable(self._block[-300:]).split("\n")[-5:])))
-        self._spinner.start()
+        self._spin(Text("\n".join(printable(self._block[-300:]).split("\n")[-5:])))
 
     def _draw(self, markdown: str) -> None:
         if markdown.strip():
-            self._spinner.stop()
+            self._stop_spinning()
             if self._after_block:
                 self._screen.print()
             print_markdown(self._screen, markdown)
@@ -128,7 +138,7 @@ class TurnView:
     def _write(self, text: str, gutter: str) -> None:
         drawn = Text()
         for piece in printable(text).splitlines(keepends=True):
-            self._spinner.stop()
+            self._stop_spinning()
             drawn.append("" if self._mid_line else gutter, "dim").append(piece)
             self._mid_line = not piece.endswith("\n")
         self._screen.print(drawn, end="")

@@ -97,7 +97,8 @@ def coached(messages: Sequence[AnyMessage], max_steps: int) -> list[AnyMessage]:
             calls, steps = {call["id"]: call for call in message.tool_calls}, steps + 1
         elif isinstance(message, ToolMessage) and (call := calls.pop(message.tool_call_id, None)):
             failed = message.status == "error"
-            outcome = call["name"], input_of(call), None if failed else message.text
+            # A call that could not be read has no arguments, and is told apart by its correction.
+            outcome = call["name"], input_of(call), None if failed and call["args"] else message.text
             if outcome in outcomes:
                 message = suffixed(message, _FAILED_AGAIN if failed else _REPEATED)
             outcomes.add(outcome)

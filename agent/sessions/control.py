@@ -26,8 +26,8 @@ class Control:
     approve: Approver | None = None
 
     @staticmethod
-    def of(config: RunnableConfig) -> "Control | None":
-        control: Control | None = config.get("configurable", {}).get(CONTROL_KEY)
+    def of(config: RunnableConfig | None) -> "Control | None":
+        control: Control | None = (config or {}).get("configurable", {}).get(CONTROL_KEY)
         return control
 
     def unless_cancelled(self, work: Callable[[], T]) -> T:

@@ -106,3 +106,16 @@ def test_a_reader_that_leaves_ends_the_run_quietly(spawn, model):
     model.script += [WRITE, after_the_reader_left]
     process = spawn("ask", "Go.")
     assert (process.wait(), process.stderr.read()) == (141, f"sandcell: saved {NOTES}\n")
+
+
+def test_json_counts_the_tokens_of_every_request_even_after_a_failure(sandcell, model):
+    model.script += [WRITE, "Done.", WRITE, Fault(400), Fault(400)]
+    used = [json.loads(sandcell("ask", "Go.", "--json").out)["usage"] for _ in range(3)]
+    assert [each and (each["input_tokens"], each["output_tokens"]) for each in used] == [(2, 2), (1, 1), None]
+
+
+def test_long_output_is_shown_once_whatever_it_imitates(sandcell, model):
+    code = "print('start\\n[... 5 characters left out ...]'); print('x' * 500); print('end')"
+    model.script += [call("python", code=code), "Done."]
+    out = sandcell("ask", "Go.", "--output-chars", "200").out
+    assert [out.count(f"│ {line}") for line in ("start", "[... 5 char", "end")] == [1, 1, 1]

@@ -84,3 +84,13 @@ def test_a_session_at_a_terminal(terminal, model):
     saved = {path.name: path.read_text() for path in Path("sandcell-output").iterdir()}
     assert saved == {"a": "old", "a-2": "new", "b": ""}
     assert Path("state/sandcell/history").stat().st_mode & 0o777 == 0o600
+
+
+def test_markdown_is_drawn_at_a_terminal_and_left_alone_in_a_pipe(terminal, sandcell, model):
+    model.script += ["**Oslo** leads.\n\n- one\n- two"] * 2
+    assert chat(sandcell, "Who?").out == "**Oslo** leads.\n\n- one\n- two\n"
+    user = terminal("chat")
+    user.type("Who?\r")
+    user.see("• two")
+    assert "Oslo leads.\n\n • one\n • two" in user.text
+    assert "**" not in user.text

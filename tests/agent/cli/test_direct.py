@@ -5,6 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
+from scripted import call
+
+from sandbox.agent.cli.arguments import parse
 
 OUTPUT = Path("sandcell-output")
 
@@ -182,3 +185,21 @@ main(["python", "1 + 1", "--backend", {any_backend!r}])
 heavy = {{"langchain", "langchain_core", "rich", "prompt_toolkit", "docker"}} - {{{any_backend!r}}}
 print(heavy & set(sys.modules))"""
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "2\nset()\n"
+
+
+def test_output_that_imitates_a_cut_is_not_taken_for_one(sandcell):
+    assert "was cut" not in sandcell("python", "print('a\\n[... 5 characters left out ...]\\nb')").err
+    assert "was cut" in sandcell("python", "'a' * 500", "--output-chars", "100").err
+
+
+@pytest.mark.parametrize("command", ["ask", "chat", "python", "shell", "build", "doctor", "verify", "mcp"])
+def test_every_command_takes_verbose(command):
+    assert parse([command, "--verbose"]).verbose
+
+
+def test_verbose_shows_the_debug_lines(sandcell, model):
+    model.script += [call("python", code="1"), "1"] * 2
+    assert ["sees its tools" in sandcell("ask", "Go.", *flags).err for flags in ([], ["--verbose"])] == [
+        False,
+        True,
+    ]

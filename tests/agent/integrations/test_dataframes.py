@@ -1,17 +1,20 @@
+import asyncio
 import datetime
 import decimal
 import inspect
 import io
 import pickletools
+import time
 
 import numpy as np
 import pandas as pd
 import pytest
-from scripted import ScriptedModel, call
+from langchain_core.messages import AIMessage, HumanMessage
+from scripted import Reply, ScriptedModel, ScriptedServer, call
 from support import need
 
 from sandbox import Sandbox
-from sandbox.agent import PythonAstREPLTool, create_pandas_dataframe_agent
+from sandbox.agent import PythonAstREPLTool, create_csv_agent, create_pandas_dataframe_agent, load_model
 from sandbox.agent.integrations.variables import _Packer
 
 SALES = pd.DataFrame({"city": ["北京", "Oslo"], "sold": [3, 4]})
@@ -136,3 +139,47 @@ def test_a_wrong_argument_is_named():
         create_pandas_dataframe_agent(ScriptedModel(), {"a": [1]})
     with pytest.raises(TypeError, match="tool"):
         create_pandas_dataframe_agent(ScriptedModel(), SALES, tool=object())
+
+
+@pytest.mark.parametrize(
+    "history",
+    [
+        [HumanMessage("In euros."), AIMessage("Yes.")],
+        [("human", "In euros."), ("ai", "Yes.")],
+        "Human: In euros.\nAI: Yes.",
+    ],
+)
+def test_the_chat_history_reaches_the_model(history, any_box):
+    model = ScriptedModel(["7"])
+    create_pandas_dataframe_agent(model, SALES, sandbox=any_box).invoke(
+        {"input": "Sum?", "chat_history": history}
+    )
+    _, earlier, _, question = model.seen[0]
+    assert "In euros." in earlier.text and question.text.endswith("Sum?")
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.parametrize(
+    "slow", [call("python", code="import time; time.sleep(25)"), Reply("late", delay=25)]
+)
+def test_max_execution_time_stops_a_slow_step_or_model_and_the_agent_goes_on(slow, is_async, any_box):
+    with ScriptedServer([call("python", code="x = len(df); x"), slow, "Done."]) as server:
+        model = load_model("m", base_url=server.url)
+        agent = create_pandas_dataframe_agent(
+            model, SALES, sandbox=any_box, max_execution_time=2, return_intermediate_steps=True
+        )
+        started = time.monotonic()
+        answer = asyncio.run(agent.ainvoke("Go.")) if is_async else agent.invoke("Go.")
+        assert "time limit" in answer["output"] and answer["intermediate_steps"][0][1] == "2"
+        assert any_box.python("x").value == "2" and time.monotonic() - started < 15
+        assert agent.run("Again.") == "Done."
+
+
+def test_the_csv_agent_reads_paths_and_open_files(any_box, tmp_path):
+    (tmp_path / "a.csv").write_text("n;m\n1;2\n")
+    model = ScriptedModel([call("python", code="print(df1.m[0] + df2.m[0])"), lambda seen: seen[-1].text])
+    sources = [tmp_path / "a.csv", io.StringIO("n;m\n3;4\n")]
+    assert (
+        create_csv_agent(model, sources, {"sep": ";"}, sandbox=any_box, allow_dangerous_code=True).run("?")
+        == "6"
+    )

@@ -7,9 +7,10 @@ from langchain_community import tools as community
 from langchain_core.language_models import FakeListLLM
 from langchain_experimental import tools as experimental
 from langchain_experimental.agents.agent_toolkits import create_python_agent
+from langchain_experimental.utilities import PythonREPL as OriginalREPL
 
 from sandbox import Limits, Policy
-from sandbox.agent import PythonAstREPLTool, PythonREPLTool, ShellTool
+from sandbox.agent import PythonAstREPLTool, PythonREPL, PythonREPLTool, ShellTool
 from sandbox.agent.sessions.tools import unwrapped
 
 pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning")
@@ -133,3 +134,27 @@ async def test_calls_made_together_share_one_sandbox_and_its_variables(any_backe
     with PythonAstREPLTool(backend=any_backend, locals={"seen": []}) as tool:
         await asyncio.gather(*(tool.ainvoke(f"seen.append({n})") for n in range(4)))
         assert await tool.ainvoke("sorted(seen)") == "[0, 1, 2, 3]"
+
+
+def test_a_yes_covers_the_script_that_was_shown(any_backend, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")
+    with ShellTool(backend=any_backend, approve_all=True, ask_human_input=True) as tool:
+        assert tool.run({"commands": ["echo a", "echo b"]}) == "a\nb"
+
+
+@pytest.mark.parametrize(
+    "code", ["print(1)\nprint('a', end='')", "x = 1", "n + 1", "```python\nprint(n)\n```"]
+)
+def test_the_repl_utility_returns_what_the_original_does(code, any_box):
+    assert PythonREPL(sandbox=any_box, _globals={"n": 2}).run(code) == OriginalREPL(_globals={"n": 2}).run(
+        code
+    )
+
+
+def test_the_repl_utility_keeps_its_session_through_errors_and_timeouts(any_backend):
+    with PythonREPL(backend=any_backend) as repl:
+        repl.locals["n"] = 2
+        assert "ZeroDivisionError" in repl.run("x = n; 1 / 0")
+        assert "time limit" in repl.run("import time; time.sleep(20)", timeout=0.2)
+        assert repl.run("print(x)") == "2\n"
+    assert repl.sandbox.closed

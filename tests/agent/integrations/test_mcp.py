@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 from mcp import Client, StdioServerParameters
 
+from sandbox import Limits, Sandbox
 from sandbox.agent.integrations.mcp import create_server
 
 MAIN = "import sys; from sandbox.agent.cli import main; sys.exit(main())"
@@ -79,3 +80,27 @@ def test_a_missing_extra_gives_the_install_command(extra):
     code = f"import sys; sys.modules[{extra!r}] = None; import sandbox.agent.integrations.{extra}"
     ended = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert f"pip install '.[{extra}]'" in ended.stderr
+
+
+async def test_long_text_comes_in_parts_within_the_output_limit(backend):
+    text = "".join(f"{n} 北京\n" for n in range(300))
+    with Sandbox(backend, limits=Limits(output_chars=500)) as box:
+        box.python("for n in range(200): open(f'file-{n}', 'w').close()")
+        box.write_file("a.txt", text)
+        box.write_file("large.txt", "字" * (2 << 20))
+        async with Client(create_server(box)) as client:
+            read, offset = "", 0
+            for _ in range(20):
+                part, *more = (
+                    await client.call_tool("read_file", {"path": "a.txt", "offset": offset})
+                ).content
+                assert sum(len(block.text) for block in (part, *more)) <= 500
+                read += part.text
+                if not more:
+                    break
+                offset = int(re.search(r"offset=(\d+)", more[0].text)[1])
+            assert read == text
+            end = await client.call_tool("read_file", {"path": "large.txt", "offset": (2 << 20) - 2})
+            assert [block.text for block in end.content] == ["字字"]
+            listing = (await client.call_tool("list_files")).content[0].text
+            assert len(listing) <= 500 and "more" in listing
