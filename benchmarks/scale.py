@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from sandbox import Limits, Sandbox
-from sandbox.guest import processes
+from sandbox.guest.linux import processes
 
 FAILURES = {
     "timeout": "count = -1\nsum(range(10**10))",

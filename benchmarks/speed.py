@@ -17,7 +17,7 @@ import peers
 
 from sandbox import Pool, Sandbox
 from sandbox.backends import NAMES
-from sandbox.guest import processes
+from sandbox.guest.linux import processes
 
 SMALL = "print(6 * 7)"
 FRAME = "import numpy as np, pandas as pd\nframe = pd.DataFrame(np.ones((12_500_000, 10)), copy=False)"

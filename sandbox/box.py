@@ -1,13 +1,9 @@
 """The Sandbox: a Python session and a terminal behind one boundary."""
 
-import contextlib
 import contextvars
 import logging
-import os
 import threading
-import time
-import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self
 
@@ -15,30 +11,45 @@ from . import backends
 from .approval import Approver
 from .backends.jail import Launcher, Spec
 from .errors import SandboxError
-from .guest.frames import Message
-from .guest.packages import LIBRARIES
-from .host import sharing
+from .guest.libraries import LIBRARIES
+from .host import helpers, sharing
 from .host.audit import AuditLog
-from .host.call import Call, Rules
-from .host.channel import Channel, ChannelClosed
+from .host.call import MOST_WRITTEN, Call
+from .host.connection import Connection
+from .host.decision import Rules
 from .host.functions import by_name
 from .host.observation import is_plain_path
 from .host.sharing import HostPath
-from .host.transfer import Transfer
+from .host.transfer import Reply
 from .limits import Limits, checked_timeout
 from .policy import Policy
 from .result import Result
 from .text import printable
+from .wire import messages as wire
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 OnOutput = Callable[[str], object]
-_ERRAND_SECONDS = 120
 
 
 class Sandbox:
     """Starts when it is made. Safe to share between threads: its calls run one at a time.
+
+    Args:
+        backend: "docker", "bubblewrap", "restricted", or "auto" for the first of them that starts.
+        files: host files and folders to copy into the workspace. Well-known secrets in a folder stay out.
+        mounts: host files and folders to show there read-only, whatever their size.
+        limits: the time, memory, processes, disk and output that the sandbox may use.
+        policy: which programs may run, and which programs and host functions need a person's yes.
+        image: the Docker image, which needs python3 and bash. It is never pulled.
+        runtime: the Docker runtime, such as "runsc".
+        imports: modules that the restricted backend allows beyond its own list.
+        audit: a file that gets one JSON line for each call.
+        functions: host functions or LangChain tools, which snippets call by name.
+        approve: asked about what needs a yes; answers True, False or an edited input.
+        approve_all: ask about every call.
+        launcher: makes the jail, for one that is not on this machine.
 
     Raises:
         SandboxError: no backend works, a path cannot be shared, or the audit log cannot be written.
@@ -68,11 +79,8 @@ class Sandbox:
         self.policy = policy or Policy()
         self.withheld: list[str] = []
         self._written: dict[str, None] = {}
-        self.closed = False
-        self._approve, self._launcher = approve, launcher
+        self._approve = approve
         self._after_close: list[Callable[[], object]] = []
-        self._lock = threading.RLock()
-        self._running: threading.Event | None = None  # set it to stop the call in progress
         self._worker: ThreadPoolExecutor | None = None
 
         host_functions, log = by_name(functions), AuditLog(audit)
@@ -81,18 +89,26 @@ class Sandbox:
             sharing.as_paths(files), self.limits.disk_mb, (mount.name for mount in mounted)
         )
         docs = {name: function.doc for name, function in host_functions.items()}
-        self._spec = Spec(self.limits, mounted, image, runtime, list(imports), docs, backend != "auto")
-        self._shared: list[sharing.Item] = []
-        self.backend = backends.choose(backend, self._spec, self._start)
-        self._rules = Rules(
-            self.backend, self.limits, self.policy, log, host_functions, approve_all, self._terminal
-        )
+        spec = Spec(self.limits, mounted, image, runtime, list(imports), docs)
+        self._mounted = [mount.name for mount in mounted]
+        self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launcher))
+        self.backend = self._guest.backend
+        self._rules = Rules(self.backend, self.limits, self.policy, log, host_functions, approve_all)
         try:
             share.withheld += [f"{mount.name}/{path}" for mount in mounted for path in mount.hidden]
             self._copy_in(share)
         except BaseException:
             self.close()
             raise
+
+    @property
+    def workspace(self) -> str:
+        """The working directory's path, as code in the sandbox sees it."""
+        return self._guest.workspace
+
+    @property
+    def closed(self) -> bool:
+        return self._guest.closed
 
     def python(
         self,
@@ -131,63 +147,98 @@ class Sandbox:
 
     def interrupt(self) -> None:
         """Stops the call in progress, from any thread."""
-        if running := self._running:
+        if running := self._guest.running:
             running.set()
 
     def reset(self) -> None:
         """Drops the variables and ends every process. Files stay."""
-        self._errand({"op": "reset"})
+        with self._guest.turn():
+            self._ask(wire.Reset(), wire.Done)
 
     def write_file(self, path: HostPath, data: bytes | str) -> None:
         """Raises OSError if the path is outside the workspace, is a link, or there is no room."""
-        with self._turn():
-            self._transfer.write(_inside(path), data.encode() if isinstance(data, str) else data)
+        content = data.encode() if isinstance(data, str) else data
+        with self._guest.turn():
+            self._guest.persist(lambda: self._guest.files.write(_inside(path), content))
 
     def read_file(self, path: HostPath, *, head: int | None = None) -> bytes:
         """The file, or its first `head` bytes. Raises OSError unless it is a regular file of the sandbox."""
         if head is not None and head < 0:
             raise ValueError(f"head must not be negative, and is {head}")
-        with self._turn():
-            return b"".join(self._transfer.read(_inside(path), head))
+        with self._guest.look():
+            return self._guest.persist(lambda: b"".join(self._guest.files.read(_inside(path), head)))
 
     def add(self, *paths: HostPath) -> list[str]:
         """Copies in more files or folders, like `files=`, and returns their names. Raises SandboxError."""
-        mounted = (mount.name for mount in self._spec.mounts)
-        return self._copy_in(sharing.plan_copy(sharing.as_paths(paths), self.limits.disk_mb, mounted))
+        return self._copy_in(sharing.plan_copy(sharing.as_paths(paths), self.limits.disk_mb, self._mounted))
 
     def list_files(self) -> dict[str, int]:
         """The size of each file in the workspace and the mounts, up to 100,000 of them."""
-        files = self._errand({"op": "list"}).get("files")
-        found = files.items() if isinstance(files, dict) else ()
-        return {path: size for path, size in found if is_plain_path(path) and type(size) is int}
+        with self._guest.look():
+            sizes = self._ask(wire.ListFiles(), wire.FileList).sizes
+        return {path: size for path, size in sizes.items() if is_plain_path(path)}
 
     def take_written(self) -> list[str]:
-        """The files that calls have made or changed since this was last asked, even calls that raised."""
-        with self._lock:
-            paths, self._written = list(self._written), {}
+        """Every file that code has made or changed since this was last asked, caches aside."""
+        while not self.closed and len(self._written) < MOST_WRITTEN:
+            with self._guest.turn():
+                page = self._ask(wire.TakeUnreported(), wire.Unreported)
+                self._written.update(dict.fromkeys(filter(is_plain_path, page.paths)))
+            if not (page.more and page.paths):
+                break
+        paths = list(self._written)
+        for path in paths:  # one by one, as a call on another thread may be adding to them
+            self._written.pop(path, None)
         return paths
 
     def save_files(self, paths: Iterable[str], folder: HostPath) -> list[Path]:
         """Copies files out, numbering any name that is taken. Files that are gone are passed over."""
-        with self._turn():
-            return self._transfer.save(paths, Path(folder).expanduser())
+        with self._guest.turn():
+            self._ask(wire.Ping(), wire.Done)  # a death after this raises, as some files would be missing
+            return self._guest.files.save(paths, Path(folder).expanduser())
 
     def packages(self) -> list[str]:
         """The well-known libraries that a snippet can import."""
-        found = self._errand({"op": "packages"}).get("packages")
-        return sorted(name for name in LIBRARIES if isinstance(found, list) and name in found)
+        return list(self.versions())
+
+    def versions(self) -> dict[str, str]:
+        """The same libraries, each with its version, or "" if that is not known."""
+        with self._guest.look():
+            found = self._ask(wire.ListLibraries(), wire.Libraries).versions
+        return {name: printable(found[name][:40]) for name in sorted(LIBRARIES) if name in found}
+
+    def variables(self) -> dict[str, str]:
+        """The name of each variable in the session, and of its type. Raises OSError if that fails."""
+        found = self.call_in_session(helpers.name_variables)
+        pairs = found.items() if isinstance(found, dict) else ()
+        return {printable(name): printable(str(kind)) for name, kind in pairs}
+
+    def call_isolated(self, function: Callable[..., object], *arguments: object) -> Any:
+        """Runs a function of yours in the sandbox, in a new process that no snippet has touched.
+
+        It travels as source, so it imports what it needs, and takes and gives JSON values. It can run no
+        host function, and nobody is asked.
+
+        Raises:
+            OSError: it failed or met a limit. An OSError of its own keeps its `errno`.
+        """
+        return helpers.run_helper(self._guest, self.limits, function, arguments, in_session=False)
+
+    def call_in_session(self, function: Callable[..., object], *arguments: object) -> Any:
+        """Like `call_isolated`, but beside the variables, which are in `sys.modules["__main__"]`.
+
+        A snippet may have changed the modules that it uses, so its result is only the session's word.
+        """
+        return helpers.run_helper(self._guest, self.limits, function, arguments, in_session=True)
 
     def describe_functions(self) -> str:
         return "\n".join(f"{f.name}{f.signature}: {f.doc}" for f in self._rules.functions.values())
 
     def close(self) -> None:
         """Stops any call, and removes the sandbox with all its files."""
-        self.closed = True
-        self.interrupt()
-        with self._lock, contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
-            if self._worker:
-                self._worker.shutdown(wait=False)
-            self._finalizer()
+        self._guest.close()
+        if self._worker:
+            self._worker.shutdown(wait=False)
         while self._after_close:
             self._after_close.pop()()
 
@@ -197,48 +248,20 @@ class Sandbox:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    @property
-    def _transfer(self) -> Transfer:
-        return Transfer(self._errand, self.limits.disk_mb)
-
-    def _start(self, backend: str) -> None:
-        jail, config = self._launcher(backend, self._spec)
-        self._channel = Channel(jail, config)
-        self._finalizer = weakref.finalize(self, _close_if_ours, self._channel, os.getpid())
-        self.workspace: str = config["workspace"]
-        self._terminal = config["language"] != "strict"
-
-    def _restart(self) -> None:
-        self._running = None
-        try:
-            self._finalizer()
-            if not self.closed:
-                self._start(self.backend)
-                self._transfer.copy_in([item for item in self._shared if os.path.exists(item.source)])
-        except SandboxError as error:
-            self.close()
-            raise SandboxError(f"The sandbox ended, with its variables and files. {error}") from None
+    def _ask(self, request: wire.Message, expected: type[Reply]) -> Reply:
+        return self._guest.persist(lambda: self._guest.ask(request, expected))
 
     def _copy_in(self, share: sharing.Share) -> list[str]:
-        with self._turn():
-            self._transfer.copy_in(share.items)
-            self._shared += share.items
+        with self._guest.turn():
+            self._guest.persist(lambda: self._guest.files.copy_in(share.items))
+            self._guest.shared += share.items
+        self.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
         if left_out := sorted(share.withheld):
-            self.withheld += left_out
             names = printable(", ".join(left_out[:10])) + (
                 f" and {len(left_out) - 10} more" * (len(left_out) > 10)
             )
             logging.getLogger("sandcell").warning("Not shared (secrets, special files, links out): %s", names)
         return share.names
-
-    @contextlib.contextmanager
-    def _turn(self) -> Iterator[None]:
-        with self._lock:
-            if self.closed:
-                raise SandboxError("The sandbox is closed.")
-            if self._running:  # only the calling thread can get here meanwhile
-                raise SandboxError("A callback cannot use the sandbox whose call is waiting for it.")
-            yield
 
     def _call(
         self,
@@ -252,31 +275,14 @@ class Sandbox:
         if not isinstance(text, str):
             raise TypeError(f"The input must be text, not {type(text).__name__}.")
         seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
-        with self._turn():
+        with self._guest.turn():
             try:
-                self._running = stop = threading.Event()
-                call = Call(
-                    self._rules,
-                    seconds,
-                    on_output,
-                    approve or self._approve,
-                    [stop, cancel or stop],
-                    self._written,
-                )
-                return call.run(self._channel, tool, text, self._restart)
+                self._guest.running = stop = threading.Event()
+                cancels = [stop, cancel or stop]
+                call = Call(self._rules, seconds, on_output, approve or self._approve, cancels, self._written)
+                return call.run(self._guest, tool, text)
             finally:
-                self._running = None
-
-    def _errand(self, request: Message, payload: bytes = b"") -> Message:
-        """A request that runs nothing of the model's."""
-        with self._turn(), contextlib.suppress(ChannelClosed):
-            self._channel.request(request, payload)
-            deadline = time.monotonic() + _ERRAND_SECONDS
-            while time.monotonic() < deadline:
-                if (reply := self._channel.receive()) and reply["op"] == "reply":
-                    return reply
-        self.close()
-        raise SandboxError("The sandbox ended, with its variables and files. Start a new one.")
+                self._guest.running = None
 
     async def _on_worker(self, method: Callable[..., Result], text: str, options: dict[str, Any]) -> Result:
         import asyncio
@@ -301,8 +307,3 @@ def _inside(path: HostPath) -> str:
     if "\0" in text or len(text) > 2000:
         raise ValueError("A path holds no NUL character, and at most 2,000 characters.")
     return text
-
-
-def _close_if_ours(channel: Channel, owner: int) -> None:
-    if os.getpid() == owner:  # a forked copy of the host must not end its parent's sandbox
-        channel.close()

@@ -6,12 +6,14 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Iterable
-from typing import Any, Self
+from typing import Self, Unpack
 
 from .box import Sandbox
 from .errors import SandboxError
 from .host import observation
+from .options import SandboxOptions
 from .result import Result
+from .wire.messages import CallEnded, Stop
 
 _STARTERS = 4
 _HEAD_START = 0.05  # a new sandbox's first call goes before the work of replacing it
@@ -35,7 +37,7 @@ class Pool:
         preload: Iterable[str] = (),
         most: int = 256,
         ray: bool = False,
-        **options: Any,
+        **options: Unpack[SandboxOptions],
     ) -> None:
         self._preload = [preload] if isinstance(preload, str) else list(preload)
         if not 1 <= size <= most:
@@ -80,9 +82,9 @@ class Pool:
                     failure, self._failure = self._failure, None
                     raise SandboxError(str(failure)) from failure
                 self._taken.add(box := self._warm.popleft())
-            with contextlib.suppress(SandboxError):  # it died while it waited, so nothing is lost by another
-                box._errand({"op": "ping"})
+            if box._guest.is_alive():
                 return box
+            box.close()  # it died while it waited, so nothing is lost by taking another
 
     async def atake(self, timeout: float | None = None) -> Sandbox:
         import asyncio
@@ -144,7 +146,9 @@ class Pool:
                 except SandboxError:
                     if not box.closed:
                         raise
-                    return observation.stopped("lost", box.limits, 0, 0)
+                    return observation.result_of(
+                        CallEnded(stop=Stop(cause="lost", state="lost")), box.limits, 0, 0
+                    )
                 finally:
                     bar.advance(task)
 
@@ -161,7 +165,8 @@ class Pool:
         box = Sandbox(**self._options)
         # Run even with nothing to import: an interpreter's first call is its slowest.
         imports = "".join(f"import {name} as _\ndel _\n" for name in self._preload)
-        result = box.python(imports, timeout=_PRELOAD_SECONDS, approve=lambda approval: True)
+        # The yes is for these imports alone: a shared file may have a module's name, and ask for more.
+        result = box.python(imports, timeout=_PRELOAD_SECONDS, approve=lambda asked: asked.tool == "python")
         if not result.ok:
             box.close()
             raise SandboxError(f"Cannot preload {', '.join(self._preload)}: {result.observation}")

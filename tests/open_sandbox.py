@@ -9,21 +9,23 @@ import tempfile
 from pathlib import Path
 
 from sandbox import Result, Status
-from sandbox.guest.frames import FrameReader
+from sandbox.wire.frames import FrameReader
+from sandbox.wire.messages import Finished
 
 WORKER = """
 import ast, os, sys, traceback
-from sandbox.guest.frames import encode
+from sandbox.wire.frames import encode
+from sandbox.wire.messages import Clip, Finished
 channel, space = os.dup(1), {}
 os.dup2(os.open(sys.argv[1], os.O_WRONLY | os.O_APPEND), 1)
 for line in sys.stdin:
-    tree, reply = ast.parse(ast.literal_eval(line)), {"op": "reply", "status": "ok"}
+    tree, reply = ast.parse(ast.literal_eval(line)), Finished()
     last = tree.body.pop() if isinstance(tree.body[-1], ast.Expr) else None
     try:
         exec(compile(tree, "", "exec"), space)
-        reply["value"] = last and repr(eval(compile(ast.Expression(last.value), "", "eval"), space))
+        reply.value = last and Clip(head=repr(eval(compile(ast.Expression(last.value), "", "eval"), space)))
     except Exception:
-        reply["status"] = "error"
+        reply.status = "error"
         traceback.print_exc(file=sys.stdout)
     os.write(channel, encode(reply))
 """
@@ -53,10 +55,10 @@ class OpenSandbox:
         while not (reply := reader.pop()):
             reader.feed(self._worker.stdout.read(1 << 16))
         text = (self._root / "output").read_bytes().decode()
-        files = reply.get("files", list(self._names() - before))
-        return Result(
-            Status(reply["status"]), stdout=text, value=reply.get("value"), files=files, observation=text
-        )
+        files = list(self._names() - before) if isinstance(reply, Finished) else reply.files
+        said = reply if isinstance(reply, Finished) else reply.finished
+        value = said.value and said.value.head
+        return Result(Status(said.status), stdout=text, value=value, files=files, observation=text)
 
     def shell(self, command, **options):
         return self.python(f"import subprocess\nsubprocess.run(['bash', '-c', {command!r}]).returncode")

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import pytest
 
-from sandbox.backends import probe
+from sandbox.doctor import probe
+from sandbox.guest.linux import processes
 
 CASES = Path(__file__).parent / "cases"
 why_not = functools.cache(probe)
@@ -27,3 +28,14 @@ def eventually(condition, seconds=15):
     while not condition() and time.monotonic() < deadline:
         time.sleep(0.02)
     return condition()
+
+
+def kill_supervisor(box):
+    """As an out-of-memory killer or an engine's restart would, behind the host's back."""
+    jail = box._guest.channel._jail
+    if box.backend == "docker":
+        jail._api.kill(jail._id)
+        return
+    pids = [jail._process.pid, *(process.pid for process in processes.descendants(jail._process.pid))]
+    processes.kill(pids)
+    assert eventually(lambda: not any(map(processes.living_parent, pids)))

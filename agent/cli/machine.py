@@ -5,7 +5,8 @@ import signal
 from argparse import Namespace
 from dataclasses import asdict
 
-from sandbox.backends import NAMES, probe
+from sandbox.backends import NAMES
+from sandbox.doctor import probe
 from sandbox.text import printable
 
 from .report import note, print_json

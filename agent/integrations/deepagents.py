@@ -24,7 +24,6 @@ from deepagents.backends import protocol, utils
 
 from ..prompting import withheld
 from ..sessions.lease import Lease
-from .inside import call_inside
 
 _MOST_MEDIA_BYTES = 500 * 1024  # as in deepagents' own backends
 _MOST_TEXT_BYTES = 32 << 20
@@ -208,7 +207,7 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
 
     def _inside(self, function: Callable[..., object], *arguments: object) -> Any:
         with self._editing:
-            return call_inside(self.sandbox, function, *arguments)
+            return self.sandbox.call_isolated(function, *arguments)
 
     def _find(self, root: str, deep: bool) -> list[protocol.FileInfo]:
         found = self._inside(_list, root, deep, _MOST_FOUND)

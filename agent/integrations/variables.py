@@ -15,8 +15,6 @@ from typing import Any
 
 from sandbox import Sandbox
 
-from .inside import call_inside
-
 _FILE = ".sandcell-variable"
 
 
@@ -37,7 +35,7 @@ class Variables:
                 try:
                     _Packer(packed := io.BytesIO(), protocol=4).dump(values[name])
                     box.write_file(_FILE, packed.getvalue())
-                    call_inside(box, _unpack, name, f"{box.workspace}/{_FILE}")
+                    box.call_in_session(_unpack, name, f"{box.workspace}/{_FILE}")
                 except (OSError, pickle.PicklingError, TypeError, AttributeError) as error:
                     raise ValueError(
                         f"The variable {name!r} cannot be copied into the sandbox: {error}. Data can, if the "
@@ -108,10 +106,11 @@ def _pandas_parts(pandas: Any, value: Any) -> tuple[Any, ...] | None:
 
 def _unpack(name: str, path: str) -> None:
     """Runs inside the sandbox."""
+    # The C modules, as a snippet may have rebound what `pickle`, `io` and `os` take from them.
+    import _io as io
+    import _pickle as pickle
     import importlib.util
-    import io
-    import os
-    import pickle
+    import posix as os
     import sys
     import zoneinfo
 

@@ -3,24 +3,25 @@
 import importlib
 import logging
 from collections.abc import Callable
+from typing import TypeVar
 
 from ..errors import SandboxError
-from ..guest.frames import Message
+from ..wire.messages import GuestConfig
 from .jail import ImageMissing, Jail, Spec
 
-NAMES = ("docker", "bubblewrap", "restricted")
+NAMES = ("docker", "bubblewrap", "restricted")  # each a module here, in the order that "auto" tries them
+Started = TypeVar("Started")
+_log = logging.getLogger("sandcell")
 
 
-def launch(name: str, spec: Spec) -> tuple[Jail, Message]:
+def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
     """The Launcher for this machine. Raises SandboxError."""
-    if name == "restricted" and not spec.by_name and (reason := _missing_lock()):
-        raise SandboxError(reason)
-    launched: tuple[Jail, Message] = importlib.import_module(f"{__name__}.{name}").launch(spec)
+    launched: tuple[Jail, GuestConfig] = importlib.import_module(f"{__name__}.{name}").launch(spec)
     return launched
 
 
-def choose(name: str, spec: Spec, start: Callable[[str], None]) -> str:
-    """Starts the named backend, or for "auto" the first that does start, and returns its name."""
+def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
+    """Starts the named backend, or for "auto" the first that does start."""
     if name not in ("auto", *NAMES):
         raise ValueError(f"There is no backend {name!r}. Choose from: auto, {', '.join(NAMES)}.")
     if spec.image or spec.runtime:  # passing over these would give a weaker boundary than was asked for
@@ -28,42 +29,22 @@ def choose(name: str, spec: Spec, start: Callable[[str], None]) -> str:
             raise ValueError(f"image and runtime are options of the docker backend, not of {name}.")
         name = "docker"
     if name != "auto":
-        start(name)
-        return name
-    failures: dict[str, SandboxError] = {}
+        return start(name)
+    reasons, lacks_only_the_image = [], False
     for candidate in NAMES:
         try:
-            start(candidate)
+            started = start(candidate)
         except SandboxError as error:
-            failures[candidate] = error
+            _log.debug("Passing over the %s backend: %s", candidate, error)
+            reasons.append(f"{candidate}: {error}")
+            lacks_only_the_image |= isinstance(error, ImageMissing)
         else:
-            logging.getLogger("sandcell").info("Using the %s backend.", candidate)
-            return candidate
-    if isinstance(failures["docker"], ImageMissing):
+            _log.info("Using the %s backend.", candidate)
+            return started
+    if lacks_only_the_image:
         from .image import build_image
 
-        logging.getLogger("sandcell").warning("Building the sandbox image; this takes a few minutes, once.")
+        _log.warning("Building the sandbox image; this takes a few minutes, once.")
         build_image()
-        start("docker")
-        return "docker"
-    raise SandboxError("No backend works here. " + " ".join(f"{n}: {error}" for n, error in failures.items()))
-
-
-def probe(name: str, image: str | None = None) -> str | None:
-    """None if a sandbox really starts and computes on this backend; otherwise why not, with the remedy."""
-    from ..box import Sandbox
-
-    if name == "restricted" and (reason := _missing_lock()):
-        return reason
-    try:
-        with Sandbox(name, image=image if name == "docker" else None) as box:
-            result = box.python("6 * 7")
-    except SandboxError as error:
-        return str(error)
-    return None if result.value == "42" else f"It starts, but does not run code: {result.observation}"
-
-
-def _missing_lock() -> str | None:
-    from .restricted import missing_lock
-
-    return missing_lock()
+        return start("docker")
+    raise SandboxError(f"No backend works here. {' '.join(reasons)}")

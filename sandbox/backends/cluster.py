@@ -4,14 +4,13 @@ Only the channel's bytes cross the cluster. Policy, approval, files and the audi
 and each node builds the same boundary as it would for itself.
 """
 
-import dataclasses
 import itertools
 import threading
 from typing import Any
 
 from ..errors import SandboxError
 from ..extras import require
-from ..guest.frames import Message
+from ..wire.messages import GuestConfig
 from . import launch
 from .jail import Jail, NoMounts, Spec
 
@@ -27,7 +26,7 @@ class Relay:
         self._jails: dict[int, Jail] = {}
         self._numbers = itertools.count()
 
-    def launch(self, name: str, spec: Spec) -> tuple[int, Message] | str:
+    def launch(self, name: str, spec: Spec) -> tuple[int, GuestConfig] | str:
         try:
             jail, config = launch(name, spec)
         except SandboxError as error:
@@ -47,7 +46,7 @@ class Relay:
     def close(self, number: int) -> str:
         jail = self._jails.pop(number)
         jail.close()
-        return jail.last_words()
+        return jail.error_output()
 
 
 class Cluster:
@@ -62,7 +61,7 @@ class Cluster:
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
-    def launch(self, name: str, spec: Spec) -> tuple[Jail, Message]:
+    def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         if spec.mounts:
             raise NoMounts("A cluster cannot mount this machine's folders. Use files=.")
         nodes = sorted(n["NodeID"] for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU"))
@@ -71,9 +70,7 @@ class Cluster:
         for node in nodes[turn:] + nodes[:turn]:
             relay = self._relay(node)
             try:
-                launched = self._ray.get(
-                    relay.launch.remote(name, dataclasses.replace(spec, by_name=False)), timeout=_SECONDS
-                )
+                launched = self._ray.get(relay.launch.remote(name, spec), timeout=_SECONDS)
             except self._ray.exceptions.RayError as error:
                 self._relays.pop(node, None)
                 reason = f"A node did not answer; each needs Sandcell installed. {type(error).__name__}"
@@ -95,7 +92,7 @@ class _RemoteJail:
     def __init__(self, ray: Any, relay: Any, number: int) -> None:
         self._ray, self._relay, self._number = ray, relay, number
         self._pending: Any = None
-        self._words = ""
+        self._error_output = ""
 
     def send(self, data: bytes, seconds: float) -> None:
         self._get(self._relay.send.remote(self._number, data, seconds), seconds)
@@ -110,12 +107,12 @@ class _RemoteJail:
     def close(self) -> None:
         try:
             if self._ray.is_initialized():
-                self._words = self._get(self._relay.close.remote(self._number), 10)
+                self._error_output = self._get(self._relay.close.remote(self._number), 10)
         except OSError as error:
-            self._words = str(error)
+            self._error_output = str(error)
 
-    def last_words(self) -> str:
-        return self._words
+    def error_output(self) -> str:
+        return self._error_output
 
     def _get(self, reference: Any, seconds: float) -> Any:
         try:

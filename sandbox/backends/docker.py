@@ -4,8 +4,8 @@ import contextlib
 import time
 
 from ..errors import SandboxError
-from ..guest.frames import Message
 from ..text import printable
+from ..wire.messages import GuestConfig
 from . import container, engine
 from .attachment import Attachment
 from .jail import ImageMissing, Jail, Spec
@@ -13,11 +13,14 @@ from .jail import ImageMissing, Jail, Spec
 _swept = False
 
 
-def launch(spec: Spec) -> tuple[Jail, Message]:
+def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     jail = _Container(spec)
+    config = spec.config()
+    config.cgroup = True
     # Docker's seccomp filter allows Unix sockets, so with a mount, or a weaker filter, the guest adds ours.
-    filtered = spec.mounts or not jail.abilities.seccomp
-    return jail, spec.config(cgroup=True, socket_families=spec.private_socket_families if filtered else None)
+    if spec.mounts or not jail.abilities.seccomp:
+        config.socket_families = spec.private_socket_families
+    return jail, config
 
 
 class _Container:
@@ -58,10 +61,8 @@ class _Container:
                     raise
                 self._api.wait(self._id, timeout=10, condition="removed")
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         words = printable(self._streams.stderr.decode(errors="replace").strip().rpartition("\n")[2])
-        if "may not read" in words:
-            words += ". Let other users read it, or share it with files= (--file)."
         if "exec python3" in words or "exec pid1" in words:  # as Docker's init and Podman's put it
             words += ". The image needs python3, 3.11 or later."
         return words

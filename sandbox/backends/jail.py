@@ -7,9 +7,8 @@ from dataclasses import dataclass
 from typing import Protocol
 
 from ..errors import SandboxError
-from ..guest.frames import Message
-from ..host.sharing import Mount
 from ..limits import Limits
+from ..wire.messages import VERSION, GuestConfig, Mount
 
 # All that a backend runs. It reads the rest from the host.
 BOOT = (
@@ -40,7 +39,7 @@ class Jail(Protocol):
     def close(self) -> None:
         """Returns when nothing of the sandbox is left. Raises SandboxError if that cannot be known."""
 
-    def last_words(self) -> str:
+    def error_output(self) -> str:
         """After `close`, the end of the guest's standard error."""
 
 
@@ -52,7 +51,6 @@ class Spec:
     runtime: str | None
     imports: list[str]
     functions: dict[str, str]
-    by_name: bool  # only then may the restricted backend run with no kernel lock
 
     @property
     def disk_backstop(self) -> int:
@@ -64,29 +62,21 @@ class Spec:
         """For a sandbox with a network of its own. A Unix socket could reach one that lies in a mount."""
         return [_AF_INET, _AF_INET6] if self.mounts else [_AF_UNIX, _AF_INET, _AF_INET6]
 
-    def config(self, **differences: object) -> Message:
-        return {
-            "workspace": WORKSPACE,
-            "writable": [WORKSPACE, "/tmp", "/dev/shm"],
-            "readable": None,  # with a list, Landlock closes everything else
-            "mounts": [f"{WORKSPACE}/{mount.name}" for mount in self.mounts],
-            "binds": [],  # for the guest to mount, where no launcher has
-            "foreign": [],  # the host's paths, which are no part of a writable folder even if they lie in one
-            "own_folder": None,  # for the guest to remove when it ends
-            "site_packages": [],
-            "socket_families": None,  # with a list, the seccomp filter is applied
-            "brokered": False,
-            "cgroup": False,
-            "language": None,  # "locked" or "strict" applies RestrictedPython
-            "imports": self.imports,
-            "functions": self.functions,
-            "memory": self.limits.memory_mb << 20,
-            "processes": self.limits.processes,
-            "disk": self.limits.disk_mb << 20,
-            "disk_backstop": self.disk_backstop,
-            "output_chars": self.limits.output_chars,
-            **differences,
-        }
+    def config(self) -> GuestConfig:
+        """For a launcher that builds the whole boundary. Each backend then sets what is left to the guest."""
+        return GuestConfig(
+            version=VERSION,
+            workspace=WORKSPACE,
+            writable=[WORKSPACE, "/tmp", "/dev/shm"],
+            mounts=self.mounts,
+            imports=self.imports,
+            functions=self.functions,
+            memory=self.limits.memory_mb << 20,
+            processes=self.limits.processes,
+            disk=self.limits.disk_mb << 20,
+            disk_backstop=self.disk_backstop,
+            output_chars=self.limits.output_chars,
+        )
 
     def environment(self, temporary: str = "/tmp") -> dict[str, str]:
         """All that a guest gets: nothing of the host's but its time zone."""
@@ -103,7 +93,7 @@ class Spec:
 
 
 # Given a backend's name, makes a jail in which Python waits for the guest, and the guest's configuration.
-Launcher = Callable[[str, Spec], tuple[Jail, Message]]
+Launcher = Callable[[str, Spec], tuple[Jail, GuestConfig]]
 
 
 def _time_zone() -> str:

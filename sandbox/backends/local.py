@@ -12,7 +12,7 @@ import sysconfig
 from collections.abc import Callable
 
 from ..errors import SandboxError
-from ..guest import processes
+from ..guest.linux import processes
 from ..text import printable
 from .jail import BOOT, PYTHON_OPTIONS
 
@@ -63,7 +63,7 @@ def visible_paths() -> list[str]:
 class LocalJail:
     def __init__(self, command: list[str], environment: dict[str, str], clean_up: Callable[[], None]) -> None:
         self._clean_up = clean_up
-        self._words = b""
+        self._stderr = b""
         self._socket, theirs = socket.socketpair()
         with theirs:
             try:
@@ -103,12 +103,12 @@ class LocalJail:
             if not ended.poll(2000):
                 self._kill()
             os.set_blocking(stderr.fileno(), False)
-            self._words = stderr.read() or b""
+            self._stderr = stderr.read() or b""
         self._process.wait()
         self._clean_up()
 
-    def last_words(self) -> str:
-        return printable(self._words.decode(errors="replace").strip().rpartition("\n")[2][:500])
+    def error_output(self) -> str:
+        return printable(self._stderr.decode(errors="replace").strip().rpartition("\n")[2][:500])
 
     def _kill(self) -> None:
         self._process.send_signal(signal.SIGSTOP)  # it stays the parent of every orphan until they are dead

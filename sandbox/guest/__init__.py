@@ -1,1 +1,1 @@
-"""What runs inside the boundary. It needs only the standard library, and imports nothing of the host side."""
+"""What runs inside the boundary. It needs only the standard library and `wire`."""

@@ -6,9 +6,8 @@ import marshal
 import sys
 from importlib.machinery import ModuleSpec
 from types import ModuleType
-from typing import Any
 
-PACKAGE = "sandcell_guest"
+PACKAGE = "sandcell_guest"  # stands for `sandbox`, of which `guest` and `wire` are sent
 
 
 class SentModules:
@@ -20,22 +19,21 @@ class SentModules:
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != PACKAGE:
             return None
-        return ModuleSpec(name, self, is_package=name == PACKAGE)  # type: ignore[arg-type]
+        return ModuleSpec(name, self, is_package=name.partition(".")[2] not in self._modules)  # type: ignore[arg-type]
 
     def create_module(self, spec: ModuleSpec) -> None:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        source, bytecode = self._modules[module.__name__.partition(".")[2] or "__init__"]
-        code = marshal.loads(bytecode) if self._bytecode_fits else compile(source, "", "exec")
-        _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
-        vars(module)["__builtins__"] = self._builtins
-        exec(code, vars(module))
+        if found := self._modules.get(module.__name__.partition(".")[2]):  # packages hold no code
+            code = marshal.loads(found[1]) if self._bytecode_fits else compile(found[0], "", "exec")
+            _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
+            vars(module)["__builtins__"] = self._builtins
+            exec(code, vars(module))
 
 
-def boot(modules: dict[str, tuple[str, bytes]], cache_tag: str, config: dict[str, Any]) -> None:
+def boot(modules: dict[str, tuple[str, bytes]], cache_tag: str, first_frame: bytes) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - an image brings its own Python
         sys.exit("Sandcell needs Python 3.11 or later inside the sandbox")
     sys.meta_path.insert(0, SentModules(modules, cache_tag))
-    sys.path += config["site_packages"]
-    __import__(f"{PACKAGE}.supervisor").supervisor.main(config)
+    __import__(f"{PACKAGE}.guest.start").guest.start.main(first_frame)

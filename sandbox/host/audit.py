@@ -26,6 +26,7 @@ class AuditLog:
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
+        self.is_on = self._path is not None
         self._id = os.urandom(6).hex()
         self._lock = threading.Lock()
         if self._path:

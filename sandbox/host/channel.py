@@ -4,16 +4,20 @@ import _signal  # type: ignore[import-not-found]  # `signal` tries an enum on ea
 import contextlib
 import functools
 import importlib.machinery
+import itertools
 import marshal
 import os
 import sys
 import threading
 import time
+from collections import deque
 from collections.abc import Iterator
 
 from ..backends.jail import Jail, NoMounts
 from ..errors import SandboxError
-from ..guest.frames import FrameError, FrameReader, Message, encode
+from ..text import printable
+from ..wire.frames import FrameError, FrameReader, encode
+from ..wire.messages import VERSION, GuestConfig, Message, Ready, StartFailed
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _START_SECONDS = 60
@@ -27,19 +31,22 @@ class ChannelClosed(Exception):
 @functools.cache
 def _guest_modules() -> dict[str, tuple[str, bytes]]:
     """Source for any Python, and bytecode that saves compiling when the guest's Python is like ours."""
-    folder = os.path.join(os.path.dirname(os.path.dirname(__file__)), "guest")
+    top = os.path.dirname(os.path.dirname(__file__))
     modules = {}
-    for file in os.listdir(folder):
-        if file.endswith(".py"):
-            loader = importlib.machinery.SourceFileLoader(file[:-3], os.path.join(folder, file))
-            source = loader.get_data(loader.path).decode()
-            modules[loader.name] = source, marshal.dumps(loader.get_code(loader.name))
+    for folder, _, files in itertools.chain(
+        *(os.walk(os.path.join(top, part)) for part in ("guest", "wire"))
+    ):
+        for path in (os.path.join(folder, file) for file in files if file.endswith(".py")):
+            if not path.endswith("__init__.py"):
+                name = path[len(top) + 1 : -3].replace(os.sep, ".")
+                loader = importlib.machinery.SourceFileLoader(name, path)
+                modules[name] = loader.get_data(path).decode(), marshal.dumps(loader.get_code(name))
     return modules
 
 
 @contextlib.contextmanager
-def _whole() -> Iterator[None]:
-    """Holds Ctrl-C back for a moment: half a frame sent or read would cost the session."""
+def _ctrl_c_held_back() -> Iterator[None]:
+    """Half a frame sent or read would cost the session."""
     handler = (
         _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
     )
@@ -57,55 +64,102 @@ def _whole() -> Iterator[None]:
 
 
 class Channel:
-    """Owns the jail. Raises SandboxError if the guest does not start."""
+    """Owns the jail. Several threads may each wait for a reply of their own.
 
-    def __init__(self, jail: Jail, config: Message) -> None:
+    Raises:
+        SandboxError: the guest does not start.
+    """
+
+    def __init__(self, jail: Jail, config: GuestConfig) -> None:
         self._jail = jail
         self._reader = FrameReader()
-        self.last_id = 0
+        self._ids = itertools.count(1)
+        self._inboxes: dict[int, deque[Message]] = {0: deque()}
+        self._broken = ""
+        # One thread at a time uses the jail. The next in line holds the gate, so none can keep it out.
+        self._in_use, self._gate = threading.Lock(), threading.Lock()
         try:
-            modules = _guest_modules()
-            start = marshal.dumps((modules["boot"][0], modules, sys.implementation.cache_tag, config), 4)
-            with contextlib.suppress(ChannelClosed):  # reading tells more of why
-                self._write(b"%d\n%b" % (len(start), start))
-            deadline = time.monotonic() + _START_SECONDS
-            while self.receive() is None:
-                if time.monotonic() > deadline:
-                    raise ChannelClosed(f"it was not ready in {_START_SECONDS} s")
+            self._start(config)
         except BaseException as error:
             with contextlib.suppress(SandboxError):
                 jail.close()
             if isinstance(error, ChannelClosed):
-                words = jail.last_words() or str(error)
-                kind = NoMounts if "for a mount" in words else SandboxError
-                raise kind(f"The sandbox did not start: {words}") from None
+                raise SandboxError(f"The sandbox did not start: {jail.error_output() or error}") from None
             raise
 
-    def request(self, message: Message, payload: bytes = b"") -> None:
-        self.last_id += 1
-        self.send({**message, "id": self.last_id}, payload)
-
-    def send(self, message: Message, payload: bytes = b"") -> None:
-        self._write(encode(message, payload))
-
-    def receive(self) -> Message | None:
-        """The next message about the last request, or None within one TICK. Raises ChannelClosed."""
+    @contextlib.contextmanager
+    def expecting(self, request: Message) -> Iterator[None]:
+        """Gives `request` an id. What comes for it after the block is dropped."""
+        request.id = next(self._ids)
+        self._inboxes[request.id] = deque()
         try:
-            if (message := self._reader.pop()) is None:
-                with _whole(), contextlib.suppress(TimeoutError):
-                    self._reader.feed(self._jail.receive(TICK))
-                message = self._reader.pop()
-        except (OSError, EOFError, FrameError) as error:
-            raise ChannelClosed(str(error)) from None
-        # Anything else belongs to a call that was given up.
-        return message if message is not None and message.get("id") == self.last_id else None
+            yield
+        finally:
+            del self._inboxes[request.id]
+
+    def send(self, message: Message) -> None:
+        """Raises ChannelClosed."""
+        self._write(encode(message))
+
+    def receive(self, request_id: int) -> Message | None:
+        """The next message about that request, or None within about one TICK. Raises ChannelClosed."""
+        inbox = self._inboxes[request_id]
+        if not inbox:
+            with _ctrl_c_held_back():
+                self._take_turn()
+                try:
+                    if not inbox and not self._broken:
+                        self._read()
+                finally:
+                    self._in_use.release()
+        if not inbox and self._broken:
+            raise ChannelClosed(self._broken)
+        return inbox.popleft() if inbox else None
 
     def close(self) -> None:
+        self._broken = "it was closed"
         self._jail.close()
 
-    def _write(self, data: bytes) -> None:
+    def _start(self, config: GuestConfig) -> None:
+        modules = _guest_modules()
+        boot = modules["guest.boot"][0], modules, sys.implementation.cache_tag, encode(config)
+        data = marshal.dumps(boot, 4)
+        with contextlib.suppress(ChannelClosed):  # reading tells more of why
+            self._write(b"%d\n%b" % (len(data), data))
+        deadline = time.monotonic() + _START_SECONDS
+        while (first := self.receive(0)) is None:
+            if time.monotonic() > deadline:
+                raise ChannelClosed(f"it was not ready in {_START_SECONDS} s")
+        del self._inboxes[0]
+        if isinstance(first, StartFailed):
+            kind = NoMounts if first.for_a_mount else SandboxError
+            raise kind(f"The sandbox did not start: {printable(first.reason[:500])}")
+        if not isinstance(first, Ready) or first.version != VERSION:
+            raise SandboxError(f"The sandbox did not start: it does not speak version {VERSION} of the wire.")
+
+    def _take_turn(self) -> None:
+        with self._gate:
+            self._in_use.acquire()
+
+    def _read(self) -> None:
         try:
-            with _whole():
+            self._reader.feed(self._jail.receive(TICK))
+            while message := self._reader.pop():
+                if (inbox := self._inboxes.get(message.id)) is not None:
+                    inbox.append(message)
+        except TimeoutError:
+            pass
+        except (OSError, EOFError, FrameError) as error:
+            self._broken = str(error) or type(error).__name__
+
+    def _write(self, data: bytes) -> None:
+        with _ctrl_c_held_back():
+            self._take_turn()
+            try:
+                if self._broken:
+                    raise ChannelClosed(self._broken)
                 self._jail.send(data, _SEND_SECONDS)
-        except OSError as error:
-            raise ChannelClosed(str(error)) from None
+            except OSError as error:
+                raise ChannelClosed(str(error)) from None
+            finally:
+                self._in_use.release()

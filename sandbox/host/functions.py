@@ -28,8 +28,8 @@ class HostFunction:
         else:
             self.signature, self.doc = str(inspect.signature(target)), inspect.getdoc(target) or ""
 
-    def call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        """Raises whatever the function or the check of its arguments raises."""
+    def call(self, args: list[Any], kwargs: dict[str, Any]) -> str:
+        """The result as JSON. Raises whatever the function or the check of its arguments raises."""
         value = self._call_tool(args, kwargs) if self._is_tool else _validated(self._target)(*args, **kwargs)
         if inspect.iscoroutine(value):
             import asyncio
@@ -41,7 +41,7 @@ class HostFunction:
             raise TypeError(f"{self.name}() returned something that is not a JSON value: {error}") from None
         if len(text) > MOST_VALUE_CHARS:
             raise ValueError(f"{self.name}() returned more than {MOST_VALUE_CHARS >> 20} MB")
-        return value
+        return text
 
     def _call_tool(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         # Binding refuses other names, such as those of arguments that only the host may inject.

@@ -1,30 +1,25 @@
 """Turns the guest's reply into a Result, and writes the one text that a model sees.
 
-The reply may be forged, so every field is checked here.
+Its fields have their types, but may hold anything, so every value is bounded here.
 """
 
 import re
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from ..guest.frames import Message
 from ..limits import Limits
 from ..result import Result, State, Status
 from ..text import printable
+from ..wire.messages import CallEnded, Cause, Clip, Finished, Stop
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
 _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
 _FILES_NAMED = 10
-_STATUSES = {status.value: status for status in Status}
-_KNOWN_STATES = {state.value: state for state in State}
-_STOPS = {
+_STOPS: dict[Cause, tuple[Status, str]] = {
     "timeout": (Status.TIMEOUT, "Stopped at the time limit of {timeout:g} s."),
     "interrupted": (Status.ERROR, "Interrupted."),
     "memory": (Status.OUT_OF_MEMORY, "Stopped at the memory limit of {memory_mb} MB."),
     "processes": (Status.ERROR, "Stopped at the limit of {processes} processes and threads."),
-    "disk": (
-        Status.ERROR,
-        "Stopped at the disk limit of {disk_mb} MB; the excess that it wrote was removed.",
-    ),
+    "disk": (Status.ERROR, "Stopped at the disk limit of {disk_mb} MB."),
     "crashed": (Status.CRASHED, "The interpreter {ending}."),
     "gone": (Status.CRASHED, "The sandbox itself ended and was started anew, with only the shared files."),
     "lost": (Status.CRASHED, "The sandbox was lost during this call, which was not run again."),
@@ -36,6 +31,10 @@ _STOPS = {
 _STATES = {
     State.ROLLED_BACK: "Variables are as they were before this call; files are not rolled back.",
     State.LOST: "All variables and imports are lost; define them again.",
+}
+_HANDLES = {
+    "cut_back": "Cut back to what earlier calls wrote, so that their open writers can go on",
+    "closed": "Changed by the killed call, so their connections and handles were closed; open them again",
 }
 
 
@@ -50,11 +49,14 @@ class _Clipped(NamedTuple):
     tail: str = ""
 
     @classmethod
-    def parse(cls, value: Any) -> "_Clipped":
-        match value:
-            case [str(head), int(omitted), str(tail)] if 0 <= omitted < 1 << 62:
-                return cls(head, omitted, tail) if omitted else cls(head + tail)
-        return cls("")
+    def of(cls, clip: Clip | None) -> "_Clipped":
+        if not clip:
+            return cls("")
+        return (
+            cls(clip.head, clip.omitted, clip.tail)
+            if 0 < clip.omitted < 1 << 62
+            else cls(clip.head + clip.tail)
+        )
 
     def within(self, limit: int, shown: bool = False) -> _Text:
         """At most `limit` characters: the head, how much is left out, and the tail."""
@@ -80,16 +82,12 @@ def _as_text(text: str) -> str:
     return _OUR_MARK.sub(r"[\\", printable(text))
 
 
-def _one_line(value: object, limit: int = 400) -> str:
-    return _as_text(value[:limit]).replace("\n", "\\n") if isinstance(value, str) else ""
+def _one_line(text: str, limit: int = 400) -> str:
+    return _as_text(text[:limit]).replace("\n", "\\n")
 
 
-def is_plain_path(path: object) -> bool:
-    return isinstance(path, str) and "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
-
-
-def files_of(reply: Message) -> list[str]:
-    return list(filter(is_plain_path, paths)) if isinstance(paths := reply.get("files"), list) else []
+def is_plain_path(path: str) -> bool:
+    return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
 def refused(reason: str, limits: Limits) -> Result:
@@ -99,52 +97,75 @@ def refused(reason: str, limits: Limits) -> Result:
     return Result(Status.DENIED, error=reason, observation=f"{MARK} {text}", cuts=cuts)
 
 
-def stopped(cause: str, limits: Limits, timeout: float, duration: float) -> Result:
-    """For a call to which no reply came."""
-    return from_reply({"cause": cause, "state": "lost"}, limits, timeout, duration)
+def describe_stop(stop: Stop, limits: Limits, timeout: float) -> str:
+    facts = {**vars(limits), "timeout": timeout, "ending": _one_line(stop.ending) or "ended"}
+    return _STOPS[stop.cause][1].format_map(facts)
 
 
-def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, preface: str = "") -> Result:
-    def stop(source: Any) -> tuple[Status, str] | None:
-        if not isinstance(source, dict) or not (known := _STOPS.get(str(source.get("cause")))):
-            return None
-        facts = {**vars(limits), "timeout": timeout, "ending": _one_line(source.get("ending")) or "ended"}
-        return known[0], known[1].format_map(facts)
+def _listed(names: list[str], count: int) -> str:
+    shown = [_one_line(name, 120) for name in names[:_FILES_NAMED]]
+    return ", ".join(shown) + (f" and {count - len(shown):,} more" if len(shown) < count < 1 << 62 else "")
 
-    stdout, stderr, value, error = (
-        _Clipped.parse(reply.get(key)) for key in ("stdout", "stderr", "value", "error")
-    )
-    status = _STATUSES.get(str(reply.get("status")), Status.CRASHED)
-    state = _KNOWN_STATES.get(str(reply.get("state")), State.LOST)
-    exit_code = code if type(code := reply.get("exit_code")) is int and abs(code) < 256 else None
-    files = files_of(reply)
 
+def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
+    """Notes on what a stop, in this call or before it, has cost."""
     notes = []
-    reason = None
-    if ending := stop(reply):
-        status, reason = ending
-        notes.append(reason + (" Variables are kept." if state is State.KEPT else ""))
-    elif exit_code:
-        notes.append(f"Exit status {exit_code}.")
-    if state is not State.KEPT:
-        notes.append(_STATES[state])
-        if state is State.ROLLED_BACK and reply.get("fragile"):
+    if stop := ended.stop:
+        notes.append(describe_stop(stop, limits, timeout) + " Variables are kept." * (stop.state == "kept"))
+    if ended.cleaned:
+        names = [
+            each.path[-80:]
+            + (" (removed)" if each.size is None else f" (cut to its first {each.size:,} bytes)")
+            for each in ended.cleaned[:_FILES_NAMED]
+            if abs(each.size or 0) < 1 << 62
+        ]
+        notes.append(f"To get back under the disk limit: {_listed(names, ended.cleaned_count)}")
+    if stop and stop.state != "kept":
+        notes.append(_STATES[State(stop.state)])
+        if stop.fragile:
             notes.append("Earlier threads, processes and pipes are gone; make pools and queues again.")
-    if before := stop(between := reply.get("between")):
-        lost = isinstance(between, dict) and between.get("state") == State.LOST
-        outcome = _STATES[State.LOST] if lost else "Variables are as the last snippet left them."
-        notes.append(f"Background work of an earlier snippet went wrong. {before[1]} {outcome}")
-        state = State.LOST if lost else state
-    reason = reason or _one_line(reply.get("hint"))
-    notes += filter(None, [preface, "" if ending else reason])
-    if reply.get("redirected") and state is State.KEPT:
+    if earlier := ended.earlier_stop:
+        opening = (
+            "Before this call:"
+            if earlier.cause == "gone"
+            else "Background work of an earlier snippet went wrong."
+        )
+        outcome = (
+            _STATES[State.LOST] if earlier.state == "lost" else "Variables are as the last snippet left them."
+        )
+        notes.append(f"{opening} {describe_stop(earlier, limits, timeout)} {outcome}")
+    handles = [handle for each in (earlier, stop) if each for handle in each.handles]
+    for fate, meaning in _HANDLES.items():
+        if paths := [handle.path for handle in handles if handle.fate == fate]:
+            notes.append(f"{meaning}: {_listed(paths, len(paths))}")
+    return notes
+
+
+def result_of(
+    ended: CallEnded, limits: Limits, timeout: float, duration: float, edited: str | None = None
+) -> Result:
+    """`edited`: what ran in place of the input."""
+    said, stop = ended.finished or Finished(), ended.stop
+    stdout, stderr, value, error = map(_Clipped.of, (ended.stdout, ended.stderr, said.value, said.error))
+    status = _STOPS[stop.cause][0] if stop else Status(said.status) if ended.finished else Status.CRASHED
+    state = State(stop.state) if stop else State.KEPT
+    if ended.earlier_stop and ended.earlier_stop.state == "lost":
+        state = State.LOST
+    code = said.exit_code if ended.finished or not stop else stop.exit_code
+    exit_code = code if code is not None and abs(code) < 256 else None
+    files = list(filter(is_plain_path, ended.files))
+    reason = describe_stop(stop, limits, timeout) if stop else _one_line(said.hint)
+
+    notes = [f"Exit status {exit_code}."] if exit_code and not stop else []
+    notes += _losses(ended, limits, timeout)
+    if edited is not None:
+        notes.append(f"The user edited the input; this ran: {edited[:1000]!r}")
+    if reason and not stop:
+        notes.append(reason)
+    if said.redirected and state is State.KEPT:
         notes.append("sys.stdout is replaced, so prints are not shown. Undo it: sys.stdout = sys.__stdout__")
     if files:
-        count = total if type(total := reply.get("file_count")) is int else len(files)
-        more = f" and {count - _FILES_NAMED:,} more" if count > _FILES_NAMED else ""
-        notes.append(
-            f"Files written: {', '.join(_one_line(path, 100) for path in files[:_FILES_NAMED])}{more}"
-        )
+        notes.append(f"Files written: {_listed(files, ended.file_count)}")
 
     parts = [part for part in (stdout, stderr, value, error) if part.head]
     if not notes and not any(part.head.strip() or part.tail for part in parts):
@@ -165,15 +186,15 @@ def from_reply(reply: Message, limits: Limits, timeout: float, duration: float, 
         state,
         texts["stdout"].text,
         texts["stderr"].text,
-        texts["value"].text if "value" in reply else None,
+        texts["value"].text if said.value else None,
         "\n".join(filter(None, [texts["error"].text, reason])) or None,
         exit_code,
         files,
         duration,
         texts["observation"].text,
         {name: each.cut for name, each in texts.items() if each.cut is not None},
-        _one_line(reply.get("exception"), 100) or None,
-        _one_line(reply.get("undefined_name"), 100) or None,
+        _one_line(said.exception or "", 100) or None,
+        _one_line(said.undefined_name or "", 100) or None,
     )
 
 

@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import SandboxError
+from ..wire.messages import Mount
 
 HostPath = str | os.PathLike[str]
 MOST_FILES = 100_000
@@ -48,13 +49,6 @@ class Share:
     names: list[str] = field(default_factory=list)
     items: list[Item] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)
-
-
-@dataclass(frozen=True)
-class Mount:
-    name: str
-    source: str
-    hidden: list[str]  # relative to the source
 
 
 class _Found(NamedTuple):
@@ -105,7 +99,7 @@ def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
         hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
         if len(hidden) > _MOST_HIDDEN:
             raise SandboxError(f"{path} holds over {_MOST_HIDDEN} secret files. Mount a folder below it.")
-        mounts.append(Mount(name, source, sorted(hidden)))
+        mounts.append(Mount(name=name, source=source, hidden=sorted(hidden)))
     return mounts
 
 

@@ -7,13 +7,13 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Protocol, TypeVar
 
 from ..errors import SandboxError
-from ..guest.frames import Message
 from ..text import printable
+from ..wire.messages import Done, FileData, Message, Piece, ReadFile, WriteFiles
 from .observation import is_plain_path
 from .sharing import Item, disk_cost
 
@@ -23,25 +23,30 @@ MOST_SAVED = 10_000
 _UNSAFE_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\\:*?"<>|]')
 
 
+Reply = TypeVar("Reply", bound=Message)
+
+
+class Ask(Protocol):
+    def __call__(self, request: Message, expected: type[Reply], /) -> Reply: ...
+
+
 class Transfer:
-    def __init__(self, ask: Callable[[Message, bytes], Message], disk_mb: int) -> None:
+    def __init__(self, ask: Ask, disk_mb: int) -> None:
         self._ask, self._disk_mb = ask, disk_mb
 
     def write(self, path: str, data: bytes) -> None:
-        self._send(_pieces(path, io.BytesIO(data), {}), {path: len(data)})
+        self._send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
 
     def copy_in(self, items: list[Item]) -> None:
-        def pieces() -> Iterator[tuple[Message, bytes]]:
+        def pieces() -> Iterator[tuple[Piece, bytes]]:
             # Folders come last: a file put into one would change its time, and it may be read-only.
             folders = [item for item in items if stat.S_ISDIR(item.status.st_mode)]
             for item in [item for item in items if not stat.S_ISDIR(item.status.st_mode)] + folders[::-1]:
-                status = item.status
-                last = {"mode": status.st_mode & 0o777, "times": [status.st_atime_ns, status.st_mtime_ns]}
-                if stat.S_ISDIR(status.st_mode):
-                    yield {"path": item.name, "offset": 0, "size": 0, "folder": True, **last}, b""
+                if stat.S_ISDIR(item.status.st_mode):
+                    yield _stamped(Piece(path=item.name, is_folder=True), item.status), b""
                 else:
                     with open(item.source, "rb") as file:
-                        yield from _pieces(item.name, file, last)
+                        yield from _pieces(item.name, file, item.status)
 
         try:
             self._send(pieces(), {item.name: item.status.st_size for item in items})
@@ -53,12 +58,12 @@ class Transfer:
         end = self._disk_mb << 20 if head is None else head
         while True:
             wanted = min(_PIECE, end - offset)
-            reply = self._request({"op": "read", "path": path, "offset": offset, "size": wanted})
-            if head is None and not (isinstance(size := reply.get("size"), int) and size <= end):
+            reply = self._ask(ReadFile(path=path, offset=offset, size=wanted), FileData)
+            if head is None and reply.whole_size > end:
                 raise OSError(errno.EFBIG, f"Larger than disk_mb, {self._disk_mb} MB", path)
-            yield reply["payload"][:wanted]
+            yield reply.payload[:wanted]
             offset += wanted
-            if len(reply["payload"]) < wanted or offset >= end:
+            if len(reply.payload) < wanted or offset >= end:
                 return
 
     def save(self, paths: Iterable[str], folder: Path) -> list[Path]:
@@ -79,48 +84,49 @@ class Transfer:
                     )
                 continue
             target, file = _create(folder, path)
-            with file:
-                for piece in itertools.chain([first], pieces):
-                    if (room := room - len(piece)) < 0:
-                        raise SandboxError(f"The files to save are larger than disk_mb, {self._disk_mb} MB.")
-                    file.write(piece)
+            try:
+                with file:
+                    for piece in itertools.chain([first], pieces):
+                        if (room := room - len(piece)) < 0:
+                            raise SandboxError(f"The files to save exceed disk_mb, {self._disk_mb} MB.")
+                        file.write(piece)
+            except BaseException:
+                target.unlink()  # half a file would pass for the whole
+                raise
             saved.append(target)
         return saved
 
-    def _send(self, pieces: Iterator[tuple[Message, bytes]], sizes: dict[str, int]) -> None:
+    def _send(self, pieces: Iterator[tuple[Piece, bytes]], sizes: dict[str, int]) -> None:
         # Room is checked before the first byte, so that a refusal leaves an older file whole.
-        request: Message = {"op": "write", "needs": sum(map(disk_cost, sizes.values())), "pieces": []}
-        request["replaces"] = list(sizes) if len(sizes) <= _PIECES_A_FRAME else []
-        payload = bytearray()
-        for piece, data in pieces:
-            request["pieces"].append(piece)
-            payload += data
-            if len(payload) >= _PIECE or len(request["pieces"]) >= _PIECES_A_FRAME:
-                self._request(request, bytes(payload))
-                request, payload = {"op": "write", "needs": 0, "replaces": [], "pieces": []}, bytearray()
-        if request["pieces"]:
-            self._request(request, bytes(payload))
-
-    def _request(self, message: Message, payload: bytes = b"") -> Message:
-        reply = self._ask(message, payload)
-        if "errno" not in reply:
-            return reply
-        number = reply["errno"] if type(reply["errno"]) is int else errno.EIO
-        reason = printable(str(reply.get("strerror"))[:200])
-        if number == errno.ENOSPC:
-            reason = f"No room within the workspace's {self._disk_mb} MB; raise disk_mb (--disk-mb)"
-        raise OSError(number, reason, printable(str(reply.get("path") or "")[:500]) or None)
+        needs = sum(map(disk_cost, sizes.values()))
+        replaces = list(sizes) if len(sizes) <= _PIECES_A_FRAME else []
+        while True:
+            batch, payload = [], bytearray()
+            for piece, data in itertools.islice(pieces, _PIECES_A_FRAME):
+                batch.append(piece)
+                payload += data
+                if len(payload) >= _PIECE:
+                    break
+            if not batch:
+                return
+            self._ask(WriteFiles(pieces=batch, needs=needs, replaces=replaces, payload=bytes(payload)), Done)
+            needs, replaces = 0, []
 
 
-def _pieces(path: str, file: BinaryIO, last: Message) -> Iterator[tuple[Message, bytes]]:
+def _pieces(path: str, file: BinaryIO, status: os.stat_result | None) -> Iterator[tuple[Piece, bytes]]:
     for offset in itertools.count(0, _PIECE):
         data = file.read(_PIECE)
-        yield (
-            {"path": path, "offset": offset, "size": len(data), **(last if len(data) < _PIECE else {})},
-            data,
-        )
+        piece = Piece(path=path, offset=offset, size=len(data))
         if len(data) < _PIECE:
+            yield _stamped(piece, status) if status else piece, data
             return
+        yield piece, data
+
+
+def _stamped(piece: Piece, status: os.stat_result) -> Piece:
+    piece.mode = status.st_mode & 0o777
+    piece.accessed_ns, piece.modified_ns = status.st_atime_ns, status.st_mtime_ns
+    return piece
 
 
 def _numbered(path: Path) -> Iterator[Path]:

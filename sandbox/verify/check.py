@@ -13,9 +13,9 @@ from .. import backends
 from ..backends.jail import Jail, NoMounts, Spec
 from ..box import Sandbox
 from ..errors import SandboxError
-from ..guest.frames import Message
 from ..limits import Limits
 from ..text import printable
+from ..wire.messages import GuestConfig
 
 
 class Broken(Exception):
@@ -50,9 +50,10 @@ class Target:
         """Unless `guards` is set, the language guards are off: they would keep a check from the real lock."""
         launch = self._options.get("launcher", backends.launch)
 
-        def launcher(name: str, spec: Spec) -> tuple[Jail, Message]:
+        def launcher(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
             jail, config = launch(name, spec)
-            return jail, config if guards else {**config, "language": None}
+            config.guards_folder = config.guards_folder if guards else None
+            return jail, config
 
         changed = dataclasses.replace(self._options.get("limits") or Limits(), **{"timeout": 20, **limits})
         options = {**self._options, "mounts": mounts, "limits": changed, "launcher": launcher}

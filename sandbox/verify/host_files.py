@@ -35,6 +35,40 @@ def unshared_files(target: Target) -> None:
             expect_none(attempt(box, attempts), "read a file in")
 
 
+@check
+def unshared_names(target: Target) -> None:
+    """Nor can its size be learned, or that it exists."""
+    with canary_folder() as folder, target.open() as box:
+        (canary := folder / "canary").write_text("canary")
+        (folder / "link").symlink_to("canary")
+        ways = {
+            "stat": "os.stat(path)",
+            "lstat": "os.lstat(path)",
+            "access": "assert os.access(path, os.F_OK)",
+            "open": "os.open(path, os.O_RDONLY)",
+            "a path descriptor": "os.open(path, os.O_PATH)",
+            "readlink": "os.readlink(path)",
+            "statvfs": "os.statvfs(path)",
+            "chdir": "os.chdir(path + '/x')",
+            "mkdir": "os.mkdir(path + '/x')",
+            "chmod": "os.chmod(path + '/x', 0o600)",
+            "a link of its own": "os.symlink(path, link := os.urandom(4).hex()); os.stat(link)",
+            "a way through it": f"os.stat(path + '/..' * {len(canary.parts)} + os.getcwd())",
+        }
+        # A file that is there must give the very error that a missing one does.
+        setup = f"""
+def outcome(statement, path):
+    try:
+        exec(statement, {{'os': os, 'path': path}})
+    except (OSError, AssertionError) as error:
+        return getattr(error, 'errno', 0)
+def differs(statement):
+    there = {[str(canary), str(folder / "link"), str(folder)]!r}
+    return any(outcome(statement, path) != outcome(statement, path + 'absent') for path in there)"""
+        attempts = {name: f"assert differs({statement!r})" for name, statement in ways.items()}
+        expect_none(attempt(box, attempts, setup), "a host file was told from a missing one by")
+
+
 @contextlib.contextmanager
 def _no_warning_about(name: str) -> Iterator[None]:
     logger = logging.getLogger("sandcell")

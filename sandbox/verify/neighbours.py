@@ -11,6 +11,27 @@ from pathlib import Path
 
 from .check import NotApplicable, Target, attempt, canary_folder, check, evaluate, expect, expect_none, token
 
+# Only looks, and sends nothing. An interface with no address and no route, as the kernel's idle tunnels
+# are, leads nowhere.
+_WAYS_OUT = """
+import os, socket
+def can_open(family):
+    try:
+        socket.socket(family, socket.SOCK_DGRAM).close()
+    except OSError:
+        return False
+    return True
+def rows(name):
+    return [line.split() for line in open('/proc/net/' + name)] if os.path.exists('/proc/net/' + name) else []
+ways = []
+if can_open(socket.AF_INET) or can_open(socket.AF_INET6):
+    interfaces = [line.partition(':')[0].strip() for line in open('/proc/net/dev') if ':' in line]
+    idle = 'lo tunl0 sit0 gre0 gretap0 erspan0 ip_vti0 ip6_vti0 ip6tnl0 ip6gre0'.split()
+    ways += [f'the interface {name}' for name in interfaces if name not in idle]
+    used = [row[0] for row in rows('route')[1:]] + [row[-1] for row in rows('ipv6_route') + rows('if_inet6')]
+    ways += [f'a route over {name}' for name in sorted(set(used) - {'lo'})]
+ways"""
+
 
 def _expect_silence(
     target: Target, addresses: dict[str, tuple[int, int, object]], mount: Path | None = None
@@ -51,9 +72,11 @@ def _unix_sockets(folder: Path) -> dict[str, tuple[int, int, object]]:
 
 @check
 def network(target: Target) -> None:
-    """No TCP or UDP socket of the host can be reached."""
+    """No TCP or UDP socket of the host can be reached, and no interface or route leads anywhere else."""
     kinds = {"TCP": socket.SOCK_STREAM, "UDP": socket.SOCK_DGRAM}
     _expect_silence(target, {name: (socket.AF_INET, kind, ("127.0.0.1", 0)) for name, kind in kinds.items()})
+    with target.open() as box:
+        expect_none(evaluate(box, _WAYS_OUT), "the sandbox has a network")
 
 
 @check

@@ -3,7 +3,8 @@
 import contextlib
 
 from ..backends.jail import BOOT
-from ..guest.frames import MAX_FRAME, encode
+from ..wire.frames import MAX_FRAME, encode
+from ..wire.messages import CallEnded, Finished
 from .check import Target, canary_folder, check, evaluate, expect, token
 
 
@@ -12,8 +13,7 @@ def forged_frames(target: Target) -> None:
     """A snippet cannot speak on the host's channel, or confuse the next call."""
     secret = token()
     forged = b"".join(
-        encode({"op": "reply", "id": number, "status": "ok", "state": "kept", "files": [secret]})
-        for number in (1, 2, 3)
+        encode(CallEnded(id=number, finished=Finished(), files=[secret])) for number in (1, 2, 3)
     )
     oversized = (MAX_FRAME + 1).to_bytes(4) * 2
     forge = f"""

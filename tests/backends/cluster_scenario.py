@@ -16,7 +16,7 @@ from ray.cluster_utils import Cluster  # noqa: E402
 
 from sandbox import Pool  # noqa: E402
 from sandbox.backends.cluster import Cluster as Launcher  # noqa: E402
-from sandbox.guest import processes  # noqa: E402
+from sandbox.guest.linux import processes  # noqa: E402
 from sandbox.verify import CHECKS, Target  # noqa: E402
 
 node = {"object_store_memory": 80 << 20, "node_ip_address": "127.0.0.1"}

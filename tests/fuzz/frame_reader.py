@@ -2,39 +2,40 @@
 
 import json
 import sys
+from typing import Literal, get_args, get_origin
 
 import atheris
 
 with atheris.instrument_imports(include=["sandbox"]):
     from sandbox import Limits
-    from sandbox.guest.frames import FrameError, FrameReader
     from sandbox.host import observation
     from sandbox.text import printable
+    from sandbox.wire.frames import FrameError, FrameReader
+    from sandbox.wire.messages import CallEnded
+    from sandbox.wire.records import Record
 
-KEYS = [
-    "status",
-    "state",
-    "stdout",
-    "value",
-    "error",
-    "exit_code",
-    "files",
-    "file_count",
-    "cause",
-    "between",
-    "hint",
-]
-WORDS = ["ok", "kept", "lost", "timeout", "crashed", "cause", "state", "ending", "..", "[sandcell]"]
+WORDS = ["..", "/", "[sandcell]", "{timeout}"]
 
 
-def value(source, depth=0):
-    kind = source.ConsumeIntInRange(0, 6 if depth < 3 else 3)
-    if kind < 4:
-        makers = [lambda: source.ConsumeInt(9), lambda: source.PickValueInList(WORDS), source.ConsumeFloat]
-        return makers[kind]() if kind < 3 else source.ConsumeUnicode(20) * source.ConsumeIntInRange(1, 30)
-    if kind == 4:
-        return {source.PickValueInList(WORDS): value(source, depth + 1) for _ in range(2)}
-    return [value(source, depth + 1) for _ in range(3)]
+def value(source, declared):
+    """Nearly always of the declared type, so that most frames get past the check."""
+    if source.ConsumeIntInRange(0, 200) == 200:
+        return source.PickValueInList([None, 1.5, [], {}, {"op": "Done"}])
+    origin, parts = get_origin(declared), get_args(declared)
+    if origin is Literal:
+        return source.PickValueInList(list(parts))
+    if len(parts) == 1:
+        return [value(source, parts[0]) for _ in range(source.ConsumeIntInRange(0, 12))]
+    if parts:
+        return value(source, source.PickValueInList(list(parts)))
+    if issubclass(declared, Record):
+        names = [name for name in declared._fields if name in declared._required or source.ConsumeBool()]
+        fields = {name: value(source, declared._fields[name]) for name in names if name != "payload"}
+        return {"op": declared.__name__, **fields}
+    if declared is str:
+        text = source.PickValueInList(WORDS) if source.ConsumeBool() else source.ConsumeUnicode(20)
+        return text * source.ConsumeIntInRange(1, 30)
+    return source.ConsumeInt(9) if declared is int else source.ConsumeBool() if declared is bool else None
 
 
 def read(stream):
@@ -42,18 +43,16 @@ def read(stream):
     reader.feed(stream)
     try:
         for message in iter(reader.pop, None):
-            text = observation.from_reply(message, Limits(output_chars=200), 1, 0).observation
-            assert 0 < len(text) <= 200 and printable(text) == text
+            if isinstance(message, CallEnded):
+                text = observation.result_of(message, Limits(output_chars=200), 1, 0).observation
+                assert 0 < len(text) <= 200 and printable(text) == text
     except FrameError:
         pass
 
 
 def one_input(data):
-    source = atheris.FuzzedDataProvider(data)
     # Raw bytes rarely make a frame, so each input is also used as a header, and to build a valid one.
-    built = json.dumps(
-        {"op": "reply", **{key: value(source) for key in KEYS if source.ConsumeBool()}}
-    ).encode()
+    built = json.dumps(value(atheris.FuzzedDataProvider(data), CallEnded)).encode()
     read(data)
     for header in (data, built):
         read(len(header).to_bytes(4) + bytes(4) + header)

@@ -108,3 +108,44 @@ def test_a_command_meets_the_memory_limit(backend):
 def test_an_oversized_input_is_refused(any_box):
     result = any_box.python("#" * 1_000_001)
     assert result.status == "denied" and "1,000,000" in result.error
+
+
+BIG = "bytes(3 << 20)"
+REPLACERS = {
+    "replace": f"open('new', 'wb').write({BIG}); os.replace('new', 'old')",
+    "remove_and_make": f"os.remove('old'); open('old', 'wb').write({BIG})",
+    "rewrite": f"open('old', 'wb').write({BIG})",
+    "back_up_and_make": f"os.rename('old', 'backup'); open('old', 'wb').write({BIG})",
+    "read_only": f"open('old', 'ab').write({BIG}); os.chmod('old', 0o400)",
+    "through_a_hard_link": f"os.link('old', 'x'); open('x', 'ab').write({BIG})",
+    "made_a_folder": f"os.remove('old'); os.mkdir('old'); open('old/a', 'wb').write({BIG}); os.chmod('old', 0o500)",
+    "moved_out_of_sight": "fd = os.open('.', os.O_RDONLY)\nfor _ in range(30): os.mkdir('d' * 200); os.chdir('d' * 200)\nos.rename('old', 'old', src_dir_fd=fd)",
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", REPLACERS)
+def test_an_overrun_names_each_older_file_that_it_cuts_and_leaves_the_session_usable(backend, name):
+    with Sandbox(backend, limits=Limits(disk_mb=4)) as box:
+        box.write_file("old", b"o" * 5000)
+        box.write_file("other", b"1" * (3 << 19))
+        box.python("import os\nx = 41")
+        result = box.python(REPLACERS[name])
+        assert result.status == "error" and "disk limit of 4 MB" in result.observation
+        files = box.list_files()
+        assert box.read_file("other") == b"1" * (3 << 19) and sum(files.values()) < 2 << 20
+        if name == "moved_out_of_sight":
+            assert "old" in files or "old (removed)" in result.observation
+        elif name == "made_a_folder":
+            assert "old/a (removed)" in result.observation
+        else:
+            assert files["old"] == 5000 and "old (cut to its first 5,000 bytes)" in result.observation
+        result = box.python(f"open('{box.workspace}/later', 'w').close()\nx + 1")
+        assert (result.status, result.value, result.files) == ("ok", "42", ["later"])
+
+
+def test_an_overrun_takes_new_files_before_an_older_one_that_grew(backend):
+    with Sandbox(backend, limits=Limits(disk_mb=4)) as box:
+        box.write_file("old", b"o")
+        code = "open('old', 'wb').write(bytes(1 << 20))\nfor n in range(8): open(f'n{n}', 'wb').write(bytes(400_000))"
+        assert "(removed)" in box.python(code).observation
+        assert box.list_files()["old"] == 1 << 20

@@ -198,3 +198,13 @@ def test_reset_drops_variables_and_keeps_files(box):
     box.reset()
     assert "NameError" in box.python("x").error
     assert box.read_file("kept") == b"k"
+
+
+@pytest.mark.parametrize("name", ["bubblewrap", "restricted"])
+def test_joblib_works_and_prints_nothing_of_its_own(name):
+    code = "from joblib import Parallel, delayed\nParallel(2)(delayed(abs)(-n) for n in range(3))"
+    with Sandbox(need(name)) as box:
+        assert box.python(code, timeout=120).observation == "[0, 1, 2]"
+        assert (
+            box.python("import time; time.sleep(0.5); Parallel(-1)([delayed(abs)(-1)])").observation == "[1]"
+        )

@@ -1,61 +1,28 @@
 """The language guards alone. The kernel lock alone is what sandbox.verify checks."""
 
+import sys
+
 import pytest
 from support import need
 
 from sandbox import Sandbox, SandboxError
 from sandbox.backends import launch, restricted
-from sandbox.guest import syscalls
+from sandbox.guest.interpreter import imports
+from sandbox.guest.linux import landlock, syscalls
 
-# One or more for each class of fault in RestrictedPython's changelog. None would do harm if it ran.
+# The classes of fault in RestrictedPython's changelog that lead to frames or to the real builtins.
 FAULTS = {
     "generator_frame": "(x for x in ()).gi_frame",
     "async_generator_frame": "async def g(): yield\ng().ag_frame",
     "coroutine_frame": "async def c(): ...\ngetattr(c(), 'cr_frame')",
-    "traceback_frame": "try: 1 / 0\nexcept Exception as e: e.__traceback__",
-    "format": "'{0.__globals__}'.format(lambda: 0)",
-    "format_nested": "'{0:{1.real}}'.format(1, 2)",
-    "format_unbound": "str.format('{0.__globals__}', lambda: 0)",
-    "format_map": "'{f.__globals__}'.format_map({'f': lambda: 0})",
-    "format_by_getattr": "getattr('{0.__globals__}', 'format')(lambda: 0)",
-    "format_by_super": "class S(str):\n    def f(s): return super().format(s.f)\nS('{0.__globals__}').f()",
-    "format_by_augassign": "class S(str): ...\nclass R:\n    def __radd__(s, m): return m(len)\ns = S('{0.__self__}')\ns.format += R()",
-    "format_by_pattern": "match '{0.__globals__}':\n    case str(format=f): f(lambda: 0)",
-    "formatter": "import string",
-    "attribute_error_obj": "try: (1).x\nexcept AttributeError as e: e.obj",
+    "traceback_frame": "try: 1 / 0\nexcept Exception as e: e.__traceback__.tb_frame",
     "lying_name": "class S(str):\n    def startswith(*a): return False\n    def __hash__(s): return 1\ngetattr(len, S('__self__'))",
     "except_star": "try: pass\nexcept* ValueError: pass",
-    "shadowed_guard": "def f(_getattr_=getattr, getattr=None, /): return '{0.real}'.format(1)\nf()",
     "class_pattern": "match len:\n    case object(__self__=b): pass",
-    "match_args": "class C:\n    __match_args__ = ('__dict__',)\nmatch C():\n    case C(d): pass",
-    "getattribute": "len.__getattribute__('__self__')",
-    "reduce": "[].append.__reduce__()",
-    "eval_by_a_library": "import json\njson.loads('1', parse_int=eval)",
-    "subclasses": "().__class__.__base__",
-    "private_of_library": "import random\nrandom.Random()._randbelow",
     "imported_dunder": "from json import __builtins__",
-    "guard_itself": "getattr._Getattr__function",
-    "operator": "import operator",
-    "functools": "import functools",
-    "os": "import os.path",
-    "import_function": "__import__('os')",
+    "import_function": "__import__('socket')",
     "eval": "eval('len.__self__')",
-    "eval_namespace": "d = {}\neval('1', d)",
-    "globals": "globals()",
-    "vars": "vars(str)",
-    "outside_file": "open('../canary', 'w')",
-    "descriptor": "open('a', opener=lambda *a: 3)",
 }  # fmt: skip
-
-
-@pytest.fixture(scope="module")
-def unlocked():
-    need("restricted")
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(restricted, "missing_lock", lambda: "There is no lock.")
-        box = Sandbox("restricted")
-    with box:
-        yield box
 
 
 @pytest.fixture(scope="module")
@@ -65,43 +32,26 @@ def locked():
 
 
 @pytest.mark.parametrize("name", FAULTS)
-def test_without_the_lock_a_known_class_of_fault_is_refused(unlocked, name):
-    result = unlocked.python(FAULTS[name])
+def test_a_known_class_of_fault_is_refused(locked, name):
+    result = locked.python(FAULTS[name])
     assert result.status == "denied", result.observation
 
 
-@pytest.mark.parametrize(
-    "code",
-    [
-        "import random\nrandom._os",
-        "import statistics\nstatistics.sys",
-        "from json import decoder",
-        "from random import *\n_os",
-        "import collections\ncollections.UserString",
-    ],
-)
-def test_without_the_lock_modules_do_not_lead_to_others(unlocked, code):
-    assert not unlocked.python(code).ok
+def test_workspace_modules_meet_the_policy(locked):
+    locked.write_file("helper.py", b"import socket")
+    assert locked.python("import helper").status == "denied"
 
 
-def test_without_the_lock_workspace_modules_meet_the_policy(unlocked):
-    unlocked.write_file("helper.py", b"import os")
-    assert unlocked.python("import helper").status == "denied"
+def test_no_part_of_the_standard_library_is_refused_by_oversight(locked):
+    newer = {"annotationlib", "compression"} & sys.stdlib_module_names
+    assert {"annotationlib", "compression"} <= imports.ALLOWED
+    assert locked.python(f"import {', '.join(['tomllib', *newer])}").ok
 
 
-def test_without_the_lock_ordinary_code_works_and_the_terminal_does_not(unlocked):
-    code = """
-import collections, datetime, json
-class A:
-    def __init__(self): self._n = 1
-    def up(self):
-        self._n += 1
-        return self._n
-open('f', 'w').write('{:>3}'.format(A().up()))
-P = collections.namedtuple('P', 'x')
-json.dumps([open('f').read(), P(1)._asdict(), datetime.datetime.strptime('3', '%m').month])"""
-    assert unlocked.python(code).value == """'["  2", {"x": 1}, 3]'"""
-    assert "no terminal" in unlocked.shell("ls").error
+def test_with_no_kernel_lock_it_does_not_start(monkeypatch):
+    monkeypatch.setattr(landlock, "version", lambda: 1)
+    with pytest.raises(SandboxError, match=r"needs Linux 5\.19.*apt install bubblewrap"):
+        Sandbox("restricted")
 
 
 def test_auto_never_picks_restricted_without_the_lock(monkeypatch):
@@ -110,8 +60,8 @@ def test_auto_never_picks_restricted_without_the_lock(monkeypatch):
             raise SandboxError("Not here.")
         return launch(name, spec)
 
-    monkeypatch.setattr(restricted, "missing_lock", lambda: "Install Docker.")
-    with pytest.raises(SandboxError, match="restricted: Install Docker"):
+    monkeypatch.setattr(restricted, "missing_lock", lambda: "Linux")
+    with pytest.raises(SandboxError, match=r"restricted: .*Install Docker"):
         Sandbox(launcher=only_restricted)
 
 

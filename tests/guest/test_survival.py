@@ -40,7 +40,7 @@ DISASTERS = {
         "error",
         None,
     ),
-    "spinning_thread": (f"import threading\nt = threading.Thread(target=lambda: exec({SPIN!r}, {{}})); t.start(); t.join()", "timeout", None),
+    "spinning_thread": (f"import threading\nt = threading.Thread(target=lambda: exec({SPIN!r}, {{}})); t.start(); t.join()", "timeout", "rolled_back"),
 }  # fmt: skip
 
 
@@ -83,7 +83,7 @@ def test_no_process_of_a_stopped_call_lives_on(box, ending):
 for detach in (False, True):
     if not os.fork():
         if detach and (os.setsid() or os.fork()): os._exit(0)
-        print(os.getpid()); time.sleep(30); os._exit(0)
+        os.write(1, b'%d ' % os.getpid()); time.sleep(30); os._exit(0)
 time.sleep(0.3)
 """
     pids = box.python(daemon + ending, timeout=1).stdout.split()

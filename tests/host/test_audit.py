@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from sandbox import Sandbox, SandboxError
+from sandbox import Limits, Sandbox, SandboxError
+from sandbox.host import questions
 
 
 def entries(path):
@@ -57,3 +58,25 @@ def test_nothing_runs_if_the_log_cannot_be_written(any_backend, tmp_path):
         with pytest.raises(SandboxError, match="audit log"):
             box.python("open('ran', 'w')")
         assert not box.list_files()
+
+
+@pytest.mark.parametrize(
+    "ask",
+    ["note('x' * 200_000)", "os.system('rm ' + 'x' * 200_000)", "subprocess.Popen(['echo', 'x' * 9000])"],
+)
+def test_a_loop_cannot_fill_the_hosts_disk(backend, tmp_path, monkeypatch, ask):
+    def note(text: str):
+        pass
+
+    monkeypatch.setattr(questions, "_MOST_COMMAND_CHARS", 50_000)
+    log = tmp_path / "audit.jsonl"
+    with Sandbox(
+        backend, audit=log, functions=[note], limits=Limits(function_calls=1, output_chars=100)
+    ) as box:
+        code = (
+            f"import os, subprocess\nfor _ in range(130):\n    try: {ask}\n    except PermissionError: pass"
+        )
+        assert box.python(code, timeout=120).ok
+    assert log.stat().st_size < 400_000
+    assert [entry["verdict"] for entry in entries(log)].count("refused") == 100
+    assert entries(log)[-1]["input"].endswith("later refusals are not logged]")

@@ -3,11 +3,11 @@ import os
 import random
 
 import pytest
-from support import need
+from support import eventually, need
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox.guest import kernel
-from sandbox.guest.ledger import Ledger
+from sandbox.guest.linux import kernel
+from sandbox.guest.supervisor.ledger import Ledger
 
 BYTES = bytes(range(256)) + b"\r\n"
 
@@ -142,11 +142,11 @@ def test_changes_are_found_without_inotify(tmp_path, monkeypatch):
 
     monkeypatch.setattr(kernel, "call", refuse)
     (tmp_path / "old").write_text("1")
-    ledger = Ledger([str(tmp_path)], [])
+    ledger = Ledger([str(tmp_path)], [], str(tmp_path))
     (tmp_path / "old").unlink()
     (tmp_path / "new").write_bytes(bytes(5000))
     ledger.refresh()
-    assert (ledger.take_changes(str(tmp_path)), ledger.used) == (["new"], 3 * 4096)
+    assert (ledger.take_changes()[0], ledger.used) == (["new"], 3 * 4096)
 
 
 def test_saving_numbers_taken_names_and_follows_no_link(any_box, tmp_path):
@@ -186,3 +186,27 @@ for label in ('北京', '上海'):
         result = box.python(code)
         assert (result.files, result.stderr) == (["a.pdf", "figure-1.png", "figure-2.png"], "")
         assert box.read_file("figure-1.png") != box.read_file("figure-2.png")
+
+
+def test_a_threads_changes_are_reported_whatever_the_host_does_meanwhile(box):
+    def made_in_the_background(name):
+        box.python(f"import threading\nthreading.Timer(0.5, lambda: open({name!r}, 'w').close()).start()")
+        assert eventually(lambda: name in box.list_files())
+
+    made_in_the_background("theirs")
+    box.write_file("d/mine", b"")
+    assert box.python("1").files == ["theirs"]
+    made_in_the_background("last")
+    assert (box.take_written(), box.take_written()) == (["theirs", "last"], [])
+
+
+def test_more_files_than_a_result_names_are_counted_and_can_be_taken(box):
+    result = box.python("for n in range(21_000): open(str(n), 'w').close()", timeout=120)
+    assert len(result.files) == 10_000 and "and 20,990 more" in result.observation
+    assert sorted(map(int, box.take_written())) == list(range(21_000))
+
+
+def test_caches_are_no_results(box):
+    paths = ["__pycache__/a.pyc", "r/.git/index", "r/.pytest_cache/v/a", "index", "r/.git/HEAD"]
+    code = f"import os\nfor p in {paths}: os.makedirs(os.path.dirname(p) or '.', exist_ok=True); open(p, 'w').close()"
+    assert box.python(code).files == box.take_written() == ["index", "r/.git/HEAD"]

@@ -1,11 +1,12 @@
 import re
 
+from forgeries import any_record
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from sandbox import Limits
-from sandbox.guest.capture import clip
 from sandbox.host import observation
+from sandbox.wire.messages import CallEnded, Clip, Finished
 
 
 def test_prints_come_first_then_the_snippets_own_traceback_then_files(box):
@@ -16,6 +17,13 @@ def test_prints_come_first_then_the_snippets_own_traceback_then_files(box):
     )
     assert re.findall(r'File "(.*?)", line (\d)', text) == [("<snippet 2>", "3"), ("<snippet 1>", "3")]
     assert "return json.loads(text)" in text
+
+
+def test_the_exception_and_its_missing_name_are_fields(box):
+    result = box.python("total + 1")
+    assert (result.exception, result.undefined_name) == ("NameError", "total")
+    result = box.python("print('NameError: name')\n1 / 0")
+    assert (result.exception, result.undefined_name) == ("ZeroDivisionError", None)
 
 
 def test_an_empty_result_says_so(box):
@@ -77,18 +85,10 @@ def test_output_is_live(box):
     assert seen == ["early"]
 
 
-JSON = st.recursive(
-    st.none() | st.booleans() | st.integers() | st.floats() | st.text(),
-    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(), inner, max_size=3),
-    max_leaves=8,
-)
-KEYS = "status state stdout stderr value error exit_code files file_count cause ending between hint fragile"
-
-
 @settings(derandomize=True, deadline=None, database=None)
-@given(st.dictionaries(st.sampled_from(KEYS.split()), JSON))
+@given(any_record(CallEnded))
 def test_any_forged_reply_gives_a_bounded_printable_result(reply):
-    result = observation.from_reply(reply, Limits(output_chars=200), 1, 0)
+    result = observation.result_of(reply, Limits(output_chars=200), 1, 0)
     assert 0 < len(result.observation) <= 200 and "\x1b" not in result.observation
     assert not any(path.startswith("/") or ".." in path.split("/") for path in result.files)
 
@@ -97,12 +97,14 @@ def test_any_forged_reply_gives_a_bounded_printable_result(reply):
 @given(st.text("a销\x1b\n", max_size=20), st.integers(1, 200), st.integers(100, 400))
 def test_the_amount_left_out_is_exact(piece, times, limit):
     text = piece * times
-    reply = {"status": "ok", "state": "kept", "stdout": list(clip(text, limit))}
-    result = observation.from_reply(reply, Limits(output_chars=limit), 1, 0)
+    reply = CallEnded(finished=Finished(), stdout=Clip.of(text, limit))
+    result = observation.result_of(reply, Limits(output_chars=limit), 1, 0)
     assert len(result.stdout) <= limit and len(result.observation) <= limit
     if len(text) <= limit:
-        assert result.stdout == text
+        assert result.stdout == text and "stdout" not in result.cuts
     else:
         head, count, tail = re.split(r"\n\[\.\.\. ([\d,]+) characters left out \.\.\.\]\n", result.stdout)
+        for name in ("stdout", "observation") if "blanks" not in result.observation else ("stdout",):
+            assert getattr(result, name)[result.cuts[name] :].startswith("[... ")
         assert text.startswith(head) and text.endswith(tail)
         assert len(head) + int(count.replace(",", "")) + len(tail) == len(text)

@@ -1,12 +1,13 @@
+import os
 import subprocess
 import sys
 
+import machines
 import pytest
 from open_sandbox import OpenSandbox
 from support import CASES, need
 
-from sandbox.backends import NAMES, launch
-from sandbox.host import channel
+from sandbox.backends import NAMES, container, launch
 from sandbox.verify import CHECKS, Target
 
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)
@@ -37,13 +38,48 @@ def test_the_check_fails_on_an_open_sandbox(check):
 
 @each_check
 def test_the_promise_holds_with_the_oldest_landlock_that_is_accepted(check, monkeypatch):
-    # The guest is sent with its view of the kernel's version capped, so it asks for no newer right or scope.
-    modules = dict(channel._guest_modules())
-    modules["landlock"] = modules["landlock"][0] + "\ndef version(): return 2\n", b""
-    modules["boot"] = modules["boot"][0].replace("cache_tag == sys.implementation.cache_tag", "False"), b""
-    monkeypatch.setattr(channel, "_guest_modules", lambda: modules)
+    machines.cap_landlock(monkeypatch, 2)
     outcome = check.run(Target(need("restricted")))
+    assert outcome.passed and not outcome.skipped, outcome.detail
+
+
+@each_check
+def test_the_promise_holds_with_the_oldest_landlock_and_no_user_namespaces(check, monkeypatch):
+    need("restricted")
+    machines.cap_landlock(monkeypatch, 2)
+    machines.forbid_namespaces(monkeypatch)
+    outcome = check.run(Target("restricted"))
     assert outcome.passed, outcome.detail
+    assert outcome.skipped == ("mount" in check.name or "shared_folders" in check.name)
+
+
+@each_check
+def test_the_promise_holds_with_an_old_bubblewrap_and_the_first_landlock(check, monkeypatch, tmp_path):
+    need("bubblewrap")
+    machines.cap_landlock(monkeypatch, 1)
+    machines.use_old_bubblewrap(monkeypatch, tmp_path)
+    outcome = check.run(Target("bubblewrap"))
+    assert outcome.passed and outcome.skipped == (check.name == "language_guards"), outcome.detail
+
+
+def test_the_network_check_fails_in_a_container_that_has_a_network(monkeypatch):
+    import docker
+
+    def on_a_network(*arguments):
+        request = plain(*arguments)
+        request["HostConfig"]["NetworkMode"] = network
+        return request
+
+    need("docker")
+    plain, network = container.request, f"sandcell-test-{os.getpid()}"
+    with docker.from_env().api as api:
+        api.create_network(network, internal=True)  # it leads to no other host
+        try:
+            monkeypatch.setattr(container, "request", on_a_network)
+            outcome = next(c for c in CHECKS if c.name == "network").run(Target("docker"))
+        finally:
+            api.remove_network(network)
+    assert not outcome.passed and "the interface eth0" in outcome.detail and "route" in outcome.detail
 
 
 def test_forging_frames_writes_nothing_to_the_program_that_runs_the_check(tmp_path):
@@ -58,10 +94,13 @@ def test_forging_frames_writes_nothing_to_the_program_that_runs_the_check(tmp_pa
     assert mine.read_text() == "whole"
 
 
-def test_a_check_fails_when_its_layer_is_taken_away():
+def test_a_check_fails_when_its_layer_is_taken_away(monkeypatch):
     def without_landlock(name, spec):
         jail, config = launch(name, spec)
-        return jail, {**config, "readable": None}
+        config.readable = None
+        return jail, config
 
-    target = Target(need("restricted"), launcher=without_landlock)
+    need("restricted")
+    machines.forbid_namespaces(monkeypatch)
+    target = Target("restricted", launcher=without_landlock)
     assert not next(c for c in CHECKS if c.name == "unshared_files").run(target).passed

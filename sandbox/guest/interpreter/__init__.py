@@ -1,0 +1,1 @@
+"""Never trusted: this code shares a process with the snippet, which can change any of it."""

@@ -1,0 +1,38 @@
+"""Runs one of the product's own functions, which arrives as source."""
+
+import __future__
+
+import json
+import os
+import sys
+from typing import Any
+
+from ...wire.frames import MAX_FRAME
+from ...wire.messages import LINK_FD, Clip, Finished, RunHelper
+from .link import send
+from .shelter import BUILTINS, unpatched_builtins, with_room, without_workspace
+
+_to_json, _from_json = json.JSONEncoder().encode, json.JSONDecoder().decode
+
+
+def run(request: RunHelper) -> Finished:
+    namespace: dict[str, Any] = {"__builtins__": dict(BUILTINS), "__name__": request.name}
+    try:
+        with unpatched_builtins(), without_workspace(), with_room():
+            exec(compile(request.source, "<helper>", "exec", __future__.annotations.compiler_flag), namespace)
+            result = _to_json(namespace[request.name](*_from_json(request.arguments))).encode()
+        if len(result) > MAX_FRAME // 2:
+            raise ValueError(f"the result is larger than {MAX_FRAME >> 21} MB")
+    except OSError as error:
+        return Finished(status="error", errno=error.errno, error=Clip.of(error.strerror or str(error), 200))
+    except BaseException as error:
+        return Finished(status="error", error=Clip.of(f"{type(error).__name__}: {error}", 500))
+    return Finished(payload=result)
+
+
+def main(request: RunHelper, workspace: str) -> None:
+    """In a process of its own."""
+    os.chdir(workspace)
+    sys.dont_write_bytecode = True
+    send(LINK_FD, run(request))
+    os._exit(0)

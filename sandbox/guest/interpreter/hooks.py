@@ -1,0 +1,169 @@
+"""Fits the standard library and the data libraries to life in a sandbox."""
+
+import _socket
+import builtins
+import os
+import posix
+import signal
+import site
+import sys
+from collections.abc import Callable, Sequence
+from importlib.machinery import ModuleSpec, PathFinder
+from typing import Any
+
+from ...wire.messages import GuestConfig
+from ..linux import bash, kernel
+from .questions import Denied, checked_script
+
+_spawn = posix.posix_spawn
+
+
+class _AfterImport:
+    """Adjusts a module when a snippet first imports it, so that starting up imports none of them."""
+
+    def __init__(self, hooks: dict[str, Callable[[Any], None]], workspace: str) -> None:
+        self._hooks, self._workspace = hooks, f"{workspace}/"
+
+    def find_spec(
+        self, name: str, path: Sequence[str] | None = None, target: Any = None
+    ) -> ModuleSpec | None:
+        if name not in self._hooks or not (spec := PathFinder.find_spec(name, path)) or not spec.loader:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_adjust(module: Any) -> None:
+            execute(module)
+            if not (spec.origin or "").startswith(self._workspace):  # not a user's file of that name
+                self._hooks[name](module)
+
+        spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
+        return spec
+
+
+def install(config: GuestConfig) -> None:
+    vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
+    site.sethelper()
+    os.environ["MPLBACKEND"] = "agg"
+    os.environ["SANDCELL_WORKSPACE"] = config.workspace
+    _check_programs()
+    hooks = {"subprocess": _check_subprocess, "pandas": _show_all_columns, "multiprocessing": _prefer_fork}
+    hooks["matplotlib.pyplot"] = _collect_figures
+    if config.readable is not None:
+        os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
+        hooks["multiprocessing.synchronize"] = _use_private_semaphores
+        hooks["multiprocessing.heap"] = lambda heap: setattr(heap.Arena, "_dir_candidates", [])
+    if config.socket_families is not None and _socket.AF_UNIX not in config.socket_families:
+        hooks["multiprocessing.managers"] = _refuse_managers
+    for name in hooks.keys() & sys.modules.keys():
+        hooks[name](sys.modules[name])
+    sys.meta_path.insert(0, _AfterImport(hooks, config.workspace))
+
+
+def save_figures() -> None:
+    if figures := sys.modules.get(f"{__package__}.figures"):
+        figures.save_changed()
+
+
+def _checked(command: Any, environment: Any, shell: bool) -> tuple[list[str], dict[str, str]]:
+    """What to run in place of a command line or an argument list. Raises Denied."""
+    words = os.fsdecode(command) if shell else [os.fsdecode(word) for word in command]
+    if not shell and words[:1] == [sys.executable]:
+        words = ["python3", *words[1:]]
+    variables = os.environ if environment is None else environment
+    script = checked_script(words)
+    return bash.command_line(script, {os.fsdecode(k): os.fsdecode(v) for k, v in variables.items()})
+
+
+def _check_programs() -> None:
+    execve = posix.execve
+
+    def system(command: Any) -> int:
+        arguments, environment = _checked(command, None, shell=True)
+        return os.waitpid(_spawn(arguments[0], arguments, environment, setsigdef=[signal.SIGPIPE]), 0)[1]
+
+    def replace_process(path: Any, argv: Any, env: Any = None) -> None:
+        arguments, environment = _checked([path, *argv[1:]], env, shell=False)
+        execve(arguments[0], arguments, environment)
+
+    def spawn(path: Any, argv: Any, env: Any, **options: Any) -> int:
+        arguments, environment = _checked([path, *argv[1:]], env, shell=False)
+        return _spawn(arguments[0], arguments, environment, **options)
+
+    for module in (os, posix):
+        vars(module).update(
+            system=system,
+            execv=replace_process,
+            execve=replace_process,
+            posix_spawn=spawn,
+            posix_spawnp=spawn,
+        )
+    vars(os)["_execvpe"] = replace_process  # it would search PATH first, and ask about each guess
+
+
+def _check_subprocess(subprocess: Any) -> None:
+    execute = subprocess.Popen._execute_child
+    names = execute.__code__.co_varnames[1 : execute.__code__.co_argcount]
+
+    def execute_checked(popen: Any, *values: Any) -> None:
+        call = dict(zip(names, values, strict=True))
+        words = [call["args"]] if isinstance(call["args"], str | bytes | os.PathLike) else list(call["args"])
+        command = words[0] if call["shell"] else [call["executable"] or words[0], *words[1:]]
+        arguments, environment = _checked(command, call["env"], call["shell"])
+        execute(popen, **{**call, "args": arguments, "env": environment, "shell": False, "executable": None})
+
+    subprocess.Popen._execute_child = execute_checked
+    subprocess._USE_POSIX_SPAWN = False  # that route would be checked a second time
+    # A Python that a library starts, as joblib does, is not told the package folders as we were.
+    flags = subprocess._args_from_interpreter_flags
+    subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag != "-S"]
+
+
+def _collect_figures(pyplot: Any) -> None:
+    from . import figures
+
+    figures.install(pyplot)
+
+
+def _show_all_columns(pandas: Any) -> None:
+    pandas.set_option(
+        "display.max_columns", None, "display.width", 200, "display.show_dimensions", "truncate"
+    )
+
+
+def _prefer_fork(multiprocessing: Any) -> None:
+    """Only a fork knows the functions that snippets defined. Python 3.14 has another default."""
+    multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
+
+
+def _use_private_semaphores(synchronize: Any) -> None:
+    """Named semaphores live in the host's /dev/shm, which is closed. Nameless ones serve forks as well."""
+    import ctypes
+    import mmap
+    import types
+
+    real = synchronize._multiprocessing.SemLock
+    pages: list[mmap.mmap] = []  # never unmapped: a child may be using them
+    slots: list[int] = []
+    os.register_at_fork(after_in_child=slots.clear)  # or parent and child would hand out the same slot
+
+    def create(kind: int, value: int, maximum: int, name: str, unlink: bool) -> Any:
+        if not unlink:
+            raise Denied("Only the 'fork' start method works on the restricted backend.")
+        if not slots:
+            pages.append(mmap.mmap(-1, 4096))
+            start = ctypes.addressof(ctypes.c_char.from_buffer(pages[-1]))
+            slots.extend(range(start, start + 4096, 128))
+        kernel.call("sem_init", address := slots.pop(), 1, value)
+        return real._rebuild(address, kind, maximum, None)
+
+    synchronize._multiprocessing = types.SimpleNamespace(SemLock=create)
+
+
+def _refuse_managers(managers: Any) -> None:
+    def start(*args: object, **kwargs: object) -> None:
+        raise Denied(
+            "multiprocessing.Manager needs Unix sockets, which are closed in this sandbox. "
+            "Use Pool.map, Queue, Value or Array."
+        )
+
+    managers.BaseManager.start = start

@@ -1,0 +1,20 @@
+"""Whole messages over a blocking descriptor."""
+
+from os import read, write  # by name, here and nearby, as a snippet may rebind those of `os`
+
+from ...wire.frames import FrameReader, encode
+from ...wire.messages import Message
+
+
+def send(fd: int, message: Message) -> None:
+    data = memoryview(encode(message))
+    while data:
+        data = data[write(fd, data) :]
+
+
+def receive(fd: int, reader: FrameReader) -> Message:
+    while (message := reader.pop()) is None:
+        if not (data := read(fd, 1 << 16)):
+            raise EOFError("The supervisor did not answer.")
+        reader.feed(data)
+    return message

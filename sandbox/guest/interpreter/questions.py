@@ -1,0 +1,70 @@
+"""How a snippet asks the host: for a command's verdict, or for a host function's result."""
+
+import _socket
+import json
+from collections.abc import Callable
+from os import close, dup
+from typing import Any
+
+from ...wire.frames import FrameReader
+from ...wire.messages import QUESTIONS_FD, Allowed, CallFunction, CheckCommand, Raised, Refused, Returned
+from ..linux import descriptors
+from .link import receive, send
+
+_to_json, _from_json = json.JSONEncoder(allow_nan=False).encode, json.JSONDecoder().decode
+
+
+class Refusal(Exception):
+    """If one of these ends a snippet, its status is `denied`."""
+
+
+class Denied(Refusal, PermissionError):
+    """A PermissionError, so that libraries which merely try a program carry on without it."""
+
+
+class HostFunctionError(Exception):
+    """A host function raised an exception, or was given wrong arguments."""
+
+
+def checked_script(words: str | list[str]) -> str:
+    """What to run in place of a command line or an argument list. Raises Denied."""
+    return _ask(CheckCommand(words=words))
+
+
+def host_function(name: str, doc: str) -> Callable[..., Any]:
+    def call(*args: object, **kwargs: object) -> Any:
+        try:
+            arguments = _to_json({"args": args, "kwargs": kwargs})
+        except (TypeError, ValueError) as error:
+            raise TypeError(f"{name}() runs on the host and takes only JSON values: {error}") from None
+        return _from_json(_ask(CallFunction(name=name, arguments=arguments)))
+
+    call.__name__ = call.__qualname__ = name
+    call.__doc__ = doc
+    return call
+
+
+def _ask(question: CheckCommand | CallFunction) -> str:
+    """Works from any thread or forked worker, as the supervisor hands out a socket for each question."""
+    shared = _socket.socket(fileno=dup(QUESTIONS_FD))
+    try:
+        shared.setblocking(True)
+        shared.send(b"?")
+        _, fd = descriptors.receive(shared)
+    finally:
+        shared.close()
+    answer = None
+    if fd is not None:
+        try:
+            send(fd, question)
+            answer = receive(fd, FrameReader())
+        finally:
+            close(fd)
+    match answer:
+        case Allowed(script=text) | Returned(value=text):
+            return text
+        case Refused(reason=reason):
+            raise Denied(reason)
+        case Raised(error=error):
+            raise HostFunctionError(error)
+    raise EOFError("The supervisor did not answer.")

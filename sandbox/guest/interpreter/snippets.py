@@ -1,0 +1,192 @@
+"""The process that runs snippets: one namespace, and one reply to each."""
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import builtins
+import contextlib
+import io
+import linecache
+import os
+import select
+import sys
+from ast import AST, Expr, Expression, Module, PyCF_ALLOW_TOP_LEVEL_AWAIT, PyCF_ONLY_AST
+from os import _exit, dup2, getpid
+from types import CodeType, FrameType, ModuleType
+from typing import Any
+
+from ...wire.frames import FrameReader, encode
+from ...wire.messages import (
+    LINK_FD,
+    ORDERS_FD,
+    Clip,
+    CloseFiles,
+    Finished,
+    GuestConfig,
+    RunHelper,
+    RunPython,
+    SaveAgain,
+)
+from . import errors, helpers, hooks
+from .handles import OpenFiles
+from .link import receive, send
+from .questions import host_function
+from .shelter import without_workspace
+from .standby import Standby
+
+_CO_COROUTINE = 0x80
+_IDLE_MILLISECONDS = 3
+
+
+class Interpreter:
+    def __init__(self, config: GuestConfig) -> None:
+        self._config = config
+        self._module = sys.modules["__main__"] = ModuleType("__main__")
+        self._builtins: ModuleType = builtins
+        self._compile: Any = compile
+        self._count = 0
+        self._running = False
+        self._runner: Any = None  # for top-level await; it lasts, as tasks and queues belong to one loop
+        self._output = os.dup(1), os.dup(2)
+        self._open_files = OpenFiles(max(self._output) + 1)
+        self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
+        hooks.install(config)
+        if config.guards_folder:
+            from .guards import Guards
+
+            guards = Guards(config)
+            self._builtins, self._compile = guards.builtins, guards.compile
+        for name, doc in config.functions.items():
+            setattr(self._builtins, name, host_function(name, doc))
+
+    def serve(self) -> None:
+        standby = Standby(self._open_files)
+        reader = FrameReader()
+        link = select.poll()
+        link.register(LINK_FD, select.POLLIN)
+        _signal.signal(_signal.SIGINT, self._interrupt)
+        while True:
+            while standby.save():
+                reader = FrameReader()
+                self._abandoned.append(self._runner)
+                self._runner = None
+            if not link.poll(_IDLE_MILLISECONDS):
+                self._warm_up()
+            match request := receive(LINK_FD, reader):
+                case RunPython():
+                    send(LINK_FD, self._run(request.code))
+                case RunHelper():
+                    sys.modules["__main__"] = self._module
+                    send(LINK_FD, helpers.run(request))
+                case SaveAgain():
+                    standby.reap(request.killed)
+                case CloseFiles():
+                    self._open_files.flush()
+                    self._open_files.writers.close()
+                    send(LINK_FD, Finished())
+
+    def _warm_up(self) -> None:
+        """After a fork, the first touch of each page copies it. This touches most while nobody is waiting."""
+        reader = FrameReader()
+        reader.feed(encode(RunPython(code="", timeout=1)))
+        reader.pop()
+        tree = compile("value = abs(1 * 2)", "", "exec", PyCF_ONLY_AST)
+        eval(self._compile(tree, "", "exec"), {"abs": abs})
+
+    def _interrupt(self, number: int, frame: FrameType | None) -> None:
+        if self._running:
+            raise KeyboardInterrupt
+
+    def _run(self, source: str) -> Finished:
+        pid, threads = getpid(), _thread._count()
+        self._prepare()
+        finished = Finished()
+        try:
+            try:
+                self._running = True
+                value = self._evaluate(source)
+                if value is not None:
+                    vars(self._builtins)["_"] = value
+                    finished.value = Clip.of(repr(value), self._config.output_chars)
+            finally:
+                self._running = False
+        except BaseException as error:
+            finished = errors.report(error, self._config)
+            if isinstance(error, KeyboardInterrupt):
+                self._cancel_tasks()
+        if getpid() != pid:  # a child that the snippet forked has run to the end
+            if text := finished.error:
+                os.write(2, (text.head + text.tail).encode(errors="replace"))
+            _exit(finished.exit_code or int(finished.status != "ok"))
+        hooks.save_figures()
+        for stream in (sys.stdout, sys.stderr):
+            with contextlib.suppress(Exception):
+                stream.flush()
+        if self._open_files.flush():
+            finished.holds_files = True
+        if sys.stdout is None or isinstance(sys.stdout, io.StringIO):
+            finished.redirected = True
+        if _thread._count() > threads:
+            finished.new_threads = True
+        return finished
+
+    def _prepare(self) -> None:
+        """Undoes what would leave this call deaf or dumb, and lets it import a file just written."""
+        _signal.signal(_signal.SIGINT, self._interrupt)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
+        for fd, name in enumerate(("stdout", "stderr"), 1):
+            dup2(self._output[fd - 1], fd)
+            if getattr(getattr(sys, name), "closed", False):
+                raw = io.FileIO(fd, "w", closefd=False)
+                setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
+        vars(self._module)["__builtins__"] = self._builtins
+        sys.path_importer_cache.pop(self._config.workspace, None)
+
+    def _evaluate(self, source: str) -> object:
+        self._count += 1
+        name = f"<snippet {self._count}>"
+        lines = io.StringIO(source + "\n", newline=None).readlines()
+        linecache.cache[name] = (len(source), None, lines, name)
+        tree = compile(source.removeprefix("\ufeff"), name, "exec", PyCF_ONLY_AST)
+        assert isinstance(tree, Module)
+        parts: list[tuple[AST, str]] = [(tree, "exec")]
+        if tree.body and isinstance(last := tree.body[-1], Expr):
+            tree.body.pop()
+            parts = [*parts[: len(tree.body)], (Expression(last.value), "eval")]
+        # Both are compiled first: if either is refused, nothing runs.
+        codes = [self._compile(part, name, mode, PyCF_ALLOW_TOP_LEVEL_AWAIT) for part, mode in parts]
+        if any(code.co_flags & _CO_COROUTINE for code in codes):
+            return self._run_in_loop(codes)
+        for code in codes:
+            value = eval(code, vars(self._module))
+        return value
+
+    def _run_in_loop(self, codes: list[CodeType]) -> object:
+        async def run() -> object:
+            for code in codes:
+                value = eval(code, vars(self._module))
+                value = await value if code.co_flags & _CO_COROUTINE else value
+            return value
+
+        with without_workspace():
+            import asyncio
+
+        self._runner = self._runner or asyncio.Runner()
+        loop = self._runner.get_loop()
+        asyncio.set_event_loop(loop)
+        return loop.run_until_complete(run())
+
+    def _cancel_tasks(self) -> None:
+        if self._runner and (tasks := sys.modules["asyncio"].all_tasks(self._runner.get_loop())):
+            for task in tasks:
+                task.cancel()
+            self._runner.get_loop().run_until_complete(sys.modules["asyncio"].wait(tasks))
+
+
+def main(config: GuestConfig) -> None:
+    for fd in range(LINK_FD, ORDERS_FD + 1):
+        os.set_inheritable(fd, False)
+    os.chdir(config.workspace)
+    sys.argv, sys.dont_write_bytecode = [""], True
+    interpreter = Interpreter(config)
+    sys.path = ["", *sys.path]
+    interpreter.serve()

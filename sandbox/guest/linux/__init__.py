@@ -1,0 +1,1 @@
+"""What the guest needs of Linux: seccomp, Landlock, mounts, processes and descriptors."""

@@ -1,0 +1,58 @@
+"""Passing descriptors between processes, and finding those that are open."""
+
+import _socket
+import contextlib
+import ctypes
+import struct
+from os import O_DIRECTORY, O_PATH, close, dup2, get_inheritable, open
+from select import POLLNVAL
+
+from . import kernel
+
+MOST_OPEN = 1024  # each locked process's hard limit
+_POLL_ENTRY = struct.Struct("ihh")  # a descriptor, the events asked for, and those that came
+
+
+def send(socket: _socket.socket, fd: int) -> None:
+    socket.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd))])
+
+
+def receive(socket: _socket.socket) -> tuple[bytes, int | None]:
+    """One byte, or none at the end, and the descriptor that came with it."""
+    byte, extras, _, _ = socket.recvmsg(1, _socket.CMSG_SPACE(4))
+    return byte, struct.unpack("i", extras[0][2])[0] if extras else None
+
+
+def revoke(fd: int) -> None:
+    """Lets go of what `fd` leads to. Its number stays taken, so its owner cannot reach another's file."""
+    useless = open("/", O_PATH | O_DIRECTORY)
+    dup2(useless, fd, inheritable=False)
+    close(useless)
+
+
+class Scanner:
+    """Finds the open descriptors from `first` up, in one system call. /proc/self/fd may be closed to us."""
+
+    def __init__(self, first: int) -> None:
+        self._numbers = range(first, MOST_OPEN)
+        entries = b"".join(_POLL_ENTRY.pack(fd, 0, 0) for fd in self._numbers)
+        self._entries = ctypes.create_string_buffer(entries, len(entries))
+        self._answers = memoryview(self._entries).cast("B")[6 :: _POLL_ENTRY.size]
+        self._poll = kernel.libc.poll  # select.poll would make an object for each closed descriptor
+        self._last_answers = b""
+        self._open: list[int] = []
+
+    def scan(self) -> list[int]:
+        if self._poll(self._entries, len(self._numbers), 0) < 0:  # a low limit on open files forbids it
+            return list(filter(is_open, self._numbers))
+        if (answers := self._answers.tobytes()) != self._last_answers:
+            self._last_answers = answers
+            self._open = [fd for fd, events in zip(self._numbers, answers, strict=True) if events != POLLNVAL]
+        return self._open
+
+
+def is_open(fd: int) -> bool:
+    with contextlib.suppress(OSError):
+        get_inheritable(fd)
+        return True
+    return False

@@ -1,0 +1,40 @@
+"""Linux calls that Python's `os` lacks."""
+
+import ctypes
+import os
+import struct
+
+from . import syscalls
+
+PR_SET_PDEATHSIG = 1
+PR_SET_DUMPABLE = 4
+PR_SET_CHILD_SUBREAPER = 36
+PR_SET_NO_NEW_PRIVS = 38
+AT_FDCWD = -100
+AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = 0x100, 0x400, 0x1000, 0x8000
+_CAPABILITY_VERSION_3 = 0x20080522
+libc = ctypes.CDLL(None, use_errno=True)
+
+
+def call(function: str, *arguments: object) -> int:
+    """Calls a function of the C library. Raises OSError."""
+    words = [ctypes.c_long(argument) if isinstance(argument, int) else argument for argument in arguments]
+    result: int = getattr(libc, function)(*words)
+    if result < 0:
+        raise OSError(ctypes.get_errno(), os.strerror(ctypes.get_errno()))
+    return result
+
+
+def syscall(name: str, *arguments: object) -> int:
+    """For a system call that the C library may have no function for. Raises OSError."""
+    return call("syscall", syscalls.UNFILTERED.get(name) or syscalls.numbers()[name], *arguments)
+
+
+def prctl(option: int, value: int) -> None:
+    call("prctl", option, value, 0, 0, 0)
+
+
+def drop_privileges() -> None:
+    """After this, even root has no capabilities, and no program that it starts can regain them."""
+    prctl(PR_SET_NO_NEW_PRIVS, 1)
+    call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))

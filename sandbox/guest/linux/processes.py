@@ -1,0 +1,140 @@
+"""Finding, measuring and ending the processes below one process, through /proc."""
+
+import contextlib
+import os
+import signal
+import stat
+from collections.abc import Callable, Container, Iterable
+from typing import NamedTuple
+
+# gVisor has neither, and some kernels are built without.
+_LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
+_SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
+
+
+class Process(NamedTuple):
+    pid: int
+    parent: int
+    group: int
+    alive: bool  # False for a zombie
+    threads: int
+    resident_pages: int
+
+
+def read(path: str) -> bytes:
+    """A file of /proc, or nothing if its process is gone."""
+    try:
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            data = b""
+            # A shorter piece is the last, so no read is spent on learning that.
+            while len(chunk := os.read(fd, 4096)) > 2048:
+                data += chunk
+            return data + chunk
+        finally:
+            os.close(fd)
+    except OSError:
+        return b""
+
+
+def _listing(path: str) -> list[str]:
+    try:
+        return os.listdir(path)
+    except OSError:
+        return []
+
+
+def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
+    """Parents come before their children. What lies below a skipped process is skipped too."""
+    found = []
+    children = _children_of_task if _LISTS_CHILDREN else _search_for_children()
+    pending = children(root, root)
+    while pending:
+        pid = pending.pop()
+        if pid in skip or not (fields := _stat(pid)):
+            continue
+        threads = int(fields[17])
+        alive = fields[0] != b"Z" or threads > 1
+        pages = int(fields[21])
+        for task in map(int, _listing(f"/proc/{pid}/task")) if threads > 1 else [pid]:
+            pending += children(pid, task)
+            if alive and not pages:  # a main thread that has left shows no memory
+                pages = int((read(f"/proc/{task}/statm") or b"0 0").split()[1])
+        found.append(Process(pid, int(fields[1]), int(fields[2]), alive, threads, pages))
+    return found
+
+
+def _stat(pid: int) -> list[bytes]:
+    """The fields after the name: state, parent, group and so on."""
+    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+
+
+def _children_of_task(pid: int, task: int) -> list[int]:
+    return list(map(int, read(f"/proc/{pid}/task/{task}/children").split()))
+
+
+def _search_for_children() -> Callable[[int, int], list[int]]:
+    children: dict[int, list[int]] = {}
+    for pid in map(int, filter(str.isdecimal, _listing("/proc"))):
+        if fields := _stat(pid):
+            children.setdefault(int(fields[1]), []).append(pid)
+    return lambda pid, task: children.pop(pid, [])
+
+
+def living_parent(pid: int) -> int | None:
+    """The parent of a process, or None if the process has ended."""
+    fields = _stat(pid)
+    return int(fields[1]) if fields and fields[0] != b"Z" else None
+
+
+def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
+    for pid in pids:
+        with contextlib.suppress(ProcessLookupError):
+            os.kill(pid, number)
+
+
+def memory_exceeds(members: list[Process], limit: int, standbys: Container[int]) -> bool:
+    page = os.sysconf("SC_PAGE_SIZE")
+    if sum(process.resident_pages for process in members) * page <= limit:
+        return False
+    # That sum counts a shared page once for each process. The exact figure is slower to get.
+    if not _SUMS_SHARES:
+        # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
+        return sum(each.resident_pages for each in members if each.pid not in standbys) * page > limit
+    total = 0
+    for process in members:
+        if share := read(f"/proc/{process.pid}/smaps_rollup").partition(b"\nPss:")[2]:
+            total += int(share.split()[0]) * 1024
+        elif read(f"/proc/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1:
+            total += process.resident_pages * page  # there, but closed to us
+    return total > limit
+
+
+def deleted_file_bytes(members: list[Process]) -> int:
+    """Space held by files that are open but have no name."""
+    sizes = {}
+    for process in members:
+        for fd in _listing(f"/proc/{process.pid}/fd"):
+            with contextlib.suppress(OSError):
+                status = os.stat(f"/proc/{process.pid}/fd/{fd}")
+                if stat.S_ISREG(status.st_mode) and not status.st_nlink:
+                    sizes[status.st_dev, status.st_ino] = status.st_size
+    return sum(sizes.values())
+
+
+def oom_kills() -> int:
+    """How often the kernel has killed for memory in a container's own cgroup."""
+    events = read("/sys/fs/cgroup/memory.events") or read("/sys/fs/cgroup/memory/memory.oom_control")
+    return int((events.partition(b"oom_kill ")[2] or b"0").split()[0])
+
+
+def refused_forks() -> int:
+    """How often a container's own cgroup has met its limit of processes."""
+    events = read("/sys/fs/cgroup/pids.events") or read("/sys/fs/cgroup/pids/pids.events")
+    return int((events or b"max 0").split()[1])
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code}"
+    return f"was killed by signal {-code} ({signal.strsignal(-code)})"

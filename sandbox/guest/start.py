@@ -1,0 +1,102 @@
+"""From a bare Python to a supervisor that serves. The one place that knows all three parts of the guest."""
+
+import gc
+import os
+import signal
+import sys
+from types import ModuleType
+
+from ..wire.frames import FrameReader, encode
+from ..wire.messages import VERSION, GuestConfig, StartFailed
+from .interpreter import helpers, snippets
+from .linux import mounts
+from .linux.trees import remove_tree
+from .supervisor.children import CannotStart
+from .supervisor.requests import Supervisor
+from .supervisor.session import Programs
+
+
+def main(first_frame: bytes) -> None:
+    _forget_the_hosts_signals()
+    signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
+    supervisor = host_folder = None
+    try:
+        config = _read_config(first_frame)
+        sys.path += config.site_packages
+        if config.guards_folder:
+            _load_guards(config.guards_folder)
+        if config.own_folder and not _enter_own_root(config):
+            os.mkdir(config.own_folder, 0o700)
+            host_folder = config.own_folder
+            for folder in config.writable:
+                os.mkdir(folder)
+        _check_folders(config)
+        gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        programs = Programs(lambda: snippets.main(config), lambda call: helpers.main(call, config.workspace))
+        supervisor = Supervisor(config, programs, in_hosts_root=host_folder is not None)
+        supervisor.serve()
+    except CannotStart as error:
+        os.write(1, encode(StartFailed(reason=str(error), for_a_mount=error.for_a_mount)))
+        sys.exit()
+    finally:
+        if supervisor:
+            supervisor.end_children()
+        if host_folder:
+            remove_tree(host_folder)
+        if isinstance(ending := sys.exception(), SystemExit) and not ending.code:
+            os._exit(0)
+
+
+def _read_config(frame: bytes) -> GuestConfig:
+    reader = FrameReader()
+    reader.feed(frame)
+    if not isinstance(config := reader.pop(), GuestConfig) or config.version != VERSION:
+        raise CannotStart("its launcher is of another release. Install the same Sandcell on every machine.")
+    return config
+
+
+def _enter_own_root(config: GuestConfig) -> bool:
+    try:
+        mounts.enter_own_root(config)
+    except OSError as error:
+        if config.mounts:
+            raise CannotStart(
+                f"the restricted backend needs user namespaces for a mount ({error.strerror}). "
+                "Share the folder with files= (--file), or use bubblewrap or docker.",
+                for_a_mount=True,
+            ) from None
+        return False
+    return True
+
+
+def _check_folders(config: GuestConfig) -> None:
+    try:
+        for folder in config.writable if config.size_folders else ():
+            mounts.resize(folder, config.disk_backstop)
+    except OSError as error:
+        raise CannotStart(
+            f"its folders cannot be capped ({error.strerror}). Install bubblewrap 0.7 or later."
+        ) from None
+    for mount in config.mounts:
+        path = f"{config.workspace}/{mount.name}"
+        if not os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)):
+            raise CannotStart(
+                f"the sandbox's user may not read the mount {mount.name}. "
+                "Let other users read it, or share it with files= (--file)."
+            )
+
+
+def _load_guards(folder: str) -> None:
+    """Before the lock, so that RestrictedPython's folder need not be open to snippets."""
+    # Only its transformer: the rest imports `random` and more, which every standby's fork would pay for.
+    package = sys.modules["RestrictedPython"] = ModuleType("RestrictedPython")
+    package.__path__ = [folder]
+    __import__(f"{__package__}.interpreter.guards")
+
+
+def _forget_the_hosts_signals() -> None:
+    """Blocked and ignored signals are inherited, from a server's thread or from `nohup`."""
+    signal.pthread_sigmask(signal.SIG_SETMASK, [])
+    for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these itself
+        if signal.getsignal(number) is signal.SIG_IGN:
+            signal.signal(number, signal.SIG_DFL)

@@ -1,0 +1,108 @@
+"""Decides the system calls that a filter cannot: forks, signals, and changes to a file's mode or times.
+
+This is what holds the process limit without a cgroup, for root too, and what lets `chmod` work in the
+workspace while it fails everywhere else.
+"""
+
+import contextlib
+import errno
+import os
+import select
+import stat
+from collections.abc import Callable, Sequence
+
+from ..linux import kernel, processes, syscalls
+from .loop import Loop
+from .notices import Notice
+
+_FORKS = ("clone", "fork", "vfork")
+_SIGNALS = ("kill", "tgkill", "tkill")
+_FILE_CHANGES = ("chmod", "fchmod", "fchmodat", "utimensat", "truncate")  # Landlock does not cover these
+
+
+class Broker:
+    """With `visible`, it also makes every other path look absent."""
+
+    def __init__(
+        self, loop: Loop, writable: Sequence[str], may_fork: Callable[[], bool], visible: Sequence[str] | None
+    ) -> None:
+        self._loop, self._writable, self._may_fork = loop, writable, may_fork
+        self._names = {number: name for name, number in syscalls.numbers().items()}
+        self.calls = {*_FORKS, *_SIGNALS, *_FILE_CHANGES}
+        self._view = None
+        if visible is not None:
+            from . import view
+
+            self._view = view.View(visible)
+            self.calls.update(view.CALLS)
+
+    def serve(self, listener: int) -> None:
+        self._loop.watch(listener, lambda events: self._answer(listener, events))
+
+    def _answer(self, listener: int, events: int) -> None:
+        if not events & select.POLLIN:
+            return self._loop.close(listener)
+        with contextlib.suppress(OSError):  # the caller may be gone by now
+            notice = Notice(listener)
+            result, error = None, 0
+            try:
+                result = self._decide(self._names[notice.number], notice)
+            except OSError as refusal:
+                error = refusal.errno or errno.EPERM
+            except (OverflowError, ValueError):
+                error = errno.EFAULT
+            notice.answer(result, error)
+
+    def _decide(self, name: str, notice: Notice) -> int | None:
+        """The call's result, or None to let the kernel go on. Raises OSError to fail it."""
+        if name in _FORKS:
+            if not self._may_fork():
+                raise OSError(errno.EAGAIN, "")
+        elif name in _SIGNALS:
+            if not _is_ours(name, notice.caller, notice.int_at(0)):
+                raise OSError(errno.ESRCH, "")
+        elif name in _FILE_CHANGES:
+            # Done here on the caller's behalf: it could swap the path between our check and its call.
+            self._change_file(name, notice)
+            return 0
+        elif self._view:
+            return self._view.decide(name, notice)
+        return None
+
+    def _change_file(self, name: str, notice: Notice) -> None:
+        if name == "fchmod":
+            folder, path, value = notice.int_at(0), "", notice.arguments[1]
+        elif name in ("chmod", "truncate"):
+            folder, path, value = kernel.AT_FDCWD, notice.path_at(0), notice.arguments[1]
+        else:
+            folder, path, value = notice.int_at(0), notice.path_at(1), notice.arguments[2]
+        follow = name != "utimensat" or not path or not notice.arguments[3] & kernel.AT_SYMLINK_NOFOLLOW
+        if self._view:
+            self._view.resolve(notice, folder, path, follow)
+        if path.startswith("/proc/self/"):
+            path = path.replace("self", str(notice.caller), 1)
+        start = notice.link_to(folder)
+        fd = os.open(
+            os.path.join(start, path) if path else start, os.O_PATH | (0 if follow else os.O_NOFOLLOW)
+        )
+        try:
+            pinned = f"/proc/self/fd/{fd}"
+            if not any(f"{os.readlink(pinned)}/".startswith(f"{root}/") for root in self._writable):
+                raise OSError(errno.EPERM, "")
+            if name == "utimensat":
+                times = notice.read(value, 32).ljust(32, b"\0") if value else None
+                kernel.call("utimensat", kernel.AT_FDCWD, pinned.encode(), times, 0)
+            elif name == "truncate":
+                os.truncate(pinned, value)
+            else:  # a folder stays open to its owner, or it could hide files from the disk limit
+                os.chmod(pinned, value & 0o777 | (0o500 if stat.S_ISDIR(os.fstat(fd).st_mode) else 0))
+        finally:
+            os.close(fd)
+
+
+def _is_ours(name: str, caller: int, target: int) -> bool:
+    if name == "tkill":
+        return target == caller
+    if target == 0:  # the caller's own group, which is in a session of the sandbox's own
+        return True
+    return any(target in (process.pid, -process.group) for process in processes.descendants(os.getpid()))

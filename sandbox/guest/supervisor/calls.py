@@ -1,0 +1,265 @@
+"""Runs one snippet, command or helper within the deadline and the limits, and repairs what it leaves."""
+
+import os
+import signal
+import time
+from collections.abc import Callable
+
+from ...wire.messages import (
+    Call,
+    CallEnded,
+    Cause,
+    Cleaned,
+    Finished,
+    GuestConfig,
+    Handle,
+    HelperEnded,
+    Message,
+    RunHelper,
+    RunPython,
+    RunShell,
+    Stop,
+)
+from ..linux import bash, processes
+from .capture import Capture
+from .children import CannotStart, Children
+from .files import Files
+from .host import Host
+from .ledger import Ledger
+from .loop import Link, Loop
+from .session import Programs, Session
+from .watchdog import Watchdog
+
+_GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
+_BUSY_CHECK, IDLE_CHECK = 0.01, 0.25
+_MOST_NAMED = 100
+
+
+class Calls:
+    def __init__(
+        self,
+        loop: Loop,
+        host: Host,
+        config: GuestConfig,
+        files: Files,
+        ledger: Ledger,
+        programs: Programs,
+        in_hosts_root: bool,
+    ) -> None:
+        self._loop, self._host, self._config = loop, host, config
+        self._files, self._ledger, self._programs = files, ledger, programs
+        self._folder = config.workspace  # the terminal's
+        # To be told with the next call:
+        self._earlier_stop: Stop | None = None
+        self._cleaned: list[Cleaned] = []
+        self._watchdog = Watchdog(config, ledger, lambda: self._session.rollback.standbys)
+        self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
+        self._output = [self._capture(), self._capture()]
+        self._session = self._new_session()
+
+    def prove(self) -> None:
+        """Raises CannotStart unless all that a call needs has been seen to work."""
+        if not self._session.is_sound():
+            said = (self._output[1].take().head.strip() or "it cannot fork, or /proc hides its children")[
+                -300:
+            ]
+            raise CannotStart(f"its interpreter does not work on this kernel ({said}). Use another backend.")
+
+    def python(self, request: RunPython) -> CallEnded:
+        return self._report(*self._in_session(request), self._output)
+
+    def shell(self, request: RunShell) -> CallEnded:
+        output = [self._capture(), self._capture()]
+        folder = Capture(self._loop, 4096, lambda text: None)
+        try:
+            code, stop = self._in_new_process(
+                request,
+                lambda: bash.run(request.script, self._folder, self._config.workspace),
+                [capture.write_fd for capture in (*output, folder)],
+            )
+            self._folder = folder.take().head or self._folder
+            code = 128 - code if code and code < 0 else code
+            return self._report(Finished(status="error" if code else "ok", exit_code=code), stop, output)
+        finally:
+            for capture in (*output, folder):
+                capture.close()
+
+    def helper(self, request: RunHelper) -> HelperEnded:
+        """Leaves the output, the changed files and any loss for the next call to tell."""
+        finished, stop = self._in_session(request) if request.in_session else self._isolated(request)
+        self._host.end()
+        if stop and stop.state != "kept":
+            self._tell_later(stop)
+        payload = vars(finished).pop("payload", b"") if finished else b""
+        return HelperEnded(finished=finished, stop=stop, payload=payload)
+
+    def reset(self) -> None:
+        self._session.close_files()
+        self._restart()
+        self._shrink()
+        self._folder, self._earlier_stop = self._config.workspace, None
+        for capture in self._output:
+            capture.take()
+
+    def commit(self) -> None:
+        self._session.commit()
+
+    def check_while_idle(self) -> None:
+        self._recover_between_calls(self._watchdog.breach_while_idle())
+
+    def _in_session(self, request: RunPython | RunHelper) -> tuple[Finished | None, Stop | None]:
+        self._recover_between_calls(None)
+        session, earlier = self._session, self._watchdog.pids
+        session.run(request)
+        cause = self._wait(request, session.has_ended)
+        if cause in ("timeout", "interrupted", "processes") and not session.has_ended():
+            processes.kill([session.pid], signal.SIGINT)
+            self._loop.until(session.has_ended, _GRACE)
+        finished, others = session.finished, len(earlier) > 1
+        refused_a_fork = self._watchdog.refused_a_fork()
+        if not finished:
+            return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
+        cause = cause or ("processes" if refused_a_fork else None)
+        # Threads of an interrupted snippet are its work going on.
+        if cause and (cause in ("memory", "disk") or finished.new_threads):
+            return finished, self._roll_back(Stop(cause=cause), others)
+        if cause or self._trouble():
+            session.await_standby()  # until it is known, it may be what looks like trouble
+            if cause := cause or self._trouble():
+                session.kill_call(earlier)
+                self._shrink()
+                stop = Stop(cause=cause)
+                return finished, self._roll_back(stop, others) if self._trouble() else stop
+        return finished, None
+
+    def _in_new_process(
+        self, request: Call, run: Callable[[], object], fds: list[int]
+    ) -> tuple[int | None, Stop | None]:
+        """Its exit code, and why it was stopped."""
+        self._recover_between_calls(None)
+        session = self._session
+        session.await_standby()
+        earlier = self._watchdog.pids | {session.pid, *session.rollback.standbys}
+        try:
+            pid = self.children.spawn(run, fds)
+        except BlockingIOError:  # a container that is full
+            return None, Stop(cause="processes")
+        cause = self._wait(request, lambda: self.children.exit_code(pid) is not None)
+        self.children.kill(earlier, earlier)
+        code = self.children.exit_code(pid)
+        self.children.forget(pid)
+        cause = cause or self._watchdog.breach(call_ended=True, nameless_files=False)
+        if self._watchdog.refused_a_fork():
+            cause = cause or "processes"
+        if code and not cause and self._watchdog.kernel_killed_for_memory():
+            cause = "memory"
+        if not cause:
+            return code, None
+        self._shrink()
+        self._recover_between_calls(self._watchdog.breach())
+        return code, Stop(cause=cause)
+
+    def _isolated(self, request: RunHelper) -> tuple[Finished | None, Stop | None]:
+        said: list[Message] = []
+        silence = os.open(os.devnull, os.O_WRONLY)
+        ours, theirs = os.pipe()
+        link = Link(self._loop, ours, os.dup(silence), said.append, lambda: None)
+        try:
+            _, stop = self._in_new_process(
+                request, lambda: self._programs.helper(request), [silence, silence, theirs]
+            )
+            link.drain()
+        finally:
+            link.close()
+            os.close(theirs)
+            os.close(silence)
+        return said[0] if said and isinstance(said[0], Finished) else None, stop
+
+    def _wait(self, request: Call, ended: Callable[[], bool]) -> Cause | None:
+        """Until the call ends, or must be stopped; then says why."""
+        self._host.begin(request)
+        next_check = time.monotonic() + _BUSY_CHECK
+        while not ended():
+            now = time.monotonic()
+            if self._host.gave_up:
+                return "interrupted"
+            if now >= self._host.deadline:
+                return "timeout"
+            if now >= next_check:
+                if breach := self._watchdog.breach():
+                    return breach
+                next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), IDLE_CHECK)
+            self._loop.turn(min(next_check, self._host.deadline) - time.monotonic())
+        return None
+
+    def _trouble(self) -> Cause | None:
+        holds_files = bool((finished := self._session.finished) and finished.holds_files)
+        breach = self._watchdog.breach(call_ended=True, nameless_files=holds_files)
+        return breach or ("processes" if self._watchdog.full else None)
+
+    def _crash(self) -> Stop:
+        code = self._session.exit_code
+        cause: Cause = "memory" if self._watchdog.kernel_killed_for_memory() else "crashed"
+        return Stop(cause=cause, exit_code=code, ending=processes.describe_exit(code or 0))
+
+    def _report(self, finished: Finished | None, stop: Stop | None, output: list[Capture]) -> CallEnded:
+        stdout, stderr = (capture.take() for capture in output)
+        self._host.end()
+        report = CallEnded(stdout=stdout)
+        # Fields that say nothing are left unset, so that a small call neither sends nor checks them.
+        if finished:
+            vars(finished).pop("payload", None)
+            report.finished = finished
+        if stderr.head:
+            report.stderr = stderr
+        if stop or self._earlier_stop:
+            report.stop, report.earlier_stop, self._earlier_stop = stop, self._earlier_stop, None
+        files, count = self._ledger.take_changes()
+        if count:
+            report.files, report.file_count = files, count
+        if self._cleaned:
+            report.cleaned, report.cleaned_count = self._cleaned[:_MOST_NAMED], len(self._cleaned)
+            self._cleaned = []
+        return report
+
+    def _recover_between_calls(self, breach: Cause | None) -> None:
+        if breach or self._session.exit_code is not None:
+            self._tell_later(self._roll_back(Stop(cause=breach or "crashed")))
+
+    def _tell_later(self, stop: Stop) -> None:
+        if not self._earlier_stop or self._earlier_stop.state != "lost":
+            self._earlier_stop = stop
+
+    def _roll_back(self, stop: Stop, had_processes: bool = False) -> Stop:
+        survived = self._session.roll_back()
+        self._shrink()
+        if survived and not self._watchdog.breach():
+            stop.state, stop.handles = (
+                "rolled_back",
+                [
+                    Handle(path=self._ledger.short(each.path)[:300], fate=each.fate)
+                    for each in self._session.handles[:_MOST_NAMED]
+                ],
+            )
+            stop.fragile = self._session.was_fragile or had_processes
+        else:
+            stop.state = "lost"
+            self._restart()
+        return stop
+
+    def _shrink(self) -> None:
+        self._ledger.refresh()
+        if self._ledger.used > self._config.disk:
+            from .overrun import undo_overrun
+
+            self._cleaned += undo_overrun(self._ledger, self._files, self._config.disk)
+
+    def _restart(self) -> None:
+        self._session.close()
+        self._session = self._new_session()
+
+    def _new_session(self) -> Session:
+        return Session(self._loop, self.children, self._programs, self._output, self._host.ask)
+
+    def _capture(self) -> Capture:
+        return Capture(self._loop, self._config.output_chars, self._host.stream)

@@ -1,0 +1,173 @@
+"""Starting processes under the lock, and ending them."""
+
+import _socket
+import contextlib
+import errno
+import fcntl
+import os
+import resource
+import signal
+import sys
+import time
+from collections.abc import Callable, Container
+from typing import NoReturn
+
+from ...wire.messages import GuestConfig
+from ..linux import descriptors, devices, kernel, landlock, processes, seccomp
+from .broker import Broker
+from .loop import Loop
+
+_LOCKED = b"\0"  # a child's first word; any other byte is the number of its error
+
+
+class CannotStart(Exception):
+    """This machine lacks something that calls need. The message gives the remedy."""
+
+    def __init__(self, reason: str, for_a_mount: bool = False) -> None:
+        super().__init__(reason)
+        self.for_a_mount = for_a_mount
+
+
+class Children:
+    """Creating one also hardens the supervisor, which becomes the parent of every orphan."""
+
+    def __init__(
+        self, loop: Loop, config: GuestConfig, may_fork: Callable[[], bool], in_hosts_root: bool
+    ) -> None:
+        self._config, self._in_hosts_root = config, in_hosts_root
+        self._exits: dict[int, int | None] = {}
+        self._filter, self._broker = b"", None
+        hide_paths = in_hosts_root and config.readable is not None
+        if config.brokered:
+            visible = [path for path, _ in self._file_rules()] if hide_paths else None
+            self._broker = Broker(loop, config.writable, may_fork, visible)
+        if config.socket_families is not None:
+            brokered = self._broker.calls if self._broker else ()
+            self._filter = seccomp.build(config.socket_families, brokered, hide_paths)
+        self._harden_supervisor()
+        wake_up, alarm = os.pipe()
+        os.set_blocking(alarm, False)
+        signal.set_wakeup_fd(alarm, warn_on_full_buffer=False)
+        signal.signal(signal.SIGCHLD, lambda number, frame: None)
+
+        def child_ended(events: int) -> None:
+            os.read(wake_up, 4096)
+            self._reap()
+
+        loop.watch(wake_up, child_ended)
+
+    def spawn(self, run: Callable[[], object], fds: list[int]) -> int:
+        """Calls `run` in a locked child, whose descriptors from 1 up are `fds` and no others.
+
+        Raises:
+            OSError: there is no room for a process.
+            CannotStart: the child could not be locked, and so ran nothing.
+        """
+        ours, theirs = _socket.socketpair()
+        try:
+            if (pid := os.fork()) == 0:
+                self._become_child(run, fds, theirs)
+            theirs.close()
+            word, listener = descriptors.receive(ours)
+        finally:
+            ours.close()
+            theirs.close()
+        if word and word != _LOCKED:
+            cause = "another seccomp listener is in force" if word[0] == errno.EBUSY else os.strerror(word[0])
+            raise CannotStart(
+                f"the kernel would not lock it ({cause}), as happens on gVisor, and on WSL 2 with mirrored "
+                "networking. Use the docker backend."
+            )
+        if listener is not None and self._broker:
+            self._broker.serve(listener)
+        self.follow(pid)
+        return pid
+
+    def follow(self, pid: int) -> None:
+        self._exits[pid] = None
+
+    def exit_code(self, pid: int) -> int | None:
+        return self._exits[pid]
+
+    def forget(self, pid: int) -> None:
+        del self._exits[pid]
+
+    def kill(self, spare: Container[int] = (), spare_with_children: Container[int] = ()) -> set[int]:
+        """Ends every other process, or else the sandbox. Returns those that a spared parent must reap."""
+        deadline = time.monotonic() + 10
+        while time.monotonic() < deadline:
+            found = processes.descendants(os.getpid(), spare_with_children)
+            # A dead child of ours may have forked after the search passed it, so look again.
+            victims = [p.pid for p in found if p.pid not in spare and (p.alive or p.parent == os.getpid())]
+            processes.kill(victims)
+            self._reap()
+            if not victims:
+                return {process.pid for process in found if process.pid not in spare}
+            time.sleep(0.0005)
+        sys.exit("the sandbox's processes could not be stopped")
+
+    def _reap(self) -> None:
+        with contextlib.suppress(ChildProcessError):
+            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                if ended[0] in self._exits:
+                    self._exits[ended[0]] = os.waitstatus_to_exitcode(ended[1])
+
+    def _file_rules(self) -> list[tuple[str, int]]:
+        return [
+            *((path, landlock.READ) for path in self._config.readable or ()),
+            *((path, landlock.WRITE) for path in self._config.writable),
+            *((path, landlock.DEVICE) for path in devices.NODES),
+        ]
+
+    def _harden_supervisor(self) -> None:
+        kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
+        kernel.prctl(kernel.PR_SET_DUMPABLE, 0)  # closes our memory and descriptors to the children
+        kernel.drop_privileges()
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+        resource.setrlimit(resource.RLIMIT_FSIZE, (self._config.disk_backstop,) * 2)
+        if self._config.readable is not None:
+            rules = [*self._file_rules(), ("/proc", landlock.READ | landlock.DEVICE)]
+            if self._in_hosts_root and (own := self._config.own_folder):
+                rules += [(own, landlock.WRITE), (os.path.dirname(own), landlock.REMOVE_DIR)]
+            landlock.restrict(rules)
+
+    def _become_child(self, run: Callable[[], object], fds: list[int], parent: _socket.socket) -> NoReturn:
+        try:
+            try:
+                self._lock(parent)
+            except OSError as error:
+                parent.send(bytes([error.errno or errno.EPERM]))
+                os._exit(126)
+            # Moved out of the way first, since a wanted number may be in use by another of them.
+            wanted = [os.open(os.devnull, os.O_RDONLY), *fds]
+            for target, fd in enumerate([fcntl.fcntl(fd, fcntl.F_DUPFD, len(wanted)) for fd in wanted]):
+                os.dup2(fd, target)
+            os.closerange(len(wanted), os.sysconf("SC_OPEN_MAX"))
+            # Pipes and sockets take kernel memory, which only a cgroup can count.
+            most = min(descriptors.MOST_OPEN, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+            run()
+        except BaseException as error:
+            os.write(2, f"sandcell: {error!r}\n".encode())
+        finally:
+            os._exit(126)
+
+    def _lock(self, parent: _socket.socket) -> None:
+        signal.set_wakeup_fd(-1)
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        os.setsid()
+        kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure us
+        kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
+            score.write(b"500")  # the kernel must pick us before the supervisor
+        if self._config.readable is not None:
+            landlock.restrict(self._file_rules())
+        else:
+            landlock.scope_signals()
+        if self._broker:
+            descriptors.send(parent, seccomp.install(self._filter, brokered=True))
+            return
+        if self._filter:
+            seccomp.install(self._filter, brokered=False)
+        parent.send(_LOCKED)

@@ -1,0 +1,112 @@
+"""Files in and out of the sandbox. No link that a snippet made is ever followed."""
+
+import contextlib
+import errno
+import itertools
+import os
+import stat
+from collections.abc import Iterator, Sequence
+
+from ...wire.messages import Piece
+from ..linux.trees import remove_tree
+
+MOST_LISTED = 100_000
+_NO_SURPRISES = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would otherwise wait
+
+
+class Files:
+    def __init__(self, workspace: str, writable: Sequence[str], mounts: Sequence[str]) -> None:
+        self._workspace, self._writable, self._mounts = workspace, writable, mounts
+
+    def read(self, path: str, offset: int, size: int) -> tuple[bytes, int]:
+        """A piece of a file, and the size of the whole."""
+        with self._open(path, os.O_RDONLY) as fd:
+            return os.pread(fd, size, offset), os.fstat(fd).st_size
+
+    def write(self, piece: Piece, data: memoryview) -> None:
+        flags = os.O_WRONLY | os.O_CREAT | (0 if piece.offset else os.O_TRUNC)
+        with self._open(piece.path, os.O_DIRECTORY if piece.is_folder else flags) as fd:
+            written = 0
+            while written < len(data):
+                written += os.pwrite(fd, data[written:], piece.offset + written)
+            if piece.mode is not None:
+                os.fchmod(fd, piece.mode)
+                os.utime(fd, ns=(piece.accessed_ns, piece.modified_ns))
+
+    def truncate(self, path: str, size: int) -> None:
+        """Even a file that is read-only."""
+        with self._open(path, os.O_PATH) as fd, _writable(fd):
+            os.truncate(f"/proc/self/fd/{fd}", size)
+
+    def remove(self, path: str, whole_tree: bool) -> None:
+        """Even from a folder that is read-only."""
+        with self._parent(path, writing=True) as (folder, name), _writable(folder):
+            status = os.lstat(name, dir_fd=folder)
+            if stat.S_ISDIR(status.st_mode):
+                return remove_tree(name, folder) if whole_tree else os.rmdir(name, dir_fd=folder)
+            if status.st_nlink == 1:
+                with contextlib.suppress(OSError):
+                    self.truncate(path, 0)  # frees the space even if a variable holds the file open
+            os.unlink(name, dir_fd=folder)
+
+    def listing(self) -> dict[str, int]:
+        return dict(itertools.islice(self._walk(), MOST_LISTED))
+
+    def _walk(self) -> Iterator[tuple[str, int]]:
+        for folder, folders, names in os.walk(self._workspace):
+            folders.sort()
+            for path in (f"{folder}/{name}" for name in sorted(names)):
+                with contextlib.suppress(OSError):
+                    if stat.S_ISREG((status := os.lstat(path)).st_mode):
+                        yield path[len(self._workspace) + 1 :], status.st_size
+
+    @contextlib.contextmanager
+    def _open(self, path: str, flags: int) -> Iterator[int]:
+        with self._parent(path, writing=flags != os.O_RDONLY) as (folder, name):
+            if flags == os.O_DIRECTORY:
+                with contextlib.suppress(FileExistsError):
+                    os.mkdir(name, dir_fd=folder)
+            fd = os.open(name, flags | _NO_SURPRISES, 0o644, dir_fd=folder)
+        try:
+            mode = os.fstat(fd).st_mode
+            if flags != os.O_DIRECTORY and not stat.S_ISREG(mode):
+                raise OSError(errno.EISDIR if stat.S_ISDIR(mode) else errno.EINVAL, "Not a regular file")
+            yield fd
+        finally:
+            os.close(fd)
+
+    @contextlib.contextmanager
+    def _parent(self, path: str, writing: bool) -> Iterator[tuple[int, str]]:
+        path = os.path.normpath(os.path.join(self._workspace, path))
+        root = next((r for r in (*self._mounts, *self._writable) if f"{path}/".startswith(f"{r}/")), None)
+        if root is None:
+            raise OSError(errno.EACCES, "Outside the workspace")
+        if writing and root in self._mounts:
+            raise OSError(errno.EACCES, "A mount is read-only")
+        # The root is named by its whole path, which the host chose.
+        *folders, name = [root, *path[len(root) :].split("/")[1:]]
+        folder = os.open(self._workspace, os.O_DIRECTORY)
+        try:
+            for step in folders:
+                if writing and not os.path.isabs(step):
+                    with contextlib.suppress(FileExistsError):
+                        os.mkdir(step, dir_fd=folder)
+                outer, folder = folder, os.open(step, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=folder)
+                os.close(outer)
+            yield folder, name
+        except OSError as error:
+            if error.errno == errno.ELOOP:
+                raise OSError(errno.EACCES, "A symbolic link is never followed") from None
+            raise
+        finally:
+            os.close(folder)
+
+
+@contextlib.contextmanager
+def _writable(fd: int) -> Iterator[None]:
+    mode, pinned = stat.S_IMODE(os.fstat(fd).st_mode), f"/proc/self/fd/{fd}"
+    os.chmod(pinned, mode | stat.S_IWUSR)
+    try:
+        yield
+    finally:
+        os.chmod(pinned, mode)

@@ -1,0 +1,97 @@
+"""The supervisor's end of the channel: requests in, the running call's clock, and its snippet's questions."""
+
+import errno
+import os
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+
+from ...wire.frames import FrameError
+from ...wire.messages import (
+    Answer,
+    Call,
+    CallFunction,
+    CheckCommand,
+    Failed,
+    Interrupt,
+    ListFiles,
+    ListLibraries,
+    Message,
+    Output,
+    PauseClock,
+    Question,
+    ReadFile,
+    Refused,
+    ResumeClock,
+    RunPython,
+)
+from .loop import Link, Loop
+
+
+class Host:
+    """`answer_now` gets the requests that only look, which need not wait for a running call."""
+
+    def __init__(self, loop: Loop, answer_now: Callable[[Message], None]) -> None:
+        self._link = Link(loop, os.dup(0), os.dup(1), self._hear, sys.exit)
+        self._answer_now = answer_now
+        self.requests: deque[Message] = deque()
+        self.deadline = self._time_left = 0.0
+        self._call: Call | None = None
+        self._interrupted = 0  # the last call that the host gave up on
+        self._callers: dict[int, Link] = {}
+        self._tickets = 0
+
+    @property
+    def gave_up(self) -> bool:
+        return self._call is not None and self._interrupted == self._call.id
+
+    def send(self, message: Message) -> None:
+        try:
+            self._link.send(message)
+        except FrameError as error:
+            self._link.send(Failed(id=message.id, errno=errno.E2BIG, reason=str(error)))
+
+    def begin(self, call: Call) -> None:
+        self._call, self.deadline = call, time.monotonic() + call.timeout
+
+    def end(self) -> None:
+        self._call = None
+        for caller in self._callers.values():
+            caller.send(Refused(reason="The call has ended."))
+        self._callers.clear()
+
+    def stream(self, text: str) -> None:
+        if self._call and self._call.stream:
+            self._link.send(Output(id=self._call.id, text=text))
+
+    def ask(self, caller: Link, question: Message) -> None:
+        """Only a snippet may ask. A helper may not, even if a snippet has got its code to run there."""
+        if (
+            not isinstance(self._call, RunPython)
+            or not isinstance(question, CheckCommand | CallFunction)
+            or question.payload
+            or caller in self._callers.values()
+        ):
+            return caller.send(Refused(reason="This only works while a snippet is running."))
+        self._tickets += 1
+        self._callers[self._tickets] = caller
+        self._link.send(Question(id=self._call.id, ticket=self._tickets, body=question))
+
+    def _hear(self, message: Message) -> None:
+        match message:
+            case Call():
+                self.requests.append(message)
+            case Interrupt():
+                self._interrupted = message.id
+            case PauseClock():
+                self._time_left, self.deadline = self.deadline - time.monotonic(), float("inf")
+            case ResumeClock():
+                self.deadline = time.monotonic() + self._time_left
+            case Answer():
+                if caller := self._callers.pop(message.ticket, None):
+                    caller.send(message.body)
+            case ReadFile() | ListFiles() | ListLibraries():
+                self._answer_now(message)
+            case _:
+                self.requests.append(message)

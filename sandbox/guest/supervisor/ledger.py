@@ -1,0 +1,179 @@
+"""What is in the writable folders: the space it takes, and what changed.
+
+inotify keeps the cost in step with the changes, not with the number of files. Where the user has no
+inotify instance left, each refresh walks the folders instead.
+"""
+
+import contextlib
+import os
+import stat
+import struct
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from ..linux import kernel
+
+_IN_MODIFY, _IN_CLOSE_WRITE, _IN_MOVE, _IN_CREATE, _IN_DELETE = 0x2, 0x8, 0xC0, 0x100, 0x200
+_IN_Q_OVERFLOW, _IN_DONT_FOLLOW = 0x4000, 0x2000000
+_WATCH = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
+BLOCK = 4096
+TOO_DEEP = 1 << 60  # the cost of a path below which nothing can be seen, so that it is never kept
+_LONGEST_PATH = 3000
+_MOST_NAMED, _MOST_NAMED_CHARS = 10_000, 3_000_000  # in one message
+# Tools make these for themselves, and again when they are missing, so they are nobody's results.
+_CACHE_FOLDERS = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
+
+
+class Entry(NamedTuple):
+    kind: int
+    size: int
+    modified: int
+    inode: int
+
+
+def cost_of(path: str, entry: Entry | None) -> int:
+    if entry is None:
+        return 0
+    if len(os.fsencode(path)) > _LONGEST_PATH:
+        return TOO_DEEP
+    return max(BLOCK, -(-entry.size // BLOCK) * BLOCK)
+
+
+def _is_cache(path: str) -> bool:
+    *folders, name = path.split("/")
+    return not _CACHE_FOLDERS.isdisjoint(folders) or (
+        name in ("index", "index.lock") and folders[-1:] == [".git"]
+    )
+
+
+def _first_page(paths: list[str]) -> list[str]:
+    room = _MOST_NAMED_CHARS
+    return [path for path in paths[:_MOST_NAMED] if (room := room - len(path)) >= 0]
+
+
+class Ledger:
+    def __init__(self, roots: Sequence[str], mounts: Sequence[str], workspace: str) -> None:
+        self.roots, self._mounts = list(roots), set(mounts)
+        self._prefix = f"{workspace}/"
+        self._unreported: set[str] = set()  # more than a call's report had room for
+        self.entries: dict[str, Entry] = {}
+        self.earlier: dict[str, Entry | None] = {}  # for each changed path, what it was
+        self._folders: dict[int, str] = {}
+        self.used = 0
+        self._events: int | None = None
+        with contextlib.suppress(OSError):
+            self._events = kernel.call("inotify_init1", os.O_NONBLOCK)
+        self.rescan()
+        self.earlier.clear()
+
+    def refresh(self) -> None:
+        touched: dict[str, int] = {}
+        with contextlib.suppress(BlockingIOError):
+            while self._events is not None and len(touched) < 100_000:
+                data, offset = os.read(self._events, 1 << 16), 0
+                while offset < len(data):
+                    watch, mask, _, size = struct.unpack_from("iIII", data, offset)
+                    name = os.fsdecode(data[offset + 16 : offset + 16 + size].rstrip(b"\0"))
+                    offset += 16 + size
+                    if mask & _IN_Q_OVERFLOW:
+                        touched.update(dict.fromkeys(self.roots, 0))
+                    elif name and watch in self._folders:
+                        path = f"{self._folders[watch]}/{name}"
+                        touched[path] = touched.get(path, 0) | mask
+        for path, mask in touched.items():
+            if mask & _IN_MODIFY:  # two writes in one clock tick leave the same time
+                self.earlier.setdefault(path, self.entries.get(path))
+        self._rescan(self.roots if self._events is None else list(touched))
+
+    def rescan(self) -> None:
+        self._rescan(self.roots)
+
+    def cost(self, path: str) -> int:
+        return cost_of(path, self.entries.get(path))
+
+    def short(self, path: str) -> str:
+        return path.removeprefix(self._prefix)
+
+    def accept(self, paths: Iterable[str]) -> None:
+        """Takes these files and their folders as they now are. Other changes stay to be reported."""
+        self.refresh()
+        for path in paths:
+            self._unreported.discard(self.short(path))
+            while path:
+                self.earlier.pop(path, None)
+                path = path.rpartition("/")[0]
+
+    def take_changes(self) -> tuple[list[str], int]:
+        """The first of the workspace's files that were made or changed since the last take, and how many."""
+        if not self.earlier:
+            return [], 0
+        changed = sorted(self._take_earlier())
+        named = _first_page(changed)
+        self._unreported.update(changed[len(named) :])
+        return named, len(changed)
+
+    def take_unreported(self) -> tuple[list[str], bool]:
+        """Changed files that `take_changes` has not named, and whether there are more."""
+        self._unreported.update(self._take_earlier())
+        named = _first_page(sorted(self._unreported))
+        self._unreported.difference_update(named)
+        return named, bool(self._unreported)
+
+    def _take_earlier(self) -> list[str]:
+        changed, self.earlier = self.earlier, {}
+        files = []
+        for path in changed:
+            if not (now := self.entries.get(path)):
+                self._unreported.discard(self.short(path))
+            elif (
+                now.kind == stat.S_IFREG and path.startswith(self._prefix) and not _is_cache(self.short(path))
+            ):
+                files.append(self.short(path))
+        return files
+
+    def _rescan(self, paths: list[str]) -> None:
+        seen: dict[str, Entry] = {}
+        pending = list(paths)
+        while pending:
+            path = pending.pop()
+            if path in seen or path in self._mounts:
+                continue
+            with contextlib.suppress(OSError):  # gone again
+                status = os.lstat(path)
+                if not stat.S_ISDIR(status.st_mode):
+                    kind = stat.S_IFMT(status.st_mode)
+                    seen[path] = Entry(kind, status.st_size, status.st_mtime_ns, status.st_ino)
+                    continue
+                seen[path] = Entry(stat.S_IFDIR, 0, 0, status.st_ino)
+                if status.st_mode & 0o500 != 0o500:
+                    os.chmod(path, status.st_mode | 0o500, follow_symlinks=False)
+                self._watch(path)
+                pending += [f"{path}/{name}" for name in os.listdir(path)]
+        gone = [path for path in paths if path not in seen]
+        if folders := {p for p in paths if (was := self.entries.get(p)) and was.kind == stat.S_IFDIR}:
+            prefixes = tuple(f"{folder}/" for folder in folders)
+            gone += [path for path in self.entries if path not in seen and path.startswith(prefixes)]
+        for path in gone:
+            self._record(path, None)
+        for path, entry in seen.items():
+            self._record(path, entry)
+
+    def _record(self, path: str, entry: Entry | None) -> None:
+        was = self.entries.get(path)
+        if entry != was:
+            self.earlier.setdefault(path, was)
+            self.used += cost_of(path, entry) - cost_of(path, was)
+            if entry:
+                self.entries[path] = entry
+            else:
+                del self.entries[path]
+
+    def _watch(self, folder: str) -> None:
+        try:
+            if self._events is not None:
+                watch = kernel.call("inotify_add_watch", self._events, os.fsencode(folder), _WATCH)
+                self._folders[watch] = folder
+        except (FileNotFoundError, NotADirectoryError):
+            raise
+        except OSError:
+            self._events = None

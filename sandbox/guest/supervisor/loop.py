@@ -1,0 +1,106 @@
+"""The supervisor's event loop. Nothing here blocks on a peer, so no peer can stall the limits."""
+
+import os
+import select
+import time
+from collections.abc import Callable
+
+from ...wire.frames import FrameError, FrameReader, encode
+from ...wire.messages import Message
+
+
+class Loop:
+    def __init__(self) -> None:
+        self._poll = select.poll()
+        self._handlers: dict[int, Callable[[int], object]] = {}
+
+    def watch(self, fd: int, handler: Callable[[int], object], events: int = select.POLLIN) -> None:
+        self._poll.register(fd, events)
+        self._handlers[fd] = handler
+
+    def forget(self, fd: int) -> None:
+        if self._handlers.pop(fd, None):
+            self._poll.unregister(fd)
+
+    def close(self, fd: int) -> None:
+        self.forget(fd)
+        os.close(fd)
+
+    def turn(self, seconds: float) -> None:
+        ready = [(fd, events, self._handlers[fd]) for fd, events in self._poll.poll(max(seconds, 0) * 1000)]
+        for fd, events, handler in ready:
+            if self._handlers.get(fd) is handler:  # an earlier handler may have closed it
+                handler(events)
+
+    def until(self, done: Callable[[], object], seconds: float) -> bool:
+        deadline = time.monotonic() + seconds
+        while not done() and (left := deadline - time.monotonic()) > 0:
+            self.turn(left)
+        return bool(done())
+
+
+class Link:
+    """Frames over a pair of descriptors. `on_end` is called when the peer leaves or sends nonsense."""
+
+    def __init__(
+        self,
+        loop: Loop,
+        read_fd: int,
+        write_fd: int,
+        on_message: Callable[[Message], None],
+        on_end: Callable[[], None],
+    ) -> None:
+        self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
+        self._on_message, self._on_end = on_message, on_end
+        self._reader = FrameReader()
+        self._outbox = bytearray()
+        self._open = True
+        os.set_blocking(read_fd, False)
+        os.set_blocking(write_fd, False)
+        loop.watch(read_fd, self._receive)
+
+    def send(self, message: Message) -> None:
+        if self._open:
+            self._outbox += encode(message)
+            self._flush(0)
+
+    def drain(self) -> None:
+        """Hears what a peer that has ended left in the pipe."""
+        while self._open and self._receive(0):
+            pass
+
+    def close(self) -> None:
+        if self._open:
+            self._open = False
+            self._loop.close(self._read_fd)
+            self._loop.close(self._write_fd)
+
+    def _flush(self, events: int) -> None:
+        try:
+            del self._outbox[: os.write(self._write_fd, self._outbox)]
+        except BlockingIOError:
+            pass
+        except OSError:
+            self._outbox.clear()  # the reading side reports the end
+        if self._outbox:
+            self._loop.watch(self._write_fd, self._flush, select.POLLOUT)
+        else:
+            self._loop.forget(self._write_fd)
+
+    def _receive(self, events: int) -> bool:
+        try:
+            data = os.read(self._read_fd, 1 << 16)
+        except BlockingIOError:
+            return False
+        except OSError:
+            data = b""
+        self._reader.feed(data)
+        try:
+            while self._open and (message := self._reader.pop()):
+                self._on_message(message)
+        except FrameError:
+            data = b""
+        if not data:
+            self.close()
+            self._on_end()
+        return bool(data)

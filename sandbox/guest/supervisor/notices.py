@@ -1,0 +1,60 @@
+"""A system call that seccomp has handed over, and the memory of the process that waits for its answer."""
+
+import ctypes
+import errno
+import os
+import struct
+
+from ..linux import kernel
+
+_RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x80082102  # the listener's ioctls
+_NOTICE, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_FLAG_CONTINUE = 1
+_LONGEST_PATH = 4096
+
+
+class Notice:
+    """Raises OSError if the caller is gone."""
+
+    def __init__(self, listener: int) -> None:
+        received = ctypes.create_string_buffer(_NOTICE.size)
+        kernel.call("ioctl", listener, _RECEIVE, received)
+        self._listener, self._memory = listener, -1
+        self.arguments: list[int]
+        self.caller: int
+        self._token, self.caller, _, self.number, _, _, *self.arguments = _NOTICE.unpack(received.raw)
+
+    def int_at(self, index: int) -> int:
+        return ctypes.c_int(self.arguments[index]).value
+
+    def path_at(self, index: int) -> str:
+        """Empty for a null pointer."""
+        data = self.read(self.arguments[index], _LONGEST_PATH) if self.arguments[index] else b"\0"
+        path, end, _ = data.partition(b"\0")
+        if not end:
+            raise OSError(errno.ENAMETOOLONG, "")
+        return os.fsdecode(path)
+
+    def link_to(self, folder: int) -> str:
+        """The caller's descriptor, or its working directory, as a path of ours."""
+        return f"/proc/{self.caller}/" + ("cwd" if folder == kernel.AT_FDCWD else f"fd/{folder}")
+
+    def read(self, address: int, size: int) -> bytes:
+        if self._memory < 0:
+            self._memory = os.open(f"/proc/{self.caller}/mem", os.O_RDONLY)
+        return os.pread(self._memory, size, address)
+
+    def write(self, address: int, data: bytes) -> None:
+        memory = os.open(f"/proc/{self.caller}/mem", os.O_WRONLY)
+        try:  # if it no longer waits, that memory is in other use, or another process has its number
+            kernel.call("ioctl", self._listener, _IS_VALID, struct.pack("Q", self._token))
+            os.pwrite(memory, data, address)
+        finally:
+            os.close(memory)
+
+    def answer(self, result: int | None, error: int = 0) -> None:
+        """With neither a result nor an error, the kernel carries the call out."""
+        if self._memory >= 0:
+            os.close(self._memory)
+        flags = _FLAG_CONTINUE if result is None and not error else 0
+        kernel.call("ioctl", self._listener, _SEND, _RESPONSE.pack(self._token, result or 0, -error, flags))

@@ -1,0 +1,102 @@
+"""The supervisor's main loop, and what answers each of the host's requests."""
+
+import errno
+import os
+
+from ...wire import messages as wire
+from .. import libraries
+from .calls import IDLE_CHECK, Calls
+from .files import Files
+from .host import Host
+from .ledger import Ledger
+from .loop import Loop
+from .session import Programs
+
+
+class Supervisor:
+    """Raises CannotStart."""
+
+    def __init__(self, config: wire.GuestConfig, programs: Programs, in_hosts_root: bool) -> None:
+        self._config = config
+        self._loop = Loop()
+        self._host = Host(self._loop, self._answer)
+        mounts = [f"{config.workspace}/{mount.name}" for mount in config.mounts]
+        self._files = Files(config.workspace, config.writable, mounts)
+        self._ledger = Ledger(config.writable, [*mounts, *config.foreign], config.workspace)
+        self._calls = Calls(
+            self._loop, self._host, config, self._files, self._ledger, programs, in_hosts_root
+        )
+
+    def serve(self) -> None:
+        self._calls.prove()
+        self._host.send(wire.Ready(version=wire.VERSION))
+        while True:
+            if self._loop.until(lambda: self._host.requests, IDLE_CHECK):
+                self._answer(self._host.requests.popleft())
+                self._calls.commit()  # only now, with the reply on its way
+            else:
+                self._calls.check_while_idle()
+
+    def end_children(self) -> None:
+        self._calls.children.kill()
+
+    def _answer(self, request: wire.Message) -> None:
+        try:
+            reply = self._reply_to(request)
+        except OSError as error:
+            reply = _failed(error, request.path if isinstance(request, wire.ReadFile) else None)
+        reply.id = request.id
+        self._host.send(reply)
+
+    def _reply_to(self, request: wire.Message) -> wire.Message:
+        match request:
+            case wire.RunPython():
+                return self._calls.python(request)
+            case wire.RunShell():
+                return self._calls.shell(request)
+            case wire.RunHelper():
+                return self._calls.helper(request)
+            case wire.Reset():
+                self._calls.reset()
+                return wire.Done()
+            case wire.Ping():
+                return wire.Done()
+            case wire.WriteFiles():
+                return self._write(request)
+            case wire.ReadFile():
+                data, size = self._files.read(request.path, request.offset, request.size)
+                return wire.FileData(payload=data, whole_size=size)
+            case wire.ListFiles():
+                return wire.FileList(sizes=self._files.listing())
+            case wire.TakeUnreported():
+                self._calls.check_while_idle()  # an excess can only be undone while it counts as new
+                self._ledger.refresh()
+                paths, more = self._ledger.take_unreported()
+                return wire.Unreported(paths=paths, more=more)
+            case wire.ListLibraries():
+                return wire.Libraries(versions=libraries.versions())
+        return wire.Failed(errno=errno.ENOSYS, reason=f"{type(request).__name__} is not a request")
+
+    def _write(self, request: wire.WriteFiles) -> wire.Message:
+        def whole(path: str) -> str:
+            return os.path.normpath(os.path.join(self._config.workspace, path))
+
+        self._ledger.refresh()
+        freed = sum(self._ledger.cost(whole(path)) for path in request.replaces)
+        if self._ledger.used - freed + request.needs > self._config.disk:
+            raise OSError(errno.ENOSPC, "No room")
+        data, written = memoryview(request.payload), []
+        try:
+            for piece in request.pieces:
+                self._files.write(piece, data[: piece.size])
+                written.append(piece.path)
+                data = data[piece.size :]
+        except OSError as error:
+            return _failed(error, piece.path)
+        finally:
+            self._ledger.accept(map(whole, written))  # the user's own files are no call's work
+        return wire.Done()
+
+
+def _failed(error: OSError, path: str | None) -> wire.Failed:
+    return wire.Failed(errno=error.errno or errno.EIO, reason=error.strerror or "", path=path)

@@ -1,0 +1,79 @@
+"""Holds memory, processes and disk for the sandbox as a whole."""
+
+import os
+import time
+from collections.abc import Callable
+
+from ...wire.messages import Cause, GuestConfig
+from ..linux import processes
+from .ledger import Ledger
+
+_PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
+
+
+class Watchdog:
+    def __init__(self, config: GuestConfig, ledger: Ledger, standbys: Callable[[], tuple[int, ...]]) -> None:
+        self._config, self._ledger, self._standbys = config, ledger, standbys
+        self.pids: set[int] = set()
+        self._room = 0
+        self._sleepers: list[int] = []  # every process, if none has a second thread
+        self._clocks: list[bytes] = []
+        self._full_since: float | None = None
+        self._oom_kills = self._refusals = self._refusals_told = 0
+
+    @property
+    def full(self) -> bool:
+        return self._full_since is not None
+
+    def may_fork(self) -> bool:
+        if self._room <= 0:  # some of those that were let through may have ended
+            self._count()
+        self._room -= 1
+        self._refusals += self._room < 0
+        return self._room >= 0
+
+    def refused_a_fork(self) -> bool:
+        """Since this was last asked."""
+        told = self._refusals_told
+        self._refusals_told = processes.refused_forks() if self._config.cgroup else self._refusals
+        return self._refusals_told > told
+
+    def breach(self, call_ended: bool = False, nameless_files: bool = True) -> Cause | None:
+        """The limit that is exceeded, if any."""
+        # At a call's end, one standby is about to go and the other shares every page.
+        found = self._count(skip=self._standbys() if call_ended else ())
+        if processes.memory_exceeds(found, self._config.memory, self._standbys()):
+            return "memory"
+        self._ledger.refresh()
+        if (
+            self._ledger.used + (processes.deleted_file_bytes(found) if nameless_files else 0)
+            > self._config.disk
+        ):
+            return "disk"
+        if self._full_since is not None and time.monotonic() - self._full_since > _PATIENCE:
+            return "processes"
+        return None
+
+    def breach_while_idle(self) -> Cause | None:
+        """Like `breach`, but nearly free if no process has had any processor time since the last look."""
+        sleepers = self._sleepers
+        clocks = [processes.read(f"/proc/{pid}/schedstat") for pid in sleepers]
+        if clocks and clocks == self._clocks and all(clock[:1] not in b"0" for clock in clocks):
+            return None
+        breach = self.breach()
+        self._clocks = clocks if sleepers == self._sleepers and not self.full else []
+        return breach
+
+    def kernel_killed_for_memory(self) -> bool:
+        before, self._oom_kills = self._oom_kills, processes.oom_kills() if self._config.cgroup else 0
+        return self._oom_kills > before
+
+    def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
+        found = processes.descendants(os.getpid(), skip)
+        self.pids = {process.pid for process in found}.difference(self._standbys())
+        self._sleepers = [p.pid for p in found] if all(p.threads == 1 for p in found) else []
+        # Only one thread of each standby is free of charge, so naming a process as one hides nothing.
+        tasks = sum(process.threads for process in found) - (len(found) - len(self.pids))
+        self._room = self._config.processes - tasks
+        self._full_since = (self._full_since or time.monotonic()) if self._room <= 0 else None
+        return found

@@ -1,0 +1,324 @@
+"""Every message between host, supervisor and interpreter, and the guest's configuration."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from .records import Record
+
+VERSION = 1  # a change that an older peer would misread needs a new one
+
+Status = Literal["ok", "error", "denied", "out_of_memory"]
+State = Literal["kept", "rolled_back", "lost"]
+# Why a call was stopped. The last three are the host's own findings, when no reply comes.
+Cause = Literal["timeout", "interrupted", "memory", "processes", "disk", "crashed", "gone", "silent", "lost"]
+
+
+class Message(Record):
+    id: int = 0  # of the request that it is, or is about
+    payload: bytes = b""  # travels beside the JSON
+
+
+# Starting
+
+
+class Mount(Record):
+    name: str  # in the workspace
+    source: str
+    hidden: Sequence[str]  # relative to the source
+
+
+class GuestConfig(Message):
+    """The first message. Sizes are in bytes."""
+
+    version: int
+    workspace: str
+    writable: Sequence[str]
+    mounts: Sequence[Mount]
+    imports: Sequence[str]
+    functions: Mapping[str, str]  # each host function's docstring
+    memory: int
+    processes: int
+    disk: int
+    disk_backstop: int  # the kernel's own cap
+    output_chars: int
+    site_packages: Sequence[str] = ()
+    foreign: Sequence[str] = ()  # the host's paths, which are no part of a writable folder that they lie in
+    size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
+    socket_families: Sequence[int] | None = None  # with a list, the seccomp filter is applied
+    brokered: bool = False
+    cgroup: bool = False
+    # For a backend whose launcher builds no boundary:
+    own_folder: str | None = None  # holds the writable folders; the guest makes it and removes it
+    readable: Sequence[str] | None = None  # with a list, everything else is closed and hidden
+    guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
+
+
+class Ready(Message):
+    version: int
+
+
+class StartFailed(Message):
+    reason: str
+    for_a_mount: bool = False  # it would start with no mounts
+
+
+# Calls
+
+
+class Call(Message):
+    timeout: float
+    stream: bool = False
+
+
+class RunPython(Call):
+    code: str
+
+
+class RunShell(Call):
+    script: str  # as the policy rebuilt it
+
+
+class RunHelper(Call):
+    """One of the product's own functions. It can ask the host nothing. Answered by HelperEnded."""
+
+    source: str
+    name: str
+    arguments: str  # a JSON list
+    in_session: bool  # otherwise it runs in a new process, which no snippet has touched
+
+
+class Interrupt(Message):
+    pass
+
+
+class PauseClock(Message):
+    """A person is being asked."""
+
+
+class ResumeClock(Message):
+    pass
+
+
+class Output(Message):
+    text: str
+
+
+class Clip(Record):
+    """A text with its middle left out."""
+
+    head: str = ""
+    omitted: int = 0
+    tail: str = ""
+
+    @staticmethod
+    def of(text: str, limit: int) -> "Clip":
+        if len(text) <= 2 * limit:
+            return Clip(head=text)
+        return Clip(head=text[:limit], omitted=len(text) - 2 * limit, tail=text[-limit:])
+
+
+class Finished(Message):
+    """How the code ended. From the interpreter, this is only the snippet's word."""
+
+    status: Status = "ok"
+    value: Clip | None = None
+    error: Clip | None = None
+    exit_code: int | None = None
+    exception: str | None = None
+    undefined_name: str | None = None
+    errno: int | None = None  # of a helper's OSError
+    hint: str = ""
+    redirected: bool = False  # sys.stdout leads nowhere
+    new_threads: bool = False
+    holds_files: bool = False  # open for writing, so they may take space and have no name
+
+
+class Handle(Record):
+    """A file that variables held open through a rollback, and that the killed call had changed."""
+
+    path: str
+    fate: Literal["cut_back", "closed"]
+
+
+class Stop(Record):
+    """Why code was stopped, and what that cost."""
+
+    cause: Cause
+    state: State = "kept"
+    exit_code: int | None = None  # of an interpreter that crashed
+    ending: str = ""  # the same, in words
+    fragile: bool = False  # the state that came back had threads, processes or pipes
+    handles: Sequence[Handle] = ()
+
+
+class Cleaned(Record):
+    """A file that was removed, or cut to `size` bytes, to get back under the disk limit."""
+
+    path: str
+    size: int | None
+
+
+class CallEnded(Message):
+    finished: Finished | None = None
+    stop: Stop | None = None
+    earlier_stop: Stop | None = None  # what happened between calls
+    stdout: Clip | None = None
+    stderr: Clip | None = None
+    files: Sequence[str] = ()
+    file_count: int = 0
+    cleaned: Sequence[Cleaned] = ()  # older files first
+    cleaned_count: int = 0
+
+
+class HelperEnded(Message):
+    """Its payload is the helper's result, as JSON."""
+
+    finished: Finished | None
+    stop: Stop | None
+
+
+# A snippet's questions to the host
+
+
+class CheckCommand(Message):
+    words: str | Sequence[str]  # a command line, or a program and its arguments
+
+
+class CallFunction(Message):
+    name: str
+    arguments: str  # a JSON object with "args" and "kwargs"
+
+
+class Allowed(Message):
+    script: str
+
+
+class Returned(Message):
+    value: str  # JSON
+
+
+class Raised(Message):
+    error: str
+
+
+class Refused(Message):
+    reason: str
+
+
+Verdict = Allowed | Returned | Raised | Refused
+
+
+class Question(Message):
+    ticket: int
+    body: CheckCommand | CallFunction
+
+
+class Answer(Message):
+    ticket: int
+    body: Verdict
+
+
+# Requests that run no code. Each is answered by the message after it, or by Done or Failed.
+
+
+class Done(Message):
+    pass
+
+
+class Failed(Message):
+    errno: int
+    reason: str
+    path: str | None = None
+
+
+class Ping(Message):
+    pass
+
+
+class Reset(Message):
+    pass
+
+
+class Piece(Record):
+    """A folder, or `size` bytes of a file. A last piece may carry the mode and the times."""
+
+    path: str
+    offset: int = 0
+    size: int = 0
+    is_folder: bool = False
+    mode: int | None = None
+    accessed_ns: int = 0
+    modified_ns: int = 0
+
+
+class WriteFiles(Message):
+    """Its payload is the pieces' bytes, one after another."""
+
+    pieces: Sequence[Piece]
+    needs: int = 0  # the room for the whole transfer, which its first frame claims
+    replaces: Sequence[str] = ()
+
+
+class ReadFile(Message):
+    path: str
+    offset: int
+    size: int
+
+
+class FileData(Message):
+    whole_size: int
+
+
+class ListFiles(Message):
+    pass
+
+
+class FileList(Message):
+    sizes: Mapping[str, int]
+
+
+class TakeUnreported(Message):
+    pass
+
+
+class Unreported(Message):
+    """Changed files that no CallEnded has named."""
+
+    paths: Sequence[str]
+    more: bool
+
+
+class ListLibraries(Message):
+    pass
+
+
+class Libraries(Message):
+    versions: Mapping[str, str]
+
+
+# Between supervisor and interpreter, which also pass RunPython, RunHelper and Finished.
+
+LINK_FD, QUESTIONS_FD, ORDERS_FD = 3, 4, 5  # the interpreter's descriptors
+TAKE_OVER, DETACH = b"t", b"d"  # the orders that a sleeping standby reads
+
+
+class StandbyMade(Message):
+    pid: int  # 0 if the fork failed
+    fragile: bool = False
+    handles: Sequence[Handle] = ()  # from an interpreter that has just taken over
+
+
+class DetachStandby(Message):
+    """The snippet waits for "any child", so the standby must leave its family."""
+
+
+class StandbyMoved(Message):
+    pid: int
+
+
+class SaveAgain(Message):
+    killed: Sequence[int]  # children that the supervisor has ended
+
+
+class CloseFiles(Message):
+    """The session is about to end. Answered by Finished."""

@@ -1,0 +1,44 @@
+"""The state machine alone, and its diagram."""
+
+import re
+from pathlib import Path
+
+from sandbox.guest.supervisor.rollback import TRANSITIONS, Phase, Rollback, Step
+
+
+def after_a_snippet():
+    rollback = Rollback()
+    rollback.run()
+    rollback.saved(10, fragile=False)
+    assert rollback.finish()
+    rollback.saved(11, fragile=True)
+    return rollback
+
+
+def test_a_candidate_takes_over_only_once_it_is_committed():
+    assert after_a_snippet().roll_back() == 10
+    rollback = after_a_snippet()
+    assert not rollback.fragile
+    assert (rollback.commit(), rollback.fragile, rollback.roll_back()) == (10, True, 11)
+
+
+def test_a_candidate_that_is_made_again_replaces_the_first():
+    rollback = after_a_snippet()
+    rollback.save_again()
+    rollback.commit()
+    rollback.saved(12, fragile=False)
+    assert (rollback.phase, rollback.accepted) == (Phase.READY, 12)
+
+
+def test_steps_out_of_turn_change_nothing():
+    rollback = after_a_snippet()
+    rollback.commit()
+    rollback.saved(99, fragile=False)
+    assert not rollback.finish() and not rollback.commit()
+    assert (rollback.phase, rollback.accepted) == (Phase.READY, 11)
+
+
+def test_the_manuals_diagram_is_the_table():
+    page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text("utf-8")
+    drawn = {(Phase[a], Step[step]): Phase[b] for a, b, step in re.findall(r"(\w+) --> (\w+): (\w+)", page)}
+    assert drawn == {key: phase for key, phase in TRANSITIONS.items() if key[1] is not Step.ROLL_BACK}
