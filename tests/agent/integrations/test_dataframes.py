@@ -11,7 +11,7 @@ import pandas as pd
 import pytest
 from langchain_core.messages import AIMessage, HumanMessage
 from scripted import Reply, ScriptedModel, ScriptedServer, call
-from support import need
+from support import kill_supervisor, need
 
 from sandbox import Sandbox
 from sandbox.agent import PythonAstREPLTool, create_csv_agent, create_pandas_dataframe_agent, load_model
@@ -120,7 +120,7 @@ async def test_several_frames_reach_a_model_with_no_tool_calling(any_box):
 
 def test_frames_come_back_after_the_session_is_lost():
     def lose_the_session(messages=None):
-        box._channel._jail._process.kill()
+        kill_supervisor(box)
         return call("python", code="1")
 
     with Sandbox(need("restricted")) as box:
