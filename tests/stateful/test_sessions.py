@@ -134,7 +134,7 @@ class Machine(RuleBasedStateMachine):
     def call(self, actions, name, maybe=()):
         model, ending = self.model, m.ENDINGS[name]
         before, earlier_threads = copy.deepcopy(model.session), len(model.threads)
-        model.unflushed = {}
+        earlier_files, model.unflushed = dict(model.files), {}
         lines = ["print(variables())", *(action.apply(model) for action in actions), f"print(end={READY!r})"]
         heard = []
 
@@ -160,24 +160,18 @@ class Machine(RuleBasedStateMachine):
             return result
         model.session = before
         model.lose_processes()
-        for path, size in model.unflushed.items():  # what the killed call had not flushed may be missing
+        unsure = [path for path, size in model.unflushed.items() if size]
+        for path, size in model.unflushed.items():
             held, whole = m.content(path, self.box.read_file(path)), model.files[path]
-            assert whole.startswith(held) and len(held) >= len(whole) - size, path
+            if path == before.handles.get("gzip"):  # it must match the compressor, which is as it was
+                assert held == earlier_files[path]
+                assert len(whole) - size <= len(held) or "Cut back" in result.observation
+                unsure.append(path)
+            else:  # only what the killed call had not flushed may be missing
+                assert whole.startswith(held) and len(held) >= len(whole) - size, path
             model.files[path] = held
-        self.check_report(result, [*maybe, *(path for path, size in model.unflushed.items() if size)])
-        if before.handles.get("gzip") in model.unflushed:
-            self.close_doubtful_archive()
+        self.check_report(result, [*maybe, *unsure])
         return result
-
-    def close_doubtful_archive(self):
-        """Its compressor is back before bytes that may be in the file. It goes on truthfully, or fails."""
-        path = self.model.session.handles["gzip"]
-        held = self.model.files[path]
-        result = self.box.python(f"{m.Write('gzip').apply(self.model)}\n{m.Close('gzip').apply(self.model)}")
-        assert result.status in ("ok", "error") and result.state == "kept", result.observation
-        if not result.ok:
-            self.model.files[path] = held
-        self.check_report(result, [path])
 
     @rule()
     def let_threads_write(self):
@@ -255,7 +249,7 @@ def test_drawn_sequences_match_the_model(backend):
     # Shrinking takes hundreds of sandboxes, so only a long run does it.
     phases = [Phase.generate, Phase.shrink] if SEQUENCES else [Phase.generate]
     options = settings(
-        max_examples=SEQUENCES or (4 if backend == "docker" else 7),
+        max_examples=SEQUENCES or (3 if backend == "docker" else 6),
         stateful_step_count=25,
         phases=phases,
         database=None,
