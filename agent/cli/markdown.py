@@ -3,6 +3,7 @@
 An answer often holds copied data, where `2*3*4`, `<b>`, `__init__` or a line's end means just that.
 """
 
+import itertools
 import re
 from collections import Counter
 
@@ -10,6 +11,7 @@ from markdown_it import MarkdownIt
 from markdown_it.token import Token
 from rich.console import Console
 from rich.markdown import Markdown
+from rich.text import Text
 
 from sandbox.text import printable
 
@@ -33,11 +35,20 @@ def print_markdown(screen: Console, source: str) -> None:
     markdown.parsed = _PARSER.parse(source)
     for token in markdown.parsed:
         _keep_literal(token.children or [])
-    drawn = screen.render_lines(markdown, screen.options, pad=False)
+    drawn = Text("\n").join(
+        Text.assemble(*((part.text, part.style or "") for part in line))
+        for line in screen.render_lines(markdown, pad=False)
+    )
     # rich renumbers lists, and crops or drops the cells of a table.
     languages = "".join(token.info for token in markdown.parsed if token.type == "fence")
-    whole = _letters(source) <= _letters(languages + "".join(part.text for line in drawn for part in line))
-    screen.print(markdown if whole else source, soft_wrap=not whole)
+    if not _letters(source) <= _letters(languages + drawn.plain):
+        return screen.print(source)
+    lines = list(itertools.dropwhile(lambda line: not line.plain.strip(), drawn.split()))
+    for line in lines:
+        line.rstrip()  # Padding would be copied along with the text.
+    drawn = Text("\n").join(lines)
+    drawn.rstrip()
+    screen.print(drawn)
 
 
 def _keep_literal(tokens: list[Token]) -> None:

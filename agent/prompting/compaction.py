@@ -64,10 +64,15 @@ class Plan:
     result_chars: int | None
     drops_anything: bool
     summary_tokens: int
+    squeezed: bool  # the question leaves the summary less than its usual room
     inventory_tokens: int
     earlier_summary: str
-    newly_dropped: list[AnyMessage]  # of earlier turns, since that summary was made
-    questions: list[AnyMessage]  # all that are dropped
+    news: list[str]  # the transcript of the turns that summary does not cover
+    questions: str  # all that are dropped
+
+    @property
+    def lines(self) -> list[str]:
+        return [*filter(None, [self.earlier_summary]), *self.news]
 
 
 def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
@@ -116,20 +121,24 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
         if is_question(past[index][0]) and _few_figures(_flat([*past[index:], *turn]), share=0.5):
             first = index
     kept = [str(group[0].id) for group in (*past[first:], *turn)]
-    questions = [m for m in messages[:start] if is_question(m) and m.id not in kept]
+    dropped = _flat(
+        [group for group in _groups(messages[:start]) if group[0].id not in kept and not _stays(group)]
+    )
+    goes_on = before and not before["rough"]
     return Plan(
-        kept,
-        limit,
-        bool(before or first or len(turn) < steps),
-        summary_tokens,
-        inventory_tokens,
-        before["summary"] if before else "",
-        _flat(past[:first]),
-        questions,
+        kept=kept,
+        result_chars=limit,
+        drops_anything=bool(dropped or gone or len(turn) < steps),
+        summary_tokens=summary_tokens,
+        squeezed=summary_tokens < budget // 4,
+        inventory_tokens=inventory_tokens,
+        earlier_summary=before["summary"] if before and goes_on else "",
+        news=list(_transcript(_flat(past[:first]) if goes_on else dropped)),
+        questions="\n".join(_transcript(list(filter(is_question, dropped)))),
     )
 
 
-def transcript(messages: Sequence[AnyMessage]) -> Iterator[str]:
+def _transcript(messages: Sequence[AnyMessage]) -> Iterator[str]:
     """The questions word for word, and the start and end of each answer."""
     for message in messages:
         if is_question(message):

@@ -4,6 +4,7 @@ How a message is shown depends only on that message and those before it, so each
 Signed reasoning and prompt caches rest on that.
 """
 
+import itertools
 import json
 from collections.abc import Sequence
 
@@ -71,16 +72,18 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
     shown: list[AnyMessage] = []
     figures: list[str] = []
     whole = paired(messages)
-    for message, following in zip(whole, [*whole[1:], None], strict=False):
-        notes = notes_of(message)
+    for after, message in enumerate(whole, 1):
+        notes, following = notes_of(message), whole[after] if after < len(whole) else None
         shown.append(prefixed(message, notes.get("preface", "")))
         figures += notes.get("figures", []) if with_figures else []
         if figures and not isinstance(following, ToolMessage):  # few servers take a picture in a result
             images = [{"type": "image", "base64": data, "mime_type": "image/png"} for data in figures]
             shown.append(HumanMessage(joined("The figures that the last step made:", images), id=ASIDE))
             figures = []
-        if "preface" in notes and isinstance(following, HumanMessage):  # or the model would take it up again
-            shown.append(AIMessage(_NO_REPLY, id=ASIDE))
+        if notes.get("opens_run"):
+            unanswered = itertools.takewhile(is_question, (whole[i] for i in range(after, len(whole))))
+            if any(notes_of(later).get("opens_run") for later in unanswered):
+                shown.append(AIMessage(_NO_REPLY, id=ASIDE))  # or the model would take it up again
     return shown
 
 

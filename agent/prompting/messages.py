@@ -18,6 +18,7 @@ class Compaction(TypedDict):
 
     kept: list[str]  # the ids of the questions and replies that stay, each with what followed it
     summary: str  # of the turns that do not
+    rough: bool  # the summary had to be cut, so the next turn makes it anew from the messages
     result_chars: int | None  # what the results that stay are shortened to
     inventory: str  # the sandbox's variables and files at the time
 
@@ -25,6 +26,7 @@ class Compaction(TypedDict):
 class Notes(TypedDict, total=False):
     # On a question:
     sandbox_id: str
+    opens_run: bool  # it is what the graph was run with, and was not added on the way
     preface: str  # all that was put before it
     date: str  # the parts of the preface that are only told when they change
     files: str

@@ -172,31 +172,41 @@ class Exchange:
     def _within(self, budget: int) -> Steps[list[AnyMessage]]:
         count, messages = self.evidence.count, self._messages
         end, current = (len(messages), self._compaction) if self._compaction else compaction.latest(messages)
-        if compaction.fits(shown := compaction.compacted(messages, end, current), budget, count):
+        shown = compaction.compacted(messages, end, current)
+        can_be_mended = current and current["rough"] and history.turn_start(messages) > end
+        if compaction.fits(shown, budget, count) and not can_be_mended:
             return shown
         plan = compaction.plan(messages, budget, count)
         summary = yield from self._summary(plan, budget)
+        if rough := summary is None:
+            summary = compaction.excerpts(plan.lines, plan.summary_tokens, count)
         inventory = ""
         if plan.drops_anything:
             told = history.told_in([message for message in messages if message.id in plan.kept])
             inventory = yield lambda: self.briefing.inventory(told, plan.inventory_tokens, count)
         _log.debug("Compacted the conversation to fit %d tokens", budget)
         self._compaction = Compaction(
-            kept=plan.kept, summary=summary, result_chars=plan.result_chars, inventory=inventory
+            kept=plan.kept,
+            summary=summary or "",
+            rough=rough,
+            result_chars=plan.result_chars,
+            inventory=inventory,
         )
         return compaction.compacted(messages, len(messages), self._compaction)
 
-    def _summary(self, plan: compaction.Plan, budget: int) -> Steps[str]:
-        """The user's own words for as long as they fit, as a model's summary can lose any of them."""
+    def _summary(self, plan: compaction.Plan, budget: int) -> Steps[str | None]:
+        """The user's own words for as long as they fit, as a model's summary can lose any of them.
+
+        None if no proper summary is to be had for now.
+        """
         count, room = self.evidence.count, plan.summary_tokens
-        news = list(compaction.transcript(plan.newly_dropped))
-        lines = [*filter(None, [plan.earlier_summary]), *news]
-        questions = "\n".join(compaction.transcript(plan.questions))
+        if count(quoted := "\n".join(plan.lines)) <= room:
+            return quoted
         # After a refusal for length, the context's size is a guess, and a summary's request may not fit it.
-        if count("\n".join(lines)) <= room or not news or self._context < self.evidence.context:
-            return compaction.excerpts(lines, room, count)
+        if plan.squeezed or not plan.news or self._context < self.evidence.context:
+            return None
         summary = plan.earlier_summary
-        for portion in compaction.portions(news, budget - room, count):
+        for portion in compaction.portions(plan.news, budget - room, count):
             asked = self.request.override(
                 model=unseen(self.request.model),
                 system_message=SystemMessage(compaction.SUMMARISE),
@@ -210,12 +220,12 @@ class Exchange:
                 raise
             except Exception as error:
                 if overflows_context(error):
-                    return compaction.excerpts(lines, room, count)
+                    return None
                 raise explain(error, asked.model) from None
             if lack_of(reply) == "error" or not (written := without_reasoning(reply.text).strip()):
-                return compaction.excerpts(lines, room, count)
+                return None
             summary = within(written, room * 2 // 3, count)
-        return both if count(both := f"{summary}\n\n{questions}") <= room else summary
+        return both if count(both := f"{summary}\n\n{plan.questions}") <= room else summary
 
 
 def _schemas(tools: list[Any]) -> list[dict[str, Any]]:

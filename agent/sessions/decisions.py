@@ -18,7 +18,7 @@ from langgraph.runtime import Runtime
 from langgraph.types import interrupt
 
 from .ordering import latest_step
-from .runs import resumed_with
+from .runs import began_at_tools, resumed_with
 
 Middleware = AgentMiddleware[Any, Any, Any]
 SKIPPED = "[sandcell] The user rejected or changed a call of this reply, so nothing ran. Ask how to go on."
@@ -35,12 +35,16 @@ def binding(middleware: Sequence[Middleware]) -> Iterator[Middleware]:
             for tool, rule in list(each.interrupt_on.items()):
                 if (when := rule.get("when")) and not isinstance(when, _Steady):
                     each.interrupt_on[tool] = {**rule, "when": _Steady(when, each)}
-            if each.interrupt_mode == "batched":
+            if each.interrupt_mode == "batched" and any(
+                rule.get("when") for rule in each.interrupt_on.values()
+            ):
                 yield _Recorder(each)
 
 
 def batch_was_skipped(state: Mapping[str, Any]) -> bool:
     """Whether the run was resumed with decisions on the latest reply, of which the state shows no sign."""
+    if began_at_tools():  # then they are for a subagent's reply
+        return False
     kinds = [kind for answer in _answers() for kind in _kinds(answer.get("decisions"))]
     _, results = latest_step(state["messages"])
     edits = state.get("hitl_edited_tool_calls") or {}

@@ -174,7 +174,8 @@ def _before_model(state: SandboxState, session: Session) -> dict[str, Any] | Non
     index = news.question_to_brief(messages, session)
     if index is None or messages[index].id is None:
         return None
-    return {"messages": [news.with_preface(messages, index, session)]}  # it replaces the one with its id
+    question = noted(news.with_preface(messages, index, session), opens_run=index == len(messages) - 1)
+    return {"messages": [question]}  # it replaces the one with its id
 
 
 def _held_back(request: ToolCallRequest) -> ToolResult | None:

@@ -5,6 +5,7 @@ the graph that it is in, so this one is registered for the process. It keeps not
 """
 
 import asyncio
+import itertools
 import threading
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
@@ -22,6 +23,8 @@ from langgraph.types import Command
 class _Run:
     parent: "_Run | None"
     resume: object = None
+    past_resume: bool = False  # this graph has gone on from the calls that the answer was for
+    first_node: str | None = None
     clean_ups: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -36,7 +39,9 @@ class _Watcher(BaseCallbackHandler):
         self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
         resume = inputs.resume if isinstance(inputs, Command) else None
-        self.runs[run_id] = _Run(self.runs.get(parent_run_id), resume)
+        self.runs[run_id] = _Run(parent := self.runs.get(parent_run_id), resume)
+        if parent:
+            parent.first_node = parent.first_node or kwargs.get("name")
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
         for clean_up in self.runs.pop(run_id, _Run(None)).clean_ups:
@@ -61,18 +66,27 @@ register_configure_hook(ContextVar("sandcell_runs", default=_watcher), inheritab
 
 def when_graph_ends(clean_up: Callable[[], object]) -> None:
     """Call it from a node. However the run of that node's graph ends, `clean_up` follows."""
-    if (node := next(_enclosing(), None)) and node.parent:
-        node.parent.clean_ups.append(clean_up)
+    _graph().clean_ups.append(clean_up)
+
+
+def began_at_tools() -> bool:
+    """Call it from a node: whether its graph's run took up a pause inside a tool call."""
+    return _graph().first_node == "tools"
 
 
 def resumed_with() -> object:
-    """The answer that this run was resumed with, until `forget_resume`."""
-    return next((run.resume for run in _enclosing() if run.resume is not None), None)
+    """The answer that this run, or one around it, was resumed with, until `forget_resume`."""
+    current = itertools.takewhile(lambda run: not run.past_resume, _enclosing())
+    return next((run.resume for run in current if run.resume is not None), None)
 
 
 def forget_resume() -> None:
-    for run in _enclosing():
-        run.resume = None
+    """Call it from a node. A graph that runs beside that node's does not forget."""
+    _graph().past_resume = True
+
+
+def _graph() -> _Run:
+    return next(itertools.islice(_enclosing(), 1, None), _Run(None))
 
 
 def _enclosing() -> Iterator[_Run]:

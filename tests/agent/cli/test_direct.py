@@ -46,7 +46,7 @@ def test_auto_says_which_backend_it_chose_on_standard_error(sandcell):
         (["python", "raise SystemExit(0)"], 0, ""),
         (["python", "import time; time.sleep(20)", "--timeout", "0.2"], 124, "--timeout"),
         (["python", "x = b'x' * 400_000_000", "--memory-mb", "100"], 137, "--memory-mb"),
-        (["python", "open('big', 'w').write('x' * 3_000_000)", "--disk-mb", "1"], 1, ""),
+        (["python", "open('big', 'w').write('x' * 3_000_000)", "--disk-mb", "1"], 1, "disk"),
         (["python", "print('x' * 900)", "--output-chars", "200"], 0, "--output-chars"),
         (["shell", "ls nothing"], 2, "nothing"),
         (["shell", "ls; rm x"], 126, "rm"),

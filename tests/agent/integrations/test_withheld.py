@@ -37,7 +37,7 @@ def test_a_tool_names_them_at_first_and_whenever_they_come_up(shared):
     for tool, plain, asking in [
         (ShellTool(sandbox=shared), "ls", "cat app/.env"),
         (PythonREPLTool(sandbox=shared), "1", "open('app/.' + 'env')"),
-        (PythonTool(sandbox=shared), "1", "import os; os.path.exists('app/.env')"),
+        (PythonTool(sandbox=shared), "import os; len(os.environ)", "import os; os.path.exists('app/.env')"),
     ]:
         assert ["Withheld" in tool.run(given) for given in (plain, plain, asking)] == [True, False, True]
 

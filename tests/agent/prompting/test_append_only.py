@@ -9,6 +9,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from langchain.agents.middleware import before_model
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from scripted import Fault, Reply, ScriptedModel, ScriptedServer, call
@@ -160,3 +161,14 @@ def test_a_question_that_is_put_to_another_sandbox_is_briefed_anew(any_box, any_
     question = create_sandbox_agent(model, sandbox=any_box).invoke({"messages": "list"})["messages"][0]
     create_sandbox_agent(model, backend=any_backend).invoke({"messages": [question]})
     assert ["old.txt" in seen[-1].text for seen in model.seen] == [True, False]
+
+
+def test_a_message_that_middleware_adds_does_not_close_the_question(ask):
+    @before_model
+    def remind(state, runtime):
+        return {"messages": [("user", "Be brief.")]} if len(state["messages"]) == 1 else None
+
+    model = ScriptedModel([call("python", code="1"), "1"])
+    ask(model, middleware=[remind])
+    assert [message.type for message in model.seen[1]] == ["system", "human", "human", "ai", "tool"]
+    assert [m.text for m in model.seen[1][:3]] == [m.text for m in model.seen[0]]

@@ -108,3 +108,15 @@ def test_figures_do_not_pile_up_past_what_a_provider_takes(ask):
     ask(model)
     shown = [sum(block["type"] == "image" for m in seen for block in m.content_blocks) for seen in model.seen]
     assert max(shown) == 20 and shown[-1] >= 4
+
+
+def test_a_question_that_leaves_no_room_for_the_summary_does_not_cost_it_for_good(any_box):
+    model = ScriptedModel(["ok"] * 99)
+    agent = create_sandbox_agent(model, sandbox=any_box, context_tokens=CONTEXT, checkpointer=InMemorySaver())
+    for question in [*(f"Question {n}?" for n in range(5)), EUROS, *(f"Question {n}?" for n in range(5))]:
+        agent.invoke({"messages": question}, THREAD)
+    fixed = size_of(model.seen[0])
+    agent.invoke({"messages": "7" * (CONTEXT * 5 // 6 - fixed - 430)}, THREAD)
+    assert EUROS not in whole(model.seen[-1])
+    agent.invoke({"messages": "7" * 300}, THREAD)
+    assert EUROS in whole(model.seen[-1])

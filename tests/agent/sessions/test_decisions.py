@@ -179,3 +179,22 @@ def test_a_tool_that_asks_its_own_question_gets_the_answer(any_box):
     )
     agent.invoke(QUESTION, THREAD)
     assert agent.invoke(Command(resume="savings"), THREAD)["messages"][2].text == "savings"
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_a_decision_in_a_subagent_holds_there_and_leaves_its_caller_alone(mode, ran, any_box):
+    asks = ["old"]
+    inner = create_sandbox_agent(
+        ScriptedModel([appends("old"), "declined"]), sandbox=any_box, middleware=[review(asks, mode)]
+    )
+
+    def delegate() -> str:
+        """Asks the other agent."""
+        return inner.invoke(QUESTION)["messages"][-1].text
+
+    model = ScriptedModel([call("delegate"), appends("next"), "done"])
+    outer = create_sandbox_agent(model, [delegate], sandbox=any_box, checkpointer=InMemorySaver())
+    outer.invoke(QUESTION, THREAD)
+    asks.clear()
+    assert outer.invoke(resume(mode, REJECT), THREAD)["messages"][2].text == "declined"
+    assert ran() == "next"
