@@ -22,6 +22,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 
 from ..prompting import withheld
+from ..prompting.briefing import libraries
 from ..prompting.names import top_first
 from ..sessions.lease import Lease
 
@@ -53,11 +54,10 @@ def create_server(box: Sandbox) -> MCPServer:
         figures = await asyncio.to_thread(_figures, box, result)
         return types.CallToolResult(content=[text, *figures], is_error=not result.ok)
 
-    libraries = ", ".join(["the standard library", *box.packages()])
-
     @server.tool(
-        description=f"Run Python in a sandbox with no network. It has {libraries}. Variables and files last "
-        "between calls. Returns what is printed, the value of the last expression, and Matplotlib figures.",
+        description=f"Run Python in a sandbox with no network. It has {libraries(box)}. Variables and "
+        "files last between calls. Returns what is printed, the value of the last expression, and Matplotlib "
+        "figures.",
         annotations=closed_world,
     )
     async def python(code: str) -> types.CallToolResult:

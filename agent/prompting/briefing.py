@@ -1,5 +1,6 @@
 """What the model is told of its sandbox: the date, what is installed, and the files."""
 
+import contextlib
 from datetime import datetime
 
 from sandbox import Sandbox
@@ -24,7 +25,7 @@ class Briefing:
     def __init__(self, box: Sandbox) -> None:
         self.box = box
         self.packages = box.packages()
-        self.facts = facts(box, self.packages)
+        self.facts = facts(box)
 
     def files(self) -> str:
         return files(self.box, self.packages)
@@ -32,6 +33,11 @@ class Briefing:
     def inventory(self, told: Notes, tokens: int, count: Count) -> str:
         """For a model that no longer sees earlier steps, and of the prefaces only what is in `told`."""
         lines = [] if today() == told.get("date") else [today()]
+        with contextlib.suppress(OSError):  # a snippet can break the session so that it cannot say
+            names = ", ".join(f"{name[:60]} ({kind[:60]})" for name, kind in self.box.variables().items())
+            lines.append(
+                within(f"[sandcell] Variables that exist now: {names or 'none'}.", tokens // 2, count)
+            )
         if (listing := self.files()) == told.get("files", ""):
             listing = ""
         elif not listing or count("\n".join([*lines, listing])) > tokens:
@@ -43,11 +49,16 @@ def today() -> str:
     return f"Today is {datetime.now().astimezone():%A, %Y-%m-%d, in time zone %Z (UTC%z)}."
 
 
-def facts(box: Sandbox, packages: list[str]) -> str:
+def libraries(box: Sandbox) -> str:
+    named = (f"{name} {version}".strip() for name, version in box.versions().items())
+    return ", ".join(["the standard library", *named])
+
+
+def facts(box: Sandbox) -> str:
     """What holds for as long as the sandbox does, and so can stand in the system prompt."""
     limits = box.limits
     lines = [
-        f"Python has {', '.join(['the standard library', *packages])}. There is no network.",
+        f"Python has {libraries(box)}. There is no network.",
         f"A step gets {limits.timeout:g} s, {limits.memory_mb} MB of memory, {limits.disk_mb} MB of disk "
         f"and {limits.output_chars} characters of output.",
         box.policy.describe(),

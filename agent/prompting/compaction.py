@@ -68,7 +68,7 @@ class Plan:
     inventory_tokens: int
     earlier_summary: str
     news: list[str]  # the transcript of the turns that summary does not cover
-    questions: str  # all that are dropped
+    questions: list[str]  # all that are dropped
 
     @property
     def lines(self) -> list[str]:
@@ -134,7 +134,7 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
         inventory_tokens=inventory_tokens,
         earlier_summary=before["summary"] if before and goes_on else "",
         news=list(_transcript(_flat(past[:first]) if goes_on else dropped)),
-        questions="\n".join(_transcript(list(filter(is_question, dropped)))),
+        questions=list(_transcript(list(filter(is_question, dropped)))),
     )
 
 
@@ -148,11 +148,11 @@ def _transcript(messages: Sequence[AnyMessage]) -> Iterator[str]:
 
 
 def excerpts(lines: Sequence[str], tokens: int, count: Count) -> str:
-    """All the lines in the room there is. Only the longest are shortened, since an instruction is short."""
+    """All the lines, within `tokens` if it is enough to shorten the long ones. An instruction is short."""
     limit = max(map(len, lines), default=0)
-    while count(text := "\n".join(shortened(line, limit) for line in lines)) > tokens and limit > 100:
+    while count(text := "\n".join(shortened(line, limit) for line in lines)) > tokens and limit > 200:
         limit = limit * 3 // 4
-    return within(text, tokens, count)
+    return text
 
 
 def portions(lines: Sequence[str], tokens: int, count: Count) -> Iterator[str]:

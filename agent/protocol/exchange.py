@@ -179,7 +179,9 @@ class Exchange:
         plan = compaction.plan(messages, budget, count)
         summary = yield from self._summary(plan, budget)
         if rough := summary is None:
-            summary = compaction.excerpts(plan.lines, plan.summary_tokens, count)
+            summary = within(
+                compaction.excerpts(plan.lines, plan.summary_tokens, count), plan.summary_tokens, count
+            )
         inventory = ""
         if plan.drops_anything:
             told = history.told_in([message for message in messages if message.id in plan.kept])
@@ -225,7 +227,9 @@ class Exchange:
             if lack_of(reply) == "error" or not (written := without_reasoning(reply.text).strip()):
                 return None
             summary = within(written, room * 2 // 3, count)
-        return both if count(both := f"{summary}\n\n{plan.questions}") <= room else summary
+        # All of the questions or none: a selection could keep an instruction and miss its withdrawal.
+        both = f"{summary}\n\n{compaction.excerpts(plan.questions, room - count(summary) - 2, count)}"
+        return both if count(both) <= room else summary
 
 
 def _schemas(tools: list[Any]) -> list[dict[str, Any]]:

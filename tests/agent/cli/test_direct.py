@@ -5,9 +5,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from scripted import call
 
 from sandbox.agent.cli.arguments import parse
+from sandbox.agent.cli.workspace import Workspace
 
 OUTPUT = Path("sandcell-output")
 
@@ -197,9 +197,31 @@ def test_every_command_takes_verbose(command):
     assert parse([command, "--verbose"]).verbose
 
 
-def test_verbose_shows_the_debug_lines(sandcell, model):
-    model.script += [call("python", code="1"), "1"] * 2
-    assert ["sees its tools" in sandcell("ask", "Go.", *flags).err for flags in ([], ["--verbose"])] == [
-        False,
-        True,
-    ]
+def test_verbose_shows_the_debug_lines(sandcell, any_backend):
+    assert sandcell("python", "1").err == ""
+    run = sandcell("python", "1", "--verbose")
+    assert run.out == "1\n" and any_backend in run.err
+
+
+def test_every_file_is_saved_however_many_and_no_cache(sandcell, backend):
+    code = "import os\nos.mkdir('__pycache__'); open('__pycache__/a.pyc', 'w').close()\nfor n in range(10_050): open(str(n), 'w').close()"
+    run = sandcell("python", code, backend=backend)
+    assert {path.name for path in OUTPUT.iterdir()} == set(map(str, range(10_050)))
+    assert run.status == 0 and "saved 10,030 more files" in run.err
+
+
+def test_an_interrupted_save_goes_on_where_it_stopped(any_box):
+    any_box.python("for n in range(1500): open(str(n), 'w').close()")
+    workspace, save_files = Workspace(any_box, OUTPUT), any_box.save_files
+
+    def stopped_at_the_second_batch(paths, folder):
+        if workspace.saved:
+            any_box.save_files = save_files
+            raise KeyboardInterrupt
+        return save_files(paths, folder)
+
+    any_box.save_files = stopped_at_the_second_batch
+    with pytest.raises(KeyboardInterrupt):
+        workspace.save()
+    workspace.save()
+    assert sorted(int(path.name) for path in OUTPUT.iterdir()) == list(range(1500))

@@ -104,3 +104,15 @@ async def test_long_text_comes_in_parts_within_the_output_limit(backend):
             assert [block.text for block in end.content] == ["字字"]
             listing = (await client.call_tool("list_files")).content[0].text
             assert len(listing) <= 500 and "more" in listing
+
+
+async def test_files_can_be_read_while_a_step_runs(box):
+    async with Client(create_server(box)) as client:
+        code = "import time\nwith open('progress', 'w') as file: file.write('half')\ntime.sleep(25)"
+        step = asyncio.create_task(client.call_tool("python", {"code": code}))
+        async with asyncio.timeout(20):
+            while "(4 bytes)" not in (await client.call_tool("list_files")).content[0].text:
+                await asyncio.sleep(0.02)
+            assert (await client.call_tool("read_file", {"path": "progress"})).content[0].text == "half"
+        assert not step.done()
+        step.cancel()

@@ -47,7 +47,7 @@ def test_an_early_instruction_stays_word_for_word_and_compaction_is_rare(protoco
     compacted = [after for before, after in itertools.pairwise(texts) if after[: len(before)] != before]
     assert 1 <= len(compacted) <= 8
     for request in map("\n".join, compacted):
-        assert "made.txt" in request and request.count("Today is") == 1
+        assert "sales (list)" in request and "made.txt" in request and request.count("Today is") == 1
 
 
 @pytest.mark.parametrize("is_async", [False, True])
@@ -120,3 +120,12 @@ def test_a_question_that_leaves_no_room_for_the_summary_does_not_cost_it_for_goo
     assert EUROS not in whole(model.seen[-1])
     agent.invoke({"messages": "7" * 300}, THREAD)
     assert EUROS in whole(model.seen[-1])
+
+
+def test_after_steps_are_dropped_the_model_is_told_what_they_left(box):
+    first = call("python", code="total = 5.0; open('made.txt', 'w').close()")
+    steps = [call("python", code=f"# {'note ' * 300}\n{n}") for n in range(8)]
+    model = ScriptedModel([first, *steps, "done"])
+    create_sandbox_agent(model, sandbox=box, context_tokens=2500).invoke({"messages": "Go."})
+    assert first.calls[0][1]["code"] not in str(model.seen[-1])
+    assert "total (float)" in whole(model.seen[-1]) and "made.txt" in whole(model.seen[-1])
