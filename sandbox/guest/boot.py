@@ -2,6 +2,7 @@
 
 import _imp
 import builtins
+import gc
 import marshal
 import sys
 from importlib.machinery import ModuleSpec
@@ -35,5 +36,6 @@ class SentModules:
 def boot(modules: dict[str, tuple[str, bytes]], cache_tag: str, first_frame: bytes) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - an image brings its own Python
         sys.exit("Sandcell needs Python 3.11 or later inside the sandbox")
+    gc.disable()  # importing makes no garbage; `start` turns it on again
     sys.meta_path.insert(0, SentModules(modules, cache_tag))
     __import__(f"{PACKAGE}.guest.start").guest.start.main(first_frame)

@@ -32,6 +32,7 @@ def main(first_frame: bytes) -> None:
                 os.mkdir(folder)
         _check_folders(config)
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        gc.enable()
         programs = Programs(lambda: snippets.main(config), lambda call: helpers.main(call, config.workspace))
         supervisor = Supervisor(config, programs, in_hosts_root=host_folder is not None)
         supervisor.serve()

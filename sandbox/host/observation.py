@@ -43,6 +43,9 @@ class _Text(NamedTuple):
     cut: int | None = None  # where the line that tells of a gap starts
 
 
+_NOTHING = _Text("")
+
+
 class _Clipped(NamedTuple):
     head: str
     omitted: int = 0
@@ -60,6 +63,8 @@ class _Clipped(NamedTuple):
 
     def within(self, limit: int, shown: bool = False) -> _Text:
         """At most `limit` characters: the head, how much is left out, and the tail."""
+        if not self.head and not self.omitted:
+            return _NOTHING
         form = _as_text if shown else str
         total = len(self.head) + self.omitted + len(self.tail)
         if not self.omitted and total <= limit and len(whole := form(self.head)) <= limit:
@@ -109,7 +114,9 @@ def _listed(names: list[str], count: int) -> str:
 
 def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
     """Notes on what a stop, in this call or before it, has cost."""
-    notes = []
+    notes: list[str] = []
+    if not (ended.stop or ended.earlier_stop or ended.cleaned):
+        return notes
     if stop := ended.stop:
         notes.append(describe_stop(stop, limits, timeout) + " Variables are kept." * (stop.state == "kept"))
     if ended.cleaned:
@@ -201,7 +208,7 @@ def result_of(
 def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> _Text:
     footer = "\n".join(f"{MARK} {note}" for note in notes)[: limit * 2 // 3 if parts else limit]
     room = limit - len(footer)
-    texts = [_Text("")] * len(parts)
+    texts = [_NOTHING] * len(parts)
     # The short parts come first, so that a flood of prints cannot crowd out the traceback.
     for done, index in enumerate(sorted(range(len(parts)), key=lambda index: len(parts[index].head))):
         text, cut = parts[index].within(max(room // (len(parts) - done) - 1, 0), shown=True)

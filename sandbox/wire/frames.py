@@ -1,16 +1,14 @@
 """A message as bytes: two lengths, a JSON object, then the payload. Every reader distrusts what it reads."""
 
-import json
 import struct
 
+from . import jsontext
 from .messages import Message
 from .records import Malformed, as_json, checked
 
 MAX_FRAME = 64 << 20
 _LENGTHS = struct.Struct(">II")
-# Our own, because the interpreter shares the json module with snippets, which may patch it.
-_to_json = json.JSONEncoder(default=as_json, check_circular=False).encode
-_from_json = json.JSONDecoder().decode
+_to_json = jsontext.writer(as_json)
 
 
 class FrameError(ValueError):
@@ -45,10 +43,10 @@ class FrameReader:
         if len(self._buffer) < end:
             return None
         try:
-            message: Message = checked(_from_json(self._buffer[_LENGTHS.size : middle].decode()), Message)
+            message: Message = checked(jsontext.read(self._buffer[_LENGTHS.size : middle].decode()), Message)
         except Malformed as error:
             raise FrameError(str(error)) from None
-        except (ValueError, RecursionError):
+        except ValueError:
             raise FrameError("a frame is not JSON") from None
         if payload_size:
             message.payload = bytes(self._buffer[middle:end])

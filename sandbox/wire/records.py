@@ -1,6 +1,6 @@
 """Typed records, and the one check that turns untrusted JSON into them.
 
-Dataclasses would do, but importing them and making forty costs a third of a sandbox's start.
+Dataclasses would do, but importing them and making forty costs a large part of a sandbox's start.
 """
 
 from collections.abc import Mapping, Sequence
@@ -46,13 +46,12 @@ def checked(value: Any, declared: Any) -> Any:
     kind = type(value)
     if kind is declared or (kind is int and declared is float):
         return value
+    if kind is dict and type(declared) is type:
+        found = _CLASSES.get(name) if type(name := value.get(KIND)) is str else None
+        if found and issubclass(found, declared):
+            return _record(found, value)
     origin = Union if type(declared) is UnionType else getattr(declared, "__origin__", None)
-    if origin is None:
-        if kind is dict and type(name := value.get(KIND)) is str:
-            found = _CLASSES.get(name)
-            if found and issubclass(found, declared):
-                return _record(found, value)
-    elif origin is Literal:
+    if origin is Literal:
         if kind is str and value in declared.__args__:
             return value
     elif origin is Union:
@@ -68,12 +67,13 @@ def checked(value: Any, declared: Any) -> Any:
     raise Malformed("a field of a frame has the wrong type")
 
 
-def _record(found: type[Record], given: dict[str, Any]) -> Record:
-    declared = found._fields
-    try:
-        fields = {name: checked(value, declared[name]) for name, value in given.items() if name != KIND}
-    except KeyError:
-        raise Malformed(f"{found.__name__} has a field that is not known") from None
+def _record(found: type[Record], fields: dict[str, Any]) -> Record:
+    del fields[KIND]
+    for name, value in fields.items():
+        if (declared := found._fields.get(name)) is None:
+            raise Malformed(f"{found.__name__} has a field that is not known")
+        if type(value) is not declared:
+            fields[name] = checked(value, declared)
     if not found._required.issubset(fields):
         raise Malformed(f"{found.__name__} lacks a field")
     return found(**fields)

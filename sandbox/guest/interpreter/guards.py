@@ -5,6 +5,7 @@ They are a second line, behind the kernel lock, and stay out of ordinary code's 
 
 import ast
 import builtins
+import contextlib
 import os
 import sys
 from importlib.machinery import FileFinder, PathFinder, SourceFileLoader
@@ -16,6 +17,8 @@ from .imports import ALLOWED
 from .language import NotAllowed, Policy, attribute_refusal
 from .questions import Refusal
 from .shelter import unpatched_builtins, with_room
+
+_AS_THEY_ARE = contextlib.nullcontext()
 
 
 class ImportNotAllowed(Refusal, ImportError):
@@ -46,7 +49,8 @@ class Guards:
             "exec": self._evaluator(exec, "exec"),
             "getattr": _Getattr(_checked_getattr),
         }
-        self.builtins = _builtins_with(guarded)
+        self._patched: set[str] = set()
+        self.builtins = _builtins_with(guarded, self._patched)
         sys.path_hooks.insert(0, self._workspace_finder)
 
     def compile(
@@ -57,7 +61,7 @@ class Guards:
             tree = compile(source, filename, mode, ast.PyCF_ONLY_AST)
         if flags & ast.PyCF_ONLY_AST:
             return tree
-        with with_room(), unpatched_builtins():
+        with with_room(), unpatched_builtins(self._patched) if self._patched else _AS_THEY_ARE:
             policy = Policy()
             tree = policy.visit(tree)
             if policy.errors:
@@ -134,7 +138,7 @@ class Guards:
         return FileFinder(path, (Loader, [".py"]))
 
 
-def _builtins_with(guarded: dict[str, Any]) -> ModuleType:
+def _builtins_with(guarded: dict[str, Any], patched: set[str]) -> ModuleType:
     """A copy for snippets, as libraries need the real ones. It follows patches such as `mock.patch`'s."""
     copy, real = ModuleType("builtins"), dict(vars(builtins))
     vars(copy).update(real | guarded)
@@ -142,6 +146,7 @@ def _builtins_with(guarded: dict[str, Any]) -> ModuleType:
     class Followed(ModuleType):
         def __setattr__(self, name: str, value: object) -> None:
             super().__setattr__(name, value)
+            patched.add(name)
             vars(copy)[name] = guarded.get(name, value) if value is real.get(name) else value
 
         def __delattr__(self, name: str) -> None:

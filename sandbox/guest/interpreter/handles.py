@@ -33,16 +33,22 @@ class OpenFiles:
     def __init__(self, first_fd: int) -> None:
         self._scanner = descriptors.Scanner(first_fd)
         self.writers = Writers()
+        self._none_open = False
 
     def flush(self) -> bool:
         """Whether any file is open for writing."""
-        if not self._survey()[2]:
+        survey = self._survey()
+        self._none_open = not any(survey)
+        if not survey[2]:
             return False
         self.writers.flush_logs()
         self.writers.flush()
         return True
 
-    def snapshot(self) -> "Snapshot":
+    def snapshot(self, nothing_ran: bool) -> "Snapshot | None":
+        """None if nothing is open. `nothing_ran`: since the last flush."""
+        if nothing_ran and self._none_open:
+            return None
         channels, offsets, written = self._survey()
         files = []
         for fd in written:

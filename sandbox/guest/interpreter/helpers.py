@@ -1,26 +1,25 @@
 """Runs one of the product's own functions, which arrives as source."""
 
-import __future__
-
-import json
 import os
 import sys
 from typing import Any
 
+from ...wire import jsontext
 from ...wire.frames import MAX_FRAME
 from ...wire.messages import LINK_FD, Clip, Finished, RunHelper
 from .link import send
 from .shelter import BUILTINS, unpatched_builtins, with_room, without_workspace
 
-_to_json, _from_json = json.JSONEncoder().encode, json.JSONDecoder().decode
+_to_json = jsontext.writer()
 
 
 def run(request: RunHelper) -> Finished:
     namespace: dict[str, Any] = {"__builtins__": dict(BUILTINS), "__name__": request.name}
+    source = f"from __future__ import annotations\n{request.source}"  # their names are not imported
     try:
         with unpatched_builtins(), without_workspace(), with_room():
-            exec(compile(request.source, "<helper>", "exec", __future__.annotations.compiler_flag), namespace)
-            result = _to_json(namespace[request.name](*_from_json(request.arguments))).encode()
+            exec(compile(source, "<helper>", "exec"), namespace)
+            result = _to_json(namespace[request.name](*jsontext.read(request.arguments))).encode()
         if len(result) > MAX_FRAME // 2:
             raise ValueError(f"the result is larger than {MAX_FRAME >> 21} MB")
     except OSError as error:

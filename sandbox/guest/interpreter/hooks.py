@@ -9,6 +9,7 @@ import site
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
+from io import StringIO
 from typing import Any
 
 from ...wire.messages import GuestConfig
@@ -40,14 +41,33 @@ class _AfterImport:
         return spec
 
 
-def install(config: GuestConfig) -> None:
+class Sources:
+    """The snippets' text, for tracebacks and `inspect`. It waits here until `linecache` is imported."""
+
+    def __init__(self) -> None:
+        self._count = 0
+        self._cache: dict[str, object] = {}
+
+    def add(self, source: str) -> str:
+        """Returns the snippet's file name."""
+        self._count += 1
+        name = f"<snippet {self._count}>"
+        self._cache[name] = (len(source), None, StringIO(source + "\n", newline=None).readlines(), name)
+        return name
+
+    def hand_to(self, linecache: Any) -> None:
+        linecache.cache.update(self._cache)
+        self._cache = linecache.cache
+
+
+def install(config: GuestConfig, sources: Sources) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
     site.sethelper()
     os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = config.workspace
     _check_programs()
     hooks = {"subprocess": _check_subprocess, "pandas": _show_all_columns, "multiprocessing": _prefer_fork}
-    hooks["matplotlib.pyplot"] = _collect_figures
+    hooks |= {"matplotlib.pyplot": _collect_figures, "linecache": sources.hand_to}
     if config.readable is not None:
         os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
         hooks["multiprocessing.synchronize"] = _use_private_semaphores

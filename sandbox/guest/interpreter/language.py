@@ -15,7 +15,7 @@ _OURS = "__globals__ __builtins__ __subclasses__ __code__ __closure__ __self__ _
 _INTERNALS = (INSPECT_ATTRIBUTES | frozenset(_OURS.split())) - {"tb_next"}
 # RestrictedPython refuses any kind of node that it has no rule for. These need none, or no rewriting.
 _UNCHANGED = """
-    Module Name Call Subscript Assign AugAssign AnnAssign For comprehension With ClassDef FunctionDef
+    Module Call Subscript Assign AugAssign AnnAssign For comprehension With ClassDef FunctionDef
     Nonlocal AsyncFunctionDef Await AsyncFor AsyncWith Match match_case MatchValue MatchSingleton
     MatchSequence MatchMapping MatchStar MatchAs MatchOr TypeAlias TypeVar ParamSpec TypeVarTuple
 """
@@ -44,6 +44,9 @@ class Policy(RestrictingNodeTransformer):
         for alias in node.names:
             for part in alias.name.split("."):
                 self._check_attribute(node, part)
+        return node
+
+    def visit_Name(self, node: ast.Name) -> ast.AST:
         return node
 
     def visit_TryStar(self, node: ast.AST) -> None:

@@ -1,17 +1,17 @@
 """How a snippet asks the host: for a command's verdict, or for a host function's result."""
 
 import _socket
-import json
 from collections.abc import Callable
 from os import close, dup
 from typing import Any
 
+from ...wire import jsontext
 from ...wire.frames import FrameReader
 from ...wire.messages import QUESTIONS_FD, Allowed, CallFunction, CheckCommand, Raised, Refused, Returned
 from ..linux import descriptors
 from .link import receive, send
 
-_to_json, _from_json = json.JSONEncoder(allow_nan=False).encode, json.JSONDecoder().decode
+_to_json = jsontext.writer(allow_nan=False)
 
 
 class Refusal(Exception):
@@ -35,9 +35,9 @@ def host_function(name: str, doc: str) -> Callable[..., Any]:
     def call(*args: object, **kwargs: object) -> Any:
         try:
             arguments = _to_json({"args": args, "kwargs": kwargs})
-        except (TypeError, ValueError) as error:
+        except (TypeError, ValueError, RecursionError) as error:
             raise TypeError(f"{name}() runs on the host and takes only JSON values: {error}") from None
-        return _from_json(_ask(CallFunction(name=name, arguments=arguments)))
+        return jsontext.read(_ask(CallFunction(name=name, arguments=arguments)))
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = doc

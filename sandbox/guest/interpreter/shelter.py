@@ -3,7 +3,7 @@
 import builtins
 import contextlib
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 BUILTINS: dict[str, object] = globals()["__builtins__"]  # the guest's own, which no snippet has patched
 _OWN_DEPTH = 10_000
@@ -31,13 +31,11 @@ def with_room() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def unpatched_builtins() -> Iterator[None]:
-    """For the libraries that we call, and for `import` itself."""
+def unpatched_builtins(names: Iterable[str] = BUILTINS) -> Iterator[None]:
+    """For the libraries that we call, and for `import` itself. `names`: those that may be patched."""
     real = vars(builtins)
-    patches = {}
-    if not BUILTINS.items() <= real.items():
-        patches = {name: real[name] for name, value in BUILTINS.items() if real.get(name, value) is not value}
-        real.update(BUILTINS)
+    patches = {name: real[name] for name in names if name in real and name in BUILTINS}
+    real.update((name, BUILTINS[name]) for name in patches)
     try:
         yield
     finally:

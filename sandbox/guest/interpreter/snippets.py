@@ -5,11 +5,10 @@ import _thread
 import builtins
 import contextlib
 import io
-import linecache
 import os
 import select
 import sys
-from ast import AST, Expr, Expression, Module, PyCF_ALLOW_TOP_LEVEL_AWAIT, PyCF_ONLY_AST
+from _ast import AST, Expr, Expression, Module, PyCF_ALLOW_TOP_LEVEL_AWAIT, PyCF_ONLY_AST
 from os import _exit, dup2, getpid
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -22,6 +21,7 @@ from ...wire.messages import (
     CloseFiles,
     Finished,
     GuestConfig,
+    Message,
     RunHelper,
     RunPython,
     SaveAgain,
@@ -43,13 +43,13 @@ class Interpreter:
         self._module = sys.modules["__main__"] = ModuleType("__main__")
         self._builtins: ModuleType = builtins
         self._compile: Any = compile
-        self._count = 0
+        self._sources = hooks.Sources()
         self._running = False
         self._runner: Any = None  # for top-level await; it lasts, as tasks and queues belong to one loop
         self._output = os.dup(1), os.dup(2)
         self._open_files = OpenFiles(max(self._output) + 1)
         self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
-        hooks.install(config)
+        hooks.install(config, self._sources)
         if config.guards_folder:
             from .guards import Guards
 
@@ -61,12 +61,13 @@ class Interpreter:
     def serve(self) -> None:
         standby = Standby(self._open_files)
         reader = FrameReader()
+        request: Message | None = None
         link = select.poll()
         link.register(LINK_FD, select.POLLIN)
         _signal.signal(_signal.SIGINT, self._interrupt)
         while True:
-            while standby.save():
-                reader = FrameReader()
+            while standby.save(just_flushed=isinstance(request, RunPython)):
+                reader, request = FrameReader(), None
                 self._abandoned.append(self._runner)
                 self._runner = None
             if not link.poll(_IDLE_MILLISECONDS):
@@ -91,6 +92,8 @@ class Interpreter:
         reader.pop()
         tree = compile("value = abs(1 * 2)", "", "exec", PyCF_ONLY_AST)
         eval(self._compile(tree, "", "exec"), {"abs": abs})
+        self._open_files.flush()
+        encode(Finished())
 
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._running:
@@ -142,10 +145,7 @@ class Interpreter:
         sys.path_importer_cache.pop(self._config.workspace, None)
 
     def _evaluate(self, source: str) -> object:
-        self._count += 1
-        name = f"<snippet {self._count}>"
-        lines = io.StringIO(source + "\n", newline=None).readlines()
-        linecache.cache[name] = (len(source), None, lines, name)
+        name = self._sources.add(source)
         tree = compile(source.removeprefix("\ufeff"), name, "exec", PyCF_ONLY_AST)
         assert isinstance(tree, Module)
         parts: list[tuple[AST, str]] = [(tree, "exec")]

@@ -38,10 +38,11 @@ class Standby:
         for name in ("wait", "wait3", "wait4", "waitpid", "waitid"):
             setattr(os, name, self._hidden_from(getattr(os, name)))
 
-    def save(self) -> bool:
+    def save(self, just_flushed: bool) -> bool:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
-        snapshot, has_threads = self._open_files.snapshot(), _thread._count() > 0
+        has_threads = _thread._count() > 0
+        snapshot = self._open_files.snapshot(nothing_ran=just_flushed and not has_threads)
         random = sys.modules.get("random")
         random_state = random.getstate() if random and hasattr(random, "getstate") else None
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
@@ -53,7 +54,7 @@ class Standby:
         if woken:
             _sleep(snapshot)
             self._retired, self._owner = [], getpid()
-            self._handles = snapshot.restore(has_threads)
+            self._handles = snapshot.restore(has_threads) if snapshot else []
             if random and random_state:  # fork reseeds it
                 random.setstate(random_state)
         else:
@@ -61,8 +62,8 @@ class Standby:
             if self._pid:  # out of reach of a snippet that kills its own group
                 setpgid(self._pid, self._pid)
             made = StandbyMade(pid=self._pid)
-            if has_threads or snapshot.channels or self._handles:
-                made.fragile, made.handles = has_threads or bool(snapshot.channels), self._handles
+            if (fragile := has_threads or bool(snapshot and snapshot.channels)) or self._handles:
+                made.fragile, made.handles = fragile, self._handles
                 self._handles = []
             send(LINK_FD, made)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
@@ -109,9 +110,10 @@ def _reaped(pid: int, options: int) -> bool:
         return True
 
 
-def _sleep(snapshot: Snapshot) -> None:
+def _sleep(snapshot: Snapshot | None) -> None:
     try:
-        snapshot.release_channels()
+        if snapshot:
+            snapshot.release_channels()
         while (order := read(ORDERS_FD, 1)) == DETACH:
             if pid := _fork_quietly():
                 send(LINK_FD, StandbyMoved(pid=pid))

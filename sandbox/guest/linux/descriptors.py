@@ -35,19 +35,22 @@ class Scanner:
 
     def __init__(self, first: int) -> None:
         self._numbers = range(first, MOST_OPEN)
-        entries = b"".join(_POLL_ENTRY.pack(fd, 0, 0) for fd in self._numbers)
-        self._entries = ctypes.create_string_buffer(entries, len(entries))
-        self._answers = memoryview(self._entries).cast("B")[6 :: _POLL_ENTRY.size]
+        self._entries = bytearray(_POLL_ENTRY.size * len(self._numbers))
+        words = memoryview(self._entries).cast("i")
+        words[::2] = memoryview(struct.pack(f"{len(self._numbers)}i", *self._numbers)).cast("i")
+        self._pointer = (ctypes.c_char * len(self._entries)).from_buffer(self._entries)
         self._poll = kernel.libc.poll  # select.poll would make an object for each closed descriptor
-        self._last_answers = b""
+        self._last_entries = b""
         self._open: list[int] = []
 
     def scan(self) -> list[int]:
-        if self._poll(self._entries, len(self._numbers), 0) < 0:  # a low limit on open files forbids it
+        if self._poll(self._pointer, len(self._numbers), 0) < 0:  # a low limit on open files forbids it
             return list(filter(is_open, self._numbers))
-        if (answers := self._answers.tobytes()) != self._last_answers:
-            self._last_answers = answers
-            self._open = [fd for fd, events in zip(self._numbers, answers, strict=True) if events != POLLNVAL]
+        if self._entries != self._last_entries:
+            self._last_entries = bytes(self._entries)
+            self._open = [
+                fd for fd, _, events in _POLL_ENTRY.iter_unpack(self._entries) if events != POLLNVAL
+            ]
         return self._open
 
 

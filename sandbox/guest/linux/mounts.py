@@ -84,11 +84,14 @@ def _share(mount: Mount, source: str, target: str) -> None:
 
 
 def _bind(source: str, target: str) -> None:
-    if os.path.isdir(source):
-        os.makedirs(target, exist_ok=True)
-    elif not os.path.exists(target):
-        os.makedirs(os.path.dirname(target), exist_ok=True)
-        os.mknod(target)
+    make = os.mkdir if os.path.isdir(source) else os.mknod
+    try:
+        make(target)
+    except FileExistsError:
+        pass
+    except FileNotFoundError:
+        os.makedirs(os.path.dirname(target))
+        make(target)
     kernel.call("mount", os.fsencode(source), os.fsencode(target), None, _MS_BIND | _MS_REC, None)
 
 

@@ -7,6 +7,7 @@ import stat
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
+_PAGE = os.sysconf("SC_PAGE_SIZE")
 # gVisor has neither, and some kernels are built without.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 _SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
@@ -94,19 +95,18 @@ def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
 
 
 def memory_exceeds(members: list[Process], limit: int, standbys: Container[int]) -> bool:
-    page = os.sysconf("SC_PAGE_SIZE")
-    if sum(process.resident_pages for process in members) * page <= limit:
+    if sum(process.resident_pages for process in members) * _PAGE <= limit:
         return False
     # That sum counts a shared page once for each process. The exact figure is slower to get.
     if not _SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
-        return sum(each.resident_pages for each in members if each.pid not in standbys) * page > limit
+        return sum(each.resident_pages for each in members if each.pid not in standbys) * _PAGE > limit
     total = 0
     for process in members:
         if share := read(f"/proc/{process.pid}/smaps_rollup").partition(b"\nPss:")[2]:
             total += int(share.split()[0]) * 1024
         elif read(f"/proc/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1:
-            total += process.resident_pages * page  # there, but closed to us
+            total += process.resident_pages * _PAGE  # there, but closed to us
     return total > limit
 
 

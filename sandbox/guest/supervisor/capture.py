@@ -27,7 +27,8 @@ class Capture:
         for _ in range(17):  # a full pipe and no more, as a background writer may never stop
             if self._read(0) < _CHUNK:
                 break
-        self._add(self._decoder.decode(b"", final=True))
+        if rest := self._decoder.decode(b"", final=True):
+            self._add(rest)
         taken = Clip(head=self._head)
         if self._tail:
             taken.omitted, taken.tail = self._total - len(self._head) - len(self._tail), self._tail

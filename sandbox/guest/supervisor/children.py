@@ -125,11 +125,9 @@ class Children:
         kernel.drop_privileges()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (self._config.disk_backstop,) * 2)
-        if self._config.readable is not None:
-            rules = [*self._file_rules(), ("/proc", landlock.READ | landlock.DEVICE)]
-            if self._in_hosts_root and (own := self._config.own_folder):
-                rules += [(own, landlock.WRITE), (os.path.dirname(own), landlock.REMOVE_DIR)]
-            landlock.restrict(rules)
+        if self._in_hosts_root and (own := self._config.own_folder):
+            removal = [(own, landlock.WRITE), (os.path.dirname(own), landlock.REMOVE_DIR)]
+            landlock.restrict([*self._file_rules(), *removal, ("/proc", landlock.READ | landlock.DEVICE)])
 
     def _become_child(self, run: Callable[[], object], fds: list[int], parent: _socket.socket) -> NoReturn:
         try:

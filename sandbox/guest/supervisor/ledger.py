@@ -83,7 +83,8 @@ class Ledger:
         for path, mask in touched.items():
             if mask & _IN_MODIFY:  # two writes in one clock tick leave the same time
                 self.earlier.setdefault(path, self.entries.get(path))
-        self._rescan(self.roots if self._events is None else list(touched))
+        if touched or self._events is None:
+            self._rescan(self.roots if self._events is None else list(touched))
 
     def rescan(self) -> None:
         self._rescan(self.roots)

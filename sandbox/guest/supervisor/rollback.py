@@ -5,12 +5,12 @@ that the limits hold; until then the standby from before the snippet is the one 
 docs/architecture.md has the diagram.
 """
 
-from enum import Enum, auto
+from enum import StrEnum, auto
 
 NOBODY = 0
 
 
-class Phase(Enum):
+class Phase(StrEnum):
     SAVING = auto()  # the accepted state's standby is being forked
     READY = auto()  # it is there, and no snippet runs
     QUEUED = auto()  # a snippet was sent, and starts once the standby is there
@@ -19,7 +19,7 @@ class Phase(Enum):
     OFFERED = auto()  # the candidate is there
 
 
-class Step(Enum):
+class Step(StrEnum):
     RUN = auto()  # supervisor: a snippet is sent
     SAVED = auto()  # interpreter: a standby is there
     FINISH = auto()  # interpreter: the snippet has ended
