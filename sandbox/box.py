@@ -45,6 +45,7 @@ class Sandbox:
         image: the Docker image, which needs python3 and bash. It is never pulled.
         runtime: the Docker runtime, such as "runsc".
         imports: modules that the restricted backend allows beyond its own list.
+        packages: libraries to fetch on the host and show read-only, such as "polars>=1".
         audit: a file that gets one JSON line for each call.
         functions: host functions or LangChain tools, which snippets call by name.
         approve: asked about what needs a yes; answers True, False or an edited input.
@@ -67,6 +68,7 @@ class Sandbox:
         image: str | None = None,
         runtime: str | None = None,
         imports: Iterable[str] = (),
+        packages: Iterable[str] = (),
         audit: HostPath | None = None,
         functions: Iterable[Any] = (),
         approve: Approver | None = None,
@@ -89,7 +91,8 @@ class Sandbox:
             sharing.as_paths(files), self.limits.disk_mb, (mount.name for mount in mounted)
         )
         docs = {name: function.doc for name, function in host_functions.items()}
-        spec = Spec(self.limits, mounted, image, runtime, list(imports), docs)
+        wanted = [packages] if isinstance(packages, str) else list(packages)
+        spec = Spec(self.limits, mounted, image, runtime, list(imports), docs, wanted)
         self._mounted = [mount.name for mount in mounted]
         self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launcher))
         self.backend = self._guest.backend

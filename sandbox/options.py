@@ -21,6 +21,7 @@ class SandboxOptions(TypedDict, total=False):
     image: str | None
     runtime: str | None
     imports: Iterable[str]
+    packages: Iterable[str]
     audit: HostPath | None
     functions: Iterable[Any]
     approve: Approver | None

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -51,6 +51,7 @@ class Spec:
     runtime: str | None
     imports: list[str]
     functions: dict[str, str]
+    packages: Sequence[str] = ()
 
     @property
     def disk_backstop(self) -> int:

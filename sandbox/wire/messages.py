@@ -78,6 +78,12 @@ class RunShell(Call):
     script: str  # as the policy rebuilt it
 
 
+class TerminalState(Record):
+    """What lasts between commands. Saved sessions hold it, so a new field needs a default."""
+
+    folder: str = "."  # relative to the workspace
+
+
 class RunHelper(Call):
     """One of the product's own functions. It can ask the host nothing. Answered by HelperEnded."""
 

@@ -17,10 +17,9 @@ from ...wire.messages import (
     Message,
     RunHelper,
     RunPython,
-    RunShell,
     Stop,
 )
-from ..linux import bash, processes
+from ..linux import processes
 from .capture import Capture
 from .children import CannotStart, Children
 from .files import Files
@@ -48,13 +47,12 @@ class Calls:
     ) -> None:
         self._loop, self._host, self._config = loop, host, config
         self._files, self._ledger, self._programs = files, ledger, programs
-        self._folder = config.workspace  # the terminal's
         # To be told with the next call:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
         self._watchdog = Watchdog(config, ledger, lambda: self._session.rollback.standbys)
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
-        self._output = [self._capture(), self._capture()]
+        self._output = [self.capture(), self.capture()]
         self._session = self._new_session()
 
     def prove(self) -> None:
@@ -66,23 +64,7 @@ class Calls:
             raise CannotStart(f"its interpreter does not work on this kernel ({said}). Use another backend.")
 
     def python(self, request: RunPython) -> CallEnded:
-        return self._report(*self._in_session(request), self._output)
-
-    def shell(self, request: RunShell) -> CallEnded:
-        output = [self._capture(), self._capture()]
-        folder = Capture(self._loop, 4096, lambda text: None)
-        try:
-            code, stop = self._in_new_process(
-                request,
-                lambda: bash.run(request.script, self._folder, self._config.workspace),
-                [capture.write_fd for capture in (*output, folder)],
-            )
-            self._folder = folder.take().head or self._folder
-            code = 128 - code if code and code < 0 else code
-            return self._report(Finished(status="error" if code else "ok", exit_code=code), stop, output)
-        finally:
-            for capture in (*output, folder):
-                capture.close()
+        return self.report(*self._in_session(request), self._output)
 
     def helper(self, request: RunHelper) -> HelperEnded:
         """Leaves the output, the changed files and any loss for the next call to tell."""
@@ -97,7 +79,7 @@ class Calls:
         self._session.close_files()
         self._restart()
         self._shrink()
-        self._folder, self._earlier_stop = self._config.workspace, None
+        self._earlier_stop = None
         for capture in self._output:
             capture.take()
 
@@ -132,7 +114,7 @@ class Calls:
                 return finished, self._roll_back(stop, others) if self._trouble() else stop
         return finished, None
 
-    def _in_new_process(
+    def in_new_process(
         self, request: Call, run: Callable[[], object], fds: list[int]
     ) -> tuple[int | None, Stop | None]:
         """Its exit code, and why it was stopped."""
@@ -165,7 +147,7 @@ class Calls:
         ours, theirs = os.pipe()
         link = Link(self._loop, ours, os.dup(silence), said.append, lambda: None)
         try:
-            _, stop = self._in_new_process(
+            _, stop = self.in_new_process(
                 request, lambda: self._programs.helper(request), [silence, silence, theirs]
             )
             link.drain()
@@ -202,7 +184,7 @@ class Calls:
         cause: Cause = "memory" if self._watchdog.kernel_killed_for_memory() else "crashed"
         return Stop(cause=cause, exit_code=code, ending=processes.describe_exit(code or 0))
 
-    def _report(self, finished: Finished | None, stop: Stop | None, output: list[Capture]) -> CallEnded:
+    def report(self, finished: Finished | None, stop: Stop | None, output: list[Capture]) -> CallEnded:
         stdout, stderr = (capture.take() for capture in output)
         self._host.end()
         report = CallEnded(stdout=stdout)
@@ -261,5 +243,5 @@ class Calls:
     def _new_session(self) -> Session:
         return Session(self._loop, self.children, self._programs, self._output, self._host.ask)
 
-    def _capture(self) -> Capture:
+    def capture(self) -> Capture:
         return Capture(self._loop, self._config.output_chars, self._host.stream)

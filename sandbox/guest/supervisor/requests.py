@@ -11,6 +11,7 @@ from .host import Host
 from .ledger import Ledger
 from .loop import Loop
 from .session import Programs
+from .terminal import Terminal
 
 
 class Supervisor:
@@ -26,6 +27,7 @@ class Supervisor:
         self._calls = Calls(
             self._loop, self._host, config, self._files, self._ledger, programs, in_hosts_root
         )
+        self._terminal = Terminal(self._loop, config, self._calls)
 
     def serve(self) -> None:
         self._calls.prove()
@@ -53,11 +55,12 @@ class Supervisor:
             case wire.RunPython():
                 return self._calls.python(request)
             case wire.RunShell():
-                return self._calls.shell(request)
+                return self._terminal.run(request)
             case wire.RunHelper():
                 return self._calls.helper(request)
             case wire.Reset():
                 self._calls.reset()
+                self._terminal.state = wire.TerminalState()
                 return wire.Done()
             case wire.Ping():
                 return wire.Done()
