@@ -99,11 +99,13 @@ class Machine(RuleBasedStateMachine):
         self.model, self.reported = m.Model({}, count=self.model.count), set()
         self.begin_session()
 
+    def archives(self):
+        """These may get a few bytes whenever they are flushed or closed."""
+        return {path for path in self.model.files if path.endswith(".gz")}
+
     def check_report(self, result, maybe=()):
         changed = self.model.changed & set(self.model.files)
-        # A compressed stream may get a few bytes whenever it is flushed or closed.
-        archives = {path for path in self.model.files if path.endswith(".gz")}
-        assert changed - set(maybe) <= set(result.files) <= changed | archives | set(maybe)
+        assert changed - set(maybe) <= set(result.files) <= changed | self.archives() | set(maybe)
         self.reported |= set(result.files)
         self.model.changed.clear()
 
@@ -175,6 +177,8 @@ class Machine(RuleBasedStateMachine):
 
     @rule()
     def let_threads_write(self):
+        if not self.model.threads:
+            self.finish([m.StartThread()])
         threads, self.model.threads = self.model.threads, []
         for path in threads:
             self.write_file(f"{path}.go", b"")
@@ -196,8 +200,9 @@ class Machine(RuleBasedStateMachine):
     @rule()
     def save_what_was_written(self):
         written = self.box.take_written()
-        assert self.reported & set(self.model.files) <= set(written) <= self.reported | self.model.changed
-        self.reported = set()
+        due = self.reported | self.model.changed  # a thread's file, too, is reported once: here or by a call
+        assert due & set(self.model.files) <= set(written) <= due | self.archives()
+        self.reported, self.model.changed = set(), set()
         with tempfile.TemporaryDirectory() as folder:
             saved = {
                 path.name: m.content(path.name, path.read_bytes())
@@ -272,7 +277,12 @@ def tour():
     yield "finish", [*map(m.Close, m.HANDLES), m.Delete("a"), m.Remove("p"), m.StartThread(), m.UsePipe(700)]
     yield from [("let_threads_write",), ("write_file", "q", b"q"), ("finish", [m.UsePipe(700)])]
     yield from [("read_in_the_terminal", "q"), ("save_what_was_written",), ("finish", everything), ("reset",)]
-    yield from [("lose_the_sandbox", "list_files"), ("finish", [])]
+    yield from [
+        ("let_threads_write",),
+        ("save_what_was_written",),
+        ("lose_the_sandbox", "list_files"),
+        ("finish", []),
+    ]
 
 
 def test_a_fixed_tour_matches_the_model(backend):
