@@ -116,7 +116,7 @@ class _Turn:
     def run(self, agent: Any, question: str, thread_id: str) -> None:
         config = {
             "configurable": {"thread_id": thread_id, CONTROL_KEY: self.control},
-            "callbacks": [_Brake(self.control.cancel)],
+            "callbacks": [_StopWhenCancelled(self.control.cancel)],
             "max_concurrency": 1,  # so that the events of two steps never mix
         }
         read = {"messages": self._token, "tools": self._tool, "custom": self._custom, "updates": self._update}
@@ -198,7 +198,7 @@ def _step(call: ToolCall, message: ToolMessage) -> Step:
     return Step(call["name"], input_of(call), status, message.text, result.get("files", []), cut)
 
 
-class _Brake(BaseCallbackHandler):
+class _StopWhenCancelled(BaseCallbackHandler):
     """Once the turn is cancelled, no model goes on writing and no tool starts."""
 
     raise_error = True

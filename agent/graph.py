@@ -17,7 +17,7 @@ from .prompting.prompt import INSTRUCTIONS
 from .protocol.exchange import Protocol
 from .protocol.middleware import ProtocolMiddleware
 from .protocol.structured import AnswerFormat
-from .sessions.decisions import binding
+from .sessions.decisions import with_binding_decisions
 from .sessions.middleware import IDLE_SECONDS, SandboxMiddleware
 from .sessions.ordering import TOOL_NAMES
 from .sessions.registry import current_session
@@ -76,7 +76,7 @@ def create_sandbox_agent(
     stack: list[AgentMiddleware[Any, Any, Any]] = [
         sandboxes,
         *([] if own_errors else [errors]),
-        *binding(middleware),
+        *with_binding_decisions(middleware),
         ProtocolMiddleware(protocol, max_steps, context_tokens, lambda: current_session().briefing),
     ]
     instructions = "\n\n".join(filter(None, [INSTRUCTIONS, system_prompt]))

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import threading
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from langchain.agents.middleware import AgentMiddleware
 from langchain.agents.middleware.types import ToolCallRequest
@@ -22,7 +22,7 @@ from ..graph import create_sandbox_agent
 from ..prompting.history import turn_start
 from ..protocol.exchange import Protocol
 from ..sessions.control import CONTROL_KEY, Control, Stopped
-from ..sessions.lease import Lease
+from ..sessions.lease import Lease, Leaseholder
 from ..sessions.middleware import ToolResult
 from .variables import Variables
 
@@ -119,7 +119,7 @@ def _preview(name: str, frame: Any, rows: int) -> str:
     return printable(f"`{name}` has {len(frame):,} rows, and these columns: {columns}{head}")
 
 
-class DataFrameAgent(Runnable[Question, dict[str, Any]]):
+class DataFrameAgent(Leaseholder, Runnable[Question, dict[str, Any]]):
     """Called as an AgentExecutor is: `agent.invoke("How many rows?")["output"]`."""
 
     def __init__(self, graph: Any, lease: Lease, preview: str, steps: bool, seconds: float | None) -> None:
@@ -153,15 +153,6 @@ class DataFrameAgent(Runnable[Question, dict[str, Any]]):
 
     def run(self, input: Question, callbacks: Any = None) -> str:
         return str(self.invoke(input, {"callbacks": callbacks})["output"])
-
-    def close(self) -> None:
-        self._lease.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     @contextlib.contextmanager
     def _timed(self, config: RunnableConfig | None) -> Iterator[RunnableConfig | None]:

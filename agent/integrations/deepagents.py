@@ -13,7 +13,7 @@ import shlex
 import threading
 import uuid
 from collections.abc import Callable
-from typing import Any, Self, Unpack
+from typing import Any, Unpack
 
 from sandbox import Result, Sandbox, SandboxOptions, Status
 from sandbox.extras import require
@@ -23,7 +23,7 @@ require("deepagents", extra="deepagents")
 from deepagents.backends import protocol, utils
 
 from ..prompting import withheld
-from ..sessions.lease import Lease
+from ..sessions.lease import Lease, Leaseholder
 
 _MOST_MEDIA_BYTES = 500 * 1024  # as in deepagents' own backends
 _MOST_TEXT_BYTES = 32 << 20
@@ -39,7 +39,7 @@ _ERRORS = {
 }
 
 
-class SandcellBackend(protocol.SandboxBackendProtocol):
+class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
     """`create_deep_agent(backend=SandcellBackend())`. Takes a Sandbox, or the arguments for a new one."""
 
     def __init__(self, sandbox: Sandbox | None = None, **options: Unpack[SandboxOptions]) -> None:
@@ -52,15 +52,6 @@ class SandcellBackend(protocol.SandboxBackendProtocol):
     @property
     def id(self) -> str:
         return self._id
-
-    def close(self) -> None:
-        self._lease.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     def execute(self, command: str, *, timeout: int | None = None) -> protocol.ExecuteResponse:
         result = self.sandbox.shell(self._command(command), timeout=self._timeout(timeout))

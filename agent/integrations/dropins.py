@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import json
-from typing import Any, Self
+from typing import Any
 
 from langchain_core.tools import ArgsSchema
 from pydantic import BaseModel, Field, PrivateAttr
@@ -11,6 +11,7 @@ from pydantic import BaseModel, Field, PrivateAttr
 from sandbox import Approval, Policy, Result, Sandbox
 from sandbox.text import printable
 
+from ..sessions.lease import Leaseholder
 from ..sessions.tools import LeasingTool, unwrapped
 from .variables import Variables
 
@@ -73,7 +74,7 @@ class PythonAstREPLTool(PythonREPLTool):
     name: str = "python_repl_ast"
 
 
-class PythonREPL:
+class PythonREPL(Leaseholder):
     """The utility that programs wrap in a tool of their own: `Tool(func=PythonREPL().run, ...)`.
 
     Takes the arguments of `PythonREPLTool`, and `_globals` and `_locals` as the original does.
@@ -84,6 +85,7 @@ class PythonREPL:
     def __init__(self, **arguments: Any) -> None:
         renamed = {"_globals": "globals", "_locals": "locals"}
         self._tool = PythonREPLTool(**{renamed.get(name, name): value for name, value in arguments.items()})
+        self._lease = self._tool._lease
         self.globals, self.locals = self._tool.globals, self._tool.locals
 
     @property
@@ -98,15 +100,6 @@ class PythonREPL:
         observation = self._tool._observation(box, command, result)
         has_note = observation != result.observation
         return result.stdout if result.ok and not has_note else observation
-
-    def close(self) -> None:
-        self._tool.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
 
 class ShellTool(LeasingTool):

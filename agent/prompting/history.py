@@ -87,7 +87,7 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
     return shown
 
 
-def coached(messages: Sequence[AnyMessage], max_steps: int) -> list[AnyMessage]:
+def with_step_notes(messages: Sequence[AnyMessage], max_steps: int) -> list[AnyMessage]:
     """With a note after each call that was made before in its turn, and after a turn's last step."""
     shown: list[AnyMessage] = []
     calls: dict[str | None, ToolCall] = {}

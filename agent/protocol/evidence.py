@@ -48,7 +48,7 @@ def identity(model: BaseChatModel) -> tuple[object, ...]:
     return type(model), name_of(model), getattr(model, "openai_api_base", None)
 
 
-def unseen(model: BaseChatModel, **settings: object) -> BaseChatModel:
+def unstreamed(model: BaseChatModel, **settings: object) -> BaseChatModel:
     """The model, for a request whose reply is not streamed to the user."""
     return model.model_copy(update={"tags": [*(model.tags or []), "nostream"], **settings})
 
@@ -66,5 +66,5 @@ def probe_for(sent: ModelRequest[Any], reply: AIMessage) -> ModelRequest[Any] | 
     counts_truly = prompt_tokens(reply) > request_size(sent) // 2
     if not (counts_truly and hasattr(sent.model, "openai_api_base")):
         return None
-    model = unseen(sent.model, disable_streaming=True, streaming=False, max_tokens=1)
+    model = unstreamed(sent.model, disable_streaming=True, streaming=False, max_tokens=1)
     return sent.override(model=model, tools=[], response_format=None)

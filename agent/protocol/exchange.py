@@ -21,7 +21,7 @@ from ..prompting.briefing import Briefing
 from ..prompting.messages import Compaction, noted, notes_of, suffixed
 from ..prompting.sizes import size_of, within
 from .corrections import endings, lack_of, unread
-from .evidence import Evidence, probe_for, prompt_tokens, request_size, unseen
+from .evidence import Evidence, probe_for, prompt_tokens, request_size, unstreamed
 from .replies import BAD_JSON, without_reasoning
 from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
 from .structured import AnswerFormat
@@ -51,7 +51,7 @@ class Exchange:
             schema["name"]: list(schema.get("parameters", {}).get("properties", {}))
             for schema in [*self._schemas, *_schemas(self._answer_tools)]
         }
-        self._messages = history.coached(request.messages, self.max_steps)
+        self._messages = history.with_step_notes(request.messages, self.max_steps)
         self._compaction: Compaction | None = None  # one that this step made
         self._context = self.evidence.context
         self._in_text = self._starts_in_text()
@@ -210,7 +210,7 @@ class Exchange:
         summary = plan.earlier_summary
         for portion in compaction.portions(plan.news, budget - room, count):
             asked = self.request.override(
-                model=unseen(self.request.model),
+                model=unstreamed(self.request.model),
                 system_message=SystemMessage(compaction.SUMMARISE),
                 messages=[HumanMessage(f"{summary}\n{portion}".strip())],
                 tools=[],

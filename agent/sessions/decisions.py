@@ -1,8 +1,8 @@
 """Makes a person's decision hold.
 
 On resume, HumanInTheLoopMiddleware asks its `when` again. If that now says no, the decision is skipped and
-the call runs as the model wrote it. `binding` prevents that, for an agent whose middleware we are given. In
-any other agent the two checks below notice it, and nothing runs.
+the call runs as the model wrote it. `with_binding_decisions` prevents that, for an agent whose middleware we
+are given. In any other agent the two checks below notice it, and nothing runs.
 """
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -26,15 +26,15 @@ _ANSWERED = ("reject", "respond")  # by the person, in place of the tool
 _KINDS = ("approve", "edit", *_ANSWERED)
 
 
-def binding(middleware: Sequence[Middleware]) -> Iterator[Middleware]:
+def with_binding_decisions(middleware: Sequence[Middleware]) -> Iterator[Middleware]:
     """The same middleware, with each `when` held to what it said before the pause."""
     for each in middleware:
         yield each
         if isinstance(each, HumanInTheLoopMiddleware):
             # In place, as a copy would miss what its owner changes later. Other agents are not affected.
             for tool, rule in list(each.interrupt_on.items()):
-                if (when := rule.get("when")) and not isinstance(when, _Steady):
-                    each.interrupt_on[tool] = {**rule, "when": _Steady(when, each)}
+                if (when := rule.get("when")) and not isinstance(when, _HeldWhen):
+                    each.interrupt_on[tool] = {**rule, "when": _HeldWhen(when, each)}
             if each.interrupt_mode == "batched" and any(
                 rule.get("when") for rule in each.interrupt_on.values()
             ):
@@ -73,7 +73,7 @@ def _kinds(decisions: object) -> list[str]:
 
 
 @dataclass
-class _Steady:
+class _HeldWhen:
     when: Callable[[ToolCallRequest], bool]
     review: HumanInTheLoopMiddleware[Any, Any, Any]
 
@@ -105,7 +105,7 @@ class _Recorder(AgentMiddleware[_Reviews, Any, Any]):
         said = {}
         for call in latest_step(state["messages"])[0]:
             rule = self._review.interrupt_on.get(call["name"])
-            if rule and isinstance(steady := rule.get("when"), _Steady):
+            if rule and isinstance(held := rule.get("when"), _HeldWhen):
                 tool_runtime: ToolRuntime[Any, Any] = ToolRuntime(
                     state=state,
                     context=runtime.context,
@@ -116,7 +116,7 @@ class _Recorder(AgentMiddleware[_Reviews, Any, Any]):
                     execution_info=runtime.execution_info,
                     server_info=runtime.server_info,
                 )
-                said[call["id"]] = bool(steady.when(ToolCallRequest(call, None, state, tool_runtime)))
+                said[call["id"]] = bool(held.when(ToolCallRequest(call, None, state, tool_runtime)))
         return {"sandbox_reviews": {**state.get("sandbox_reviews", {}), self._review.name: said}}
 
     async def aafter_model(self, state: _Reviews, runtime: Runtime[Any]) -> dict[str, Any]:

@@ -2,7 +2,7 @@
 
 import threading
 from collections.abc import Iterator
-from typing import Unpack, cast
+from typing import Self, Unpack, cast
 
 from sandbox import Pool, Sandbox, SandboxError, SandboxOptions
 
@@ -69,6 +69,22 @@ class Lease:
 
     def __enter__(self) -> Sandbox:
         return self.open()
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Leaseholder:
+    """Gives a public class that has a `_lease` its `close` and its `with` block."""
+
+    _lease: Lease
+
+    def close(self) -> None:
+        """Closes the sandbox, unless it is the caller's. Otherwise that happens when the process ends."""
+        self._lease.close()
+
+    def __enter__(self) -> Self:
+        return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()

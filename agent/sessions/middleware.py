@@ -17,7 +17,7 @@ from sandbox import Pool, Sandbox, SandboxOptions
 from ..prompting import history
 from ..prompting.messages import noted, result_for, suffixed
 from ..protocol.corrections import vetted
-from . import decisions, news, ordering, runs
+from . import decisions, notices, ordering, runs
 from .control import Control
 from .lease import Lease
 from .registry import Session, Sessions
@@ -117,7 +117,9 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             return held_back
         with self._session(request.state) as session:
             result = handler(self._with_our_tool(request))
-            return news.stamped(result, request.state["messages"], session) if _ran_here(result) else result
+            return (
+                notices.stamped(result, request.state["messages"], session) if _ran_here(result) else result
+            )
 
     async def awrap_tool_call(
         self, request: ToolCallRequest, handler: Callable[[ToolCallRequest], Awaitable[ToolResult]]
@@ -127,7 +129,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         with self._session(request.state) as session:
             result = await handler(self._with_our_tool(request))
             if _ran_here(result):
-                return await asyncio.to_thread(news.stamped, result, request.state["messages"], session)
+                return await asyncio.to_thread(notices.stamped, result, request.state["messages"], session)
             return result
 
     def _session(self, state: Mapping[str, Any]) -> AbstractContextManager[Session]:
@@ -145,8 +147,10 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
 
     def _briefed(self, request: Request, session: Session) -> Request:
         messages = list(request.messages)
-        if (index := news.question_to_brief(messages, session)) is not None:  # other middleware replaced it
-            messages[index] = news.with_preface(messages, index, session)
+        if (
+            index := notices.question_to_brief(messages, session)
+        ) is not None:  # other middleware replaced it
+            messages[index] = notices.with_preface(messages, index, session)
         return request.override(
             messages=history.briefed(messages, self._sees_figures(request)),
             system_message=suffixed(
@@ -171,10 +175,10 @@ def _before_model(state: SandboxState, session: Session) -> dict[str, Any] | Non
     messages = state["messages"]
     if ordering.calls_are_waiting(messages):
         return {"jump_to": "tools"}
-    index = news.question_to_brief(messages, session)
+    index = notices.question_to_brief(messages, session)
     if index is None or messages[index].id is None:
         return None
-    question = noted(news.with_preface(messages, index, session), opens_run=index == len(messages) - 1)
+    question = noted(notices.with_preface(messages, index, session), opens_run=index == len(messages) - 1)
     return {"messages": [question]}  # it replaces the one with its id
 
 

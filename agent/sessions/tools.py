@@ -3,7 +3,7 @@
 import contextlib
 import re
 import textwrap
-from typing import Any, ClassVar, Literal, Self
+from typing import Any, ClassVar, Literal
 
 from langchain_core.runnables import RunnableConfig
 from langchain_core.tools import ArgsSchema, BaseTool, ToolException
@@ -15,7 +15,7 @@ from sandbox import Result, Sandbox
 from ..prompting.withheld import Reminder
 from . import decisions
 from .control import Control
-from .lease import Lease
+from .lease import Lease, Leaseholder
 from .registry import current_session
 
 Outcome = tuple[str, dict[str, Any]]  # the observation, and the Result as a plain dict for checkpointers
@@ -45,7 +45,7 @@ class _Command(BaseModel):
     command: str = Field(description="A bash command line.")
 
 
-class LeasingTool(BaseTool):
+class LeasingTool(BaseTool, Leaseholder):
     """Takes `sandbox=`, or the arguments of `Sandbox` for one of its own, which starts at the first call."""
 
     sandbox: Sandbox | None = Field(default=None, exclude=True)
@@ -62,16 +62,6 @@ class LeasingTool(BaseTool):
         """The tool's sandbox, started if need be, to put files in or take them out."""
         self.sandbox = self.sandbox or self._lease.open()
         return self.sandbox
-
-    def close(self) -> None:
-        """Closes the tool's own sandbox. Otherwise that happens with the tool, or when the process ends."""
-        self._lease.close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        self.close()
 
     async def _astart(self) -> Sandbox:
         self.sandbox = self.sandbox or await self._lease.aopen()

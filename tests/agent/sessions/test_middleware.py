@@ -14,7 +14,7 @@ from support import eventually
 
 from sandbox import Pool
 from sandbox.agent import PythonTool, SandboxMiddleware, TerminalTool
-from sandbox.agent.sessions.news import STATE_GONE
+from sandbox.agent.sessions.notices import STATE_GONE
 
 
 def echo(messages):
@@ -116,7 +116,7 @@ def test_an_open_sandbox_does_not_hold_the_process_and_is_closed_at_exit(any_bac
         "import atexit; atexit.register(lambda: print(finalizer.alive))\n"
         "from sandbox.agent import SandboxMiddleware\n"
         f"sandboxes = SandboxMiddleware(backend={any_backend!r})\n"
-        "finalizer = sandboxes.sandbox_for(1)._finalizer"
+        "finalizer = sandboxes.sandbox_for(1)._guest._finalizer"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "False\n"
 
