@@ -36,9 +36,11 @@ class AnswerFormat:
         return [] if self.by_provider else [binding.tool for binding in self._bindings.values()]
 
     def instruction(self, in_text: bool) -> str:
-        if in_text or self.by_provider:
+        if self.by_provider and not in_text:
+            return "Give the final answer as one JSON object."
+        if in_text:
             schemas = " or ".join(json.dumps(schema, ensure_ascii=False) for schema in self._schemas)
-            return f"The Final Answer must be only a JSON object that fits this schema: {schemas}"
+            return f"The Final Answer must be only a JSON object that fits this schema: {schemas}\n{self._form()}"
         return f"Give the final answer by calling {' or '.join(self._bindings)}."
 
     def applied(self, response: Response, in_text: bool) -> Response:
@@ -50,7 +52,7 @@ class AnswerFormat:
             try:
                 return ModelResponse([reply], self._parsed(_json_in(reply.text), self.names))
             except ValueError as error:
-                return unread(reply, f"{error}\n{self.instruction(in_text)}")
+                return unread(reply, f"{error}\n{self._form() if in_text else self.instruction(in_text)}")
         if not any(call["name"] in self._bindings for call in reply.tool_calls):
             return response
         call, *others = reply.tool_calls
@@ -63,6 +65,16 @@ class AnswerFormat:
         result = ToolMessage("Accepted.", tool_call_id=call["id"], name=call["name"])
         last = AIMessage(json.dumps(call["args"], ensure_ascii=False))
         return ModelResponse([noted(reply, structured=True), result, last], answer)
+
+    def _form(self) -> str:
+        """A small model cannot write an object from its schema, but can fill one in."""
+        forms = (
+            ", ".join(f"{json.dumps(key, ensure_ascii=False)}: ..." for key in schema.get("properties", {}))
+            for schema in self._schemas
+        )
+        return "Give it in this form, with the values filled in:\n" + "\nor\n".join(
+            f"Final Answer: {{{form}}}" for form in forms
+        )
 
     def _parsed(self, value: dict[str, Any], names: list[str]) -> Any:
         problems = []
