@@ -40,7 +40,8 @@ class AnswerFormat:
             return "Give the final answer as one JSON object."
         if in_text:
             schemas = " or ".join(json.dumps(schema, ensure_ascii=False) for schema in self._schemas)
-            return f"The Final Answer must be only a JSON object that fits this schema: {schemas}\n{self._form()}"
+            rule = f"The Final Answer must be only a JSON object that fits this schema: {schemas}"
+            return f"{rule}\n{self._form()}"
         return f"Give the final answer by calling {' or '.join(self._bindings)}."
 
     def applied(self, response: Response, in_text: bool) -> Response:
