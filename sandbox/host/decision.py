@@ -6,7 +6,7 @@ from typing import Literal, NamedTuple
 
 from ..approval import Approval, Approver
 from ..limits import MOST_INPUT_CHARS, Limits
-from ..policy import Policy
+from ..policy import Policy, Verdict
 from .audit import AuditLog
 from .functions import HostFunction
 
@@ -16,6 +16,8 @@ class Decision(NamedTuple):
     text: str
     to_run: str = ""
     refusal: str = ""
+    checks_later: bool = False  # this and the next are the Verdict's
+    trust: Literal["rules", "programs", "all"] = "rules"
 
 
 @dataclass(frozen=True)
@@ -30,32 +32,45 @@ class Rules:
     approve_all: bool
 
     def decide(
-        self, tool: str, text: str, approve: Approver | None, argv: Sequence[str] | None = None
+        self,
+        tool: str,
+        text: str,
+        approve: Approver | None,
+        argv: Sequence[str] | None = None,
+        expanded: bool = False,
     ) -> Decision:
-        """`tool` is "python", "terminal", or "name()" for a host function."""
-        to_run, refusal, question = self._check(tool, text, argv)
-        if refusal:
-            return Decision("refused", text[:MOST_INPUT_CHARS], refusal=refusal)
-        if not question and not self.approve_all:
-            return Decision("allowed", text, to_run)
+        """`tool` is "python", "terminal", or "name()" for a host function.
+
+        `expanded`: these are the final words of one program, in a command that was decided on as a whole.
+        """
+        checked = self._check(tool, text, argv)
+
+        def run(how: Literal["allowed", "approved", "edited"], text: str, checked: Verdict) -> Decision:
+            return Decision(how, text, checked.script, "", checked.checks_later, checked.trust)
+
+        if not (checked.allowed or checked.needs_approval):
+            return Decision("refused", text[:MOST_INPUT_CHARS], refusal=checked.reason)
+        question = "" if checked.approval_waits else checked.reason
+        if not question and (expanded or not self.approve_all):
+            return run("allowed", text, checked)
         answer = approve(Approval(tool, text, question or "Every call needs approval.")) if approve else False
         if answer is True or answer == text:
-            return Decision("approved", text, to_run)
+            return run("approved", text, checked)
         if not isinstance(answer, str) or not answer.strip():
             nobody = "It needs a person's approval, and nobody can be asked."
             who = "The user declined it." if approve else nobody
             return Decision("declined", text, refusal=f"{question} {who}".strip())
-        to_run, refusal, _ = self._check(tool, answer, None)  # the person wrote it, so it needs no second yes
-        return Decision("refused" if refusal else "edited", answer, to_run, refusal)
+        checked = self._check(tool, answer, None)
+        if checked.allowed or checked.needs_approval:  # the person wrote it, so it needs no second yes
+            return run("edited", answer, checked)
+        return Decision("refused", answer, refusal=checked.reason)
 
-    def _check(self, tool: str, text: str, argv: Sequence[str] | None) -> tuple[str, str, str]:
-        """What to run, why it is refused, and why a person must be asked."""
+    def _check(self, tool: str, text: str, argv: Sequence[str] | None) -> Verdict:
         if len(text) > MOST_INPUT_CHARS:
-            return "", f"The input is longer than {MOST_INPUT_CHARS:,} characters. Put data in a file.", ""
-        if tool != "terminal":
-            listed = tool.endswith("()") and tool[:-2] in self.policy.ask
-            return text, "", f"The policy asks before {tool} is called." if listed else ""
-        verdict = self.policy.check(text) if argv is None else self.policy.check_argv(argv)
-        if verdict.allowed or verdict.needs_approval:
-            return verdict.script, "", "" if verdict.allowed else verdict.reason
-        return "", verdict.reason, ""
+            reason = f"The input is longer than {MOST_INPUT_CHARS:,} characters. Put data in a file."
+            return Verdict(False, reason=reason)
+        if tool == "terminal":
+            return self.policy.check(text) if argv is None else self.policy.check_argv(argv)
+        if tool.endswith("()") and tool[:-2] in self.policy.ask:
+            return Verdict(False, True, f"The policy asks before {tool} is called.", text)
+        return Verdict(True, script=text)

@@ -1,7 +1,7 @@
 """What a user allows. The parser and the rules load on first use, so making a Policy costs nothing."""
 
 import os
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
@@ -81,9 +81,19 @@ class Policy:
         """Judge a program and its arguments, which no shell will read."""
         return self._checker().judge(list(argv))
 
-    def describe(self) -> str:
-        """What a model needs to know of this policy. It has no braces, which prompt templates would read."""
-        return self._checker().describe()
+    def programs(self) -> list[str]:
+        """The name of each program that may run, with a person's yes or without."""
+        checker = self._checker()
+        return list(dict.fromkeys(entry.split()[0] for entry in (*checker.entries, *self.ask)))
+
+    def describe(self, missing: Container[str] = ()) -> str:
+        """What a model needs to know of this policy, which leaves out the programs that are `missing`.
+
+        It has no braces, which prompt templates would read.
+        """
+        checker = self._checker()
+        checker.entries = [entry for entry in checker.entries if entry.split()[0] not in missing]
+        return checker.describe()
 
     def _checker(self) -> "Checker":
         from .checker import Checker

@@ -1,6 +1,7 @@
 """What a policy says of one command."""
 
 from dataclasses import dataclass
+from typing import Literal
 
 
 @dataclass(frozen=True)
@@ -14,3 +15,7 @@ class Verdict:
     needs_approval: bool = False
     reason: str = ""
     script: str = ""
+    checks_later: bool = False  # some words are only known as it runs; it then asks, and may be refused
+    approval_waits: bool = False  # for those words, so that the person sees them
+    # "rules": each program is held to one. "programs": some may do all that they can. "all": so may bash.
+    trust: Literal["rules", "programs", "all"] = "rules"
