@@ -18,6 +18,7 @@ from .host.call import MOST_WRITTEN, Call
 from .host.connection import Connection
 from .host.decision import Rules
 from .host.functions import by_name
+from .host.installed import missing_programs
 from .host.observation import is_plain_path
 from .host.sharing import HostPath
 from .host.transfer import Reply
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
 OnOutput = Callable[[str], object]
+_MOST_STDIN = 32 << 20  # it travels in one frame
 
 
 class Sandbox:
@@ -133,13 +135,19 @@ class Sandbox:
         self,
         command: str,
         *,
+        stdin: str | bytes | None = None,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
         approve: Approver | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
-        """Runs a command if the policy allows all of it. Otherwise like `python`."""
-        return self._call("terminal", command, timeout, on_output, approve, cancel)
+        """Runs a command as far as the policy allows, with `stdin` as input. Otherwise like `python`."""
+        if not isinstance(stdin, str | bytes | None):
+            raise TypeError(f"stdin must be text or bytes, not {type(stdin).__name__}.")
+        data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin or b""
+        if len(data) > _MOST_STDIN:
+            raise ValueError(f"stdin holds at most {_MOST_STDIN >> 20} MB. Use write_file, and `< file`.")
+        return self._call("terminal", command, timeout, on_output, approve, cancel, data)
 
     async def apython(self, code: str, **options: Any) -> Result:
         """Like `python`. Calls run in the order made; cancelling one stops it and keeps the session."""
@@ -234,6 +242,11 @@ class Sandbox:
         """
         return helpers.run_helper(self._guest, self.limits, function, arguments, in_session=True)
 
+    def describe_terminal(self) -> str:
+        """The policy in words for a model, without the programs that this sandbox lacks. Raises OSError."""
+        missing = self.call_isolated(missing_programs, self.policy.programs())
+        return self.policy.describe(missing if isinstance(missing, list) else ())
+
     def describe_functions(self) -> str:
         return "\n".join(f"{f.name}{f.signature}: {f.doc}" for f in self._rules.functions.values())
 
@@ -274,6 +287,7 @@ class Sandbox:
         on_output: OnOutput | None,
         approve: Approver | None,
         cancel: threading.Event | None,
+        stdin: bytes = b"",
     ) -> Result:
         if not isinstance(text, str):
             raise TypeError(f"The input must be text, not {type(text).__name__}.")
@@ -282,7 +296,9 @@ class Sandbox:
             try:
                 self._guest.running = stop = threading.Event()
                 cancels = [stop, cancel or stop]
-                call = Call(self._rules, seconds, on_output, approve or self._approve, cancels, self._written)
+                call = Call(
+                    self._rules, seconds, on_output, approve or self._approve, cancels, self._written, stdin
+                )
                 return call.run(self._guest, tool, text)
             finally:
                 self._guest.running = None

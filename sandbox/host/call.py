@@ -14,7 +14,7 @@ from ..wire import messages as wire
 from . import observation
 from .channel import Channel, ChannelClosed
 from .connection import Connection
-from .decision import Rules
+from .decision import Decision, Rules
 from .questions import Questions
 
 MOST_WRITTEN = 1_000_000  # paths that are remembered until someone takes them
@@ -34,6 +34,7 @@ class Call:
     approve: Approver | None
     cancels: list[threading.Event]
     written: dict[str, None]  # gains the files of this call, even if it ends in an exception
+    stdin: bytes = b""
     _deadline: float = field(default=0.0, init=False)
     _streamed: int = field(default=0, init=False)
 
@@ -46,7 +47,7 @@ class Call:
                 return observation.refused(decision.refusal, limits)
             started, is_dead = time.monotonic(), False
             try:
-                ended = self._exchange(guest.channel, tool, decision.to_run)
+                ended = self._exchange(guest.channel, tool, decision)
             except ChannelClosed as error:
                 stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
                 ended, is_dead = wire.CallEnded(stop=stop), True
@@ -68,14 +69,20 @@ class Call:
     def _in_time(self) -> bool:
         return not self._cancelled and time.monotonic() < self._deadline
 
-    def _exchange(self, channel: Channel, tool: str, text: str) -> wire.CallEnded:
+    def _exchange(self, channel: Channel, tool: str, decision: Decision) -> wire.CallEnded:
         if self._cancelled:
             return wire.CallEnded(stop=wire.Stop(cause="interrupted"))
         timeout = self.timeout
         request = (
-            wire.RunPython(code=text, timeout=timeout)
+            wire.RunPython(code=decision.to_run, timeout=timeout)
             if tool == "python"
-            else wire.RunShell(script=text, timeout=timeout)
+            else wire.RunShell(
+                script=decision.to_run,
+                timeout=timeout,
+                checks_later=decision.checks_later,
+                trust=decision.trust,
+                payload=self.stdin,
+            )
         )
         if self.on_output:
             request.stream = True

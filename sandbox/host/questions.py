@@ -42,7 +42,9 @@ class Questions:
         with self._rules.audit.record(self._rules.backend, tool, decision.text, decision.verdict) as log:
             if not function:
                 log("delegated")  # the snippet runs it, and only the snippet sees how it ends
-                return Allowed(script=decision.to_run)
+                return Allowed(
+                    script=decision.to_run, checks_later=decision.checks_later, trust=decision.trust
+                )
             answer = _call(function, decision.to_run, in_time)
             log("timeout" if answer is None else "ok" if isinstance(answer, Returned) else "error")
             return answer
@@ -54,7 +56,7 @@ class Questions:
             return Decision(
                 "refused", text, refusal="This snippet's commands have filled its share of the log."
             )
-        decision = self._rules.decide("terminal", text, approve, argv)
+        decision = self._rules.decide("terminal", text, approve, argv, question.expanded)
         self._command_chars += 0 if decision.refusal else len(decision.text) + _LINE_CHARS
         return decision
 

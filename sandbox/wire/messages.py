@@ -8,6 +8,7 @@ from .records import Record
 VERSION = 1  # a change that an older peer would misread needs a new one
 
 Status = Literal["ok", "error", "denied", "out_of_memory"]
+Trust = Literal["rules", "programs", "all"]
 State = Literal["kept", "rolled_back", "lost"]
 # Why a call was stopped. The last three are the host's own findings, when no reply comes.
 Cause = Literal["timeout", "interrupted", "memory", "processes", "disk", "crashed", "gone", "silent", "lost"]
@@ -75,13 +76,24 @@ class RunPython(Call):
 
 
 class RunShell(Call):
-    script: str  # as the policy rebuilt it
+    """Its payload is the command's standard input. The fields are those of the policy's Verdict."""
+
+    script: str
+    checks_later: bool = False
+    trust: Trust = "rules"
+
+
+class ShellVariable(Record):
+    name: str
+    values: Sequence[str]  # one, unless it is an array
+    exported: bool = False
 
 
 class TerminalState(Record):
     """What lasts between commands. Saved sessions hold it, so a new field needs a default."""
 
     folder: str = "."  # relative to the workspace
+    variables: Sequence[ShellVariable] = ()
 
 
 class RunHelper(Call):
@@ -188,6 +200,7 @@ class HelperEnded(Message):
 
 class CheckCommand(Message):
     words: str | Sequence[str]  # a command line, or a program and its arguments
+    expanded: bool = False  # a running script asks, with one program's final words
 
 
 class CallFunction(Message):
@@ -197,6 +210,8 @@ class CallFunction(Message):
 
 class Allowed(Message):
     script: str
+    checks_later: bool = False
+    trust: Trust = "rules"
 
 
 class Returned(Message):

@@ -26,9 +26,15 @@ class HostFunctionError(Exception):
     """A host function raised an exception, or was given wrong arguments."""
 
 
-def checked_script(words: str | list[str]) -> str:
+def checked(question: CheckCommand) -> Allowed:
     """What to run in place of a command line or an argument list. Raises Denied."""
-    return _ask(CheckCommand(words=words))
+    answer = _ask(question)
+    assert isinstance(answer, Allowed)
+    return answer
+
+
+def checked_script(words: str | list[str]) -> str:
+    return checked(CheckCommand(words=words)).script
 
 
 def host_function(name: str, doc: str) -> Callable[..., Any]:
@@ -37,14 +43,16 @@ def host_function(name: str, doc: str) -> Callable[..., Any]:
             arguments = _to_json({"args": args, "kwargs": kwargs})
         except (TypeError, ValueError, RecursionError) as error:
             raise TypeError(f"{name}() runs on the host and takes only JSON values: {error}") from None
-        return jsontext.read(_ask(CallFunction(name=name, arguments=arguments)))
+        answer = _ask(CallFunction(name=name, arguments=arguments))
+        assert isinstance(answer, Returned)
+        return jsontext.read(answer.value)
 
     call.__name__ = call.__qualname__ = name
     call.__doc__ = doc
     return call
 
 
-def _ask(question: CheckCommand | CallFunction) -> str:
+def _ask(question: CheckCommand | CallFunction) -> Allowed | Returned:
     """Works from any thread or forked worker, as the supervisor hands out a socket for each question."""
     shared = _socket.socket(fileno=dup(QUESTIONS_FD))
     try:
@@ -61,8 +69,8 @@ def _ask(question: CheckCommand | CallFunction) -> str:
         finally:
             close(fd)
     match answer:
-        case Allowed(script=text) | Returned(value=text):
-            return text
+        case Allowed() | Returned():
+            return answer
         case Refused(reason=reason):
             raise Denied(reason)
         case Raised(error=error):

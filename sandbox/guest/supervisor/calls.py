@@ -52,6 +52,7 @@ class Calls:
         self._cleaned: list[Cleaned] = []
         self._watchdog = Watchdog(config, ledger, lambda: self._session.rollback.standbys)
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
+        self.ask_host = host.forward
         self._output = [self.capture(), self.capture()]
         self._session = self._new_session()
 

@@ -39,7 +39,7 @@ class Host:
         self.deadline = self._time_left = 0.0
         self._call: Call | None = None
         self._interrupted = 0  # the last call that the host gave up on
-        self._callers: dict[int, Link] = {}
+        self._callers: dict[int, Callable[[Message], None]] = {}
         self._tickets = 0
 
     @property
@@ -58,7 +58,7 @@ class Host:
     def end(self) -> None:
         self._call = None
         for caller in self._callers.values():
-            caller.send(Refused(reason="The call has ended."))
+            caller(Refused(reason="The call has ended."))
         self._callers.clear()
 
     def stream(self, text: str) -> None:
@@ -71,11 +71,16 @@ class Host:
             not isinstance(self._call, RunPython)
             or not isinstance(question, CheckCommand | CallFunction)
             or question.payload
-            or caller in self._callers.values()
+            or caller.send in self._callers.values()
         ):
             return caller.send(Refused(reason="This only works while a snippet is running."))
+        self.forward(question, caller.send)
+
+    def forward(self, question: CheckCommand | CallFunction, on_answer: Callable[[Message], None]) -> None:
+        if not self._call:
+            return on_answer(Refused(reason="The call has ended."))
         self._tickets += 1
-        self._callers[self._tickets] = caller
+        self._callers[self._tickets] = on_answer
         self._link.send(Question(id=self._call.id, ticket=self._tickets, body=question))
 
     def _hear(self, message: Message) -> None:
@@ -90,7 +95,7 @@ class Host:
                 self.deadline = time.monotonic() + self._time_left
             case Answer():
                 if caller := self._callers.pop(message.ticket, None):
-                    caller.send(message.body)
+                    caller(message.body)
             case ReadFile() | ListFiles() | ListLibraries():
                 self._answer_now(message)
             case _:
