@@ -4,19 +4,11 @@ import contextlib
 from datetime import datetime
 
 from sandbox import Sandbox
-from sandbox.text import printable
 
-from . import withheld
+from . import surveyor, withheld
 from .messages import Notes
-from .names import FILES_HEADING, MOST_NAMES, listed, quoted, top_first
+from .names import FILES_HEADING, listed, quoted
 from .sizes import Count, within
-from .tables import describe_table
-
-_NOT_UTF8 = "Not UTF-8, so its columns are unknown. Reading it needs encoding= (gb18030, utf-16, cp1252...)."
-_PREVIEW_CHARS = 1800  # for all files together
-_LINE_CHARS = 200
-_HEAD_BYTES = 64_000
-_TABLE_BYTES = 2_000_000  # a row of totals is at the very end
 
 
 class Briefing:
@@ -26,9 +18,11 @@ class Briefing:
         self.box = box
         self.packages = box.packages()
         self.facts = facts(box)
+        self._folder: surveyor.Folder | None = None
 
     def files(self) -> str:
-        return files(self.box, self.packages)
+        self._folder = folder = surveyor.folder(self.box, "pandas" in self.packages, self._folder)
+        return _told(self.box, folder)
 
     def inventory(self, told: Notes, tokens: int, count: Count) -> str:
         """For a model that no longer sees earlier steps, and of the prefaces only what is in `told`."""
@@ -69,34 +63,17 @@ def facts(box: Sandbox) -> str:
 
 
 def files(box: Sandbox, packages: list[str]) -> str:
-    sizes = box.list_files()
-    shown = top_first(sizes)[:MOST_NAMES]
-    lines, room = [FILES_HEADING] if sizes else [], _PREVIEW_CHARS
-    for path in shown:
-        lines.append(f"{quoted(path)} ({sizes[path]} bytes)")
-        if room > 0:
-            preview = _preview(box, path, sizes[path], len(shown) == 1, "pandas" in packages)
-            lines += preview
-            room -= sum(map(len, preview))
-    if len(sizes) > len(shown):
-        lines.append(f"... and {len(sizes) - len(shown):,} more files")
-    elif len(sizes) > 1:  # ending on a preview makes a small model take that file for the question's subject
-        lines.append(f"The directory has {len(sizes)} files in all.")
+    return _told(box, surveyor.folder(box, "pandas" in packages))
+
+
+def _told(box: Sandbox, folder: surveyor.Folder) -> str:
+    lines = [FILES_HEADING] if folder.files else []
+    for file in folder.files:
+        lines += [f"{quoted(file.path)} ({file.size} bytes)", *(f"  {line}" for line in file.lines or ())]
+    if folder.total > len(folder.files):
+        lines.append(f"... and {folder.total - len(folder.files):,} more files")
+    elif (
+        folder.total > 1
+    ):  # ending on a preview makes a small model take that file for the question's subject
+        lines.append(f"The directory has {folder.total} files in all.")
     return "\n".join(filter(None, [*lines, withheld.note(box)]))
-
-
-def _preview(box: Sandbox, path: str, size: int, alone: bool, has_pandas: bool) -> list[str]:
-    is_table = path.lower().endswith((".csv", ".tsv"))
-    try:
-        head = box.read_file(path, head=_TABLE_BYTES if is_table else _HEAD_BYTES)
-    except OSError:
-        return []
-    text = head[:_HEAD_BYTES].decode("utf-8-sig", errors="replace")
-    skipped, notes = 0, list[str]()
-    if is_table and "\0" not in text:  # separators and digits are the same in GBK, Big5 and cp1252
-        skipped, notes = describe_table(path, head, size <= _TABLE_BYTES, has_pandas, alone)
-    if "\0" in text or "\ufffd" in text[:-1]:  # the head may end inside a character
-        return [f"  {printable(note)}" for note in (_NOT_UTF8, *notes)] if is_table else []
-    lines = text.splitlines()
-    first = [f"  > {printable(line[:_LINE_CHARS])}" for line in lines[: skipped + (4 if alone else 2)]]
-    return [*first, *["  > ..."] * (len(lines) > len(first)), *(f"  {printable(note)}" for note in notes)]

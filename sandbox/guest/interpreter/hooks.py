@@ -66,7 +66,7 @@ def install(config: GuestConfig, sources: Sources) -> None:
     os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = config.workspace
     _check_programs()
-    hooks = {"subprocess": _check_subprocess, "pandas": _show_all_columns, "multiprocessing": _prefer_fork}
+    hooks = {"subprocess": _check_subprocess, "pandas": _fit_pandas, "multiprocessing": _prefer_fork}
     hooks |= {"matplotlib.pyplot": _collect_figures, "linecache": sources.hand_to}
     if config.readable is not None:
         os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
@@ -144,10 +144,10 @@ def _collect_figures(pyplot: Any) -> None:
     figures.install(pyplot)
 
 
-def _show_all_columns(pandas: Any) -> None:
-    pandas.set_option(
-        "display.max_columns", None, "display.width", 200, "display.show_dimensions", "truncate"
-    )
+def _fit_pandas(pandas: Any) -> None:
+    from . import frames
+
+    frames.fit_pandas(pandas)
 
 
 def _prefer_fork(multiprocessing: Any) -> None:

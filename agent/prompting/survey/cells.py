@@ -1,0 +1,62 @@
+"""What a cell's text looks like."""
+
+import re
+from decimal import Decimal
+
+# What pandas takes for a missing value unless it is told otherwise.
+_WORDS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
+MISSING = frozenset(_WORDS.split("|"))
+PLAIN = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[iI]nf(?:inity)?)"
+COMMAS_GROUP = r"[-+]?[1-9][0-9]{0,2}(?:,[0-9]{2,3})*,[0-9]{3}(?:\.[0-9]+)?"  # 1,23,456 too, as in India
+POINTS_GROUP = r"[-+]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]+)?"
+DECIMAL_COMMA = r"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"
+is_number = re.compile(f"{PLAIN}|{COMMAS_GROUP}|{POINTS_GROUP}|{DECIMAL_COMMA}").fullmatch
+is_dressed_number = re.compile(r"[-+(−]?[$€£¥￥₹]? ?\d[\d.,'’\s]*[%$€£元)-]?").fullmatch
+_is_date = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?").fullmatch
+_is_address = re.compile(r"[^@\s]+@[^@\s]+\.\w+|https?://\S+").fullmatch
+
+
+def is_blank(cell: str) -> bool:
+    return not cell or cell in MISSING
+
+
+def filled(row: list[str]) -> int:
+    return len(row) - row.count("")
+
+
+def kind(cell: str) -> str:
+    """The same for two values of one sort, and "" for words, which may as well be a column's name."""
+    if is_number(cell) or is_dressed_number(cell):
+        return "date" if _is_date(cell) else "number"
+    if _is_date(cell):
+        return "date"
+    if _is_address(cell):
+        return "address"
+    if cell.lower() in ("true", "false"):
+        return "truth"
+    return re.sub(r"\d", "9", cell) if re.search(r"\d\d", cell) else ""
+
+
+def amounts(cell: str) -> tuple[Decimal | None, Decimal | None]:
+    """Its value if the decimal mark is a point, and if it is a comma."""
+    if not is_dressed_number(cell) and not is_number(cell):
+        return None, None
+    bare = re.sub(r"[^-\d.,eE]", "", cell.replace("(", "-").replace("−", "-"))
+    return _decimal(bare.replace(",", "")), _decimal(bare.replace(".", "").replace(",", "."))
+
+
+def _decimal(text: str) -> Decimal | None:
+    try:
+        number = Decimal(text)
+    except ArithmeticError:
+        return None
+    return number if abs(number.adjusted()) < 400 else None
+
+
+def show(text: str) -> str:
+    """For a note."""
+    return repr(text if len(text) <= 40 else f"{text[:37]}...")
+
+
+def some(names: list[str], most: int = 3) -> str:
+    return ", ".join(map(show, names[:most])) + f" and {len(names) - most} more" * (len(names) > most)

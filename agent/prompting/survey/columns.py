@@ -1,0 +1,236 @@
+"""Chooses pandas' options for a table's columns, so that no value changes on a guess."""
+
+import re
+from collections import Counter
+from datetime import datetime
+from itertools import zip_longest
+from typing import Any
+
+from . import cells
+from .cells import MISSING, show, some
+
+_ENGLISH = re.compile(f"{cells.PLAIN}|{cells.COMMAS_GROUP}").fullmatch
+_EUROPEAN = re.compile(f"[-+]?[0-9]+|{cells.DECIMAL_COMMA}|{cells.POINTS_GROUP}").fullmatch
+_is_plain = re.compile(cells.PLAIN).fullmatch
+_DATE = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?:([ T])(\d\d?):\d\d(:\d\d)?(\.\d+)?( ?[AP]M)?)?")
+_LABELS = re.compile(
+    r"(?<![a-z])(version|release|section|chapter|code|id|icd\d*)(?![a-z])|版本", re.IGNORECASE
+)
+_MOST_NOTES = 2  # of one sort
+
+
+def names_of(header: list[str]) -> list[str]:
+    """As pandas names the columns."""
+    names, counts = [name or f"Unnamed: {index}" for index, name in enumerate(header)], Counter[str]()
+    for index, name in enumerate(names):
+        given, count = name, counts[name]
+        while count:
+            counts[given] = count + 1
+            name = f"{given}.{count}"
+            count = count + 1 if name in names else counts[name]
+        names[index] = name
+        counts[name] += 1
+    return names
+
+
+class _Column:
+    def __init__(self, name: Any, texts: set[str]) -> None:
+        self.name, self.label = name, str(name)
+        self.has_gaps, self.markers = "" in texts, texts & MISSING
+        self.values = texts - MISSING - {""}
+        self.lines = "\n".join(sorted(self.values))  # one search is far quicker than one for each value
+        self.english = bool(self.values) and all(map(_ENGLISH, self.values))
+        self.european = bool(self.values) and all(map(_EUROPEAN, self.values))
+        self.is_numeric = self.english or self.european
+        self.as_text = False
+
+    def find(self, pattern: str) -> str:
+        found = re.search(f"^(?:{pattern})$", self.lines, re.MULTILINE)
+        return found[0] if found else ""
+
+    def keep_as_text(self) -> None:
+        self.is_numeric, self.as_text = False, True
+
+
+class Columns:
+    """`separator` is "" for a sheet, whose true numbers are in no doubt."""
+
+    def __init__(self, names: list[Any], body: list[list[str]], separator: str, is_long: bool) -> None:
+        self.options: dict[str, Any] = {}
+        self.notes: list[str] = []
+        texts = [set(column) for column in zip_longest(*filter(None, body), fillvalue="")]
+        self._all = [_Column(*pair) for pair in zip(names, texts, strict=False)]
+        self._separator = separator
+        self._keep_codes()
+        self._choose_marks()
+        dated = self._choose_dates()
+        self._choose_missing(dated)
+        self._choose_types(dated, is_long)
+        self.numeric = [column.label for column in self._all if column.is_numeric]
+
+    def _numeric(self) -> list[_Column]:
+        return [column for column in self._all if column.is_numeric]
+
+    def _keep_codes(self) -> None:
+        """Digits that a number would not keep."""
+        for column in self._numeric():
+            is_whole = not re.search(r"[.,]", column.lines)
+            long = column.find(r"[-+]?\d{16,}([.,]\d*)?")
+            fits = is_whole and not (column.has_gaps or column.markers or column.find(r"[-+]?\d{19,}"))
+            if (
+                column.find(r"[-+]?0\d+([.,]\d+)*" if is_whole else r"0\d+\.\d+")
+                or (long and not fits)
+                or (is_whole and column.find(r"\+\d{7,}") and "-" not in column.lines)  # a telephone's
+                or (is_whole and column.find(r"\d+[eE]\d+"))
+                or (_LABELS.search(column.label) and column.find(r"\d+\.\d*0"))
+                or all(re.fullmatch(r"([12]\d\d\.){3}[12]\d\d", value) for value in column.values)
+            ):
+                column.keep_as_text()
+
+    def _choose_marks(self) -> None:
+        marked = [column for column in self._numeric() if re.search("[.,]", column.lines)]
+        english = [column for column in marked if not column.european]
+        european = [column for column in marked if not column.english]
+        either = [column for column in marked if column.english and column.european]
+        if self._separator == ",":  # there, "1,2" may as well be a list
+            european = [c for c in european if c.find(r"-?0,\d+|.*,0\d*|.*,\d+0|.*\.\d+,\d+|.*[eE].*")]
+        if not self._separator:
+            return self._doubt([column for column in marked if not all(map(_is_plain, column.values))])
+        if european and not english:
+            self.options["decimal"], chosen, grouping = ",", european + either, "."
+        elif european:
+            chosen, grouping = english, ","
+        elif english or self._separator == ",":  # where commas part the cells, the decimal mark is a point
+            chosen, grouping = english + either, ","
+        else:  # a point stays a point, unless semicolons speak for a country where it parts thousands
+            chosen, grouping = [c for c in either if self._separator != ";" and "," not in c.lines], ","
+        if any(grouping in column.lines for column in chosen):
+            self.options["thousands"] = grouping
+        self._doubt([column for column in marked if column not in chosen])
+        if chosen and not english and not european:
+            value = chosen[0].find(r".*[.,].*")
+            self.notes.append(
+                f"{value} is read as {value.replace(',', '')}, with a point as the decimal mark."
+            )
+
+    def _doubt(self, columns: list[_Column]) -> None:
+        for column in columns:
+            column.keep_as_text()
+        if columns:
+            value = columns[0].find(r".*,.*") or columns[0].find(r".*\..*")
+            doubt = (
+                "may be a decimal or a thousand: convert it, and say which you assumed"
+                if columns[0].english and columns[0].european
+                else "is no number as it stands: convert it before any arithmetic"
+            )
+            self.notes.append(f"Kept as text: {some([column.label for column in columns])}. {value} {doubt}.")
+
+    def _choose_dates(self) -> list[_Column]:
+        dates = {}
+        for column in self._all:
+            if column.values and all(map(_DATE.fullmatch, column.values)):
+                parts = [match.groups() for match in _DATE.finditer(column.lines)]
+                if all(len(each[3]) == 4 or each[1] != "." for each in parts) or column.find(
+                    r"0.*|.*\.0\d.*"
+                ):
+                    dates[column] = parts  # and not a version, such as 1.2.10
+        orders = {column: _orders(parts) for column, parts in dates.items()}
+        shown = {order for column in dates if len(orders[column]) == 1 for order in orders[column]}
+        formats, doubtful = {}, []
+        for column, parts in dates.items():
+            possible = orders[column] & shown if len(orders[column]) > len(shown) == 1 else orders[column]
+            if len(possible) == 1 and (form := _date_format(parts, min(possible))):
+                formats[column.name] = form
+            elif len(possible) == 1:
+                first = {"dmy": "day", "mdy": "month", "ymd": "year"}[min(possible)]
+                self.notes.append(f"Dates in {show(column.label)} are text, with the {first} first.")
+            else:
+                doubtful.append(column)
+        if doubtful:
+            self.notes.append(
+                f"Dates in {some([column.label for column in doubtful])} stay text: the file does not settle "
+                f"whether {min(doubtful[0].values)} has the day or the month first. Say which you assumed."
+            )
+        if formats:
+            one = set(formats.values())
+            self.options |= {
+                "parse_dates": list(formats),
+                "date_format": min(one) if len(one) == 1 else formats,
+            }
+        return list(dates)
+
+    def _choose_missing(self, dated: list[_Column]) -> None:
+        """Among numbers, NA is a gap. Among words it may be Namibia, or sodium."""
+        typed = [c for c in self._all if c.is_numeric or c in dated or _is_truths(c.values)]
+        if not (worded := [column for column in self._all if column.markers and column not in typed]):
+            return
+        gaps, words = ({marker for column in some for marker in column.markers} for some in (typed, worded))
+        self.options["keep_default_na"] = False
+        self.options["na_values"] = (
+            ["", *sorted(gaps)]
+            if gaps.isdisjoint(words)
+            else {c.name: ["", *sorted(c.markers if c in typed else ())] for c in self._all}
+        )
+        names = some([column.label for column in worded])
+        self.notes.append(f"{min(worded[0].markers)!r} in {names} is kept as text; it may mean no value.")
+
+    def _choose_types(self, dated: list[_Column], is_long: bool) -> None:
+        types, odd = {}, []
+        for column in self._all:
+            if column.is_numeric:
+                has_gaps = column.has_gaps or column.markers
+                is_whole = not re.search(r"[^-+\d\n]", column.lines)
+                if is_whole and has_gaps and column.find(r"\d{7,}"):  # or an id would end in .0
+                    types[column.name] = "Int64"
+                continue
+            if column.name in self.options.get("parse_dates", ()) or not column.values:
+                continue
+            # pandas takes the thousands' mark out of anything, and judges a long file piece by piece.
+            loses_marks = "thousands" in self.options and not re.search(r"[^-+\d.,\n]", column.lines)
+            if column.as_text or loses_marks or (is_long and column.find(cells.PLAIN)):
+                types[column.name] = "str"
+            sample = sorted(column.values)[:: len(column.values) // 200 + 1]
+            numbers = [
+                value for value in sample if cells.is_dressed_number(value) and cells.kind(value) != "date"
+            ]
+            if not column.as_text and column not in dated and len(numbers) * 2 > len(sample):
+                strange = min(
+                    (v for v in column.values if not cells.is_number(v)), default=max(column.values)
+                )
+                if not re.fullmatch(r"\d+(\.\d+){2,}", strange):  # a version or an address
+                    odd.append(f"Column {show(column.label)} holds text such as {show(strange)}")
+        self.notes += [f"{note}: clean it before any arithmetic." for note in odd[:_MOST_NOTES]]
+        if types:
+            self.options["dtype"] = types
+
+
+def _is_truths(values: set[str]) -> bool:
+    return bool(values) and values <= {"TRUE", "FALSE", "True", "False", "true", "false"}
+
+
+def _orders(parts: list[tuple[Any, ...]]) -> set[str]:
+    """The orders in which every one of these is a date."""
+    days = {(each[0], each[2], each[3]) for each in parts}
+    orders = set()
+    for order in ("dmy", "mdy", *["ymd"] * all(len(day[0]) == len(day[2]) == 2 for day in days)):
+        year, month, day = map(order.index, "ymd")
+        try:
+            for each in days:
+                datetime(int(each[year]) + 2000 * (len(each[year]) < 4), int(each[month]), int(each[day]))
+        except ValueError:
+            continue
+        orders.add(order)
+    return orders
+
+
+def _date_format(parts: list[tuple[Any, ...]], order: str) -> str:
+    """Empty unless one format reads them all. Two digits do not tell the century."""
+    forms = {(p[1], len(p[3]), p[4], bool(p[6]), bool(p[7]), (p[8] or "")[:-2], bool(p[8])) for p in parts}
+    mark, digits, joint, seconds, fraction, space, half_days = min(forms, key=repr)
+    if len(forms) > 1 or digits < 4 or not all(1678 <= int(each[3]) <= 2261 for each in parts):
+        return ""
+    day = mark.join(("%d", "%m", "%Y") if order == "dmy" else ("%m", "%d", "%Y"))
+    if not joint:
+        return str(day)
+    clock = ("%I" if half_days else "%H") + ":%M" + ":%S" * seconds + ".%f" * fraction
+    return f"{day}{joint}{clock}" + f"{space}%p" * half_days

@@ -1,0 +1,157 @@
+"""CSV and its kin."""
+
+import os
+from typing import Any
+
+from . import dialects, loading
+from .columns import Columns, names_of
+from .layout import Layout, Rows
+from .lines import preview
+
+_WHOLE_BYTES = 2_000_000
+_HEAD_BYTES, _PIECE_BYTES, _PIECES = 400_000, 20_000, 20  # the sample of a larger file
+_LONG_CELLS = 200_000  # pandas judges types anew after about half a million
+
+
+class Table:
+    """Raises ValueError if the file is not text, or has no rows."""
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        head, pieces, self.whole = _sample(path)
+        encoding, guess = dialects.encoding_of(head, b"".join(pieces) or b"\n" * (not self.whole))
+        self.text = dialects.decoded(head, encoding, "replace")
+        if "\0" in self.text or not self.text.strip():
+            raise ValueError("it is not text" if "\0" in self.text else "it is blank")
+        if not self.whole:
+            self.text = self.text[: max(self.text.rfind("\n"), self.text.rfind("\r")) + 1] or self.text
+        self.dialect, doubt = dialects.dialect_of(self.text, self.whole)
+        self.notes = list(filter(None, [guess, doubt]))
+        self.raw = dialects.split(self.text, self.dialect)
+        has_end = self.whole or (bool(pieces) and not encoding.startswith(("utf-16", "utf-32")))
+        if not self.whole:
+            self.raw = self.raw[:-1] or self.raw
+            if has_end:
+                has_end = self._add_pieces([dialects.decoded(piece, encoding, "replace") for piece in pieces])
+        rows = [list(map(str.strip, row)) if len(row) != 1 or row[0].strip() else [] for row in self.raw]
+        if self.text.lstrip('"').startswith("sep="):
+            rows[0] = []
+        if not any(map(any, rows)):
+            raise ValueError("it is blank")
+        self.layout = Layout(rows, self.whole, has_end)
+        self.options: dict[str, Any] = dict(self.dialect)
+        if encoding != "utf-8":
+            self.options["encoding"] = encoding
+        self.body = [row for row in self.layout.body if row]
+        self.names = self._name_columns()
+        self.ending = self._choose_rows()
+        is_long = not self.whole or len(self.body) * len(self.names) > _LONG_CELLS
+        self.columns = Columns(self.names, self.body, self.dialect.get("sep", ","), is_long)
+
+    def _add_pieces(self, pieces: list[str]) -> bool:
+        """Whether the last was among them. One that starts inside a quoted cell would be misread."""
+        width, added = len(self.raw[-1]), False
+        for piece in pieces:
+            rows = dialects.split(piece, self.dialect)
+            if added := bool(rows) and all(len(row) == width for row in rows[:-10] or rows[:1] if row):
+                self.raw += rows if piece is pieces[-1] else [row for row in rows if len(row) == width]
+        return added
+
+    def _name_columns(self) -> list[Any]:
+        layout, options = self.layout, self.options
+        widest = max(map(len, self.body), default=0)
+        if not layout.has_header:
+            options["header"] = None
+            if widest > len(self.body[0]):
+                options["names"] = list(range(widest))
+            return list(range(widest))
+        names = names_of(self.raw[layout.start])
+        if widest <= len(names):
+            return names
+        longer = sum(any(row[len(names) :]) for row in self.body)
+        if not longer:  # pandas would shift every column by one
+            options |= {"index_col": False} if widest == len(names) + 1 else {"usecols": range(len(names))}
+            return names
+        options["header"] = None
+        if all(len(row) == len(names) + 1 for row in self.body):
+            self.notes.append("Each row has one cell more than the header: the first is taken as its name.")
+            options["names"] = names_of(["row", *names])
+        else:
+            self.notes.append(f"{longer:,} rows have more cells than the header, and may be out of line.")
+            options["names"] = names_of([*names, *[""] * (widest - len(names))])
+        return list(options["names"])
+
+    def _choose_rows(self) -> str:
+        layout, options = self.layout, self.options
+        self.above = layout.first if "names" in options else layout.start
+        if layout.skipped:
+            options["skiprows"] = [*range(self.above), *layout.skipped]
+        elif self.above:
+            options["skiprows"] = self.above
+        if len(self.names) == 1 and self.whole and (gaps := len(layout.body) - len(self.body)):
+            self.notes.append(f"{gaps:,} blank lines are not loaded; they may be missing values.")
+        if below := sum(map(bool, layout.rows[layout.end :])):
+            if not self.whole:
+                return f".iloc[:-{below}]"
+            options["nrows"] = len(self.body)
+        return ""
+
+    def load(self, has_pandas: bool) -> list[str]:
+        options = self.options | self.columns.options
+        if has_pandas:
+            if options.get("encoding") == "utf-8-sig" and "skiprows" not in options:
+                del options["encoding"]  # pandas drops the mark by itself
+            return loading.with_pandas("read_csv", self.path, options, self.ending)
+        rows = self.ending.removeprefix(".iloc")
+        if "nrows" in options:
+            rows = f"[:{options['nrows'] + len(self.layout.skipped)}]"
+        lines = self.above + sum(cell.count("\n") for row in self.raw[: self.above] for cell in row)
+        kept = ["This line still loads the totals that have rows below them."] * bool(self.layout.skipped)
+        return [*kept, loading.with_csv(self.path, options, lines, rows)]
+
+
+def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
+    table = Table(path)
+    layout = table.layout
+    lines = preview(table.text, layout.start, 4 if alone else 2, more=not table.whole)
+    notes = [*table.notes, *layout.notes, *table.columns.notes]
+    if not table.whole:
+        notes.insert(0, f"Judged from a sample of {len(table.body):,} rows; the rest may differ.")
+    # Among other files, a plain table gets no call: a small model would run it whatever it was asked.
+    is_plain = not (table.options or table.columns.options or table.ending)
+    return [*lines, *notes, *(table.load(has_pandas) if alone or not is_plain else ())]
+
+
+def cells_of(path: str) -> tuple[dict[str, list[str]], list[str]]:
+    """Each named column's cells as they are written, and the columns that do not load as text."""
+    table = Table(path)
+    if not table.whole or not table.layout.has_header:
+        return {}, []
+    layout = table.layout
+    rows: Rows = [table.raw[at] for at in range(layout.first, layout.end) if at not in layout.skipped]
+    dates = table.columns.options.get("parse_dates", ())
+    found = {
+        name: [row[index] for row in rows if index < len(row)]
+        for index, name in enumerate(table.names)
+        if name not in dates
+    }
+    return found, table.columns.numeric
+
+
+def _sample(path: str) -> tuple[bytes, list[bytes], bool]:
+    """The file's start, whole lines from evenly spread places up to its end, and whether the start is all."""
+    if path.lower().endswith(".gz"):
+        import gzip
+
+        with gzip.open(path) as packed:
+            head = packed.read(_WHOLE_BYTES + 1)
+        return (head, [], True) if len(head) <= _WHOLE_BYTES else (head[:_HEAD_BYTES], [], False)
+    with open(path, "rb") as file:
+        if (size := os.fstat(file.fileno()).st_size) <= _WHOLE_BYTES:
+            return file.read(), [], True
+        head, pieces = file.read(_HEAD_BYTES), []
+        for number in range(1, _PIECES + 1):
+            file.seek(_HEAD_BYTES + (size - _HEAD_BYTES) * number // _PIECES - _PIECE_BYTES)
+            piece = file.read(_PIECE_BYTES).partition(b"\n")[2]
+            pieces.append(piece if number == _PIECES else piece[: piece.rfind(b"\n") + 1])
+    return head, pieces, False

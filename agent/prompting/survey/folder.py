@@ -1,0 +1,95 @@
+"""Where a survey starts: which files to name, and what reads each."""
+
+import heapq
+import os
+import resource
+import signal
+import time
+from importlib import import_module
+from typing import Any
+
+_MOST_COUNTED = 100_000
+_FILE_SECONDS, _ALL_SECONDS = 2, 4  # of processor time, so that a busy machine tells the model the same
+_READERS = {
+    (".csv", ".tsv", ".tab", ".psv", ".csv.gz", ".tsv.gz"): ("delimited", "describe"),
+    (".xlsx", ".xlsm", ".xls"): ("workbooks", "describe"),
+    (".parquet", ".pq"): ("formats", "parquet"),
+    (".json", ".jsonl", ".ndjson", ".geojson"): ("formats", "json_file"),
+    (".zip",): ("formats", "archive"),
+    (".pdf",): ("formats", "pdf"),
+    (".docx",): ("formats", "document"),
+    ("",): ("formats", "text"),
+}
+
+
+class _TooSlow(BaseException):
+    """Not an Exception, which a lenient reader would catch and go on."""
+
+
+def survey(most: int, room: int, has_pandas: bool, known: dict[str, Any]) -> tuple[int, list[Any]]:
+    """How many files there are, and for the first `most`: path, size, stamp and, while `room` lasts, lines.
+
+    `known` has the stamp and the lines of each file from the last survey.
+    """
+    resource.setrlimit(
+        resource.RLIMIT_CPU, (_ALL_SECONDS * 3,) * 2
+    )  # for C code, which no signal handler stops
+    signal.signal(signal.SIGPROF, _give_up)
+    count, paths = _first_files(most)
+    files = []
+    for path in paths:
+        try:
+            status = os.stat(path)
+        except OSError:
+            continue
+        stamp = f"{status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns} {count == 1}"
+        lines = None
+        if room > 0 and path in known and known[path][0] == stamp:
+            lines = known[path][1]
+        elif room > 0 and time.process_time() < _ALL_SECONDS:
+            lines = _describe(path, count == 1, has_pandas) if status.st_size else []
+        room -= sum(map(len, lines or ()))
+        files.append([path, status.st_size, stamp, lines])
+    return count, files
+
+
+def _first_files(most: int) -> tuple[int, list[str]]:
+    """The top of the tree first, and what is in folders such as .git last. No file is opened or measured."""
+    count, folders, first = 0, [""], list[tuple[bool, int, str]]()
+    for folder in folders:
+        names = []
+        try:
+            with os.scandir(folder or ".") as entries:
+                for entry in entries:
+                    if entry.is_file(follow_symlinks=False):
+                        names.append(entry.name)
+                    elif entry.is_dir(follow_symlinks=False):
+                        folders.append(f"{folder}{entry.name}/")
+        except OSError:
+            continue
+        dotted = [name for name in names if name[0] == "."]
+        chosen = heapq.nsmallest(most + len(dotted), names)
+        first += [("/." in f"/{folder}{name}", folder.count("/"), folder + name) for name in chosen]
+        if (count := count + len(names)) >= _MOST_COUNTED:
+            break
+    return count, [path for *_, path in heapq.nsmallest(most, first)]
+
+
+def _describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
+    module, name = next(reader for endings, reader in _READERS.items() if path.lower().endswith(endings))
+    try:
+        try:
+            signal.setitimer(signal.ITIMER_PROF, _FILE_SECONDS)
+            return list(getattr(import_module(f"{__package__}.{module}"), name)(path, alone, has_pandas))
+        finally:
+            signal.setitimer(signal.ITIMER_PROF, 0)
+    except _TooSlow:
+        return ["Not examined: that took too long."]
+    except ModuleNotFoundError as error:
+        return [f"Not examined: reading it needs {error.name}, which is not installed."]
+    except Exception as error:  # a stranger's file can make a reader raise anything
+        return [f"It may be damaged: {' '.join(str(error).split())[:100] or type(error).__name__}"]
+
+
+def _give_up(number: int, frame: object) -> None:
+    raise _TooSlow

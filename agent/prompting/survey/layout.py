@@ -1,0 +1,237 @@
+"""Finds the table among a file's rows: its header, and the rows that are not data.
+
+A row is left out only if the file shows that it is no data. Any other doubt is told, and the row stays.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Collection
+from decimal import Decimal
+
+from .cells import amounts, filled, is_blank, is_number, kind, show
+
+Rows = list[list[str]]
+_MOST_TITLE_ROWS = 60
+_MOST_SUBTOTALS = 20
+_TOTALS = (
+    r"(?:grand |sub[- ]?)?totals?|sum|summe|zwischensumme|gesamt(?:summe)?|insgesamt|totale"
+    r"|total g[ée]n[ée]ral|sous-total|suma|razem|toplam|итого|всего|[合总總小共][计計]|합계|총계|소계"
+)
+_is_total = re.compile(f"(?:{_TOTALS}) ?[:：]?", re.IGNORECASE).fullmatch
+_may_be_total = re.compile(f"(?:{_TOTALS})(?:\\W.*)?|.*\\W(?:{_TOTALS})\\W?", re.IGNORECASE).fullmatch
+_names_a_total = re.compile("total|sum|gesamt|razem|toplam|итого|всего|[计計계]").search
+_opens_a_remark = re.compile(
+    r"[#*`†©]|\W+$|\(\d+ rows?\b|(?:sources?|notes?|quelle|注|备注|(?:数据)?来源) ?[:：]", re.IGNORECASE
+).match
+_is_year = re.compile(r"(?:19|20)\d\d").fullmatch
+
+
+class Layout:
+    """`rows` hold stripped cells. If they are not `whole`, the last few are the file's last if `has_end`.
+
+    `sums` are the rows that a workbook's own formulas show to be totals.
+    """
+
+    def __init__(
+        self,
+        rows: Rows,
+        whole: bool,
+        has_end: bool = True,
+        header: int | None = None,
+        sums: Collection[int] = (),
+    ) -> None:
+        self.rows, self.whole, self._sums = rows, whole, sums
+        self.notes: list[str] = []
+        self.skipped: list[int] = []  # totals that have data below them
+        self.start, self.has_header = self._find_start() if header is None else (header, True)
+        self.first, self.end = self.start + self.has_header, len(rows)
+        self.width = max(len(row) for row in rows[self.start : self.start + 20])
+        if has_end:
+            self._find_end()
+        else:
+            self.notes.append("Its end was not examined: look for a row of totals before adding up.")
+        self._find_totals(has_end)
+        self._note_strays()
+
+    @property
+    def body(self) -> Rows:
+        if not self.skipped:
+            return self.rows[self.first : self.end]
+        return [self.rows[index] for index in range(self.first, self.end) if index not in self.skipped]
+
+    def _find_start(self) -> tuple[int, bool]:
+        rows = self.rows
+        counts = Counter(filled(row) for row in rows[:300] if any(row) and not row[0].startswith("#"))
+        usual = max(counts, key=lambda count: (counts[count] * min(count, 2), count), default=1)
+        top = next(index for index, row in enumerate(rows) if any(row))
+        for index in range(top, min(len(rows), top + _MOST_TITLE_ROWS)):
+            if not any(row := rows[index]):
+                continue
+            below = [each for each in rows[index + 1 : index + 200] if any(each)]
+            if index + 1 < len(rows) and below and self._is_title(index, usual, below):
+                continue
+            if not _is_data(row, below):
+                return index, True
+            # Data, so what was passed over last may be a header that leaves columns unnamed.
+            above = next((at for at in reversed(range(index)) if any(rows[at])), None)
+            if above is not None and (filled(rows[above]) > 1 or len(rows[above]) == len(row) == 2):
+                return above, True
+            self.notes.append("The first row looks like data, not a header. If it is one, use header=0.")
+            return index, False
+        return top, True
+
+    def _is_title(self, index: int, usual: int, below: Rows) -> bool:
+        row, count = self.rows[index], filled(self.rows[index])
+        if row[0].startswith("#") and (len(row) != len(below[-1]) or below[0][0].startswith("#")):
+            return True
+        next_is_header = len(below) > 1 and not _is_data(below[0], below[1:])
+        if not any(self.rows[index + 1]) and next_is_header and filled(below[0]) >= count:
+            # Above a gap. But words may follow a header's gap too, and some files have a gap after each row.
+            has_kinds = any(map(kind, below[1]))
+            if (has_kinds or count < usual) and (count < usual or any(self.rows[index + 2 : index + 4][-1])):
+                return True
+        if _is_data(row, below) and count > 1:
+            return False
+        if count + (not row[0]) >= usual and (count > 1 or usual == 1 or not next_is_header):
+            return False
+        return count == 1 or count * 2 <= usual or (next_is_header and any(map(kind, below[1])))
+
+    def _find_end(self) -> None:
+        """Takes off the empty rows and remarks at the end."""
+        rows, end = self.rows, len(self.rows)
+        while end > self.first and filled(rows[end - 1]) <= (self.width > 1):
+            end -= 1
+        if end == self.first:  # no row is fuller, so these are the data
+            end = max((at + 1 for at in range(end, len(rows)) if any(rows[at])), default=end)
+        firsts = [row[0] for row in rows[self.first : end][:200] if row and row[0]]
+        is_typed = len(firsts) > 1 and all(map(kind, firsts))
+        words = max((len(cell.split()) for cell in firsts), default=1)
+        apart = end > self.first and any(map(_is_total, rows[end - 1]))
+        has_gaps = not all(map(any, rows[self.first : end][:200]))
+        kept = end
+        for index in range(end, len(rows)):
+            if not (cell := next(filter(None, rows[index]), "")):
+                apart |= not has_gaps
+                continue
+            is_sentence = len(cell.split()) >= (2 if is_typed else 2 * words + 2)
+            is_words = not is_number(cell) and kind(cell) != "date" and index not in self._sums
+            is_remark = (apart and (" " in cell or not cell.isascii())) or is_sentence
+            if is_words and cell == rows[index][0] and (is_remark or _opens_a_remark(cell)):
+                apart = True
+            else:
+                kept = index + 1
+        self.end = kept
+        if remarks := [next(filter(None, row)) for row in rows[kept:] if any(row)]:
+            self.notes.append(f"Left out: remarks at the end, from {show(remarks[0])}.")
+        elif empty := sum(map(bool, rows[kept:])):
+            self.notes.append(f"Left out: {empty:,} empty rows at the end.")
+        elif kept > end and len(rows[kept - 1]) == 1 < self.width:
+            self.notes.append(f"The last row, {show(rows[kept - 1][0])}, has one cell: it may be a remark.")
+
+    def _find_totals(self, has_end: bool) -> None:
+        rows, span = self.rows, range(self.first, self.end)
+        suspects = [index for index in span if _names_a_total("".join(rows[index]).lower())]
+        labels = {at: label for at in suspects if (label := _label(rows[at]))}
+        proved = (
+            [index for index in self._sums if index in span] if len(self._sums) <= _MOST_SUBTOTALS else []
+        )
+        labels |= {index: next(filter(None, rows[index]), "") for index in proved}
+        if self.whole and len(labels) <= _MOST_SUBTOTALS:
+            data = [index for index in span if index not in labels and any(rows[index])]
+            for index in (at for at in labels if _is_total(labels[at]) and at not in self._sums):
+                previous = max((at for at in labels if at < index), default=-1)
+                group = [at for at in data if previous < at < index]
+                if self._adds_up(index, group) or (len(group) < len(data) and self._adds_up(index, data)):
+                    proved.append(index)
+        if proved:
+            self.notes.append(
+                f"Left out: the row {show(labels[proved[0]])}, which adds up the others."
+                if len(proved) == 1
+                else f"Left out: {len(proved)} rows of totals, which add up the others."
+            )
+            while self.end > self.first and (self.end - 1 in proved or not any(rows[self.end - 1])):
+                self.end -= 1
+            self.skipped = sorted(index for index in proved if index < self.end)
+        if doubtful := [label for index, label in labels.items() if index not in proved]:
+            self.notes.append(
+                f"Rows such as {show(doubtful[-1])} are loaded, but may be totals or subtotals: "
+                "if so, leave them out of sums."
+            )
+        elif self.whole and has_end and not proved and len(span) > 2:
+            last = rows[span[-1]]
+            if not is_number(last[0] if last else "") and self._adds_up(span[-1], list(span[:-1]), least=2):
+                label = show(next(filter(None, last)))
+                self.notes.append(f"The last row, {label}, is the sum of the others: it may be a total.")
+
+    def _adds_up(self, index: int, parts: list[int], least: int = 1) -> bool:
+        """Whether, in some column, that row holds the sum of those."""
+        for column, cell in enumerate(self.rows[index][:30]):
+            if not any(totals := amounts(cell)):
+                continue
+            cells = [row[column] for at in parts if column < len(row := self.rows[at])]
+            if len(parts) > 1000 and _is_exceeded(cell, cells):  # as most last rows are, which saves time
+                continue
+            counted = [(amounts(text), count) for text, count in Counter(cells).items()]
+            for reading, total in enumerate(totals):
+                numbers = [(number, count) for both, count in counted if (number := both[reading])]
+                if total and sum(count for _, count in numbers) >= least:
+                    error = abs(sum(number * count for number, count in numbers) - total)
+                    if error <= _rounding(total, len(parts)):
+                        return True
+        return False
+
+    def _note_strays(self) -> None:
+        body = self.body
+        if any(row and not any(row) for row in body):
+            self.notes.append("Some rows are empty: leave them out of counts.")
+        if self.has_header and self.width > 1 and self.rows[self.start] in body:
+            self.notes.append("The header comes again among the rows: leave those out.")
+            return
+        for index in [at for at in range(1, len(body) - 2) if not any(body[at]) and any(body[at + 1])][:20]:
+            row, above = body[index + 1], [each for each in body[max(index - 20, 0) : index] if any(each)]
+            if above and any(map(is_number, above[-1])) and not any(map(kind, row)) and any(body[index + 2]):
+                self.notes.append(f"Another table may start at {show(next(filter(None, row)))}, after a gap.")
+                return
+
+
+def _label(row: list[str]) -> str:
+    """The words that may make it a row of totals. Such a row says little else."""
+    words = [cell for cell in row if not is_blank(cell) and not kind(cell) and cell != "-"]
+    return next(filter(_may_be_total, words), "") if len(words) <= 2 and filled(row) > len(words) else ""
+
+
+def _is_exceeded(total: str, cells: list[str]) -> bool:
+    """Whether the first few already come to more, however they are read, and none can take away."""
+    if re.search("[-(−]", "".join(cells)):
+        return False
+    first = [amounts(cell) for cell in cells[:200]]
+    return all(
+        sum(both[reading] or 0 for both in first) > value * 2
+        for reading, value in enumerate(amounts(total))
+        if value
+    )
+
+
+def _rounding(total: Decimal, parts: int) -> Decimal:
+    """How far a true total may lie from the sum of its parts as they are written."""
+    exponent = total.as_tuple().exponent
+    if not isinstance(exponent, int) or exponent >= 0:
+        return Decimal(0)
+    return max(min(Decimal(1).scaleb(exponent) * parts / 2, abs(total) / 2000), abs(total).scaleb(-12))
+
+
+def _is_data(row: list[str], below: Rows) -> bool:
+    """Whether it is like the rows below in every column where a name would stand out."""
+    alike = []
+    for column, cell in enumerate(row[:60]):
+        others = [each[column] for each in below[:30] if column < len(each) and not is_blank(each[column])]
+        usual, count = (Counter(map(kind, others)).most_common(1) or [("", 0)])[0]
+        if is_blank(cell) or not usual or count * 2 <= len(others):
+            continue
+        if kind(cell) != usual or (_is_year(cell) and not any(map(_is_year, others))):
+            return False
+        alike.append(cell)
+    if not below:
+        return any(map(is_number, row)) and not any(map(_is_year, row))
+    is_matrix = not row[0] and all(each[0] for each in below)
+    return bool(alike) and not is_matrix

@@ -1,0 +1,44 @@
+"""Writes the line that loads a table."""
+
+from typing import Any
+
+_MOST_CHARS = 1200
+_AS_TEXT = "Too many columns need care, so all load as text: convert those that you use."
+_ABOUT_VALUES = (
+    "dtype",
+    "na_values",
+    "parse_dates",
+    "date_format",
+    "decimal",
+    "thousands",
+)
+
+
+def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "") -> list[str]:
+    """The line, after a note if it needs one."""
+    notes = []
+    if len(repr({name: options[name] for name in _ABOUT_VALUES if name in options})) > _MOST_CHARS:
+        options = {name: value for name, value in options.items() if name not in _ABOUT_VALUES}
+        options |= {"dtype": "str", "keep_default_na": False, "na_values": [""]}
+        notes.append(_AS_TEXT)
+    arguments = "".join(f", {name}={value!r}" for name, value in options.items())
+    return [*notes, f"Load it with: df = pd.{reader}({path!r}{arguments}){ending}"]
+
+
+def with_csv(path: str, options: dict[str, Any], lines_above: int, rows: str) -> str:
+    """For a sandbox with no pandas. `rows` is a slice of them, or empty."""
+    opener = "gzip.open" if path.lower().endswith(".gz") else "open"
+    source = f"{opener}({path!r}" + ", 'rt'" * (opener != "open")
+    source += f", encoding={options['encoding']!r})" if "encoding" in options else ")"
+    source += f".readlines()[{lines_above}:]" * bool(lines_above)
+    settings = {"delimiter": options["sep"]} if "sep" in options else {}
+    if settings.get("delimiter") == r"\s+":
+        settings = {"delimiter": " ", "skipinitialspace": True}
+    for name in ("skipinitialspace", "quotechar", "escapechar", "quoting"):
+        settings |= {name: options[name]} if name in options else {}
+    settings |= {"fieldnames": options["names"]} if "names" in options else {}
+    reader = "reader" if "header" in options and "names" not in options else "DictReader"
+    arguments = "".join(f", {name}={value!r}" for name, value in settings.items())
+    marks = [f"the {name} mark is {options[name]!r}" for name in ("decimal", "thousands") if name in options]
+    comment = f"  # {' and '.join(marks)}" * bool(marks)
+    return f"Load it with: rows = list(csv.{reader}({source}{arguments})){rows}{comment}"

@@ -1,0 +1,314 @@
+"""What the briefing says of each kind of file, and that its `Load it with` line is right when it is run."""
+
+import ast
+import gzip
+import io
+import json
+import sqlite3
+import time
+import zipfile
+from datetime import date
+from pathlib import Path
+
+import pytest
+
+from sandbox import Sandbox
+from sandbox.agent.prompting import briefing, surveyor
+
+CASES = [
+    json.loads(line)
+    for line in (Path(__file__).parents[2] / "cases/tables.jsonl").read_text("utf-8").splitlines()
+]
+# In each, the amounts add up to 1244.5.
+LAYOUTS = {
+    "plain": "item,amount\na,1234.5\nb,10\n",
+    "byte-order mark and CRLF": "\ufeffamount,item\r\n1234.5,a\r\n10,b\r\n",
+    "semicolons": "item;amount\na;1234.5\nb;10\n",
+    "tabs": "item\tamount\na, b\t1234.5\nc\t10\n",
+    "title": "Sales, 2024\n\nitem,amount\na,1234.5\nb,10\n",
+    "padded title": "销售报表,,\nExported,today,\n,,\nitem,amount,note\na,1234.5,x\nb,10,y\n",
+    "title over one column": "Sales\n\namount\n1234.5\n10\n",
+    "separator line": "sep=;\nitem;amount\na;1234.5\nb;10\n",
+    "index column": ",amount\n0,1234.5\n1,10\n",
+    "totals": "item,amount\na,1234.5\nb,10\n\n合计,1244.5\n",
+    "totals in another language": "item,unit,amount\na,kg,1234.5\nb,kg,10\nИтого,,1244.5\n",
+    "in a Markdown fence": "```csv\nitem,amount\na,1234.5\nb,10\n```\n",
+    "remark": "item,amount\na,1234.5\nb,10\nMade by the till\n",
+    "trailing separator": "amount,year\n1234.5,2024,\n10,2025,\n",
+    "spaces": "item, amount\na, 1234.5\nb, 10\n",
+    "empty cells": "item,amount,note\na,1234.5,\nb,10,\n",
+}
+NUMBERS = {
+    "decimal comma": "item;amount\na;1234,5\nb;10\n",
+    "points between thousands": "item;amount\na;1.234,50\nb;10,00\n",
+    "commas between thousands": 'item,amount\na,"1,234.50"\nb,10\n',
+}
+
+
+@pytest.fixture(scope="module")
+def shared_box(any_backend):
+    with Sandbox(any_backend) as box:
+        box.python("import csv, gzip, os, pandas as pd", timeout=120)
+        yield box
+
+
+@pytest.fixture
+def brief(shared_box):
+    def brief(content, name="t.csv", packages=("pandas",)):
+        assert shared_box.python("for name in os.listdir(): os.remove(name)").ok
+        shared_box.write_file(name, content)
+        return briefing.files(shared_box, list(packages))
+
+    return brief
+
+
+@pytest.fixture
+def value(shared_box):
+    def value(told, expression, line=-1):
+        load = [each.partition(": ")[2] for each in told.splitlines() if "Load it with: " in each]
+        assert load, told
+        result = shared_box.python(f"{load[line]}\n{expression}")
+        assert result.ok and not result.stderr, f"{told}\n{result.observation}"
+        return result.value
+
+    return value
+
+
+@pytest.mark.parametrize("case", CASES, ids=lambda case: case["id"])
+def test_the_line_keeps_every_value(case, brief, value):
+    told = brief(case["content"].encode(case.get("encoding", "utf-8")))
+    assert value(told, f"bool({case['check']})") == "True", told
+    assert case.get("note", "") in told
+
+
+@pytest.mark.parametrize("layout", LAYOUTS | NUMBERS)
+def test_the_suggested_pandas_call_gives_the_right_total(layout, brief, value):
+    assert value(brief((LAYOUTS | NUMBERS)[layout]), "len(df), float(df['amount'].sum())") == "(2, 1244.5)"
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_the_suggested_csv_call_gives_the_right_total(layout, brief, value):
+    assert value(brief(LAYOUTS[layout], packages=()), "sum(float(row['amount']) for row in rows)") == "1244.5"
+
+
+@pytest.mark.parametrize(
+    ("text", "note"),
+    [
+        ("a;n\nx;1.234\ny;5\n", "1.234 may be a decimal or a thousand"),
+        ("a,n\nx,$5\ny,$6\n", "Column 'n' holds text such as '$5'"),
+        ("a,n\nx,1\nSubtotal,7\ny,2\n", "subtotals"),
+        ("a,n\nx,1\ny,2\nTotaal,3\n", "'Totaal', is the sum of the others"),
+        ("x,1\ny,2\n", "looks like data, not a header"),
+        ("a,n\nx,1\n\nb,m\ny,2\n", "Another table may start at 'b'"),
+        ("day,n\n03/04/2031,1\n", "whether 03/04/2031 has the day or the month first"),
+    ],
+)
+def test_what_no_option_can_settle_is_pointed_out(text, note, brief):
+    assert note in brief(text)
+
+
+def test_a_plain_table_looks_like_the_worked_example(brief):
+    assert brief("bird,span\nwren,15\nswift,44\nowl,90\ntit,18\n").splitlines()[1:] == [
+        '"t.csv" (41 bytes)',
+        *("  > bird,span", "  > wren,15", "  > swift,44", "  > owl,90", "  > ..."),
+        "  Load it with: df = pd.read_csv('t.csv')",
+    ]
+
+
+def test_a_row_of_totals_far_below_the_preview_is_found_or_warned_of(brief, value):
+    assert "nrows=50000" in brief(b"item,amount\n" + b"paper,1\n" * 50_000 + b"Total,50000\n")
+    told = brief(b"item,zip,amount\n" + b"paper,10440,1\n" * 200_000 + b"pen,02118,1\nTotal,,200001\n")
+    assert "Judged from a sample" in told and "'Total' are loaded, but may be totals" in told
+    assert value(told, "df['zip'][200_000]") == "'02118'"
+    assert "look for a row of totals" in brief(gzip.compress(b"a,b\n" + b"x,1\n" * 600_000), "t.csv.gz")
+
+
+def test_a_file_name_stays_text_in_the_suggested_call(brief):
+    name = "a'); print('x.csv"
+    (statement,) = ast.parse(brief("a,b\n1,2\n", name).rpartition("Load it with: ")[2]).body
+    assert statement.value.args[0].value == name
+
+
+def test_a_very_wide_table_gets_a_short_line_that_alters_nothing(brief, value):
+    told = brief(",".join(f"code{n}" for n in range(300)) + "\n" + ",".join(["007"] * 300) + "\n")
+    assert len(told) < 1000 and value(told, "df['code299'][0]") == "'007'"
+
+
+def workbook(fill):
+    import openpyxl
+
+    book, data = openpyxl.Workbook(), io.BytesIO()
+    book.remove(book.active)
+
+    def sheet(name, rows):
+        page = book.create_sheet(name)
+        for row in rows:
+            page.append(row)
+        return page
+
+    fill(sheet)
+    book.save(data)
+    return data.getvalue()
+
+
+def test_every_sheet_of_a_workbook_is_briefed(brief, value):
+    def fill(sheet):
+        rows = [["Sales 2031"], [], ["shop", "zip", "units"], ["NA", "02118", 10], ["b", "10440", 25]]
+        sheet("Sales", [*rows, ["Total", None, 35]]).merge_cells("A1:C1")
+        rows = [[None, "area", "day", "cost"], [None, "N", date(2031, 4, 3), 1.234], [None, None, None, 2]]
+        sheet("Costs", [[], *rows, [None, "S", None, "=D3*2"]]).merge_cells("B3:B4")
+        page = sheet(
+            "Plan", [["shop", "Q1", None, "Q2"], [None, "in", "out", "in", "out"], ["a", 1, 2, 3, 4]]
+        )
+        for cells in "A1:A2", "B1:C1", "D1:E1":
+            page.merge_cells(cells)
+        sheet("Spare", []).sheet_state = "hidden"
+
+    told = brief(workbook(fill), "b.xlsx")
+    assert value(told, "df.values.tolist()", 0) == "[['NA', '02118', 10], ['b', '10440', 25]]"
+    assert value(told, "list(df), float(df['cost'].sum())", 1) == "(['area', 'day', 'cost'], 3.234)"
+    assert value(told, "int(df['Q2 out'][0])", 2) == "4"
+    for said in (
+        "B3:B4",
+        "no stored value and load as empty, such as D5 (=D3*2)",
+        "2031-04-03",
+        "(hidden) is empty",
+    ):
+        assert said in told
+
+
+def test_a_total_whose_formula_has_no_value_is_no_row_of_data(brief, value):
+    rows = [["shop", "units"], ["a", 10], ["b", 25], ["Total", "=SUM(B2:B3)"]]
+    assert (
+        value(brief(workbook(lambda sheet: sheet("S", rows)), "b.xlsx"), "list(df['shop'])") == "['a', 'b']"
+    )
+
+
+def test_the_end_of_a_long_sheet_is_seen(brief, value):
+    rows = [["shop", "units"], *[["a" * 300, 1]] * 9000, ["Total", "=SUM(B2:B9001)"]]
+    small = zipfile.ZipFile(io.BytesIO(workbook(lambda sheet: sheet("S", rows))))
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as padded:
+        for name in small.namelist():
+            padded.writestr(name, small.read(name).replace(b"</row>", b"</row>" + b" " * 400))
+    told = brief(data.getvalue(), "b.xlsx")
+    assert "9,000 rows" in told and "sample" in told and value(told, "len(df)") == "9000"
+
+
+def test_an_old_workbook_is_briefed(brief, value):
+    import xlwt
+
+    page = (book := xlwt.Workbook()).add_sheet("Old")
+    for number, row in enumerate([["Report"], ["shop", "units"], ["a", 1], ["b", 2], ["Total", 3]]):
+        for column, cell in enumerate(row):
+            page.write(number, column, cell)
+    book.save(data := io.BytesIO())
+    assert value(brief(data.getvalue(), "b.xls"), "int(df['units'].sum())") == "3"
+
+
+def test_parquet_has_its_schema_and_keeps_long_ids(brief, value):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(
+        pyarrow.table({"id": [2**53 + 1, None], "name": ["a", "b"]}), data := io.BytesIO()
+    )
+    told = brief(data.getvalue(), "t.parquet")
+    assert "2 rows: id int64, name string" in told and value(told, "int(df['id'][0])") == str(2**53 + 1)
+
+
+def test_sqlite_has_its_tables_and_stays_as_it_was(brief, shared_box, tmp_path):
+    database = sqlite3.connect(tmp_path / "d")
+    database.executescript(
+        """PRAGMA journal_mode=WAL; CREATE TABLE "a""b" (id INTEGER, name); INSERT INTO "a""b" VALUES (1, 2);
+        CREATE VIEW endless AS WITH RECURSIVE n(x) AS (SELECT 1 UNION SELECT x + 1 FROM n) SELECT x FROM n"""
+    )
+    database.close()
+    told = brief((tmp_path / "d").read_bytes(), "my #1.db")
+    assert """Table 'a"b' (id INTEGER, name), 1 rows""" in told and "View 'endless' (x)" in told
+    assert list(shared_box.list_files()) == ["my #1.db"]
+
+
+def test_json_has_its_shape(brief, value):
+    told = brief(
+        json.dumps({"next": None, "items": [{"id": 1, "tags": ["a"]}, {"id": 2.5}]}, indent=1), "t.json"
+    )
+    assert "JSON: {next: null, items: [2 of {id: float|int, tags: [1 of str]}]}" in told
+    assert "a long list, whose first 1,000 are {a: str}" in brief(
+        json.dumps([{"a": "x" * 99}] * 60_000), "t.json"
+    )
+    assert value(brief('{"zip": "007"}\n', "t.jsonl"), "df['zip'][0]") == "'007'"
+    told = brief('{"zip": "007", "sold_at": 1900000000}\n', "t.jsonl")
+    assert value(told, "df.values.tolist()") == "[['007', 1900000000]]"
+    told = brief('{"zip": "007", "id": 9007199254740993, "sold_at": 1900000000}\n{"zip": "1"}\n', "t.jsonl")
+    assert "JSON Lines, 2 lines" in told
+    assert value(told, "[str(each) for each in df.iloc[0]]") == "['007', '9007199254740993', '1900000000']"
+
+
+def test_documents_have_their_size_and_first_words(brief):
+    import docx
+    from matplotlib.figure import Figure
+
+    (figure := Figure()).text(0.1, 0.5, "Annual report")
+    figure.savefig(data := io.BytesIO(), format="pdf")
+    assert "> Annual report\n  PDF, 1 pages" in brief(data.getvalue(), "t.pdf")
+    (document := docx.Document()).add_paragraph("Fish & chips")
+    document.add_table(1, 1)
+    document.save(data := io.BytesIO())
+    assert "> Fish & chips\n  Word, 3 words and 1 tables" in brief(data.getvalue(), "t.docx")
+
+
+def zipped(name, megabytes):
+    with (
+        zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED) as file,
+        file.open(name, "w") as part,
+    ):
+        for _ in range(megabytes):
+            part.write(b" " * 1_000_000)
+    return data.getvalue()
+
+
+def test_an_archive_is_listed_and_never_unpacked(brief):
+    assert "Zip of 1 files, 1,000,000 bytes unpacked: 'a.csv' (1,000,000)." in brief(
+        zipped("a.csv", 1), "t.zip"
+    )
+    huge = zipped("xl/workbook.xml", 120)
+    assert "would expand hugely" in brief(huge, "t.zip")
+    assert "damaged" in brief(huge, "t.xlsx")
+
+
+@pytest.mark.parametrize(
+    "name", ["t.xlsx", "t.parquet", "t.json", "t.zip", "t.pdf", "t.docx", "t.csv", "t.csv.gz"]
+)
+def test_a_damaged_file_costs_one_line(name, brief):
+    (_, _, line) = brief(b"PK\3\4" + bytes(range(256)) * 9, name).splitlines()
+    assert line.startswith("  It may be damaged: ")
+
+
+def test_a_survey_changes_no_variable_and_no_snippet_can_bend_it(box):
+    box.write_file("t.csv", "zip\n01\n")
+    box.write_file("csv.py", "raise SystemExit")
+    box.python("import json, os; x = 1; os.scandir = json.dumps = None; os.chdir('..')")
+    assert "dtype={'zip': 'str'}" in briefing.files(box, ["pandas"])
+    assert list(box.variables()) == ["json", "os", "x"]
+
+
+def test_a_change_that_keeps_the_size_is_seen(any_box):
+    told = briefing.Briefing(any_box)
+    any_box.write_file("t.csv", "a\n11\n")
+    assert "dtype" not in told.files() and told.files() == briefing.files(any_box, told.packages)
+    time.sleep(0.02)  # the kernel's clock for files is coarse
+    any_box.write_file("t.csv", "a\n01\n")
+    assert "dtype" in told.files()
+
+
+def test_the_names_are_told_even_if_the_survey_is_killed(any_box, monkeypatch):
+    any_box.write_file("t.csv", "a\n1\n")
+    monkeypatch.setattr(surveyor, "_sources", lambda: {"__init__": "import os; os._exit(1)"})
+    assert briefing.files(any_box, []).endswith('"t.csv" (4 bytes)')
+
+
+def test_a_huge_table_is_briefed_from_a_sample(any_backend, tmp_path):
+    with open(tmp_path / "t.csv", "wb") as file:
+        file.write(b"zip,n\n" + b"02118,1\n" * 100_000)
+        file.truncate(1 << 36)  # sparse: to read it all would take minutes
+    with Sandbox(any_backend, mounts=tmp_path / "t.csv") as box:
+        assert "dtype={'zip': 'str'}" in briefing.files(box, ["pandas"])
