@@ -4,6 +4,7 @@ from .approval import Approval
 from .box import Sandbox
 from .errors import SandboxError
 from .limits import Limits
+from .mark import Mark
 from .options import SandboxOptions
 from .policy import Policy, PolicyError
 from .pool import Pool
@@ -12,6 +13,7 @@ from .result import Result, State, Status
 __all__ = [
     "Approval",
     "Limits",
+    "Mark",
     "Policy",
     "PolicyError",
     "Pool",

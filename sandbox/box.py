@@ -5,14 +5,14 @@ import logging
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import backends
 from .approval import Approver
 from .backends.jail import Launcher, Spec
 from .errors import SandboxError
 from .guest.libraries import LIBRARIES
-from .host import helpers, sharing
+from .host import helpers, history, sharing
 from .host.audit import AuditLog
 from .host.call import MOST_WRITTEN, Call
 from .host.connection import Connection
@@ -23,6 +23,8 @@ from .host.observation import is_plain_path
 from .host.sharing import HostPath
 from .host.transfer import Reply
 from .limits import Limits, checked_timeout
+from .mark import Mark
+from .options import SandboxOptions
 from .policy import Policy
 from .result import Result
 from .text import printable
@@ -30,6 +32,9 @@ from .wire import messages as wire
 
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
+
+    from .host.saved import Blocks, SavedState
+    from .host.saver import Saver
 
 OnOutput = Callable[[str], object]
 _MOST_STDIN = 32 << 20  # it travels in one frame
@@ -83,12 +88,15 @@ class Sandbox:
         self.policy = policy or Policy()
         self.withheld: list[str] = []
         self._written: dict[str, None] = {}
+        self.missing: dict[str, str] = {}  # the variables that `load` or `fork` could not bring, and why
         self._approve = approve
+        self._saver: Saver | None = None
         self._after_close: list[Callable[[], object]] = []
         self._worker: ThreadPoolExecutor | None = None
 
+        functions, imports, mounts = list(functions), list(imports), sharing.as_paths(mounts)
         host_functions, log = by_name(functions), AuditLog(audit)
-        mounted = sharing.plan_mounts(sharing.as_paths(mounts))
+        mounted = sharing.plan_mounts(mounts)
         share = sharing.plan_copy(
             sharing.as_paths(files), self.limits.disk_mb, (mount.name for mount in mounted)
         )
@@ -99,6 +107,21 @@ class Sandbox:
         self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launcher))
         self.backend = self._guest.backend
         self._rules = Rules(self.backend, self.limits, self.policy, log, host_functions, approve_all)
+        self._options = SandboxOptions(
+            backend=self.backend,
+            mounts=[path.absolute() for path in mounts],
+            limits=limits,
+            policy=policy,
+            image=image,
+            runtime=runtime,
+            imports=imports,
+            packages=wanted,
+            audit=log.path,
+            functions=functions,
+            approve=approve,
+            approve_all=approve_all,
+            launcher=launcher,
+        )
         try:
             share.withheld += [f"{mount.name}/{path}" for mount in mounted for path in mount.hidden]
             self._copy_in(share)
@@ -114,6 +137,11 @@ class Sandbox:
     @property
     def closed(self) -> bool:
         return self._guest.closed
+
+    @property
+    def revision(self) -> int:
+        """Changes with everything that the host does which may change the variables or the files."""
+        return self._guest.revision
 
     def python(
         self,
@@ -163,13 +191,13 @@ class Sandbox:
 
     def reset(self) -> None:
         """Drops the variables and ends every process. Files stay."""
-        with self._guest.turn():
+        with self._guest.change():
             self._ask(wire.Reset(), wire.Done)
 
     def write_file(self, path: HostPath, data: bytes | str) -> None:
         """Raises OSError if the path is outside the workspace, is a link, or there is no room."""
         content = data.encode() if isinstance(data, str) else data
-        with self._guest.turn():
+        with self._guest.change():
             self._guest.persist(lambda: self._guest.files.write(_inside(path), content))
 
     def read_file(self, path: HostPath, *, head: int | None = None) -> bytes:
@@ -242,6 +270,76 @@ class Sandbox:
         """
         return helpers.run_helper(self._guest, self.limits, function, arguments, in_session=True)
 
+    def checkpoint(self) -> Mark:
+        """Marks the variables and the files as they are now, exactly.
+
+        Raises:
+            SandboxError: there are 32 marks already, or the limits leave no room for another.
+        """
+        with self._guest.turn():
+            return history.checkpoint(self._guest, self.limits)
+
+    def rewind(self, mark: Mark) -> None:
+        """Goes back, or forward, to a mark, which can be used again. Threads and processes end.
+
+        Raises:
+            SandboxError: the mark is gone, or its files do not fit beside the other marks' copies.
+        """
+        with self._guest.change():
+            history.rewind(self._guest, self.limits, mark)
+
+    def save(self, path: HostPath) -> dict[str, str]:
+        """Writes the session to one file, atomically. Returns why any variable is not in it.
+
+        Raises:
+            SandboxError: the file cannot be written, or saving met a limit. An older file is then whole.
+        """
+        from .host import archive
+
+        return dict(archive.write_atomically(Path(path).expanduser(), self.save_to).missing)
+
+    @classmethod
+    def load(cls, path: HostPath, backend: str = "auto", **options: Any) -> Self:
+        """A new sandbox with a saved session in it. Its options come from here alone, never from the file.
+
+        Raises:
+            SandboxError: the file is damaged, of a newer format, or larger than the limits.
+        """
+        from .host import archive, saved
+
+        with archive.opened(Path(path).expanduser()) as (state, blocks):
+            if isinstance(limits := options.get("limits") or Limits(), Limits):
+                saved.require_room(state, limits)
+            return cls(backend, **options)._filled(state, blocks)
+
+    def fork(self, **options: Unpack[SandboxOptions]) -> Self:
+        """An independent sandbox that starts from this state, with this one's options but for `options`.
+
+        Raises:
+            SandboxError: as for `save` and for a new Sandbox.
+        """
+        import tempfile
+
+        from .host import archive
+
+        with tempfile.TemporaryFile() as file:
+            archive.write(file, self.save_to)
+            with archive.opened(file) as (state, blocks):
+                twin = type(self)(**self._options | options)._filled(state, blocks)
+        twin._guest.shared[:0] = self._guest.shared
+        return twin
+
+    def save_to(self, blocks: "Blocks") -> "SavedState":
+        """Like `save`, for a store of many states. Only blocks that it lacks are put in."""
+        with self._guest.turn():
+            if self._guest.loss_is_untold:  # an empty session must not replace a good one unnoticed
+                raise SandboxError("The sandbox ended, with its variables and files, since the last call.")
+            return self._history_saver().save(blocks, self.withheld)
+
+    def restore(self, state: "SavedState", blocks: "Blocks") -> dict[str, str]:
+        """Replaces every variable and file with what `save_to` kept. Returns why any variable is missing."""
+        return self._restore(state, blocks, keep_files=False)
+
     def describe_terminal(self) -> str:
         """The policy in words for a model, without the programs that this sandbox lacks. Raises OSError."""
         missing = self.call_isolated(missing_programs, self.policy.programs())
@@ -264,11 +362,31 @@ class Sandbox:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
+    def _history_saver(self) -> "Saver":
+        from .host.saver import Saver
+
+        self._saver = self._saver or Saver(self._guest, self.limits)
+        return self._saver
+
+    def _restore(self, state: "SavedState", blocks: "Blocks", keep_files: bool) -> dict[str, str]:
+        with self._guest.change():
+            self.missing = self._history_saver().restore(state, blocks, keep_files)
+        self.withheld = sorted({*self.withheld, *state.withheld})
+        return self.missing
+
+    def _filled(self, state: "SavedState", blocks: "Blocks") -> Self:
+        try:
+            self._restore(state, blocks, keep_files=True)
+        except BaseException:
+            self.close()
+            raise
+        return self
+
     def _ask(self, request: wire.Message, expected: type[Reply]) -> Reply:
         return self._guest.persist(lambda: self._guest.ask(request, expected))
 
     def _copy_in(self, share: sharing.Share) -> list[str]:
-        with self._guest.turn():
+        with self._guest.change():
             self._guest.persist(lambda: self._guest.files.copy_in(share.items))
             self._guest.shared += share.items
         self.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
@@ -292,7 +410,7 @@ class Sandbox:
         if not isinstance(text, str):
             raise TypeError(f"The input must be text, not {type(text).__name__}.")
         seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
-        with self._guest.turn():
+        with self._guest.change():
             try:
                 self._guest.running = stop = threading.Event()
                 cancels = [stop, cancel or stop]

@@ -25,18 +25,17 @@ class AuditLog:
     """With no path, it records nothing. Raises SandboxError if the file cannot be written."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
-        self._path = None if path is None else os.path.abspath(os.path.expanduser(path))
-        self.is_on = self._path is not None
+        self.path = None if path is None else os.path.abspath(os.path.expanduser(path))
         self._id = os.urandom(6).hex()
         self._lock = threading.Lock()
-        if self._path:
+        if self.path:
             with self._open():
                 pass
 
     @contextlib.contextmanager
     def record(self, backend: str, tool: str, text: str, verdict: str) -> Iterator[Callable[[str], None]]:
         """Puts the call on disk, then yields a function that takes its status."""
-        if not self._path:
+        if not self.path:
             yield lambda status: None
             return
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
@@ -63,15 +62,15 @@ class AuditLog:
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[int, int]]:
         """Twice, because a descriptor that appends cannot write anywhere else."""
-        assert self._path
+        assert self.path
         with contextlib.ExitStack() as stack:
             with self._failing_closed():
-                appending = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | _FLAGS, 0o600)
+                appending = os.open(self.path, os.O_WRONLY | os.O_APPEND | os.O_CREAT | _FLAGS, 0o600)
                 stack.callback(os.close, appending)
                 if not stat.S_ISREG(os.fstat(appending).st_mode):
                     raise OSError("it is not a regular file")
-                os.chmod(self._path, 0o600)
-                patching = os.open(self._path, os.O_RDWR | _FLAGS)
+                os.chmod(self.path, 0o600)
+                patching = os.open(self.path, os.O_RDWR | _FLAGS)
                 stack.callback(os.close, patching)
             yield appending, patching
 
@@ -80,6 +79,4 @@ class AuditLog:
         try:
             yield
         except OSError as error:
-            raise SandboxError(
-                f"Cannot write the audit log {self._path}: {error.strerror or error}"
-            ) from None
+            raise SandboxError(f"Cannot write the audit log {self.path}: {error.strerror or error}") from None

@@ -46,8 +46,11 @@ class Call:
                 log("denied")
                 return observation.refused(decision.refusal, limits)
             started, is_dead = time.monotonic(), False
+            notes = [observation.edit_note(decision.text)] if decision.verdict == "edited" else []
             try:
                 ended = self._exchange(guest.channel, tool, decision)
+                if isinstance(ended, wire.Stranded):
+                    ended = self._after_a_move(guest, decision, notes)
             except ChannelClosed as error:
                 stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
                 ended, is_dead = wire.CallEnded(stop=stop), True
@@ -55,12 +58,24 @@ class Call:
                 guest.loss_is_untold, ended.earlier_stop = False, wire.Stop(cause="gone", state="lost")
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
-            edit = decision.text if decision.verdict == "edited" else None
-            result = observation.result_of(ended, limits, self.timeout, time.monotonic() - started, edit)
+            result = observation.result_of(ended, limits, self.timeout, time.monotonic() - started, notes)
             log(result.status)
             if is_dead:
                 guest.restart()
             return result
+
+    def _after_a_move(self, guest: Connection, decision: Decision, notes: list[str]) -> wire.CallEnded:
+        from .history import move_to_new_interpreter
+
+        _log.debug("Moving the variables to a new interpreter, for a library's threads.")
+        missing = move_to_new_interpreter(guest, self.rules.limits)
+        if not isinstance(ended := self._exchange(guest.channel, "python", decision), wire.CallEnded):
+            raise ChannelClosed("a new interpreter was stranded too")
+        if missing is None:
+            ended.earlier_stop = wire.Stop(cause="crashed", state="lost", ending="could not be replaced")
+        elif missing:
+            notes.append(observation.move_note(missing))
+        return ended
 
     @property
     def _cancelled(self) -> bool:
@@ -69,7 +84,7 @@ class Call:
     def _in_time(self) -> bool:
         return not self._cancelled and time.monotonic() < self._deadline
 
-    def _exchange(self, channel: Channel, tool: str, decision: Decision) -> wire.CallEnded:
+    def _exchange(self, channel: Channel, tool: str, decision: Decision) -> wire.CallEnded | wire.Stranded:
         if self._cancelled:
             return wire.CallEnded(stop=wire.Stop(cause="interrupted"))
         timeout = self.timeout
@@ -100,7 +115,7 @@ class Call:
                     self._await_end(channel, request.id)
                 raise
 
-    def _await_end(self, channel: Channel, request_id: int) -> wire.CallEnded:
+    def _await_end(self, channel: Channel, request_id: int) -> wire.CallEnded | wire.Stranded:
         told, questions = False, Questions(self.rules)
         while time.monotonic() < self._deadline + _SILENCE:
             if self._cancelled and not told:
@@ -110,6 +125,8 @@ class Call:
                 case wire.CallEnded():
                     if message.files and len(self.written) < MOST_WRITTEN:
                         self.written.update(dict.fromkeys(filter(observation.is_plain_path, message.files)))
+                    return message
+                case wire.Stranded():
                     return message
                 case wire.Failed():
                     raise ChannelClosed(message.reason)

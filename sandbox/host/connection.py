@@ -14,11 +14,12 @@ from typing import TypeVar
 from ..backends.jail import Launcher, Spec
 from ..errors import SandboxError
 from ..text import printable
-from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping
+from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question
 from .channel import TICK, Channel, ChannelClosed
 from .sharing import Item
 from .transfer import Reply, Transfer
 
+OnQuestion = Callable[[Question], None]
 Value = TypeVar("Value")
 _REQUEST_SECONDS = 120
 _log = logging.getLogger("sandcell")
@@ -35,6 +36,7 @@ class Connection:
         self.backend, self._spec, self._launcher = backend, spec, launcher
         self.shared: list[Item] = []  # what a new guest gets again
         self.closed = False
+        self.revision = 0
         self.loss_is_untold = False  # a guest was replaced outside a call, so the next call must say so
         self.running: threading.Event | None = None  # set it to stop the call in progress
         self._lock = threading.RLock()
@@ -45,13 +47,18 @@ class Connection:
         return Transfer(self.ask, self._spec.limits.disk_mb)
 
     @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """For whatever changes the sandbox. Raises SandboxError."""
+    def turn(self, changes: bool = False) -> Iterator[None]:
+        """For whatever must have the sandbox to itself. Raises SandboxError."""
         with self._lock:
             self._require_open()
             if self.running:  # only the calling thread can get here meanwhile
                 raise SandboxError("A callback cannot change the sandbox whose call is waiting for it.")
+            self.revision += changes
             yield
+
+    def change(self) -> contextlib.AbstractContextManager[None]:
+        """A turn for what may change the variables or the files."""
+        return self.turn(changes=True)
 
     @contextlib.contextmanager
     def look(self) -> Iterator[None]:
@@ -66,11 +73,11 @@ class Connection:
             if has_turn:
                 self._lock.release()
 
-    def ask(self, request: Message, expected: type[Reply]) -> Reply:
+    def ask(self, request: Message, expected: type[Reply], on_question: OnQuestion | None = None) -> Reply:
         """One request that runs nothing of the model's. Raises OSError, Restarted or SandboxError."""
         channel = self.channel
         try:
-            return self._exchange(channel, request, expected)
+            return self._exchange(channel, request, expected, on_question)
         except ChannelClosed:
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
@@ -94,6 +101,7 @@ class Connection:
     def restart(self) -> None:
         """Raises SandboxError, and is then closed."""
         self.running = None
+        self.revision += 1
         try:
             self._finalizer()
             if not self.closed:
@@ -123,16 +131,22 @@ class Connection:
         if self.closed:
             raise SandboxError("The sandbox is closed.")
 
-    def _exchange(self, channel: Channel, request: Message, expected: type[Reply]) -> Reply:
+    def _exchange(
+        self, channel: Channel, request: Message, expected: type[Reply], on_question: OnQuestion | None = None
+    ) -> Reply:
         deadline = time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, Call) else 0)
         with channel.expecting(request):
             channel.send(request)
             try:
-                while (reply := channel.receive(request.id)) is None:
+                while (reply := channel.receive(request.id)) is None or isinstance(reply, Question):
                     self._require_open()
+                    if reply and on_question:
+                        on_question(reply)
                     if time.monotonic() > deadline:
                         raise ChannelClosed("it stopped answering")
-            except KeyboardInterrupt:
+            except ChannelClosed:
+                raise
+            except BaseException:
                 with contextlib.suppress(ChannelClosed):
                     channel.send(Interrupt(id=request.id))
                 raise

@@ -4,6 +4,7 @@ Its fields have their types, but may hold anything, so every value is bounded he
 """
 
 import re
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from ..limits import Limits
@@ -148,10 +149,21 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
     return notes
 
 
+def edit_note(text: str) -> str:
+    return f"The user edited the input; this ran: {text[:1000]!r}"
+
+
+def move_note(missing: Collection[str]) -> str:
+    names = _listed(list(missing), len(missing))
+    return (
+        f"A library lost its threads, so the variables moved to a new interpreter. Make these again: {names}"
+    )
+
+
 def result_of(
-    ended: CallEnded, limits: Limits, timeout: float, duration: float, edited: str | None = None
+    ended: CallEnded, limits: Limits, timeout: float, duration: float, preface: Sequence[str] = ()
 ) -> Result:
-    """`edited`: what ran in place of the input."""
+    """`preface`: notes on what the host did before the call."""
     said, stop = ended.finished or Finished(), ended.stop
     stdout, stderr, value, error = map(_Clipped.of, (ended.stdout, ended.stderr, said.value, said.error))
     status = _STOPS[stop.cause][0] if stop else Status(said.status) if ended.finished else Status.CRASHED
@@ -165,8 +177,7 @@ def result_of(
 
     notes = [f"Exit status {exit_code}."] if exit_code and not stop else []
     notes += _losses(ended, limits, timeout)
-    if edited is not None:
-        notes.append(f"The user edited the input; this ran: {edited[:1000]!r}")
+    notes += preface
     if reason and not stop:
         notes.append(reason)
     if said.redirected and state is State.KEPT:

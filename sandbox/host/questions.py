@@ -7,7 +7,7 @@ import threading
 from collections.abc import Callable
 
 from ..approval import Approver
-from ..wire.messages import Allowed, CallFunction, CheckCommand, Raised, Refused, Returned, Verdict
+from ..wire.messages import Allowed, Asked, CallFunction, CheckCommand, Raised, Refused, Returned, Verdict
 from .channel import TICK
 from .decision import Decision, Rules
 from .functions import HostFunction
@@ -25,13 +25,17 @@ class Questions:
         self._function_calls = self._refusals = self._command_chars = 0
 
     def answer(
-        self, question: CheckCommand | CallFunction, approve: Approver | None, in_time: Callable[[], bool]
+        self, question: Asked, approve: Approver | None, in_time: Callable[[], bool]
     ) -> Verdict | None:
         """None if the call's time ran out first."""
         function = None
         if isinstance(question, CheckCommand):
             tool, decision = "terminal", self._decide_command(question, approve)
-        elif (function := self._rules.functions.get(question.name)) and (text := _plain(question.arguments)):
+        elif (
+            isinstance(question, CallFunction)
+            and (function := self._rules.functions.get(question.name))
+            and (text := _plain(question.arguments))
+        ):
             tool = f"{function.name}()"
             decision = self._decide_function(tool, text, approve)
         else:
@@ -52,7 +56,7 @@ class Questions:
     def _decide_command(self, question: CheckCommand, approve: Approver | None) -> Decision:
         words = question.words
         text, argv = (words, None) if isinstance(words, str) else (shlex.join(words), words)
-        if self._rules.audit.is_on and self._command_chars > _MOST_COMMAND_CHARS:
+        if self._rules.audit.path and self._command_chars > _MOST_COMMAND_CHARS:
             return Decision(
                 "refused", text, refusal="This snippet's commands have filled its share of the log."
             )

@@ -35,7 +35,7 @@ class Transfer:
         self._ask, self._disk_mb = ask, disk_mb
 
     def write(self, path: str, data: bytes) -> None:
-        self._send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
+        self.send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
 
     def copy_in(self, items: list[Item]) -> None:
         def pieces() -> Iterator[tuple[Piece, bytes]]:
@@ -49,7 +49,7 @@ class Transfer:
                         yield from _pieces(item.name, file, item.status)
 
         try:
-            self._send(pieces(), {item.name: item.status.st_size for item in items})
+            self.send(pieces(), {item.name: item.status.st_size for item in items})
         except OSError as error:
             raise SandboxError(f"Cannot share {error.filename or 'the files'}: {error.strerror}") from None
 
@@ -96,7 +96,7 @@ class Transfer:
             saved.append(target)
         return saved
 
-    def _send(self, pieces: Iterator[tuple[Piece, bytes]], sizes: dict[str, int]) -> None:
+    def send(self, pieces: Iterator[tuple[Piece, bytes]], sizes: dict[str, int]) -> None:
         # Room is checked before the first byte, so that a refusal leaves an older file whole.
         needs = sum(map(disk_cost, sizes.values()))
         replaces = list(sizes) if len(sizes) <= _PIECES_A_FRAME else []

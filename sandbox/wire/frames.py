@@ -31,6 +31,11 @@ class FrameReader:
     def feed(self, data: bytes) -> None:
         self._buffer += data
 
+    @property
+    def wanted(self) -> int:
+        """A good size for the next read."""
+        return 1 << (20 if len(self._buffer) > 1 << 15 else 16)
+
     def pop(self) -> Message | None:
         """The next whole message, with every field of its declared type. Raises FrameError."""
         if len(self._buffer) < _LENGTHS.size:
@@ -49,6 +54,7 @@ class FrameReader:
         except ValueError:
             raise FrameError("a frame is not JSON") from None
         if payload_size:
-            message.payload = bytes(self._buffer[middle:end])
+            with memoryview(self._buffer) as view:
+                message.payload = bytes(view[middle:end])
         del self._buffer[:end]
         return message

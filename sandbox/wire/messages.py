@@ -226,12 +226,29 @@ class Refused(Message):
     reason: str
 
 
-Verdict = Allowed | Returned | Raised | Refused
+class Done(Message):
+    pass
+
+
+class PutBlock(Message):
+    """Its payload is the next block of the variables that are being saved."""
+
+
+class GetBlock(Message):
+    """Answered by Done, with the block as its payload."""
+
+    number: int
+
+
+Asked = CheckCommand | CallFunction | PutBlock | GetBlock
+Verdict = Allowed | Returned | Raised | Refused | Done
 
 
 class Question(Message):
+    """It carries its body's payload, as an Answer does."""
+
     ticket: int
-    body: CheckCommand | CallFunction
+    body: Asked
 
 
 class Answer(Message):
@@ -240,10 +257,6 @@ class Answer(Message):
 
 
 # Requests that run no code. Each is answered by the message after it, or by Done or Failed.
-
-
-class Done(Message):
-    pass
 
 
 class Failed(Message):
@@ -257,7 +270,10 @@ class Ping(Message):
 
 
 class Reset(Message):
-    pass
+    """Always the interpreter and its processes."""
+
+    terminal: bool = True
+    files: bool = False
 
 
 class Piece(Record):
@@ -267,6 +283,7 @@ class Piece(Record):
     offset: int = 0
     size: int = 0
     is_folder: bool = False
+    target: str | None = None  # with one, it is a symbolic link
     mode: int | None = None
     accessed_ns: int = 0
     modified_ns: int = 0
@@ -317,16 +334,102 @@ class Libraries(Message):
     versions: Mapping[str, str]
 
 
-# Between supervisor and interpreter, which also pass RunPython, RunHelper and Finished.
+# Checkpoints and saved sessions
+
+MOST_MARKS = 32
+BLOCK_SIZE = 4 << 20
+
+
+class Region(Record):
+    """Memory that a fork shares, where all the rest is copied."""
+
+    address: int
+    size: int
+    writable: bool
+    path: str  # of the file behind it, if that has a name
+    inode: int
+    offset: int
+
+
+class MakeCheckpoint(Call):
+    """Answered by CheckpointMade, or by HelperEnded if the interpreter failed."""
+
+    regions: Sequence[Region] = ()  # the supervisor adds them
+
+
+class CheckpointMade(Message):
+    number: int
+
+
+class Rewind(Message):
+    number: int
+
+
+class ReleaseCheckpoint(Message):
+    number: int
+
+
+class SaveVariables(Call):
+    """It may ask PutBlock. Answered by HelperEnded."""
+
+    library: str  # cloudpickle's source
+
+
+class LoadVariables(Call):
+    """It may ask GetBlock. Answered by HelperEnded."""
+
+    library: str
+    names: Sequence[str]
+    streams: Sequence[Sequence[int]]  # each one's blocks
+    missing: Mapping[str, str]
+    path: Sequence[str]
+
+
+class Stranded(Message):
+    """In place of CallEnded: nothing ran, since a library's lost threads need a new interpreter first."""
+
+
+class ListTree(Message):
+    after: str
+
+
+class TreeEntry(Record):
+    path: str
+    mode: int
+    size: int
+    modified_ns: int
+    target: str | None = None
+    stamp: str = ""  # while it stays the same, so does the content; empty if that cannot be said
+
+
+class TreeList(Message):
+    entries: Sequence[TreeEntry]
+    more: bool
+    terminal: TerminalState
+
+
+class ReadPieces(Message):
+    """Answered by FileData, with their bytes one after another."""
+
+    pieces: Sequence[Piece]
+
+
+class SetTerminal(Message):
+    state: TerminalState
+
+
+# Between supervisor and interpreter, which also pass calls and Finished.
 
 LINK_FD, QUESTIONS_FD, ORDERS_FD = 3, 4, 5  # the interpreter's descriptors
-TAKE_OVER, DETACH = b"t", b"d"  # the orders that a sleeping standby reads
+# The orders that a sleeping standby reads. The first is followed by how many threads it may have lost.
+TAKE_OVER, DETACH = b"t", b"d."
 
 
 class StandbyMade(Message):
     pid: int  # 0 if the fork failed
     fragile: bool = False
     handles: Sequence[Handle] = ()  # from an interpreter that has just taken over
+    is_stranded: bool = False  # likewise
 
 
 class DetachStandby(Message):
@@ -334,6 +437,16 @@ class DetachStandby(Message):
 
 
 class StandbyMoved(Message):
+    pid: int
+
+
+class ForkStandby(Message):
+    """To a mark, on its own line."""
+
+
+class Forked(Message):
+    """On a mark's line: first the mark itself, then each standby that it forks."""
+
     pid: int
 
 

@@ -41,4 +41,6 @@ def test_steps_out_of_turn_change_nothing():
 def test_the_manuals_diagram_is_the_table():
     page = (Path(__file__).parents[2] / "docs" / "architecture.md").read_text("utf-8")
     drawn = {(Phase[a], Step[step]): Phase[b] for a, b, step in re.findall(r"(\w+) --> (\w+): (\w+)", page)}
-    assert drawn == {key: phase for key, phase in TRANSITIONS.items() if key[1] is not Step.ROLL_BACK}
+    assert drawn == {
+        key: phase for key, phase in TRANSITIONS.items() if key[1] not in (Step.ROLL_BACK, Step.REWIND)
+    }

@@ -203,3 +203,11 @@ def test_interrupt_stops_a_call_from_another_thread(box):
 def test_a_snippet_cannot_kill_its_supervisor_or_is_told_the_truth(box):
     result = box.python("import os, time\nos.kill(os.getppid(), 9)\ntime.sleep(0.2)")
     assert box.python("'x' in dir()").value == str(result.state != "lost")
+
+
+@pytest.mark.parametrize("seconds", [0.6, 2.3])
+def test_a_slow_fork_after_a_stopped_call_costs_no_later_rollback(any_box, seconds):
+    any_box.python("x = 41")
+    slow = f"import os, time\nos.register_at_fork(after_in_parent=lambda once=[{seconds}]: once and time.sleep(once.pop()))"
+    assert any_box.python(f"{slow}\ntime.sleep(9)", timeout=0.3).state != "lost"
+    assert any_box.python(SEGFAULT).state == "rolled_back" and any_box.python("x + 1").value == "42"

@@ -9,6 +9,8 @@ from . import handles
 from .questions import Refusal
 from .shelter import with_room, without_workspace
 
+MISSING: dict[str, str] = {}  # the variables that a saved session could not bring, and why
+
 
 def report(error: BaseException, config: GuestConfig) -> Finished:
     if isinstance(error, SystemExit):
@@ -60,6 +62,8 @@ def _hint(error: BaseException, workspace: str) -> str:
     if any(isinstance(each, ModuleNotFoundError) for each in (error, error.__cause__)):
         present = ", ".join(["the standard library", *libraries.versions()])
         return f"Nothing can be installed here. Available: {present}."
+    if isinstance(error, NameError) and error.name in MISSING:
+        return f"{error.name} could not be brought back; make it again. {MISSING[error.name]}"
     notebook_line = isinstance(error, SyntaxError) and (error.text or "").lstrip()[:1] in ("!", "%")
     if notebook_line or (isinstance(error, NameError) and error.name == "display"):
         return "This is plain Python, not a notebook: no !, % or display(), and nothing can be installed."

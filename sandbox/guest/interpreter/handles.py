@@ -45,6 +45,9 @@ class OpenFiles:
         self.writers.flush()
         return True
 
+    def descriptors(self) -> list[int]:
+        return self._scanner.scan()
+
     def snapshot(self, nothing_ran: bool) -> "Snapshot | None":
         """None if nothing is open. `nothing_ran`: since the last flush."""
         if nothing_ran and self._none_open:
@@ -56,14 +59,14 @@ class OpenFiles:
                 files.append(_Written(fd, self.writers))
         return Snapshot(channels, offsets, files, self.writers)
 
-    def _survey(self) -> tuple[list[int], dict[int, int], dict[int, int]]:
-        """Pipes and sockets, the positions of files being read, and the inodes of files being written."""
-        channels, offsets, written = [], {}, {}
+    def _survey(self) -> tuple[dict[int, int], dict[int, int], dict[int, int]]:
+        """By descriptor: pipes' and sockets' inodes, readers' positions, and written files' inodes."""
+        channels, offsets, written = {}, {}, {}
         for fd in self._scanner.scan():
             with contextlib.suppress(OSError):
                 status = fstat(fd)
                 if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
-                    channels.append(fd)
+                    channels[fd] = status.st_ino
                 elif (
                     not stat.S_ISREG(status.st_mode) or (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_PATH
                 ):
@@ -144,14 +147,18 @@ class _Written:
 
 class Snapshot:
     def __init__(
-        self, channels: list[int], offsets: dict[int, int], files: list[_Written], writers: Writers
+        self, channels: dict[int, int], offsets: dict[int, int], files: list[_Written], writers: Writers
     ) -> None:
         self.channels, self._offsets, self._files, self._writers = channels, offsets, files, writers
 
     def release_channels(self) -> None:
         """A copy held by the standby would keep the other end from ever seeing it close."""
-        for fd in self.channels:
-            descriptors.revoke(fd)
+        for fd, inode in self.channels.items():
+            with contextlib.suppress(OSError):
+                if (
+                    fstat(fd).st_ino == inode
+                ):  # a library may have made its own anew at the fork, as Arrow does
+                    descriptors.revoke(fd)
 
     def restore(self, had_threads: bool) -> list[Handle]:
         for fd, offset in self._offsets.items():

@@ -9,12 +9,12 @@ import site
 import sys
 from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
-from io import StringIO
 from typing import Any
 
 from ...wire.messages import GuestConfig
 from ..linux import bash, kernel
 from .questions import Denied, checked_script
+from .sources import Sources
 
 _spawn = posix.posix_spawn
 
@@ -39,25 +39,6 @@ class _AfterImport:
 
         spec.loader.exec_module = execute_and_adjust  # type: ignore[method-assign]
         return spec
-
-
-class Sources:
-    """The snippets' text, for tracebacks and `inspect`. It waits here until `linecache` is imported."""
-
-    def __init__(self) -> None:
-        self._count = 0
-        self._cache: dict[str, object] = {}
-
-    def add(self, source: str) -> str:
-        """Returns the snippet's file name."""
-        self._count += 1
-        name = f"<snippet {self._count}>"
-        self._cache[name] = (len(source), None, StringIO(source + "\n", newline=None).readlines(), name)
-        return name
-
-    def hand_to(self, linecache: Any) -> None:
-        linecache.cache.update(self._cache)
-        self._cache = linecache.cache
 
 
 def install(config: GuestConfig, sources: Sources) -> None:

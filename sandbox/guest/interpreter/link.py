@@ -12,9 +12,14 @@ def send(fd: int, message: Message) -> None:
         data = data[write(fd, data) :]
 
 
+def exchange(fd: int, message: Message) -> Message:
+    send(fd, message)
+    return receive(fd, FrameReader())
+
+
 def receive(fd: int, reader: FrameReader) -> Message:
     while (message := reader.pop()) is None:
-        if not (data := read(fd, 1 << 16)):
+        if not (data := read(fd, reader.wanted)):
             raise EOFError("The supervisor did not answer.")
         reader.feed(data)
     return message

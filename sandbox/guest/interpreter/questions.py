@@ -6,10 +6,9 @@ from os import close, dup
 from typing import Any
 
 from ...wire import jsontext
-from ...wire.frames import FrameReader
 from ...wire.messages import QUESTIONS_FD, Allowed, CallFunction, CheckCommand, Raised, Refused, Returned
 from ..linux import descriptors
-from .link import receive, send
+from .link import exchange
 
 _to_json = jsontext.writer(allow_nan=False)
 
@@ -52,8 +51,8 @@ def host_function(name: str, doc: str) -> Callable[..., Any]:
     return call
 
 
-def _ask(question: CheckCommand | CallFunction) -> Allowed | Returned:
-    """Works from any thread or forked worker, as the supervisor hands out a socket for each question."""
+def own_line() -> int:
+    """A new socket to the supervisor, so that threads and forked workers cannot mix their answers up."""
     shared = _socket.socket(fileno=dup(QUESTIONS_FD))
     try:
         shared.setblocking(True)
@@ -61,13 +60,17 @@ def _ask(question: CheckCommand | CallFunction) -> Allowed | Returned:
         _, fd = descriptors.receive(shared)
     finally:
         shared.close()
-    answer = None
-    if fd is not None:
-        try:
-            send(fd, question)
-            answer = receive(fd, FrameReader())
-        finally:
-            close(fd)
+    if fd is None:
+        raise EOFError("The supervisor did not answer.")
+    return fd
+
+
+def _ask(question: CheckCommand | CallFunction) -> Allowed | Returned:
+    line = own_line()
+    try:
+        answer = exchange(line, question)
+    finally:
+        close(line)
     match answer:
         case Allowed() | Returned():
             return answer

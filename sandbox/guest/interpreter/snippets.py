@@ -21,16 +21,20 @@ from ...wire.messages import (
     CloseFiles,
     Finished,
     GuestConfig,
+    LoadVariables,
+    MakeCheckpoint,
     Message,
     RunHelper,
     RunPython,
     SaveAgain,
+    SaveVariables,
 )
 from . import errors, helpers, hooks
 from .handles import OpenFiles
 from .link import receive, send
 from .questions import host_function
 from .shelter import without_workspace
+from .sources import Sources
 from .standby import Standby
 
 _CO_COROUTINE = 0x80
@@ -43,13 +47,14 @@ class Interpreter:
         self._module = sys.modules["__main__"] = ModuleType("__main__")
         self._builtins: ModuleType = builtins
         self._compile: Any = compile
-        self._sources = hooks.Sources()
+        self._sources = Sources()
         self._running = False
         self._runner: Any = None  # for top-level await; it lasts, as tasks and queues belong to one loop
         self._output = os.dup(1), os.dup(2)
         self._open_files = OpenFiles(max(self._output) + 1)
         self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
         hooks.install(config, self._sources)
+        self._first_path, self._first_environment = sys.path, dict(os.environ._data)  # type: ignore[attr-defined]
         if config.guards_folder:
             from .guards import Guards
 
@@ -62,12 +67,13 @@ class Interpreter:
         standby = Standby(self._open_files)
         reader = FrameReader()
         request: Message | None = None
+        woken = False
         link = select.poll()
         link.register(LINK_FD, select.POLLIN)
         _signal.signal(_signal.SIGINT, self._interrupt)
         while True:
-            while standby.save(just_flushed=isinstance(request, RunPython)):
-                reader, request = FrameReader(), None
+            while woken or standby.save(just_flushed=isinstance(request, RunPython)):
+                reader, request, woken = FrameReader(), None, False
                 self._abandoned.append(self._runner)
                 self._runner = None
             if not link.poll(_IDLE_MILLISECONDS):
@@ -76,14 +82,35 @@ class Interpreter:
                 case RunPython():
                     send(LINK_FD, self._run(request.code))
                 case RunHelper():
-                    sys.modules["__main__"] = self._module
+                    self._own_main()
                     send(LINK_FD, helpers.run(request))
+                case MakeCheckpoint():
+                    self._open_files.flush()
+                    with contextlib.suppress(OSError):  # the supervisor sees that no mark came
+                        woken = standby.mark(request.regions)
+                    if not woken:
+                        send(LINK_FD, Finished())
+                case SaveVariables() | LoadVariables():
+                    send(LINK_FD, self._save_or_load(request))
                 case SaveAgain():
                     standby.reap(request.killed)
                 case CloseFiles():
                     self._open_files.flush()
                     self._open_files.writers.close()
                     send(LINK_FD, Finished())
+
+    def _own_main(self) -> None:
+        sys.modules["__main__"] = self._module
+        vars(self._module)["__builtins__"] = self._builtins
+
+    def _save_or_load(self, request: SaveVariables | LoadVariables) -> Finished:
+        from .surroundings import Surroundings
+
+        self._own_main()
+        self._open_files.flush()
+        return Surroundings(self._config, self._sources, self._first_path, self._first_environment).run(
+            request
+        )
 
     def _warm_up(self) -> None:
         """After a fork, the first touch of each page copies it. This touches most while nobody is waiting."""

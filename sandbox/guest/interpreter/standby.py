@@ -1,4 +1,4 @@
-"""A sleeping fork of the interpreter, which takes over if the interpreter must be killed."""
+"""Sleeping forks of the interpreter: the standby that takes over if it is killed, and checkpoints' marks."""
 
 import _signal  # type: ignore[import-not-found]  # `signal` would wrap each number in an enum, in every call
 import _thread
@@ -7,24 +7,37 @@ import os
 import sys
 import warnings
 from collections.abc import Callable, Sequence
-from os import _exit, fork, getpid, read, setpgid, waitpid
+from os import _exit, close, fork, getpid, pipe, read, setpgid, waitpid, write
 from typing import Any
 
+from ...wire.frames import FrameReader
 from ...wire.messages import (
     DETACH,
     LINK_FD,
     ORDERS_FD,
     TAKE_OVER,
     DetachStandby,
-    Handle,
+    Forked,
+    Region,
     StandbyMade,
     StandbyMoved,
 )
 from ..linux import kernel
-from .handles import OpenFiles, Snapshot
-from .link import send
+from .handles import OpenFiles
+from .link import receive, send
+from .questions import own_line
 
 _ALL_SIGNALS = _signal.valid_signals()
+
+
+class _Moment:
+    """What a fork loses or shares, noted just before it."""
+
+    def __init__(self, open_files: OpenFiles, just_flushed: bool) -> None:
+        self.has_threads = _thread._count() > 0
+        self.files = open_files.snapshot(nothing_ran=just_flushed and not self.has_threads)
+        self.random = random = sys.modules.get("random")
+        self.random_state = random.getstate() if random and hasattr(random, "getstate") else None
 
 
 class Standby:
@@ -33,7 +46,7 @@ class Standby:
         self._pid = 0
         self._retired: list[int] = []
         self._statuses: dict[int, int] = {}  # of children that the supervisor killed
-        self._handles: list[Handle] = []  # what waking did to open files, until that is told
+        self._news: StandbyMade | None = None  # what waking found, until that is told
         self._owner = getpid()
         for name in ("wait", "wait3", "wait4", "waitpid", "waitid"):
             setattr(os, name, self._hidden_from(getattr(os, name)))
@@ -41,10 +54,7 @@ class Standby:
     def save(self, just_flushed: bool) -> bool:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
-        has_threads = _thread._count() > 0
-        snapshot = self._open_files.snapshot(nothing_ran=just_flushed and not has_threads)
-        random = sys.modules.get("random")
-        random_state = random.getstate() if random and hasattr(random, "getstate") else None
+        moment = _Moment(self._open_files, just_flushed)
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
         try:
             self._pid = _fork_quietly()
@@ -52,22 +62,38 @@ class Standby:
             self._pid = -1
         woken = self._pid == 0
         if woken:
-            _sleep(snapshot)
-            self._retired, self._owner = [], getpid()
-            self._handles = snapshot.restore(has_threads) if snapshot else []
-            if random and random_state:  # fork reseeds it
-                random.setstate(random_state)
+            self._wake(moment, _sleep(moment))
         else:
             self._pid = max(self._pid, 0)
             if self._pid:  # out of reach of a snippet that kills its own group
                 setpgid(self._pid, self._pid)
-            made = StandbyMade(pid=self._pid)
-            if (fragile := has_threads or bool(snapshot and snapshot.channels)) or self._handles:
-                made.fragile, made.handles = fragile, self._handles
-                self._handles = []
+            made, self._news = self._news or StandbyMade(pid=0), None
+            made.pid = self._pid
+            if moment.has_threads or (moment.files and moment.files.channels):
+                made.fragile = True
             send(LINK_FD, made)
         _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         return woken
+
+    def mark(self, regions: Sequence[Region]) -> bool:
+        """Forks a mark, which forks a standby for each rewind. Returns True in those, once woken."""
+        from .pinned import Pinned
+
+        moment = _Moment(self._open_files, just_flushed=False)
+        pinned = Pinned(self._open_files.descriptors(), regions)
+        line = own_line()
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
+        try:
+            if pid := _fork_orphan():
+                send(line, Forked(pid=pid))
+                return False
+            lost_threads = _sleep(moment, line)
+            pinned.restore()
+            self._wake(moment, lost_threads)
+            return True
+        finally:
+            close(line)
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def reap(self, killed: Sequence[int]) -> None:
         """Frees the places of children that the supervisor killed, keeping each status for a later wait."""
@@ -75,6 +101,18 @@ class Standby:
             with contextlib.suppress(ChildProcessError):
                 if (ended := waitpid(pid, os.WNOHANG))[0]:
                     self._statuses[pid] = ended[1]
+
+    def _wake(self, moment: _Moment, lost_threads: int) -> None:
+        self._pid, self._retired, self._owner = 0, [], getpid()
+        self._news = StandbyMade(pid=0)
+        if lost_threads:
+            from . import threads
+
+            self._news.is_stranded = threads.recover(lost_threads)
+        if moment.files:
+            self._news.handles = moment.files.restore(moment.has_threads)
+        if moment.random and moment.random_state:  # fork reseeds it
+            moment.random.setstate(moment.random_state)
 
     def _hidden_from(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         """A wait for "any child" must not see the standby. Moving it costs a fork, so it is done on need."""
@@ -103,6 +141,29 @@ def _fork_quietly() -> int:
         return fork()
 
 
+def _fork_orphan() -> int:
+    """Like fork, but the supervisor has adopted the child. Raises OSError."""
+    told, teller = pipe()
+    try:
+        if not (parent := _fork_quietly()):
+            try:
+                if not (pid := _fork_quietly()):
+                    setpgid(0, 0)
+                    return 0
+                write(teller, pid.to_bytes(4))
+            except BaseException:
+                write(teller, bytes(4))
+            _exit(0)
+        _reaped(parent, 0)
+        os.set_blocking(told, False)
+        if not (pid := int.from_bytes(read(told, 4))):
+            raise BlockingIOError("there is no room for another process")
+        return pid
+    finally:
+        close(told)
+        close(teller)
+
+
 def _reaped(pid: int, options: int) -> bool:
     try:
         return waitpid(pid, options)[0] != 0
@@ -110,17 +171,25 @@ def _reaped(pid: int, options: int) -> bool:
         return True
 
 
-def _sleep(snapshot: Snapshot | None) -> None:
+def _sleep(moment: _Moment, marks_line: int | None = None) -> int:
+    """Returns only in a process that is to take over: how many threads its state has had at most."""
     try:
-        if snapshot:
-            snapshot.release_channels()
-        while (order := read(ORDERS_FD, 1)) == DETACH:
+        if moment.files:
+            moment.files.release_channels()
+        while marks_line is not None and receive(marks_line, FrameReader()):
+            try:
+                if not (pid := _fork_orphan()):
+                    break
+            except OSError:
+                pid = 0
+            send(marks_line, Forked(pid=pid))
+        while (order := read(ORDERS_FD, 2)) == DETACH:
             if pid := _fork_quietly():
                 send(LINK_FD, StandbyMoved(pid=pid))
                 break
-        if order == TAKE_OVER:
+        if order.startswith(TAKE_OVER):
             kernel.prctl(kernel.PR_SET_PDEATHSIG, _signal.SIGKILL)
-            return
+            return order[1]
     except BaseException:
         pass
     _exit(0)

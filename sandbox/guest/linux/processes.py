@@ -95,19 +95,31 @@ def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
 
 
 def memory_exceeds(members: list[Process], limit: int, standbys: Container[int]) -> bool:
+    """Of a standby that is not among `members`, only the pages that it shares with them count."""
     if sum(process.resident_pages for process in members) * _PAGE <= limit:
         return False
     # That sum counts a shared page once for each process. The exact figure is slower to get.
     if not _SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
         return sum(each.resident_pages for each in members if each.pid not in standbys) * _PAGE > limit
-    total = 0
-    for process in members:
-        if share := read(f"/proc/{process.pid}/smaps_rollup").partition(b"\nPss:")[2]:
-            total += int(share.split()[0]) * 1024
-        elif read(f"/proc/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1:
-            total += process.resident_pages * _PAGE  # there, but closed to us
-    return total > limit
+    total = sum(_share(process, whole=True) for process in members)
+    # Listed only now: one that was forked meanwhile has taken a share of the pages above.
+    counted = {process.pid for process in members}
+    others = (process for process in descendants(os.getpid()) if process.pid not in counted)
+    return total + sum(_share(process, whole=process.pid not in standbys) for process in others) > limit
+
+
+def _share(process: Process, whole: bool) -> int:
+    """Its proportional set size; unless `whole`, without the pages that are its alone."""
+    sums = read(f"/proc/{process.pid}/smaps_rollup")
+
+    def size(name: bytes) -> int:
+        return int((sums.partition(b"\n%b:" % name)[2] or b"0").split()[0]) * 1024
+
+    if sums:
+        return size(b"Pss") - (0 if whole else size(b"Private_Clean") + size(b"Private_Dirty"))
+    is_there = read(f"/proc/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
+    return process.resident_pages * _PAGE if whole and is_there else 0  # but closed to us
 
 
 def deleted_file_bytes(members: list[Process]) -> int:

@@ -1,5 +1,6 @@
 """Runs one snippet, command or helper within the deadline and the limits, and repairs what it leaves."""
 
+import errno
 import os
 import signal
 import time
@@ -18,6 +19,7 @@ from ...wire.messages import (
     RunHelper,
     RunPython,
     Stop,
+    Stranded,
 )
 from ..linux import processes
 from .capture import Capture
@@ -26,7 +28,7 @@ from .files import Files
 from .host import Host
 from .ledger import Ledger
 from .loop import Link, Loop
-from .session import Programs, Session
+from .session import Mark, Programs, Session
 from .watchdog import Watchdog
 
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
@@ -50,55 +52,83 @@ class Calls:
         # To be told with the next call:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
-        self._watchdog = Watchdog(config, ledger, lambda: self._session.rollback.standbys)
+        self._watchdog = Watchdog(config, ledger, lambda: self.session.rollback.standbys)
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
         self.ask_host = host.forward
         self._output = [self.capture(), self.capture()]
-        self._session = self._new_session()
+        self.session = Session(loop, self.children, programs, self._output, host.ask)
 
     def prove(self) -> None:
         """Raises CannotStart unless all that a call needs has been seen to work."""
-        if not self._session.is_sound():
+        if not self.session.is_sound():
             said = (self._output[1].take().head.strip() or "it cannot fork, or /proc hides its children")[
                 -300:
             ]
             raise CannotStart(f"its interpreter does not work on this kernel ({said}). Use another backend.")
 
-    def python(self, request: RunPython) -> CallEnded:
+    def python(self, request: RunPython) -> CallEnded | Stranded:
+        self._recover_between_calls(None)
+        if self.session.is_stranded:
+            return Stranded()
         return self.report(*self._in_session(request), self._output)
 
-    def helper(self, request: RunHelper) -> HelperEnded:
+    def helper(self, request: Call) -> HelperEnded:
         """Leaves the output, the changed files and any loss for the next call to tell."""
-        finished, stop = self._in_session(request) if request.in_session else self._isolated(request)
+        if isinstance(request, RunHelper) and not request.in_session:
+            finished, stop = self._isolated(request)
+        else:
+            self._recover_between_calls(None)
+            finished, stop = self._in_session(request)
         self._host.end()
         if stop and stop.state != "kept":
             self._tell_later(stop)
         payload = vars(finished).pop("payload", b"") if finished else b""
         return HelperEnded(finished=finished, stop=stop, payload=payload)
 
-    def reset(self) -> None:
-        self._session.close_files()
-        self._restart()
+    def reset(self, forget: bool) -> None:
+        """`forget`: also what was still to be told of the old interpreter."""
+        self.session.close_files()
+        self.session.restart()
         self._shrink()
+        if forget:
+            self._forget_untold()
+
+    def rewind(self, mark: Mark, put_files_back: Callable[[], None]) -> None:
+        """Raises OSError."""
+        if not self.session.adopt_from(mark):
+            raise OSError(errno.EAGAIN, "The mark could not fork; there may be no room for more processes")
+        woke = False
+        try:
+            woke = self.session.roll_back(put_files_back)
+        finally:
+            self._forget_untold()
+            if not woke:
+                self.session.restart()
+                self._tell_later(Stop(cause="crashed", state="lost"))
+        if not woke:
+            raise OSError(
+                errno.EIO, "The mark did not wake, so the files are back and the variables are lost"
+            )
+
+    def _forget_untold(self) -> None:
         self._earlier_stop = None
         for capture in self._output:
             capture.take()
 
     def commit(self) -> None:
-        self._session.commit()
+        self.session.commit()
 
     def check_while_idle(self) -> None:
         self._recover_between_calls(self._watchdog.breach_while_idle())
 
-    def _in_session(self, request: RunPython | RunHelper) -> tuple[Finished | None, Stop | None]:
-        self._recover_between_calls(None)
-        session, earlier = self._session, self._watchdog.pids
+    def _in_session(self, request: Call) -> tuple[Finished | None, Stop | None]:
+        session, earlier = self.session, self._watchdog.pids
         session.run(request)
         cause = self._wait(request, session.has_ended)
         if cause in ("timeout", "interrupted", "processes") and not session.has_ended():
             processes.kill([session.pid], signal.SIGINT)
             self._loop.until(session.has_ended, _GRACE)
-        finished, others = session.finished, len(earlier) > 1
+        finished, others = session.finished, len(earlier - self.children.protected) > 1
         refused_a_fork = self._watchdog.refused_a_fork()
         if not finished:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
@@ -107,8 +137,10 @@ class Calls:
         if cause and (cause in ("memory", "disk") or finished.new_threads):
             return finished, self._roll_back(Stop(cause=cause), others)
         if cause or self._trouble():
-            session.await_standby()  # until it is known, it may be what looks like trouble
+            has_standby = session.await_standby()  # until it is known, it may be what looks like trouble
             if cause := cause or self._trouble():
+                if not has_standby:  # its late word would be taken for that of the one made in its place
+                    return finished, self._roll_back(Stop(cause=cause), others)
                 session.kill_call(earlier)
                 self._shrink()
                 stop = Stop(cause=cause)
@@ -120,7 +152,7 @@ class Calls:
     ) -> tuple[int | None, Stop | None]:
         """Its exit code, and why it was stopped."""
         self._recover_between_calls(None)
-        session = self._session
+        session = self.session
         session.await_standby()
         earlier = self._watchdog.pids | {session.pid, *session.rollback.standbys}
         try:
@@ -176,12 +208,14 @@ class Calls:
         return None
 
     def _trouble(self) -> Cause | None:
-        holds_files = bool((finished := self._session.finished) and finished.holds_files)
+        holds_files = bool((finished := self.session.finished) and finished.holds_files)
         breach = self._watchdog.breach(call_ended=True, nameless_files=holds_files)
+        session = self.session
+        session.most_threads = max(session.most_threads, self._watchdog.threads.get(session.pid, 1))
         return breach or ("processes" if self._watchdog.full else None)
 
     def _crash(self) -> Stop:
-        code = self._session.exit_code
+        code = self.session.exit_code
         cause: Cause = "memory" if self._watchdog.kernel_killed_for_memory() else "crashed"
         return Stop(cause=cause, exit_code=code, ending=processes.describe_exit(code or 0))
 
@@ -206,7 +240,7 @@ class Calls:
         return report
 
     def _recover_between_calls(self, breach: Cause | None) -> None:
-        if breach or self._session.exit_code is not None:
+        if breach or self.session.exit_code is not None:
             self._tell_later(self._roll_back(Stop(cause=breach or "crashed")))
 
     def _tell_later(self, stop: Stop) -> None:
@@ -214,20 +248,23 @@ class Calls:
             self._earlier_stop = stop
 
     def _roll_back(self, stop: Stop, had_processes: bool = False) -> Stop:
-        survived = self._session.roll_back()
+        survived = self.session.roll_back()
         self._shrink()
+        if self.children.protected and self._watchdog.breach():  # the marks go before the variables do
+            self.children.protected.clear()
+            self.children.kill({self.session.pid, *self.session.rollback.standbys})
         if survived and not self._watchdog.breach():
             stop.state, stop.handles = (
                 "rolled_back",
                 [
                     Handle(path=self._ledger.short(each.path)[:300], fate=each.fate)
-                    for each in self._session.handles[:_MOST_NAMED]
+                    for each in self.session.handles[:_MOST_NAMED]
                 ],
             )
-            stop.fragile = self._session.was_fragile or had_processes
+            stop.fragile = self.session.was_fragile or had_processes
         else:
             stop.state = "lost"
-            self._restart()
+            self.session.restart()
         return stop
 
     def _shrink(self) -> None:
@@ -236,13 +273,6 @@ class Calls:
             from .overrun import undo_overrun
 
             self._cleaned += undo_overrun(self._ledger, self._files, self._config.disk)
-
-    def _restart(self) -> None:
-        self._session.close()
-        self._session = self._new_session()
-
-    def _new_session(self) -> Session:
-        return Session(self._loop, self.children, self._programs, self._output, self._host.ask)
 
     def capture(self) -> Capture:
         return Capture(self._loop, self._config.output_chars, self._host.stream)

@@ -36,6 +36,7 @@ class Children:
     ) -> None:
         self._config, self._in_hosts_root = config, in_hosts_root
         self._exits: dict[int, int | None] = {}
+        self.protected: set[int] = set()  # checkpoints' marks, which `kill` passes by
         self._filter, self._broker = b"", None
         hide_paths = in_hosts_root and config.readable is not None
         if config.brokered:
@@ -98,6 +99,7 @@ class Children:
         while time.monotonic() < deadline:
             found = processes.descendants(os.getpid(), spare_with_children)
             # A dead child of ours may have forked after the search passed it, so look again.
+            found = [each for each in found if each.pid not in self.protected]
             victims = [p.pid for p in found if p.pid not in spare and (p.alive or p.parent == os.getpid())]
             processes.kill(victims)
             self._reap()
@@ -109,6 +111,7 @@ class Children:
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
             while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+                self.protected.discard(ended[0])
                 if ended[0] in self._exits:
                     self._exits[ended[0]] = os.waitstatus_to_exitcode(ended[1])
 

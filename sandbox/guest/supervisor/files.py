@@ -20,10 +20,29 @@ class Files:
 
     def read(self, path: str, offset: int, size: int) -> tuple[bytes, int]:
         """A piece of a file, and the size of the whole."""
-        with self._open(path, os.O_RDONLY) as fd:
+        with self._open(path, os.O_RDONLY, writing=False) as fd:
             return os.pread(fd, size, offset), os.fstat(fd).st_size
 
+    @contextlib.contextmanager
+    def opened_to_read(self, path: str) -> Iterator[int]:
+        """Even a file whose mode forbids it."""
+        with self._open(path, os.O_PATH, writing=False) as pinned, _with_right(pinned, stat.S_IRUSR):
+            fd = os.open(f"/proc/self/fd/{pinned}", os.O_RDONLY)
+        try:
+            yield fd
+        finally:
+            os.close(fd)
+
     def write(self, piece: Piece, data: memoryview) -> None:
+        if piece.target is not None:
+            with self._parent(piece.path, writing=True) as (folder, name):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(name, dir_fd=folder)
+                os.symlink(piece.target, name, dir_fd=folder)
+                os.utime(
+                    name, ns=(piece.accessed_ns, piece.modified_ns), dir_fd=folder, follow_symlinks=False
+                )
+            return
         flags = os.O_WRONLY | os.O_CREAT | (0 if piece.offset else os.O_TRUNC)
         with self._open(piece.path, os.O_DIRECTORY if piece.is_folder else flags) as fd:
             written = 0
@@ -35,12 +54,12 @@ class Files:
 
     def truncate(self, path: str, size: int) -> None:
         """Even a file that is read-only."""
-        with self._open(path, os.O_PATH) as fd, _writable(fd):
+        with self._open(path, os.O_PATH) as fd, _with_right(fd, stat.S_IWUSR):
             os.truncate(f"/proc/self/fd/{fd}", size)
 
     def remove(self, path: str, whole_tree: bool) -> None:
         """Even from a folder that is read-only."""
-        with self._parent(path, writing=True) as (folder, name), _writable(folder):
+        with self._parent(path, writing=True) as (folder, name), _with_right(folder, stat.S_IWUSR):
             status = os.lstat(name, dir_fd=folder)
             if stat.S_ISDIR(status.st_mode):
                 return remove_tree(name, folder) if whole_tree else os.rmdir(name, dir_fd=folder)
@@ -61,8 +80,8 @@ class Files:
                         yield path[len(self._workspace) + 1 :], status.st_size
 
     @contextlib.contextmanager
-    def _open(self, path: str, flags: int) -> Iterator[int]:
-        with self._parent(path, writing=flags != os.O_RDONLY) as (folder, name):
+    def _open(self, path: str, flags: int, writing: bool = True) -> Iterator[int]:
+        with self._parent(path, writing) as (folder, name):
             if flags == os.O_DIRECTORY:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
@@ -103,9 +122,12 @@ class Files:
 
 
 @contextlib.contextmanager
-def _writable(fd: int) -> Iterator[None]:
+def _with_right(fd: int, right: int) -> Iterator[None]:
     mode, pinned = stat.S_IMODE(os.fstat(fd).st_mode), f"/proc/self/fd/{fd}"
-    os.chmod(pinned, mode | stat.S_IWUSR)
+    if mode & right:
+        yield
+        return
+    os.chmod(pinned, mode | right)
     try:
         yield
     finally:

@@ -10,23 +10,34 @@ from collections.abc import Callable
 from ...wire.frames import FrameError
 from ...wire.messages import (
     Answer,
+    Asked,
     Call,
     CallFunction,
     CheckCommand,
     Failed,
+    GetBlock,
     Interrupt,
     ListFiles,
     ListLibraries,
+    LoadVariables,
     Message,
     Output,
     PauseClock,
+    PutBlock,
     Question,
     ReadFile,
     Refused,
     ResumeClock,
     RunPython,
+    SaveVariables,
 )
 from .loop import Link, Loop
+
+_QUESTIONS: dict[type, tuple[type, ...]] = {
+    RunPython: (CheckCommand, CallFunction),
+    SaveVariables: (PutBlock,),
+    LoadVariables: (GetBlock,),
+}
 
 
 class Host:
@@ -66,22 +77,22 @@ class Host:
             self._link.send(Output(id=self._call.id, text=text))
 
     def ask(self, caller: Link, question: Message) -> None:
-        """Only a snippet may ask. A helper may not, even if a snippet has got its code to run there."""
+        """Each call has its questions. A helper has none, even if a snippet has got its code to run there."""
         if (
-            not isinstance(self._call, RunPython)
-            or not isinstance(question, CheckCommand | CallFunction)
-            or question.payload
+            type(question) not in _QUESTIONS.get(type(self._call), ())
             or caller.send in self._callers.values()
         ):
             return caller.send(Refused(reason="This only works while a snippet is running."))
+        assert isinstance(question, Asked)
         self.forward(question, caller.send)
 
-    def forward(self, question: CheckCommand | CallFunction, on_answer: Callable[[Message], None]) -> None:
+    def forward(self, question: Asked, on_answer: Callable[[Message], None]) -> None:
         if not self._call:
             return on_answer(Refused(reason="The call has ended."))
         self._tickets += 1
         self._callers[self._tickets] = on_answer
-        self._link.send(Question(id=self._call.id, ticket=self._tickets, body=question))
+        payload = vars(question).pop("payload", b"")
+        self._link.send(Question(id=self._call.id, ticket=self._tickets, body=question, payload=payload))
 
     def _hear(self, message: Message) -> None:
         match message:
@@ -95,6 +106,7 @@ class Host:
                 self.deadline = time.monotonic() + self._time_left
             case Answer():
                 if caller := self._callers.pop(message.ticket, None):
+                    message.body.payload = message.payload
                     caller(message.body)
             case ReadFile() | ListFiles() | ListLibraries():
                 self._answer_now(message)

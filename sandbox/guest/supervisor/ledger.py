@@ -14,8 +14,8 @@ from typing import NamedTuple
 from ..linux import kernel
 
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_MOVE, _IN_CREATE, _IN_DELETE = 0x2, 0x8, 0xC0, 0x100, 0x200
-_IN_Q_OVERFLOW, _IN_DONT_FOLLOW = 0x4000, 0x2000000
-_WATCH = _IN_MODIFY | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
+_IN_ATTRIB, _IN_Q_OVERFLOW, _IN_IS_FOLDER, _IN_DONT_FOLLOW = 0x4, 0x4000, 0x40000000, 0x2000000
+_WATCH = _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
 BLOCK = 4096
 TOO_DEEP = 1 << 60  # the cost of a path below which nothing can be seen, so that it is never kept
 _LONGEST_PATH = 3000
@@ -59,7 +59,11 @@ class Ledger:
         self.entries: dict[str, Entry] = {}
         self.earlier: dict[str, Entry | None] = {}  # for each changed path, what it was
         self._folders: dict[int, str] = {}
-        self.used = 0
+        self.used = 0  # with the checkpoints' copies
+        self.dirty: set[str] | None = None  # while there are checkpoints: all that may have changed since one
+        self.closings: dict[
+            str, int
+        ] = {}  # a write through a mapping shows in nothing but the file's closing
         self._events: int | None = None
         with contextlib.suppress(OSError):
             self._events = kernel.call("inotify_init1", os.O_NONBLOCK)
@@ -77,14 +81,26 @@ class Ledger:
                     offset += 16 + size
                     if mask & _IN_Q_OVERFLOW:
                         touched.update(dict.fromkeys(self.roots, 0))
+                        self.dirty = None
+                    elif mask & _IN_ATTRIB and watch in self._folders and (not name or mask & _IN_IS_FOLDER):
+                        if self.dirty is not None and not name:  # nothing in the folder has changed
+                            self.dirty.add(self._folders[watch])
                     elif name and watch in self._folders:
                         path = f"{self._folders[watch]}/{name}"
                         touched[path] = touched.get(path, 0) | mask
+        if self.dirty is not None:
+            self.dirty.update(touched)
         for path, mask in touched.items():
+            if mask & _IN_CLOSE_WRITE:
+                self.closings[path] = self.closings.get(path, 0) + 1
             if mask & _IN_MODIFY:  # two writes in one clock tick leave the same time
                 self.earlier.setdefault(path, self.entries.get(path))
         if touched or self._events is None:
             self._rescan(self.roots if self._events is None else list(touched))
+
+    @property
+    def is_watching(self) -> bool:
+        return self._events is not None
 
     def rescan(self) -> None:
         self._rescan(self.roots)
@@ -156,6 +172,7 @@ class Ledger:
             gone += [path for path in self.entries if path not in seen and path.startswith(prefixes)]
         for path in gone:
             self._record(path, None)
+            self.closings.pop(path, None)
         for path, entry in seen.items():
             self._record(path, entry)
 
@@ -163,6 +180,8 @@ class Ledger:
         was = self.entries.get(path)
         if entry != was:
             self.earlier.setdefault(path, was)
+            if self.dirty is not None:
+                self.dirty.add(path)
             self.used += cost_of(path, entry) - cost_of(path, was)
             if entry:
                 self.entries[path] = entry

@@ -54,24 +54,24 @@ class Link:
         self._on_message, self._on_end = on_message, on_end
         self._reader = FrameReader()
         self._outbox = bytearray()
-        self._open = True
+        self.is_open = True
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
         loop.watch(read_fd, self._receive)
 
     def send(self, message: Message) -> None:
-        if self._open:
+        if self.is_open:
             self._outbox += encode(message)
             self._flush(0)
 
     def drain(self) -> None:
         """Hears what a peer that has ended left in the pipe."""
-        while self._open and self._receive(0):
+        while self.is_open and self._receive(0):
             pass
 
     def close(self) -> None:
-        if self._open:
-            self._open = False
+        if self.is_open:
+            self.is_open = False
             self._loop.close(self._read_fd)
             self._loop.close(self._write_fd)
 
@@ -89,14 +89,14 @@ class Link:
 
     def _receive(self, events: int) -> bool:
         try:
-            data = os.read(self._read_fd, 1 << 16)
+            data = os.read(self._read_fd, self._reader.wanted)
         except BlockingIOError:
             return False
         except OSError:
             data = b""
         self._reader.feed(data)
         try:
-            while self._open and (message := self._reader.pop()):
+            while self.is_open and (message := self._reader.pop()):
                 self._on_message(message)
         except FrameError:
             data = b""

@@ -1,7 +1,9 @@
 """The supervisor's main loop, and what answers each of the host's requests."""
 
 import errno
+import functools
 import os
+from typing import TYPE_CHECKING
 
 from ...wire import messages as wire
 from .. import libraries
@@ -12,6 +14,9 @@ from .ledger import Ledger
 from .loop import Loop
 from .session import Programs
 from .terminal import Terminal
+
+if TYPE_CHECKING:
+    from .checkpoints import Checkpoints
 
 
 class Supervisor:
@@ -40,6 +45,7 @@ class Supervisor:
                 self._calls.check_while_idle()
 
     def end_children(self) -> None:
+        self._calls.children.protected.clear()
         self._calls.children.kill()
 
     def _answer(self, request: wire.Message) -> None:
@@ -56,11 +62,10 @@ class Supervisor:
                 return self._calls.python(request)
             case wire.RunShell():
                 return self._terminal.run(request)
-            case wire.RunHelper():
+            case wire.RunHelper() | wire.SaveVariables() | wire.LoadVariables():
                 return self._calls.helper(request)
             case wire.Reset():
-                self._calls.reset()
-                self._terminal.state = wire.TerminalState()
+                self._reset(request)
                 return wire.Done()
             case wire.Ping():
                 return wire.Done()
@@ -78,7 +83,45 @@ class Supervisor:
                 return wire.Unreported(paths=paths, more=more)
             case wire.ListLibraries():
                 return wire.Libraries(versions=libraries.versions())
+        return self._reply_about_history(request)
+
+    def _reply_about_history(self, request: wire.Message) -> wire.Message:
+        from . import listing
+
+        match request:
+            case wire.MakeCheckpoint():
+                return self._checkpoints.make(request)
+            case wire.Rewind():
+                self._checkpoints.rewind(request.number)
+                return wire.Done()
+            case wire.ReleaseCheckpoint():
+                self._checkpoints.release(request.number)
+                return wire.Done()
+            case wire.ListTree():
+                entries, more = listing.list_tree(self._ledger, self._config.workspace, request.after)
+                return wire.TreeList(entries=entries, more=more, terminal=self._terminal.state)
+            case wire.ReadPieces():
+                return listing.read_pieces(self._files, request)
+            case wire.SetTerminal():
+                self._terminal.state = request.state
+                return wire.Done()
         return wire.Failed(errno=errno.ENOSYS, reason=f"{type(request).__name__} is not a request")
+
+    @functools.cached_property
+    def _checkpoints(self) -> "Checkpoints":
+        from .checkpoints import Checkpoints
+        from .copies import Copies
+
+        return Checkpoints(self._calls, self._terminal, Copies(self._ledger, self._files, self._config.disk))
+
+    def _reset(self, request: wire.Reset) -> None:
+        self._calls.reset(forget=request.terminal)
+        if request.terminal:
+            self._terminal.state = wire.TerminalState()
+        if request.files:
+            from . import listing
+
+            listing.clear(self._config)
 
     def _write(self, request: wire.WriteFiles) -> wire.Message:
         def whole(path: str) -> str:

@@ -25,6 +25,7 @@ class Step(StrEnum):
     FINISH = auto()  # interpreter: the snippet has ended
     SAVE_AGAIN = auto()  # supervisor: it killed the snippet's processes, and the candidate with them
     COMMIT = auto()  # supervisor: the limits hold, so the candidate is accepted
+    REWIND = auto()  # supervisor: a mark has forked a standby, which becomes the accepted one
     ROLL_BACK = auto()  # supervisor: the accepted standby is now the interpreter
 
 
@@ -39,6 +40,7 @@ TRANSITIONS = {
     (Phase.OFFERED, Step.SAVE_AGAIN): Phase.FINISHED,
     (Phase.FINISHED, Step.COMMIT): Phase.SAVING,
     (Phase.OFFERED, Step.COMMIT): Phase.READY,
+    **{(phase, Step.REWIND): Phase.READY for phase in Phase},
     **{(phase, Step.ROLL_BACK): Phase.SAVING for phase in Phase},
 }
 
@@ -97,6 +99,10 @@ class Rollback:
         self._retired, self.accepted, self.candidate = self.accepted, self.candidate, NOBODY
         self.fragile = self._candidate_fragile
         return self._retired
+
+    def rewind(self, heir: int) -> None:
+        self._take(Step.REWIND)
+        self.accepted, self.candidate = heir, NOBODY
 
     def roll_back(self) -> int:
         """Returns the standby that takes over."""

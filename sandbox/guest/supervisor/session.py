@@ -3,18 +3,21 @@
 import _socket
 import contextlib
 import os
+import select
 from collections.abc import Callable, Sequence
 
 from ...wire.messages import (
     DETACH,
     TAKE_OVER,
+    Call,
     CloseFiles,
     DetachStandby,
     Finished,
+    Forked,
+    ForkStandby,
     Handle,
     Message,
     RunHelper,
-    RunPython,
     SaveAgain,
     StandbyMade,
     StandbyMoved,
@@ -26,7 +29,7 @@ from .loop import Link, Loop
 from .rollback import Rollback
 
 _MOST_CALLERS = 256
-_FORK_SECONDS, _WAKE_SECONDS, _CLOSE_SECONDS = 0.4, 10, 2
+_FORK_SECONDS, _WAKE_SECONDS, _CLOSE_SECONDS = 2, 10, 2
 
 
 class Programs:
@@ -36,7 +39,23 @@ class Programs:
         self.interpreter, self.helper = interpreter, helper
 
 
+class Mark:
+    """The process of a checkpoint, which the interpreter forked and the supervisor adopted."""
+
+    def __init__(
+        self, pid: int, line: Link, children: Children, most_threads: int, is_stranded: bool
+    ) -> None:
+        self.pid, self.line, self._children = pid, line, children
+        self.most_threads, self.is_stranded = most_threads, is_stranded
+
+    @property
+    def is_alive(self) -> bool:
+        return self.line.is_open and self.pid in self._children.protected
+
+
 class Session:
+    """Its sockets outlast each interpreter, as marks do."""
+
     def __init__(
         self,
         loop: Loop,
@@ -53,14 +72,16 @@ class Session:
         os.set_blocking(self._orders, False)
         self._questions.setblocking(False)
         self._callers: set[Link] = set()
-        self.rollback = Rollback()
+        self._forked: tuple[Link, int] | None = None
         self.finished: Finished | None = None
         # What the last rollback could not bring back:
         self.handles: Sequence[Handle] = ()
         self.was_fragile = False
         fds = [*(capture.write_fd for capture in output), theirs.fileno(), their_questions.fileno()]
-        self.pid = children.spawn(programs.interpreter, [*fds, self._their_orders])
-        self._connect()
+        self._spawn: Callable[[], int] = lambda: children.spawn(
+            programs.interpreter, [*fds, self._their_orders]
+        )
+        self._start()
         loop.watch(self._questions.fileno(), self._admit_caller)
 
     @property
@@ -71,13 +92,15 @@ class Session:
         """Whether the last thing sent to the interpreter has."""
         return self.finished is not None or self.exit_code is not None
 
-    def run(self, request: RunPython | RunHelper | CloseFiles) -> None:
-        self.finished = None
+    def run(self, request: Call | CloseFiles) -> None:
+        self.finished = self._forked = None
         self.rollback.run()
         self._link.send(request)
 
-    def await_standby(self, seconds: float = _FORK_SECONDS) -> None:
+    def await_standby(self, seconds: float = _FORK_SECONDS) -> bool:
+        """False if its word has not come."""
         self._loop.until(lambda: not self.rollback.is_forking or self.exit_code is not None, seconds)
+        return not self.rollback.is_forking
 
     def is_sound(self) -> bool:
         """Waits for the first standby, which proves that forks work and that processes can be seen."""
@@ -95,42 +118,88 @@ class Session:
         self._link.send(SaveAgain(killed=list(killed)))
         self.await_standby()
 
-    def roll_back(self) -> bool:
+    def roll_back(self, meanwhile: Callable[[], None] = lambda: None) -> bool:
         """Kills all but the accepted standby, which takes over. False if none does."""
         if not self.rollback.is_judging:
             self.await_standby()
         heir = self.rollback.roll_back()
         self._children.kill(spare={heir})
+        meanwhile()
         if not self._is_standby(heir):
             return False
-        self._link.close()
-        for socket in self._sockets:  # half-said things
-            with contextlib.suppress(BlockingIOError):
-                while socket.recv(1 << 20, _socket.MSG_DONTWAIT):
-                    pass
-        self._children.forget(self.pid)
+        self._disconnect()
         self.pid, self.handles, self.was_fragile = heir, (), self.rollback.fragile
         self._children.follow(self.pid)
         self._connect()
-        self._order(TAKE_OVER)
+        self._order(TAKE_OVER + bytes([min(self.most_threads - 1, 255)]))
         self.await_standby(_WAKE_SECONDS)  # its own standby is the proof that it woke
         return self.exit_code is None and not self.rollback.is_forking
+
+    def take_mark(self) -> Mark | None:
+        """After a MakeCheckpoint."""
+        if not (forked := self._await_fork(_FORK_SECONDS)):
+            return None
+        self._callers.discard(forked[0])
+        self._children.protected.add(forked[1])
+        return Mark(forked[1], forked[0], self._children, self.most_threads, self.is_stranded)
+
+    def adopt_from(self, mark: Mark) -> bool:
+        """Has the mark fork a standby, for `roll_back` to wake. False, and nothing changes, if it cannot."""
+        self._forked = None
+        mark.line.send(ForkStandby())
+        if not (forked := self._await_fork(_WAKE_SECONDS)) or forked[0] is not mark.line:
+            return False
+        self.rollback.rewind(forked[1])
+        self.most_threads, self.is_stranded = mark.most_threads, mark.is_stranded
+        return True
+
+    def release(self, mark: Mark) -> None:
+        if mark.pid in self._children.protected:
+            processes.kill([mark.pid])
+            self._loop.until(lambda: mark.pid not in self._children.protected, _WAKE_SECONDS)
+        mark.line.close()
 
     def close_files(self) -> None:
         """As a script's end would: an archive is not whole until it is closed."""
         self.run(CloseFiles())
         self._loop.until(self.has_ended, _CLOSE_SECONDS)
 
-    def close(self) -> None:
+    def restart(self) -> None:
         self._children.kill()
-        self._children.forget(self.pid)
-        self._loop.forget(self._questions.fileno())
-        for link in (self._link, *self._callers):
+        self._disconnect()
+        for link in self._callers:
             link.close()
-        for socket in self._sockets:
-            socket.close()
-        os.close(self._orders)
-        os.close(self._their_orders)
+        self._callers.clear()
+        self._start()
+
+    def _start(self) -> None:
+        self.rollback = Rollback()
+        self.most_threads = 1  # that this state has had; a fork has lost all but one
+        self.is_stranded = False
+        self.pid = self._spawn()
+        self._connect()
+
+    def _disconnect(self) -> None:
+        self._link.close()
+        self._children.forget(self.pid)
+        for socket in self._sockets:  # half-said things
+            with contextlib.suppress(BlockingIOError):
+                while socket.recv(1 << 20, _socket.MSG_DONTWAIT):
+                    pass
+        while select.select([self._their_orders], [], [], 0)[0]:
+            os.read(self._their_orders, 1 << 16)
+
+    def _await_fork(self, seconds: float) -> tuple[Link, int] | None:
+        self._loop.until(lambda: self._forked, seconds)
+        forked, self._forked = self._forked, None
+        is_orphan = forked and forked[1] != self.pid and processes.living_parent(forked[1]) == os.getpid()
+        return forked if is_orphan else None
+
+    def _hear_caller(self, link: Link, message: Message) -> None:
+        if isinstance(message, Forked):
+            self._forked = link, message.pid
+        else:
+            self._on_question(link, message)
 
     def _connect(self) -> None:
         fd = self._ours.fileno()
@@ -147,6 +216,7 @@ class Session:
             case StandbyMade():
                 self.rollback.saved(message.pid, message.fragile)
                 self.handles = message.handles or self.handles
+                self.is_stranded |= message.is_stranded
             case StandbyMoved():
                 self.rollback.moved(message.pid)
             case DetachStandby():
@@ -170,7 +240,7 @@ class Session:
                     self._loop,
                     os.dup(ours.fileno()),
                     os.dup(ours.fileno()),
-                    lambda message: self._on_question(link, message),
+                    lambda message: self._hear_caller(link, message),
                     lambda: self._callers.discard(link),
                 )
                 self._callers.add(link)

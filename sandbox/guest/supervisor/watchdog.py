@@ -15,6 +15,7 @@ class Watchdog:
     def __init__(self, config: GuestConfig, ledger: Ledger, standbys: Callable[[], tuple[int, ...]]) -> None:
         self._config, self._ledger, self._standbys = config, ledger, standbys
         self.pids: set[int] = set()
+        self.threads: dict[int, int] = {}  # of each process
         self._room = 0
         self._sleepers: list[int] = []  # every process, if none has a second thread
         self._clocks: list[bytes] = []
@@ -71,6 +72,7 @@ class Watchdog:
     def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
         found = processes.descendants(os.getpid(), skip)
         self.pids = {process.pid for process in found}.difference(self._standbys())
+        self.threads = {process.pid: process.threads for process in found}
         self._sleepers = [p.pid for p in found] if all(p.threads == 1 for p in found) else []
         # Only one thread of each standby is free of charge, so naming a process as one hides nothing.
         tasks = sum(process.threads for process in found) - (len(found) - len(self.pids))

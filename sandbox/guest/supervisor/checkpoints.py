@@ -1,0 +1,75 @@
+"""Checkpoints: each a sleeping fork of the interpreter, the files as they were, and the terminal's state."""
+
+import errno
+import itertools
+import os
+
+from ...wire import messages as wire
+from ..linux import processes
+from ..linux.mappings import mapped_files, shared_regions
+from .calls import Calls
+from .copies import Copies, Tree
+from .session import Mark
+from .terminal import Terminal
+
+
+class _Checkpoint:
+    def __init__(self, mark: Mark, tree: Tree, terminal: wire.TerminalState, mapped: set[str]) -> None:
+        self.mark, self.tree, self.terminal, self.mapped = mark, tree, terminal, mapped
+
+
+class Checkpoints:
+    """Each method raises OSError, and has then changed nothing, unless it says otherwise."""
+
+    def __init__(self, calls: Calls, terminal: Terminal, copies: Copies) -> None:
+        self._calls, self._terminal, self._copies = calls, terminal, copies
+        self._kept: dict[int, _Checkpoint] = {}
+        self._numbers = itertools.count(1)
+
+    def make(self, request: wire.MakeCheckpoint) -> wire.Message:
+        self._drop_dead()
+        if len(self._kept) >= wire.MOST_MARKS:
+            raise OSError(errno.EMFILE, f"A sandbox keeps at most {wire.MOST_MARKS} marks. Release one")
+        self._calls.check_while_idle()
+        session = self._calls.session
+        request.regions = shared_regions(session.pid)
+        ended = self._calls.helper(request)
+        if not (mark := session.take_mark()) or ended.stop:
+            if mark:
+                session.release(mark)
+            return ended
+        mapped = self._mapped()
+        try:
+            tree = self._copies.take(mapped)
+        except OSError:
+            session.release(mark)
+            self._drop_dead()
+            raise
+        self._kept[number := next(self._numbers)] = _Checkpoint(mark, tree, self._terminal.state, mapped)
+        return wire.CheckpointMade(number=number)
+
+    def rewind(self, number: int) -> None:
+        self._drop_dead()
+        if not (checkpoint := self._kept.get(number)):
+            raise OSError(errno.ESRCH, "The mark is gone: its process was killed, or went to make room")
+        if not self._copies.has_room_for(checkpoint.tree):
+            raise OSError(errno.ENOSPC, "No room")
+        mapped = self._mapped()
+        self._calls.rewind(checkpoint.mark, lambda: self._copies.put_back(checkpoint.tree, mapped))
+        self._terminal.state = checkpoint.terminal
+
+    def release(self, number: int) -> None:
+        if checkpoint := self._kept.get(number):
+            self._calls.session.release(checkpoint.mark)
+        self._drop_dead()
+
+    def _drop_dead(self) -> None:
+        self._kept = {number: each for number, each in self._kept.items() if each.mark.is_alive}
+        if not self._kept:
+            self._copies.forget()
+
+    def _mapped(self) -> set[str]:
+        """A write through a mapping gives no event, and while a mark holds the file, neither does its end."""
+        marks = self._calls.children.protected
+        found = mapped_files(each.pid for each in processes.descendants(os.getpid(), marks))
+        return found.union(*(each.mapped for each in self._kept.values()))

@@ -1,0 +1,63 @@
+"""The workspace as a saved session needs it: every entry, and many small files to a message."""
+
+import contextlib
+import os
+import stat
+import time
+
+from ...wire import messages as wire
+from ..linux import processes
+from ..linux.mappings import mapped_files
+from ..linux.trees import remove_tree
+from .files import Files
+from .ledger import Ledger
+
+_PAGE = 3000  # of paths up to 3,000 bytes, which JSON may make six times as long
+_CLOCK_TICK_NS = 20_000_000
+
+
+def list_tree(ledger: Ledger, workspace: str, after: str) -> tuple[list[wire.TreeEntry], bool]:
+    """The entries whose paths sort after `after`, and whether there are more."""
+    ledger.refresh()
+    start, settled = f"{workspace}/{after}", time.time_ns() - _CLOCK_TICK_NS
+    paths = sorted(path for path in ledger.entries if path > start and path.startswith(f"{workspace}/"))
+    mapped = mapped_files(each.pid for each in processes.descendants(os.getpid()))
+    entries = []
+    for path in paths[:_PAGE]:
+        with contextlib.suppress(FileNotFoundError):
+            status = os.lstat(path)
+            entry = wire.TreeEntry(
+                path=ledger.short(path),
+                mode=status.st_mode,
+                size=status.st_size,
+                modified_ns=status.st_mtime_ns,
+            )
+            if stat.S_ISLNK(status.st_mode):
+                entry.target = os.readlink(path)
+            elif status.st_ctime_ns < settled and path not in mapped:  # or it could change and look the same
+                entry.stamp = (
+                    f"{status.st_ino}:{status.st_ctime_ns}:{status.st_size}:{ledger.closings.get(path)}"
+                )
+            entries.append(entry)
+    return entries, len(paths) > _PAGE
+
+
+def read_pieces(files: Files, request: wire.ReadPieces) -> wire.FileData:
+    data = []
+    for piece in request.pieces:
+        with files.opened_to_read(piece.path) as fd:
+            data.append(os.pread(fd, piece.size, piece.offset))
+    return wire.FileData(whole_size=0, payload=b"".join(data))
+
+
+def clear(config: wire.GuestConfig) -> None:
+    """Empties the writable folders, but for what the host shows in them. No other process may be running."""
+    kept = [
+        *(f"{config.workspace}/{mount.name}/" for mount in config.mounts),
+        *(f"{p}/" for p in config.foreign),
+    ]
+    for folder in config.writable:
+        os.chmod(folder, stat.S_IMODE(os.stat(folder).st_mode) | 0o700)
+        for entry in list(os.scandir(folder)):
+            if not any(path.startswith(f"{entry.path}/") for path in kept):
+                (remove_tree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)

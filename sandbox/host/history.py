@@ -1,0 +1,79 @@
+"""A sandbox's earlier states: checkpoints in the guest, and moves of its variables to a new interpreter."""
+
+import contextlib
+import errno
+import functools
+import weakref
+from collections.abc import Iterator
+
+from ..errors import SandboxError
+from ..limits import Limits
+from ..mark import Mark
+from ..wire import messages as wire
+from .channel import Channel
+from .connection import Connection, Restarted
+from .observation import describe_stop
+
+_SECONDS = 120
+
+
+def checkpoint(guest: Connection, limits: Limits) -> Mark:
+    with _explained("take a checkpoint", limits):
+        reply = guest.persist(lambda: guest.ask(wire.MakeCheckpoint(timeout=_SECONDS), wire.Message))
+    if isinstance(reply, wire.CheckpointMade):
+        return Mark(
+            guest.channel,
+            reply.number,
+            functools.partial(_release, weakref.ref(guest), guest.channel, reply.number),
+        )
+    stop = reply.stop if isinstance(reply, wire.HelperEnded) else None
+    reason = describe_stop(stop, limits, _SECONDS) if stop else "The interpreter could not fork."
+    raise SandboxError(f"Cannot take a checkpoint. {reason}")
+
+
+def rewind(guest: Connection, limits: Limits, mark: Mark) -> None:
+    if not isinstance(mark, Mark):
+        raise TypeError(f"rewind takes what checkpoint returned, not {type(mark).__name__}.")
+    if mark.released:
+        raise SandboxError("The mark was released.")
+    if mark._owner is not guest.channel:
+        raise SandboxError("The mark is another sandbox's, or is from before this one was started anew.")
+    with _explained("rewind", limits):
+        guest.ask(wire.Rewind(number=mark._number), wire.Done)
+
+
+def move_to_new_interpreter(guest: Connection, limits: Limits) -> dict[str, str] | None:
+    """Returns why any variable stayed behind, or None if all did."""
+    import tempfile
+
+    from . import archive
+    from .saver import Saver
+
+    saver = Saver(guest, limits, seconds=60)
+    with tempfile.TemporaryFile() as file:
+        try:
+            archive.write(file, saver.save_variables)
+        except (SandboxError, OSError):
+            guest.ask(wire.Reset(terminal=False), wire.Done)
+            return None
+        guest.ask(wire.Reset(terminal=False), wire.Done)
+        with archive.opened(file) as (state, blocks):
+            return saver.load_variables(state, blocks)
+
+
+def _release(owner: "weakref.ref[Connection]", channel: Channel, number: int) -> None:
+    if (guest := owner()) and not guest.closed:
+        with contextlib.suppress(Restarted), guest.turn():
+            if guest.channel is channel:
+                guest.ask(wire.ReleaseCheckpoint(number=number), wire.Done)
+
+
+@contextlib.contextmanager
+def _explained(action: str, limits: Limits) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        reason = error.strerror
+        if error.errno == errno.ENOSPC:
+            reason = f"The files and their copies exceed disk_mb, {limits.disk_mb} MB. Release a mark"
+        raise SandboxError(f"Cannot {action}. {reason}.") from None

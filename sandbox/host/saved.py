@@ -1,0 +1,126 @@
+"""A saved session: an index that the host checks, and blocks that it never opens.
+
+docs/sessions.md has the format. A change to the records' names or fields needs a new VERSION.
+"""
+
+import hashlib
+import json
+import stat
+from collections.abc import Mapping, Sequence
+from typing import Protocol
+
+from ..errors import SandboxError
+from ..limits import Limits
+from ..wire.messages import BLOCK_SIZE, TerminalState
+from ..wire.records import Record, as_json, checked
+from .observation import is_plain_path
+from .sharing import disk_cost
+
+VERSION = 1
+MOST_INDEX_BYTES = 128 << 20
+_LONGEST_PATH = 3000
+
+
+class Blocks(Protocol):
+    """Where blocks are kept. Each has at most 4 MB, and is named by its SHA-256."""
+
+    def has(self, name: str) -> bool: ...
+
+    def put(self, name: str, data: bytes) -> None:
+        """Only for a block that is not there."""
+
+    def get(self, name: str) -> bytes:
+        """Raises OSError or KeyError."""
+
+
+class SavedBytes(Record):
+    size: int
+    blocks: Sequence[str]
+
+
+class SavedEntry(Record):
+    path: str  # relative to the workspace
+    mode: int  # with its kind: a file, a folder or a symbolic link
+    modified_ns: int
+    content: SavedBytes | None = None
+    target: str | None = None
+
+
+class SavedState(Record):
+    version: int
+    entries: Sequence[SavedEntry]
+    names: Sequence[str]  # of the variables, in the order of their pickles
+    streams: Sequence[SavedBytes]  # the pickles, then each buffer that they refer to
+    missing: Mapping[str, str]
+    path: Sequence[str]  # what snippets added to sys.path
+    terminal: TerminalState
+    withheld: Sequence[str]
+
+
+def to_bytes(state: SavedState) -> bytes:
+    return json.dumps(state, default=as_json, separators=(",", ":")).encode()
+
+
+def from_bytes(data: bytes) -> SavedState:
+    """Raises SandboxError."""
+    try:
+        match document := json.loads(data):
+            case {"version": int(version)} if version > VERSION:
+                raise SandboxError(
+                    f"The saved session has format {version}, newer than {VERSION}. Upgrade Sandcell."
+                )
+        state: SavedState = checked(document, SavedState)
+    except (ValueError, RecursionError):
+        raise damaged("its index cannot be read") from None
+    check(state)
+    return state
+
+
+def block_names(state: SavedState) -> set[str]:
+    return {name for content in _contents(state) for name in content.blocks}
+
+
+def name_of(block: bytes) -> str:
+    return hashlib.sha256(block).hexdigest()
+
+
+def damaged(how: str) -> SandboxError:
+    return SandboxError(f"The saved session is damaged: {how}.")
+
+
+def check(state: SavedState) -> None:
+    """Raises SandboxError unless every path stays in the workspace, and every size and name is possible."""
+    if state.version != VERSION:
+        raise damaged("its format is not known")
+    folders, paths = {""}, set()
+    for entry in state.entries:
+        plain = is_plain_path(entry.path) and len(entry.path) <= _LONGEST_PATH and entry.path not in paths
+        if not plain or entry.path.rpartition("/")[0] not in folders:
+            raise damaged(f"the path {entry.path[:100]!a} does not lie in the workspace")
+        kind = stat.S_IFREG if entry.content else stat.S_IFDIR if entry.target is None else stat.S_IFLNK
+        sound = "\0" not in (entry.target or "") and abs(entry.modified_ns) < 1 << 63
+        if not (sound and 0 <= entry.mode < 1 << 16 and stat.S_IFMT(entry.mode) == kind):
+            raise damaged(f"{entry.path[:100]!a} is no file, folder or link")
+        paths.add(entry.path)
+        folders.update([entry.path] if kind == stat.S_IFDIR else [])
+    for content in _contents(state):
+        if not len(content.blocks) <= content.size <= len(content.blocks) * BLOCK_SIZE:
+            raise damaged("a size does not fit its blocks")
+    if not all(len(name) == 64 and not name.strip("0123456789abcdef") for name in block_names(state)):
+        raise damaged("a block's name is no hash")
+    if not all(map(str.isidentifier, [*state.names, *state.missing])) or (state.names and not state.streams):
+        raise damaged("its variables are not listed rightly")
+
+
+def require_room(state: SavedState, limits: Limits) -> None:
+    disk = sum(disk_cost(entry.content.size if entry.content else 0) for entry in state.entries)
+    memory = sum(stream.size for stream in state.streams)
+    for what, size, name in ("files", disk, "disk_mb"), ("variables", memory, "memory_mb"):
+        if size > (limit := getattr(limits, name)) << 20:
+            raise SandboxError(
+                f"The saved session's {what} take {(size >> 20) + 1:,} MB, and {name} is {limit:,}. Raise it."
+            )
+
+
+def _contents(state: SavedState) -> list[SavedBytes]:
+    return [*state.streams, *(entry.content for entry in state.entries if entry.content)]

@@ -1,0 +1,22 @@
+from collections.abc import Callable
+from typing import Self
+
+
+class Mark:
+    """A checkpoint of one sandbox, for `Sandbox.rewind`. It lasts until released, or as the sandbox does."""
+
+    def __init__(self, owner: object, number: int, release: Callable[[], None]) -> None:
+        self._owner, self._number, self._release = owner, number, release
+        self.released = False
+
+    def release(self) -> None:
+        """Frees its process and its copies of files. Safe to call again."""
+        if not self.released:
+            self._release()
+            self.released = True
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.release()

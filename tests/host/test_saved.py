@@ -1,0 +1,218 @@
+"""save, load and fork."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+import zipfile
+
+import pytest
+from sessions_sample import CHECKS, MISSING, SETUP
+from support import CASES, eventually, kill_supervisor
+
+from sandbox import Limits, Policy, Sandbox, SandboxError
+from sandbox.host import saved
+
+
+def run(box, code):
+    result = box.python(code, timeout=120)
+    assert result.ok, result.observation
+    return result.value
+
+
+def assert_whole(box):
+    assert set(box.missing) == MISSING, box.missing
+    assert {code: box.python(code).observation for code in CHECKS} == CHECKS
+    assert "cannot pickle 'generator'" in box.python("holder").error
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "work.sandcell"
+
+
+def test_a_session_comes_back_on_its_own_backend_and_on_another(box, path, any_backend):
+    run(box, SETUP)
+    box.shell("cd lib")
+    assert set(box.save(path)) == MISSING and path.stat().st_mode & 0o777 == 0o600
+    for backend in {box.backend, any_backend}:
+        with Sandbox.load(path, backend=backend) as later:
+            assert later.shell("ls").stdout == "empty\nmine.py\n"
+            assert "return n * rate * by" in later.python("scaled(None)").error
+            with later.fork() as twin:
+                assert_whole(twin)
+    assert run(box, "next(numbers), draw()") == "(0, 0.13436424411240122)"
+
+
+def test_the_first_format_still_opens(backend):
+    """The file was saved under Python 3.11, and must never be made anew."""
+    with Sandbox.load(CASES / "version-1.sandcell", backend=backend) as box:
+        assert_whole(box)
+
+
+def test_frames_arrays_their_views_and_their_generators_come_back(box):
+    setup = """import numpy as np, pandas as pd
+df = pd.DataFrame({'n': np.arange(700_000), 'city': pd.Categorical(['北京', 'b'] * 350_000)}); same = df
+grid = np.zeros((300, 300)); row = grid[1, ::2]; small = np.arange(3); np.random.seed(1); rng = np.random.default_rng(2)"""
+    use = "row[1] = 5; small[0] = 1; df.loc[0, 'n'] = 9\nsame.n.sum(), df.city[0], grid[1, 2], small.sum(), np.random.rand(), rng.random()"
+    run(box, setup)
+    with box.fork() as twin:
+        assert not twin.missing and run(twin, use) == run(box, use)
+
+
+def test_a_fork_is_independent_and_has_the_same_options_but_for_those_given(backend):
+    def double(n: int):
+        return 2 * n
+
+    with Sandbox(backend, functions=iter([double]), policy=Policy(allow=["ls"])) as box:
+        run(box, "x = [1]; alias = double; open('f', 'w').write('a')")
+        with box.fork(limits=Limits(output_chars=500)) as twin:
+            run(twin, "x.append(alias(1)); open('f', 'w').write('b')")
+            assert (run(box, "x"), box.read_file("f")) == ("[1]", b"a")
+            box.close()
+            assert (run(twin, "x"), twin.shell("cat f").status) == ("[1, 2]", "denied")
+            assert twin.limits.output_chars == 500
+
+
+def test_what_needs_a_missing_library_is_named_and_the_rest_comes_back(any_backend, tmp_path, path):
+    (tmp_path / "rare.py").write_text("class Thing: pass")
+    setup = """import rare
+shared = [1]; thing = rare.Thing(); thing.part = shared; nested = {'deep': [[thing]], 'also': shared}
+class Mine(rare.Thing): pass
+mine = Mine(); after = [shared, 'text']
+def make(default=thing): pass"""
+    with Sandbox(any_backend, mounts=[tmp_path / "rare.py"]) as box:
+        run(box, setup)
+        assert box.save(path) == {}
+    with Sandbox.load(path, backend=any_backend) as later:
+        assert set(later.missing) == {"rare", "thing", "nested", "Mine", "mine", "make"}
+        assert run(later, "after[0] is shared, after") == "(True, [[1], 'text'])"
+        assert "No module named 'rare'" in later.python("nested").error
+
+
+def trap(call):
+    return f"import os\nclass Trap:\n    def __reduce__(self): return {call}\ntrap, x = Trap(), 1; open('f', 'w').close()"
+
+
+def test_unpickling_can_call_no_host_function(backend, path):
+    def pay(amount: int):
+        paid.append(amount)
+
+    paid = []
+    with Sandbox(backend, functions=[pay]) as box:
+        run(box, trap("pay, (5,)"))
+        box.save(path)
+    with Sandbox.load(path, backend=backend, functions=[pay], approve=lambda asked: True) as later:
+        assert (list(later.missing), run(later, "x"), paid) == (["trap"], "1", [])
+
+
+def test_a_crash_while_unpickling_costs_the_variables_and_not_the_files(any_box, path):
+    run(any_box, trap("os._exit, (1,)"))
+    any_box.save(path)
+    with Sandbox.load(path, backend=any_box.backend) as later:
+        result = later.python("x")
+        assert "x" in later.missing and "could not be loaded" in result.error and result.state == "kept"
+        assert later.list_files() == {"f": 0}
+
+
+def test_a_crash_while_pickling_leaves_the_old_file_and_the_session(any_box, path):
+    path.write_bytes(b"old")
+    run(any_box, trap("os._exit(1)"))
+    with pytest.raises(SandboxError, match="could not be saved"):
+        any_box.save(path)
+    assert path.read_bytes() == b"old" and os.listdir(path.parent) == [path.name] and run(any_box, "x") == "1"
+
+
+def test_a_sandbox_that_has_died_is_not_saved_over_a_good_file(any_box, path):
+    run(any_box, "x = 1")
+    any_box.save(path)
+    before = path.read_bytes()
+    kill_supervisor(any_box)
+    for _ in range(2):
+        with pytest.raises(SandboxError, match="ended"):
+            any_box.save(path)
+    assert path.read_bytes() == before
+
+
+def test_a_host_killed_while_saving_leaves_the_old_file(any_backend, path):
+    program = f"""import sandbox
+box = sandbox.Sandbox({any_backend!r})
+box.python("import time\\nclass Slow:\\n    def __reduce__(self): time.sleep(20); return int, ()\\nslow = Slow()")
+box.save({str(path)!r})"""
+    path.write_bytes(b"old")
+    with subprocess.Popen([sys.executable, "-c", program]) as host:
+        assert eventually(lambda: len(os.listdir(path.parent)) == 2)
+        host.send_signal(signal.SIGKILL)
+    assert path.read_bytes() == b"old"
+
+
+def rewritten(path, change):
+    with (
+        zipfile.ZipFile(CASES / "version-1.sandcell") as source,
+        zipfile.ZipFile(path, "w", zipfile.ZIP_DEFLATED) as copy,
+    ):
+        members = {name: source.read(name) for name in source.namelist()}
+        index = json.loads(members.pop("index.json"))
+        change(index, members, next(entry for entry in index["entries"] if entry["path"] == "销量.bin"))
+        for name, data in {**members, "index.json": json.dumps(index)}.items():
+            copy.writestr(name, data)
+
+
+DAMAGE = {
+    "newer": (lambda index, blocks, file: index.update(version=2, more=1), "Upgrade Sandcell"),
+    "brings_a_policy": (lambda index, blocks, file: index.update(policy={"allow": ["rm"]}), "index cannot be read"),
+    "parent": (lambda index, blocks, file: file.update(path="../x"), "does not lie in the workspace"),
+    "absolute": (lambda index, blocks, file: file.update(path="/tmp/x"), "does not lie in the workspace"),
+    "through_a_link": (lambda index, blocks, file: file.update(path="link/x"), "does not lie in the workspace"),
+    "device": (lambda index, blocks, file: file.update(mode=0o020666), "no file, folder or link"),
+    "block_name": (lambda index, blocks, file: file["content"].update(blocks=["../x"]), "no hash"),
+    "understated": (lambda index, blocks, file: file["content"].update(size=1), "size does not fit"),
+    "oversized": (lambda index, blocks, file: file["content"].update(size=1 << 32, blocks=file["content"]["blocks"] * 1024), "disk_mb is 1,024"),
+    "no_blocks": (lambda index, blocks, file: blocks.clear(), "block is missing"),
+    "changed_pickle": (lambda index, blocks, file: blocks.update({"blocks/" + index["streams"][0]["blocks"][0]: b"x"}), "not what was saved"),
+    "expands": (lambda index, blocks, file: blocks.update({"blocks/" + file["content"]["blocks"][0]: bytes(9 << 20)}), "too large"),
+}  # fmt: skip
+
+
+@pytest.mark.parametrize("name", DAMAGE)
+def test_a_bad_file_is_a_clear_error_and_stays_as_it_is(any_backend, path, name):
+    change, message = DAMAGE[name]
+    rewritten(path, change)
+    before = path.read_bytes()
+    with pytest.raises(SandboxError, match=message):
+        Sandbox.load(path, backend=any_backend)
+    assert path.read_bytes() == before
+
+
+@pytest.mark.parametrize("kept", [0, 10, -10])
+def test_a_file_that_is_cut_short_is_a_clear_error(path, kept):
+    path.write_bytes((CASES / "version-1.sandcell").read_bytes()[:kept])
+    with pytest.raises(SandboxError, match="not a saved session"):
+        Sandbox.load(path)
+
+
+class Memory(dict):
+    has, put, get = dict.__contains__, dict.__setitem__, dict.__getitem__
+
+
+def test_saving_again_adds_only_what_changed_and_any_state_can_be_restored(box):
+    store = Memory()
+    box.write_file("big", os.urandom(5 << 20))
+    run(
+        box,
+        "n = 1; words = [str(i) for i in range(300_000)]; data = bytearray(9 << 20); open('a', 'w').write('1')",
+    )
+    first = saved.to_bytes(box.save_to(store))
+    size = sum(map(len, store.values()))
+    run(box, "n = ['two', 'objects']; open('a', 'w').write('2'); open('b', 'w').close()")
+    second = box.save_to(store)
+    assert sum(map(len, store.values())) < size * 1.01
+    revision = box.revision
+    assert box.restore(saved.from_bytes(first), store) == {} and box.revision != revision
+    assert (
+        run(box, "import os\nn, len(words), open('a').read(), sorted(os.listdir())")
+        == "(1, 300000, '1', ['a', 'big'])"
+    )
+    box.restore(second, store)
+    assert run(box, "n, open('a').read()") == "(['two', 'objects'], '2')"
