@@ -12,3 +12,16 @@ def probe(name: str, image: str | None = None) -> str | None:
     except SandboxError as error:
         return str(error)
     return None if result.value == "42" else f"It starts, but does not run code: {result.observation}"
+
+
+def advice(name: str, image: str | None = None) -> str | None:
+    """What is worth doing for a backend that works, if anything."""
+    if name != "docker":
+        return None
+    from .backends.image import is_outdated
+
+    if not is_outdated(image):
+        return None
+    return "its image is older than the Dockerfile, and may lack libraries. Run: sandcell build" + (
+        f" --image {image}" if image else ""
+    )

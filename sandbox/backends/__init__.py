@@ -7,7 +7,8 @@ from typing import TypeVar
 
 from ..errors import SandboxError
 from ..wire.messages import GuestConfig
-from .jail import ImageMissing, Jail, Spec
+from .jail import ImageMissing, Jail, PackageError, Spec
+from .requirements import checked
 
 NAMES = ("docker", "bubblewrap", "restricted")  # each a module here, in the order that "auto" tries them
 Started = TypeVar("Started")
@@ -24,6 +25,7 @@ def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
     """Starts the named backend, or for "auto" the first that does start."""
     if name not in ("auto", *NAMES):
         raise ValueError(f"There is no backend {name!r}. Choose from: auto, {', '.join(NAMES)}.")
+    checked(spec.packages)
     if spec.image or spec.runtime:  # passing over these would give a weaker boundary than was asked for
         if name not in ("auto", "docker"):
             raise ValueError(f"image and runtime are options of the docker backend, not of {name}.")
@@ -34,6 +36,8 @@ def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
     for candidate in NAMES:
         try:
             started = start(candidate)
+        except PackageError:
+            raise
         except SandboxError as error:
             _log.debug("Passing over the %s backend: %s", candidate, error)
             reasons.append(f"{candidate}: {error}")

@@ -26,9 +26,9 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
         raise SandboxError("bubblewrap needs Linux. Use Docker, or WSL on Windows.")
     if not (program := shutil.which("bwrap")):
         raise SandboxError("bwrap is not installed. Install it, for example with: apt install bubblewrap")
-    visible = local.visible_paths()
+    visible = local.visible_paths(fetched := local.fetched(spec))
     config = spec.config()
-    config.site_packages, config.foreign = local.site_packages(), visible
+    config.site_packages, config.foreign = [*fetched, *local.site_packages()], visible
     config.socket_families, config.brokered = spec.private_socket_families, True
     config.size_folders = not _can_size(program)
 
@@ -51,7 +51,7 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     for mount in spec.mounts:
         command += _shown(mount)
     command += ["--remount-ro", "/", "--chdir", WORKSPACE, "--", *local.COMMAND]
-    return _Bubblewrap(command, {**spec.environment(), "PATH": local.PATH}, lambda: None), config
+    return _Bubblewrap(command, local.environment(spec, fetched), lambda: None), config
 
 
 @functools.cache

@@ -12,9 +12,9 @@ from ..errors import SandboxError
 from ..extras import require
 from ..wire.messages import GuestConfig
 from . import launch
-from .jail import Jail, NoMounts, Spec
+from .jail import Jail, NoMounts, PackageError, Spec
 
-_SECONDS = 60
+_SECONDS, _FETCH_SECONDS = 60, 900
 _LONG_POLL = 1.0
 _CALLS_AT_ONCE = 1000
 
@@ -26,9 +26,11 @@ class Relay:
         self._jails: dict[int, Jail] = {}
         self._numbers = itertools.count()
 
-    def launch(self, name: str, spec: Spec) -> tuple[int, GuestConfig] | str:
+    def launch(self, name: str, spec: Spec) -> tuple[int, GuestConfig] | str | PackageError:
         try:
             jail, config = launch(name, spec)
+        except PackageError as error:
+            return PackageError(str(error))
         except SandboxError as error:
             return str(error)
         self._jails[number := next(self._numbers)] = jail
@@ -67,14 +69,17 @@ class Cluster:
         nodes = sorted(n["NodeID"] for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU"))
         turn = next(self._turns) % max(len(nodes), 1)
         reason = "The cluster has no live node with a CPU."
+        seconds = _FETCH_SECONDS if spec.packages else _SECONDS  # each node fetches them for its own Python
         for node in nodes[turn:] + nodes[:turn]:
             relay = self._relay(node)
             try:
-                launched = self._ray.get(relay.launch.remote(name, spec), timeout=_SECONDS)
+                launched = self._ray.get(relay.launch.remote(name, spec), timeout=seconds)
             except self._ray.exceptions.RayError as error:
                 self._relays.pop(node, None)
                 reason = f"A node did not answer; each needs Sandcell installed. {type(error).__name__}"
                 continue
+            if isinstance(launched, PackageError):
+                raise launched
             if not isinstance(launched, str):
                 return _RemoteJail(self._ray, relay, launched[0]), launched[1]
             reason = launched

@@ -8,7 +8,7 @@ from ..text import printable
 from ..wire.messages import GuestConfig
 from . import container, engine
 from .attachment import Attachment
-from .jail import ImageMissing, Jail, Spec
+from .jail import PACKAGES, ImageMissing, Jail, Spec
 
 _swept = False
 
@@ -17,6 +17,8 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     jail = _Container(spec)
     config = spec.config()
     config.cgroup = True
+    if spec.packages:
+        config.site_packages = [PACKAGES]
     # Docker's seccomp filter allows Unix sockets, so with a mount, or a weaker filter, the guest adds ours.
     if spec.mounts or not jail.abilities.seccomp:
         config.socket_families = spec.private_socket_families
@@ -73,6 +75,10 @@ class _Container:
         image = spec.image or engine.DEFAULT_IMAGE
         self._sweep()
         try:  # unlike `run`, this never pulls a stranger's image of the same name
+            if spec.packages:
+                from .layers import image_with
+
+                image = image_with(self._engine, image, spec.packages)
             request = container.request(self._engine, self.abilities, spec, image)
             created = self._api.create_container_from_config(request)  # type: ignore[no-untyped-call]
         except ImageNotFound:

@@ -17,12 +17,17 @@ BOOT = (
 )
 PYTHON_OPTIONS = ["-I", "-u", "-X", "utf8"]
 WORKSPACE = "/workspace"
+PACKAGES = "/opt/sandcell-packages"  # in a container
 CPUS = 4
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
 
 
 class ImageMissing(SandboxError):
     """The engine works, but the default image has not been built."""
+
+
+class PackageError(SandboxError):
+    """The packages cannot be fetched, and another backend would do no better."""
 
 
 class NoMounts(SandboxError):

@@ -9,12 +9,12 @@ import socket
 import subprocess
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 from ..errors import SandboxError
 from ..guest.linux import processes
 from ..text import printable
-from .jail import BOOT, PYTHON_OPTIONS
+from .jail import BOOT, PYTHON_OPTIONS, Spec
 
 # -S, because .pth files lead to source trees that are not shared; the guest is told the package folders.
 COMMAND = [sys.executable, *PYTHON_OPTIONS, "-S", "-c", BOOT]
@@ -23,8 +23,8 @@ PATH = f"{os.path.dirname(sys.executable)}:/usr/local/bin:/usr/bin:/bin"
 _SYSTEM = """
     /bin /lib /lib64 /usr/bin /usr/lib /usr/lib64 /usr/libexec /usr/local/bin /usr/local/lib
     /usr/local/share/fonts /usr/share/awk /usr/share/file /usr/share/fontconfig /usr/share/fonts
-    /usr/share/matplotlib /usr/share/misc /usr/share/zoneinfo /etc/alternatives /etc/fonts /etc/ld.so.cache
-    /etc/localtime /etc/magic /etc/matplotlibrc /etc/mime.types /etc/apache2/mime.types
+    /usr/share/matplotlib /usr/share/misc /usr/share/poppler /usr/share/zoneinfo /etc/alternatives /etc/fonts
+    /etc/ld.so.cache /etc/localtime /etc/magic /etc/matplotlibrc /etc/mime.types /etc/apache2/mime.types
     /etc/httpd/conf/mime.types /etc/os-release
 """
 
@@ -32,6 +32,19 @@ _SYSTEM = """
 def site_packages() -> list[str]:
     names = ("site-packages", "dist-packages")
     return [path for path in sys.path if os.path.basename(path) in names and os.path.isdir(path)]
+
+
+def fetched(spec: Spec) -> list[str]:
+    """The folder of the packages that were asked for, if any were. Raises PackageError."""
+    if not spec.packages:
+        return []
+    from .packages import folder_for
+
+    return [folder_for(spec.packages, site_packages())]
+
+
+def environment(spec: Spec, fetched: list[str], temporary: str = "/tmp") -> dict[str, str]:
+    return {**spec.environment(temporary), "PATH": PATH, **({"PYTHONPATH": fetched[0]} if fetched else {})}
 
 
 @functools.cache
@@ -47,9 +60,13 @@ def _python_paths() -> list[str]:
     return [*paths, link, os.path.join(os.path.dirname(sys.executable), "python3"), os.path.realpath(link)]
 
 
-def visible_paths() -> list[str]:
+def visible_paths(fetched: Sequence[str] = ()) -> list[str]:
     """All of the host that a guest may read, with none that lies within another."""
-    paths = {path for path in (*_SYSTEM.split(), *_python_paths(), *site_packages()) if os.path.exists(path)}
+    paths = {
+        path
+        for path in (*_SYSTEM.split(), *_python_paths(), *site_packages(), *fetched)
+        if os.path.exists(path)
+    }
     visible = sorted(path for path in paths if not any(path.startswith(f"{other}/") for other in paths))
     for path in visible:
         if f"{os.getcwd()}/".startswith(f"{os.path.realpath(path)}/"):

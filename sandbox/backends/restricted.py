@@ -44,16 +44,20 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     # that a host killed at any moment leaves none.
     folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandcell-{os.urandom(8).hex()}")
     temporary = f"{folder}/tmp"
-    config = spec.config()
+    config, fetched = spec.config(), local.fetched(spec)
+    config.imports = [
+        *spec.imports,
+        *(name.partition(".")[0] for each in fetched for name in os.listdir(each) if name[0] != "."),
+    ]
     config.own_folder, config.workspace = folder, f"{folder}/workspace"
     config.writable = [config.workspace, temporary]
-    config.readable = [*local.visible_paths(), *_MACHINE_FACTS]
-    config.site_packages, config.guards_folder = local.site_packages(), os.path.dirname(guards.origin)
+    config.readable = [*local.visible_paths(fetched), *_MACHINE_FACTS]
+    config.site_packages = [*fetched, *local.site_packages()]
+    config.guards_folder = os.path.dirname(guards.origin)
     config.socket_families, config.brokered = [], True
 
     def clean_up() -> None:
         if os.path.exists(folder):
             remove_tree(folder)
 
-    environment = {**spec.environment(temporary), "PATH": local.PATH}
-    return local.LocalJail(local.COMMAND, environment, clean_up), config
+    return local.LocalJail(local.COMMAND, local.environment(spec, fetched, temporary), clean_up), config

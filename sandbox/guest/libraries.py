@@ -1,12 +1,18 @@
-"""The well-known libraries that a model is told of."""
+"""The libraries that a model is told of: the well-known ones, and those that the user added."""
 
 import os
 import sys
+from collections.abc import Sequence
 from importlib.machinery import PathFinder
 
+ADDED = ".sandcell-added"  # in the folder of fetched packages: a module and its version on each line
+CANNOT_INSTALL = (
+    "Nothing can be installed from in here. The user can add a library with --with NAME, "
+    "/install NAME in the chat, or Sandbox(packages=[...])."
+)
 _NAMES = """
     numpy pandas matplotlib openpyxl scipy sympy sklearn statsmodels seaborn networkx polars pyarrow duckdb
-    PIL xlrd xlsxwriter docx pypdf bs4 lxml yaml jieba tabulate dateutil
+    PIL xlrd xlsxwriter docx pypdf pdfplumber bs4 lxml yaml jieba tabulate dateutil
 """
 LIBRARIES = _NAMES.split()
 _INSTALLED_AS = {
@@ -20,14 +26,31 @@ _INSTALLED_AS = {
 _SEARCH_PATH = sys.path  # the interpreter makes its own list, so no snippet changes this one
 
 
-def versions() -> dict[str, str]:
-    """Of those that are present, by import name; "" where the installer left no record."""
+def add_folders(folders: Sequence[str]) -> None:
+    """After the standard library, which they must not replace, and before an image's own packages."""
+    later = [entry.endswith(("site-packages", "dist-packages")) for entry in sys.path]
+    place = [*later, True].index(True)
+    sys.path[place:place] = folders
+
+
+def installed(folders: Sequence[str]) -> dict[str, str]:
+    """Each distribution's version."""
     # From the folders' names: importlib.metadata takes longer to import than a sandbox to start.
     recorded: dict[str, str] = {}
-    for folder in filter(os.path.isdir, _SEARCH_PATH):
+    for folder in filter(os.path.isdir, folders):
         for entry in os.listdir(folder):
             if entry.endswith((".dist-info", ".egg-info")):
                 name, version, *_ = *entry.rpartition(".")[0].split("-"), ""
                 recorded.setdefault(name.lower(), version)
-    present = (name for name in sorted(LIBRARIES) if PathFinder.find_spec(name, _SEARCH_PATH))
-    return {name: recorded.get(_INSTALLED_AS.get(name, name), "") for name in present}
+    return recorded
+
+
+def versions() -> dict[str, str]:
+    """Of those that are present, by import name; "" where the installer left no record."""
+    recorded = installed(_SEARCH_PATH)
+    present = (name for name in LIBRARIES if PathFinder.find_spec(name, _SEARCH_PATH))
+    found = {name: recorded.get(_INSTALLED_AS.get(name, name), "") for name in present}
+    for path in filter(os.path.exists, (f"{folder}/{ADDED}" for folder in _SEARCH_PATH)):
+        with open(path, encoding="utf-8") as lines:
+            found.update(line.strip().partition(" ")[::2] for line in lines)
+    return dict(sorted(found.items()))

@@ -16,5 +16,6 @@ _OTHERS = """
     urllib.parse uuid warnings wave weakref xml zipfile zlib zoneinfo mpl_toolkits pylab cycler mpmath pytz
     typing_extensions cmd dbm getopt grp http.cookies http.HTTPMethod http.HTTPStatus mailbox marshal
     optparse profile pwd stringprep symtable this annotationlib compression joblib
+    charset_normalizer pdfminer pypdfium2 python_calamine
 """
 ALLOWED = frozenset([*LIBRARIES, *_OTHERS.split()])

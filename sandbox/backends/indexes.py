@@ -1,0 +1,66 @@
+"""The user's settings for pip, as the variables that uv reads. uv's own settings come first."""
+
+import configparser
+import os
+import sys
+from pathlib import Path
+
+from ..errors import SandboxError
+
+_FOR_UV = {
+    "index-url": "UV_DEFAULT_INDEX",
+    "extra-index-url": "UV_INDEX",
+    "find-links": "UV_FIND_LINKS",
+    "trusted-host": "UV_INSECURE_HOST",
+    "cert": "SSL_CERT_FILE",
+    "client-cert": "SSL_CLIENT_CERT",
+    "proxy": "ALL_PROXY",
+    "keyring-provider": "UV_KEYRING_PROVIDER",
+}
+_OLDER = {"UV_DEFAULT_INDEX": "UV_INDEX_URL", "UV_INDEX": "UV_EXTRA_INDEX_URL"}
+_TRUE = ("1", "true", "yes", "on", "y", "t")
+
+
+def for_uv() -> tuple[list[str], dict[str, str]]:
+    """Options and an environment. An address may hold a password, so none goes on a command line."""
+    settings, environment = _pip_settings(), dict(os.environ)
+    for name, variable in _FOR_UV.items():
+        if (words := settings.get(name, "").split()) and not {variable, _OLDER.get(variable)} & {*os.environ}:
+            if name == "find-links":  # uv runs in another folder, and stops at one that is not there
+                words = [w if "://" in w else os.path.abspath(os.path.expanduser(w)) for w in words]
+                words = [word for word in words if "://" in word or os.path.exists(word)]
+            if name == "extra-index-url":
+                words = [w for w in words if not w.startswith("file:///") or os.path.exists(w[7:])]
+            if words and not (name == "keyring-provider" and words != ["subprocess"]):
+                environment[variable] = ("," if name == "find-links" else " ").join(words)
+    return ["--no-index"] * (settings.get("no-index", "").lower() in _TRUE), environment
+
+
+def _pip_settings() -> dict[str, str]:
+    parser = configparser.RawConfigParser()
+    try:
+        parser.read(_pip_files(), encoding="utf-8")
+    except (configparser.Error, UnicodeError) as error:
+        raise SandboxError(f"pip's configuration cannot be read ({type(error).__name__}).") from None
+    pairs = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
+    pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_") and value]
+    return {name.lower().replace("_", "-").removeprefix("--"): value for name, value in pairs}
+
+
+def _pip_files() -> list[Path]:
+    """In pip's own order, in which the last wins."""
+    home, chosen = Path(os.path.expanduser("~")), os.environ.get("PIP_CONFIG_FILE", "")
+    if chosen == os.devnull:
+        return []
+    if sys.platform == "win32":
+        name, shared = "pip.ini", [Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"), "pip")]
+        own = [home / "pip", Path(os.environ.get("APPDATA", home), "pip")]
+    else:
+        folders = os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg"
+        name, shared = "pip.conf", [*(Path(each, "pip") for each in folders.split(":")), Path("/etc")]
+        own = [home / ".pip", Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "pip")]
+    if sys.platform == "darwin":
+        shared.append(Path("/Library/Application Support/pip"))
+        own.append(home / "Library/Application Support/pip")
+    found = [*shared, *([] if os.path.isfile(chosen) else own), Path(sys.prefix)]
+    return [*(folder / name for folder in found), *[Path(chosen)] * bool(chosen)]
