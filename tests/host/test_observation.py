@@ -73,7 +73,7 @@ def test_a_missing_module_lists_what_is_there(box):
 
 
 def test_notebook_habits_get_a_hint(any_box):
-    for code in ("!pip install x", "%matplotlib inline", "display(1)"):
+    for code in ("!ls", "%matplotlib inline"):
         assert "not a notebook" in any_box.python(code).observation
     assert any_box.python("import sys; sys.exit('bad')").error == "bad"
 

@@ -14,9 +14,11 @@ from typing import Any
 from ...wire.messages import GuestConfig
 from ..linux import bash, kernel
 from .questions import Denied, checked_script
+from .shelter import without_workspace
 from .sources import Sources
 
 _spawn = posix.posix_spawn
+_RICH_FORMS = ("_repr_png_", "_repr_jpeg_", "_repr_svg_", "_repr_html_", "_repr_mimebundle_")
 
 
 class _AfterImport:
@@ -43,12 +45,23 @@ class _AfterImport:
 
 def install(config: GuestConfig, sources: Sources) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
+    vars(builtins)["display"] = _later("displays", "display")
     site.sethelper()
     os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = config.workspace
     _check_programs()
-    hooks = {"subprocess": _check_subprocess, "pandas": _fit_pandas, "multiprocessing": _prefer_fork}
-    hooks |= {"matplotlib.pyplot": _collect_figures, "linecache": sources.hand_to}
+    sys.set_int_max_str_digits(0)  # the time limit already bounds what a long number can cost
+    hooks = {"subprocess": _check_subprocess, "multiprocessing": _prefer_fork, "linecache": sources.hand_to}
+    hooks |= {
+        "numpy": _later("frames", "fit_numpy"),
+        "pandas": _later("frames", "fit_pandas", config.output_chars),
+        "polars": _later("frames", "fit_polars", config.output_chars),
+        "matplotlib.figure": _later("fonts", "install"),
+        "matplotlib.pyplot": _later("figures", "install"),
+        "PIL.Image": _later("displays", "fit_pillow"),
+        "plotly.io": _later("displays", "fit_plotly"),
+        "IPython.display": _later("displays", "fit_ipython"),
+    }
     if config.readable is not None:
         os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
         hooks["multiprocessing.synchronize"] = _use_private_semaphores
@@ -58,6 +71,12 @@ def install(config: GuestConfig, sources: Sources) -> None:
     for name in hooks.keys() & sys.modules.keys():
         hooks[name](sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(hooks, config.workspace))
+
+
+def keep_rich_form(value: object) -> None:
+    """Of a snippet's last value."""
+    if (kind := type(value)).__module__ != "builtins" and any(hasattr(kind, name) for name in _RICH_FORMS):
+        _keep_last(value)
 
 
 def save_figures() -> None:
@@ -119,16 +138,18 @@ def _check_subprocess(subprocess: Any) -> None:
     subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag != "-S"]
 
 
-def _collect_figures(pyplot: Any) -> None:
-    from . import figures
+def _later(module: str, function: str, *more: object) -> Callable[..., None]:
+    """A function of a module beside this one, which is not loaded until then."""
 
-    figures.install(pyplot)
+    def call(*arguments: object, **options: object) -> None:
+        with without_workspace():
+            loaded = __import__(f"{__package__}.{module}", fromlist=[function])
+        getattr(loaded, function)(*arguments, *more, **options)
+
+    return call
 
 
-def _fit_pandas(pandas: Any) -> None:
-    from . import frames
-
-    frames.fit_pandas(pandas)
+_keep_last = _later("displays", "keep_last")
 
 
 def _prefer_fork(multiprocessing: Any) -> None:
