@@ -6,12 +6,15 @@ import base64
 import codecs
 import contextlib
 import mimetypes
-from collections.abc import Iterator
+import posixpath
+from collections.abc import Awaitable, Callable, Iterator
 from importlib.metadata import version
-from typing import Literal, Unpack
+from pathlib import Path
+from typing import Any, Literal, Unpack
 from urllib.parse import quote
 
 from sandbox import Result, Sandbox, SandboxError, SandboxOptions
+from sandbox.approval import Approver
 from sandbox.extras import require
 from sandbox.text import printable
 
@@ -19,27 +22,30 @@ require("mcp", extra="mcp")
 
 from mcp import types
 from mcp.server import MCPServer
+from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 
 from ..prompting import withheld
 from ..prompting.briefing import libraries
 from ..prompting.names import top_first
 from ..sessions.lease import Lease
+from .elicitation import Asker, Reply
 
-_MOST_FIGURES = 4
+_MOST_FIGURES, _MOST_LINKS = 4, 20
 _MOST_BYTES = 4 << 20  # of one file or figure on its way out
 _MOST_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
 _NOTE_CHARS = 70  # kept free for saying what was left out
 _IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 
 
-def serve(**options: Unpack[SandboxOptions]) -> None:
+def serve(output: str | Path | None = None, **options: Unpack[SandboxOptions]) -> None:
     """Serves until the client closes the stream. Raises SandboxError if no sandbox can be started."""
     with Lease(**options) as box:
-        create_server(box).run("stdio")
+        create_server(box, output).run("stdio")
 
 
-def create_server(box: Sandbox) -> MCPServer:
+def create_server(box: Sandbox, output: str | Path | None = None) -> MCPServer:
+    """What each step makes is saved in the folder `output`, if there is one, and its result links to it."""
     server = MCPServer(
         "sandcell", version=version("sandcell"), log_level="WARNING", instructions=withheld.note(box) or None
     )
@@ -49,10 +55,19 @@ def create_server(box: Sandbox) -> MCPServer:
     writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
     reminder = withheld.Reminder()
 
-    async def reply(source: str, result: Result) -> types.CallToolResult:
-        text = _text(result.observation + reminder.after(box, source, result))
-        figures = await asyncio.to_thread(_figures, box, result)
-        return types.CallToolResult(content=[text, *figures], is_error=not result.ok)
+    asker, outbox = Asker(), _Outbox(box, output)
+
+    async def step(context: Context[Any, Any], run: Callable[..., Awaitable[Result]], source: str) -> Reply:
+        async def work(approve: Approver | None) -> types.CallToolResult:
+            async with in_order:
+                with _explained():
+                    result = await run(source, approve=approve)
+                    text = _text(result.observation + reminder.after(box, source, result))
+                    figures = await asyncio.to_thread(_figures, box, result)
+                    links = await asyncio.to_thread(outbox.save)
+            return types.CallToolResult(content=[text, *figures, *links], is_error=not result.ok)
+
+        return await asker.run(context, work)
 
     @server.tool(
         description=f"Run Python in a sandbox with no network. It has {libraries(box)}. Variables and "
@@ -60,27 +75,27 @@ def create_server(box: Sandbox) -> MCPServer:
         "figures.",
         annotations=closed_world,
     )
-    async def python(code: str) -> types.CallToolResult:
-        async with in_order:
-            with _explained():
-                return await reply(code, await box.apython(code))
+    async def python(code: str, context: Context[Any, Any]) -> Reply:
+        return await step(context, box.apython, code)
 
     @server.tool(
         description=f"Run a bash command in the sandbox. {box.policy.describe()}", annotations=closed_world
     )
-    async def terminal(command: str) -> types.CallToolResult:
-        async with in_order:
-            with _explained():
-                return await reply(command, await box.ashell(command))
+    async def terminal(command: str, context: Context[Any, Any]) -> Reply:
+        return await step(context, box.ashell, command)
 
-    @server.tool(annotations=closed_world, structured_output=False)
-    async def write_file(path: str, content: str, encoding: Literal["utf-8", "base64"] = "utf-8") -> str:
+    @server.tool(annotations=closed_world)
+    async def write_file(
+        path: str, content: str, encoding: Literal["utf-8", "base64"] = "utf-8"
+    ) -> types.CallToolResult:
         """Put a file in the sandbox's working directory, replacing any of that name. Binary needs base64."""
+        asker.move_on()
         async with in_order, writing:
             with _explained():
                 data = content.encode() if encoding == "utf-8" else _from_base64(content)
                 await asyncio.to_thread(box.write_file, path, data)
-        return f"Wrote {len(data):,} bytes."
+                links = await asyncio.to_thread(outbox.save, path.removeprefix(f"{box.workspace}/"))
+        return types.CallToolResult(content=[_text(f"Wrote {len(data):,} bytes."), *links])
 
     @server.tool(annotations=reads)
     async def read_file(path: str, offset: int = 0) -> types.CallToolResult:
@@ -100,6 +115,40 @@ def create_server(box: Sandbox) -> MCPServer:
                 return await asyncio.to_thread(_listing, box)
 
     return server
+
+
+class _Outbox:
+    def __init__(self, box: Sandbox, folder: str | Path | None) -> None:
+        self._box = box
+        self._folder = None if folder is None else Path(folder).expanduser().absolute()
+        self._unsaved: set[str] = set()  # outlasts a save that fails
+
+    def save(self, *more: str) -> list[types.ContentBlock]:
+        """Not every client shows a link, so the paths are in words too."""
+        if self._folder is None:
+            return []
+        try:
+            self._unsaved |= {
+                *self._box.take_written(),
+                *(posixpath.normpath(p) for p in more if p[:1] != "/"),
+            }
+            saved = self._box.save_files(sorted(self._unsaved), self._folder) if self._unsaved else []
+        except (OSError, SandboxError) as error:
+            return [_text(printable(f"[sandcell] The files could not be saved for the user: {error}"))]
+        self._unsaved.clear()
+        if not (shown := saved[:_MOST_LINKS]):
+            return []
+        names = ", ".join(map(str, shown)) + f" and {len(saved) - len(shown):,} more" * (
+            len(saved) > len(shown)
+        )
+        return [_text(printable(f"[sandcell] Saved for the user: {names}")), *map(_link, shown)]
+
+
+def _link(path: Path) -> types.ResourceLink:
+    kind, size = mimetypes.guess_type(path.name)[0], path.stat().st_size
+    return types.ResourceLink(
+        type="resource_link", uri=path.as_uri(), name=printable(path.name), mime_type=kind, size=size
+    )
 
 
 @contextlib.contextmanager

@@ -11,9 +11,9 @@ import sys
 from pathlib import Path
 
 import pytest
-from mcp import Client, StdioServerParameters
+from mcp import Client, StdioServerParameters, types
 
-from sandbox import Limits, Sandbox
+from sandbox import Limits, Policy, Sandbox
 from sandbox.agent.integrations.mcp import create_server
 
 MAIN = "import sys; from sandbox.agent.cli import main; sys.exit(main())"
@@ -116,3 +116,58 @@ async def test_files_can_be_read_while_a_step_runs(box):
             assert (await client.call_tool("read_file", {"path": "progress"})).content[0].text == "half"
         assert not step.done()
         step.cancel()
+
+
+async def test_what_is_made_is_saved_and_linked(any_box, tmp_path):
+    (tmp_path / "a b.csv").write_text("the user's own")
+    async with Client(create_server(any_box, tmp_path)) as client:
+        reply = await client.call_tool(
+            "python", {"code": "with open('a b.csv', 'w') as file: file.write('1')"}
+        )
+        (link,) = (block for block in reply.content if block.type == "resource_link")
+        (saved,) = (path for path in tmp_path.iterdir() if path.as_uri() == str(link.uri))
+        assert saved.read_text() == "1" and (tmp_path / "a b.csv").read_text() == "the user's own"
+        assert str(saved) in reply.content[1].text
+        assert len((await client.call_tool("python", {"code": "1"})).content) == 1
+        await client.call_tool("write_file", {"path": "notes/r.md", "content": "# R"})
+        assert (tmp_path / "notes/r.md").read_text() == "# R"
+
+
+@pytest.mark.parametrize("mode", ["legacy", "auto"])
+async def test_the_person_is_asked_where_the_client_can(any_backend, mode):
+    answers, asked = ["decline", "accept", "accept", "cancel"], []
+
+    async def person(context, request):
+        asked.append(request.message)
+        return types.ElicitResult(action=answers.pop(0))
+
+    with Sandbox(any_backend, policy=Policy(ask=["touch"])) as box:
+        async with Client(create_server(box), mode=mode) as client:
+            assert (
+                "nobody can be asked"
+                in (await client.call_tool("terminal", {"command": "touch a"})).content[0].text
+            )
+        async with Client(create_server(box), mode=mode, elicitation_callback=person) as client:
+            assert "declined" in (await client.call_tool("terminal", {"command": "touch a"})).content[0].text
+            assert not (await client.call_tool("terminal", {"command": "touch b"})).is_error
+            code = (
+                "import os; runs = globals().get('runs', 0) + 1; os.system('touch c'); os.system('touch d')"
+            )
+            assert (await client.call_tool("python", {"code": code})).is_error
+            assert (await client.call_tool("python", {"code": "runs"})).content[0].text == "1"
+        assert list(box.list_files()) == ["b", "c"]
+    assert [message.rpartition("\n")[2] for message in asked] == [f"touch {name}" for name in "abcd"]
+
+
+async def test_a_question_that_the_client_drops_is_a_no(any_backend):
+    async def person(context, request):
+        raise AssertionError("never asked")
+
+    with Sandbox(any_backend, policy=Policy(ask=["touch"])) as box:
+        async with Client(create_server(box), elicitation_callback=person) as client, asyncio.timeout(20):
+            question = await client.session.call_tool(
+                "terminal", {"command": "touch a"}, allow_input_required=True
+            )
+            assert question.input_requests
+            assert (await client.call_tool("terminal", {"command": "echo next"})).content[0].text == "next"
+        assert not box.list_files()
