@@ -1,40 +1,90 @@
-"""Runs a script that the host's policy has checked and rebuilt."""
+"""Starts bash for a script that the host's policy has built, and answers it when it asks.
 
+Only imported when a command runs.
+"""
+
+import _socket
 import os
-import signal
-from typing import NoReturn
+
+from ...wire import variables
+from ...wire.messages import Allowed, CheckCommand, Message, Refused, Trust
 
 _PATH = os.environ.get("PATH", "")
-_FOLDER_FD = 3
-# On one line, so that bash's line numbers stay the script's.
-# `whoami` and a bare `df` read files of the host's, which some backends close.
-_PRELUDE = (
-    'cd() { local from=$PWD; builtin cd "${@:-$WORKSPACE}" || return; '
-    'case $PWD/ in "$WORKSPACE"/*|"$TMPDIR"/*) return; esac; builtin cd "$from"; '
-    'echo "cd: $*: outside the workspace, $WORKSPACE" >&2; return 1; }; '
-    'whoami() { command whoami "$@" 2>/dev/null || echo "$USER"; }; '
-    'df() { if { : </proc/mounts; } 2>&-; then command df "$@"; else command df "$@" .; fi; }; '
+MOST_WORD_BYTES = 1_000_000  # of one question
+TOO_LONG = Refused(
+    reason=f"A program's words expand to more than {MOST_WORD_BYTES:,} bytes. Pipe them in, or use xargs."
 )
+# The lock is one byte in a socket, so the parts of a pipeline ask in turn. A socket cannot be opened by its
+# name in /dev/fd, and scripts cannot name these descriptors, so only `__check` can reach them.
+_CHECK = (
+    '__check() {{ local answer; read -r -n 1 -u {take} answer && printf \'%s\\0\' "$#" "$@" >&{ask} && '
+    "IFS= read -r -d '' -u {ask} answer && printf . >&{give} || kill -KILL 0; eval \"$answer\"; }}; "
+)
+STOP = b"kill -KILL 0\0"  # the whole script, from however deep a subshell
 
 
-def command_line(script: str, environment: dict[str, str]) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment that run `script`. The caller's variables cannot swap a program."""
+def command_line(
+    script: str, environment: dict[str, str], trust: Trust = "programs"
+) -> tuple[list[str], dict[str, str]]:
+    """The arguments and environment that run `script`. Short of full trust, PATH is the sandbox's."""
     found = (path for folder in _PATH.split(":") if os.path.exists(path := f"{folder}/bash"))
-    clean = {name: value for name, value in environment.items() if not name.startswith("LD_")}
+    if trust == "all":
+        passed = {"PATH": _PATH, **environment}
+    else:
+        passed = {name: value for name, value in environment.items() if _may_pass(name, value, trust)}
+        passed["PATH"] = _PATH
+        # The script knows the caller's variables by their prefix, whether or not programs get them.
+        for name, value in environment.items():
+            if variables.PREFIX + name in script and variables.is_name(name):
+                script = f"{variables.PREFIX}{name}={quote(value)}; {script}"
     # -p makes bash ignore BASH_ENV, inherited functions and shell options.
-    return [next(found, "/bin/bash"), "-p", "-c", script, "bash"], {**clean, "PATH": _PATH}
+    return [next(found, "/bin/bash"), "-p", "-c", script, "bash"], passed
 
 
-def run(script: str, folder: str, workspace: str) -> NoReturn:
-    """Becomes the shell. It reports the folder that it ends in on descriptor 3."""
-    folder = folder if os.path.isdir(folder) else workspace
-    os.chdir(folder)
-    for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
-        signal.signal(number, signal.SIG_DFL)
-    script = f"{_PRELUDE}trap 'printf %s \"$PWD\" >&{_FOLDER_FD}' EXIT; {{ {script}\n}} {_FOLDER_FD}>&-"
-    arguments, environment = command_line(script, {**os.environ, "PWD": folder, "WORKSPACE": workspace})
-    try:
-        os.execve(arguments[0], arguments, environment)
-    except OSError as error:
-        os.write(2, f"The terminal needs bash, which cannot be started here: {error.strerror}\n".encode())
-        os._exit(127)
+def quote(text: str) -> str:
+    return "'" + text.replace("'", "'\\''") + "'"
+
+
+def _may_pass(name: str, value: str, trust: Trust) -> bool:
+    if trust == "programs":
+        return not name.startswith(("LD_", variables.PREFIX))
+    if name in variables.GIVEN:
+        return name == "USER" or value.startswith("/")  # `~` is trusted not to be an option
+    return name in variables.SETTINGS and variables.may_hold(name, value)
+
+
+class Questions:
+    """The sockets by which a running script has each program's final words checked."""
+
+    def __init__(self) -> None:
+        self.ours, theirs = _socket.socketpair()
+        take, give = _socket.socketpair()
+        give.send(b".")
+        self.theirs = [theirs, take, give]
+        for socket in self.theirs:
+            socket.setblocking(True)  # whatever default a snippet has set
+        self._heard = b""
+
+    @staticmethod
+    def prelude(ask: int, take: int, give: int) -> str:
+        """For the numbers that `theirs` have in bash."""
+        return _CHECK.format(ask=ask, take=take, give=give)
+
+    def hear(self, data: bytes) -> CheckCommand | Refused | None:
+        """A question, once it is whole: a count, and that many words, each ended by NUL."""
+        self._heard += data
+        count, ended, _ = self._heard[:20].partition(b"\0")
+        if len(self._heard) > MOST_WORD_BYTES or (ended and not count.isdigit()):
+            return TOO_LONG
+        if not ended or self._heard.count(b"\0") <= int(count):
+            return None
+        words, self._heard = self._heard.split(b"\0")[1:-1], b""
+        return CheckCommand(words=list(map(os.fsdecode, words)), expanded=True)
+
+    @staticmethod
+    def reply(answer: Message) -> bytes:
+        return os.fsencode(answer.script) + b"\0" if isinstance(answer, Allowed) else STOP
+
+    def close(self) -> None:
+        for socket in (self.ours, *self.theirs):
+            socket.close()

@@ -1,0 +1,94 @@
+"""Sends every way in which a snippet can start a program through the host's policy."""
+
+import os
+import posix
+import signal
+import sys
+from typing import Any
+
+_spawn = posix.posix_spawn
+
+
+def _prepared(command: Any, environment: Any, shell: bool) -> Any:
+    """Raises Denied."""
+    from .launch import Launch  # a snippet that starts no program need not wait for this
+
+    words = os.fsdecode(command) if shell else [os.fsdecode(word) for word in command]
+    if not shell and words[:1] == [sys.executable]:
+        words = ["python3", *words[1:]]
+    variables = os.environ if environment is None else environment
+    return Launch(words, {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()})
+
+
+def check_os() -> None:
+    execve = posix.execve
+
+    def system(command: Any) -> int:
+        with _prepared(command, None, shell=True) as launch:
+            options: dict[str, Any] = {"setsigdef": [signal.SIGPIPE]}
+            if launch.fds:
+                options["setpgroup"] = 0
+                options["file_actions"] = [(os.POSIX_SPAWN_DUP2, fd, fd) for fd in launch.fds]
+            pid = _spawn(launch.arguments[0], launch.arguments, launch.environment, **options)
+        status = os.waitpid(pid, 0)[1]
+        launch.raise_refusal()
+        return status
+
+    def replace_process(path: Any, argv: Any, env: Any = None) -> None:
+        launch = _prepared([path, *argv[1:]], env, shell=False)
+        execve(launch.arguments[0], launch.arguments, launch.environment)
+
+    def spawn(path: Any, argv: Any, env: Any, **options: Any) -> int:
+        launch = _prepared([path, *argv[1:]], env, shell=False)
+        return _spawn(launch.arguments[0], launch.arguments, launch.environment, **options)
+
+    for module in (os, posix):
+        vars(module).update(
+            system=system,
+            execv=replace_process,
+            execve=replace_process,
+            posix_spawn=spawn,
+            posix_spawnp=spawn,
+        )
+    vars(os)["_execvpe"] = replace_process  # it would search PATH first, and ask about each guess
+
+
+def check_subprocess(subprocess: Any) -> None:
+    execute, wait = subprocess.Popen._execute_child, subprocess.Popen.wait
+    names = execute.__code__.co_varnames[1 : execute.__code__.co_argcount]
+
+    def execute_checked(popen: Any, *values: Any) -> None:
+        call = dict(zip(names, values, strict=True))
+        words = [call["args"]] if isinstance(call["args"], str | bytes | os.PathLike) else list(call["args"])
+        command = words[0] if call["shell"] else [call["executable"] or words[0], *words[1:]]
+        with _prepared(command, call["env"], call["shell"]) as launch:
+            call.update(args=launch.arguments, env=launch.environment, shell=False, executable=None)
+            if launch.fds:
+                popen._launch = launch
+                call.update(pass_fds=(*call["pass_fds"], *launch.fds), close_fds=True)
+                if not call["start_new_session"] and not call["preexec_fn"]:
+                    call["process_group"] = 0
+                elif not call["start_new_session"]:
+                    call["preexec_fn"] = _then_own_group(call["preexec_fn"])
+            execute(popen, **call)
+
+    def wait_checked(popen: Any, timeout: float | None = None) -> Any:
+        code = wait(popen, timeout)
+        if launch := vars(popen).pop("_launch", None):
+            launch.raise_refusal()
+        return code
+
+    subprocess.Popen._execute_child, subprocess.Popen.wait = execute_checked, wait_checked
+    subprocess._USE_POSIX_SPAWN = False  # that route would be checked a second time
+    # A Python that a library starts, as joblib does, is not told the package folders as we were.
+    flags = subprocess._args_from_interpreter_flags
+    subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag != "-S"]
+
+
+def _then_own_group(prepare: Any) -> Any:
+    def both() -> None:
+        prepare()  # often os.setsid, which fails in a process that already leads a group
+        if os.getpgrp() != os.getpid():
+            os.setpgid(0, 0)
+
+    return both

@@ -1,0 +1,168 @@
+"""One run of the terminal: bash, its input, its questions to the host, and the state that it ends in."""
+
+import _socket
+import contextlib
+import os
+import select
+import signal
+from collections.abc import Callable
+from typing import NoReturn
+
+from ...wire.messages import (
+    Allowed,
+    CallEnded,
+    CheckCommand,
+    Finished,
+    GuestConfig,
+    Message,
+    Refused,
+    RunShell,
+    TerminalState,
+)
+from ..linux import bash
+from . import lasting
+from .calls import Calls
+from .loop import Loop
+
+_FIRST_FD = 200  # of ours in bash, clear of those that scripts and programs pick
+_CHUNK = 1 << 16
+# On one line, so that bash's line numbers stay the script's.
+_CD = (
+    'cd() { local from=$PWD; builtin cd "${@:-$WORKSPACE}" || return; '
+    'case $PWD/ in "$WORKSPACE"/*|"$TMPDIR"/*) return; esac; builtin cd "$from"; '
+    'echo "cd: $*: outside the workspace, $WORKSPACE" >&2; return 1; }; '
+)
+# These read files of the host's, which some backends close.
+_STAND_INS = (
+    'whoami() { command whoami "$@" 2>/dev/null || echo "$USER"; }; '
+    'df() { if { : </proc/mounts; } 2>&-; then command df "$@"; else command df "$@" .; fi; }; '
+)
+
+
+class Command:
+    def __init__(self, loop: Loop, config: GuestConfig, calls: Calls, request: RunShell) -> None:
+        self._loop, self._config, self._calls, self._request = loop, config, calls, request
+        self._output = [calls.capture(), calls.capture()]
+        self._closers: list[Callable[[], object]] = [capture.close for capture in self._output]
+        self._report, self._refusal, self._is_over = b"", "", False
+
+    def run(self, state: TerminalState) -> tuple[CallEnded, TerminalState]:
+        report, theirs = _socket.socketpair()
+        report.setblocking(False)
+        self._closers += [report.close, theirs.close]
+        self._watch(report.fileno(), lambda: self._read_report(report))
+        fds = [theirs.fileno(), *(self._serve_questions() if self._request.checks_later else ())]
+        stdin = [self._feed(self._request.payload)] if self._request.payload else []
+        code, stop = self._calls.in_new_process(
+            self._request,
+            lambda: self._become_bash(state, len(fds)),
+            [*(capture.write_fd for capture in self._output), *fds, *stdin],
+        )
+        while self._read_report(report):
+            pass
+        code = 128 - code if code and code < 0 else code
+        finished = Finished(status="error" if code else "ok", exit_code=code)
+        if self._refusal:
+            hint = f"Refused, so the script stopped there; what came before had run: {self._refusal}"
+            finished = Finished(status="denied", hint=hint)
+        elif self._report:
+            state, finished.hint = lasting.read(self._report, state, self._config, self._request.trust)
+        self._is_over = True
+        return self._calls.report(finished, stop, self._output), state
+
+    def close(self) -> None:
+        self._is_over = True
+        while self._closers:
+            self._closers.pop()()
+
+    def _watch(self, fd: int, handler: Callable[[], object], events: int = select.POLLIN) -> None:
+        self._loop.watch(fd, lambda _: handler(), events)
+        self._closers.append(lambda: self._loop.forget(fd))
+
+    def _read_report(self, socket: _socket.socket) -> bool:
+        try:
+            data = socket.recv(_CHUNK)
+        except BlockingIOError:
+            return False
+        if len(self._report) < lasting.MOST_REPORT_BYTES:
+            self._report += data
+        return bool(data)
+
+    def _feed(self, data: bytes) -> int:
+        """A pipe from which `data` can be read."""
+        theirs, ours = os.pipe()
+        os.set_blocking(ours, False)
+        rest, still_open = memoryview(data), [ours]
+
+        def end() -> None:
+            if still_open:
+                self._loop.close(still_open.pop())
+
+        def write() -> None:
+            nonlocal rest
+            with contextlib.suppress(BlockingIOError):
+                rest = rest[os.write(ours, rest[:_CHUNK]) :]
+            if not rest:
+                end()
+
+        self._loop.watch(ours, lambda _: write(), select.POLLOUT)
+        self._closers += [lambda: os.close(theirs), end]
+        return theirs
+
+    def _serve_questions(self) -> list[int]:
+        questions = bash.Questions()
+        socket, unsent = questions.ours, b""
+        socket.setblocking(False)
+        self._closers.append(questions.close)
+
+        def hear() -> None:
+            data = socket.recv(_CHUNK)
+            if self._refusal:  # bash must finish its question before it reads the answer
+                return
+            question = questions.hear(data)
+            if isinstance(question, CheckCommand):
+                self._loop.forget(socket.fileno())  # one at a time
+                self._calls.ask_host(question, answer)
+            elif question:
+                answer(question)
+
+        def answer(message: Message) -> None:
+            nonlocal unsent
+            if not self._is_over:
+                if not isinstance(message, Allowed):
+                    self._refusal = message.reason if isinstance(message, Refused) else "No answer came."
+                unsent = questions.reply(message)
+                send()
+
+        def send() -> None:
+            nonlocal unsent
+            with contextlib.suppress(BlockingIOError):
+                unsent = unsent[socket.send(unsent) :]
+            step, events = (send, select.POLLOUT) if unsent else (hear, select.POLLIN)
+            self._loop.watch(socket.fileno(), lambda _: step(), events)
+
+        self._watch(socket.fileno(), hear)
+        return [each.fileno() for each in questions.theirs]
+
+    def _become_bash(self, state: TerminalState, sockets: int) -> NoReturn:
+        """In the child, whose descriptors from 3 up are the report's, the questions' and the input."""
+        request, workspace = self._request, self._config.workspace
+        targets = [*range(_FIRST_FD, _FIRST_FD + sockets), *([0] if request.payload else [])]
+        for fd, target in enumerate(targets, start=3):
+            os.dup2(fd, target)
+            os.close(fd)
+        folder = lasting.enter_folder(state, self._config)
+        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
+            signal.signal(number, signal.SIG_DFL)
+        prelude = _STAND_INS if request.trust == "all" else _CD + _STAND_INS
+        if request.checks_later:
+            prelude += bash.Questions.prelude(*range(_FIRST_FD + 1, _FIRST_FD + 4))
+        restore, values = lasting.restore(state, request.trust)
+        script = prelude + lasting.reporter(request.trust, _FIRST_FD) + restore + request.script
+        environment = {**os.environ, "PWD": folder, "WORKSPACE": workspace}
+        arguments, environment = bash.command_line(script, environment, request.trust)
+        try:
+            os.execve(arguments[0], [*arguments, *values], environment)
+        except OSError as error:
+            os.write(2, f"The terminal cannot start bash for this command: {error.strerror}\n".encode())
+            os._exit(127)

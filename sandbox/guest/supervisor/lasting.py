@@ -1,0 +1,116 @@
+"""What lasts between commands: bash reports it as it ends, and the next bash is given it as plain arguments.
+
+Neither a report nor a saved state is trusted. A variable comes back only if this policy could have set it.
+"""
+
+import os
+
+from ...wire import variables
+from ...wire.messages import GuestConfig, ShellVariable, TerminalState, Trust
+
+MOST_BYTES = 100_000  # of all variables together; each value costs a little more than its length
+MOST_REPORT_BYTES = 20 * MOST_BYTES
+_LASTING_SETTINGS = sorted(variables.SETTINGS | variables.SHELL_SETTINGS)
+_EVERY_NAME = " ".join(
+    f'"${{!{letter}@}}"' for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
+)
+# Bash sets these anew each time, or evaluates what they are given.
+_TRANSIENT = (variables.FIXED - {"HOME", "PATH", "TMPDIR", "USER"}) | {"OPTIND", "OPTERR", "PS4", "SHELLOPTS"}
+_TRANSIENT_STARTS = ("BASH", "COMP_", "DIRSTACK", "FUNCNAME", "HISTCMD", "MAILCHECK")
+
+
+def reporter(trust: Trust, fd: int) -> str:
+    """Bash that writes, at its end: the folder, then each variable's name, attributes, length and values."""
+    names = _EVERY_NAME if trust == "all" else f'"${{!{variables.PREFIX}@}}" {" ".join(_LASTING_SETTINGS)}'
+    return (
+        "__report() { set +eux; printf '%s\\0' \"$PWD\"; local -n __v; "
+        f'for __v in {names}; do [[ ${{__v+set}} ]] || continue; local __all=("${{__v[@]}}"); '
+        f"if (( ${{#__v}} > {MOST_BYTES} )); then printf '%s\\0' \"${{!__v}}\" large 0; "
+        'else printf \'%s\\0\' "${!__v}" "${__v@a}" "${#__all[@]}" "${__all[@]}"; fi; done; printf .; }; '
+        f"trap '{{ __report; }} >&{fd} 2>/dev/null' EXIT; "
+    )
+
+
+def read(
+    report: bytes, before: TerminalState, config: GuestConfig, trust: Trust
+) -> tuple[TerminalState, str]:
+    """The new state, and a note on what did not fit."""
+    folder, *fields = map(os.fsdecode, report.split(b"\0"))
+    if not folder.startswith("/") or len(folder) > 4096:
+        return before, ""
+    state = TerminalState(folder=os.path.relpath(folder, config.workspace), variables=before.variables)
+    if fields[-1:] != ["."]:
+        return state, f"The variables are as they were before: only {MOST_BYTES:,} bytes of them can last."
+    found, dropped, at = [], [], 0
+    while at + 3 < len(fields) and fields[at + 2].isdecimal() and len(fields[at + 2]) < 10:
+        name, attributes, count = fields[at], fields[at + 1], int(fields[at + 2])
+        values, at = fields[at + 3 : at + 3 + count], at + 3 + count
+        name = name if trust == "all" else name.removeprefix(variables.PREFIX)
+        is_as_given = values == [os.environ.get(name, " \t\n" if name == "IFS" else None)]
+        if attributes == "large":
+            dropped.append(name)
+        elif not is_as_given and "A" not in attributes:  # an associative array would lose its keys
+            found.append(ShellVariable(name=name, values=values, exported="x" in attributes))
+    state.variables, too_large = _fitting([each for each in found if _may_restore(each, trust)])
+    if dropped := dropped + too_large:
+        return (
+            state,
+            f"Too large to last (the limit is {MOST_BYTES:,} bytes), so unset: {', '.join(dropped[:9])}",
+        )
+    return state, ""
+
+
+def restore(state: TerminalState, trust: Trust) -> tuple[str, list[str]]:
+    """Bash that sets the variables, and the arguments from which it takes their values."""
+    code = ""
+    values: list[str] = []
+    for each in _fitting([each for each in state.variables if _may_restore(each, trust)])[0]:
+        name, first = each.name if trust == "all" else variables.in_bash(each.name), len(values) + 1
+        is_array = len(each.values) != 1
+        code += f'{name}=("${{@:{first}:{len(each.values)}}}"); ' if is_array else f"{name}=${{{first}}}; "
+        if each.exported and (trust == "all" or name in variables.SETTINGS):
+            code += f"export {name}; "
+        values += each.values
+    return code + "set --; " * bool(code), values
+
+
+def enter_folder(state: TerminalState, config: GuestConfig) -> str:
+    folder = os.path.normpath(os.path.join(config.workspace, state.folder))
+    try:
+        if any(f"{folder}/".startswith(f"{writable}/") for writable in config.writable):
+            os.chdir(folder)
+            return folder
+    except (OSError, ValueError):
+        pass
+    os.chdir(config.workspace)
+    return config.workspace
+
+
+def _may_restore(variable: ShellVariable, trust: Trust) -> bool:
+    name, values = variable.name, variable.values
+    try:
+        if not variables.is_name(name) or any(b"\0" in os.fsencode(value) for value in values):
+            return False
+    except UnicodeError:
+        return False
+    if trust == "all":
+        return name not in _TRANSIENT and not name.startswith(_TRANSIENT_STARTS)
+    if name in _LASTING_SETTINGS:
+        return len(values) == 1 and variables.may_hold(name, values[0])
+    return name not in variables.FIXED
+
+
+def _fitting(found: list[ShellVariable]) -> tuple[list[ShellVariable], list[str]]:
+    """The smallest that fit together, and the names of the rest."""
+
+    def size(variable: ShellVariable) -> int:  # a name also takes room in the script, which has less
+        return 5 * (len(variable.name) + 30) + sum(len(os.fsencode(value)) + 1 for value in variable.values)
+
+    kept, left, room = [], [], MOST_BYTES
+    for variable in sorted(found, key=size):
+        room -= size(variable)
+        if room >= 0:
+            kept.append(variable)
+        else:
+            left.append(variable.name)
+    return kept, left
