@@ -105,6 +105,10 @@ def test_with_no_namespaces_libraries_commands_and_rollback_work(confined, tmp_p
     assert confined.python("import os; os._exit(1)").state == "rolled_back"
     command = "cat a.csv | sort -r /dev/stdin; stat -c %s a.csv; find . -type f; ls"
     assert confined.shell(command).observation == "n\n2\n1\n6\n./a.csv\na.csv"
+    assert (
+        confined.python("import os\nos.path.exists('/proc/self/maps'), os.path.exists('/proc/self')").value
+        == "(False, False)"
+    )
     assert "No such file" in confined.shell(f"ls -d {tmp_path} /proc/{os.getpid()}").stderr
     with pytest.raises(SandboxError, match="user namespaces for a mount"):
         Sandbox("restricted", mounts=[tmp_path])

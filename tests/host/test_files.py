@@ -136,6 +136,13 @@ def test_files_names_what_this_call_made_or_changed(box):
     assert box.python("open('z/b/d', 'w').close()").files == ["z/b/d"]
 
 
+def test_a_link_in_a_folders_place_is_not_taken_for_the_folder(box):
+    box.write_file("d/a", b"")
+    assert box.python("import os\nos.rename('d', 'z'); os.symlink('z', 'd'); open('z/a', 'w')").files == [
+        "z/a"
+    ]
+
+
 def test_changes_are_found_without_inotify(tmp_path, monkeypatch):
     def refuse(*arguments):
         raise OSError("no instance left")

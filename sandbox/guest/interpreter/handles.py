@@ -85,7 +85,7 @@ class _Written:
 
     def __init__(self, fd: int, writers: Writers) -> None:
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-        self.fd, self.path = fd, readlink(f"/proc/self/fd/{fd}")
+        self.fd, self.path = fd, readlink(f"/dev/fd/{fd}")
         self.offset, self.size = lseek(fd, 0, os.SEEK_CUR), fstat(fd).st_size
         self.locks = _locks(fd, 0, sys.maxsize)
         is_native = fd not in writers.plain and fd not in writers.formatted
@@ -109,7 +109,7 @@ class _Written:
         if self.locks:
             return True
         try:
-            with open(f"/proc/self/fd/{self.fd}", "rb") as other:
+            with open(f"/dev/fd/{self.fd}", "rb") as other:
                 fcntl.flock(other, fcntl.LOCK_EX | fcntl.LOCK_NB)
         except OSError as error:
             return isinstance(error, BlockingIOError)
@@ -141,7 +141,7 @@ class _Written:
         return status.st_size, status.st_mtime_ns, status.st_nlink, header
 
     def _read(self, start: int, size: int) -> bytes:
-        with open(f"/proc/self/fd/{self.fd}", "rb") as readable:
+        with open(f"/dev/fd/{self.fd}", "rb") as readable:
             return pread(readable.fileno(), size, start)
 
 

@@ -45,7 +45,7 @@ class Pinned:
                     os.dup2(again, fd, inheritable=os.get_inheritable(fd))
                     os.close(again)
         for fd, content, modified in self._nameless:
-            with contextlib.suppress(OSError), open(f"/proc/self/fd/{fd}", "wb") as file:
+            with contextlib.suppress(OSError), open(f"/dev/fd/{fd}", "wb") as file:
                 file.write(content)
                 file.flush()
                 os.utime(fd, ns=(modified, modified))
@@ -56,7 +56,7 @@ class Pinned:
             ctypes.memmove(address, content, len(content))
 
     def _pin(self, fd: int) -> None:
-        status, link = os.fstat(fd), f"/proc/self/fd/{fd}"
+        status, link = os.fstat(fd), f"/dev/fd/{fd}"
         if stat.S_ISREG(status.st_mode) and not status.st_nlink:
             with open(link, "rb") as file:  # the descriptor itself may be only for writing
                 self._nameless.append((fd, file.read(), status.st_mtime_ns))

@@ -4,12 +4,13 @@ import os
 from collections.abc import Iterable
 
 from ...wire.messages import Region
+from . import procfs
 from .processes import read
 
 
 def shared_regions(pid: int) -> list[Region]:
     regions = []
-    for line in read(f"/proc/{pid}/maps").splitlines():
+    for line in read(f"{procfs.root}/{pid}/maps").splitlines():
         if b"s " in line and (fields := line.split(maxsplit=5))[1].endswith(b"s"):
             start, end = (int(address, 16) for address in fields[0].split(b"-"))
             path = os.fsdecode(fields[5]) if fields[5:] else ""

@@ -5,7 +5,7 @@ import os
 import struct
 
 from ...wire.messages import GuestConfig, Mount
-from . import devices, kernel
+from . import devices, kernel, procfs
 
 _CLONE_NEWUSER, _CLONE_NEWNS = 0x10000000, 0x20000
 _MS_NOSUID, _MS_NODEV, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 2, 4, 0x20, 0x1000, 0x4000, 1 << 18
@@ -17,9 +17,10 @@ def enter_own_root(config: GuestConfig) -> None:
     """Raises OSError where user namespaces are not allowed, and then still sees the host's root."""
     assert config.own_folder
     _enter_namespaces()
-    shown = [path for path in config.readable or () if not path.startswith("/proc/") and os.path.exists(path)]
+    shown = [path for path in config.readable or () if os.path.exists(path)]
     # Python finds its environment by the links that lead to it.
-    links = {path: os.readlink(path) for path in shown if is_python_link(path)} | devices.LINKS
+    links = {path: os.readlink(path) for path in shown if is_python_link(path)}
+    links |= {link: target.replace("/proc", procfs.ASIDE) for link, target in devices.LINKS.items()}
     root = os.path.dirname(config.own_folder)
     with contextlib.ExitStack() as stack:
 
@@ -37,10 +38,10 @@ def enter_own_root(config: GuestConfig) -> None:
             for path, target in links.items():
                 os.makedirs(os.path.dirname(root + path), exist_ok=True)
                 os.symlink(target, root + path)
-            for folder in ("/proc", config.own_folder):
+            for folder in (procfs.ASIDE, config.own_folder):
                 os.makedirs(root + folder, exist_ok=True)
             _restrict(root, _READ_ONLY | _NO_SUID)
-            _bind("/proc", f"{root}/proc")
+            _bind("/proc", root + procfs.ASIDE)
             _tmpfs(root + config.own_folder, config.disk_backstop)
             for folder in config.writable:
                 os.mkdir(root + folder)
@@ -51,6 +52,7 @@ def enter_own_root(config: GuestConfig) -> None:
             kernel.call("umount2", os.fsencode(root), _MNT_DETACH)
             raise
     os.chdir("/")
+    procfs.root = procfs.ASIDE
 
 
 def is_python_link(path: str) -> bool:

@@ -7,6 +7,8 @@ import stat
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
+from . import procfs
+
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # gVisor has neither, and some kernels are built without.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
@@ -57,26 +59,26 @@ def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
         threads = int(fields[17])
         alive = fields[0] != b"Z" or threads > 1
         pages = int(fields[21])
-        for task in map(int, _listing(f"/proc/{pid}/task")) if threads > 1 else [pid]:
+        for task in map(int, _listing(f"{procfs.root}/{pid}/task")) if threads > 1 else [pid]:
             pending += children(pid, task)
             if alive and not pages:  # a main thread that has left shows no memory
-                pages = int((read(f"/proc/{task}/statm") or b"0 0").split()[1])
+                pages = int((read(f"{procfs.root}/{task}/statm") or b"0 0").split()[1])
         found.append(Process(pid, int(fields[1]), int(fields[2]), alive, threads, pages))
     return found
 
 
 def _stat(pid: int) -> list[bytes]:
     """The fields after the name: state, parent, group and so on."""
-    return read(f"/proc/{pid}/stat").rpartition(b")")[2].split()
+    return read(f"{procfs.root}/{pid}/stat").rpartition(b")")[2].split()
 
 
 def _children_of_task(pid: int, task: int) -> list[int]:
-    return list(map(int, read(f"/proc/{pid}/task/{task}/children").split()))
+    return list(map(int, read(f"{procfs.root}/{pid}/task/{task}/children").split()))
 
 
 def _search_for_children() -> Callable[[int, int], list[int]]:
     children: dict[int, list[int]] = {}
-    for pid in map(int, filter(str.isdecimal, _listing("/proc"))):
+    for pid in map(int, filter(str.isdecimal, _listing(procfs.root))):
         if fields := _stat(pid):
             children.setdefault(int(fields[1]), []).append(pid)
     return lambda pid, task: children.pop(pid, [])
@@ -111,14 +113,14 @@ def memory_exceeds(members: list[Process], limit: int, standbys: Container[int])
 
 def _share(process: Process, whole: bool) -> int:
     """Its proportional set size; unless `whole`, without the pages that are its alone."""
-    sums = read(f"/proc/{process.pid}/smaps_rollup")
+    sums = read(f"{procfs.root}/{process.pid}/smaps_rollup")
 
     def size(name: bytes) -> int:
         return int((sums.partition(b"\n%b:" % name)[2] or b"0").split()[0]) * 1024
 
     if sums:
         return size(b"Pss") - (0 if whole else size(b"Private_Clean") + size(b"Private_Dirty"))
-    is_there = read(f"/proc/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
+    is_there = read(f"{procfs.root}/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
     return process.resident_pages * _PAGE if whole and is_there else 0  # but closed to us
 
 
@@ -126,9 +128,9 @@ def deleted_file_bytes(members: list[Process]) -> int:
     """Space held by files that are open but have no name."""
     sizes = {}
     for process in members:
-        for fd in _listing(f"/proc/{process.pid}/fd"):
+        for fd in _listing(f"{procfs.root}/{process.pid}/fd"):
             with contextlib.suppress(OSError):
-                status = os.stat(f"/proc/{process.pid}/fd/{fd}")
+                status = os.stat(f"{procfs.root}/{process.pid}/fd/{fd}")
                 if stat.S_ISREG(status.st_mode) and not status.st_nlink:
                     sizes[status.st_dev, status.st_ino] = status.st_size
     return sum(sizes.values())

@@ -11,7 +11,7 @@ import select
 import stat
 from collections.abc import Callable, Sequence
 
-from ..linux import kernel, processes, syscalls
+from ..linux import kernel, processes, procfs, syscalls
 from .loop import Loop
 from .notices import Notice
 
@@ -79,14 +79,14 @@ class Broker:
         follow = name != "utimensat" or not path or not notice.arguments[3] & kernel.AT_SYMLINK_NOFOLLOW
         if self._view:
             self._view.resolve(notice, folder, path, follow)
-        if path.startswith("/proc/self/"):
-            path = path.replace("self", str(notice.caller), 1)
+        if path.startswith(("/proc/self/fd/", "/dev/fd/")):  # the caller's, and not ours
+            path = f"{procfs.root}/{notice.caller}/fd/{path.partition('/fd/')[2]}"
         start = notice.link_to(folder)
         fd = os.open(
             os.path.join(start, path) if path else start, os.O_PATH | (0 if follow else os.O_NOFOLLOW)
         )
         try:
-            pinned = f"/proc/self/fd/{fd}"
+            pinned = f"/dev/fd/{fd}"
             if not any(f"{os.readlink(pinned)}/".startswith(f"{root}/") for root in self._writable):
                 raise OSError(errno.EPERM, "")
             if name == "utimensat":

@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 from typing import NoReturn
 
 from ...wire.messages import GuestConfig
-from ..linux import descriptors, devices, kernel, landlock, processes, seccomp
+from ..linux import descriptors, devices, kernel, landlock, processes, procfs, seccomp
 from .broker import Broker
 from .loop import Loop
 
@@ -160,7 +160,10 @@ class Children:
         os.setsid()
         kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure us
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
-        with contextlib.suppress(OSError), open("/proc/self/oom_score_adj", "wb", buffering=0) as score:
+        with (
+            contextlib.suppress(OSError),
+            open(f"{procfs.root}/self/oom_score_adj", "wb", buffering=0) as score,
+        ):
             score.write(b"500")  # the kernel must pick us before the supervisor
         if self._config.readable is not None:
             landlock.restrict(self._file_rules())

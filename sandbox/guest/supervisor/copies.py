@@ -62,7 +62,7 @@ class Copies:
     def take(self, mapped: Iterable[str]) -> Tree:
         """`mapped`: files that may have changed with no event. Raises OSError if there is no room."""
         dirty = self._dirty(mapped)
-        tree, made = dict(self._base), dict[int, Node]()
+        tree, made = dict(self._base), dict[tuple[int, int], Node]()
         try:
             for path in dirty:
                 tree.pop(path, None)
@@ -127,11 +127,11 @@ class Copies:
         changed = () if tree is self._base else (path for path, _ in tree.items() ^ self._base.items())
         return {*dirty, *changed}
 
-    def _node(self, path: str, made: dict[int, Node]) -> Node:
+    def _node(self, path: str, made: dict[tuple[int, int], Node]) -> Node:
         status = os.lstat(path)
-        if _is_linked(status) and (node := made.get(hash((status.st_dev, status.st_ino)))):
+        if _is_linked(status) and (node := made.get((status.st_dev, status.st_ino))):
             return node
-        node = made[hash((status.st_dev, status.st_ino))] = Node(status)
+        node = Node(status)
         if node.kind == stat.S_IFLNK:
             node.target = os.readlink(path)
         elif node.kind == stat.S_IFREG:
@@ -143,6 +143,7 @@ class Copies:
                     raise OSError(errno.ENOSPC, "No room")
                 else:
                     node.content = Content(fd, status.st_size, self._ledger)
+        made[status.st_dev, status.st_ino] = node
         return node
 
     def _make_way(self, path: str, node: Node | None) -> bool:

@@ -27,7 +27,7 @@ class Files:
     def opened_to_read(self, path: str) -> Iterator[int]:
         """Even a file whose mode forbids it."""
         with self._open(path, os.O_PATH, writing=False) as pinned, _with_right(pinned, stat.S_IRUSR):
-            fd = os.open(f"/proc/self/fd/{pinned}", os.O_RDONLY)
+            fd = os.open(f"/dev/fd/{pinned}", os.O_RDONLY)
         try:
             yield fd
         finally:
@@ -55,7 +55,7 @@ class Files:
     def truncate(self, path: str, size: int) -> None:
         """Even a file that is read-only."""
         with self._open(path, os.O_PATH) as fd, _with_right(fd, stat.S_IWUSR):
-            os.truncate(f"/proc/self/fd/{fd}", size)
+            os.truncate(f"/dev/fd/{fd}", size)
 
     def remove(self, path: str, whole_tree: bool) -> None:
         """Even from a folder that is read-only."""
@@ -123,7 +123,7 @@ class Files:
 
 @contextlib.contextmanager
 def _with_right(fd: int, right: int) -> Iterator[None]:
-    mode, pinned = stat.S_IMODE(os.fstat(fd).st_mode), f"/proc/self/fd/{fd}"
+    mode, pinned = stat.S_IMODE(os.fstat(fd).st_mode), f"/dev/fd/{fd}"
     if mode & right:
         yield
         return

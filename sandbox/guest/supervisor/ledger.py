@@ -8,7 +8,7 @@ import contextlib
 import os
 import stat
 import struct
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from ..linux import kernel
@@ -44,6 +44,18 @@ def _is_cache(path: str) -> bool:
     return not _CACHE_FOLDERS.isdisjoint(folders) or (
         name in ("index", "index.lock") and folders[-1:] == [".git"]
     )
+
+
+def _outermost(paths: Collection[str]) -> list[str]:
+    """A folder's rescan covers what lay in it, and a link in its place must not be followed."""
+
+    def is_covered(path: str) -> bool:
+        while path := path.rpartition("/")[0]:
+            if path in paths:
+                return True
+        return False
+
+    return [path for path in paths if not is_covered(path)]
 
 
 def _first_page(paths: list[str]) -> list[str]:
@@ -96,7 +108,7 @@ class Ledger:
             if mask & _IN_MODIFY:  # two writes in one clock tick leave the same time
                 self.earlier.setdefault(path, self.entries.get(path))
         if touched or self._events is None:
-            self._rescan(self.roots if self._events is None else list(touched))
+            self._rescan(self.roots if self._events is None else _outermost(touched))
 
     @property
     def is_watching(self) -> bool:

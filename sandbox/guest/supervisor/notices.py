@@ -5,7 +5,7 @@ import errno
 import os
 import struct
 
-from ..linux import kernel
+from ..linux import kernel, procfs
 
 _RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x80082102  # the listener's ioctls
 _NOTICE, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
@@ -37,15 +37,15 @@ class Notice:
 
     def link_to(self, folder: int) -> str:
         """The caller's descriptor, or its working directory, as a path of ours."""
-        return f"/proc/{self.caller}/" + ("cwd" if folder == kernel.AT_FDCWD else f"fd/{folder}")
+        return f"{procfs.root}/{self.caller}/" + ("cwd" if folder == kernel.AT_FDCWD else f"fd/{folder}")
 
     def read(self, address: int, size: int) -> bytes:
         if self._memory < 0:
-            self._memory = os.open(f"/proc/{self.caller}/mem", os.O_RDONLY)
+            self._memory = os.open(f"{procfs.root}/{self.caller}/mem", os.O_RDONLY)
         return os.pread(self._memory, size, address)
 
     def write(self, address: int, data: bytes) -> None:
-        memory = os.open(f"/proc/{self.caller}/mem", os.O_WRONLY)
+        memory = os.open(f"{procfs.root}/{self.caller}/mem", os.O_WRONLY)
         try:  # if it no longer waits, that memory is in other use, or another process has its number
             kernel.call("ioctl", self._listener, _IS_VALID, struct.pack("Q", self._token))
             os.pwrite(memory, data, address)

@@ -36,7 +36,7 @@ _DESCRIBING = ("stat", "lstat", "newfstatat", "statx", "statfs", "readlink", "re
 class View:
     def __init__(self, visible: Sequence[str]) -> None:
         self._roots: tuple[str, ...] = ()
-        self._ways = {"/", "/proc", "/proc/self", "/proc/thread-self", "/dev", *devices.LINKS}
+        self._ways = {"/", "/proc", "/dev", *devices.LINKS}
         for path in visible:
             self._add(path)
 
@@ -55,7 +55,7 @@ class View:
         except FileNotFoundError:
             raise OSError(errno.ENOENT if path else errno.EBADF, "") from None
         try:  # a folder on the way may have been swapped for a link meanwhile
-            found = os.readlink(f"/proc/self/fd/{fd}")
+            found = os.readlink(f"/dev/fd/{fd}")
             if found.startswith("/") and not self._shows(found.removesuffix(" (deleted)"), notice.caller):
                 raise OSError(errno.ENOENT, "")
             return _describe(name, notice, fd, notice.arguments[path_at + 1 :])
@@ -77,8 +77,9 @@ class View:
                 place = place.rpartition("/")[0] if step == ".." else place
                 continue
             here = f"{place}/{step}"
-            here = own if here in ("/proc/self", "/proc/thread-self") else here
-            if not self._shows(here, notice.caller):
+            if here == "/proc/self" and steps[-1:] == ["fd"]:  # the rest of it is closed, so it looks absent
+                here = own
+            elif not self._shows(here, notice.caller):
                 raise OSError(errno.ENOENT, "")
             if (steps or follow) and (target := _link_target(here)):
                 if place == f"{own}/fd" and not steps:
@@ -91,7 +92,7 @@ class View:
         return place or "/", False
 
     def _shows(self, path: str, caller: int) -> bool:
-        return path in self._ways or f"{path}/".startswith((*self._roots, f"/proc/{caller}/"))
+        return path in self._ways or f"{path}/".startswith((*self._roots, f"/proc/{caller}/fd/"))
 
     def _add(self, path: str) -> None:
         """With each folder and link on the way to it."""

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 
 from ...wire.messages import Cause, GuestConfig
-from ..linux import processes
+from ..linux import processes, procfs
 from .ledger import Ledger
 
 _PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
@@ -58,7 +58,7 @@ class Watchdog:
     def breach_while_idle(self) -> Cause | None:
         """Like `breach`, but nearly free if no process has had any processor time since the last look."""
         sleepers = self._sleepers
-        clocks = [processes.read(f"/proc/{pid}/schedstat") for pid in sleepers]
+        clocks = [processes.read(f"{procfs.root}/{pid}/schedstat") for pid in sleepers]
         if clocks and clocks == self._clocks and all(clock[:1] not in b"0" for clock in clocks):
             return None
         breach = self.breach()
