@@ -11,7 +11,6 @@ from . import backends
 from .approval import Approver
 from .backends.jail import Launcher, Spec
 from .errors import SandboxError
-from .guest.libraries import LIBRARIES
 from .host import helpers, history, sharing
 from .host.audit import AuditLog
 from .host.call import MOST_WRITTEN, Call
@@ -237,14 +236,15 @@ class Sandbox:
             return self._guest.files.save(paths, Path(folder).expanduser())
 
     def packages(self) -> list[str]:
-        """The well-known libraries that a snippet can import."""
+        """The libraries that a snippet can import: the well-known ones, and those of `packages=`."""
         return list(self.versions())
 
     def versions(self) -> dict[str, str]:
         """The same libraries, each with its version, or "" if that is not known."""
         with self._guest.look():
             found = self._ask(wire.ListLibraries(), wire.Libraries).versions
-        return {name: printable(found[name][:40]) for name in sorted(LIBRARIES) if name in found}
+        names = sorted(name for name in found if name.isidentifier() and len(name) <= 60)
+        return {name: printable(found[name][:40]) for name in names[:100]}
 
     def variables(self) -> dict[str, str]:
         """The name of each variable in the session, and of its type. Raises OSError if that fails."""

@@ -8,6 +8,7 @@ from types import ModuleType
 
 from ..wire.frames import FrameReader, encode
 from ..wire.messages import VERSION, GuestConfig, StartFailed
+from . import libraries
 from .interpreter import helpers, snippets
 from .linux import mounts
 from .linux.trees import remove_tree
@@ -22,7 +23,7 @@ def main(first_frame: bytes) -> None:
     supervisor = host_folder = None
     try:
         config = _read_config(first_frame)
-        sys.path += config.site_packages
+        libraries.add_folders(config.site_packages)
         if config.guards_folder:
             _load_guards(config.guards_folder)
         if config.own_folder and not _enter_own_root(config):

@@ -6,6 +6,8 @@ import keyword
 from collections.abc import Callable, Iterable
 from typing import Any
 
+from ..wire.arrays import plain
+
 MOST_VALUE_CHARS = 8 << 20
 
 
@@ -36,7 +38,7 @@ class HostFunction:
 
             value = asyncio.run(value)
         try:
-            text = json.dumps(value, allow_nan=False)
+            text = json.dumps(value, allow_nan=False, default=plain)
         except (TypeError, ValueError) as error:
             raise TypeError(f"{self.name}() returned something that is not a JSON value: {error}") from None
         if len(text) > MOST_VALUE_CHARS:

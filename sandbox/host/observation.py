@@ -10,7 +10,7 @@ from typing import NamedTuple
 from ..limits import Limits
 from ..result import Result, State, Status
 from ..text import printable
-from ..wire.messages import CallEnded, Cause, Clip, Finished, Stop
+from ..wire.messages import CallEnded, Cause, Clip, Finished, Redrawn, Stop
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
 _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
@@ -185,7 +185,14 @@ def result_of(
     if files:
         notes.append(f"Files written: {_listed(files, ended.file_count)}")
 
-    parts = [part for part in (stdout, stderr, value, error) if part.head]
+    printed = [stdout, stderr]
+    for index, clip in enumerate((ended.stdout, ended.stderr)):
+        if isinstance(clip, Redrawn):
+            printed[index] = _Clipped.of(clip.folded)
+    if printed != [stdout, stderr]:
+        notes.append("Lines that were redrawn with \\r are shown as they ended.")
+
+    parts = [part for part in (*printed, value, error) if part.head]
     if not notes and not any(part.head.strip() or part.tail for part in parts):
         parts, notes = (
             [],

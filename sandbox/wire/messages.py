@@ -135,6 +135,12 @@ class Clip(Record):
         return Clip(head=text[:limit], omitted=len(text) - 2 * limit, tail=text[-limit:])
 
 
+class Redrawn(Clip):
+    """Output that went back over its lines, as a progress bar does."""
+
+    folded: Clip  # as a terminal would leave it
+
+
 class Finished(Message):
     """How the code ended. From the interpreter, this is only the snippet's word."""
 

@@ -4,7 +4,6 @@ import errno
 from typing import Any
 
 from ...wire.messages import Clip, Finished, GuestConfig
-from .. import libraries
 from . import handles
 from .questions import Refusal
 from .shelter import with_room, without_workspace
@@ -59,14 +58,12 @@ def _formatted(error: BaseException, workspace: str) -> str:
 
 
 def _hint(error: BaseException, workspace: str) -> str:
-    if any(isinstance(each, ModuleNotFoundError) for each in (error, error.__cause__)):
-        present = ", ".join(["the standard library", *libraries.versions()])
-        return f"Nothing can be installed here. Available: {present}."
+    from .advice import on_habits
+
+    if advice := on_habits(error):
+        return advice
     if isinstance(error, NameError) and error.name in MISSING:
         return f"{error.name} could not be brought back; make it again. {MISSING[error.name]}"
-    notebook_line = isinstance(error, SyntaxError) and (error.text or "").lstrip()[:1] in ("!", "%")
-    if notebook_line or (isinstance(error, NameError) and error.name == "display"):
-        return "This is plain Python, not a notebook: no !, % or display(), and nothing can be installed."
     message = error.args[0] if error.args and isinstance(error.args[0], str) else ""
     if isinstance(error, EOFError) and "reading a line" in message:
         return "Nobody can type here, so input() gets nothing. Put the value in the code."

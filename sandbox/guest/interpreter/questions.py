@@ -10,7 +10,14 @@ from ...wire.messages import QUESTIONS_FD, Allowed, CallFunction, CheckCommand, 
 from ..linux import descriptors
 from .link import exchange
 
-_to_json = jsontext.writer(allow_nan=False)
+
+def _plain(value: object) -> object:
+    from ...wire.arrays import plain
+
+    return plain(value)
+
+
+_to_json = jsontext.writer(_plain, allow_nan=False)
 
 
 class Refusal(Exception):

@@ -137,6 +137,7 @@ class Interpreter:
                 if value is not None:
                     vars(self._builtins)["_"] = value
                     finished.value = Clip.of(repr(value), self._config.output_chars)
+                    hooks.keep_rich_form(value)
             finally:
                 self._running = False
         except BaseException as error:

@@ -3,11 +3,38 @@
 import codecs
 import os
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
-from ...wire.messages import Clip
+from ...wire.messages import Clip, Redrawn
 from .loop import Loop
 
+if TYPE_CHECKING:
+    from .screen import Screen
+
 _CHUNK = 1 << 16
+
+
+class _Ends:
+    """The first and last `limit` characters of what is added."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self.head = self.tail = ""
+        self.total = 0
+
+    def add(self, text: str) -> str:
+        """Returns what of it went into the head."""
+        self.total += len(text)
+        room = self._limit - len(self.head)
+        self.head += (first := text[:room])
+        self.tail = (self.tail + text[room:][-self._limit :])[-self._limit :]
+        return first
+
+    def clip(self) -> Clip:
+        taken = Clip(head=self.head)
+        if self.tail:
+            taken.omitted, taken.tail = self.total - len(self.head) - len(self.tail), self.tail
+        return taken
 
 
 class Capture:
@@ -17,8 +44,9 @@ class Capture:
         self._loop, self._limit, self._on_head = loop, limit, on_head
         self._read_fd, self.write_fd = os.pipe()
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._head = self._tail = ""
-        self._total = 0
+        self._exact = _Ends(limit)
+        # Folded as it comes, or a progress bar would push what is printed around it out of both ends.
+        self._folding: tuple[Screen, _Ends] | None = None
         os.set_blocking(self._read_fd, False)
         loop.watch(self._read_fd, self._read)
 
@@ -29,10 +57,13 @@ class Capture:
                 break
         if rest := self._decoder.decode(b"", final=True):
             self._add(rest)
-        taken = Clip(head=self._head)
-        if self._tail:
-            taken.omitted, taken.tail = self._total - len(self._head) - len(self._tail), self._tail
-        self._head, self._total, self._tail = "", 0, ""
+        if not self._exact.total:
+            return Clip(head="")
+        taken = self._exact.clip()
+        if self._folding and self._folding[0].redraws > 1:  # one alone is no bar, and would only hide text
+            self._folding[0].finish()
+            taken = Redrawn(**vars(taken), folded=self._folding[1].clip())
+        self._exact, self._folding = _Ends(self._limit), None
         return taken
 
     def close(self) -> None:
@@ -48,9 +79,20 @@ class Capture:
         return len(data)
 
     def _add(self, text: str) -> None:
-        self._total += len(text)
-        room = self._limit - len(self._head)
-        if room and text:
-            self._head += text[:room]
-            self._on_head(text[:room])
-        self._tail = (self._tail + text[room:][-self._limit :])[-self._limit :]
+        if not self._folding and "\r" in text and text.count("\r") > text.count("\r\n"):
+            self._folding = self._start_folding()
+        if self._folding:
+            self._folding[0].write(text)
+        if first := self._exact.add(text):
+            self._on_head(first)
+
+    def _start_folding(self) -> tuple["Screen", _Ends]:
+        from .screen import Screen
+
+        exact, folded = self._exact, _Ends(self._limit)
+        screen = Screen(folded.add, self._limit)
+        if omitted := exact.total - len(exact.head) - len(exact.tail):
+            folded.add(exact.head)
+            folded.total += omitted
+        screen.write(exact.tail if omitted else exact.head + exact.tail)
+        return screen, folded
