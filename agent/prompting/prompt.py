@@ -7,6 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
+from .mentions import MENTIONS_HEADING
 from .names import FILES_HEADING
 
 INSTRUCTIONS = (
@@ -16,6 +17,7 @@ INSTRUCTIONS = (
 )
 LAST_CHANCE = "[sandcell] No steps are left. Give the final answer now if you have it."
 
+_ROOM_FOR_EXAMPLES = 8000  # tokens; in a smaller context all of them would crowd out the conversation
 _FORMAT = """\
 To run Python, reply with one ```python block that prints the result. To run a shell command, such as ls, \
 cat or grep, reply with one ```bash block. Then stop and wait for the Observation. Variables last \
@@ -28,15 +30,15 @@ You also have the tools below. To call one, reply with these two lines and wait 
 Action: the tool's name
 Action Input: its arguments as a JSON object"""
 
-_BIRDS = f"""{FILES_HEADING}
-"birds.csv" (412 bytes)
-  > bird,season,wingspan
-  > wren,all,15
-  > swift,summer,44
+_FERRIES = f"""{FILES_HEADING}
+"ferries.csv" (412 bytes)
+  > Ferry,Route,Built,Seats
+  > Heron,Oban to Mull,1998,310
+  > Tern,Uig to Harris,2011,450
   > ...
   Load it with: {{load}}
 
-Name the summer birds, with their wingspans in metres."""
+"""
 _FOLDER = f"""{FILES_HEADING}
 "plan.md" (7 bytes)
   > # Plan
@@ -45,15 +47,61 @@ _FOLDER = f"""{FILES_HEADING}
   > 3,4
 
 目录里各项占用多少磁盘空间？"""
+_TANK = (
+    "A tank holds 90 litres and is a third full. A pump adds 4 litres a minute. When is it full?",
+    "```python\ncapacity = 90\nlitres_now = capacity / 3\nlitres_missing = capacity - litres_now\n"
+    "minutes = litres_missing / 4\nprint(minutes)\n```",
+    "15.0",
+    "It is full after 15 minutes.",
+)
+# Each is a question, the code after the line that loads the table, what it prints, and the answer.
 _WITH_PANDAS = (
-    "import pandas as pd",
-    "df = pd.read_csv('birds.csv')",
-    "summer = df[df['season'] == 'summer']\nprint(dict(zip(summer['bird'], summer['wingspan'] / 100)))",
+    (
+        "Which ferry has the most seats?",
+        "row = df.loc[df['Seats'].idxmax()]\nprint(row['Ferry'])",
+        "Osprey",
+        "Osprey has the most seats.",
+    ),
+    (
+        "哪条航线的座位最多？",
+        "totals = df.groupby('Route')['Seats'].sum()\nprint(totals.idxmax())",
+        "Oban to Mull",
+        "结果是 Oban to Mull。",
+    ),
+    (
+        f"{MENTIONS_HEADING} df['Route'].str.contains('Skye', na=False)\n\nHow many ferries go to skye?",
+        "rows = df[df['Route'].str.contains('Skye', na=False)]\nprint(len(rows))",
+        "3",
+        "3 ferries go to Skye.",
+    ),
+    (
+        f"{MENTIONS_HEADING} df['Route'] == 'Uig to Harris'\n\nwhat was the last ferry from uig?",
+        "rows = df[df['Route'] == 'Uig to Harris']\nprint(rows['Ferry'].iloc[-1])",
+        "Curlew",
+        "The last one was Curlew.",
+    ),
+    (
+        f"{MENTIONS_HEADING} df['Ferry'] == 'Tern'; df['Ferry'] == 'Little Auk'\n\n"
+        "How many more seats has Tern than Auk?",
+        "a = df[df['Ferry'] == 'Tern']['Seats'].iloc[0]\n"
+        "b = df[df['Ferry'] == 'Little Auk']['Seats'].iloc[0]\nprint(a - b)",
+        "120",
+        "Tern has 120 more seats.",
+    ),
+    (
+        f"{MENTIONS_HEADING} df['Ferry'] == 'Sea Puffin'\n\nwho came next after sea puffin?",
+        "i = df[df['Ferry'] == 'Sea Puffin'].index[0]\nafter = df.loc[i + 1]\nprint(after['Ferry'])",
+        "Gannet",
+        "Gannet came next.",
+    ),
 )
 _WITH_CSV = (
-    "import csv",
-    "rows = list(csv.DictReader(open('birds.csv')))",
-    "print({row['bird']: float(row['wingspan']) / 100 for row in rows if row['season'] == 'summer'})",
+    (
+        "Name the ferries built since 2010, with their seats.",
+        "print({row['Ferry']: int(row['Seats']) for row in rows if int(row['Built']) >= 2010})",
+        "{'Tern': 450, 'Osprey': 620}",
+        "They are Tern with 450 seats and Osprey with 620.",
+    ),
 )
 
 
@@ -64,6 +112,10 @@ def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None 
     """
     if failed and (undefined := (facts or {}).get("undefined_name")):
         advice = f"Start the code by defining or importing {undefined}. Copy in any data from the question."
+    elif (facts or {}).get("hint"):
+        advice = "Change the code as the line above says, and run it." + " If it is right, answer." * (
+            not failed
+        )
     elif failed:
         advice = "Fix the problem and try again."
     elif len(result) > 600:
@@ -84,30 +136,18 @@ def language_reminder(question: str) -> str:
     return " Answer in Chinese: 结果是……" if is_chinese else " Answer in the language of the question."
 
 
-def _examples(has_pandas: bool) -> list[tuple[str, str, str, str]]:
+def _examples(has_pandas: bool, context: int) -> list[tuple[str, str, str, str]]:
     """Each is a question, a call, its observation and the answer."""
-    imports, load, work = _WITH_PANDAS if has_pandas else _WITH_CSV
-    return [
-        (
-            _FOLDER,
-            "```bash\ndu -sh *\n```",
-            "8.0K\tmaps\n4.0K\tplan.md",
-            "结果是：\n8.0K\tmaps\n4.0K\tplan.md",
-        ),
-        (
-            _BIRDS.format(load=load),
-            f"```python\n{imports}\n{load}\n{work}\n```",
-            "{'swift': 0.44, 'cuckoo': 0.58}",
-            "The result is {'swift': 0.44, 'cuckoo': 0.58}",
-        ),
-        (
-            "A tank holds 90 litres and is a third full. A pump adds 4 litres a minute. When is it full?",
-            "```python\ncapacity = 90\nlitres_now = capacity / 3\nlitres_missing = capacity - litres_now\n"
-            "minutes = litres_missing / 4\nprint(minutes)\n```",
-            "15.0",
-            "The result is 15 minutes.",
-        ),
-    ]
+    imports, load = "import csv", "rows = list(csv.DictReader(open('ferries.csv')))"
+    if has_pandas:
+        imports, load = "import pandas as pd", "df = pd.read_csv('ferries.csv')"
+    sizes = "8.0K\tmaps\n4.0K\tplan.md"
+    examples = [(_FOLDER, "```bash\ndu -sh *\n```", sizes, f"结果是：\n{sizes}")]
+    preview, most = _FERRIES.format(load=load), None if context >= _ROOM_FOR_EXAMPLES else 1
+    for question, work, printed, answer in (_WITH_PANDAS if has_pandas else _WITH_CSV)[:most]:
+        examples.append((preview + question, f"```python\n{imports}\n{load}\n{work}\n```", printed, answer))
+        preview = ""
+    return [*examples, _TANK]
 
 
 def _others(tools: list[dict[str, Any]]) -> list[dict[str, Any]]:
@@ -123,10 +163,10 @@ def text_protocol(tools: list[dict[str, Any]]) -> str:
     return "\n".join([_FORMAT, _OTHER_TOOLS, *others]) if others else _FORMAT
 
 
-def worked_examples(tools: list[dict[str, Any]], has_pandas: bool) -> list[AnyMessage]:
-    """Small models follow what they see done far better than what they are told."""
+def worked_examples(tools: list[dict[str, Any]], has_pandas: bool, context: int = 0) -> list[AnyMessage]:
+    """Small models follow what they see done far better than what they are told. `context` is in tokens."""
     messages: list[AnyMessage] = []
-    for question, call, observation, answer in _examples(has_pandas):
+    for question, call, observation, answer in _examples(has_pandas, context):
         messages += [HumanMessage(question), AIMessage(call)]
         messages.append(HumanMessage(observed(observation) + language_reminder(question)))
         messages.append(AIMessage(f"Final Answer: {answer}"))

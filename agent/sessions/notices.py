@@ -8,8 +8,8 @@ from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
 from sandbox import Sandbox
 
-from ..prompting import briefing, compaction
-from ..prompting.history import is_question, told_in, turn_start
+from ..prompting import briefing, compaction, hints, mentions
+from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
 from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
 from .registry import Session
 
@@ -44,7 +44,9 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     if files != told.get("files", ""):
         notes["files"] = files
         lines.append(files or _NO_FILES)
-    notes["preface"] = "\n".join(lines)
+    if "pandas" in session.briefing.packages:
+        lines.append(mentions.note(session.briefing.box, question_text(messages[index])))
+    notes["preface"] = "\n".join(filter(None, lines))
     return noted(without_notes(messages[index]), **notes)
 
 
@@ -55,6 +57,10 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     if _state_is_gone(messages, session):
         result.content = joined(STATE_GONE, result.content, "\n")
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
+    for call in getattr(reply, "tool_calls", []):
+        is_its_code = (call["id"], call["name"]) == (result.tool_call_id, "python")
+        if is_its_code and (hint := hints.after(session.lease.open(), input_of(call), result.artifact)):
+            result.content, result.artifact["hint"] = joined(result.content, hint, "\n"), hint
     if notes_of(reply).get("sees_figures") and (
         figures := _figures(result.artifact["files"], session.lease.open())
     ):

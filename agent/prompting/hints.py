@@ -1,0 +1,164 @@
+"""Says why a step on a data frame went wrong, from what the frame really holds.
+
+pandas answers a misspelt value with an empty result, and holds "9 km" to be greater than "10 km".
+"""
+
+import ast
+import re
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from sandbox import Sandbox, SandboxError
+from sandbox.text import printable
+
+_MOST = 2
+_HINT_CHARS = 500
+_NOTHING = re.compile(
+    r"Empty DataFrame|Series\(\[\]|^(?:np\.\w+\()?(?:0|0\.0|nan|\[\s*\]|\{\})\)?$", re.MULTILINE
+)
+_ARITHMETIC = frozenset(["sum", "mean", "median", "max", "min", "idxmax", "idxmin", "nlargest", "nsmallest"])
+_RANKING = frozenset(["sort_values", "nlargest", "nsmallest"])
+_ORDER = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
+Use = tuple[str, str, Any]  # a column, what the code does with it, and the value that it looks for
+
+
+def after(box: Sandbox, code: str, result: Mapping[str, Any]) -> str:
+    """Lines to add to the result of `code`, which is a Result as a dict. Mostly there are none."""
+    if result["state"] != "kept" or not (result["status"] == "ok" or result["exception"]):
+        return ""
+    try:
+        uses = list(dict.fromkeys(_uses(ast.parse(code))))
+    except (SyntaxError, ValueError, RecursionError):
+        return ""
+    if not (result["exception"] or _NOTHING.search(f"{result['stdout']}\n{result['value'] or ''}")):
+        uses = [use for use in uses if use[1] == "arithmetic"]
+    elif result["exception"] != "KeyError":
+        uses = [use for use in uses if use[1] != "name"]
+    try:
+        found = box.call_in_session(_explain, uses[:20], bool(result["exception"])) if uses else []
+    except (OSError, SandboxError):  # the step's own result stands without a hint
+        return ""
+    lines = dict.fromkeys(map(str, found if isinstance(found, list) else []))
+    return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MOST])
+
+
+def _column(node: ast.AST) -> str | None:
+    """The name in `frame['name']` or `frame.loc[rows, 'name']`, or the same of `.iloc[0]` and the like."""
+    if not isinstance(node, ast.Subscript):
+        return None
+    key = node.slice.elts[-1] if isinstance(node.slice, ast.Tuple) and node.slice.elts else node.slice
+    if isinstance(key, ast.Constant) and isinstance(key.value, str):
+        return key.value
+    return _column(node.value.value) if isinstance(node.value, ast.Attribute) else None
+
+
+def _uses(tree: ast.AST) -> Iterator[Use]:
+    for node in ast.walk(tree):
+        match node:
+            case ast.Compare(left, [operator], [ast.Constant(str() | int() | float() as value)]):
+                if (column := _column(left)) and isinstance(operator, ast.Eq):
+                    yield column, "equals", value
+                elif column and isinstance(operator, _ORDER) and not isinstance(value, str):
+                    yield column, "arithmetic", None
+            case ast.Call(
+                ast.Attribute(ast.Attribute(of, "str"), "contains"), [ast.Constant(str(value)), *_], options
+            ):
+                if column := _column(of):
+                    is_plain = all(option.arg == "na" for option in options)
+                    yield column, "contains" if is_plain else "resembles", value
+            case ast.Call(ast.Attribute(of, method), arguments, options):
+                given = [*arguments, *(option.value for option in options if option.arg == "by")]
+                named = [each.value for each in given if isinstance(each, ast.Constant)]
+                if method in _RANKING and named and isinstance(named[-1], str):
+                    yield named[-1], "arithmetic", None
+                elif method in _ARITHMETIC and (column := _column(of)):
+                    yield column, "arithmetic", None
+                elif method in ("astype", "to_numeric") and (
+                    column := _column(of) or _column([*given, of][0])
+                ):
+                    yield column, "conversion", None
+                elif method == "to_datetime" and given and (column := _column(given[0])):
+                    yield column, "dates", None
+            case ast.Attribute(of, "dt" | "str" as accessor) if column := _column(of):
+                yield column, "dates" if accessor == "dt" else "text", None
+            case ast.BinOp(left, ast.Sub() | ast.Div(), right):
+                yield from (
+                    (column, "arithmetic", None) for side in (left, right) if (column := _column(side))
+                )
+            case ast.Subscript(ctx=ast.Load()) if column := _column(node):
+                yield column, "name", None
+
+
+def _explain(uses: list[Any], failed: bool) -> list[str]:
+    """Runs in the session."""
+    import sys
+
+    if not (pandas := sys.modules.get("pandas")):
+        return []
+    names = vars(sys.modules["__main__"])
+    frames = {
+        name: each for name, each in names.items() if isinstance(each, pandas.DataFrame) and name[0] != "_"
+    }
+    by_size = sorted(frames, key=lambda name: -len(frames[name]))
+
+    def some(cells: Any, most: int) -> str:
+        values = cells.dropna().drop_duplicates()
+        shown = [repr(each[:40] if isinstance(each, str) else each) for each in values[:most].tolist()]
+        return ", ".join(shown + ["..."] * (len(values) > most))
+
+    def is_found(cells: Any, use: str, value: Any) -> bool:
+        if use == "equals":
+            return bool((cells == value).any())
+        text, is_loose = cells.dropna().astype(str).str, use == "resembles"
+        literally = is_loose and text.contains(value, case=False, regex=False).any()
+        return bool(literally or text.contains(value, case=not is_loose).any())
+
+    def elsewhere(name: str, value: object) -> str:
+        for column, cells in frames[name].head(5000).items():
+            text = cells.dropna().astype(str)
+            held = cells.dropna()[text.str.contains(str(value), case=False, regex=False)].drop_duplicates()
+            if len(held) == 1:
+                return f"Use {name}[{column!r}] == {held.tolist()[0]!r}"
+            if len(held) and isinstance(value, str) and not pandas.api.types.is_numeric_dtype(cells):
+                return f"Use {name}[{column!r}].str.contains({value!r}, case=False, na=False, regex=False)"
+        return ""
+
+    lines = []
+    for column, use, value in uses:
+        name = next((name for name in by_size if column in frames[name].columns), None)
+        if name is None:
+            if use == "name" and frames:
+                lines.append(
+                    f"The columns of {by_size[0]} are {some(frames[by_size[0]].columns.to_series(), 30)}."
+                )
+            continue
+        cells, written = frames[name][column], f"{name}[{column!r}]"
+        if cells.ndim > 1:
+            continue
+        is_text = pandas.api.types.infer_dtype(cells) == "string"
+        sample = cells.dropna().head(200).astype(str)
+        if cells.empty:
+            lines.append(f"{name} has no rows now. Load it again, and give a filter's result a new name.")
+        elif use in ("equals", "contains", "resembles"):
+            if not is_found(cells, use, value):
+                remedy = elsewhere(name, value) if len(str(value)) > 2 else ""
+                lines.append(
+                    f"No row has {value!r} in {written}. {remedy or f'Its values: {some(cells, 12)}'}"
+                )
+        elif use == "text" and failed and pandas.api.types.is_numeric_dtype(cells):
+            lines.append(f"{written} holds numbers such as {some(cells, 3)}, so it has no .str.")
+        elif use == "dates" and failed and is_text:
+            lines.append(
+                f"{written} holds text such as {some(cells, 3)}. For its dates use "
+                f"pd.to_datetime({written}, format='mixed', errors='coerce')"
+            )
+        elif is_text and (use == "arithmetic" or (use == "conversion" and failed)):
+            # Dates such as 2024-03-01, and times, are in order as they are.
+            is_ordered = sample.str.match(r"\d{4}-\d\d|\d\d?:\d\d").mean() > 0.5
+            if sample.str.match(r"\W{0,2}\d").mean() > 0.5 and (failed or not is_ordered):
+                lines.append(
+                    f"{written} holds text such as {some(cells, 3)}, not numbers. To take the first number "
+                    f"of each: {written} = {written}.str.replace(',', '')"
+                    ".str.extract(r'(-?\\d+\\.?\\d*)')[0].astype(float)"
+                )
+    return lines
