@@ -3,7 +3,7 @@
 import json
 import shutil
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,7 @@ from typing import Any
 from sandbox.extras import require
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
-_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "model.safetensors")
+_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json")
 _BLOCK = 256
 
 
@@ -32,27 +32,31 @@ def converted(repository: str, notify: Callable[[str], object]) -> Path:
     return target
 
 
-def download(repository: str) -> Path:
+def download(repository: str, weights: Sequence[str] = ("model.safetensors",)) -> Path:
     hub = require("huggingface_hub", extra="local")
-    paths = [hub.hf_hub_download(repository, name) for name in _FILES]  # each with a progress bar
+    paths = [hub.hf_hub_download(repository, name) for name in (*_FILES, *weights)]  # with progress bars
     return Path(paths[0]).parent
 
 
 def read_tensors(source: Path) -> dict[str, Callable[[], Any]]:
     """For each tensor, a function that reads it as float32. NumPy has no bfloat16, so safetensors cannot."""
     np = require("numpy", extra="local")
-    data = np.asarray(np.memmap(source / "model.safetensors", mode="r"))
-    start = 8 + int.from_bytes(data[:8].tobytes(), "little")
 
-    def read(entry: dict[str, Any]) -> Any:
+    def read(data: Any, entry: dict[str, Any]) -> Any:
         if entry["dtype"] != "BF16":
             raise ValueError(f"Expected bfloat16 weights, and found {entry['dtype']}.")
         begin, end = entry["data_offsets"]
-        upper_halves = data[start + begin : start + end].view("<u2")
+        upper_halves = data[begin:end].view("<u2")
         return np.left_shift(upper_halves, 16, dtype=np.uint32).view(np.float32).reshape(entry["shape"])
 
-    index = json.loads(data[8:start].tobytes())
-    return {name: partial(read, entry) for name, entry in index.items() if name != "__metadata__"}
+    tensors: dict[str, Callable[[], Any]] = {}
+    for path in sorted(source.glob("model*.safetensors")):
+        data = np.asarray(np.memmap(path, mode="r"))
+        start = 8 + int.from_bytes(data[:8].tobytes(), "little")
+        index = json.loads(data[8:start].tobytes())
+        index.pop("__metadata__", None)
+        tensors |= {name: partial(read, data[start:], entry) for name, entry in index.items()}
+    return tensors
 
 
 def _convert(source: Path, target: Path) -> None:
