@@ -17,7 +17,7 @@ from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
 from sandbox import Result, Sandbox
 from sandbox.agent import create_sandbox_agent, load_model
-from sandbox.agent.prompting import briefing
+from sandbox.agent.prompting import briefing, mentions
 
 STEPS = 3  # replies that may run code; one more reply may answer
 REPLY_TOKENS = 256
@@ -74,7 +74,7 @@ def pandas_agent(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[s
         result = box.python(sanitize_input(code))
         return (result.value or result.stdout) if result.ok else _exception(result)
 
-    preview = _preview(box)
+    preview = _preview(box, question)
     (load,) = re.findall(r"Load it with: (.*)", preview)
     box.python(f"import pandas as pd\n{load}")
     agent = create_pandas_dataframe_agent(
@@ -91,8 +91,9 @@ def pandas_agent(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[s
     return _ask(agent, f"{preview}\n\n{question}")
 
 
-def _preview(box: Sandbox) -> str:
-    return briefing.files(box, box.packages())
+def _preview(box: Sandbox, question: str) -> str:
+    """All that Sandcell tells its model of the table."""
+    return "\n".join(filter(None, [briefing.files(box, box.packages()), mentions.note(box, question)]))
 
 
 def _chat_model(url: str, meter: Meter) -> ChatOpenAI:
@@ -149,7 +150,7 @@ def smolagents(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str
 
 
 def smolagents_with_preview(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
-    return smolagents(f"{_preview(box)}\n\n{question}", box, url, meter)
+    return smolagents(f"{_preview(box, question)}\n\n{question}", box, url, meter)
 
 
 def _exception(result: Result) -> str:

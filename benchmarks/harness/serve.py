@@ -5,6 +5,7 @@ This decodes many conversations at once, greedily, and computes each prefix once
 """
 
 import argparse
+import itertools
 import json
 import queue
 import struct
@@ -23,7 +24,7 @@ LAYERS, HEADS, WIDTH, ROPE_BASE, CONTEXT = 24, 32, 64, 130_000, 8192  # SmolLM2-
 DEFAULT_SYSTEM = "You are a helpful AI assistant named SmolLM, trained by Hugging Face"  # its chat template's
 START, END = 1, 2
 TOKENS_A_STEP = 160
-attend = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu  # also gives the softmax's denominator
+attend_causally = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
 
 
 @dataclass(eq=False)
@@ -32,31 +33,49 @@ class Memory:
 
     prefix: "Memory | None" = None
     tokens: list[int] = field(default_factory=list)
-    cache: Any = None
+    cache: Any = torch.zeros(LAYERS, 2, 1, HEADS, 0, WIDTH, dtype=torch.bfloat16)  # noqa: RUF009
 
-    def keep(self, wanted: list[int], room: int) -> list[int]:
+    def keep(self, wanted: list[int]) -> list[int]:
         """Keeps what `wanted` starts with, and returns the rest of it."""
-        pairs = zip(self.tokens, wanted[:-1], strict=False)
-        same = next((n for n, (a, b) in enumerate(pairs) if a != b), min(len(self.tokens), len(wanted) - 1))
-        cache = torch.empty(LAYERS, 2, 1, HEADS, len(wanted) + room, WIDTH, dtype=torch.bfloat16)
-        if same:
-            cache[..., :same, :] = self.cache[..., :same, :]
-        self.tokens, self.cache = wanted[:same], cache
-        return wanted[same:]
+        same = itertools.takewhile(
+            lambda pair: pair[0] == pair[1], zip(self.tokens, wanted[:-1], strict=False)
+        )
+        self.tokens = [token for token, _ in same]
+        self.make_room(len(wanted))
+        return wanted[len(self.tokens) :]
+
+    def make_room(self, size: int) -> None:
+        if size > self.cache.shape[-2]:
+            self.cache = torch.nn.functional.pad(
+                self.cache, (0, 0, 0, -(-size // 96) * 96 - self.cache.shape[-2])
+            )
+
+
+def attend(query: Any, cache: Any, known: int) -> tuple[Any, Any]:
+    """Attention to the first `known` tokens, and the logarithm of the softmax's denominator.
+
+    Faster here than PyTorch's kernel. It multiplies all of the cache, because a slice would be copied.
+    """
+    group = 4 if query.shape[-2] > 4 else HEADS  # so that the scores stay in the processor's cache
+    seen, weight = [], []
+    for own, keys, values in zip(*(each[0].split(group) for each in (query / 8, *cache)), strict=True):
+        scores = own @ keys.mT
+        scores[..., known:] = -torch.inf
+        shares = scores.softmax(-1)
+        seen.append(shares @ values)
+        weight.append(scores[..., 0].float() - shares[..., 0].float().clamp(min=1e-37).log())
+    return torch.cat(seen)[None].float(), torch.cat(weight)[None]
 
 
 class Model:
     def __init__(self, folder: Path) -> None:
         weights = _read_weights(folder / "model.bin")
         self.embeddings = weights["embeddings/weight"], weights["embeddings/weight_scale"]
-        self.packed = {
-            name.removesuffix("/weight"): (
-                torch.ops.onednn.qlinear_prepack(weight, [TOKENS_A_STEP, weight.shape[1]]),
-                1 / weights[f"{name}_scale"],
-            )
-            for name, weight in weights.items()
-            if name.endswith("/weight") and name != "embeddings/weight"
-        }
+        self.packed = {}
+        for name in [name for name in weights if name.endswith("/weight") and name != "embeddings/weight"]:
+            packed = torch.ops.onednn.qlinear_prepack(weights[name], [TOKENS_A_STEP, weights[name].shape[1]])
+            self.packed[name.removesuffix("/weight")] = packed, 1 / weights[f"{name}_scale"]
+            del weights[name]
         angles = torch.outer(torch.arange(CONTEXT), ROPE_BASE ** (-torch.arange(0, WIDTH, 2) / WIDTH))
         self.cos, self.sin = angles.cos().repeat(1, 2), torch.cat([-angles.sin(), angles.sin()], 1)
 
@@ -73,6 +92,7 @@ class Model:
         places: list[int] = []
         spans, sharing = [], dict[Memory, list[int]]()
         for memory, tokens in batch:
+            memory.make_room(len(memory.tokens) + len(tokens))
             spans.append(slice(len(ids), len(ids) + len(tokens)))
             first = len(memory.tokens) + (len(memory.prefix.tokens) if memory.prefix else 0)
             if memory.prefix:
@@ -88,21 +108,24 @@ class Model:
             qkv[:2] = qkv[:2] * cos + qkv[:2].roll(WIDTH // 2, -1) * sin
             qkv = qkv.bfloat16()
             seen, weight = torch.empty(qkv[0].shape), torch.empty(qkv[0].shape[:-1])
-            earlier: list[tuple[Any, Any]] = [
-                (rows, prefix.cache[layer, ..., : len(prefix.tokens), :]) for prefix, rows in sharing.items()
+            earlier: list[tuple[Any, Any, int]] = [
+                (rows, prefix.cache[layer], len(prefix.tokens)) for prefix, rows in sharing.items()
             ]
             for (memory, tokens), span in zip(batch, spans, strict=True):
                 cache, known = memory.cache[layer], len(memory.tokens)
                 cache[..., known : known + len(tokens), :] = qkv[1:, :, :, span]
-                several = len(tokens) > 1
-                own = cache[..., known * several : known + len(tokens), :]
-                seen[:, :, span], weight[:, :, span] = attend(qkv[0, :, :, span], *own, is_causal=several)
-                if several and known:
-                    earlier.append((span, cache[..., :known, :]))
-            for rows, cache in earlier:
-                more, its_weight = attend(qkv[0][:, :, rows], *cache)
+                query = qkv[0, :, :, span]
+                if len(tokens) == 1:
+                    seen[:, :, span], weight[:, :, span] = attend(query, cache, known + 1)
+                    continue
+                own = qkv[1:, :, :, span]
+                seen[:, :, span], weight[:, :, span] = attend_causally(query, *own, is_causal=True)
+                if known:
+                    earlier.append((span, cache, known))
+            for rows, cache, known in earlier:
+                more, its_weight = attend(qkv[0][:, :, rows], cache, known)
                 share = torch.sigmoid(its_weight - weight[:, :, rows])[..., None]
-                seen[:, :, rows] = seen[:, :, rows].lerp(more.float(), share)
+                seen[:, :, rows] = seen[:, :, rows].lerp(more, share)
                 weight[:, :, rows] = weight[:, :, rows].logaddexp(its_weight)
             x += self.linear(seen[0].transpose(0, 1).flatten(1), f"{at}/self_attention/linear_1")[0]
             gate, up = self.linear(_normed(x), f"{at}/ffn/linear_0", f"{at}/ffn/linear_0_noact")
@@ -153,7 +176,7 @@ class Scheduler:
         self.memories: OrderedDict[str, Memory] = OrderedDict()
         self.prefixes: OrderedDict[tuple[int, ...], Memory] = OrderedDict()
 
-    def admit(self, job: Job) -> None:
+    def admit(self, job: Job, active: list[Job]) -> None:
         """`user` names the conversation. What stands before its first question is shared with others."""
         messages = [(message["role"], message["content"]) for message in job.body["messages"]]
         messages = [("system", DEFAULT_SYSTEM)] * (messages[0][0] != "system") + messages
@@ -167,20 +190,26 @@ class Scheduler:
         if len(prompt) + job.body["max_tokens"] > CONTEXT:
             raise ValueError("The request exceeds the context length.")
         memory = self.memories.pop(job.body["user"], None)
-        if not (memory and memory.prefix and prompt[: len(memory.prefix.tokens)] == memory.prefix.tokens):
-            memory = Memory(self.prefix([token for turn in turns[: 1 if memory else -1] for token in turn]))
+        known = [tokens for tokens in self.prefixes if tuple(prompt[: len(tokens)]) == tokens]
+        opening = [token for turn in turns[: 1 if memory else -1] for token in turn]
+        prefix = self.prefix(list(max(known, key=len, default=opening)))
+        memory = memory if memory and memory.prefix is prefix else Memory(prefix)
         self.memories[job.body["user"]] = job.memory = memory
-        if len(self.memories) > self.conversations:
-            self.memories.popitem(last=False)
+        busy = {each.memory for each in active} | {memory}
+        idle = [name for name, each in self.memories.items() if each not in busy]
+        for name in idle[: max(len(self.memories) - self.conversations, 0)]:
+            del self.memories[name]
         job.prompt_tokens = len(prompt)
-        job.unread = memory.keep(prompt[len(memory.prefix.tokens) :], job.body["max_tokens"])
+        job.unread = memory.keep(prompt[len(memory.prefix.tokens) :])
 
     def prefix(self, tokens: list[int]) -> Memory:
         if not (memory := self.prefixes.pop(tuple(tokens), None)):
             memory = Memory()
-            self.model.step([(memory, memory.keep(tokens, 0))])
+            unread = memory.keep(tokens)
+            for start in range(0, len(unread), TOKENS_A_STEP):
+                self.model.step([(memory, unread[start : start + TOKENS_A_STEP])])
         self.prefixes[tuple(tokens)] = memory
-        if len(self.prefixes) > 4:
+        if len(self.prefixes) > 3:
             self.prefixes.popitem(last=False)
         return memory
 
@@ -191,6 +220,8 @@ class Scheduler:
         if not (stops or token == END or len(job.written) >= job.body["max_tokens"]):
             job.unread = [token]
             return
+        if job.body["user"] in self.memories:
+            self.memories.move_to_end(job.body["user"])
         message = {"role": "assistant", "content": text[: min(stops, default=None)]}
         choice = {
             "index": 0,
@@ -206,7 +237,7 @@ class Scheduler:
         while True:
             while not active or not self.waiting.empty():
                 try:
-                    self.admit(job := self.waiting.get())
+                    self.admit(job := self.waiting.get(), active)
                     active.append(job)
                 except (ValueError, KeyError) as error:
                     job.done.set_result({"error": {"message": repr(error)}})

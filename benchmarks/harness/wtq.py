@@ -32,22 +32,25 @@ class TableTask(Task):
             return expected <= stated <= expected | set(numbers_in(_in_digits(self.question)))
 
         # A remark in brackets, as in "Terminal 2 (CT2)", may be left out.
-        wanted = [_plain(re.sub(r"(?<=.) \(.*\)$", "", each)) for each in self.answers]
-        said, asked = _plain(answer), _plain(self.question)
-        if not all(each in said for each in wanted):
+        forms = [{_plain(each), _plain(re.sub(r"(?<=.) \(.*\)$", "", each))} for each in self.answers]
+        own, asked = set().union(*forms), _plain(self.question)
+        names = sorted(own | self._alternatives(own), key=len, reverse=True)
+        pattern = "|".join(re.escape(name.strip()) for name in names if name.strip())
+        named = [f" {name} " for name in re.findall(rf"(?<= )(?:{pattern})(?= )", _plain(answer))]
+        if not all(each.intersection(named) for each in forms):
             return False
+        if " or " in asked and len(forms) == 1 and set("".join(own).split()) & set(asked.split()):
+            return named[0] in own  # "A or B?" is answered by the first that is named
+        return all(name in own or name in asked for name in named)
+
+    def _alternatives(self, own: set[str]) -> set[str]:
+        """The other cells of the columns that hold the answer."""
         rows = list(csv.reader(io.StringIO(self.files[TABLE])))[1:]
         columns = [set(map(_plain, column)) for column in [*zip(*rows, strict=False), *_OPPOSITES]]
-        own = {*wanted, *map(_plain, self.answers)}
-        rivals = {cell for column in columns if column & own for cell in column - own if cell.strip()}
-        for each in sorted(own, key=len, reverse=True):
-            said = said.replace(each, " \0 ")
-        if (
-            any(each in asked or set(each.split()) & set(asked.split()) for each in wanted)
-            and " or " in asked
-        ):
-            return not any(rival in said.partition("\0")[0] for rival in rivals)  # "A or B?": the first named
-        return not any(rival in said and rival not in asked for rival in rivals)
+        if exact := [column for column in columns if column & own]:
+            return set().union(*exact)
+        others = [{cell for cell in column if not any(each in cell for each in own)} for column in columns]
+        return set().union(*(rest for rest, column in zip(others, columns, strict=True) if rest != column))
 
 
 def _plain(text: str) -> str:
