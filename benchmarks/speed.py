@@ -1,9 +1,11 @@
 """Measures Sandcell and its peers side by side, and prints the tables of docs/performance.md."""
 
 import argparse
+import collections
 import contextlib
 import functools
 import os
+import pickle
 import statistics
 import subprocess
 import sys
@@ -164,6 +166,86 @@ def stops() -> None:
     table("Time past the timeout, for a C call that ignores signals, with a 300 MB frame", samples, [])
 
 
+def sessions() -> None:
+    import numpy as np
+    import pandas as pd
+
+    def clocked(work: Callable[[], object]) -> float:
+        time.sleep(0.1)
+        started = time.perf_counter()
+        work()
+        return (time.perf_counter() - started) * 1000
+
+    def there_and_back(box: Sandbox) -> None:
+        box.rewind(mark := box.checkpoint())
+        marks.append(mark)
+
+    def through_a_file() -> None:
+        with open(folder / "pickle", "wb") as file:
+            pickle.dump(frame, file, 5)
+        with open(folder / "pickle", "rb") as file:
+            pickle.load(file)
+
+    def save_and_load(box: Sandbox) -> None:
+        box.save(folder / "saved")
+        opened.append(Sandbox.load(folder / "saved", box.backend))
+
+    arrays, frame = (
+        [np.random.rand(12_500_000) for _ in range(5)],
+        pd.DataFrame(np.random.rand(2_500_000, 10)),
+    )
+    small, large, saving = (collections.defaultdict(list) for _ in range(3))
+    marks, opened = [], []
+    with tempfile.TemporaryDirectory() as name:
+        (files := (folder := Path(name)) / "files").mkdir()
+        for number in range(1000):
+            (files / f"{number}.txt").write_bytes(os.urandom(2000))
+        for name in NAMES:
+            with Sandbox(name) as box:
+                for _ in range(20):
+                    small[f"{name}, a small call"].append(clocked(lambda: box.python(SMALL)))
+                    small[f"{name}, checkpoint"].append(clocked(lambda: marks.append(box.checkpoint())))
+                    marks.pop().release()
+            with Sandbox(name, files=[files]) as box:
+                box.python("import numpy as np\narrays = [np.random.rand(12_500_000) for _ in range(5)]")
+                for _ in range(5):  # with no other mark, so each copies every file
+                    large[name].append(clocked(lambda: there_and_back(box)))
+                    marks.pop().release()
+                    large["pickle"].append(clocked(lambda: pickle.loads(pickle.dumps(arrays, 5))))
+            with Sandbox(name) as box:
+                box.python(
+                    "import numpy as np, pandas as pd\nframe = pd.DataFrame(np.random.rand(2_500_000, 10))"
+                )
+                for _ in range(3):
+                    saving[name].append(clocked(lambda: save_and_load(box)))
+                    opened.pop().close()
+                    saving["pickle"].append(clocked(through_a_file))
+                    saving[f"{name}, a start and importing pandas"].append(
+                        clocked(
+                            lambda name=name: (
+                                opened.append(Sandbox(name)),
+                                opened[0].python("import pandas"),
+                            )
+                        )
+                    )
+                    opened.pop().close()
+                box.save_to(store := BlockSizes())
+                size = sum(store.values())
+                box.python("small = 1")
+                box.save_to(store)
+                print(f"\n{name}: saving again added {sum(store.values()) - size:,} bytes to {size:,}")
+    table("A checkpoint of a small session", small, [f"{NAMES[1]}, a small call"])
+    table("Checkpoint and rewind, with 500 MB of arrays and 1,000 files", large, ["pickle"])
+    table("Save and load of a 200 MB frame", saving, ["pickle"])
+
+
+class BlockSizes(dict[str, int]):
+    has = dict.__contains__
+
+    def put(self, name: str, data: bytes) -> None:
+        self[name] = len(data)
+
+
 def memory() -> None:
     def share(pid: int) -> float:
         return int(Path(f"/proc/{pid}/smaps_rollup").read_text().split("\nPss:")[1].split()[0]) / 1024
@@ -199,7 +281,10 @@ def command() -> None:
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (memory, calls, loaded, starts, pools, compute, command, stops)}
+    parts = {
+        part.__name__: part
+        for part in (memory, calls, loaded, starts, pools, compute, command, stops, sessions)
+    }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
     for chosen in parser.parse_args().only:

@@ -145,3 +145,11 @@ def test_the_boundary_checks_run_from_a_users_pytest(any_backend, tmp_path):
         [*command, EXAMPLES / "test_boundary.py"], cwd=tmp_path, capture_output=True, text=True
     )
     assert run.returncode == 0 and "2 passed" in run.stdout, run.stdout
+
+
+def test_a_step_is_undone_forked_and_loaded(run):
+    assert run("undo.py", []).splitlines() == [
+        "after the rewind: (6, ['sales.csv'])",
+        "the twin: 1",
+        "loaded: 6",
+    ]

@@ -10,6 +10,7 @@ import gc
 import os
 import signal
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -19,11 +20,12 @@ from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_stat
 from stateful import model as m
 from support import eventually
 
-from sandbox import Limits, Sandbox
+from sandbox import Limits, Sandbox, SandboxError
 
 SEQUENCES = int(os.environ.get("SANDCELL_SEQUENCES", 0))
 SHARED = {"shared": b"from the host"}
 READY = "ready\n"
+HISTORY = ["checkpoint", "rewind", "save", "load", "fork"]
 METHODS = {
     "python": lambda box: box.python("1"),
     "shell": lambda box: box.shell("true"),
@@ -79,7 +81,9 @@ class Machine(RuleBasedStateMachine):
         with containers(backend) as found:
             self.earlier_containers = found
         limits = Limits(timeout=60, memory_mb=m.MEMORY_MB, disk_mb=m.DISK_MB)
-        self.box = Sandbox(backend, files=[shared], limits=limits)
+        self.options = {"backend": backend, "files": [shared], "limits": limits}
+        self.box = Sandbox(**self.options)
+        self.marks, self.saved, self.path = [], None, Path(self.folder.name, "work.sandcell")
         self.reported = set()
         self.begin_session()
 
@@ -215,15 +219,87 @@ class Machine(RuleBasedStateMachine):
         self.box.reset()
         self.begin_session()
 
-    @rule(first=st.sampled_from(list(METHODS)))
-    def lose_the_sandbox(self, first):
+    def moment(self):
+        """Threads write only when told to, so the model's files are the sandbox's."""
+        return copy.deepcopy((self.model.session, self.model.files))
+
+    def go_to(self, moment):
+        self.model.session, self.model.files = copy.deepcopy(moment)
+        self.model.lose_processes()
+        self.box.take_written()
+        self.model.changed, self.reported = set(), set()
+
+    def move_to(self, box, moment):
+        """Open files cannot be saved."""
+        self.box.close()
+        self.box, self.marks = box, []
+        self.go_to(moment)
+        assert {f"open_{kind}" for kind in self.model.session.handles} <= set(box.missing)
+        assert all(name.startswith("open_") for name in box.missing), box.missing
+        self.model.session.handles = {}
+
+    @rule()
+    def checkpoint(self):
+        self.marks.append((self.box.checkpoint(), self.moment()))
+
+    @rule(which=st.integers(0, 9), release=st.booleans())
+    def rewind(self, which, release):
+        if self.marks:
+            mark, moment = self.marks[which % len(self.marks)]
+            self.box.rewind(mark)
+            self.go_to(moment)
+            if release:
+                self.marks.pop(which % len(self.marks))[0].release()
+
+    @rule()
+    def save(self):
+        self.box.save(self.path)
+        self.saved = self.moment()
+
+    @rule()
+    def load(self):
+        if self.saved:
+            self.move_to(Sandbox.load(self.path, **self.options), (self.saved[0], SHARED | self.saved[1]))
+
+    @rule()
+    def fork(self):
+        self.move_to(self.box.fork(), self.moment())
+
+    @rule(name=st.sampled_from(HISTORY), milliseconds=st.sampled_from([0, 1, 3, 10, 60]))
+    def lose_the_sandbox_during(self, name, milliseconds):
+        """It ends well or raises, and the saved file is whole either way, as the next `load` shows."""
+        mark, box, path = self.box.checkpoint(), self.box, self.path
+        operations = {
+            "checkpoint": box.checkpoint,
+            "rewind": lambda: box.rewind(mark),
+            "save": self.save,
+            "load": lambda: Sandbox.load(path, **self.options).close(),
+            "fork": lambda: box.fork().close(),
+        }
+        (killer := threading.Timer(milliseconds / 1000, self.kill)).start()
+        with contextlib.suppress(SandboxError):
+            operations[name]()
+        killer.join()
+        if box.closed:  # the kill met its new start
+            self.box = Sandbox(**self.options)
+        self.lose_the_sandbox("python")
+
+    def kill(self):
+        import docker
+
         pids = descendants() - self.earlier_processes
         with containers(self.backend) as found:
             for container in set(found) - set(self.earlier_containers):
-                container.kill()
+                with contextlib.suppress(docker.errors.APIError):  # it has ended, or not yet started
+                    container.kill()
         for pid in pids:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
+        return pids
+
+    @rule(first=st.sampled_from(list(METHODS)))
+    def lose_the_sandbox(self, first):
+        pids, self.marks = self.kill(), []
         assert eventually(lambda: not pids & set(parents()))
         results = METHODS[first](self.box), self.box.python("1")
         assert first == "reset" or "lost" in [getattr(result, "state", None) for result in results]
@@ -283,6 +359,21 @@ def tour():
         ("lose_the_sandbox", "list_files"),
         ("finish", []),
     ]
+    yield from [
+        ("finish", everything),
+        ("checkpoint",),
+        ("save",),
+        ("call", flushed, "exit"),
+        ("checkpoint",),
+    ]
+    yield from [
+        ("finish", [*map(m.Close, m.HANDLES), m.Remove("p")]),
+        ("rewind", 0, False),
+        ("finish", everything),
+    ]
+    yield from [("rewind", 1, True), ("fork",), ("finish", everything)]
+    yield from (("lose_the_sandbox_during", name, 1) for name in HISTORY[:3])
+    yield from [("load",), ("finish", everything)]
 
 
 def test_a_fixed_tour_matches_the_model(backend):

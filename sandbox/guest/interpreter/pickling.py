@@ -8,6 +8,7 @@ from collections import Counter
 from collections.abc import Callable
 from importlib.util import MAGIC_NUMBER
 from io import TextIOWrapper
+from logging import Logger
 from types import CellType, CodeType, FunctionType
 from typing import Any
 
@@ -48,6 +49,8 @@ def pickler_class(cloudpickle: Any, sources: Sources) -> Callable[..., Any]:
                 return makers.cached, (value.func, None), {"attrname": value.attrname}
             if kind is TextIOWrapper and value not in (sys.stdout, sys.stderr):
                 raise TypeError("a file object cannot be saved")  # cloudpickle would copy its text
+            if isinstance(value, Logger) and value.handlers:
+                raise TypeError("a logger's handlers cannot be saved")  # cloudpickle would keep only its name
             if key in singletons:
                 return makers.attribute, singletons[key]
             if key in self._views:
