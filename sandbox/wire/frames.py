@@ -16,36 +16,58 @@ class FrameError(ValueError):
 
 
 def encode(message: Message) -> bytes:
+    return head_of(message) + message.payload
+
+
+def head_of(message: Message) -> bytes:
+    """The frame up to its payload, for a sender that would not copy that."""
     fields = as_json(message)
     fields.pop("payload", None)
     header = _to_json(fields).encode()
     if len(header) + len(message.payload) > MAX_FRAME:
         raise FrameError(f"a message is larger than {MAX_FRAME >> 20} MB")
-    return _LENGTHS.pack(len(header), len(message.payload)) + header + message.payload
+    return _LENGTHS.pack(len(header), len(message.payload)) + header
 
 
 class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
-
-    def feed(self, data: bytes) -> None:
-        self._buffer += data
+        # A message whose payload is still coming. Its pieces are joined once, at the end.
+        self._begun: Message | None = None
+        self._pieces: list[bytes] = []
+        self._lacking = 0
 
     @property
     def wanted(self) -> int:
         """A good size for the next read."""
-        return 1 << (20 if len(self._buffer) > 1 << 15 else 16)
+        return min(max(self._lacking, 1 << 16), 1 << 18)
+
+    def feed(self, data: bytes) -> None:
+        if self._lacking:
+            self._pieces.append(piece := data[: self._lacking])
+            self._lacking -= len(piece)
+            data = data[len(piece) :]
+        self._buffer += data
 
     def pop(self) -> Message | None:
         """The next whole message, with every field of its declared type. Raises FrameError."""
+        message = self._begun or self._begin()
+        if message is None or self._lacking:
+            self._begun = message
+            return None
+        if self._pieces:
+            message.payload, self._pieces = b"".join(self._pieces), []
+        self._begun = None
+        return message
+
+    def _begin(self) -> Message | None:
         if len(self._buffer) < _LENGTHS.size:
             return None
         header_size, payload_size = _LENGTHS.unpack_from(self._buffer)
         if header_size + payload_size > MAX_FRAME:
             raise FrameError(f"a frame claims {header_size + payload_size} bytes")
         middle = _LENGTHS.size + header_size
-        end = middle + payload_size
-        if len(self._buffer) < end:
+        if len(self._buffer) < middle:
             return None
         try:
             message: Message = checked(jsontext.read(self._buffer[_LENGTHS.size : middle].decode()), Message)
@@ -54,7 +76,7 @@ class FrameReader:
         except ValueError:
             raise FrameError("a frame is not JSON") from None
         if payload_size:
-            with memoryview(self._buffer) as view:
-                message.payload = bytes(view[middle:end])
-        del self._buffer[:end]
+            self._pieces = [bytes(self._buffer[middle : middle + payload_size])]
+            self._lacking = payload_size - len(self._pieces[0])
+        del self._buffer[: middle + payload_size]
         return message

@@ -2,14 +2,15 @@
 
 from os import read, write  # by name, here and nearby, as a snippet may rebind those of `os`
 
-from ...wire.frames import FrameReader, encode
+from ...wire.frames import FrameReader, head_of
 from ...wire.messages import Message
 
 
 def send(fd: int, message: Message) -> None:
-    data = memoryview(encode(message))
-    while data:
-        data = data[write(fd, data) :]
+    for part in head_of(message), message.payload:
+        data = memoryview(part)
+        while data:
+            data = data[write(fd, data) :]
 
 
 def exchange(fd: int, message: Message) -> Message:

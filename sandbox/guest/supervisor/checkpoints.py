@@ -70,6 +70,6 @@ class Checkpoints:
 
     def _mapped(self) -> set[str]:
         """A write through a mapping gives no event, and while a mark holds the file, neither does its end."""
-        marks = self._calls.children.protected
-        found = mapped_files(each.pid for each in processes.descendants(os.getpid(), marks))
+        sleeping = {*self._calls.children.protected, *self._calls.session.rollback.standbys}
+        found = mapped_files(each.pid for each in processes.descendants(os.getpid(), sleeping))
         return found.union(*(each.mapped for each in self._kept.values()))

@@ -26,8 +26,19 @@ class Files:
     @contextlib.contextmanager
     def opened_to_read(self, path: str) -> Iterator[int]:
         """Even a file whose mode forbids it."""
-        with self._open(path, os.O_PATH, writing=False) as pinned, _with_right(pinned, stat.S_IRUSR):
-            fd = os.open(f"/dev/fd/{pinned}", os.O_RDONLY)
+        path, fd = os.path.join(self._workspace, path), -1
+        with contextlib.suppress(OSError):  # quicker than a step at a time: open it, then see where it lies
+            fd = os.open(path, os.O_RDONLY | _NO_SURPRISES)
+        if fd >= 0 and not (
+            os.readlink(f"/dev/fd/{fd}") == path
+            and self._is_writable(path)
+            and stat.S_ISREG(os.fstat(fd).st_mode)
+        ):
+            os.close(fd)
+            fd = -1
+        if fd < 0:
+            with self._open(path, os.O_PATH, writing=False) as pinned, _with_right(pinned, stat.S_IRUSR):
+                fd = os.open(f"/dev/fd/{pinned}", os.O_RDONLY)
         try:
             yield fd
         finally:
@@ -70,6 +81,9 @@ class Files:
 
     def listing(self) -> dict[str, int]:
         return dict(itertools.islice(self._walk(), MOST_LISTED))
+
+    def _is_writable(self, path: str) -> bool:
+        return any(path.startswith(f"{root}/") for root in self._writable)
 
     def _walk(self) -> Iterator[tuple[str, int]]:
         for folder, folders, names in os.walk(self._workspace):

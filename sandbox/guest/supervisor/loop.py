@@ -3,9 +3,10 @@
 import os
 import select
 import time
+from collections import deque
 from collections.abc import Callable
 
-from ...wire.frames import FrameError, FrameReader, encode
+from ...wire.frames import FrameError, FrameReader, head_of
 from ...wire.messages import Message
 
 
@@ -53,7 +54,7 @@ class Link:
         self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
         self._on_message, self._on_end = on_message, on_end
         self._reader = FrameReader()
-        self._outbox = bytearray()
+        self._outbox: deque[memoryview] = deque()
         self.is_open = True
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
@@ -61,7 +62,9 @@ class Link:
 
     def send(self, message: Message) -> None:
         if self.is_open:
-            self._outbox += encode(message)
+            self._outbox.append(memoryview(head_of(message)))
+            if message.payload:
+                self._outbox.append(memoryview(message.payload))
             self._flush(0)
 
     def drain(self) -> None:
@@ -77,7 +80,12 @@ class Link:
 
     def _flush(self, events: int) -> None:
         try:
-            del self._outbox[: os.write(self._write_fd, self._outbox)]
+            while self._outbox:
+                first = self._outbox[0]
+                if (written := os.write(self._write_fd, first)) < len(first):
+                    self._outbox[0] = first[written:]
+                    break
+                self._outbox.popleft()
         except BlockingIOError:
             pass
         except OSError:
