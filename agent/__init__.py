@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from .models import load_model as load_model
     from .models.errors import ModelError as ModelError
     from .sessions.middleware import SandboxMiddleware as SandboxMiddleware
+    from .sessions.store import Store as Store
     from .sessions.tools import PythonTool as PythonTool
     from .sessions.tools import TerminalTool as TerminalTool
 
@@ -27,6 +28,7 @@ _HOMES = {
     "SandboxMiddleware": "sessions.middleware",
     "SandcellBackend": "integrations.deepagents",
     "ShellTool": "integrations.dropins",
+    "Store": "sessions.store",
     "TerminalTool": "sessions.tools",
     "create_csv_agent": "integrations.dataframes",
     "create_pandas_dataframe_agent": "integrations.dataframes",

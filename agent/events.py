@@ -3,7 +3,7 @@
 import contextlib
 import queue
 import threading
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Mapping
 from concurrent.futures import Future, wait
 from dataclasses import dataclass, field
 from typing import Any
@@ -53,6 +53,7 @@ class Step:
     observation: str
     files: list[str] = field(default_factory=list)
     cut: int | None = None  # where the observation's first line about a gap starts
+    result: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)  # the Result's fields
 
 
 @dataclass(frozen=True)
@@ -195,7 +196,7 @@ def _step(call: ToolCall, message: ToolMessage) -> Step:
     cut = result.get("cuts", {}).get("observation")
     if cut is not None:  # middleware may have put a note before the observation
         cut = start + cut if (start := message.text.find(result["observation"])) >= 0 else None
-    return Step(call["name"], input_of(call), status, message.text, result.get("files", []), cut)
+    return Step(call["name"], input_of(call), status, message.text, result.get("files", []), cut, result)
 
 
 class _StopWhenCancelled(BaseCallbackHandler):

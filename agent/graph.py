@@ -11,6 +11,7 @@ from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
 from sandbox import Pool, Sandbox, SandboxOptions
+from sandbox.host.sharing import HostPath
 
 from .models import load_model, with_context
 from .prompting.prompt import INSTRUCTIONS
@@ -21,6 +22,7 @@ from .sessions.decisions import with_binding_decisions
 from .sessions.middleware import IDLE_SECONDS, SandboxMiddleware
 from .sessions.ordering import TOOL_NAMES
 from .sessions.registry import current_session
+from .sessions.store import Store
 
 
 def create_sandbox_agent(
@@ -36,6 +38,7 @@ def create_sandbox_agent(
     middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
     sandbox: Sandbox | None = None,
     pool: Pool | None = None,
+    store: Store | HostPath | None = None,
     idle_timeout: float | None = IDLE_SECONDS,
     show_figures: bool | None = None,
     **options: Unpack[SandboxOptions],
@@ -49,7 +52,7 @@ def create_sandbox_agent(
         response_format: a schema, as in `create_agent`. The answer is then in `structured_response`.
         max_steps: how many replies with calls the model may make for one question.
         context_tokens: the model's context size, if its profile does not give it.
-        sandbox, pool, idle_timeout, show_figures: as in `SandboxMiddleware`.
+        sandbox, pool, store, idle_timeout, show_figures: as in `SandboxMiddleware`.
         options: the arguments of `Sandbox`.
 
     Raises:
@@ -65,7 +68,12 @@ def create_sandbox_agent(
     if response_format and (taken := {*TOOL_NAMES, *names}.intersection(AnswerFormat(response_format).names)):
         raise ValueError(f"response_format has the name of the tool {min(taken)!r}. Rename one of them.")
     sandboxes = SandboxMiddleware(
-        sandbox=sandbox, pool=pool, idle_timeout=idle_timeout, show_figures=show_figures, **options
+        sandbox=sandbox,
+        pool=pool,
+        store=store,
+        idle_timeout=idle_timeout,
+        show_figures=show_figures,
+        **options,
     )
     if model is None or isinstance(model, str):
         model = load_model(model)

@@ -128,6 +128,11 @@ def test_ollama_gets_its_own_model_and_key(monkeypatch, capsys):
     assert (server.requests[0]["model"], headers["authorization"]) == ("qwen3:8b", "Bearer sk-ollama")
 
 
+def test_a_lasting_chat_goes_on_in_the_next_run(run):
+    assert run("lasting_chat.py", [python("prices = [12, 30]"), "Kept."], "Keep 12 and 30.") == "Kept.\n"
+    assert run("lasting_chat.py", [python("sum(prices)"), echo], "Add them up.") == "42\n"
+
+
 def test_a_csv_becomes_a_chart(run):
     code = "import pandas as pd\ntotals = pd.read_csv('sales.csv').groupby('region').revenue.sum()\n"
     out = run("csv_to_chart.py", [python(code + "totals.plot.bar()\ntotals.to_dict()"), echo])

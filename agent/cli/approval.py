@@ -12,6 +12,8 @@ from sandbox.text import printable
 
 from .display import Screen, is_invisible
 
+_YES = ("y", "yes", "是")
+
 
 def ask_user(request: Approval) -> bool | str:
     """Yes, no, or the edited input. Only a yes typed after the question counts."""
@@ -26,7 +28,7 @@ def ask_user(request: Approval) -> bool | str:
     try:
         while True:
             reply = _session().prompt(question).strip().lower()
-            if reply in ("y", "yes", "是"):
+            if reply in _YES:
                 return True
             if reply in ("", "n", "no", "否"):
                 return False
@@ -34,6 +36,14 @@ def ask_user(request: Approval) -> bool | str:
                 screen.print("Enter adds a line. Esc, then Enter, runs it. Empty means no.", style="dim")
                 edited = _session().prompt("", default=request.input, multiline=True)
                 return edited if edited.strip() else False
+    except EOFError:
+        return False
+
+
+def confirm(question: str) -> bool:
+    _discard_typed_keys()
+    try:
+        return _session().prompt(question).strip().lower() in _YES
     except EOFError:
         return False
 

@@ -56,6 +56,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     ask = command("ask", "ask", "answer one question by running code")
     chat = command("chat", "chat", "hold a conversation that keeps its variables and files")
+    sessions = command("sessions", "record", "list the chats that are kept, or delete some")
     python = command("python", "direct", "run one Python snippet, with no model")
     shell = command("shell", "direct", "run one allow-listed command, with no model")
     build = command("build", "machine", "build the Docker image")
@@ -65,7 +66,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     for sub, name in (ask, "QUESTION"), (python, "CODE"), (shell, "COMMAND"):
         sub.add_argument("input", nargs="?", metavar=name, help="read from standard input if left out, or -")
-    for sub in ask, python, shell, doctor, verify:
+    for sub in ask, python, shell, doctor, verify, sessions:
         sub.add_argument("--json", action="store_true", help="print one JSON object")
     for sub in ask, chat:
         _add_model(sub)
@@ -84,6 +85,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         _add_work(sub)
     for sub in ask, chat, python, shell, mcp, verify:
         _add_boundary(sub)
+    _add_keeping(chat)
+    sessions.add_argument("action", nargs="?", choices=["list", "delete"], default="list")
+    sessions.add_argument("names", nargs="*", metavar="NAME")
     doctor.add_argument("--image", help="the Docker image to look for")
     build.add_argument(
         "--image", help="the tag to give it (default: the one that the docker backend looks for)"
@@ -94,9 +98,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     build.add_argument("--network", help="the network for the build's downloads, such as host")
 
     arguments = parser.parse_args(argv)
-    for name in "policy", "runtime", "image", "audit", "output", "model", "base_url":
+    for name in "policy", "runtime", "image", "audit", "output", "model", "base_url", "name", "resume":
         if getattr(arguments, name, None) == "":  # a variable that is not set must not mean the default
             parser.error(f"--{name.replace('_', '-')} is empty")
+    arguments.limits_given = {name for name in LIMITS if getattr(arguments, name, None) is not None}
+    for name in LIMITS.keys() - arguments.limits_given:
+        setattr(arguments, name, getattr(Limits(), name))
     if not arguments.command and not arguments.version:
         parser.exit(2, parser.format_help())
     return arguments
@@ -121,6 +128,17 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def _add_keeping(parser: argparse.ArgumentParser) -> None:
+    group = parser.add_argument_group("keeping", "A chat is kept with its variables and files.")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--resume", nargs="?", const=True, metavar="NAME", help="go on with a chat; by default the latest")
+    add("--name", help="a name for this chat (default: the date and time)")
+    add("--no-save", action="store_true", help="keep nothing of it, nor the lines typed")
+    group.add_argument(
+        "--store-mb", metavar="N", type=_count, default=4096, help="room for all chats (default: %(default)s)"
+    )
+
+
 def _add_work(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files", "The sandbox sees nothing else of yours.").add_argument
     add(
@@ -138,9 +156,8 @@ def _add_work(parser: argparse.ArgumentParser) -> None:
         add(
             f"--{name.replace('_', '-')}",
             metavar="N",
-            type=partial(_limit, name),
-            default=getattr(Limits(), name),
-            help=f"{meaning} (default: %(default)s)",
+            type=partial(parse_limit, name),
+            help=f"{meaning} (default: {getattr(Limits(), name)})",
         )
 
 
@@ -149,6 +166,16 @@ def _add_boundary(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=["auto", *NAMES], default="auto", help="auto takes the first that works here")
     add("--image", help="the Docker image; any with Python 3.11 or later works")
     add("--runtime", help="the Docker runtime, such as runsc")
+    add(
+        "--with",
+        dest="packages",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="add a library, such as scikit-learn or 'polars>=1'; repeatable",
+    )
+    add("--shell", choices=["inspect", "all"], default="inspect", help="all: bash runs any command")
+    add("--allow-tests", action="store_true", help="let the terminal run pytest and unittest")
     add("--policy", metavar="FILE", help="a TOML file that shapes the terminal's allow-list")
 
 
@@ -158,7 +185,7 @@ def _count(text: str) -> int:
     return int(text)
 
 
-def _limit(name: str, text: str) -> float:
+def parse_limit(name: str, text: str) -> float:
     try:
         number = float(text) if name == "timeout" else _count(text)
         options: dict[str, Any] = {name: number}

@@ -27,7 +27,7 @@ def ask(arguments: Namespace) -> int:
             conversation = Conversation(
                 arguments, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
             )
-            answer = conversation.ask(question)
+            answer = conversation.ask(question, [])
             report.update(answer=answer.text, complete=answer.complete)
     except BaseException as error:
         report["error"] = "interrupted" if isinstance(error, KeyboardInterrupt) else describe(error)

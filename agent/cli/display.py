@@ -32,10 +32,10 @@ class Screen(Console):
         """Numbered, highlighted, and with every invisible character spelled out in reverse video."""
         # Python ends a line at a lone carriage return, so what follows must not look like a comment.
         lines = re.findall(r"[^\r\n]*\r(?!\n)|[^\n]*\n|[^\n]+", source)
-        visible = "\n".join(_spell_out(line.removesuffix("\n")) for line in lines)
+        visible = "\n".join(spelled_out(line.removesuffix("\n")) for line in lines)
         text = Syntax("", LEXERS.get(tool, "text"), theme="ansi_dark", tab_size=8).highlight(visible)
         text.highlight_words(
-            {_spell_out(char) for char in set(source) if is_invisible(char)} or ["\0"], "reverse"
+            {spelled_out(char) for char in set(source) if is_invisible(char)} or ["\0"], "reverse"
         )
         self.print(Text(printable(title), "bold cyan"))
         for number, line in enumerate(text.split("\n"), 1):
@@ -46,7 +46,7 @@ def is_invisible(char: str) -> bool:
     return (not char.isprintable() and char not in "\n\t") or bool(_BLANK.match(char))
 
 
-def _spell_out(line: str) -> str:
+def spelled_out(line: str) -> str:
     return "".join(ascii(char)[1:-1] if is_invisible(char) else char for char in line)
 
 

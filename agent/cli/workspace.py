@@ -14,6 +14,13 @@ from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note
 
 _SAVED_AT_ONCE = 1000
+_TEST_RUNNERS = (
+    "python -m pytest",
+    "python3 -m pytest",
+    "pytest",
+    "python -m unittest",
+    "python3 -m unittest",
+)
 
 
 def read_input(arguments: Namespace) -> str:
@@ -32,11 +39,16 @@ def read_input(arguments: Namespace) -> str:
 
 def boundary_options(arguments: Namespace) -> SandboxOptions:
     policy = Policy.from_file(arguments.policy) if arguments.policy else Policy()
+    if arguments.shell == "all":
+        policy = Policy(["*"], ask=policy.ask)
+    elif arguments.allow_tests:
+        policy = Policy(policy.allow, [*policy.also, *_TEST_RUNNERS], policy.ask, policy.writes)
     return {
         "backend": arguments.backend,
         "image": arguments.image,
         "runtime": arguments.runtime,
         "policy": policy,
+        "packages": arguments.packages,
     }
 
 
@@ -63,11 +75,15 @@ def approve(request: Approval) -> bool | str:
 class Workspace:
     """A sandbox, and the record of which of its files the user has yet to receive."""
 
-    def __init__(self, box: Sandbox, folder: Path) -> None:
-        self.box = box
+    def __init__(self, lease: Lease, folder: Path) -> None:
+        self.lease = lease
         self.saved: list[Path] = []
         self._folder = folder
         self._unsaved: list[str] = []  # Outlasts a save that fails or is interrupted.
+
+    @property
+    def box(self) -> Sandbox:
+        return self.lease.open()
 
     def save(self) -> None:
         self._unsaved = sorted({*self._unsaved, *self.box.take_written()})
@@ -105,10 +121,10 @@ class Workspace:
 def open_workspace(arguments: Namespace) -> Iterator[Workspace]:
     """Whatever ends the block, the files made in it are saved before the sandbox closes."""
     options = sandbox_options(arguments) | {"approve": approve, "approve_all": arguments.approve}
-    with Lease(**options) as box:
+    with (lease := Lease(**options)) as box:
         if arguments.backend == "auto":
             note(f"using the {box.backend} backend")
-        workspace = Workspace(box, Path(arguments.output))
+        workspace = Workspace(lease, Path(arguments.output))
         try:
             yield workspace
         except BaseException:

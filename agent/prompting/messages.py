@@ -23,6 +23,13 @@ class Compaction(TypedDict):
     inventory: str  # the sandbox's variables and files at the time
 
 
+class Mark(TypedDict):
+    """The state that the sandbox was in."""
+
+    state: str
+    graph: str  # which agent's, if several share the messages
+
+
 class Notes(TypedDict, total=False):
     # On a question:
     sandbox_id: str
@@ -37,6 +44,8 @@ class Notes(TypedDict, total=False):
     sees_figures: bool
     in_text_with: str  # the model, if it was spoken to in the text protocol
     compaction: Compaction
+    # On a reply or a result:
+    mark: Mark
     # On a result:
     figures: list[str]  # PNG files in base64
 

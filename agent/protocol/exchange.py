@@ -75,8 +75,8 @@ class Exchange:
     def _starts_in_text(self) -> bool:
         if self.protocol != "auto":
             return self.protocol == "text"
-        replies = (m for m in reversed(self._messages) if isinstance(m, AIMessage) and m.id != history.ASIDE)
-        last = next(replies, None)
+        replies = (m for m in reversed(self._messages) if isinstance(m, AIMessage) and m.response_metadata)
+        last = next(replies, None)  # one with no metadata is not the model's
         was_in_text = last is not None and notes_of(last).get("in_text_with") == self.evidence.name
         return was_in_text or self.evidence.sees_tools is False
 

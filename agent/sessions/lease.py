@@ -34,6 +34,17 @@ class Lease:
         self._closed = False
         self._starting = threading.Lock()
 
+    @property
+    def is_usable(self) -> bool:
+        """False if someone else has closed our sandbox, so that `renew` would help."""
+        return self.borrowed or self.box is None or not self.box.closed
+
+    def renew(self, successor: Sandbox | None = None) -> None:
+        """Closes our own sandbox. `successor` takes its place, or else the next `open` starts one."""
+        box, self.box = self.box, successor
+        if box:
+            box.close()
+
     def another(self) -> "Lease":
         """A new lease from the same source."""
         return Lease(self.box if self.borrowed else None, self._pool, **self.options)

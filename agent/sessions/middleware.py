@@ -1,10 +1,11 @@
 """SandboxMiddleware: gives any `create_agent` the two tools, and each conversation a sandbox of its own."""
 
 import asyncio
+import contextlib
 import uuid
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AbstractContextManager
-from typing import Annotated, Any, NotRequired, TypeGuard, Unpack
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
+from functools import partial
+from typing import Annotated, Any, NotRequired, TypeGuard, Unpack, cast
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, hook_config
 from langchain.agents.middleware.types import PrivateStateAttr, ToolCallRequest
@@ -13,14 +14,18 @@ from langgraph.config import get_config
 from langgraph.types import Command
 
 from sandbox import Pool, Sandbox, SandboxOptions
+from sandbox.host.sharing import HostPath
 
 from ..prompting import history
 from ..prompting.messages import noted, result_for, suffixed
 from ..protocol.corrections import vetted
-from . import decisions, notices, ordering, runs
+from . import decisions, marks, notices, ordering, runs
+from .background import in_background
 from .control import Control
 from .lease import Lease
-from .registry import Session, Sessions
+from .registry import Key, Sessions
+from .session import Session
+from .store import Store
 from .tools import conversation_tools
 
 ToolResult = ToolMessage | Command[Any]
@@ -31,6 +36,7 @@ IDLE_SECONDS = 1800
 
 class SandboxState(AgentState[Any]):
     sandbox_run: NotRequired[Annotated[str, PrivateStateAttr]]
+    sandbox_state: NotRequired[Annotated[marks.GraphMark, PrivateStateAttr]]
 
 
 class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
@@ -39,7 +45,8 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     Args:
         sandbox: one that the caller owns and closes, used for every conversation.
         pool: where new sandboxes come from.
-        idle_timeout: seconds without use after which a conversation's sandbox is closed; None for never.
+        store: a folder or a `Store` that keeps the conversations' states. By default, a temporary one.
+        idle_timeout: seconds without use after which a conversation sleeps in the store; None for never.
         show_figures: whether the model is shown figures. By default, if its profile says that it can see.
         options: the arguments of `Sandbox`.
     """
@@ -51,37 +58,52 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         *,
         sandbox: Sandbox | None = None,
         pool: Pool | None = None,
+        store: Store | HostPath | None = None,
         idle_timeout: float | None = IDLE_SECONDS,
         show_figures: bool | None = None,
         **options: Unpack[SandboxOptions],
     ) -> None:
         if idle_timeout is not None and not idle_timeout > 0:
             raise ValueError(f"idle_timeout must be positive or None, and is {idle_timeout!r}.")
-        self._sessions = Sessions(Lease(sandbox, pool, **options), idle_timeout)
+        if sandbox is not None and store is not None:
+            raise ValueError(
+                "Give only one of sandbox= and store=: a sandbox of yours is never saved or rewound."
+            )
+        lease = Lease(sandbox, pool, **options)
+        self._sessions = Sessions(
+            lease, idle_timeout, store if isinstance(store, Store | None) else Store(store)
+        )
         self._show_figures = show_figures
         self.tools = conversation_tools()
 
     def sandbox_for(self, thread_id: object) -> Sandbox:
-        """The conversation's sandbox, to put files in or take them out. Starts it if need be."""
-        with self._sessions.hold(f"thread {thread_id}") as session:
-            return session.lease.open()
+        """The conversation's sandbox, to put files in or take them out. Starts or wakes it if need be."""
+        with self._sessions.hold(Key(str(thread_id))) as session:
+            return session.sandbox()
 
     def close(self, thread_id: object = None) -> None:
-        """Closes one conversation's sandbox, or all. Any that are left close when the process ends."""
-        if thread_id is None:
-            self._sessions.close_all()
-        else:
-            self._sessions.close(f"thread {thread_id}")
+        """Closes one conversation's sandbox, or all. With `store=` their state stays; without, it goes."""
+        self._sessions.end(None if thread_id is None else str(thread_id))
+
+    def delete(self, thread_id: object) -> None:
+        """Closes the conversation's sandbox, and removes its states from the store."""
+        self._sessions.delete(str(thread_id))
 
     def before_agent(self, state: SandboxState, runtime: Any) -> dict[str, Any]:
         run = uuid.uuid4().hex
         if _thread_id() is None:
-            runs.when_graph_ends(lambda: self._sessions.close(f"run {run}"))
+            runs.current_graph().clean_ups.append(partial(self._sessions.close, Key(run=run)))
         return {"sandbox_run": run}
 
-    def after_agent(self, state: SandboxState, runtime: Any) -> None:
-        # Here the async graph can wait for it, as it cannot when the run fails.
-        self._sessions.close(f"run {state.get('sandbox_run')}")
+    def after_agent(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
+        # Here the async graph can wait for these, as it cannot when the run fails.
+        if _thread_id() is None:
+            self._sessions.close(_key(state))
+            return None
+        with self._session(state) as session:
+            mark = session.record(state)
+            session.leave(runs.current_graph())
+        return {marks.MARK_KEY: mark} if mark else None
 
     @hook_config(can_jump_to=["tools"])
     def before_model(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
@@ -90,8 +112,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
 
     @hook_config(can_jump_to=["tools"])
     async def abefore_model(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
-        with self._session(state) as session:
-            await session.lease.aopen()
+        async with self._asession(state) as session:
             return await asyncio.to_thread(_before_model, state, session)
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
@@ -103,8 +124,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     async def awrap_model_call(
         self, request: Request, handler: Callable[[Request], Awaitable[Response]]
     ) -> Response:
-        with self._session(request.state) as session:
-            await session.lease.aopen()
+        async with self._asession(request.state) as session:
             briefed = await asyncio.to_thread(self._briefed, request, session)
             return self._checked(await handler(briefed), request)
 
@@ -126,15 +146,40 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     ) -> ToolResult:
         if held_back := _held_back(request):
             return held_back
-        with self._session(request.state) as session:
+        async with self._asession(request.state) as session:
             result = await handler(self._with_our_tool(request))
             if _ran_here(result):
                 return await asyncio.to_thread(notices.stamped, result, request.state["messages"], session)
             return result
 
-    def _session(self, state: Mapping[str, Any]) -> AbstractContextManager[Session]:
-        thread = _thread_id()
-        return self._sessions.hold(f"run {state['sandbox_run']}" if thread is None else f"thread {thread}")
+    @contextlib.contextmanager
+    def _session(self, state: Mapping[str, Any]) -> Iterator[Session]:
+        with self._held(state) as (session, join):
+            if join:
+                join()
+            yield session
+
+    @contextlib.asynccontextmanager
+    async def _asession(self, state: Mapping[str, Any]) -> AsyncIterator[Session]:
+        with self._held(state) as (session, join):
+            if join:  # on the loop's executor, a wait for a pool would starve the runs that have sandboxes
+                await asyncio.wrap_future(in_background(join))
+            yield session
+
+    @contextlib.contextmanager
+    def _held(self, state: Mapping[str, Any]) -> Iterator[tuple[Session, Callable[[], None] | None]]:
+        """The conversation's session, and what this run must do before it first uses it."""
+        run = runs.current_graph()
+        with self._sessions.hold(_key(state)) as session:
+            if session.has_joined(run):
+                yield session, None
+                return
+            run.clean_ups.append(partial(session.leave, run))
+            try:
+                yield session, partial(session.join, run, state)
+            finally:
+                if not run.watched:
+                    session.leave(run)
 
     def _with_our_tool(self, request: ToolCallRequest) -> ToolCallRequest:
         """Another tool of the same name would take its place, and run on the host."""
@@ -162,12 +207,18 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         response = vetted(response)
         if response.result and self._sees_figures(request):
             response.result[0] = noted(response.result[0], sees_figures=True)
+        if response.result and (kept := cast(SandboxState, request.state).get("sandbox_state")):
+            response.result[0] = noted(response.result[0], mark=marks.mark_for(kept["state"]))
         return response
 
 
-def _thread_id() -> object:
+def _thread_id() -> str | None:
     thread = get_config().get("configurable", {}).get("thread_id")
-    return None if thread == "" else thread
+    return None if thread in (None, "") else str(thread)
+
+
+def _key(state: Mapping[str, Any]) -> Key:
+    return Key(run=state["sandbox_run"]) if (thread := _thread_id()) is None else Key(thread)
 
 
 def _before_model(state: SandboxState, session: Session) -> dict[str, Any] | None:
@@ -175,11 +226,16 @@ def _before_model(state: SandboxState, session: Session) -> dict[str, Any] | Non
     messages = state["messages"]
     if ordering.calls_are_waiting(messages):
         return {"jump_to": "tools"}
-    index = notices.question_to_brief(messages, session)
-    if index is None or messages[index].id is None:
-        return None
-    question = noted(notices.with_preface(messages, index, session), opens_run=index == len(messages) - 1)
-    return {"messages": [question]}  # it replaces the one with its id
+    update: dict[str, Any] = {}
+    # Each of these replaces the message with its id.
+    if (index := notices.question_to_brief(messages, session)) is not None and messages[index].id:
+        question = notices.with_preface(messages, index, session)
+        update["messages"] = [noted(question, opens_run=index == len(messages) - 1)]
+    elif messages and isinstance(last := messages[-1], ToolMessage) and last.id and session.notice:
+        update["messages"], session.notice = [suffixed(last, session.notice)], ""
+    if (mark := session.record(state)) and mark != state.get("sandbox_state"):
+        update[marks.MARK_KEY] = mark
+    return update or None
 
 
 def _held_back(request: ToolCallRequest) -> ToolResult | None:

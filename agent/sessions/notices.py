@@ -11,9 +11,9 @@ from sandbox import Sandbox
 from ..prompting import briefing, compaction, hints, mentions
 from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
 from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
-from .registry import Session
+from .marks import mark_for
+from .session import Session
 
-STATE_GONE = "[sandcell] This is a new sandbox: the variables, imports and files of earlier steps are gone."
 _NO_FILES = "The working directory is now empty."
 _MOST_FIGURES = 4
 _MOST_FIGURE_BYTES = 3_000_000
@@ -24,8 +24,8 @@ def question_to_brief(messages: Sequence[AnyMessage], session: Session) -> int |
     if not messages or not is_question(messages[start := turn_start(messages)]):
         return None
     notes = notes_of(messages[start])
-    asked_again_elsewhere = start == len(messages) - 1 and notes.get("sandbox_id") != session.id
-    return start if "preface" not in notes or asked_again_elsewhere else None
+    is_stale = notes.get("sandbox_id") != session.id or session.notice not in notes.get("preface", "")
+    return start if "preface" not in notes or (is_stale and start == len(messages) - 1) else None
 
 
 def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -> AnyMessage:
@@ -36,7 +36,7 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     earlier = messages[:index]
     told = told_in(earlier[compaction.latest(earlier)[0] :])
     date, files = briefing.today(), session.briefing.files()
-    lines = [STATE_GONE] if _state_is_gone(earlier, session) else []
+    lines = [session.notice] if session.notice else []
     notes = Notes(sandbox_id=session.id)
     if date != told.get("date"):
         notes["date"] = date
@@ -54,8 +54,8 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     """A sandbox tool's result, with its status, where it ran, and its figures if the model can see them."""
     result.artifact["sandbox_id"] = session.id
     result.status = "success" if result.artifact["status"] == "ok" else "error"
-    if _state_is_gone(messages, session):
-        result.content = joined(STATE_GONE, result.content, "\n")
+    result.content, session.notice = joined(session.notice, result.content, "\n"), ""
+    result = noted(result, mark=mark_for(session.end_step()))
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
     for call in getattr(reply, "tool_calls", []):
         is_its_code = (call["id"], call["name"]) == (result.tool_call_id, "python")
@@ -66,13 +66,6 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     ):
         return noted(result, figures=figures)  # the file may be overwritten, and must be sent again as it was
     return result
-
-
-def _state_is_gone(messages: Sequence[AnyMessage], session: Session) -> bool:
-    for message in reversed(messages):
-        if isinstance(artifact := getattr(message, "artifact", None), dict) and "sandbox_id" in artifact:
-            return bool(artifact["sandbox_id"] != session.id)
-    return False
 
 
 def _figures(paths: list[str], box: Sandbox) -> list[str]:

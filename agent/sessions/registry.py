@@ -1,41 +1,25 @@
-"""One lease for each conversation, closed when it is idle."""
+"""One session for each conversation, put to sleep when it is idle."""
 
 import contextlib
 import logging
 import threading
-import uuid
-import weakref
 from collections.abc import Iterator
 from contextvars import ContextVar
-from dataclasses import dataclass
+from typing import NamedTuple
 
-from sandbox import Sandbox
-
-from ..prompting.briefing import Briefing
 from .lease import Lease
+from .session import Session, StoredSession
+from .store import Store
 
-_ids: weakref.WeakKeyDictionary[Sandbox, str] = weakref.WeakKeyDictionary()
-_current: ContextVar["Session"] = ContextVar("sandcell_session")
+_current: ContextVar[Session] = ContextVar("sandcell_session")
 _log = logging.getLogger("sandcell")
 
 
-@dataclass
-class Session:
-    lease: Lease
-    users: int = 0
-    timer: threading.Timer | None = None
-    _briefing: Briefing | None = None
+class Key(NamedTuple):
+    """A conversation's thread, or else the run that has none."""
 
-    @property
-    def id(self) -> str:
-        """Changes with the sandbox, so that a conversation can tell that its state is gone."""
-        return _ids.setdefault(self.lease.open(), uuid.uuid4().hex)
-
-    @property
-    def briefing(self) -> Briefing:
-        # Not a cached_property, which before Python 3.12 has one lock for all sessions.
-        self._briefing = self._briefing or Briefing(self.lease.open())
-        return self._briefing
+    thread: str | None = None
+    run: str | None = None
 
 
 def current_session() -> Session:
@@ -46,23 +30,21 @@ def current_session() -> Session:
 class Sessions:
     """`source` is never opened: each session gets another lease like it."""
 
-    def __init__(self, source: Lease, idle_timeout: float | None) -> None:
+    def __init__(self, source: Lease, idle_timeout: float | None, store: Store | None) -> None:
         self._source = source
         self._idle_timeout = None if source.borrowed else idle_timeout
-        self._open: dict[str, Session] = {}
+        self._store = store
+        self._open: dict[Key, Session] = {}
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
-    def hold(self, key: str) -> Iterator[Session]:
-        """Keeps the session from idling out. Never blocks: its lease does the starting."""
-        key = "the caller's sandbox" if self._source.borrowed else key
+    def hold(self, key: Key) -> Iterator[Session]:
+        """Keeps the session from idling out. Never blocks: the session does the starting."""
         with self._lock:
-            session = self._open.get(key)
-            if session and session.timer:
-                session.timer.cancel()
-            if not session or (session.lease.box and session.lease.box.closed):
-                session = self._open[key] = Session(self._source.another())
+            session = self._open[key] = self._open.get(key) or self._new(key)
             session.users += 1
+            if session.timer:
+                session.timer.cancel()
         token = _current.set(session)
         try:
             yield session
@@ -75,17 +57,39 @@ class Sessions:
                     session.timer.daemon = True
                     session.timer.start()
 
-    def close(self, key: str, only_if_idle: bool = False) -> None:
+    def close(self, key: Key, idle: bool = False) -> None:
         with self._lock:
             session = self._open.get(key)
-            if not session or (only_if_idle and session.users):
+            if not session or (idle and session.users):
                 return
-            del self._open[key]
-        _log.debug("Closing the session of %s%s", key, ", which is idle" * only_if_idle)
-        if session.timer:
-            session.timer.cancel()
-        session.lease.close()
+            if session.timer:
+                session.timer.cancel()
+            session.turn_away()
+            if not isinstance(session, StoredSession):
+                del self._open[key]
+        _log.debug("Closing the sandbox of %s%s", key, ", which is idle" * idle)
+        session.close(idle)
+        with self._lock:  # it stayed listed, so that a message that came meanwhile waited for the save
+            if self._open.get(key) is session and not (session.users or session.lease.box):
+                del self._open[key]
 
-    def close_all(self) -> None:
-        for key in list(self._open):
+    def end(self, thread: str | None) -> None:
+        """Closes one conversation or all, asleep or not. Only a lasting store keeps them."""
+        for key in list(self._open) if thread is None else [Key(thread)]:
             self.close(key)
+        if self._store and not self._store.lasting:
+            for stored in (
+                self._store.conversations() if thread is None else [self._store.conversation(thread)]
+            ):
+                stored.delete()
+
+    def delete(self, thread: str) -> None:
+        self.close(Key(thread))
+        if self._store:
+            self._store.delete(thread)
+
+    def _new(self, key: Key) -> Session:
+        if key.thread is None or self._source.borrowed:
+            return Session(self._source.another())
+        self._store = self._store or Store.temporary()
+        return StoredSession(self._source.another(), self._store.conversation(key.thread))

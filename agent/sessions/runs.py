@@ -19,12 +19,15 @@ from langgraph.config import get_config
 from langgraph.types import Command
 
 
-@dataclass
-class _Run:
-    parent: "_Run | None"
+@dataclass(eq=False)
+class Run:
+    parent: "Run | None"
     resume: object = None
     past_resume: bool = False  # this graph has gone on from the calls that the answer was for
     first_node: str | None = None
+    ended: bool = False
+    overtaken: bool = False  # by a later run of its conversation
+    watched: bool = True
     clean_ups: list[Callable[[], object]] = field(default_factory=list)
 
 
@@ -33,18 +36,20 @@ class _Watcher(BaseCallbackHandler):
     ignore_llm = ignore_chat_model = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
-        self.runs: dict[UUID | None, _Run] = {}
+        self.runs: dict[UUID | None, Run] = {}
 
     def on_chain_start(
         self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
         resume = inputs.resume if isinstance(inputs, Command) else None
-        self.runs[run_id] = _Run(parent := self.runs.get(parent_run_id), resume)
+        self.runs[run_id] = Run(parent := self.runs.get(parent_run_id), resume)
         if parent:
             parent.first_node = parent.first_node or kwargs.get("name")
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        for clean_up in self.runs.pop(run_id, _Run(None)).clean_ups:
+        run = self.runs.pop(run_id, Run(None))
+        run.ended = True
+        for clean_up in run.clean_ups:
             try:
                 asyncio.get_running_loop()
             except RuntimeError:
@@ -55,7 +60,7 @@ class _Watcher(BaseCallbackHandler):
     def on_tool_start(
         self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
-        self.runs[run_id] = _Run(self.runs.get(parent_run_id))
+        self.runs[run_id] = Run(self.runs.get(parent_run_id))
 
     on_chain_error = on_tool_end = on_tool_error = on_chain_end  # type: ignore[assignment]
 
@@ -64,14 +69,9 @@ _watcher = _Watcher()
 register_configure_hook(ContextVar("sandcell_runs", default=_watcher), inheritable=True)
 
 
-def when_graph_ends(clean_up: Callable[[], object]) -> None:
-    """Call it from a node. However the run of that node's graph ends, `clean_up` follows."""
-    _graph().clean_ups.append(clean_up)
-
-
 def began_at_tools() -> bool:
     """Call it from a node: whether its graph's run took up a pause inside a tool call."""
-    return _graph().first_node == "tools"
+    return current_graph().first_node == "tools"
 
 
 def resumed_with() -> object:
@@ -82,14 +82,18 @@ def resumed_with() -> object:
 
 def forget_resume() -> None:
     """Call it from a node. A graph that runs beside that node's does not forget."""
-    _graph().past_resume = True
+    current_graph().past_resume = True
 
 
-def _graph() -> _Run:
-    return next(itertools.islice(_enclosing(), 1, None), _Run(None))
+def current_graph() -> Run:
+    """Call it from a node. However that graph's run ends, its `clean_ups` follow, if it is `watched`.
+
+    It is not if this module was first imported from within an outer graph's run.
+    """
+    return next(itertools.islice(_enclosing(), 1, None), Run(None, watched=False))
 
 
-def _enclosing() -> Iterator[_Run]:
+def _enclosing() -> Iterator[Run]:
     run = _watcher.runs.get(getattr(get_config().get("callbacks"), "parent_run_id", None))
     while run:
         yield run

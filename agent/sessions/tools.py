@@ -1,5 +1,6 @@
 """The model's two tools."""
 
+import asyncio
 import contextlib
 import re
 import textwrap
@@ -14,6 +15,7 @@ from sandbox import Result, Sandbox
 
 from ..prompting.withheld import Reminder
 from . import decisions
+from .background import in_background
 from .control import Control
 from .lease import Lease, Leaseholder
 from .registry import current_session
@@ -32,7 +34,7 @@ def unwrapped(text: str) -> str:
     return textwrap.dedent(re.sub(r"\A\s*[Pp]ython3?[ \t]*\r?\n", "", text)).strip()
 
 
-def _source(text: str) -> str:
+def source_of(text: str) -> str:
     """Small models put a Markdown fence even inside a native call. Anything else runs exactly as given."""
     return unwrapped(text) if text.lstrip().startswith("```") else text
 
@@ -77,12 +79,12 @@ class _SandboxTool(LeasingTool):
 
     def _execute(self, text: str, config: RunnableConfig) -> Outcome:
         box = self.start()
-        result: Result = getattr(box, self.method)(_source(text), **self._options(config))
+        result: Result = getattr(box, self.method)(source_of(text), **self._options(config))
         return self._observation(box, text, result), result.to_dict()
 
     async def _aexecute(self, text: str, config: RunnableConfig) -> Outcome:
         box = await self._astart()
-        result: Result = await getattr(box, f"a{self.method}")(_source(text), **self._options(config))
+        result: Result = await getattr(box, f"a{self.method}")(source_of(text), **self._options(config))
         return self._observation(box, text, result), result.to_dict()
 
     def _options(self, config: RunnableConfig) -> dict[str, Any]:
@@ -136,15 +138,14 @@ class _InConversation(_SandboxTool):
     """Runs in the sandbox of whichever conversation calls it."""
 
     def start(self) -> Sandbox:
-        return self._conversations_lease().open()
-
-    async def _astart(self) -> Sandbox:
-        return await self._conversations_lease().aopen()
-
-    def _conversations_lease(self) -> Lease:
         if decisions.own_decision_was_skipped():  # here, every other middleware has had its say
             raise ToolException(decisions.SKIPPED)
-        return current_session().lease
+        session = current_session()
+        session.begin_step()
+        return session.lease.open()
+
+    async def _astart(self) -> Sandbox:
+        return await asyncio.wrap_future(in_background(self.start))
 
     def _observation(self, box: Sandbox, source: str, result: Result) -> str:
         return result.observation  # the briefing has named the withheld files

@@ -8,6 +8,7 @@ import pytest
 
 from sandbox.agent.cli.arguments import parse
 from sandbox.agent.cli.workspace import Workspace
+from sandbox.agent.sessions.lease import Lease
 
 OUTPUT = Path("sandcell-output")
 
@@ -192,7 +193,9 @@ def test_output_that_imitates_a_cut_is_not_taken_for_one(sandcell):
     assert "was cut" in sandcell("python", "'a' * 500", "--output-chars", "100").err
 
 
-@pytest.mark.parametrize("command", ["ask", "chat", "python", "shell", "build", "doctor", "verify", "mcp"])
+@pytest.mark.parametrize(
+    "command", ["ask", "chat", "python", "shell", "build", "doctor", "verify", "mcp", "sessions"]
+)
 def test_every_command_takes_verbose(command):
     assert parse([command, "--verbose"]).verbose
 
@@ -212,7 +215,7 @@ def test_every_file_is_saved_however_many_and_no_cache(sandcell, backend):
 
 def test_an_interrupted_save_goes_on_where_it_stopped(any_box):
     any_box.python("for n in range(1500): open(str(n), 'w').close()")
-    workspace, save_files = Workspace(any_box, OUTPUT), any_box.save_files
+    workspace, save_files = Workspace(Lease(any_box), OUTPUT), any_box.save_files
 
     def stopped_at_the_second_batch(paths, folder):
         if workspace.saved:

@@ -14,7 +14,7 @@ from support import eventually
 
 from sandbox import Pool
 from sandbox.agent import PythonTool, SandboxMiddleware, TerminalTool
-from sandbox.agent.sessions.notices import STATE_GONE
+from sandbox.agent.sessions.session import STATE_GONE
 
 
 def echo(messages):
@@ -90,12 +90,13 @@ def test_state_survives_an_approval_pause_and_only_approved_calls_run(sandboxes)
     assert chat.say(Command(resume={"decisions": decisions}))[-2].text == "[0, 1, 30]"
 
 
-def test_an_idle_sandbox_is_closed_and_the_model_is_told_once(any_backend):
+def test_a_closed_sandbox_is_replaced_and_the_model_is_told_once(any_backend):
     sandboxes = SandboxMiddleware(backend=any_backend, idle_timeout=1)
     chat = Chat(sandboxes)
     box = sandboxes.sandbox_for("one")
     assert chat.say("import time; time.sleep(1.2); x = 1; x")[-2].text == "1"  # busy is not idle
     assert eventually(lambda: box.closed)
+    sandboxes.close("one")  # asleep, it would be woken
     first, second = chat.say("x\n2")[-3:-1]
     assert STATE_GONE in chat.model.seen[-2][-1].text
     assert first.text.startswith(STATE_GONE) and "NameError" in first.text and second.text == "2"

@@ -1,0 +1,202 @@
+"""What a person can do in a chat: ask, and the commands that start with a slash."""
+
+import dataclasses
+import fnmatch
+import glob
+import os
+import re
+import shlex
+from argparse import ArgumentTypeError
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Literal
+
+from rich.filesize import decimal
+
+from sandbox.text import printable
+
+from .arguments import LIMITS, parse_limit
+from .changes import Change, changes, shares_of
+from .display import Screen, spelled_out
+from .history import History, merged
+from .report import CommandError, describe, has_terminal, note
+from .workspace import Workspace
+
+if TYPE_CHECKING:
+    from .conversation import Conversation
+
+HELP = """/add PATH        copy a file or folder into the sandbox (Tab completes)
+/files           list the sandbox's files
+/undo            take back the last turn: messages, variables and files
+/diff [PATH]     show what changed against the files that were shared
+/apply [PATH]    write those changes back, after a yes
+/python CODE     run your own line in the session; also /shell COMMAND
+/install NAME    add a library, and keep the variables
+/limits [NAME N] show the limits, or change one
+/export [FILE]   write the steps as a notebook (.ipynb) or a script (.py)
+/reset           forget the conversation and the variables; files stay
+exit             leave (also quit, 退出, 結束 or Ctrl-D)
+Ctrl-C stops a step. Alt-Enter adds a line. Up and Ctrl-R search the history."""
+NAMES = sorted({"/help", *re.findall(r"/[a-z]+", HELP)})
+_DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
+
+
+class Commands:
+    def __init__(
+        self, workspace: Workspace, conversation: "Conversation", history: History, screen: Screen
+    ) -> None:
+        self._workspace, self._conversation, self._history, self._screen = (
+            workspace,
+            conversation,
+            history,
+            screen,
+        )
+        self._record = history.record
+
+    def follow(self, line: str) -> bool:
+        """Whether it went well."""
+        if not re.match(r"/[a-z]+(\s|$)", line):  # A question may begin with a path such as /tmp/a.
+            with self._history.turn(line):
+                return self._conversation.ask(line, self._record.cells).complete
+        match line.split(maxsplit=1):
+            case ["/add", typed]:
+                self.add(_paths(typed))
+            case ["/python" | "/shell" as command, source]:
+                tool: Literal["python", "terminal"] = "python" if command == "/python" else "terminal"
+                with self._history.turn(line):
+                    return self._conversation.run(tool, source, self._record.cells)
+            case ["/install", typed]:
+                self._history.move(packages=merged(self._record.packages, shlex.split(typed)))
+                self._say(f"Installed {typed}.")
+            case ["/undo"]:
+                self._say(f"Took back: {self._history.undo()[:200]}")
+            case ["/reset"]:
+                self._history.reset()
+                self._say("The conversation and the variables are forgotten. The files stay.")
+            case ["/files"]:
+                self._files()
+            case ["/help"]:
+                self._say(HELP)
+            case ["/diff" | "/apply" | "/limits" | "/export" as command, *typed]:
+                handlers: dict[str, Callable[[str], None]] = {
+                    "/diff": self._diff,
+                    "/apply": self._apply,
+                    "/limits": self._limits,
+                    "/export": self._export,
+                }
+                handlers[command]("".join(typed))
+            case _:
+                raise CommandError(f"cannot follow {line}; /help lists the commands and what each takes")
+        return True
+
+    def add(self, paths: list[Path]) -> None:
+        with self._history.turn(f"/add {' '.join(map(str, paths))}"):
+            shares = shares_of(paths, self._workspace.box.limits.disk_mb)
+            names = self._workspace.box.add(*paths)
+            self._record.shares += shares
+        self._say(f"Added {', '.join(names) or 'nothing'}.")
+
+    def _say(self, text: str) -> None:
+        self._screen.print(printable(text))
+
+    def _files(self) -> None:
+        files = sorted(self._workspace.box.list_files().items())
+        for path, size in files[:200]:
+            self._say(f"{decimal(size):>10}  {path}")
+        self._screen.print(f"{len(files):,} in all.", style="dim")
+
+    def _changes(self, typed: str) -> list[Change]:
+        mounts = [os.path.basename(path) for path in self._record.mounts]
+        found = changes(self._workspace.box, self._record.shares, mounts)
+        if not typed:
+            return found
+        words = [typed] if any(_is_chosen(change.path, typed) for change in found) else shlex.split(typed)
+        if unknown := [word for word in words if not any(_is_chosen(change.path, word) for change in found)]:
+            raise CommandError(f"nothing named {unknown[0]} has changed; /diff shows what has")
+        return [change for change in found if any(_is_chosen(change.path, word) for word in words)]
+
+    def _show(self, change: Change) -> None:
+        self._screen.print(f"{change.kind}: {spelled_out(change.path)}", style="bold")
+        for line in change.diff():
+            self._screen.print(spelled_out(line), style=_DIFF_STYLES.get(line[:1]))
+
+    def _diff(self, typed: str) -> None:
+        for change in (found := self._changes(typed)):
+            self._show(change)
+        if not found:
+            self._say("Nothing has changed.")
+
+    def _apply(self, typed: str) -> None:
+        ready = []
+        for change in self._changes(typed):
+            if obstacle := change.obstacle():
+                note(f"not applying {change.path}: {obstacle}")
+            else:
+                ready.append(change)
+        if not ready:
+            return self._say("There is nothing to apply.")
+        if not has_terminal():
+            raise CommandError("/apply needs a yes, and with no terminal to ask on the answer is no")
+        from .approval import confirm
+
+        for change in ready:
+            self._show(change)
+        self._screen.print()
+        for change in ready:  # The diffs may have scrolled out of sight.
+            self._say(f"{'delete' if change.content is None else 'write':<6} {change.target}")
+        if not confirm(f"Apply to {len(ready):,} of your files? [y]es, [N]o: "):
+            return self._say("Nothing was applied.")
+        applied = 0
+        try:
+            for change in ready:
+                try:
+                    change.apply()
+                    applied += 1
+                except OSError as error:
+                    note(f"not applying {change.path}: {describe(error)}")
+        finally:
+            self._history.keep()
+        self._say(f"Applied {applied:,} of {len(ready):,}.")
+
+    def _limits(self, typed: str) -> None:
+        words = typed.replace("=", " ").split()
+        names = [word.lstrip("-").replace("-", "_") for word in words[::2]]
+        if len(words) % 2 or not LIMITS.keys() >= set(names):
+            raise CommandError(f"write /limits NAME N, where NAME is one of {', '.join(LIMITS)}")
+        try:
+            wanted: dict[str, Any] = {
+                n: parse_limit(n, value) for n, value in zip(names, words[1::2], strict=True)
+            }
+        except ArgumentTypeError as error:
+            raise CommandError(f"that limit {error}") from None
+        if wanted:
+            self._history.move(limits=dataclasses.replace(self._workspace.box.limits, **wanted))
+        for name, meaning in LIMITS.items():
+            self._say(f"{name:<13}{getattr(self._workspace.box.limits, name):>9,}  {meaning}")
+
+    def _export(self, typed: str) -> None:
+        from .export import export
+
+        default = re.sub(r"[^\w-]", "_", self._record.name) + ".ipynb"
+        export(self._record, path := Path(typed.strip("'\"") or default).expanduser())
+        self._say(f"Wrote {path}. It runs with no sandbox, so read it first.")
+
+
+def _is_chosen(path: str, word: str) -> bool:
+    word = word.removeprefix("./").rstrip("/")
+    return word in (".", path) or path.startswith(f"{word}/") or fnmatch.fnmatchcase(path, word)
+
+
+def _paths(typed: str) -> list[Path]:
+    """A name as it is, or else as a shell reads it: terminals quote a file that is dropped on them."""
+    if os.path.exists(whole := os.path.expanduser(typed)):
+        return [Path(whole)]
+    try:
+        words = (
+            [os.path.expanduser(word) for word in shlex.split(typed)]
+            if os.name == "posix"
+            else [typed.strip('"')]
+        )
+    except ValueError:
+        words = [whole]
+    return [Path(path) for word in words for path in sorted(glob.glob(word)) or [word]]

@@ -1,0 +1,207 @@
+"""One conversation's sandbox, and the runs of the graph that use it."""
+
+import threading
+import uuid
+import weakref
+from collections.abc import Mapping
+from typing import Any
+
+from langgraph.config import get_config
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER
+
+from sandbox import Sandbox, SandboxError
+
+from ..prompting.briefing import Briefing
+from ..prompting.sizes import shortened
+from . import marks
+from .lease import Lease
+from .runs import Run
+from .store import StoredConversation
+from .timeline import Timeline
+
+STATE_GONE = "[sandcell] This is a new sandbox: the variables, imports and files of earlier steps are gone."
+STATE_DIFFERS = (
+    "[sandcell] Steps that this conversation does not show have run in the sandbox, so the state of earlier "
+    "steps is gone. Define variables anew, and check files before you use them."
+)
+# So long may a step wait for a lasting store, so that a kill right after it finds a small state saved.
+_SAVE_SECONDS = 0.3
+sandbox_ids: weakref.WeakKeyDictionary[Sandbox, str] = weakref.WeakKeyDictionary()
+
+
+def lost_variables(missing: Mapping[str, str]) -> str:
+    reasons = "; ".join(f"{name} ({reason[:100]})" for name, reason in missing.items())
+    return f"[sandcell] The session was restored without these variables: {shortened(reasons, 1000)}" * bool(
+        missing
+    )
+
+
+class Session:
+    """With a sandbox that is never moved to another state: the caller's, or that of a run with no thread."""
+
+    def __init__(self, lease: Lease) -> None:
+        self.lease = lease
+        self.users = 0
+        self.timer: threading.Timer | None = None
+        self.notice = ""  # for the model, until a step's result has carried it
+        self._runs: set[Run] = set()
+        self._state: str | None = None
+        self._briefing: Briefing | None = None
+
+    @property
+    def id(self) -> str:
+        return sandbox_ids.setdefault(self.lease.open(), uuid.uuid4().hex)
+
+    @property
+    def briefing(self) -> Briefing:
+        if not self._briefing or self._briefing.box is not self.lease.box:
+            self._briefing = Briefing(self.lease.open())
+        return self._briefing
+
+    def has_joined(self, run: Run) -> bool:
+        return run in self._runs and self.lease.is_usable
+
+    def join(self, run: Run, state: Mapping[str, Any]) -> None:
+        """Before a run first uses the sandbox. It may wait for one to start."""
+        if not self.lease.is_usable:
+            self.lease.renew()
+        if marks.latest_sandbox(state["messages"]) not in (None, self.id):
+            self.notice = STATE_GONE
+        else:
+            expected = marks.latest_state(state["messages"], lambda _: True)
+            self.notice = STATE_DIFFERS if expected and self._state not in (None, expected) else ""
+        self._runs.add(run)
+
+    def leave(self, run: Run) -> None:
+        self._runs.discard(run)
+
+    def sandbox(self) -> Sandbox:
+        """For the conversation's owner."""
+        return self.lease.open()
+
+    def begin_step(self) -> None:
+        pass
+
+    def end_step(self) -> str:
+        """The id of the state that the step left."""
+        self._state = uuid.uuid4().hex
+        return self._state
+
+    def record(self, state: Mapping[str, Any]) -> marks.GraphMark | None:
+        """Before the model is asked: the mark to keep in the graph's state."""
+        return None
+
+    def turn_away(self) -> None:
+        """Does not block. Each run has to join again, and so waits for the `close` that follows."""
+        self._runs.clear()
+
+    def close(self, idle: bool) -> None:
+        self.lease.close()
+
+
+class StoredSession(Session):
+    """With a sandbox that follows the conversation, and sleeps in a store when it is idle."""
+
+    def __init__(self, lease: Lease, stored: StoredConversation) -> None:
+        super().__init__(lease)
+        self._stored = stored
+        self._timeline = Timeline(lease, stored)
+        self._holders: set[Run] = set()  # the runs that hold the conversation's lock
+        self._busy = threading.RLock()
+
+    def join(self, run: Run, state: Mapping[str, Any]) -> None:
+        """Raises SandboxError if another worker is advancing the conversation."""
+        if self.lease.is_usable:
+            self.lease.open()  # a wait for a pool must not keep `close` waiting
+        with self._busy:
+            if run.ended or run.overtaken:
+                raise SandboxError("A later run has taken this conversation over.")
+            if not self.has_joined(run):
+                self._hold(run)
+                self._follow(state)
+                self._runs.add(run)
+
+    def leave(self, run: Run) -> None:
+        with self._busy:
+            self._runs.discard(run)
+            if run in self._holders:
+                self._timeline.wait()
+                self._holders.remove(run)
+                self._stored.unlock()
+
+    def sandbox(self) -> Sandbox:
+        with self._busy:
+            if not (self._runs and self.lease.is_usable):
+                with self._stored.locked():
+                    self._go_to(None)
+            return self.lease.open()
+
+    def begin_step(self) -> None:
+        with self._busy:
+            self._timeline.begin_step()
+
+    def end_step(self) -> str:
+        with self._busy:
+            state = self._timeline.record()
+            self._timeline.wait(_SAVE_SECONDS if self._stored.store.lasting else 0)
+            return state
+
+    def record(self, state: Mapping[str, Any]) -> marks.GraphMark:
+        with self._busy:
+            after = marks.latest_state(state["messages"], self._is_known)
+            return marks.GraphMark(state=self._timeline.record(), after=after)
+
+    def close(self, idle: bool) -> None:
+        with self._busy:
+            self._runs.clear()
+            if idle or self._stored.store.lasting:
+                self._timeline.keep_changes()
+            self._forget_sandbox()
+            for run in list(self._holders):
+                self.leave(run)
+
+    def _hold(self, run: Run) -> None:
+        if run not in self._holders:
+            self._stored.lock()
+            self._holders.add(run)
+        if _has_checkpoints() and not marks.graph_path():
+            # It may be a stream that was dropped and not closed, which must not block its conversation.
+            for earlier in self._holders - {run}:
+                earlier.overtaken = True
+                self.leave(earlier)
+
+    def _follow(self, state: Mapping[str, Any]) -> None:
+        expected = marks.expected_state(state, self._is_known)
+        if self._runs and marks.MARK_KEY not in state and self.lease.is_usable:
+            return  # a subagent, or a run beside another, takes the sandbox as it finds it
+        if expected is None and _has_checkpoints() and not marks.graph_path():
+            self._revive()
+            self._timeline.go_to_start()
+            self.notice = ""
+        else:
+            self._go_to(expected)
+
+    def _go_to(self, state: str | None) -> None:
+        self._revive()
+        before = self._timeline.state
+        missing = self._timeline.go_to(state)
+        if missing is None:
+            self.notice = STATE_GONE
+        elif missing or self._timeline.state != before:
+            self.notice = lost_variables(missing)
+
+    def _revive(self) -> None:
+        if not self.lease.is_usable:
+            self._forget_sandbox()
+
+    def _forget_sandbox(self) -> None:
+        self.lease.renew()
+        self._timeline.wait()
+        self._timeline = Timeline(self.lease, self._stored)
+
+    def _is_known(self, state: str) -> bool:
+        return state == self._timeline.state or self._stored.find(state) is not None
+
+
+def _has_checkpoints() -> bool:
+    return bool(get_config().get("configurable", {}).get(CONFIG_KEY_CHECKPOINTER))

@@ -1,0 +1,293 @@
+"""The sandbox is always in the state that the messages tell of, or the model is told that it is gone."""
+
+import asyncio
+import contextlib
+import os
+import subprocess
+import sys
+import threading
+import time
+from pathlib import Path
+
+import pytest
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware, before_model
+from langchain_core.messages import RemoveMessage
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.sqlite import SqliteSaver
+from langgraph.graph import START, MessagesState, StateGraph
+from langgraph.types import Command
+from scripted import Reply, ScriptedModel, call
+from support import eventually
+
+from sandbox import Pool, SandboxError
+from sandbox.agent import SandboxMiddleware, create_sandbox_agent
+from sandbox.agent.sessions.session import STATE_DIFFERS, STATE_GONE
+
+THREAD = {"configurable": {"thread_id": "../ada"}}
+SET = "x = [{0}]; open('f', 'w').write('{0}')"
+LOOK = "print(x, open('f').read())"
+
+
+def run_the_question(messages):
+    if messages[-1].type == "tool":
+        return "done"
+    return Reply(
+        calls=[("python", {"code": line}) for line in messages[-1].text.split("\n\n")[-1].splitlines()]
+    )
+
+
+class Worker:
+    def __init__(self, *others, saver=None, **options):
+        self.sandboxes, self.model = SandboxMiddleware(**options), ScriptedModel([run_the_question] * 99)
+        self.saver = InMemorySaver() if saver is None else saver
+        self.agent = create_agent(self.model, middleware=[self.sandboxes, *others], checkpointer=self.saver)
+
+    def say(self, code, config=THREAD):
+        return self.agent.invoke({"messages": code} if isinstance(code, str) else code, config)["messages"][
+            -2
+        ].text
+
+    def here(self):
+        return self.agent.get_state(THREAD).config
+
+
+@pytest.fixture
+def worker(any_backend):
+    started = []
+
+    def worker(*others, **options):
+        source = {} if {"sandbox", "pool"} & set(options) else {"backend": any_backend}
+        started.append(Worker(*others, **source | options))
+        return started[-1]
+
+    yield worker
+    for each in started:
+        each.sandboxes.close()
+
+
+def test_a_branch_has_the_variables_and_files_of_its_checkpoint(worker, backend):
+    chat = worker(backend=backend)
+    chat.say(SET.format(1))
+    one = chat.here()
+    chat.say(SET.format(2))
+    two = chat.here()
+    assert [chat.say(LOOK, at) for at in (one, two, one)] == ["[1] 1", "[2] 2", "[1] 1"]
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_replay_from_any_checkpoint_runs_each_step_once(is_async, worker):
+    chat = worker()
+    chat.sandboxes.sandbox_for("../ada").python("x = []")
+    chat.say("x.append(1)\nx.append(2)\nx")
+    for snapshot in list(chat.agent.get_state_history(THREAD)):
+        replay = chat.agent.ainvoke if is_async else chat.agent.invoke
+        state = asyncio.run(replay(None, snapshot.config)) if is_async else replay(None, snapshot.config)
+        assert state["messages"][-2].text == "[1, 2]", snapshot.next
+
+
+def test_a_conversation_that_goes_on_keeps_every_object_and_a_restored_one_names_what_it_lacks(worker):
+    chat = worker()
+    chat.say("numbers = (n for n in range(9)); next(numbers)")
+    earlier = chat.here()
+    assert chat.say("next(numbers)") == "1"
+    assert "without these variables: numbers" in chat.say("1", earlier)
+    assert "without these variables: numbers" in chat.model.seen[-2][-1].text
+
+
+def test_what_the_owner_puts_in_stays_through_turns_and_sleep(worker, backend):
+    chat = worker(backend=backend, idle_timeout=0.5)
+    chat.say("x = [1]")
+    (box := chat.sandboxes.sandbox_for("../ada")).write_file("f", "put")
+    assert eventually(lambda: box.closed)
+    assert chat.say(LOOK) == "[1] put"
+    box = chat.sandboxes.sandbox_for("../ada")
+    assert eventually(lambda: box.closed)
+    assert chat.sandboxes.sandbox_for("../ada").read_file("f") == b"put"
+    assert STATE_GONE not in str(chat.model.seen)
+
+
+def test_a_sleeping_conversation_leaves_its_place_in_the_pool_to_another(worker, any_backend):
+    with Pool(1, most=1, backend=any_backend) as pool:
+        chat = worker(pool=pool, idle_timeout=0.1)
+        threads = [{"configurable": {"thread_id": name}} for name in "ab"]
+        for number, thread in enumerate(threads):
+            chat.say(SET.format(number), thread)
+        assert [chat.say(LOOK, thread) for thread in threads] == ["[0] 0", "[1] 1"]
+
+
+def test_a_worker_without_the_state_never_uses_an_older_one(worker):
+    first = worker()
+    second = worker(saver=first.saver)
+    first.say("x = 1")
+    assert second.say("x = 2").startswith(STATE_GONE)
+    first.sandboxes.sandbox_for("../ada")
+    result = first.say("x")
+    assert result.startswith(STATE_GONE) and "NameError" in result
+
+
+def test_files_put_in_for_a_conversation_whose_state_is_gone_stay(worker):
+    first = worker()
+    first.say("x = 1")
+    second = worker(saver=first.saver)
+    second.sandboxes.sandbox_for("../ada").write_file("f", "again")
+    assert second.say("open('f').read()") == f"{STATE_GONE}\n'again'"
+
+
+def test_a_conversation_moves_between_workers_also_in_a_pause(worker):
+    first = worker(store="store")
+    second = worker(HumanInTheLoopMiddleware({"python": True}), store="store", saver=first.saver)
+    third = worker(HumanInTheLoopMiddleware({"python": True}), store="store", saver=first.saver)
+    first.say(SET.format(1))
+    second.agent.invoke({"messages": "x.append(2)"}, THREAD)
+    third.say(Command(resume={"decisions": [{"type": "approve"}]}))
+    assert first.say(LOOK) == "[1, 2] 1"
+    assert not Path("ada").exists()
+
+
+def test_two_workers_never_both_advance_a_conversation(worker):
+    first = worker(store="store")
+    second = worker(store="store", saver=first.saver)
+    thinking, go_on = threading.Event(), threading.Event()
+
+    def think(messages):
+        thinking.set()
+        go_on.wait(30)
+        return call("python", code="x = [1]")
+
+    first.model.script.insert(0, think)
+    (running := threading.Thread(target=first.say, args=["slow"])).start()
+    thinking.wait(30)
+    with pytest.raises(SandboxError, match="Another worker"):
+        second.say("x = [2]")
+    go_on.set()
+    running.join()
+    assert second.say("x") == "[1]"
+
+
+def test_a_stream_that_was_left_open_does_not_block_its_conversation(worker):
+    chat = worker()
+    chat.say("x = [0]")
+    stream = chat.agent.stream({"messages": "x.append(1)"}, THREAD)
+    assert any("model" in update for update in stream)
+    assert chat.say("x") == "[0]"
+    with pytest.raises(SandboxError, match="taken this conversation over"):
+        list(stream)
+
+
+async def test_a_step_whose_result_was_lost_is_taken_back(worker):
+    chat = worker()
+    await asyncio.to_thread(chat.say, "x = [0]")
+    slow = "x.append(1); print('begun', flush=True); import time; time.sleep(25)"
+    started = asyncio.Event()
+
+    async def run():
+        async for _ in chat.agent.astream({"messages": slow}, THREAD, stream_mode="custom"):
+            started.set()
+
+    task = asyncio.create_task(run())
+    await started.wait()
+    task.cancel()
+    with contextlib.suppress(asyncio.CancelledError):
+        await task
+    assert (await chat.agent.ainvoke({"messages": "x"}, THREAD))["messages"][-2].text == "[0]"
+
+
+def test_the_state_is_saved_while_the_model_thinks(worker):
+    chat, times = worker(store="store"), []
+
+    def note_the_time(messages):
+        times.append(time.monotonic())
+        return "done"
+
+    chat.model.script.insert(1, note_the_time)
+    chat.say(
+        "import time; slow = type('Slow', (), {'__reduce__': lambda _: (time.sleep(1.5), (int, ()))[1]})()"
+    )
+    assert time.monotonic() - times[0] > 0.5
+
+
+def test_the_state_stays_when_other_middleware_removes_the_messages(worker):
+    @before_model
+    def forget(state, runtime):
+        old = state["messages"][:-1] if state["messages"][-1].type == "human" else []
+        return {"messages": [RemoveMessage(id=message.id) for message in old]}
+
+    chat = worker(forget)
+    chat.say("x = [1]")
+    chat.say("x.append(2)")
+    assert chat.say("x") == "[1, 2]"
+
+
+def test_with_no_checkpointer_the_messages_that_are_given_decide(worker):
+    chat = worker(saver=False)
+    one = chat.agent.invoke({"messages": "x = [1]"}, THREAD)["messages"]
+    chat.say("x.append(2)")
+    assert chat.say("x") == "[1, 2]"
+    assert chat.say({"messages": [*one, "x"]}) == "[1]"
+    assert chat.say({"messages": [*one, "x"]}, {"configurable": {"thread_id": "bob"}}).startswith(STATE_GONE)
+
+
+def test_the_callers_sandbox_is_not_rewound_and_the_model_is_told(worker, any_box):
+    chat = worker(sandbox=any_box)
+    chat.say("x = 1")
+    earlier = chat.here()
+    assert "sandcell" not in chat.say("x = 2; x")
+    assert chat.say("x", earlier) == f"{STATE_DIFFERS}\n2"
+    with pytest.raises(ValueError, match="store="):
+        SandboxMiddleware(sandbox=any_box, store="store")
+
+
+@pytest.mark.parametrize("shared", [True, False])
+def test_agents_in_one_graph_do_not_undo_each_others_work(shared, any_backend):
+    one = SandboxMiddleware(backend=any_backend)
+    other = one if shared else SandboxMiddleware(backend=any_backend)
+    scripts = {"a": ["x = [1]", "x"], "b": ["x = [2]", "x"]}
+    graph = StateGraph(MessagesState)
+    for (name, steps), sandboxes in zip(scripts.items(), (one, other), strict=True):
+        model = ScriptedModel([reply for code in steps for reply in (call("python", code=code), "done")])
+        graph.add_node(name, create_agent(model, middleware=[sandboxes]))
+    team = graph.add_edge(START, "a").add_edge("a", "b").compile(checkpointer=InMemorySaver())
+    team.invoke({"messages": "set"}, THREAD)
+    results = [m.text for m in team.invoke({"messages": "look"}, THREAD)["messages"] if m.type == "tool"]
+    assert results[2:] == (["[2]", "[2]"] if shared else ["[1]", "[2]"])
+
+
+def test_closing_keeps_a_conversation_only_in_a_lasting_store_and_deleting_never(worker):
+    for options, after_close in ({}, STATE_GONE), ({"store": "store"}, "1"):
+        chat = worker(**options)
+        chat.say("x = 1")
+        chat.sandboxes.close()
+        assert chat.say("x").startswith(after_close)
+    chat.sandboxes.delete("../ada")
+    assert not os.listdir("store/blocks") and chat.say("x").startswith(STATE_GONE)
+
+
+def test_a_conversation_survives_a_kill_and_a_temporary_store_goes_at_exit(any_backend, tmp_path):
+    program = f"""
+import os, signal, sys
+from langgraph.checkpoint.sqlite import SqliteSaver
+from scripted import ScriptedModel, call
+from sandbox.agent import create_sandbox_agent
+with SqliteSaver.from_conn_string("messages.db") as saver:
+    model = ScriptedModel([call("python", code={SET.format(7)!r}), "done"])
+    agent = create_sandbox_agent(model, backend={any_backend!r}, checkpointer=saver, store=sys.argv[1] or None)
+    agent.invoke({{"messages": "go"}}, {{"configurable": {{"thread_id": sys.argv[1] or "other"}}}})
+    print(any("store" in name for name in os.listdir(os.environ["TMPDIR"])), flush=True)
+    if sys.argv[1]:
+        model.script.append(lambda _: os.kill(os.getpid(), signal.SIGKILL))
+        agent.invoke({{"messages": "again"}}, {{"configurable": {{"thread_id": sys.argv[1]}}}})"""
+    (temporary := tmp_path / "tmp").mkdir()
+    environment = {**os.environ, "TMPDIR": str(temporary), "PYTHONPATH": str(Path(__file__).parents[2])}
+    runs = [
+        subprocess.run([sys.executable, "-c", program, store], env=environment, capture_output=True)
+        for store in ("", "kept")
+    ]
+    assert [(run.returncode, run.stdout) for run in runs] == [(0, b"True\n"), (-9, b"False\n")]
+    with SqliteSaver.from_conn_string("messages.db") as saver:
+        model = ScriptedModel([call("python", code=LOOK), "done"])
+        agent = create_sandbox_agent(model, backend=any_backend, checkpointer=saver, store="kept")
+        assert (
+            agent.invoke({"messages": "look"}, {"configurable": {"thread_id": "kept"}})["messages"][-2].text
+            == "[7] 7"
+        )

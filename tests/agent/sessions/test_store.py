@@ -1,0 +1,103 @@
+import os
+import shutil
+from pathlib import Path
+
+import pytest
+from support import CASES
+
+from sandbox import SandboxError
+from sandbox.agent import Store
+
+
+def size():
+    return sum(path.stat().st_size for path in Path("store").rglob("*") if path.is_file())
+
+
+def test_unchanged_data_is_kept_once_and_for_the_owner_alone(any_box):
+    store = Store("store")
+    any_box.python("import os; data = os.urandom(9 << 20); open('f', 'wb').write(os.urandom(5 << 20)); n = 1")
+    store.conversation("a").save(any_box, "1")
+    before = size()
+    any_box.python("n = 2")
+    store.conversation("a").save(any_box, "2")
+    store.conversation("../b\0").save(any_box, "../1")
+    assert before > 14 << 20 and size() < before * 1.01
+    assert os.listdir() == ["store"]
+    assert not [path for path in (Path("store"), *Path("store").rglob("*")) if path.stat().st_mode & 0o077]
+    store.delete("a")
+    assert size() > 14 << 20
+    store.delete("../b\0")
+    assert size() < 100
+
+
+def test_a_full_store_drops_old_states_and_never_a_conversations_latest(any_box):
+    store = Store("store", max_mb=3.5)
+
+    def save(thread, state):
+        any_box.write_file("f", os.urandom(1 << 20))
+        store.conversation(thread).save(any_box, state)
+
+    save("idle", "only")
+    for state in "123":
+        save("busy", state)
+        assert size() < 3.5 * 2**20
+    assert [bool(store.conversation("busy").find(state)) for state in "123"] == [False, True, True]
+    save("third", "only")
+    with pytest.raises(SandboxError, match="is full"):
+        save("fourth", "only")
+    for thread in "idle", "busy", "third":
+        assert (stored := store.conversation(thread)).restore(any_box, stored.head()) == {}
+
+
+def test_a_full_temporary_store_drops_the_oldest_conversation(any_box):
+    store = Store.temporary()
+    store.max_mb = 2.5
+    for thread in "abc":
+        any_box.write_file("f", os.urandom(1 << 20))
+        store.conversation(thread).save(any_box, "only")
+    assert [bool(store.conversation(thread).head()) for thread in "abc"] == [False, True, True]
+
+
+def test_what_a_save_has_written_so_far_is_not_collected(any_box):
+    store = Store("store")
+    stored = store.conversation("a")
+    put = stored.put
+
+    def then_another_worker_collects(name, data):
+        put(name, data)
+        store.conversation("b").write_record(b"")
+        store.delete("b")
+
+    stored.put = then_another_worker_collects
+    any_box.python("x = 1; open('f', 'w').write('text')")
+    assert stored.is_whole(stored.save(any_box, "1"))
+
+
+def test_a_damaged_block_is_an_error_and_spoils_no_later_state(any_box):
+    stored = Store("store").conversation("a")
+    any_box.write_file("f", "the text")
+    first = stored.save(any_box, "1")
+    next(path for path in Path("store/blocks").iterdir() if path.read_bytes() == b"the text").write_text(
+        "rot"
+    )
+    with pytest.raises(SandboxError, match="damaged"):
+        stored.restore(any_box, first)
+    any_box.write_file("f", "the text")
+    stored.restore(any_box, stored.save(any_box, "2"))
+    assert any_box.read_file("f") == b"the text"
+
+
+@pytest.mark.parametrize(("name", "said"), [("sandcell-store", "newer"), ("blocks", "other things")])
+def test_a_folder_that_is_not_ours_to_change_is_left_alone(name, said):
+    Path("store").mkdir()
+    Path("store", name).write_text("2")
+    with pytest.raises(SandboxError, match=said):
+        Store("store")
+    assert os.listdir("store") == [name]
+
+
+def test_a_store_of_format_1_opens(any_box):
+    shutil.unpack_archive(CASES / "chats-1.tar.gz", "store", filter="data")
+    stored = Store("store").conversation("kept")
+    assert stored.restore(any_box, stored.head()) == {}
+    assert any_box.python("print(prices, open('note.txt').read())").stdout == "[12, 30] kept\n"
