@@ -33,6 +33,8 @@ def for_uv() -> tuple[list[str], dict[str, str]]:
                 words = [w for w in words if not w.startswith("file:///") or os.path.exists(w[7:])]
             if words and not (name == "keyring-provider" and words != ["subprocess"]):
                 environment[variable] = ("," if name == "find-links" else " ").join(words)
+    if settings.get("extra-index-url"):  # pip looks in every index, and uv only in the first with that name
+        environment.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
     return ["--no-index"] * (settings.get("no-index", "").lower() in _TRUE), environment
 
 

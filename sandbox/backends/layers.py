@@ -1,14 +1,13 @@
 """Packages for the docker backend: a layer on top of the image, which a remote engine can hold as well."""
 
-import io
+import contextlib
 import json
 import tarfile
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from ..text import printable
 from .engine import Engine
 from .jail import PACKAGES, PackageError
 from .packages import digest
@@ -21,8 +20,9 @@ found = list(importlib.metadata.distributions())
 present = {each.name: each.version for each in reversed(found) if each.name}
 print(json.dumps([sys.version_info[:2], os.uname().machine, platform.libc_ver(), present]))
 """
-_COMPILE = f"import compileall as c, re; c.compile_dir({PACKAGES!r}, rx=re.compile('/tests/'), workers=2)"
+_COMPILE = f"import compileall as c, re; c.compile_dir({PACKAGES!r}, rx=re.compile('/tests/'), workers=4)"
 _GLIBC_MINORS = (17, 28, *range(31, 41))  # those that uv has a platform for
+_NOBODY = "65534:65534"
 _SECONDS = 600
 
 
@@ -33,14 +33,14 @@ def image_with(engine: Engine, image: str, packages: Sequence[str]) -> str:
     api: Any = engine.api
     wanted, base = checked(packages), api.inspect_image(image)["Id"]
     tag = f"{REPOSITORY}:{digest(wanted, base)}"
-    try:
+    with contextlib.suppress(ImageNotFound):
         api.inspect_image(tag)
-    except ImageNotFound:
-        usual, api.timeout = api.timeout, _SECONDS
-        try:
-            _build(api, base, wanted, tag)
-        finally:
-            api.timeout = usual
+        return tag
+    usual, api.timeout = api.timeout, _SECONDS
+    try:
+        _build(api, base, wanted, tag)
+    finally:
+        api.timeout = usual
     return tag
 
 
@@ -48,22 +48,33 @@ def _build(api: Any, base: str, wanted: list[str], tag: str) -> None:
     from .wheels import unpack
 
     target, present = _facts(api, base)
-    compiling = json.dumps(["python3", "-I", "-S", "-c", _COMPILE])  # it runs none of their code
-    steps = [f"FROM {base}", f"COPY lib {PACKAGES}", "USER 0", f"RUN {compiling}", "USER 65534:65534"]
-    recipe = "\n".join([*steps, f"ENV PYTHONPATH={PACKAGES}"]).encode()  # for a Python that a snippet starts
-    with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch, tempfile.TemporaryFile() as context:
+    with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch, tempfile.TemporaryFile() as packed:
         unpack(wanted, present, target, Path(scratch, "lib"))
-        with tarfile.open(fileobj=context, mode="w") as archive:
-            archive.add(Path(scratch, "lib"), "lib", filter=_for_anyone)
-            (entry := tarfile.TarInfo("Dockerfile")).size = len(recipe)
-            archive.addfile(entry, io.BytesIO(recipe))
-        context.seek(0)
-        options = {"network_mode": "none", "rm": True, "forcerm": True, "use_config_proxy": False}
-        for event in api.build(fileobj=context, custom_context=True, tag=tag, decode=True, **options):
-            if "error" in event:
-                raise PackageError(
-                    f"The engine could not add the packages: {printable(event['error'].strip())}"
-                )
+        with tarfile.open(fileobj=packed, mode="w") as archive:
+            archive.add(Path(scratch, "lib"), PACKAGES.lstrip("/"), filter=_for_anyone)
+        packed.seek(0)
+        # The sandbox cannot write bytecode. Compiling runs nothing, and a file that fails is left as source.
+        with _container(api, base, ["-S", "-c", _COMPILE], user="0:0") as container:
+            api.put_archive(container, "/", packed)
+            _run(api, container)
+            # The variable is for a Python that a snippet starts.
+            api.commit(container, *tag.split(":"), changes=[f"USER {_NOBODY}", f"ENV PYTHONPATH={PACKAGES}"])
+
+
+@contextlib.contextmanager
+def _container(api: Any, image: str, arguments: list[str], user: str) -> Iterator[str]:
+    settings = {"NetworkMode": "none", "CapDrop": ["ALL"], "LogConfig": {"Type": "json-file"}}
+    request = {"Image": image, "Entrypoint": ["python3", "-I", *arguments], "User": user, "WorkingDir": "/"}
+    container = api.create_container_from_config({**request, "HostConfig": settings})["Id"]
+    try:
+        yield container
+    finally:
+        api.remove_container(container, force=True, v=True)
+
+
+def _run(api: Any, container: str) -> None:
+    api.start(container)
+    api.wait(container, timeout=_SECONDS)
 
 
 def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -74,20 +85,9 @@ def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 def _facts(api: Any, base: str) -> tuple[list[str], dict[str, str]]:
     """uv's options for the image's Python, and the version of each distribution that it has."""
-    settings = {"NetworkMode": "none", "ReadonlyRootfs": True, "CapDrop": ["ALL"]}
-    request: dict[str, Any] = {
-        "Image": base,
-        "Entrypoint": ["python3", "-I", "-c", _FACTS],
-        "User": "65534:65534",
-    }
-    request |= {"WorkingDir": "/", "HostConfig": settings | {"LogConfig": {"Type": "json-file"}}}
-    container = api.create_container_from_config(request)["Id"]
-    try:
-        api.start(container)
-        api.wait(container, timeout=60)
+    with _container(api, base, ["-c", _FACTS], _NOBODY) as container:
+        _run(api, container)
         said = api.logs(container, stderr=False)
-    finally:
-        api.remove_container(container, force=True, v=True)
     try:
         (major, minor), machine, (library, release), present = json.loads(said)
         platform = "unknown-linux-musl"

@@ -67,7 +67,7 @@ def _uv(arguments: list[str], scratch: str, wanted: Sequence[str]) -> None:
         raise PackageError(f"Cannot start uv, which fetches packages: {error}") from None
     if ended.returncode:
         said = " ".join(re.sub("[×╰─▶├│]", " ", ended.stderr.decode(errors="replace")).split())
-        said = re.sub(r"(?<=://)[^/@\s]+@", "", said.partition(" hint: Wheels are required")[0])[:700]
+        said = re.sub(r"(?<=://)[^/@\s]+@", "", said.partition(" hint: ")[0].removeprefix("error: "))[:700]
         is_source = re.search("no (usable )?wheels|building from source is disabled", said, re.IGNORECASE)
         why = " Only wheels are taken, as building a package would run its code on this machine."
         raise PackageError(f"Cannot fetch {', '.join(wanted)}. {printable(said)}{why * bool(is_source)}")

@@ -18,10 +18,12 @@ def free_path(ending: str) -> str:
     return path
 
 
-def display(*values: object, **options: object) -> None:
+def display(*values: Any, **options: object) -> None:
     """`options` are a notebook's, and mean nothing here."""
     for value in values:
         text = value if isinstance(value, str) else repr(value)
+        if text.startswith("<") and hasattr(type(value), "_repr_markdown_"):
+            text = _without_metadata(value._repr_markdown_()) or text
         if not keep(value) or _is_plain_enough(value) or not (text.startswith("<") or len(text) > 1000):
             print(text)
 
