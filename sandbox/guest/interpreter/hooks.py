@@ -3,8 +3,6 @@
 import _socket
 import builtins
 import os
-import posix
-import signal
 import site
 import sys
 from collections.abc import Callable, Sequence
@@ -12,12 +10,12 @@ from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
 from ...wire.messages import GuestConfig
-from ..linux import bash, kernel
-from .questions import Denied, checked_script
+from ..linux import kernel
+from . import programs
+from .questions import Denied
 from .shelter import without_workspace
 from .sources import Sources
 
-_spawn = posix.posix_spawn
 _RICH_FORMS = ("_repr_png_", "_repr_jpeg_", "_repr_svg_", "_repr_html_", "_repr_mimebundle_")
 
 
@@ -49,9 +47,13 @@ def install(config: GuestConfig, sources: Sources) -> None:
     site.sethelper()
     os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = config.workspace
-    _check_programs()
+    programs.check_os()
     sys.set_int_max_str_digits(0)  # the time limit already bounds what a long number can cost
-    hooks = {"subprocess": _check_subprocess, "multiprocessing": _prefer_fork, "linecache": sources.hand_to}
+    hooks = {
+        "subprocess": programs.check_subprocess,
+        "multiprocessing": _prefer_fork,
+        "linecache": sources.hand_to,
+    }
     hooks |= {
         "numpy": _later("frames", "fit_numpy"),
         "pandas": _later("frames", "fit_pandas", config.output_chars),
@@ -82,60 +84,6 @@ def keep_rich_form(value: object) -> None:
 def save_figures() -> None:
     if figures := sys.modules.get(f"{__package__}.figures"):
         figures.save_changed()
-
-
-def _checked(command: Any, environment: Any, shell: bool) -> tuple[list[str], dict[str, str]]:
-    """What to run in place of a command line or an argument list. Raises Denied."""
-    words = os.fsdecode(command) if shell else [os.fsdecode(word) for word in command]
-    if not shell and words[:1] == [sys.executable]:
-        words = ["python3", *words[1:]]
-    variables = os.environ if environment is None else environment
-    script = checked_script(words)
-    return bash.command_line(script, {os.fsdecode(k): os.fsdecode(v) for k, v in variables.items()})
-
-
-def _check_programs() -> None:
-    execve = posix.execve
-
-    def system(command: Any) -> int:
-        arguments, environment = _checked(command, None, shell=True)
-        return os.waitpid(_spawn(arguments[0], arguments, environment, setsigdef=[signal.SIGPIPE]), 0)[1]
-
-    def replace_process(path: Any, argv: Any, env: Any = None) -> None:
-        arguments, environment = _checked([path, *argv[1:]], env, shell=False)
-        execve(arguments[0], arguments, environment)
-
-    def spawn(path: Any, argv: Any, env: Any, **options: Any) -> int:
-        arguments, environment = _checked([path, *argv[1:]], env, shell=False)
-        return _spawn(arguments[0], arguments, environment, **options)
-
-    for module in (os, posix):
-        vars(module).update(
-            system=system,
-            execv=replace_process,
-            execve=replace_process,
-            posix_spawn=spawn,
-            posix_spawnp=spawn,
-        )
-    vars(os)["_execvpe"] = replace_process  # it would search PATH first, and ask about each guess
-
-
-def _check_subprocess(subprocess: Any) -> None:
-    execute = subprocess.Popen._execute_child
-    names = execute.__code__.co_varnames[1 : execute.__code__.co_argcount]
-
-    def execute_checked(popen: Any, *values: Any) -> None:
-        call = dict(zip(names, values, strict=True))
-        words = [call["args"]] if isinstance(call["args"], str | bytes | os.PathLike) else list(call["args"])
-        command = words[0] if call["shell"] else [call["executable"] or words[0], *words[1:]]
-        arguments, environment = _checked(command, call["env"], call["shell"])
-        execute(popen, **{**call, "args": arguments, "env": environment, "shell": False, "executable": None})
-
-    subprocess.Popen._execute_child = execute_checked
-    subprocess._USE_POSIX_SPAWN = False  # that route would be checked a second time
-    # A Python that a library starts, as joblib does, is not told the package folders as we were.
-    flags = subprocess._args_from_interpreter_flags
-    subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag != "-S"]
 
 
 def _later(module: str, function: str, *more: object) -> Callable[..., None]:
