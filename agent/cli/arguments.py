@@ -88,6 +88,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     _add_keeping(chat)
     sessions.add_argument("action", nargs="?", choices=["list", "delete"], default="list")
     sessions.add_argument("names", nargs="*", metavar="NAME")
+    mcp.add_argument("--output", metavar="FOLDER", help="save the files that each step makes there")
     doctor.add_argument("--image", help="the Docker image to look for")
     build.add_argument(
         "--image", help="the tag to give it (default: the one that the docker backend looks for)"

@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from sandbox.backends import NAMES
-from sandbox.doctor import probe
+from sandbox.doctor import advice, probe
 from sandbox.text import printable
 
 from .report import note, print_json
@@ -32,16 +32,20 @@ def build(arguments: Namespace) -> int:
 
 def doctor(arguments: Namespace) -> int:
     problems = {name: probe(name, image=arguments.image) for name in NAMES}
+    remarks = {name: None if problems[name] else advice(name, arguments.image) for name in NAMES}
     candidates = ["docker"] if arguments.image else NAMES
     chosen = next((name for name in candidates if problems[name] is None), None)
     if arguments.json:
         backends = {
-            name: {"works": problem is None, "problem": problem} for name, problem in problems.items()
+            name: {"works": problem is None, "problem": problem}
+            | ({"advice": remarks[name]} if remarks[name] else {})
+            for name, problem in problems.items()
         }
         print_json({"auto": chosen, "backends": backends})
     else:
         for name, problem in problems.items():
-            print(f"{name:<11} {printable(f'unavailable: {problem}') if problem else 'works'}")
+            works = f"works, but {remarks[name]}" if remarks[name] else "works"
+            print(f"{name:<11} {printable(f'unavailable: {problem}' if problem else works)}")
         print(
             f"\n--backend auto chooses {chosen}." if chosen else "\n--backend auto has nothing to choose yet."
         )
@@ -83,5 +87,5 @@ def mcp(arguments: Namespace) -> int:
     logger = logging.getLogger("sandcell")
     logger.setLevel(logging.DEBUG if arguments.verbose else logging.INFO)  # Says which backend `auto` chose.
     logger.propagate = False  # The server logs to standard error too.
-    serve(**sandbox_options(arguments))
+    serve(arguments.output, **sandbox_options(arguments))
     return 0

@@ -147,7 +147,9 @@ class Exchange:
         additions += [self._format.instruction(self._in_text)] if self._format else []
         system = suffixed(request.system_message or SystemMessage(""), "\n\n".join(additions), "\n\n")
         if self._in_text:
-            examples = prompt.worked_examples(self._schemas, "pandas" in self.briefing.packages)
+            examples = prompt.worked_examples(
+                self._schemas, "pandas" in self.briefing.packages, self._context
+            )
             fixed = size_of([system, *examples], count)
         else:
             schemas = json.dumps([*self._schemas, *_schemas(self._answer_tools)], ensure_ascii=False)

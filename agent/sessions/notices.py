@@ -55,7 +55,6 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     result.artifact["sandbox_id"] = session.id
     result.status = "success" if result.artifact["status"] == "ok" else "error"
     result.content, session.notice = joined(session.notice, result.content, "\n"), ""
-    result = noted(result, mark=mark_for(session.end_step()))
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
     for call in getattr(reply, "tool_calls", []):
         is_its_code = (call["id"], call["name"]) == (result.tool_call_id, "python")
@@ -64,8 +63,8 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     if notes_of(reply).get("sees_figures") and (
         figures := _figures(result.artifact["files"], session.lease.open())
     ):
-        return noted(result, figures=figures)  # the file may be overwritten, and must be sent again as it was
-    return result
+        result = noted(result, figures=figures)  # the file may be overwritten, and must be sent as it was
+    return noted(result, mark=mark_for(session.end_step()))  # last, as all else would wait for the save
 
 
 def _figures(paths: list[str], box: Sandbox) -> list[str]:

@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 from scripted import Fault, call
 from support import CASES
+from wheels import make_wheel
 
 from sandbox import Policy
 from sandbox.agent.cli.arguments import parse
@@ -296,3 +297,23 @@ def test_an_export_runs_again_on_copies_and_leaves_out_what_never_ran(chat, mode
     nbclient.NotebookClient(notebook, timeout=60).execute()
     assert notebook.cells[-1].outputs[0].data["text/plain"] == "42"
     assert Path("data/n.txt").exists() and not list(tmp_path.rglob("never"))
+
+
+def test_install_keeps_the_variables_and_lasts_and_a_failure_changes_nothing(
+    chat, model, monkeypatch, tmp_path
+):
+    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+        monkeypatch.delenv(name)
+    settings = {
+        "PIP_CONFIG_FILE": os.devnull,
+        "PIP_NO_INDEX": "1",
+        "PIP_FIND_LINKS": str(tmp_path),
+        "UV_NO_CONFIG": "1",
+    }
+    for name, value in (settings | {"XDG_CACHE_HOME": str(tmp_path / "cache")}).items():
+        monkeypatch.setenv(name, value)
+    make_wheel(tmp_path, "demo", "1.5")
+    use = "/python import demo; print(x, demo.VERSION)"
+    run = chat("/python x = 5", "/install absent", "/install --index-url x", "/install demo", use)
+    assert "│ 5 1.5" in run.out and run.err.count("sandcell: error:") == 2
+    assert "│ 5 1.5" in chat(use, flags=["--resume"]).out
