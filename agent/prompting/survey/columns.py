@@ -55,7 +55,9 @@ class _Column:
 class Columns:
     """`separator` is "" for a sheet, whose true numbers are in no doubt."""
 
-    def __init__(self, names: list[Any], body: list[list[str]], separator: str, is_long: bool) -> None:
+    def __init__(
+        self, names: list[Any], body: list[list[str]], separator: str, whole: bool, is_long: bool = False
+    ) -> None:
         self.options: dict[str, Any] = {}
         self.notes: list[str] = []
         texts = [set(column) for column in zip_longest(*filter(None, body), fillvalue="")]
@@ -64,7 +66,7 @@ class Columns:
         self._keep_codes()
         self._choose_marks()
         dated = self._choose_dates()
-        self._choose_missing(dated)
+        self._choose_missing(dated, whole)
         self._choose_types(dated, is_long)
         self.numeric = [column.label for column in self._all if column.is_numeric]
 
@@ -159,10 +161,11 @@ class Columns:
             }
         return list(dates)
 
-    def _choose_missing(self, dated: list[_Column]) -> None:
+    def _choose_missing(self, dated: list[_Column], whole: bool) -> None:
         """Among numbers, NA is a gap. Among words it may be Namibia, or sodium."""
         typed = [c for c in self._all if c.is_numeric or c in dated or _is_truths(c.values)]
-        if not (worded := [column for column in self._all if column.markers and column not in typed]):
+        worded = [column for column in self._all if column.markers and column not in typed]
+        if not worded and (whole or len(typed) == len(self._all)):  # a sample may have missed the word
             return
         gaps, words = ({marker for column in some for marker in column.markers} for some in (typed, worded))
         self.options["keep_default_na"] = False
@@ -171,8 +174,9 @@ class Columns:
             if gaps.isdisjoint(words)
             else {c.name: ["", *sorted(c.markers if c in typed else ())] for c in self._all}
         )
-        names = some([column.label for column in worded])
-        self.notes.append(f"{min(worded[0].markers)!r} in {names} is kept as text; it may mean no value.")
+        if worded:
+            names = some([column.label for column in worded])
+            self.notes.append(f"{min(worded[0].markers)!r} in {names} is kept as text; it may mean no value.")
 
     def _choose_types(self, dated: list[_Column], is_long: bool) -> None:
         types, odd = {}, []

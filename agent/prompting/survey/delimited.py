@@ -4,12 +4,14 @@ import os
 from typing import Any
 
 from . import dialects, loading
+from .cells import is_number, show
 from .columns import Columns, names_of
 from .layout import Layout, Rows
 from .lines import preview
 
 _WHOLE_BYTES = 2_000_000
 _HEAD_BYTES, _PIECE_BYTES, _PIECES = 400_000, 20_000, 20  # the sample of a larger file
+_COUNTED_BYTES = 30_000_000  # up to here, its rows are counted if its end must be left out
 _LONG_CELLS = 200_000  # pandas judges types anew after about half a million
 
 
@@ -22,7 +24,7 @@ class Table:
         encoding, guess = dialects.encoding_of(head, b"".join(pieces) or b"\n" * (not self.whole))
         self.text = dialects.decoded(head, encoding, "replace")
         if "\0" in self.text or not self.text.strip():
-            raise ValueError("it is not text" if "\0" in self.text else "it is blank")
+            raise ValueError("it holds NUL bytes, as text does not" if "\0" in self.text else "it is blank")
         if not self.whole:
             self.text = self.text[: max(self.text.rfind("\n"), self.text.rfind("\r")) + 1] or self.text
         self.dialect, doubt = dialects.dialect_of(self.text, self.whole)
@@ -33,7 +35,7 @@ class Table:
             self.raw = self.raw[:-1] or self.raw
             if has_end:
                 has_end = self._add_pieces([dialects.decoded(piece, encoding, "replace") for piece in pieces])
-        rows = [list(map(str.strip, row)) if len(row) != 1 or row[0].strip() else [] for row in self.raw]
+        rows = [list(map(str.strip, row)) if _is_a_row(row) else [] for row in self.raw]
         if self.text.lstrip('"').startswith("sep="):
             rows[0] = []
         if not any(map(any, rows)):
@@ -45,8 +47,10 @@ class Table:
         self.body = [row for row in self.layout.body if row]
         self.names = self._name_columns()
         self.ending = self._choose_rows()
+        self._note_padding()
         is_long = not self.whole or len(self.body) * len(self.names) > _LONG_CELLS
-        self.columns = Columns(self.names, self.body, self.dialect.get("sep", ","), is_long)
+        parsed = self.body + (self.layout.rows[self.layout.end :] if self.ending else [])
+        self.columns = Columns(self.names, parsed, self.dialect.get("sep", ","), self.whole, is_long)
 
     def _add_pieces(self, pieces: list[str]) -> bool:
         """Whether the last was among them. One that starts inside a quoted cell would be misread."""
@@ -81,6 +85,15 @@ class Table:
             options["names"] = names_of([*names, *[""] * (widest - len(names))])
         return list(options["names"])
 
+    def _note_padding(self) -> None:
+        """It is kept, so a filter misses such a cell, and a count takes it for a value of its own."""
+        rows = self.raw[self.layout.start : self.layout.end][:2000]
+        padded = (cell for row in rows for cell in row if cell != (bare := cell.strip()) and bare)
+        if cell := next((each for each in padded if not is_number(each.strip())), ""):
+            self.notes.append(
+                f"Some cells have spaces at their ends, such as {show(cell)}: strip them to compare."
+            )
+
     def _choose_rows(self) -> str:
         layout, options = self.layout, self.options
         self.above = layout.first if "names" in options else layout.start
@@ -91,9 +104,15 @@ class Table:
         if len(self.names) == 1 and self.whole and (gaps := len(layout.body) - len(self.body)):
             self.notes.append(f"{gaps:,} blank lines are not loaded; they may be missing values.")
         if below := sum(map(bool, layout.rows[layout.end :])):
-            if not self.whole:
+            if self.whole:
+                options["nrows"] = len(self.body)
+            elif os.path.getsize(self.path) > _COUNTED_BYTES:
                 return f".iloc[:-{below}]"
-            options["nrows"] = len(self.body)
+            else:
+                with open(self.path, "rb") as file:
+                    text = file.read().decode(options.get("encoding", "utf-8"), "replace")
+                count = sum(map(_is_a_row, dialects.rows_of(text, self.dialect)))
+                options["nrows"] = count - below - sum(map(_is_a_row, self.raw[: layout.first]))
         return ""
 
     def load(self, has_pandas: bool) -> list[str]:
@@ -136,6 +155,11 @@ def cells_of(path: str) -> tuple[dict[str, list[str]], list[str]]:
         if name not in dates
     }
     return found, table.columns.numeric
+
+
+def _is_a_row(row: list[str]) -> bool:
+    """pandas passes over a line of nothing but blanks."""
+    return len(row) > 1 or bool(row and row[0].strip())
 
 
 def _sample(path: str) -> tuple[bytes, list[bytes], bool]:

@@ -6,6 +6,7 @@ import csv
 import io
 import re
 from collections import Counter
+from collections.abc import Iterator
 from typing import Any
 
 from .cells import is_number
@@ -72,13 +73,17 @@ def _likeliest(foreign: bytes, readings: dict[str, str]) -> str:
 
 
 def split(text: str, options: dict[str, Any], strict: bool = False) -> Rows:
+    return list(rows_of(text, options, strict))
+
+
+def rows_of(text: str, options: dict[str, Any], strict: bool = False) -> Iterator[list[str]]:
     """As pandas does with these options. Raises csv.Error."""
     settings = {name: value for name, value in options.items() if name != "sep"}
     if (separator := options.get("sep", ",")) == SPACES:
         text = re.sub(r"(?m)^ +| +(?=\r?$)", "", text.replace("\t", " "))
         separator, settings["skipinitialspace"] = " ", True
     csv.field_size_limit(1 << 30)
-    return list(csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=strict, **settings))
+    return csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=strict, **settings)
 
 
 def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:

@@ -71,12 +71,16 @@ class Layout:
             if index + 1 < len(rows) and below and self._is_title(index, usual, below):
                 continue
             if not _is_data(row, below):
+                if below and not any(kind(cell) for each in below[:30] for cell in each):
+                    self.notes.append("If the first row is data and not a header, add header=None.")
                 return index, True
             # Data, so what was passed over last may be a header that leaves columns unnamed.
             above = next((at for at in reversed(range(index)) if any(rows[at])), None)
             if above is not None and (filled(rows[above]) > 1 or len(rows[above]) == len(row) == 2):
                 return above, True
             self.notes.append("The first row looks like data, not a header. If it is one, use header=0.")
+            while index and any(rows[index - 1]) and len(rows[index - 1]) == len(row) > 2:
+                index -= 1  # with no header below it, a row of one cell is no title
             return index, False
         return top, True
 
@@ -143,6 +147,9 @@ class Layout:
                 group = [at for at in data if previous < at < index]
                 if self._adds_up(index, group) or (len(group) < len(data) and self._adds_up(index, data)):
                     proved.append(index)
+        elif has_end and not self.whole and (final := self.end - 1) not in proved:
+            # Too long to add up here. But no row of data outweighs hundreds of others and is named so.
+            proved += [final] * bool(_is_total(labels.get(final, "")) and self._outweighs_the_rest(final))
         if proved:
             self.notes.append(
                 f"Left out: the row {show(labels[proved[0]])}, which adds up the others."
@@ -178,6 +185,16 @@ class Layout:
                     error = abs(sum(number * count for number, count in numbers) - total)
                     if error <= _rounding(total, len(parts)):
                         return True
+        return False
+
+    def _outweighs_the_rest(self, index: int) -> bool:
+        for column, cell in enumerate(self.rows[index][:30]):
+            cells = [row[column] for row in self.rows[self.first : index][:1000] if column < len(row)]
+            readings = list(zip(*map(amounts, cells), strict=True)) if any(amounts(cell)) else []
+            for total, parts in zip(amounts(cell), readings, strict=False):
+                sizes = [abs(part) for part in parts if part]
+                if total and len(sizes) >= 300 and total >= sum(sizes):
+                    return True
         return False
 
     def _note_strays(self) -> None:
@@ -233,5 +250,8 @@ def _is_data(row: list[str], below: Rows) -> bool:
         alike.append(cell)
     if not below:
         return any(map(is_number, row)) and not any(map(_is_year, row))
+    if not alike and not any(map(kind, below[0])):  # among words, a value comes again and a name does not
+        shared = [sum(bool(a) and a == b for a, b in zip(row, each, strict=False)) for each in below]
+        return 0 < max(shared) <= len(row) // 2
     is_matrix = not row[0] and all(each[0] for each in below)
     return bool(alike) and not is_matrix

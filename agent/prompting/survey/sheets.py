@@ -62,7 +62,7 @@ def describe(path: str, sheet: Sheet, count: int, has_pandas: bool) -> list[str]
     size = len(layout.body) + sheet.height - len(rows)
     if layout.end < len(rows):
         options["nrows"] = size
-    columns = Columns(names, layout.body, "", is_long=False)
+    columns = Columns(names, layout.body, "", sheet.whole)
 
     notes = [*layout.notes, *_merged_note(sheet, layout), *unsolved, *columns.notes]
     if sheet.hidden_rows:

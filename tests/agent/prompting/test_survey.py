@@ -117,9 +117,14 @@ def test_a_plain_table_looks_like_the_worked_example(brief):
 
 def test_a_row_of_totals_far_below_the_preview_is_found_or_warned_of(brief, value):
     assert "nrows=50000" in brief(b"item,amount\n" + b"paper,1\n" * 50_000 + b"Total,50000\n")
-    told = brief(b"item,zip,amount\n" + b"paper,10440,1\n" * 200_000 + b"pen,02118,1\nTotal,,200001\n")
-    assert "Judged from a sample" in told and "'Total' are loaded, but may be totals" in told
-    assert value(told, "df['zip'][200_000]") == "'02118'"
+    rows = b"Stock\n\nitem,zip,amount\n" + b"paper,10440,1\n" * 40_000 + b'NA,1,1\n\n"a\nb",1,1\n'
+    rows += b"paper,10440,1\n" * 160_000 + b"pen,02118,1\n"
+    told = brief(rows + b"Total,,200003\n\nSource: the till\n")
+    assert "Judged from a sample" in told
+    assert value(told, "len(df), df['zip'].iloc[-1], df['item'][40_000]") == "(200003, '02118', 'NA')"
+    assert "'Total' are loaded, but may be totals" in brief(rows + b"Total,,7\n")
+    told = brief(b"item,amount\n" + (b"paper" * 50 + b",1\n") * 130_000 + b"Total,130000\n")
+    assert value(told, "len(df), int(df['amount'].sum())") == "(130000, 130000)"
     assert "look for a row of totals" in brief(gzip.compress(b"a,b\n" + b"x,1\n" * 600_000), "t.csv.gz")
 
 
