@@ -11,6 +11,7 @@ from sandbox import Sandbox
 from sandbox.backends import NAMES
 
 SAMPLES = [json.loads(line) for line in (CASES / "python.jsonl").read_text("utf-8").splitlines()]
+FORKING = "__import__('multiprocessing').set_start_method('fork')\n"  # as in a sandbox, but not in 3.14
 # Each is compared with what a plain interpreter prints for it.
 SCRIPTS = {
     "chained_unpacking": "calls = []\ndef f():\n    calls.append(1)\n    return 1, 2\na, b = c = f()\nprint(a, b, c, calls)",
@@ -65,7 +66,7 @@ def test_a_sample_prints_what_cpython_prints(box, sample):
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_a_script_prints_what_cpython_prints(box, name, tmp_path):
     plain = subprocess.run(
-        [sys.executable, "-c", SCRIPTS[name]], cwd=tmp_path, capture_output=True, check=True
+        [sys.executable, "-c", FORKING + SCRIPTS[name]], cwd=tmp_path, capture_output=True, check=True
     )
     result = box.python(SCRIPTS[name])
     assert (result.status, result.stdout) == ("ok", plain.stdout.decode()), result.observation
