@@ -16,13 +16,16 @@ _HINT_CHARS = 500
 _NOTHING = re.compile(
     r"Empty DataFrame|Series\(\[\]|^(?:np\.\w+\()?(?:0|0\.0|nan|\[\s*\]|\{\})\)?$", re.MULTILINE
 )
+_NUMBER = re.compile(r"(?:np\.\w+\()?(?:-?[\d.]+|nan)\)?")
+_ASKS_NAME = re.compile(r"^\W*who\b|\b(?:which|what)(?: is| was)?(?: the)? name\b|谁", re.IGNORECASE)
+_NO_NAME = "The question asks for a name, and this is a number. Print the column that holds the names."
 _ARITHMETIC = frozenset(["sum", "mean", "median", "max", "min", "idxmax", "idxmin", "nlargest", "nsmallest"])
 _RANKING = frozenset(["sort_values", "nlargest", "nsmallest"])
 _ORDER = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
 Use = tuple[str, str, Any]  # a column, what the code does with it, and the value that it looks for
 
 
-def after(box: Sandbox, code: str, result: Mapping[str, Any]) -> str:
+def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = "") -> str:
     """Lines to add to the result of `code`, which is a Result as a dict. Mostly there are none."""
     if result["state"] != "kept" or not (result["status"] == "ok" or result["exception"]):
         return ""
@@ -30,15 +33,21 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any]) -> str:
         uses = list(dict.fromkeys(_uses(ast.parse(code))))
     except (SyntaxError, ValueError, RecursionError):
         return ""
-    if not (result["exception"] or _NOTHING.search(f"{result['stdout']}\n{result['value'] or ''}")):
-        uses = [use for use in uses if use[1] == "arithmetic"]
+    printed = f"{result['stdout']}\n{result['value'] or ''}".strip()
+    lacks_name = (
+        uses and not result["exception"] and _ASKS_NAME.search(question) and _NUMBER.fullmatch(printed)
+    )
+    if not (result["exception"] or _NOTHING.search(printed)):
+        uses = [use for use in uses if use[1] in ("arithmetic", "label")]
     elif result["exception"] != "KeyError":
         uses = [use for use in uses if use[1] != "name"]
     try:
-        found = box.call_in_session(_explain, uses[:20], bool(result["exception"])) if uses else []
+        found = box.call_in_session(_explain, uses[:20], result["exception"], question[:500]) if uses else []
     except (OSError, SandboxError):  # the step's own result stands without a hint
         return ""
-    lines = dict.fromkeys(map(str, found if isinstance(found, list) else []))
+    lines = dict.fromkeys(
+        [*map(str, found if isinstance(found, list) else []), *[_NO_NAME] * bool(lacks_name)]
+    )
     return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MOST])
 
 
@@ -55,6 +64,12 @@ def _column(node: ast.AST) -> str | None:
 def _uses(tree: ast.AST) -> Iterator[Use]:
     for node in ast.walk(tree):
         match node:
+            case ast.Expr(ast.Call(ast.Name("print"), [shown]) | shown):
+                match shown:
+                    case ast.Call(
+                        ast.Attribute(ast.Subscript(ast.Name()) as of, "idxmax" | "idxmin" as method)
+                    ):
+                        yield from [(column, "label", method)] if (column := _column(of)) else []
             case ast.Compare(left, [operator], [ast.Constant(str() | int() | float() as value)]):
                 if (column := _column(left)) and isinstance(operator, ast.Eq):
                     yield column, "equals", value
@@ -89,8 +104,8 @@ def _uses(tree: ast.AST) -> Iterator[Use]:
                 yield column, "name", None
 
 
-def _explain(uses: list[Any], failed: bool) -> list[str]:
-    """Runs in the session."""
+def _explain(uses: list[Any], error: str | None, question: str) -> list[str]:
+    """Runs in the session. `error` is the name of the exception that the step raised."""
     import sys
 
     if not (pandas := sys.modules.get("pandas")):
@@ -123,20 +138,36 @@ def _explain(uses: list[Any], failed: bool) -> list[str]:
                 return f"Use {name}[{column!r}].str.contains({value!r}, case=False, na=False, regex=False)"
         return ""
 
-    lines = []
+    def not_numbers(written: str, cells: Any, use: str) -> list[str]:
+        def mostly(pattern: str) -> bool:
+            return bool(cells.dropna().head(200).str.match(pattern).mean() > 0.5)
+
+        holds = f"{written} holds text such as {some(cells, 3)}"
+        is_sortable = mostly(r"\d{4}-\d\d-\d\d|\d\d:\d\d")
+        months = "jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec"
+        if is_sortable and not error:
+            return []
+        if use == "dates" or mostly(rf"(?i)(?:\d+\W)?(?:{months})\w*\W+\d|\d+[-/.]\d+[-/.]\d+$"):
+            return [
+                f"{holds}. For dates: {written} = pd.to_datetime({written}, format='mixed', errors='coerce')"
+            ]
+        if mostly(r"\W{0,2}\d[\d,.]*(?:\D*$|\s*\()"):  # one number, and a unit or a remark
+            number = r".str.replace(',', '').str.extract(r'(-?\d+\.?\d*)')[0].astype(float)"
+            return [f"{holds}, not numbers. To take the number of each: {written} = {written}{number}"]
+        return [f"{holds}, not numbers."] if mostly(r"\W{0,2}\d") else []
+
+    lines: list[str] = []
     for column, use, value in uses:
         name = next((name for name in by_size if column in frames[name].columns), None)
         if name is None:
             if use == "name" and frames:
-                lines.append(
-                    f"The columns of {by_size[0]} are {some(frames[by_size[0]].columns.to_series(), 30)}."
-                )
+                real = some(frames[by_size[0]].columns.to_series(), 30)
+                lines.append(f"Replace {column!r} with one of the columns of {by_size[0]}: {real}.")
             continue
         cells, written = frames[name][column], f"{name}[{column!r}]"
         if cells.ndim > 1:
             continue
         is_text = pandas.api.types.infer_dtype(cells) == "string"
-        sample = cells.dropna().head(200).astype(str)
         if cells.empty:
             lines.append(f"{name} has no rows now. Load it again, and give a filter's result a new name.")
         elif use in ("equals", "contains", "resembles"):
@@ -145,20 +176,19 @@ def _explain(uses: list[Any], failed: bool) -> list[str]:
                 lines.append(
                     f"No row has {value!r} in {written}. {remedy or f'Its values: {some(cells, 12)}'}"
                 )
-        elif use == "text" and failed and pandas.api.types.is_numeric_dtype(cells):
-            lines.append(f"{written} holds numbers such as {some(cells, 3)}, so it has no .str.")
-        elif use == "dates" and failed and is_text:
-            lines.append(
-                f"{written} holds text such as {some(cells, 3)}. For its dates use "
-                f"pd.to_datetime({written}, format='mixed', errors='coerce')"
-            )
-        elif is_text and (use == "arithmetic" or (use == "conversion" and failed)):
-            # Dates such as 2024-03-01, and times, are in order as they are.
-            is_ordered = sample.str.match(r"\d{4}-\d\d|\d\d?:\d\d").mean() > 0.5
-            if sample.str.match(r"\W{0,2}\d").mean() > 0.5 and (failed or not is_ordered):
+            elif error == "IndexError" and use == "equals" and (cells == value).sum() == 1:
+                row = f"{name}.index[{written} == {value!r}][0]"
+                lines.append(f"Only one row has {value!r}. Below it is {name}.loc[{row} + 1, {column!r}]")
+        elif use == "label" and not error and cells.index.name is None and cells.index.dtype.kind == "i":
+            others = [each for each in frames[name].columns if each != column]
+            asked = [each for each in others if str(each).lower() in question.lower()]
+            texts = [each for each in others if not pandas.api.types.is_numeric_dtype(frames[name][each])]
+            for wanted in [*asked, *texts][:1]:
                 lines.append(
-                    f"{written} holds text such as {some(cells, 3)}, not numbers. To take the first number "
-                    f"of each: {written} = {written}.str.replace(',', '')"
-                    ".str.extract(r'(-?\\d+\\.?\\d*)')[0].astype(float)"
+                    f"That is a row's number. Use print({name}.loc[{written}.{value}(), {wanted!r}])"
                 )
+        elif use == "text" and error and pandas.api.types.is_numeric_dtype(cells):
+            lines.append(f"{written} holds numbers such as {some(cells, 3)}, so it has no .str.")
+        elif is_text and (use == "arithmetic" or (error and use in ("conversion", "dates"))):
+            lines += not_numbers(written, cells, use)
     return lines

@@ -89,10 +89,16 @@ _WITH_PANDAS = (
         "Tern has 120 more seats.",
     ),
     (
-        f"{MENTIONS_HEADING} df['Ferry'] == 'Sea Puffin'\n\nwho came next after sea puffin?",
-        "i = df[df['Ferry'] == 'Sea Puffin'].index[0]\nafter = df.loc[i + 1]\nprint(after['Ferry'])",
+        f"{MENTIONS_HEADING} df['Ferry'] == 'Sea Puffin'\n\nwho came after sea puffin, next below it?",
+        "rows = df[df['Ferry'] == 'Sea Puffin']\nprint(df.loc[rows.index[0] + 1, 'Ferry'])",
         "Gannet",
-        "Gannet came next.",
+        "It is Gannet.",
+    ),
+    (
+        f"{MENTIONS_HEADING} df['Ferry'] == 'Fulmar'\n\nwhich one is listed before fulmar?",
+        "rows = df[df['Ferry'] == 'Fulmar']\nprint(df.loc[rows.index[0] - 1, 'Ferry'])",
+        "Eider",
+        "It is Eider.",
     ),
 )
 _WITH_CSV = (
@@ -110,7 +116,9 @@ def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None 
 
     `facts` is the step's Result as a dict, if the step ran in the sandbox.
     """
-    if failed and (undefined := (facts or {}).get("undefined_name")):
+    if not failed and result.endswith(LAST_CHANCE):
+        advice = "Give the Final Answer."
+    elif failed and (undefined := (facts or {}).get("undefined_name")):
         advice = f"Start the code by defining or importing {undefined}. Copy in any data from the question."
     elif (facts or {}).get("hint"):
         advice = "Change the code as the line above says, and run it." + " If it is right, answer." * (

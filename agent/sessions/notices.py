@@ -56,9 +56,12 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     result.status = "success" if result.artifact["status"] == "ok" else "error"
     result.content, session.notice = joined(session.notice, result.content, "\n"), ""
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
+    question = question_text(messages[turn_start(messages)])
     for call in getattr(reply, "tool_calls", []):
         is_its_code = (call["id"], call["name"]) == (result.tool_call_id, "python")
-        if is_its_code and (hint := hints.after(session.lease.open(), input_of(call), result.artifact)):
+        if is_its_code and (
+            hint := hints.after(session.lease.open(), input_of(call), result.artifact, question)
+        ):
             result.content, result.artifact["hint"] = joined(result.content, hint, "\n"), hint
     if notes_of(reply).get("sees_figures") and (
         figures := _figures(result.artifact["files"], session.lease.open())

@@ -44,6 +44,7 @@ def main() -> None:
     parser.add_argument("--url", default="http://127.0.0.1:8080/v1", help="the model's server")
     parser.add_argument("--harness", action="append", choices=HARNESSES["wtq"])
     parser.add_argument("--tuning", action="store_true", help="use the tasks that are kept for tuning")
+    parser.add_argument("--first", type=int, help="run and count only so many tasks")
     parser.add_argument("--jobs", type=int, default=1)
     options = parser.parse_args()
     if options.suite == "wtq":
@@ -52,6 +53,7 @@ def main() -> None:
         listed = tasks.for_tuning() + tasks.gsm8k(options.folder, range(100, 116))
     else:
         listed = tasks.reported() + tasks.gsm8k(options.folder, range(30))
+    listed = listed[: options.first]
 
     with options.results.open("a+", encoding="utf-8") as results, ThreadPoolExecutor(options.jobs) as pool:
         results.seek(0)

@@ -41,7 +41,11 @@ class TableTask(Task):
             return False
         if " or " in asked and len(forms) == 1 and set("".join(own).split()) & set(asked.split()):
             return named[0] in own  # "A or B?" is answered by the first that is named
-        return all(name in own or name in asked for name in named)
+        # The answer may repeat what the question names, and in full where that has half of it.
+        given = [
+            2 * sum(f" {word} " in asked for word in name.split()) >= len(name.split()) for name in named
+        ]
+        return all(name in own or is_given for name, is_given in zip(named, given, strict=True))
 
     def _alternatives(self, own: set[str]) -> set[str]:
         """The other cells of the columns that hold the answer."""

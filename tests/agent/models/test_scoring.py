@@ -12,6 +12,7 @@ TABLE = "Nation,Gold\nSouth Korea,9\nKorea,3\nSpain,1\n"
     [
         ("who won most?", ["South Korea"], ["south korea", "It is South Korea, with 9."], ["Korea", TABLE, ""]),
         ("who won 3?", ["Korea"], ["Korea won 3."], ["South Korea won 3."]),
+        ("who is last, after the south?", ["Spain"], ["Spain is after South Korea."], ["Spain or Korea"]),
         ("who beat spain?", ["Korea", "South Korea"], ["['Korea', 'South Korea']", "South Korea and Korea beat Spain."], ["Korea", "South Korea"]),
         ("who won more, spain or korea?", ["Korea"], ["Korea won more than Spain."], ["Spain won more than Korea."]),
         ("how many won 2 or more?", ["4"], ["4", "4.0", "np.int64(4)", "Four won 2 or more."], ["14", "4 or 5", "2"]),

@@ -59,10 +59,17 @@ def test_among_several_tables_only_one_that_the_question_names_is_searched(any_b
         ("df[df['Runner'].str.contains('Eve')]", "Its values: 'Zoë van Dijk', 'Ian Brown', 'Ana Silva'"),
         ("df[df['Bib'] == '225']['Runner']", "Use df['Bib'] == 225"),
         ("df = df[df['Bib'] == 3]\nprint(df)", "df has no rows now"),
-        ("df['runner']", "The columns of df are 'Runner', 'Club', 'Day\\nof race'"),
+        ("df['runner']", "Replace 'runner' with one of the columns of df: 'Runner', 'Club', 'Day\\nof race'"),
         ("df['Distance'].max()", "holds text such as '9 km', '10 km', '21 km', not numbers"),
         ("df[df['Distance'] > 9]", "not numbers"),
         ("df['Day\\nof race'].dt.month", "pd.to_datetime(df['Day\\nof race']"),
+        ("df['Day\\nof race'].max()", "pd.to_datetime("),
+        (
+            "df[df['Bib'] == 225]['Runner'].iloc[1]",
+            "Below it is df.loc[df.index[df['Bib'] == 225][0] + 1, 'Bib']",
+        ),
+        ("print(df['Prize'].idxmax())", "Use print(df.loc[df['Prize'].idxmax(), 'Runner'])"),
+        ("df = df.set_index('Runner')\ndf['Prize'].idxmax()", ""),
         ("df['Bib'].str.strip()", "holds numbers"),
         ("print(len(df[(df['Runner'] == 'Ian Brown') & (df['Bib'] == 7)]))", ""),
         ("df['Runner'].max(), df['Prize'].sum()", ""),
@@ -73,6 +80,12 @@ def test_among_several_tables_only_one_that_the_question_names_is_searched(any_b
 def test_a_step_that_goes_wrong_on_a_frame_is_told_what_the_frame_holds(code, hint, box):
     told = hints.after(box, LOAD + code, box.python(LOAD + code).to_dict())
     assert hint in told if hint else not told
+
+
+@pytest.mark.parametrize(("question", "is_told"), [("Who won most?", True), ("How many who ran won?", False)])
+def test_a_number_is_no_answer_to_who(question, is_told, box):
+    code = LOAD + "df['Prize'].max()"
+    assert ("asks for a name" in hints.after(box, code, box.python(code).to_dict(), question)) == is_told
 
 
 def test_the_code_that_a_hint_offers_works(box):
