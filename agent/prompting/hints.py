@@ -67,9 +67,9 @@ def _uses(tree: ast.AST) -> Iterator[Use]:
             case ast.Expr(ast.Call(ast.Name("print"), [shown]) | shown):
                 match shown:
                     case ast.Call(
-                        ast.Attribute(ast.Subscript(ast.Name()) as of, "idxmax" | "idxmin" as method)
+                        ast.Attribute(ast.Subscript(ast.Name()) as of, "idxmax" | "idxmin" as which)
                     ):
-                        yield from [(column, "label", method)] if (column := _column(of)) else []
+                        yield from [(column, "label", which)] if (column := _column(of)) else []
             case ast.Compare(left, [operator], [ast.Constant(str() | int() | float() as value)]):
                 if (column := _column(left)) and isinstance(operator, ast.Eq):
                     yield column, "equals", value
