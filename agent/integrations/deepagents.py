@@ -172,7 +172,7 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
         )
 
     def _command(self, command: str) -> str:
-        """A policy that lists bash has allowed loops and variables, which models here write unwrapped."""
+        """A policy that lists bash has allowed all of its syntax, which models here write unwrapped."""
         policy, wrapped = self.sandbox.policy, shlex.join(["bash", "-c", command])
         return command if policy.check(command).script or not policy.check(wrapped).script else wrapped
 

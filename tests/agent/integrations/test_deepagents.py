@@ -94,4 +94,4 @@ def test_the_limits_hold_and_are_reported(any_backend):
         shell = SandcellBackend(box)
         assert shell.execute("sleep 20", timeout=3600).exit_code == 124
         assert [shell.execute(f"seq {n}").truncated for n in (3, 3000)] == [False, True]
-        assert shell.execute("for a in b; do ls; done").exit_code == 126
+        assert shell.execute("eval ls").exit_code == 126
