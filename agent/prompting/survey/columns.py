@@ -22,12 +22,13 @@ _MOST_NOTES = 2  # of one sort
 def names_of(header: list[str]) -> list[str]:
     """As pandas names the columns."""
     names, counts = [name or f"Unnamed: {index}" for index, name in enumerate(header)], Counter[str]()
+    written = set(names)
     for index, name in enumerate(names):
         given, count = name, counts[name]
         while count:
             counts[given] = count + 1
             name = f"{given}.{count}"
-            count = count + 1 if name in names else counts[name]
+            count = count + 1 if name in written else counts[name]
         names[index] = name
         counts[name] += 1
     return names
@@ -84,6 +85,7 @@ class Columns:
                 or (long and not fits)
                 or (is_whole and column.find(r"\+\d{7,}") and "-" not in column.lines)  # a telephone's
                 or (is_whole and column.find(r"\d+[eE]\d+"))
+                or (not self._separator and _is_spelled_twice(column))  # so the sheet holds it as text
                 or (_LABELS.search(column.label) and column.find(r"\d+\.\d*0"))
                 or all(re.fullmatch(r"([12]\d\d\.){3}[12]\d\d", value) for value in column.values)
             ):
@@ -130,18 +132,23 @@ class Columns:
     def _choose_dates(self) -> list[_Column]:
         dates = {}
         for column in self._all:
-            if column.values and all(map(_DATE.fullmatch, column.values)):
-                parts = [match.groups() for match in _DATE.finditer(column.lines)]
-                if all(len(each[3]) == 4 or each[1] != "." for each in parts) or column.find(
-                    r"0.*|.*\.0\d.*"
-                ):
-                    dates[column] = parts  # and not a version, such as 1.2.10
+            if column.is_numeric or not column.find(_DATE.pattern):
+                continue
+            parts = [match.groups() for match in map(_DATE.fullmatch, column.values) if match]
+            # 1.2.10 is a version, but 01.02.10 a date.
+            is_version = any(len(each[3]) < 4 and each[1] == "." for each in parts)
+            if len(parts) * 2 > len(column.values) and (not is_version or column.find(r"0\d.*|.*\.0\d.*")):
+                dates[column] = parts
         orders = {column: _orders(parts) for column, parts in dates.items()}
         shown = {order for column in dates if len(orders[column]) == 1 for order in orders[column]}
         formats, doubtful = {}, []
         for column, parts in dates.items():
             possible = orders[column] & shown if len(orders[column]) > len(shown) == 1 else orders[column]
-            if len(possible) == 1 and (form := _date_format(parts, min(possible))):
+            if (
+                len(possible) == 1
+                and len(parts) == len(column.values)
+                and (form := _date_format(parts, min(possible)))
+            ):
                 formats[column.name] = form
             elif len(possible) == 1:
                 first = {"dmy": "day", "mdy": "month", "ymd": "year"}[min(possible)]
@@ -149,9 +156,10 @@ class Columns:
             else:
                 doubtful.append(column)
         if doubtful:
+            value = doubtful[0].find(_DATE.pattern)
             self.notes.append(
                 f"Dates in {some([column.label for column in doubtful])} stay text: the file does not settle "
-                f"whether {min(doubtful[0].values)} has the day or the month first. Say which you assumed."
+                f"whether {value} has the day or the month first. Say which you assumed."
             )
         if formats:
             one = set(formats.values())
@@ -206,6 +214,10 @@ class Columns:
         self.notes += [f"{note}: clean it before any arithmetic." for note in odd[:_MOST_NOTES]]
         if types:
             self.options["dtype"] = types
+
+
+def _is_spelled_twice(column: _Column) -> bool:
+    return any(value.rstrip("0") in column.values for value in re.findall(r"(?m)^\d+\.\d+0$", column.lines))
 
 
 def _is_truths(values: set[str]) -> bool:

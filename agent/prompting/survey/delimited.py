@@ -101,6 +101,8 @@ class Table:
             options["skiprows"] = [*range(self.above), *layout.skipped]
         elif self.above:
             options["skiprows"] = self.above
+        if "skiprows" in options and "\n" not in self.text:  # or pandas miscounts the blank lines
+            options["lineterminator"] = "\r"
         if len(self.names) == 1 and self.whole and (gaps := len(layout.body) - len(self.body)):
             self.notes.append(f"{gaps:,} blank lines are not loaded; they may be missing values.")
         if below := sum(map(bool, layout.rows[layout.end :])):

@@ -158,7 +158,8 @@ def _score(rows: Rows) -> float:
     """High if it parts most rows, into equally many cells, which hold no other separator."""
     rows = [row for row in rows if row]
     parted = [row for row in rows if len(row) > 1]
-    if not parted or (len(parted) * 2 < len(rows) and not all(len(row) > 1 for row in rows[-2:])):
+    is_short_table = all(len(row) > 1 for row in rows[-2:]) or (len(rows) < 10 and _regular(parted) > 1)
+    if not parted or (len(parted) * 2 < len(rows) and not is_short_table):
         return 0
     texts = [cell for row in rows[:100] for cell in row[:50] if cell]
     clean = sum(not _holds_a_separator(cell) or bool(is_number(cell)) for cell in texts)

@@ -86,8 +86,9 @@ class Layout:
 
     def _is_title(self, index: int, usual: int, below: Rows) -> bool:
         row, count = self.rows[index], filled(self.rows[index])
-        if row[0].startswith("#") and (len(row) != len(below[-1]) or below[0][0].startswith("#")):
-            return True
+        is_marked = row[0].startswith("#") and not below[-1][0].startswith("#")
+        if is_marked and (len(row) != len(below[-1]) or (row[0][:2] == "# " and below[0][0][:1] == "#")):
+            return True  # a comment
         next_is_header = len(below) > 1 and not _is_data(below[0], below[1:])
         if not any(self.rows[index + 1]) and next_is_header and filled(below[0]) >= count:
             # Above a gap. But words may follow a header's gap too, and some files have a gap after each row.
@@ -117,10 +118,13 @@ class Layout:
             if not (cell := next(filter(None, rows[index]), "")):
                 apart |= not has_gaps
                 continue
+            # With all its separators, a long name is a row like the others.
             is_sentence = len(cell.split()) >= (2 if is_typed else 2 * words + 2)
+            is_sentence &= is_typed or len(rows[index]) == 1
+            is_marked = _opens_a_remark(cell) and not any(map(_opens_a_remark, firsts))
             is_words = not is_number(cell) and kind(cell) != "date" and index not in self._sums
             is_remark = (apart and (" " in cell or not cell.isascii())) or is_sentence
-            if is_words and cell == rows[index][0] and (is_remark or _opens_a_remark(cell)):
+            if is_words and cell == rows[index][0] and (is_remark or is_marked):
                 apart = True
             else:
                 kept = index + 1
@@ -129,8 +133,8 @@ class Layout:
             self.notes.append(f"Left out: remarks at the end, from {show(remarks[0])}.")
         elif empty := sum(map(bool, rows[kept:])):
             self.notes.append(f"Left out: {empty:,} empty rows at the end.")
-        elif kept > end and len(rows[kept - 1]) == 1 < self.width:
-            self.notes.append(f"The last row, {show(rows[kept - 1][0])}, has one cell: it may be a remark.")
+        elif kept > end and (len(last := rows[kept - 1]) == 1 < self.width or last[0].count(" ") > 2):
+            self.notes.append(f"The last row, {show(last[0])}, has one cell: it may be a remark.")
 
     def _find_totals(self, has_end: bool) -> None:
         rows, span = self.rows, range(self.first, self.end)
@@ -145,7 +149,8 @@ class Layout:
             for index in (at for at in labels if _is_total(labels[at]) and at not in self._sums):
                 previous = max((at for at in labels if at < index), default=-1)
                 group = [at for at in data if previous < at < index]
-                if self._adds_up(index, group) or (len(group) < len(data) and self._adds_up(index, data)):
+                least = 1 if len(labels) > 1 or "total" in labels[index].lower() else 2  # Sum is a place too
+                if any(self._adds_up(index, parts, least) for parts in (group, data)):
                     proved.append(index)
         elif has_end and not self.whole and (final := self.end - 1) not in proved:
             # Too long to add up here. But no row of data outweighs hundreds of others and is named so.

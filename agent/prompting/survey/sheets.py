@@ -53,14 +53,16 @@ def describe(path: str, sheet: Sheet, count: int, has_pandas: bool) -> list[str]
         options["header"] = None
     if left:
         options["usecols"] = f"{_letters(left)}:{_letters(width - 1)}"
+    # Beside a list of rows to skip, pandas counts `nrows` wrongly, so then the end is in the list too.
+    skipped = [*layout.skipped, *range(layout.end, len(rows))] if layout.skipped else []
     # In a sample, the rows after the part that was not read lie further down.
-    skipped = [at + (sheet.height - len(rows)) * (at >= sheet.resumes) for at in layout.skipped]
+    skipped = [at + (sheet.height - len(rows)) * (at >= sheet.resumes) for at in skipped]
     if skipped or above:
         options["skiprows"] = [*range(above), *skipped] if skipped else above
     if not sheet.whole and find_spec("python_calamine"):
         options["engine"] = "calamine"  # several times quicker
     size = len(layout.body) + sheet.height - len(rows)
-    if layout.end < len(rows):
+    if layout.end < len(rows) and not skipped:
         options["nrows"] = size
     columns = Columns(names, layout.body, "", sheet.whole)
 

@@ -189,6 +189,15 @@ def test_a_total_whose_formula_has_no_value_is_no_row_of_data(brief, value):
     )
 
 
+@pytest.mark.parametrize("middle", [[], [["Total", None, 3]]])
+def test_gaps_and_subtotals_in_a_sheet_cost_no_row(middle, brief, value):
+    rows = [["Title"], ["a", "v", "n"], ["x", "1.10", 1], [], ["y", "1.1", 2], *middle, ["z", "2", 5]]
+    told = brief(
+        workbook(lambda sheet: sheet("S", [*rows, ["Total", None, 8], [], ["Source: us"]])), "b.xlsx"
+    )
+    assert value(told, "df.dropna(how='all')['v'].tolist()") == "['1.10', '1.1', '2']"
+
+
 def test_the_end_of_a_long_sheet_is_seen(brief, value):
     rows = [["shop", "units"], *[["a" * 300, 1]] * 9000, ["Total", "=SUM(B2:B9001)"]]
     small = zipfile.ZipFile(io.BytesIO(workbook(lambda sheet: sheet("S", rows))))
