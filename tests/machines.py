@@ -56,12 +56,11 @@ def use_old_bubblewrap(monkeypatch, folder):
 
 def change_guest(monkeypatch, module, more):
     """The guest is sent with `more` at the end of one module."""
-    modules = dict(channel._guest_modules())
-    modules[module] = f"{modules[module][0]}\n{more}\n", b""
-    boot, choice = modules["guest.boot"][0], "self._bytecode_fits else"
-    assert choice in boot
-    modules["guest.boot"] = boot.replace(choice, f"found[1] and {choice}"), b""
-    monkeypatch.setattr(channel, "_guest_modules", lambda: modules)
+    sources = dict(channel._sources())
+    sources[module] += f"\n{more}\n"
+    monkeypatch.setattr(channel, "_compiled", {})
+    monkeypatch.setattr(channel, "_sources", lambda: sources)
+    monkeypatch.setattr(channel, "_first_words", lambda: (sources["guest.boot"], {}, "another Python"))
 
 
 def cap_landlock(monkeypatch, version):

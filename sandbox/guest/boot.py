@@ -12,10 +12,10 @@ PACKAGE = "sandcell_guest"  # stands for `sandbox`, of which `guest` and `wire` 
 
 
 class SentModules:
-    def __init__(self, modules: dict[str, tuple[str, bytes]], cache_tag: str) -> None:
+    def __init__(self, modules: dict[str, bytes | str]) -> None:
         self._modules = modules
+        self.compiled: dict[str, bytes] = {}
         self._builtins = dict(vars(builtins))  # our own, because a snippet may patch the real ones
-        self._bytecode_fits = cache_tag == sys.implementation.cache_tag
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != PACKAGE:
@@ -26,16 +26,28 @@ class SentModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if found := self._modules.get(module.__name__.partition(".")[2]):  # packages hold no code
-            code = marshal.loads(found[1]) if self._bytecode_fits else compile(found[0], "", "exec")
+        if found := self._modules.get(name := module.__name__.partition(".")[2]):  # packages hold no code
+            if isinstance(found, str):
+                found = self.compiled[name] = marshal.dumps(compile(found, "", "exec"))
+            code = marshal.loads(found)
             _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
             vars(module)["__builtins__"] = self._builtins
             exec(code, vars(module))
 
 
-def boot(modules: dict[str, tuple[str, bytes]], cache_tag: str, first_frame: bytes) -> None:
+def boot(modules: dict[str, bytes | str], cache_tag: str, first_frame: bytes) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - an image brings its own Python
         sys.exit("Sandcell needs Python 3.11 or later inside the sandbox")
     gc.disable()  # importing makes no garbage; `start` turns it on again
-    sys.meta_path.insert(0, SentModules(modules, cache_tag))
-    __import__(f"{PACKAGE}.guest.start").guest.start.main(first_frame)
+    if cache_tag != sys.implementation.cache_tag:  # the bytecode is another Python's
+        sys.stdout.buffer.write(b"\0\0\0\x16\0\0\0\0" + b'{"op":"SourcesWanted"}')
+        modules, earlier = marshal.loads(
+            sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or sys.exit()))
+        )
+        modules |= marshal.loads(earlier).get(sys.implementation.cache_tag, {}) if earlier else {}
+    sys.meta_path.insert(0, sent := SentModules(modules))
+
+    def compiled() -> bytes:
+        return marshal.dumps({sys.implementation.cache_tag: sent.compiled}) if sent.compiled else b""
+
+    __import__(f"{PACKAGE}.guest.start").guest.start.main(first_frame, compiled)

@@ -4,6 +4,7 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 from ..wire.frames import FrameReader, encode
@@ -17,7 +18,7 @@ from .supervisor.requests import Supervisor
 from .supervisor.session import Programs
 
 
-def main(first_frame: bytes) -> None:
+def main(first_frame: bytes, compiled: Callable[[], bytes]) -> None:
     _forget_the_hosts_signals()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     supervisor = host_folder = None
@@ -36,7 +37,7 @@ def main(first_frame: bytes) -> None:
         gc.enable()
         programs = Programs(lambda: snippets.main(config), lambda call: helpers.main(call, config.workspace))
         supervisor = Supervisor(config, programs, in_hosts_root=host_folder is not None)
-        supervisor.serve()
+        supervisor.serve(compiled())
     except CannotStart as error:
         os.write(1, encode(StartFailed(reason=str(error), for_a_mount=error.for_a_mount)))
         sys.exit()
@@ -93,7 +94,9 @@ def _load_guards(folder: str) -> None:
     # Only its transformer: the rest imports `random` and more, which every standby's fork would pay for.
     package = sys.modules["RestrictedPython"] = ModuleType("RestrictedPython")
     package.__path__ = [folder]
+    sys.modules["textwrap"] = ModuleType("textwrap")  # slow to load, and only for a rewrite that we turn off
     __import__(f"{__package__}.interpreter.guards")
+    del sys.modules["textwrap"]
 
 
 def _forget_the_hosts_signals() -> None:

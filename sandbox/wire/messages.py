@@ -54,7 +54,13 @@ class GuestConfig(Message):
     guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
 
 
+class SourcesWanted(Message):
+    """From a guest whose Python is not the host's. It spells this frame by hand, having no code yet."""
+
+
 class Ready(Message):
+    """Its payload is the bytecode that the guest had to compile, before any snippet could touch it."""
+
     version: int
 
 

@@ -5,6 +5,7 @@ import os
 import signal
 import subprocess
 import sys
+import time
 import zipfile
 
 import pytest
@@ -133,6 +134,17 @@ def test_a_sandbox_that_has_died_is_not_saved_over_a_good_file(any_box, path):
         with pytest.raises(SandboxError, match="ended"):
             any_box.save(path)
     assert path.read_bytes() == before
+
+
+def test_variables_that_were_lost_since_the_last_call_are_not_saved_as_none(any_box, path):
+    run(
+        any_box,
+        "import os, random, threading\nrandom.setstate = None; threading.Timer(0.3, os._exit, [1]).start()",
+    )
+    time.sleep(1)
+    with pytest.raises(SandboxError, match="could not be saved"):
+        any_box.save(path)
+    assert any_box.python("1").state == "lost" and any_box.save(path) == {}
 
 
 def test_a_host_killed_while_saving_leaves_the_old_file(any_backend, path):

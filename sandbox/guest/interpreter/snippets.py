@@ -150,8 +150,10 @@ class Interpreter:
             _exit(finished.exit_code or int(finished.status != "ok"))
         hooks.save_figures()
         for stream in (sys.stdout, sys.stderr):
-            with contextlib.suppress(Exception):
+            try:  # noqa: SIM105 - `suppress` would be more pages to copy in every call
                 stream.flush()
+            except Exception:
+                pass
         if self._open_files.flush():
             finished.holds_files = True
         if sys.stdout is None or isinstance(sys.stdout, io.StringIO):

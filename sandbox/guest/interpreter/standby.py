@@ -55,7 +55,6 @@ class Standby:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
         moment = _Moment(self._open_files, just_flushed)
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
         try:
             self._pid = _fork_quietly()
         except OSError:
@@ -72,7 +71,6 @@ class Standby:
             if moment.has_threads or (moment.files and moment.files.channels):
                 made.fragile = True
             send(LINK_FD, made)
-        _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
         return woken
 
     def mark(self, regions: Sequence[Region]) -> bool:
@@ -82,7 +80,6 @@ class Standby:
         moment = _Moment(self._open_files, just_flushed=False)
         pinned = Pinned(self._open_files.descriptors(), regions)
         line = own_line()
-        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
         try:
             if pid := _fork_orphan():
                 send(line, Forked(pid=pid))
@@ -93,7 +90,6 @@ class Standby:
             return True
         finally:
             close(line)
-            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
 
     def reap(self, killed: Sequence[int]) -> None:
         """Frees the places of children that the supervisor killed, keeping each status for a later wait."""
@@ -174,6 +170,7 @@ def _reaped(pid: int, options: int) -> bool:
 def _sleep(moment: _Moment, marks_line: int | None = None) -> int:
     """Returns only in a process that is to take over: how many threads its state has had at most."""
     try:
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
         if moment.files:
             moment.files.release_channels()
         while marks_line is not None and receive(marks_line, FrameReader()):
@@ -189,6 +186,9 @@ def _sleep(moment: _Moment, marks_line: int | None = None) -> int:
                 break
         if order.startswith(TAKE_OVER):
             kernel.prctl(kernel.PR_SET_PDEATHSIG, _signal.SIGKILL)
+            while _signal.sigtimedwait(_ALL_SIGNALS, 0):  # they were meant for the call that was killed
+                pass
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
             return order[1]
     except BaseException:
         pass

@@ -18,6 +18,7 @@ from ...wire.messages import (
     Message,
     RunHelper,
     RunPython,
+    SaveVariables,
     Stop,
     Stranded,
 )
@@ -78,6 +79,9 @@ class Calls:
             finished, stop = self._isolated(request)
         else:
             self._recover_between_calls(None)
+            untold = self._earlier_stop  # an empty session must not be saved in the place of a lost one
+            if isinstance(request, SaveVariables) and untold and untold.state == "lost":
+                return HelperEnded(finished=None, stop=untold)
             finished, stop = self._in_session(request)
         self._host.end()
         if stop and stop.state != "kept":

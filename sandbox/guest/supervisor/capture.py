@@ -2,6 +2,7 @@
 
 import codecs
 import os
+import select
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
@@ -48,11 +49,15 @@ class Capture:
         # Folded as it comes, or a progress bar would push what is printed around it out of both ends.
         self._folding: tuple[Screen, _Ends] | None = None
         os.set_blocking(self._read_fd, False)
+        self._waiting = select.poll()  # asking is cheaper than a read that raises
+        self._waiting.register(self._read_fd, select.POLLIN)
         loop.watch(self._read_fd, self._read)
 
     def take(self) -> Clip:
         """Everything since the last take."""
-        for _ in range(17):  # a full pipe and no more, as a background writer may never stop
+        for _ in range(
+            17 if self._waiting.poll(0) else 0
+        ):  # a full pipe and no more, as a background writer may never stop
             if self._read(0) < _CHUNK:
                 break
         if rest := self._decoder.decode(b"", final=True):

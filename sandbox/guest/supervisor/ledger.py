@@ -6,6 +6,7 @@ inotify instance left, each refresh walks the folders instead.
 
 import contextlib
 import os
+import select
 import stat
 import struct
 from collections.abc import Collection, Iterable, Sequence
@@ -77,12 +78,16 @@ class Ledger:
             str, int
         ] = {}  # a write through a mapping shows in nothing but the file's closing
         self._events: int | None = None
+        self._waiting = select.poll()
         with contextlib.suppress(OSError):
             self._events = kernel.call("inotify_init1", os.O_NONBLOCK)
+            self._waiting.register(self._events, select.POLLIN)
         self.rescan()
         self.earlier.clear()
 
     def refresh(self) -> None:
+        if self._events is not None and not self._waiting.poll(0):
+            return
         touched: dict[str, int] = {}
         with contextlib.suppress(BlockingIOError):
             while self._events is not None and len(touched) < 100_000:
