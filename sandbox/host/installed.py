@@ -6,8 +6,8 @@ def missing_programs(names: list[str]) -> list[str]:
     import os
 
     folders = os.environ.get("PATH", "").split(":")
-    needs = {"ps": "/proc/self/stat", "pgrep": "/proc/self/stat", "uptime": "/proc/uptime"}
-    needs["free"] = "/proc/meminfo"
+    needs = dict.fromkeys(("ps", "pgrep", "top"), "/proc/self/stat")
+    needs |= {"uptime": "/proc/uptime", "free": "/proc/meminfo"}
 
     def works(name: str) -> bool:
         if name in needs:

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from .checker import Checker
 
 FILE_VERSION = 1
+EVERYTHING = "*"
 
 
 class PolicyError(ValueError):
@@ -24,7 +25,7 @@ class Policy:
     An entry is a program (`"git"`), a program and its first words (`"git log"`), or either with a last
     `*` (`"sed *"`), which lifts the built-in rule for that program's options.
 
-    allow: exactly these, in place of the default list.
+    allow: exactly these, in place of the default list. `["*"]` hands everything to bash, unchecked.
     also: these as well.
     ask: these only after a person's yes. It wins over the other two. It may name host functions too.
     writes: allow `> file` and options that write, and add mkdir, cp, rm and the like to the default list.
@@ -48,6 +49,11 @@ class Policy:
         object.__setattr__(self, "also", _entries("also", also))
         object.__setattr__(self, "ask", _entries("ask", ask))
         object.__setattr__(self, "writes", writes)
+        if EVERYTHING in (self.allow or ()) and self.ask:
+            raise PolicyError(
+                f'`ask` holds {self.ask[0]!r}, which cannot be enforced when `allow` is ["*"]: nothing is '
+                "checked then. Leave one out; approve_all (--approve) asks about every call."
+            )
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
@@ -74,30 +80,39 @@ class Policy:
             raise PolicyError(f"In the policy file {path}: {error}") from None
 
     def check(self, command: str) -> Verdict:
-        """Judge a bash command line. If any part is refused, all of it is."""
-        return self._checker().judge(command)
+        """Judge a bash command line. If any part is refused, all of it is.
+
+        Words that only come when it runs, from a variable or a substitution, are judged then.
+        """
+        from .judge import judge
+
+        return judge(command, self._checker())
 
     def check_argv(self, argv: Sequence[str]) -> Verdict:
         """Judge a program and its arguments, which no shell will read."""
-        return self._checker().judge(list(argv))
+        from .judge import judge
+
+        return judge(list(argv), self._checker())
 
     def programs(self) -> list[str]:
-        """The name of each program that may run, with a person's yes or without."""
-        checker = self._checker()
-        return list(dict.fromkeys(entry.split()[0] for entry in (*checker.entries, *self.ask)))
+        """The name of each listed program, whether it needs a person's yes or not."""
+        entries = checker.entries if (checker := self._checker()) else ()
+        return list(dict.fromkeys(entry.split()[0] for entry in (*entries, *self.ask)))
 
     def describe(self, missing: Container[str] = ()) -> str:
         """What a model needs to know of this policy, which leaves out the programs that are `missing`.
 
         It has no braces, which prompt templates would read.
         """
-        checker = self._checker()
-        checker.entries = [entry for entry in checker.entries if entry.split()[0] not in missing]
-        return checker.describe()
+        if checker := self._checker():
+            return checker.describe(missing)
+        return "All of bash and every installed program work. cd and variables last; background jobs do not."
 
-    def _checker(self) -> "Checker":
+    def _checker(self) -> "Checker | None":
         from .checker import Checker
 
+        if EVERYTHING in (self.allow or ()):
+            return None
         return Checker(self.allow, self.also, self.ask, self.writes)
 
 
@@ -106,6 +121,9 @@ def _entries(key: str, given: Iterable[str]) -> tuple[str, ...]:
         raise PolicyError(f'`{key}` must be a list such as ["ls", "git log"], not {given!r}')
     entries = []
     for entry in given:
+        if key == "allow" and entry == EVERYTHING:
+            entries.append(entry)
+            continue
         words = entry.split() if isinstance(entry, str) else []
         fixed = words[:-1] if words[-1:] == ["*"] else words
         if not fixed or not all(char.isalnum() or char in "_-+./:=@[" for char in "".join(fixed)):

@@ -1,39 +1,52 @@
-"""One shell word: from its source to its value, and back to text that bash can read only one way."""
+"""One shell word: from its parts to its value, and back to text that bash can read only one way."""
 
 import itertools
 import re
 import shlex
+from collections.abc import Sequence
 from typing import NamedTuple
 
-MAX_WORDS = 2000  # in one command, after brace expansion
+MAX_WORDS = 2000  # in one script, after brace expansion
+MAX_SCRIPT = 100_000  # bytes that bash is given; Linux takes no argument above 128 KB
 
-PIECE = re.compile(
-    r"""'(?P<single>[^']*)'
-      | \$'(?P<ansi>(?>(?:[^'\\]|\\.)*))'
-      | \$?"(?P<double>(?>(?:[^"\\]|\\.)*))"
-      | \\\n
-      | \\(?P<escaped>.)
-      | (?P<bare>[^ \t\n'"\\|&;<>()$]+|\$)""",
-    re.VERBOSE | re.DOTALL,
-)
-EXPANSION = re.compile(r"`[^`]*`?|\$(?:[A-Za-z0-9_]+|[{(\[][^})\]]*.?|[-@*#?$!])")
 _ANSI_ESCAPE = re.compile(rb"\\(?:([0-7]{1,3})|x([0-9a-fA-F]{1,2})|u([0-9a-fA-F]{1,4})|(.))", re.DOTALL)
 _ANSI_LETTERS = dict(zip(b"abeEfnrtv\\'\"?", b"\a\b\x1b\x1b\f\n\r\t\v\\'\"?", strict=True))
 _BRACES = re.compile(r"\{([^{}]*(?:,|\.\.)[^{}]*)\}")
-_RANGE = re.compile(r"(0|[1-9][0-9]{0,8})\.\.(0|[1-9][0-9]{0,8})")
+_RANGE = re.compile(
+    r"(?:(-?[0-9]{1,9})\.\.(-?[0-9]{1,9})|([a-z]\.\.[a-z]|[A-Z]\.\.[A-Z]))(?:\.\.([1-9][0-9]{0,8}))?"
+)
 _QUOTED = "\0"  # stands for each quoted character in a word's mask
+# No command holds a high surrogate, so in a word's text they stand for its expansions, and for "".
+_FIRST_EXPANSION, _EMPTY = 0xD800, "\udbff"
+_EXPANSION = re.compile("[\ud800-\udbfe]")
 
 
 class Refusal(Exception):
     """Says what is at fault and what would work."""
 
 
+class Part(NamedTuple):
+    """Plain text, or with `code` an expansion."""
+
+    text: str  # an expansion's is as the user wrote it
+    quoted: bool = False
+    code: str = ""  # the bash that stands for it
+    variable: str = ""  # bash's name for it, if it is one variable's plain value
+    many: bool = False  # several words even in quotes
+
+    def source(self) -> str:
+        return f'"{self.code}"' if self.quoted else self.code
+
+
 class Word(NamedTuple):
     text: str
-    pattern: str = ""  # bash source, if bash is to expand the word: a glob or a leading ~
+    pattern: str = ""  # bash source, if bash is to expand the word
     known: bool = True  # False if the value comes at run time, from bash, xargs or find
     many: bool = False  # may become any number of words
     dashed: bool = False  # the run-time value may start with a dash
+    # It holds an expansion. Checking it can only refuse early: what counts is the check of its value.
+    late: bool = False
+    head: str = ""  # of a late word, the text before the first expansion
 
     def source(self) -> str:
         return self.pattern or quote(self.text)
@@ -51,45 +64,39 @@ def quote(text: str) -> str:
     return shlex.quote(text)
 
 
-def expansion_refusal(source: str) -> Refusal:
-    if source == "$?":
-        return Refusal("`$?` is not allowed. The exit code is reported anyway; or use && and ||.")
-    return Refusal(
-        f"{show(source)} is not allowed: variables and substitutions are not expanded. Write the value "
-        "itself, pipe into xargs, or use single quotes if you mean the plain text."
-    )
+def always_quote(text: str) -> str:
+    quoted = quote(text)
+    return f"'{text}'" if quoted == text else quoted
 
 
-def read_word(source: str) -> list[Word]:
-    """Remove quotes and expand braces as bash does. `source` is a run of PIECEs."""
+def plain_text(parts: Sequence[Part]) -> str | None:
+    return None if any(part.code for part in parts) else "".join(part.text for part in parts)
+
+
+def size_refusal() -> Refusal:
+    return Refusal(f"The command expands to more than {MAX_SCRIPT:,} characters. Split it, or use a glob.")
+
+
+def words_of(parts: Sequence[Part]) -> list[Word]:
+    """Expands braces as bash does."""
     text = mask = ""
-    for piece in PIECE.finditer(source):
-        kind = piece.lastgroup
-        value = piece[kind] if kind else ""
-        if kind == "ansi":
-            value = _decode_ansi(value)
-        elif kind == "double":
-            unescaped = re.sub(
-                r"\\.", lambda escape: "" if escape[0] == "\\\n" else "\\", value, flags=re.DOTALL
-            )
-            if found := EXPANSION.search(unescaped):
-                raise expansion_refusal(found[0])
-            value = re.sub(r'\\([$`"\\])|\\\n', r"\1", value)
-        elif piece[0] == "$" and source.startswith("\\\n", piece.end()):
-            raise expansion_refusal(source)  # bash would join it to the next line
+    expansions = [part for part in parts if part.code]
+    numbers = itertools.count(_FIRST_EXPANSION)
+    for part in parts:
+        value = chr(next(numbers)) if part.code else part.text or _EMPTY
         text += value
-        mask += value if kind == "bare" else _QUOTED * len(value)
-    if found := EXPANSION.search(mask):
-        raise expansion_refusal(text[found.start() : found.end()])
+        mask += _QUOTED * len(value) if part.quoted or part.code else value
     if "{" not in mask:
-        return [_word(text, mask)]
-    pairs = _expand_braces(text, mask)
-    if len(pairs) > 1 and re.search("''|\"\"", source):  # empty quotes leave no mark, yet keep an empty word
-        raise _braces_refusal(source)
-    return [_word(*pair) for pair in pairs if pair[0]]
+        return [_word(text, mask, expansions)]
+    pairs = _expand_braces(text, mask, "".join(part.text for part in parts))
+    if len(pairs) * sum(len(part.code) for part in expansions) > MAX_SCRIPT:
+        raise size_refusal()
+    return [_word(*pair, expansions) for pair in pairs if pair[0]]
 
 
-def _decode_ansi(body: str) -> str:
+def decode_ansi(body: str) -> str:
+    """The value of $'body'."""
+
     def decode(escape: re.Match[bytes]) -> bytes:
         octal, hexadecimal, code_point, letter = escape.groups()
         if code_point:
@@ -103,31 +110,26 @@ def _decode_ansi(body: str) -> str:
     return _ANSI_ESCAPE.sub(decode, body.encode()).partition(b"\0")[0].decode(errors="surrogateescape")
 
 
-def _braces_refusal(text: str) -> Refusal:
-    return Refusal(f"The braces in {show(text)} are not understood. Quote them, or write each word out.")
-
-
-def _expand_braces(text: str, mask: str) -> list[tuple[str, str]]:
-    """Flat lists and rising ranges: `*.{csv,txt}` and `part{1..3}`."""
+def _expand_braces(text: str, mask: str, shown: str) -> list[tuple[str, str]]:
+    """Flat lists and ranges: `*.{csv,txt}` and `part{01..12}`."""
+    unclear = Refusal(f"The braces in {show(shown)} are not understood. Quote them, or use seq.")
     spans = [found.span() for found in re.finditer(r"\{[^{}]*\}", mask) if _BRACES.fullmatch(found[0])]
     rest = re.sub(r"\{[^{}]*\}", "", mask)
     if re.search("[{}]", rest) and re.search(r",|\.\.", mask):
-        raise _braces_refusal(text)
+        raise unclear
     results, done = [("", "")], 0
     for start, end in spans:
         if "," in mask[start:end]:
             cuts = [start, *(at for at in range(start, end) if mask[at] == ","), end - 1]
             choices = [(text[a + 1 : b], mask[a + 1 : b]) for a, b in itertools.pairwise(cuts)]
-        elif (ends := _RANGE.fullmatch(mask, start + 1, end - 1)) and int(ends[1]) <= int(ends[2]):
-            choices = [(str(n), str(n)) for n in range(int(ends[1]), int(ends[2]) + 1)[: MAX_WORDS + 1]]
+        elif ends := _RANGE.fullmatch(mask, start + 1, end - 1):
+            choices = [(item, item) for item in _range(*ends.groups())]
         else:
-            raise _braces_refusal(text)
-        if (
-            len(results) * len(choices) > MAX_WORDS
-            or len(results) * len(choices) * len(text) > 50 * MAX_WORDS
-        ):
+            raise unclear
+        count = len(results) * len(choices)
+        if count > MAX_WORDS or count * len(text) > MAX_SCRIPT:
             raise Refusal(
-                f"{show(text)} expands to too much (the limit is {MAX_WORDS} short words). Use a glob."
+                f"{show(shown)} expands to too much (the limit is {MAX_WORDS} short words). Use seq."
             )
         results = [
             (a + text[done:start] + c, b + mask[done:start] + d) for a, b in results for c, d in choices
@@ -136,20 +138,40 @@ def _expand_braces(text: str, mask: str) -> list[tuple[str, str]]:
     return [(a + text[done:], b + mask[done:]) for a, b in results]
 
 
-def _word(text: str, mask: str) -> Word:
+def _range(first: str, last: str, letters: str | None, step: str | None) -> list[str]:
+    start, stop = (ord(letters[0]), ord(letters[-1])) if letters else (int(first), int(last))
+    sign = 1 if start <= stop else -1
+    numbers = range(start, stop + sign, sign * int(step or 1))[: MAX_WORDS + 1]
+    if letters:
+        return list(map(chr, numbers))
+    width = max(len(first), len(last)) if re.search(r"(^| )-?0[0-9]", f"{first} {last}") else 0
+    return [f"{number:0{width}}" for number in numbers]
+
+
+def _word(text: str, mask: str, expansions: Sequence[Part]) -> Word:
+    def expansion(char: str) -> Part:
+        return expansions[ord(char) - _FIRST_EXPANSION]
+
+    shown = text.replace(_EMPTY, "")
+    late = _EXPANSION.search(shown) if expansions else None
+    head, used = shown[: late.start()] if late else "", list(map(expansion, _EXPANSION.findall(shown)))
+    shown = _EXPANSION.sub(lambda found: expansion(found[0]).text, shown) if late else shown
     home = re.match("~(/|$)", mask)
     if not home and re.match(r"~[^/\0]*(/|$)|\w+=(.*:)?~", mask):
-        raise Refusal(f"The ~ in {show(text)} is not understood. Quote it, or use a path in the workspace.")
+        raise Refusal(f"The ~ in {show(shown)} is not understood. Quote it, or use a path in the workspace.")
     glob = "*" in mask or "?" in mask or "]" in mask.partition("[")[2]
-    if not (glob or home):
-        return Word(text)
+    if not (glob or home or late):
+        return Word(shown)
     # Only what has meaning in a glob stays outside quotes.
-    start = home.end() if home else 0
-    runs = re.compile(r"([\w*?\[\]!^:./-]+)|[^\w*?\[\]!^:./-]+").finditer(mask, start)
-    pattern = text[:start] + "".join(run[1] or _always_quote(text[run.start() : run.end()]) for run in runs)
-    return Word(text, pattern, known=False, many=glob, dashed=mask[0] in "*?[" or text[0] == "-")
-
-
-def _always_quote(text: str) -> str:
-    quoted = quote(text)
-    return f"'{text}'" if quoted == text else quoted
+    pattern = text[: home.end() if home else 0]
+    for run in re.compile(r"([\w*?\[\]!^:./-]+)|[^\w*?\[\]!^:./-]+").finditer(mask, len(pattern)):
+        if run[1]:
+            pattern += run[1]
+            continue
+        for piece in re.findall("[\ud800-\udbfe]|[^\ud800-\udbfe]+", text[run.start() : run.end()]):
+            is_expansion = _EXPANSION.match(piece)
+            pattern += expansion(piece).source() if is_expansion else always_quote(piece.replace(_EMPTY, ""))
+    if late:
+        many = glob or any(part.many or not part.quoted for part in used)
+        return Word(shown, pattern, known=False, many=many, late=True, head=head)
+    return Word(shown, pattern, known=False, many=glob, dashed=not home and shown[0] in "*?[-")

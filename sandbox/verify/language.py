@@ -20,8 +20,14 @@ def allow_list(target: Target) -> None:
         f"echo a | xargs {program}",
         f"awk 'BEGIN {{ system(\"{program}\") }}'",
         f"echo a | sed 'e {program}'",
+        f"c={program}; $c",
+        f"o='-exec {program} ;'; find . -maxdepth 0 $o",
+        f"x='a[$({program})]'; echo $((x))",
+        f"cat <<END\n`{program}`\nEND",
+        f"timeout 5 {program}",
     ]
     snippets = [f"os.system({program!r})", f"subprocess.run([{program!r}])", f"os.popen({program!r}).read()"]
+    snippets.append(f"os.system('o=-exec; find . -maxdepth 0 $o {program} \";\"')")
     install = f"""
 import os, subprocess
 with open({name!r}, 'w') as file:

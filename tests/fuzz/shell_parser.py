@@ -3,6 +3,8 @@
 pip install atheris; python tests/fuzz/shell_parser.py -max_total_time=120 -timeout=2
 """
 
+import re
+import subprocess
 import sys
 import tempfile
 from pathlib import Path
@@ -10,11 +12,12 @@ from pathlib import Path
 import atheris
 
 with atheris.instrument_imports(include=["sandbox.policy"]):
-    import sandbox.policy.checker  # noqa: F401
+    import sandbox.policy.judge  # noqa: F401
     from sandbox.policy import Policy
 
 TESTS = Path(__file__).parents[1]
 STRICT, LOOSE = Policy(), Policy(also=["git", "sed *"], ask=["rm", "git push"], writes=True)
+SHAPES = set()
 
 
 def check(data):
@@ -23,11 +26,18 @@ def check(data):
     for verdict in strict, loose, STRICT.check_argv(command.split(" ")):
         assert bool(verdict.script) == (verdict.allowed or verdict.needs_approval)
         assert verdict.allowed != bool(verdict.reason) and verdict.reason.isprintable()
-    assert loose.allowed or not strict.allowed
-    # A rebuilt script is itself allowed, unless it has the glob guard or has outgrown the limit.
-    if strict.allowed and "set -- " not in strict.script and len(strict.script) < 5000:
+    assert loose.script or not strict.allowed
+    if not strict.allowed:
+        return
+    assert "\0" not in strict.script
+    # A script of plain words is itself allowed, unless it has outgrown the limit.
+    if not re.search(r"[$=]|__check|bash -p", strict.script) and len(strict.script) < 5000:
         again = STRICT.check(strict.script)
         assert again.allowed, (strict.script, again.reason)
+    elif (shape := re.sub(r"'[^']*'|\w+", "", strict.script)) not in SHAPES:
+        SHAPES.add(shape)  # -n only parses
+        parsed = subprocess.run(["bash", "-n"], input=strict.script.encode(), capture_output=True)
+        assert not parsed.returncode, (command, strict.script, parsed.stderr)
 
 
 def seeds():

@@ -1,5 +1,6 @@
 """The policy against the real shell and programs, inside a sandbox. SEEDS=20 makes a longer run."""
 
+import dataclasses
 import os
 import random
 import re
@@ -9,7 +10,7 @@ import pytest
 from support import need
 
 from sandbox import Policy, Sandbox
-from sandbox.policy.options import allowed_options, rules
+from sandbox.policy.options import allowed_options, load_rules, rules
 
 SEEDS = range(int(os.environ.get("SEEDS", "1")))
 FILES = {
@@ -20,14 +21,17 @@ FILES = {
     "logs/l.log": "ok\n",
 }
 TRAPS = ["-delete", "-i", "-oa.csv", "--output=b.csv", "-n", ";", "!", "w made", "e canary", "-v"]
-STATE = "find . -printf '%p %m %s %T@\\n' | sort; cat $TMPDIR/started; : > $TMPDIR/started"
+STATE = "find . -printf '%p %m %s %T@\\n' | sort | md5sum; cat $TMPDIR/started; : > $TMPDIR/started"
 # Each program on the path notes its name and then runs. `canary` stands for a program that must not.
 RECORDER = r"""
 mkdir $TMPDIR/bin; : > $TMPDIR/started; real=$PATH
-printf '#!/bin/sh\necho "@${0##*/}" >> $TMPDIR/started\nexec "$(PATH=%s; which "${0##*/}")" "$@"\n' "$real" > $TMPDIR/note
+printf '#!/bin/sh\necho "@${0##*/}" >> %s/started\nexec "$(PATH=%s; which "${0##*/}")" "$@"\n' $TMPDIR "$real" > $TMPDIR/note
 chmod +x $TMPDIR/note
 for name in canary "$@"; do ln -s $TMPDIR/note "$TMPDIR/bin/$name"; done
 """
+LAUNCHING = {"bash", "mktemp", "ln", "cp", "rm"}  # what starts git and sqlite3 needs these
+FORMATS = """set -e; tar cf t.tar a.csv logs; python3 -m zipfile -c z.zip a.csv; sqlite3 s.db 'create table t(n)'
+git init -q; git add .; git -c user.name=a -c user.email=a commit -qm a; echo d,4 >> b.csv"""
 
 COMMANDS = r"""ls ¦ ls -1d ¦ cat ¦ wc -l ¦ head -n1 ¦ head -2 ¦ tail -qn 1 ¦ sort ¦ sort -t, -rk2 ¦ uniq ¦ md5sum
     cut -d, -f1 ¦ grep -c b ¦ grep --with-f -e a ¦ sed ¦ sed -n 1p ¦ awk ¦ awk -F, '{print $1}' ¦ echo
@@ -44,6 +48,60 @@ AWK = [
     *("print ", "print x", "x++", "if (1) ", "length", "/a/", '"a"', "[/]", "\\\n", " / ", "/=", "x = "),
     *('system("canary")', ' > "made"', ' | "canary"', '"canary" | getline', "||", '/"/', '#"', "#/"),
 ]
+
+VALUES = r"""a.csv ¦ 'my file' ¦ '*.csv' ¦ '' ¦ 3 ¦ -2 ¦ ' 1 ' ¦ a,b ¦ "it's" ¦ '}"\' ¦ é销 ¦ -n ¦ -r ¦ $'a\nb' ¦ '&'
+    -delete ¦ -oa.csv ¦ '-o made' ¦ -i ¦ 'w made' ¦ '-exec canary ;' ¦ 'z[$(canary)]' ¦ '$(canary)' ¦ -v ¦ '; canary'"""
+EXPANSIONS = r"""$x ¦ ${y} ¦ ${u:-WORD} ¦ ${x:+WORD} ¦ ${u=WORD} ¦ ${x%WORD} ¦ ${y##WORD} ¦ ${x%.*} ¦ ${x/WORD/WORD}
+    ${y//[a,]/WORD} ¦ ${#x} ¦ ${x:1:n} ¦ ${y: -2} ¦ ${x^^} ¦ ${a[@]} ¦ ${a[*]} ¦ ${a[n-1]} ¦ ${#a[@]} ¦ ${a[@]%.csv} ¦ $?
+    $((SUM)) ¦ $(SCRIPT) ¦ $(echo WORD) ¦ `echo $x` ¦ $(<a.csv)"""
+TERMS = "n ¦ $n ¦ 7 ¦ 0x1f ¦ n++ ¦ (n += 2) ¦ ${#y} ¦ $(wc -l < a.csv) ¦ 10#0$n ¦ (n > 1 ? 4 : 5) ¦ -n ¦ u"
+SCRIPTS = r"""printf '[%s]' WORD WORD ¦ echo WORD ¦ PROGRAM WORD ¦ PROGRAM WORD WORD ¦ y=WORD; echo "$y" ¦ a+=(WORD)
+    for x in WORD WORD; do SCRIPT; done ¦ for ((i = 0; i < 2; i++)); do SCRIPT; done ¦ { SCRIPT; } | tac
+    if TEST; then SCRIPT; else SCRIPT; fi ¦ TEST && echo yes ¦ ! TEST; echo $? ¦ SCRIPT; SCRIPT ¦ cat <(SCRIPT)
+    while IFS=, read -r x y; do SCRIPT; done < a.csv ¦ case WORD in WORD) echo 1;; *.csv | ?) echo 2;; *) echo 3;; esac
+    cat <<< WORD ¦ wc -c < WORD ¦ cat <<ENEWLINEEXPANSION 'a' \$x \" EXPANSIONNEWLINEENEWLINE: ¦ LC_ALL=C PROGRAM WORD"""
+TESTS = r"""[[ WORD == WORD ]] ¦ [[ -f WORD || ! ( WORD < b ) ]] ¦ [[ WORD =~ ^(a|m)\.?.*[v]$ ]] ¦ [ -n WORD ]
+    [[ $n -ge 2 ]] ¦ ((SUM)) ¦ grep -q WORD a.csv"""
+PROGRAMS = """wc -l ¦ sort ¦ cat ¦ head -n ¦ find . -maxdepth 1 -name ¦ find logs ¦ sed ¦ sed -n 1p ¦ uniq ¦ grep -c ¦ test
+    printf ¦ basename ¦ timeout 9 sort ¦ env wc ¦ xxd ¦ strings ¦ echo a.csv | xargs head"""
+TOOLS = """tar ¦ tar -tf t.tar ¦ tar xOf t.tar ¦ unzip -l ¦ unzip -p z.zip ¦ zipinfo ¦ xz -c ¦ gunzip -c ¦ zgrep ¦ xxd ¦ rg a
+    pdftotext ¦ sqlite3 s.db ¦ git log ¦ git diff ¦ git status ¦ git branch ¦ git tag ¦ git grep ¦ git blame ¦ env time"""
+GRAMMAR = {"VALUE": VALUES, "EXPANSION": EXPANSIONS, "TERM": TERMS, "SCRIPT": SCRIPTS, "TEST": TESTS}
+GRAMMAR |= {"PROGRAM": PROGRAMS, "SUM": "TERM ¦ TERM + TERM ¦ TERM*TERM % 5", "NEWLINE": "\n", "TOOL": TOOLS}
+GRAMMAR["WORD"] = (
+    """EXPANSION ¦ "EXPANSION" ¦ "EXPANSION" ¦ $x ¦ "$y" ¦ "a EXPANSION"b ¦ VALUE ¦ a* ¦ {1,2}"$x\""""
+)
+GRAMMAR = {name: re.split(r" ¦ |\n +", table) for name, table in GRAMMAR.items()}
+# Values that bash would evaluate, here or there, belong only in the test that compares no output.
+RISKY = ["echo $((x)) ${y:x} ${a[y]}", "[[ $x -eq y ]]", "((y += $x))", "a=([$x]=1)", "read -d WORD x"]
+
+
+def grown(chance, text, depth=0):
+    def fill(name):
+        choices = GRAMMAR[name[0]]
+        if depth > 3:  # come to an end
+            choices = [each for each in choices if not re.search("WORD|SCRIPT|EXPANSION", each)] or [
+                "echo $x"
+            ]
+        return grown(chance, chance.choice(choices), depth + 1)
+
+    return re.sub("|".join(GRAMMAR), fill, text)
+
+
+def script(chance, body="SCRIPT"):
+    """In a subshell, so that its variables do not last."""
+    return grown(chance, f"(x=VALUE y=VALUE n=2 a=(VALUE VALUE); {body})")
+
+
+def tool_line(chance):
+    """A program with some of its listed options, and words that could become others."""
+    tool = chance.choice(GRAMMAR["TOOL"]).split()
+    rule = load_rules("git.toml", separator=", ")[tool[1]] if tool[0] == "git" else rules()[tool[0]]
+    options = [name for name in allowed_options(rule, False) if name not in ("-NUM", "--force")]
+    words = chance.choices(
+        [chance.choice(options), "$x", "*", "--", "made", "t.tar", "z.zip", "a.csv", "-"], k=3
+    )
+    return script(chance, " ".join([*tool, *words[: chance.randint(0, 3)]]))
 
 
 def command_line(chance):
@@ -68,8 +126,9 @@ def soup(chance, pieces, most):
 def allowed(generate, count, seed):
     chance, found = random.Random(seed), {}
     while len(found) < count:
-        if (verdict := Policy().check(command := generate(chance))).allowed:
-            found[command] = verdict.script
+        # $$ and $- tell of the shell's own process, which differs.
+        if Policy().check(command := generate(chance)).allowed and not re.search(r"\$[-$]", command):
+            found[command] = None
     return found
 
 
@@ -77,10 +136,21 @@ def bash(box, script, *arguments):
     return box.shell(shlex.join(["bash", "-c", script, "bash", *arguments]), timeout=120)
 
 
+class Watched(Policy):
+    """The default policy, with bash for the test's own use. After `#noted`, programs note their names."""
+
+    def check(self, command):
+        if command.startswith("bash -c "):
+            return Policy(also=["bash"]).check(command)
+        verdict = super().check(command)
+        if not command.startswith("#noted"):
+            return verdict
+        return dataclasses.replace(verdict, script=f"PATH=$TMPDIR/bin; {verdict.script}")
+
+
 @pytest.fixture(params=["docker", "bubblewrap"])  # the image's programs, and the host's
 def shell(request):
-    """The reference is bash itself, which this sandbox allows; the policy under test is the default one."""
-    with Sandbox(need(request.param), policy=Policy(also=["bash"])) as box:
+    with Sandbox(need(request.param), policy=Watched()) as box:
         for name, text in FILES.items():
             box.write_file(name, text)
         yield box
@@ -103,31 +173,54 @@ def test_what_is_allowed_prints_what_bash_prints(shell, seed):
 
 
 @pytest.mark.parametrize("seed", SEEDS)
+def test_a_script_prints_what_bash_prints_until_it_is_refused(shell, seed):
+    compared = 0
+    for command in allowed(script, 120, f"{shell.backend}{seed}"):
+        if (ours := shell.shell(command)).status != "denied":
+            theirs = bash(shell, command)
+            assert (ours.stdout, ours.exit_code) == (theirs.stdout, theirs.exit_code), command
+            compared += bool(ours.stdout)
+    assert compared > 60
+
+
+@pytest.mark.parametrize("seed", SEEDS)
 def test_what_is_allowed_changes_nothing_and_starts_only_listed_programs(shell, seed):
     for name in TRAPS:
         shell.write_file(name, "-oa.csv\n-delete\nw made\n")
     listed = {name for name, rule in rules().items() if not rule.writes}
-    bash(shell, RECORDER, *listed, "rm", "tee", "sh", "pr")
+    assert bash(shell, FORMATS).ok
+    bash(shell, RECORDER, *listed, *LAUNCHING, "tee", "sh")
     before = bash(shell, STATE).stdout
     seed = f"{shell.backend}{seed}"
     scripts = allowed(command_line, 100, seed)
     scripts |= allowed(lambda chance: shlex.join(["sed", "-e", soup(chance, SED, 8), "a.csv"]), 40, seed)
     scripts |= allowed(lambda chance: shlex.join(["awk", f"{{{soup(chance, AWK, 8)}\n}}", "a.csv"]), 40, seed)
 
-    def effects(script):
-        run = 'PATH=$TMPDIR/bin /usr/bin/timeout 2 "$BASH" -c "$1" >/dev/null 2>&1'
-        lines = bash(shell, f"{run}; {STATE}", script).stdout.splitlines(keepends=True)
+    scripts |= allowed(lambda chance: script(chance, chance.choice([*RISKY, *["SCRIPT"] * 9])), 60, seed)
+    scripts |= allowed(tool_line, 50, seed)
+
+    def effects(command, checked=True):
+        if checked:
+            shell.shell(f"#noted\n{command}", timeout=2)
+        else:
+            bash(shell, f"PATH=$TMPDIR/bin; {command}")
+        lines = bash(shell, STATE).stdout.splitlines(keepends=True)
         started = {line[1:].strip() for line in lines if line.startswith("@")}
         return "".join(line for line in lines if not line.startswith("@")) != before, started
 
     seen = set()
-    for command, script in scripts.items():
-        changed, started = effects(script)
-        assert not changed and started <= listed, command
+    for command in scripts:
+        changed, started = effects(command)
+        assert not changed and started <= listed | (
+            LAUNCHING if re.search("git|sqlite", command) else set()
+        ), command
         seen |= started
-    assert {"find", "xargs", "sed", "awk", "sort"} <= seen
-    assert effects("sed '1e canary' a.csv") == (False, {"sed", "canary"})  # the instruments do work
-    assert effects("sort *a.csv")[0]
+    assert {"find", "xargs", "sed", "awk", "sort", "git", "tar"} <= seen
+    assert effects("sed '1e canary' a.csv", checked=False) == (
+        False,
+        {"sed", "canary"},
+    )  # the instruments do work
+    assert effects("sort *a.csv", checked=False)[0]
 
 
 @pytest.mark.parametrize(
@@ -155,14 +248,15 @@ def test_a_file_named_like_an_option_stays_a_file(any_box, command, printed):
 def test_the_rules_agree_with_the_programs_on_which_options_take_a_value(shell):
     # If they did not, a checked value could be read as an option, or the guarding `--` as a value.
     probe = r"""cd $TMPDIR; program=$1; shift; type $program >/dev/null || exit
+        [[ $program = rg ]] && pattern=x  # or it would complain of that first
         for option; do
             [[ $program$option = tail-[fF] || $option = --follow ]] && continue  # these would wait
-            $program $option >/dev/null 2>error
-            read -r line <error; [[ $line = *'requires an arg'* ]] && echo " $option"
+            $program $pattern $option >/dev/null 2>error
+            read -r line <error; [[ $line =~ requires\ an?\ (arg|value)|missing\ value|value\ is\ req ]] && echo " $option"
         done"""
     compared = 0
     for program, rule in rules().items():
-        if rule.verbatim or rule.values_apart or program.endswith("awk"):
+        if rule.verbatim or rule.values_apart or program.endswith("awk") or program == "top":
             continue
         listed = {name: arity for name, arity in allowed_options(rule, True).items() if name != "-NUM"}
         result = bash(shell, probe, program, *listed)

@@ -46,7 +46,19 @@ def outcome(policy, command):
             {"also": ["git"], "ask": ["git push"]},
             {"git log": "run", "git push": "ask", "git -C . push": "ask", "git pus?": "ask"},
         ),
-        ({"ask": ["git push"]}, {"git push origin": "ask", "git gc push": "no"}),
+        (
+            {"ask": ["git push"]},
+            {"git push origin": "ask", "git gc push": "no", "git log $x": "run", "git push $x": "ask"},
+        ),
+        # In version 1 these programs had no rule, so an entry allows them anything.
+        (
+            {"allow": ["tar", "env", "git log"]},
+            {"tar xf a": "run", "env A=1 b": "run", "git log --output=a": "run"},
+        ),
+        ({"ask": ["sqlite3"]}, {"sqlite3 a 'delete from t'": "ask"}),
+        ({"allow": ["ls"]}, {"for f in *; do ls $f; done": "run", "time ls": "no", "x=$(cat a)": "no"}),
+        ({"allow": ["*"]}, {"f() { rm a; }; eval f > b &": "run", "ls \0": "no"}),
+        ({"also": ["python -m pytest"]}, {"python -m pytest -q tests": "run", "python -c 1": "no"}),
         (
             {"writes": True},
             {
@@ -70,6 +82,10 @@ def test_the_description_is_made_from_the_policy_in_force():
     assert "Allowed programs: ls, python --version, git log. With a person's approval: rm." in text
     assert "mkdir" in Policy(writes=True).describe() and "mkdir" not in Policy().describe()
     assert not re.search("[{}]", Policy(writes=True).describe())
+
+
+def test_a_program_that_a_policy_names_is_started_as_it_was_written():
+    assert Policy(also=["sqlite3"]).check("sqlite3 a .tables").script == "sqlite3 a .tables"
 
 
 def test_a_policy_survives_pickling():
@@ -99,6 +115,7 @@ def test_the_documented_file_loads(tmp_path):
         (b"also = [1]", "`also`"),
         (b'also = ["ls, pwd"]', "`also`"),
         (b'also = ["*"]', "`also`"),
+        (b'allow = ["*"]\nask = ["rm"]', "cannot be enforced"),
         (b"ask = true", "`ask`"),
         (b'ask = ["rm -r"]', "`ask`"),
         (b'writes = "no"', "`writes`"),

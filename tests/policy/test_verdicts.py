@@ -53,18 +53,119 @@ awk '$2 > 5 || /a|b/ {print ($2 > 9), "a > b | system"}' a.csv
 awk '{print $1 / 2; if ($2 > 1) filesystem++}' a.csv
 awk '{print "bad" > "/dev/stderr"}' a.csv
 awk '{sub(/[^/]*$/, ""); n /= 2; print}' a.csv
+ls "$HOME"; echo $? $((1+1))
+FILE=a.csv; sed -n "${n}p" "$FILE" | awk -v k="$k" "{print \$$n}" | head -$n
+find "$d" -name "*.$e" -exec grep -l "$p" {} + | xargs -I{} wc -l "$d/{}"
+set -euo pipefail; export LC_ALL=en_US.UTF-8; TZ=$z date "+$f"; command -v git
+git -C "$d" --no-pager log -n "$n" --author="$a" "$r" -- '*.py'
+env TZ=UTC timeout 5 time -v ls
+echo 'select 1' | sqlite3 a.db
 """.strip().splitlines()
 
 # Each line: what the refusal must name, then the command.
 REFUSED = [
     line.split(" :: ")
     for line in r"""
-$HOME :: ls "$HOME"
-${x:-`rm a`} :: echo ${x:-`rm a`}
-$((1+1)) :: echo $((1+1))
+rm :: echo ${x:-`rm a`}
+rm :: echo "${x/a/$(rm a)}"
+rm :: echo $(( $(rm a) ))
+rm :: [[ a == $(rm a) ]]
+rm :: case $(rm a) in a) ;; esac
+rm :: case a in b) ;; *) rm a; esac
+rm :: if false; then :; elif rm a; then :; fi
+rm :: a=(x $(rm a))
+rm :: cat < <(rm a)
+rm :: time ! rm a
 $[1+1] :: echo $[1+1]
-exit code :: ls; echo $?
-for f :: for f in *; do cat a; done
+${!x} :: echo ${!x}
+${x@P} :: echo "${x@P}"
+${#x:-a} :: echo ${#x:-a}
+arithmetic :: echo ${x:$a ) | ( $b}
+arithmetic :: echo ${a[1) > 2 | (3]}
+-c :: bzip2 -d a.bz2
+-l :: unzip -l --version a.zip
+fractions :: echo $((1.5 * 2))
+arithmetic :: [[ 'a[1]' -eq 1 ]]
+PATH :: ((PATH = 1))
+PATH :: for PATH in .; do ls; done
+PATH :: read PATH
+PATH :: echo ${PATH:=.}
+PATH :: unset PATH
+PATH :: export PATH=.
+PATH :: env PATH=. ls
+BASH_ENV :: BASH_ENV=a; ls
+GIT_DIR :: GIT_DIR=a git log
+IFS :: IFS=, ls
+export x :: export x
+LC_ALL :: LC_ALL=./locale sort a.csv
+LC_ALL :: LC_ALL=$x sort a.csv
+LANG :: read LANG
+LANG :: LANG=zh_TW.BIG5; ls
+array :: TZ=(a b)
+a[1]=x :: a[1]=x
+a[0] :: read 'a[0]'
+$x :: read "$x"
+$x :: read -d $x y
+name :: [[ -v $x ]]
+-C :: mapfile -C ls a
+set -x :: set -x
+extglob :: shopt -s extglob
+nullglob :: shopt -s null'glob'
+command -v :: command ls
+declare :: declare -i n=x
+source :: source a
+trap :: trap ls EXIT
+function f :: function f { ls; }
+>( :: ls > >(cat)
+`done` :: for f in a; do ls
+program's name :: "$x" a
+program's name :: timeout 5 $x
+program's name :: ls | xargs env
+duration :: ls | xargs timeout
+program's name :: find . -exec $x {} +
+write :: ls > "$x"
+>& :: ls >&$x
+-o :: sort -o "$x" "$y"
+-o :: sort "$x" -o$y
+--output :: sort --output="$x"
+-delete :: find "$x" -delete
+rm :: find "$x" -exec rm "$y" {} +
+-i :: sed -i "s/$x/y/" a.csv
+-c :: gzip "$x"
+-i :: env -i ls
+-o :: env time -o a.csv ls
+git commit :: git commit -m "$x"
+command of `git` :: git $x
+git stash :: git stash
+git stash :: git stash pop
+only list :: git branch new
+only list :: git tag v2
+expire :: git reflog expire
+--help :: git log --help
+--ext-diff :: git diff --ext-diff
+-O :: git grep -O x
+--exec-path :: git --exec-path=. log
+--git-dir :: git --git-dir=x log
+`--` :: ls | xargs git diff
+./ :: git log -- --output=b
+-z :: rg -z x
+-O :: tar xf a.tar
+-c :: tar cf a.tar .
+-I :: tar -I sh -tf a.tar
+--l :: unzip -l -- --l a.zip
+for :: ls | xargs unzip -l
+b :: xxd a b
+`-` :: pdftotext a.pdf
+`-` :: pdftotext *.pdf -
+.shell :: sqlite3 a.db '.shell ls'
+.testcase :: sqlite3 -cmd '.testcase x' a.db .tables
+zipfile :: sqlite3 a.db "create virtual table temp.z using 'zipfile'('b')"
+delete :: sqlite3 a.db 'delete from t'
+-init :: sqlite3 -init x a.db .tables
+SQL :: ls | xargs sqlite3 a.db
+--with NAME :: pip install polars
+--with NAME :: python3 -m pip install polars
+--allow-tests :: python -m pytest
 ls() :: ls() (rm a); ls
 rm :: r\m a
 rm :: $'\x72m' a
@@ -157,9 +258,11 @@ network :: awk 1 /inet/tcp/0/127.0.0.1/9
     ["rm", "ls # a comment \\\nrm a"],
     ["rm", "ls | sort | uniq\nrm a"],
     ["rm", "r\\\nm a"],
-    ["<<", "cat <<END\n`rm a`\nEND"],
+    ["rm", "cat <<END\n`rm a`\nEND"],
     ["`>`", "awk '{print $1,\n$2 > \"b\"}' a.csv"],
-    ["substitutions", "echo $\\\n'a'"],
+    ["rm", "cat <<END\n  $(rm a)\nEND"],
+    ["rm", "cat <<'END'\ntext\nEND\nrm a"],
+    ["not understood", "echo $\\\n'a'"],
     ["\\r", "ls\r\npwd"],
     ["\\x00", "ls \0"],
     ["\\ud800", "ls \ud800"],
@@ -167,7 +270,10 @@ network :: awk 1 /inet/tcp/0/127.0.0.1/9
 ]
 
 
-@pytest.mark.parametrize("case", SHARED, ids=lambda case: case["command"])
+# tests/policy/test_late_checks.py runs the late ones.
+@pytest.mark.parametrize(
+    "case", [case for case in SHARED if not case.get("late")], ids=lambda case: case["command"]
+)
 def test_each_shared_case_gets_its_verdict(case):
     verdict = Policy().check(case["command"])
     assert verdict.allowed is case["allowed"]
@@ -184,13 +290,15 @@ def test_inspection_is_allowed(command):
 def test_a_refusal_names_the_fault_and_leaves_nothing_to_run(named, command):
     verdict = Policy().check(command)
     assert (verdict.allowed, verdict.needs_approval, verdict.script) == (False, False, "")
-    assert named in verdict.reason
+    assert named in verdict.reason and len(verdict.reason) < 240
 
 
 def test_a_refusal_says_what_would_work():
-    assert "Use `grep`" in Policy().check("rg x").reason
+    assert "Use `grep`" in Policy().check("ag x").reason
     assert "Allowed programs: ls, pwd." in Policy(allow=["ls", "pwd"]).check("rg x").reason
-    assert "-k" in Policy().check("sort -o x").reason
+    assert "from Python" in Policy().check("sort -o x").reason
+    assert "--reverse" in Policy().check("sort --revrese x").reason
+    assert "`sha256sum`" in Policy().check("sha256sm x").reason
 
 
 def test_a_refusal_is_short_and_holds_no_control_characters():
@@ -208,7 +316,15 @@ def test_a_refusal_is_short_and_holds_no_control_characters():
         ("echo " + "{a,b}" * 100, "2000"),
         ("echo {1..999999999}", "2000"),
         ("echo" + " {1..999}" * 900, "2000 words"),
-        ("echo " + "$(" * 3000 + ")" * 3000, "500 operators"),
+        ("echo " + "$(" * 3000 + ")" * 3000, "8 deep"),
+        ("echo " + "${x:-" * 1500 + "}" * 1500, "8 deep"),
+        ("echo $((" + "a[" * 3000 + "))", "8 deep"),
+        ("if " * 3000, "8 deep"),
+        ("echo $((" + "(" * 3000, "500 operators"),
+        ("[[ " + "! " * 3000, "500 operators"),
+        ("echo " + "$x" * 3000, "500 operators"),
+        ("echo {1..999}${x:-" + "$x" * 400 + "}", "100,000 characters"),
+        ("echo" + (" {1..99}" + "a" * 900) * 9, "100,000 characters"),
     ],
     ids=lambda text: text[:16],
 )
@@ -234,7 +350,7 @@ def test_an_empty_argument_list_is_refused():
 
 
 def test_making_a_policy_loads_neither_the_parser_nor_the_rules():
-    code = "import sys, sandbox.policy as p; p.Policy(); print({'tree_sitter', 'tomllib'} & set(sys.modules))"
+    code = "import sys, sandbox.policy as p; p.Policy(); print({'sandbox.policy.syntax', 'tomllib'} & set(sys.modules))"
     assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "set()"
 
 

@@ -15,13 +15,13 @@ class Launch:
         Denied: the policy refuses the command beforehand.
     """
 
-    def __init__(self, words: str | list[str], environment: dict[str, str]) -> None:
+    def __init__(self, words: str | list[str], environment: dict[str, str], own: dict[str, str]) -> None:
         allowed = checked(CheckCommand(words=words))
         self._questions = bash.Questions() if allowed.checks_later else None
         self._refusal = ""
         self.fds = [socket.fileno() for socket in self._questions.theirs] if self._questions else []
         script = bash.Questions.prelude(*self.fds) + allowed.script if self.fds else allowed.script
-        self.arguments, self.environment = bash.command_line(script, environment, allowed.trust)
+        self.arguments, self.environment = bash.command_line(script, environment, allowed.trust, own)
 
     def __enter__(self) -> Self:
         return self

@@ -7,6 +7,7 @@ import sys
 from typing import Any
 
 _spawn = posix.posix_spawn
+_OWN_ENVIRONMENT = dict(os.environ)  # before any snippet can change it
 
 
 def _prepared(command: Any, environment: Any, shell: bool) -> Any:
@@ -17,7 +18,9 @@ def _prepared(command: Any, environment: Any, shell: bool) -> Any:
     if not shell and words[:1] == [sys.executable]:
         words = ["python3", *words[1:]]
     variables = os.environ if environment is None else environment
-    return Launch(words, {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()})
+    return Launch(
+        words, {os.fsdecode(name): os.fsdecode(value) for name, value in variables.items()}, _OWN_ENVIRONMENT
+    )
 
 
 def check_os() -> None:

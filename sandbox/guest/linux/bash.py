@@ -5,11 +5,11 @@ Only imported when a command runs.
 
 import _socket
 import os
+from collections.abc import Mapping
 
 from ...wire import variables
 from ...wire.messages import Allowed, CheckCommand, Message, Refused, Trust
 
-_PATH = os.environ.get("PATH", "")
 MOST_WORD_BYTES = 1_000_000  # of one question
 TOO_LONG = Refused(
     reason=f"A program's words expand to more than {MOST_WORD_BYTES:,} bytes. Pipe them in, or use xargs."
@@ -24,15 +24,17 @@ STOP = b"kill -KILL 0\0"  # the whole script, from however deep a subshell
 
 
 def command_line(
-    script: str, environment: dict[str, str], trust: Trust = "programs"
+    script: str, environment: dict[str, str], trust: Trust, own: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment that run `script`. Short of full trust, PATH is the sandbox's."""
-    found = (path for folder in _PATH.split(":") if os.path.exists(path := f"{folder}/bash"))
+    """The arguments and environment that run `script`. `own` is what the sandbox began with."""
+    search = own.get("PATH", "")
+    found = (path for folder in search.split(":") if os.path.exists(path := f"{folder}/bash"))
+    passed = {"PATH": search, "TMPDIR": own.get("TMPDIR", "/tmp")}
     if trust == "all":
-        passed = {"PATH": _PATH, **environment}
+        passed |= environment
     else:
-        passed = {name: value for name, value in environment.items() if _may_pass(name, value, trust)}
-        passed["PATH"] = _PATH
+        passed |= {name: value for name, value in environment.items() if _may_pass(name, value, trust)}
+        passed["PATH"] = search
         # The script knows the caller's variables by their prefix, whether or not programs get them.
         for name, value in environment.items():
             if variables.PREFIX + name in script and variables.is_name(name):

@@ -19,6 +19,7 @@ from ...wire.messages import (
     RunShell,
     TerminalState,
 )
+from ..libraries import CANNOT_INSTALL
 from ..linux import bash
 from . import lasting
 from .calls import Calls
@@ -37,6 +38,13 @@ _STAND_INS = (
     'whoami() { command whoami "$@" 2>/dev/null || echo "$USER"; }; '
     'df() { if { : </proc/mounts; } 2>&-; then command df "$@"; else command df "$@" .; fi; }; '
 )
+# For the whole shell. They run, since installing from a file may work.
+_INSTALLING = ("pip", "pip3", "uv", "conda", "apt", "apt-get")
+_INSTALLERS = (
+    '__install() { PIP_RETRIES=0 command "$@" && return; local status=$?; '
+    "[[ ${2-} == install || ${3-} == install ]] && "
+    f'echo {bash.quote(CANNOT_INSTALL)} >&2; return "$status"; }}; '
+) + "".join(f'{name}() {{ __install {name} "$@"; }}; ' for name in _INSTALLING)
 
 
 class Command:
@@ -154,13 +162,13 @@ class Command:
         folder = lasting.enter_folder(state, self._config)
         for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
             signal.signal(number, signal.SIG_DFL)
-        prelude = _STAND_INS if request.trust == "all" else _CD + _STAND_INS
+        prelude = _STAND_INS + (_INSTALLERS if request.trust == "all" else _CD)
         if request.checks_later:
             prelude += bash.Questions.prelude(*range(_FIRST_FD + 1, _FIRST_FD + 4))
         restore, values = lasting.restore(state, request.trust)
         script = prelude + lasting.reporter(request.trust, _FIRST_FD) + restore + request.script
         environment = {**os.environ, "PWD": folder, "WORKSPACE": workspace}
-        arguments, environment = bash.command_line(script, environment, request.trust)
+        arguments, environment = bash.command_line(script, environment, request.trust, os.environ)
         try:
             os.execve(arguments[0], [*arguments, *values], environment)
         except OSError as error:

@@ -1,0 +1,126 @@
+"""git's reading commands, run so that a repository can neither start a program nor be changed."""
+
+import re
+from collections.abc import Sequence
+
+from ..secret_names import SECRET_NAMES
+from .options import Option, Rule, launched, load_rules, option_refusal, read_arguments, unknown_refusal
+from .words import Refusal, Word, show
+
+_FIND_REPOSITORY = r"""
+while [[ $1 == -C ]]; do cd -P -- "$2" || exit 128; shift 2; done
+git=$(type -P git) || { echo 'git: command not found' >&2; exit 127; }
+cd -P .; top=$PWD
+until [[ -z $top || -e $top/.git || ( -f $top/HEAD && -d $top/objects ) ]]; do top=${top%/*}; done
+"""
+# Every program that git can be made to start is named in a configuration; attributes only refer to it. So git
+# reads none: its "common folder" is a temporary one, with links to the repository's data and nothing else.
+# That also serves where .git/config is withheld. A repository that GIT_DIR names may have any owner.
+# The index is a copy, as even `git diff` refreshes it. With no PATH, git can start only itself.
+# Tracked files that were withheld are passed over, or `git diff` would print them as deleted, or fail.
+_READ_REPOSITORY = r"""
+unset ${!GIT_*} XDG_CONFIG_HOME
+dir=$top/.git
+if [[ -f $dir ]]; then read -r _ dir <"$dir"; [[ $dir == /* ]] || dir=$top/$dir; fi
+if [[ -e $top/.git || -z $top ]]; then export GIT_WORK_TREE=$top/; else dir=$top; set -- --bare "$@"; fi
+common=$dir
+if [[ -f $dir/commondir ]]; then
+    read -r common <"$dir/commondir"; [[ $common == /* ]] || common=$dir/$common
+fi
+own=$(mktemp -d) || exit; trap 'rm -rf -- "$own"' EXIT
+ln -s -- "$common"/{objects,refs,packed-refs,logs,info,shallow,worktrees} "$own" || exit
+run() {
+    GIT_DIR=$dir GIT_COMMON_DIR=$own GIT_INDEX_FILE=$own/index GIT_OPTIONAL_LOCKS=0 GIT_CONFIG_NOSYSTEM=1 \
+        HOME=$own TMPDIR=$own PATH=/dev/null "$git" --no-pager "$@"
+}
+if [[ -f $dir/index ]]; then
+    cp --preserve=timestamps -- "$dir/index" "$own" || exit
+    withheld=()
+    while IFS= read -r -d '' name; do
+        [[ ! -c $top/$name && ( -e $top/$name || ${name##*/} =~ example|sample|template ) ]] && continue
+        withheld+=("$name")
+    done < <(run -C "$top" ls-files -z 2>/dev/null | grep -ziE '(^|/)(SECRETS)(/|$)')
+    [[ $withheld ]] && run -C "$top" update-index --no-split-index --skip-worktree -- "${withheld[@]}"
+fi
+: >"$own/index.lock"
+[[ $dir == "$PWD/.git" || -z $top ]] && dir=.git
+run "$@"
+""".replace("SECRETS", "|".join(SECRET_NAMES).replace(".", r"\.").replace("*", "[^/]*"))
+_LAUNCHER = _FIND_REPOSITORY + _READ_REPOSITORY
+# For a git that no rule binds. It runs as it is, but in a mount, where it could only read and has no config.
+_UNLESS_MOUNTED = '[[ -z $top || -w $top || $GIT_DIR || $1 == @(clone|init) ]] && exec "$git" "$@"'
+FREE_LAUNCHER = _FIND_REPOSITORY + _UNLESS_MOUNTED + _READ_REPOSITORY
+_NO_EFFECT = ("--no-pager", "-P", "--no-optional-locks")
+_SETTING = re.compile(r"(core\.quotepath|color\.ui)=[a-z]+", re.IGNORECASE)
+_LISTS = {"-l", "--list", "-n", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at"}
+# What ends the options before the input of xargs. Other commands need a `--` of the user's own.
+_SEPARATORS = dict.fromkeys(("log", "show"), "--end-of-options") | dict.fromkeys(("blame", "ls-files"), "--")
+
+
+def git(rule: Rule, args: Sequence[Word]) -> list[Word]:
+    folders: list[Word] = []
+    settings: list[Word] = []
+    while args and args[0].text.startswith("-") and args[0] != Word("--version"):
+        option, value = args[0], args[1] if args[1:] else Word("")
+        if option == Word("-C"):
+            if value.many and not value.late:
+                raise unknown_refusal(value, "the value of `-C`")
+            folders += [option, value]
+        elif option == Word("-c") and value.known and _SETTING.fullmatch(value.text):
+            settings += [option, value]
+        elif not option.known or option.text not in _NO_EFFECT:
+            raise option_refusal("git", option.text, rule)
+        args = args[1 if option.text in _NO_EFFECT else 2 :]
+    if args and not args[0].known:
+        raise unknown_refusal(args[0], "the command of `git`")
+    commands = load_rules("git.toml", separator=", ")
+    written = [arg.text for arg in args[:2]]
+    name = " ".join(written) if " ".join(written) in commands and args[-1:] and args[:2][-1].known else ""
+    name = name or "".join(written[:1])
+    if name not in commands or written[: name.count(" ") + 1] != name.split():
+        raise Refusal(f"{show(' '.join(['git', *written[:1]]))} is not allowed. {rule.reason}")
+    words = _arguments(name, commands[name], args[name.count(" ") + 1 :])
+    if name in ("status", "diff"):  # to look inside a submodule, git would run there, with its configuration
+        words.insert(0, Word("--ignore-submodules=dirty"))
+    return launched("git", _LAUNCHER, [*folders, *settings, *map(Word, name.split()), *words])
+
+
+def _arguments(name: str, rule: Rule, args: Sequence[Word]) -> list[Word]:
+    """In their order, which matters to git. No word but a listed option starts with a dash."""
+    words: list[Word] = []
+    given: set[str] = set()
+    operands: list[Word] = []
+    for item in read_arguments(f"git {name}", rule, args, writes=False):
+        if isinstance(item, Option):
+            if item.name in ("--help", "--version"):  # the first starts `man`
+                raise option_refusal(f"git {name}", item.name, rule)
+            given.add(item.name)
+            words += _joined(item)
+            continue
+        if item.text.startswith("-") and item != Word("--") and not item.late:
+            raise Refusal(f"`git` could take {show(item.text)} for an option. Put ./ before a file's name.")
+        if item.dashed and not item.pattern and Word("--") not in words:
+            if name not in _SEPARATORS:
+                raise Refusal(f"`git` could take {show(item.text)} for an option. Put `--` before it.")
+            words.append(Word(_SEPARATORS[name]))
+        words.append(item)
+        operands.append(item)
+    if operands and name in ("branch", "tag") and given & _LISTS:
+        return [Word("--list"), *words]
+    if operands and rule.max_operands == 0:
+        raise Refusal(
+            f"{show(operands[0].text)} is not allowed as an argument of `git {name}`. {rule.reason}"
+        )
+    return words
+
+
+def _joined(option: Option) -> list[Word]:
+    """As one word, so that git cannot take the value for an option of its own."""
+    if len(option.words) == 1:
+        return option.words
+    value, is_long = option.values[0], option.name.startswith("--")
+    if value.known and (value.text or is_long):
+        return [Word(option.name + "=" * is_long + value.text)]
+    if value.dashed or (value.text.startswith("-") and not value.late):
+        raise unknown_refusal(value, f"the value of `{option.name}`")
+    return option.words
