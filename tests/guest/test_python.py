@@ -93,6 +93,11 @@ def test_top_level_await_keeps_one_loop(box):
     assert box.python("asyncio.run(asyncio.sleep(0, 6))").value == "6"
 
 
+def test_settings_made_beside_an_await_last(box):
+    box.python("import asyncio, decimal\nawait asyncio.sleep(0)\ndecimal.setcontext(decimal.Context(3))")
+    assert box.python("decimal.Decimal(1) / 3").value == "Decimal('0.333')"
+
+
 def test_a_module_written_to_the_workspace_is_imported_and_reloaded(box):
     assert box.python("open('mine.py', 'w').write('n = 1')\nimport mine\nmine.n").value == "1"
     assert (

@@ -62,6 +62,16 @@ grid = np.zeros((300, 300)); row = grid[1, ::2]; small = np.arange(3); np.random
         assert not twin.missing and run(twin, use) == run(box, use)
 
 
+def test_an_exception_with_arguments_of_its_own_and_a_figure_come_back_as_they_were(any_box):
+    setup = """import matplotlib.pyplot as plt
+class Odd(Exception):
+    def __init__(self, text, code): super().__init__(text); self.code = code
+odd, axes = Odd('no', 7), plt.subplots()[1]"""
+    run(any_box, setup)
+    with any_box.fork() as twin:
+        assert twin.python("odd, odd.code, plt.gca() is axes").observation == "(Odd('no'), 7, True)"
+
+
 def test_a_fork_is_independent_and_has_the_same_options_but_for_those_given(backend):
     def double(n: int):
         return 2 * n

@@ -32,6 +32,8 @@ def load(request: LoadVariables) -> tuple[dict[str, Any], dict[str, str]]:
             values = [unpickler.load() for _ in range(count)]
         faults: Sequence[str | None] = [None] * count
         if values is None:
+            if pyplot := sys.modules.get("matplotlib.pyplot"):  # or each figure would be open twice
+                pyplot.close("all")
             values, faults = salvage(_file_of(blocks(request.streams[0])), buffers, count)
 
     missing = dict(request.missing)
@@ -41,6 +43,9 @@ def load(request: LoadVariables) -> tuple[dict[str, Any], dict[str, str]]:
         else:
             vars(sys.modules["__main__"])[name] = value
     errors.MISSING.update(missing)
+    if helpers := sys.modules.get("matplotlib._pylab_helpers"):  # their pictures came with the files
+        for manager in helpers.Gcf.get_all_fig_managers():
+            manager.canvas.figure.stale = False
     surroundings = {} if faults[-1] else values[-1]
     for name in surroundings.get("submodules", ()):
         if name not in sys.modules and name.partition(".")[0] in sys.modules and "._" not in name:

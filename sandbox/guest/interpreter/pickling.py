@@ -1,6 +1,7 @@
 """cloudpickle's pickler, changed where it would part things that the session has joined."""
 
 import contextlib
+import copyreg
 import functools
 import marshal
 import sys
@@ -51,6 +52,8 @@ def pickler_class(cloudpickle: Any, sources: Sources) -> Callable[..., Any]:
                 raise TypeError("a file object cannot be saved")  # cloudpickle would copy its text
             if isinstance(value, Logger) and value.handlers:
                 raise TypeError("a logger's handlers cannot be saved")  # cloudpickle would keep only its name
+            if kind.__module__ == "__main__" and kind.__reduce__ is BaseException.__reduce__:
+                return copyreg.__newobj__, (kind, *value.args), vars(value)  # type: ignore[attr-defined]
             if key in singletons:
                 return makers.attribute, singletons[key]
             if key in self._views:

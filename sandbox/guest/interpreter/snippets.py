@@ -199,11 +199,17 @@ class Interpreter:
 
         with without_workspace():
             import asyncio
+            import contextvars
 
         self._runner = self._runner or asyncio.Runner()
         loop = self._runner.get_loop()
         asyncio.set_event_loop(loop)
-        return loop.run_until_complete(run())
+        context = contextvars.copy_context()
+        try:
+            return loop.run_until_complete(loop.create_task(run(), context=context))
+        finally:  # numpy's and decimal's settings live there, and must last as in a snippet with no await
+            for variable, setting in context.items():
+                variable.set(setting)
 
     def _cancel_tasks(self) -> None:
         if self._runner and (tasks := sys.modules["asyncio"].all_tasks(self._runner.get_loop())):
