@@ -18,6 +18,7 @@ from .sources import Sources
 
 # A copy of one of these would not do.
 _SINGLETONS = (("random", "_inst"), ("numpy.random.mtrand", "_rand"), ("dataclasses", "MISSING"))
+_EXCEPTIONS_OWN: object = BaseException.__reduce__  # it would call __init__ with the wrong arguments
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
@@ -52,7 +53,7 @@ def pickler_class(cloudpickle: Any, sources: Sources) -> Callable[..., Any]:
                 raise TypeError("a file object cannot be saved")  # cloudpickle would copy its text
             if isinstance(value, Logger) and value.handlers:
                 raise TypeError("a logger's handlers cannot be saved")  # cloudpickle would keep only its name
-            if kind.__module__ == "__main__" and kind.__reduce__ is BaseException.__reduce__:
+            if kind.__module__ == "__main__" and getattr(kind, "__reduce__", None) is _EXCEPTIONS_OWN:
                 return copyreg.__newobj__, (kind, *value.args), vars(value)  # type: ignore[attr-defined]
             if key in singletons:
                 return makers.attribute, singletons[key]
