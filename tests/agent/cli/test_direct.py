@@ -228,3 +228,10 @@ def test_an_interrupted_save_goes_on_where_it_stopped(any_box):
         workspace.save()
     workspace.save()
     assert sorted(int(path.name) for path in OUTPUT.iterdir()) == list(range(1500))
+
+
+def test_a_whole_shell_takes_one_flag_and_cannot_hide_an_ask_entry(sandcell):
+    command = "f() { echo whole; }; f"
+    assert [sandcell("shell", command, *flags).status for flags in ([], ["--shell", "all"])] == [126, 0]
+    Path("policy.toml").write_text('ask = ["ls"]')
+    assert sandcell("shell", "ls", "--shell", "all", "--policy", "policy.toml").status == 125
