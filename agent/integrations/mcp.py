@@ -79,7 +79,7 @@ def create_server(box: Sandbox, output: str | Path | None = None) -> MCPServer:
         return await step(context, box.apython, code)
 
     @server.tool(
-        description=f"Run a bash command in the sandbox. {box.policy.describe()}", annotations=closed_world
+        description=f"Run a bash command in the sandbox. {box.describe_terminal()}", annotations=closed_world
     )
     async def terminal(command: str, context: Context[Any, Any]) -> Reply:
         return await step(context, box.ashell, command)

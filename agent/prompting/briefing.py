@@ -55,7 +55,7 @@ def facts(box: Sandbox) -> str:
         f"Python has {libraries(box)}. There is no network.",
         f"A step gets {limits.timeout:g} s, {limits.memory_mb} MB of memory, {limits.disk_mb} MB of disk "
         f"and {limits.output_chars} characters of output.",
-        box.policy.describe(),
+        box.describe_terminal(),
     ]
     if functions := box.describe_functions():
         lines.append(f"Python code can call these functions without importing them:\n{functions}")

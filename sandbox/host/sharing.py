@@ -11,20 +11,13 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import SandboxError
+from ..secret_names import SECRET_NAMES
 from ..wire.messages import Mount
 
 HostPath = str | os.PathLike[str]
 MOST_FILES = 100_000
 _MOST_HIDDEN = 500
-_SECRETS = """
-    .env* *.env .ssh .gnupg .aws .azure .kube .docker .oci gcloud .password-store .git-credentials .netrc
-    _netrc .npmrc .pypirc .pgpass .my.cnf .htpasswd .vault-token .s3cfg .boto .dockercfg kubeconfig id_rsa*
-    id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfstate
-    *.tfstate.backup credentials credentials.json credentials.toml credentials.csv *_credentials.json
-    *_accesskeys.csv client_secret*.json service[-_]account*.json secrets.json secrets.toml secrets.yaml
-    secrets.yml .bash_history .zsh_history
-"""
-_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, _SECRETS.split())), re.IGNORECASE)
+_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, SECRET_NAMES)), re.IGNORECASE)
 # A remote's address in .git/config often holds a token.
 _SECRET_PLACES = re.compile(
     r"/(\.git/((modules|worktrees)/.+/)?config(\.worktree)?|gh/hosts\.yml|huggingface/(stored_)?tokens?)$"

@@ -39,10 +39,6 @@ def checked(question: CheckCommand) -> Allowed:
     return answer
 
 
-def checked_script(words: str | list[str]) -> str:
-    return checked(CheckCommand(words=words)).script
-
-
 def host_function(name: str, doc: str) -> Callable[..., Any]:
     def call(*args: object, **kwargs: object) -> Any:
         try:
