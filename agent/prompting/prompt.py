@@ -47,7 +47,9 @@ _FOLDER = f"""{FILES_HEADING}
   > 3,4
 
 目录里各项占用多少磁盘空间？"""
+# Unless it has seen a date ignored, a small model computes with the one that stands before the question.
 _TANK = (
+    "Today is Monday, 2024-03-04, in time zone UTC (UTC+0000).\n\n"
     "A tank holds 90 litres and is a third full. A pump adds 4 litres a minute. When is it full?",
     "```python\ncapacity = 90\nlitres_now = capacity / 3\nlitres_missing = capacity - litres_now\n"
     "minutes = litres_missing / 4\nprint(minutes)\n```",
@@ -62,6 +64,7 @@ _WITH_PANDAS = (
         "Osprey",
         "Osprey has the most seats.",
     ),
+    ("座位一共是多少？", "print(df['Seats'].sum())", "4870", "结果是 4870。"),
     (
         "哪条航线的座位最多？",
         "totals = df.groupby('Route')['Seats'].sum()\nprint(totals.idxmax())",
