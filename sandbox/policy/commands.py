@@ -22,7 +22,7 @@ _HARMLESS_TARGETS = ("/dev/null", "/dev/stdout", "/dev/stderr")
 _CHECK_IF = (
     '__check_if() { local word risk=$1 rest=$(($2 + 3)) size=0; for word in "${@:rest}"; do '
     "if [[ $word == $risk ]] || (((size += ${#word} + 1) > 100000)); "
-    'then __check "${@:3}"; return; fi; done; "${@:3}"; }'
+    'then __check "${@:3}" && :; return; fi; done; "${@:3}" && :; }'
 )
 _ANY_OPERANDS = Word("any words that start with no dash", known=False, many=True)
 

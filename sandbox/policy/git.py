@@ -16,7 +16,8 @@ until [[ -z $top || -e $top/.git || ( -f $top/HEAD && -d $top/objects ) ]]; do t
 # Every program that git can be made to start is named in a configuration; attributes only refer to it. So git
 # reads none: its "common folder" is a temporary one, with links to the repository's data and nothing else.
 # That also serves where .git/config is withheld. A repository that GIT_DIR names may have any owner.
-# The index is a copy, as even `git diff` refreshes it. With no PATH, git can start only itself.
+# Commands that look at the work tree get a copy of the index, as even `git diff` refreshes it.
+# With no PATH, git can start only itself.
 # Tracked files that were withheld are passed over, or `git diff` would print them as deleted, or fail.
 _READ_REPOSITORY = r"""
 unset ${!GIT_*} XDG_CONFIG_HOME
@@ -30,19 +31,21 @@ fi
 own=$(mktemp -d) || exit; trap 'rm -rf -- "$own"' EXIT
 ln -s -- "$common"/{objects,refs,packed-refs,logs,info,shallow,worktrees} "$own" || exit
 run() {
-    GIT_DIR=$dir GIT_COMMON_DIR=$own GIT_INDEX_FILE=$own/index GIT_OPTIONAL_LOCKS=0 GIT_CONFIG_NOSYSTEM=1 \
+    GIT_DIR=$dir GIT_COMMON_DIR=$own GIT_INDEX_FILE=$index GIT_OPTIONAL_LOCKS=0 GIT_CONFIG_NOSYSTEM=1 \
         HOME=$own TMPDIR=$own PATH=/dev/null "$git" --no-pager "$@"
 }
-if [[ -f $dir/index ]]; then
-    cp --preserve=timestamps -- "$dir/index" "$own" || exit
+index=$dir/index
+if [[ -f $index && $* =~ status|diff|grep|ls-files|describe ]]; then
+    cp --preserve=timestamps -- "$index" "$own" || exit
+    index=$own/index
     withheld=()
     while IFS= read -r -d '' name; do
         [[ ! -c $top/$name && ( -e $top/$name || ${name##*/} =~ example|sample|template ) ]] && continue
         withheld+=("$name")
     done < <(run -C "$top" ls-files -z 2>/dev/null | grep -ziE '(^|/)(SECRETS)(/|$)')
     [[ $withheld ]] && run -C "$top" update-index --no-split-index --skip-worktree -- "${withheld[@]}"
+    : >"$index.lock"
 fi
-: >"$own/index.lock"
 [[ $dir == "$PWD/.git" || -z $top ]] && dir=.git
 run "$@"
 """.replace("SECRETS", "|".join(SECRET_NAMES).replace(".", r"\.").replace("*", "[^/]*"))

@@ -63,6 +63,12 @@ def test_a_value_is_never_evaluated(any_backend):
         assert sum("ran" in box.shell(f"({value}; {each})").files for each in EVALUATING) > 20
 
 
+def test_set_e_ends_a_script_quietly(any_box):
+    for word in "/dev/null", "-q":  # without a question to the host, and with one
+        result = any_box.shell(f"set -e; w={word}; grep -e z $w || :; grep -e z $w; echo on")
+        assert (result.exit_code, result.stdout, result.stderr) == (1, "", "")
+
+
 def test_a_snippets_script_is_checked_as_it_runs(box):
     box.write_file("a", "1\n")
     box.python("import asyncio, os, subprocess\nos.environ['PATH'] = '.'")

@@ -18,7 +18,8 @@ TOO_LONG = Refused(
 # name in /dev/fd, and scripts cannot name these descriptors, so only `__check` can reach them.
 _CHECK = (
     '__check() {{ local answer; read -r -n 1 -u {take} answer && printf \'%s\\0\' "$#" "$@" >&{ask} && '
-    "IFS= read -r -d '' -u {ask} answer && printf . >&{give} || kill -KILL 0; eval \"$answer\"; }}; "
+    "IFS= read -r -d '' -u {ask} answer && printf . >&{give} || kill -KILL 0; "
+    'eval "$answer" && :; }}; '  # under `set -e`, bash 5.2 complains if it exits from inside a function
 )
 STOP = b"kill -KILL 0\0"  # the whole script, from however deep a subshell
 
