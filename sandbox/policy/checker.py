@@ -1,6 +1,5 @@
 """Checks one program and its arguments against a policy, and gives back the words to run."""
 
-import difflib
 import itertools
 import re
 from collections.abc import Container, Sequence
@@ -8,7 +7,7 @@ from collections.abc import Container, Sequence
 from ..guest.libraries import CANNOT_INSTALL
 from . import readers, runners
 from .git import FREE_LAUNCHER
-from .options import Option, arrange, as_meant, launched, read_options, rules, unknown_refusal
+from .options import Option, arrange, as_meant, launched, nearest, read_options, rules, unknown_refusal
 from .script import MAX_DEPTH
 from .scripts import check_awk, check_sed
 from .words import Refusal, Word, show
@@ -139,10 +138,8 @@ class Checker:
         if name in rules() and rules()[name].writes:
             advice.append("It changes files; do that from Python.")
         advice += [text for names, text in _ADVICE.items() if name in names.split()]
-        if not advice and len(name) < 20:
-            advice = [
-                f"Use `{near}`, or Python." for near in difflib.get_close_matches(name, self.entries, 1, 0.85)
-            ]
+        if not advice:
+            advice = [f"Use `{near}`, or Python." for near in nearest(name, self.entries)]
         return Refusal(f"{show(name)} is not an allowed program. {advice[0] if advice else 'Use Python.'}")
 
     def _ruled(self, first: Word, name: str, args: Sequence[Word], depth: int) -> list[Word]:

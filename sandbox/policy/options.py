@@ -1,10 +1,9 @@
 """The rules in the TOML files, and a reader of GNU-style options that accepts only those a rule lists."""
 
-import difflib
 import functools
 import re
 import tomllib
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import NamedTuple
@@ -66,8 +65,15 @@ def allowed_options(rule: Rule, writes: bool) -> dict[str, str]:
     return arities(f"{rule.options} {rule.write_options}" if writes else rule.options)
 
 
+def nearest(text: str, choices: Iterable[str]) -> list[str]:
+    """The one that `text` misspells, if any."""
+    import difflib
+
+    return difflib.get_close_matches(text[:40], choices, 1, 0.85)
+
+
 def option_refusal(program: str, option: str, rule: Rule) -> Refusal:
-    near = difflib.get_close_matches(option[:40], arities(rule.options), 1, 0.85)
+    near = nearest(option, arities(rule.options))
     advice = f" The nearest option is {near[0]}." if near else ""
     return Refusal(f"The option {show(option)} of `{program}` is not allowed. {rule.reason}{advice}")
 

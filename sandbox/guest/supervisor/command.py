@@ -165,8 +165,10 @@ class Command:
         prelude = _STAND_INS + (_INSTALLERS if request.trust == "all" else _CD)
         if request.checks_later:
             prelude += bash.Questions.prelude(*range(_FIRST_FD + 1, _FIRST_FD + 4))
+        if lasting.may_change(request, state, self._config):
+            prelude += lasting.reporter(request.trust, _FIRST_FD)
         restore, values = lasting.restore(state, request.trust)
-        script = prelude + lasting.reporter(request.trust, _FIRST_FD) + restore + request.script
+        script = prelude + restore + request.script
         environment = {**os.environ, "PWD": folder, "WORKSPACE": workspace}
         arguments, environment = bash.command_line(script, environment, request.trust, os.environ)
         try:

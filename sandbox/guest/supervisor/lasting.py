@@ -6,17 +6,28 @@ Neither a report nor a saved state is trusted. A variable comes back only if thi
 import os
 
 from ...wire import variables
-from ...wire.messages import GuestConfig, ShellVariable, TerminalState, Trust
+from ...wire.messages import GuestConfig, RunShell, ShellVariable, TerminalState, Trust
 
 MOST_BYTES = 100_000  # of all variables together; each value costs a little more than its length
 MOST_REPORT_BYTES = 20 * MOST_BYTES
 _LASTING_SETTINGS = sorted(variables.SETTINGS | variables.SHELL_SETTINGS)
+_SIGNS_OF_CHANGE = ("cd", "read", variables.PREFIX, *_LASTING_SETTINGS)
 _EVERY_NAME = " ".join(
     f'"${{!{letter}@}}"' for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 )
 # Bash sets these anew each time, or evaluates what they are given.
 _TRANSIENT = (variables.FIXED - {"HOME", "PATH", "TMPDIR", "USER"}) | {"OPTIND", "OPTERR", "PS4", "SHELLOPTS"}
 _TRANSIENT_STARTS = ("BASH", "COMP_", "DIRSTACK", "FUNCNAME", "HISTCMD", "MAILCHECK")
+
+
+def may_change(request: RunShell, state: TerminalState, config: GuestConfig) -> bool:
+    """If not, there is nothing to report, and bash saves a fork by becoming the script's last program."""
+    return (
+        request.trust != "rules"
+        or request.checks_later  # a person may edit what runs
+        or any(sign in request.script for sign in _SIGNS_OF_CHANGE)
+        or not os.path.isdir(os.path.join(config.workspace, state.folder))
+    )
 
 
 def reporter(trust: Trust, fd: int) -> str:
