@@ -9,3 +9,9 @@ _NAMES = """
     secrets.yml .bash_history .zsh_history
 """
 SECRET_NAMES = _NAMES.split()
+# Among them, the names of files that only show what to fill in.
+_EXAMPLES = ("example", "sample", "template", "tmpl", "tpl")
+TEMPLATE_NAMES = [
+    *(f".env*[._-]{word}" for word in (*_EXAMPLES, "dist", "defaults", "schema")),
+    *(name for word in _EXAMPLES for name in (f"{word}.env", f"*[._-]{word}.env", f"*.{word}.json")),
+]

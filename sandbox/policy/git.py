@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 
-from ..secret_names import SECRET_NAMES
+from . import git_secrets
 from .options import Option, Rule, launched, load_rules, option_refusal, read_arguments, unknown_refusal
 from .words import Refusal, Word, show
 
@@ -29,7 +29,11 @@ if [[ -f $dir/commondir ]]; then
     read -r common <"$dir/commondir"; [[ $common == /* ]] || common=$dir/$common
 fi
 own=$(mktemp -d) || exit; trap 'rm -rf -- "$own"' EXIT
-ln -s -- "$common"/{objects,refs,packed-refs,logs,info,shallow,worktrees} "$own" || exit
+ln -s -- "$common"/{objects,refs,packed-refs,logs,shallow,worktrees} "$own" && mkdir "$own/info" || exit
+for name in exclude grafts attributes; do
+    if [[ -f $common/info/$name ]]; then printf '%s\n' "$(<"$common/info/$name")" >"$own/info/$name"; fi
+done
+{ SECRET_ATTRIBUTES; } >>"$own/info/attributes" || exit
 run() {
     GIT_DIR=$dir GIT_COMMON_DIR=$own GIT_INDEX_FILE=$index GIT_OPTIONAL_LOCKS=0 GIT_CONFIG_NOSYSTEM=1 \
         HOME=$own TMPDIR=$own PATH=/dev/null "$git" --no-pager "$@"
@@ -42,13 +46,13 @@ if [[ -f $index && $* =~ status|diff|grep|ls-files|describe ]]; then
     while IFS= read -r -d '' name; do
         [[ ! -c $top/$name && ( -e $top/$name || ${name##*/} =~ example|sample|template ) ]] && continue
         withheld+=("$name")
-    done < <(run -C "$top" ls-files -z 2>/dev/null | grep -ziE '(^|/)(SECRETS)(/|$)')
+    done < <(run -C "$top" ls-files -z 2>/dev/null | grep -ziE 'SECRET_PATHS')
     [[ $withheld ]] && run -C "$top" update-index --no-split-index --skip-worktree -- "${withheld[@]}"
     : >"$index.lock"
 fi
 [[ $dir == "$PWD/.git" || -z $top ]] && dir=.git
 run "$@"
-""".replace("SECRETS", "|".join(SECRET_NAMES).replace(".", r"\.").replace("*", "[^/]*"))
+""".replace("SECRET_PATHS", git_secrets.PATHS).replace("SECRET_ATTRIBUTES", git_secrets.ATTRIBUTES)
 _LAUNCHER = _FIND_REPOSITORY + _READ_REPOSITORY
 # For a git that no rule binds. It runs as it is, but in a mount, where it could only read and has no config.
 _UNLESS_MOUNTED = '[[ -z $top || -w $top || $GIT_DIR || $1 == @(clone|init) ]] && exec "$git" "$@"'
@@ -93,12 +97,14 @@ def _arguments(name: str, rule: Rule, args: Sequence[Word]) -> list[Word]:
     words: list[Word] = []
     given: set[str] = set()
     operands: list[Word] = []
+    ranges: list[Word] = []
     for item in read_arguments(f"git {name}", rule, args, writes=False):
         if isinstance(item, Option):
             if item.name in ("--help", "--version"):  # the first starts `man`
                 raise option_refusal(f"git {name}", item.name, rule)
             given.add(item.name)
             words += _joined(item)
+            ranges += item.values if item.name == "-L" and name != "blame" else []
             continue
         if item.text.startswith("-") and item != Word("--") and not item.late:
             raise Refusal(f"`git` could take {show(item.text)} for an option. Put ./ before a file's name.")
@@ -108,6 +114,7 @@ def _arguments(name: str, rule: Rule, args: Sequence[Word]) -> list[Word]:
             words.append(Word(_SEPARATORS[name]))
         words.append(item)
         operands.append(item)
+    git_secrets.check_paths(name, operands, ranges)
     if operands and name in ("branch", "tag") and given & _LISTS:
         return [Word("--list"), *words]
     if operands and rule.max_operands == 0:

@@ -29,7 +29,7 @@ printf '#!/bin/sh\necho "@${0##*/}" >> %s/started\nexec "$(PATH=%s; which "${0##
 chmod +x $TMPDIR/note
 for name in canary "$@"; do ln -s $TMPDIR/note "$TMPDIR/bin/$name"; done
 """
-LAUNCHING = {"bash", "mktemp", "ln", "cp", "rm"}  # what starts git and sqlite3 needs these
+LAUNCHING = {"bash", "mktemp", "mkdir", "ln", "cp", "rm"}  # what starts git and sqlite3 needs these
 FORMATS = """set -e; tar cf t.tar a.csv logs; python3 -m zipfile -c z.zip a.csv; sqlite3 s.db 'create table t(n)'
 git init -q; git add .; git -c user.name=a -c user.email=a commit -qm a; echo d,4 >> b.csv"""
 

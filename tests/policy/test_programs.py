@@ -13,7 +13,7 @@ import pytest
 from sandbox import Policy, Sandbox
 from sandbox.policy.options import arities, load_rules
 
-READING = """status ¦ status -sb ¦ log --oneline -n 5 ¦ log -p --format=%s%G? ¦ show HEAD:a.txt ¦ show --stat ¦ diff
+READING = """status ¦ status -sb ¦ log --oneline -n 5 ¦ log -p --format=%s%G? -- '*.txt' ¦ show HEAD:a.txt ¦ show --stat ¦ diff
     diff --name-only ¦ diff --stat HEAD~1 -- a.txt ¦ blame -L 1,1 b.txt ¦ grep -n two ¦ ls-files -m ¦ branch -a
     branch --contains HEAD ¦ tag -l 'v*' ¦ stash list ¦ stash show -p ¦ shortlog -sn HEAD ¦ describe --tags
     rev-parse HEAD --abbrev-ref HEAD --git-dir ¦ -C sub log --format=%s -- . ¦ -C sub status -s ¦ reflog
@@ -96,6 +96,31 @@ def test_no_configuration_makes_git_start_a_program(backend, project):
         code = f"subprocess.check_output(['git', 'diff'], cwd='project/repo', env={loaded})"
         assert "+three" in box.python(code).observation and "ran" not in box.list_files()
         assert "ran" in box.shell("bash -c 'git status'").files  # the canary does work
+
+
+def test_git_does_not_print_a_withheld_file_from_the_history(backend, tmp_path):
+    on_host(
+        """git init -q; mkdir .aws; echo K=hunter2 | tee .env A.PEM .aws/x; echo K=fill-in > .env.example
+        echo '* diff' | tee .gitattributes .git/info/attributes; git add .; git commit -qm a
+        git mv .env old.env; echo L=hunter2 >> old.env; git commit -qam b""",
+        tmp_path,
+    )
+    with Sandbox(backend, files=tmp_path) as box:
+        box.shell(f"cd {tmp_path.name}")
+        for command in "git log -p", "git show HEAD~", "git grep K= HEAD", "git show HEAD:.env.example":
+            assert "fill-in" in (printed := box.shell(command).stdout) and "hunter2" not in printed, command
+        for command in "git diff HEAD~", "git grep K= -- ':!*.env'", "git grep --cached K=":
+            assert (result := box.shell(command)).ok and "hunter2" not in result.observation, command
+        for command in (
+            *(
+                "git show HEAD:A.PEM",
+                "f=.aws/x; git cat-file -p :$f",
+                "git blame HEAD old.env",
+                "git show -a",
+            ),
+            *("git log -L1,1:old.env", "git ls-files | xargs -I{} git show HEAD:{}"),
+        ):
+            assert box.shell(command).status == "denied", command
 
 
 def test_no_listed_flag_of_git_takes_the_next_word_as_its_value(project):
