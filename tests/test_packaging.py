@@ -115,7 +115,7 @@ def test_a_missing_extra_gives_the_install_command(absent, arguments, extra, tmp
 
 # A simulation of Windows: what it lacks is taken away, once the libraries have chosen their ways.
 WITHOUT_UNIX = """
-import asyncio, os, select, signal, socket, subprocess, sys, docker, prompt_toolkit, rich.console
+import asyncio, os, select, signal, socket, subprocess, sys, docker, prompt_toolkit, rich.console, zoneinfo, filelock
 sys.platform = "win32"
 sys.modules.update(dict.fromkeys(["fcntl", "grp", "posix", "pwd", "resource", "termios"]))
 lacking = {

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ..errors import SandboxError
-from ..secret_names import SECRET_NAMES
+from ..secret_names import SECRET_NAMES, TEMPLATE_NAMES
 from ..wire.messages import Mount
 
 HostPath = str | os.PathLike[str]
@@ -22,12 +22,7 @@ _SECRET_NAME = re.compile("|".join(map(fnmatch.translate, SECRET_NAMES)), re.IGN
 _SECRET_PLACES = re.compile(
     r"/(\.git/((modules|worktrees)/.+/)?config(\.worktree)?|gh/hosts\.yml|huggingface/(stored_)?tokens?)$"
 )
-# Among the secrets' names, those of files that only show what to fill in.
-_EXAMPLE = "(example|sample|template|tmpl|tpl)"
-_TEMPLATE_NAME = re.compile(
-    rf"\.env.*[._-]({_EXAMPLE}|dist|defaults|schema)|(.*[._-])?{_EXAMPLE}\.env|.*\.{_EXAMPLE}\.json",
-    re.IGNORECASE,
-)
+_TEMPLATE_NAME = re.compile("|".join(map(fnmatch.translate, TEMPLATE_NAMES)), re.IGNORECASE)
 
 
 @dataclass(frozen=True)

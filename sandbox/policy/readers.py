@@ -93,7 +93,7 @@ def _statements(word: Word) -> list[str]:
     sql = ""
     for line in (word.head if word.late else word.text).split("\n"):
         is_dot = line.lstrip().startswith(".")
-        if is_dot and complete_statement(";" + sql.encode(errors="replace").decode()):
+        if is_dot and complete_statement(f";{sql}\n".encode(errors="replace").decode()):
             pieces += [sql, line.strip()]
             sql = ""
         else:

@@ -44,7 +44,7 @@ def test_an_old_bubblewrap_caps_its_folders_and_leaves_no_capability(monkeypatch
 
 
 def test_limits_hold_where_proc_lists_no_children_and_sums_no_shares(backend, monkeypatch):
-    machines.change_guest(monkeypatch, "guest.linux.processes", "_LISTS_CHILDREN = _SUMS_SHARES = False")
+    machines.change_guest(monkeypatch, "guest.linux.processes", "_LISTS_CHILDREN = SUMS_SHARES = False")
     with Sandbox(backend, limits=Limits(memory_mb=150)) as box:
         assert box.python("import time\nheld = b'x' * (90 << 20)").ok
         assert box.python("time.sleep(0.3)").ok  # the standby's share is not counted again

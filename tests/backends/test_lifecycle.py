@@ -106,8 +106,8 @@ def test_many_calls_leak_no_descriptor_in_the_supervisor():
     import resource
 
     with Sandbox(need("restricted")) as box:
-        resource.prlimit(box._guest.channel._jail._process.pid, resource.RLIMIT_NOFILE, (130, 130))
-        for _ in range(100):
+        resource.prlimit(box._guest.channel._jail._process.pid, resource.RLIMIT_NOFILE, (230, 230))
+        for _ in range(220):
             assert box.shell("ls").ok
             assert box.python("import os\nos.system('ls')\nos._exit(0)").state == "rolled_back"
             box.reset()

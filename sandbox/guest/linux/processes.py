@@ -12,7 +12,7 @@ from . import procfs
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 # gVisor has neither, and some kernels are built without.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
-_SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
+SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
 
 
 class Process(NamedTuple):
@@ -101,7 +101,7 @@ def memory_exceeds(members: list[Process], limit: int, standbys: Container[int])
     if sum(process.resident_pages for process in members) * _PAGE <= limit:
         return False
     # That sum counts a shared page once for each process. The exact figure is slower to get.
-    if not _SUMS_SHARES:
+    if not SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
         return sum(each.resident_pages for each in members if each.pid not in standbys) * _PAGE > limit
     total = sum(_share(process, whole=True) for process in members)

@@ -205,6 +205,8 @@ class Calls:
             if now >= self._host.deadline:
                 return "timeout"
             if now >= next_check:
+                if not processes.SUMS_SHARES:  # a standby that is not yet known would be counted in full
+                    self.session.await_standby()
                 if breach := self._watchdog.breach():
                     return breach
                 next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), IDLE_CHECK)

@@ -47,6 +47,14 @@ def _is_cache(path: str) -> bool:
     )
 
 
+def _open_up(folder: str, mode: int) -> None:
+    fd = os.open(folder, os.O_PATH | os.O_DIRECTORY | os.O_NOFOLLOW)
+    try:
+        os.chmod(f"/dev/fd/{fd}", mode)  # glibc's own way round links needs /proc, which may be aside
+    finally:
+        os.close(fd)
+
+
 def _outermost(paths: Collection[str]) -> list[str]:
     """A folder's rescan covers what lay in it, and a link in its place must not be followed."""
 
@@ -180,7 +188,7 @@ class Ledger:
                     continue
                 seen[path] = Entry(stat.S_IFDIR, 0, 0, status.st_ino)
                 if status.st_mode & 0o500 != 0o500:
-                    os.chmod(path, status.st_mode | 0o500, follow_symlinks=False)
+                    _open_up(path, status.st_mode | 0o500)
                 self._watch(path)
                 pending += [f"{path}/{name}" for name in os.listdir(path)]
         gone = [path for path in paths if path not in seen]
