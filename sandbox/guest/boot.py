@@ -3,19 +3,19 @@
 import _imp
 import builtins
 import gc
-import marshal
 import sys
 from importlib.machinery import ModuleSpec
+from marshal import dumps, loads
 from types import ModuleType
 
 PACKAGE = "sandcell_guest"  # stands for `sandbox`, of which `guest` and `wire` are sent
+__builtins__ = dict(vars(builtins))  # the guest's own, because a snippet may patch the real ones
 
 
 class SentModules:
     def __init__(self, modules: dict[str, bytes | str]) -> None:
         self._modules = modules
         self.compiled: dict[str, bytes] = {}
-        self._builtins = dict(vars(builtins))  # our own, because a snippet may patch the real ones
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != PACKAGE:
@@ -28,10 +28,10 @@ class SentModules:
     def exec_module(self, module: ModuleType) -> None:
         if found := self._modules.get(name := module.__name__.partition(".")[2]):  # packages hold no code
             if isinstance(found, str):
-                found = self.compiled[name] = marshal.dumps(compile(found, "", "exec"))
-            code = marshal.loads(found)
+                found = self.compiled[name] = dumps(compile(found, "", "exec"))
+            code = loads(found)
             _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
-            vars(module)["__builtins__"] = self._builtins
+            vars(module)["__builtins__"] = __builtins__
             exec(code, vars(module))
 
 
@@ -41,13 +41,11 @@ def boot(modules: dict[str, bytes | str], cache_tag: str, first_frame: bytes) ->
     gc.disable()  # importing makes no garbage; `start` turns it on again
     if cache_tag != sys.implementation.cache_tag:  # the bytecode is another Python's
         sys.stdout.buffer.write(b"\0\0\0\x16\0\0\0\0" + b'{"op":"SourcesWanted"}')
-        modules, earlier = marshal.loads(
-            sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or sys.exit()))
-        )
-        modules |= marshal.loads(earlier).get(sys.implementation.cache_tag, {}) if earlier else {}
+        modules, earlier = loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or sys.exit())))
+        modules |= loads(earlier).get(sys.implementation.cache_tag, {}) if earlier else {}
     sys.meta_path.insert(0, sent := SentModules(modules))
 
     def compiled() -> bytes:
-        return marshal.dumps({sys.implementation.cache_tag: sent.compiled}) if sent.compiled else b""
+        return dumps({sys.implementation.cache_tag: sent.compiled}) if sent.compiled else b""
 
     __import__(f"{PACKAGE}.guest.start").guest.start.main(first_frame, compiled)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 from . import procfs
 
-_PAGE = os.sysconf("SC_PAGE_SIZE")
 # gVisor has neither, and some kernels are built without.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
@@ -98,12 +97,16 @@ def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
 
 def memory_exceeds(members: list[Process], limit: int, standbys: Container[int]) -> bool:
     """Of a standby that is not among `members`, only the pages that it shares with them count."""
-    if sum(process.resident_pages for process in members) * _PAGE <= limit:
+    if sum(process.resident_pages for process in members) * os.sysconf("SC_PAGE_SIZE") <= limit:
         return False
     # That sum counts a shared page once for each process. The exact figure is slower to get.
     if not SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
-        return sum(each.resident_pages for each in members if each.pid not in standbys) * _PAGE > limit
+        return (
+            sum(each.resident_pages for each in members if each.pid not in standbys)
+            * os.sysconf("SC_PAGE_SIZE")
+            > limit
+        )
     total = sum(_share(process, whole=True) for process in members)
     # Listed only now: one that was forked meanwhile has taken a share of the pages above.
     counted = {process.pid for process in members}
@@ -121,7 +124,9 @@ def _share(process: Process, whole: bool) -> int:
     if sums:
         return size(b"Pss") - (0 if whole else size(b"Private_Clean") + size(b"Private_Dirty"))
     is_there = read(f"{procfs.root}/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
-    return process.resident_pages * _PAGE if whole and is_there else 0  # but closed to us
+    return (
+        process.resident_pages * os.sysconf("SC_PAGE_SIZE") if whole and is_there else 0
+    )  # but closed to us
 
 
 def deleted_file_bytes(members: list[Process]) -> int:
