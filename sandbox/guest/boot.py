@@ -9,7 +9,7 @@ from marshal import dumps, loads
 from types import ModuleType
 
 PACKAGE = "sandcell_guest"  # stands for `sandbox`, of which `guest` and `wire` are sent
-__builtins__ = dict(vars(builtins))  # the guest's own, because a snippet may patch the real ones
+globals()["__builtins__"] = dict(vars(builtins))  # the guest's own, because a snippet may patch the real ones
 
 
 class SentModules:

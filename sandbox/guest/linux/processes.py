@@ -89,10 +89,10 @@ def living_parent(pid: int) -> int | None:
     return int(fields[1]) if fields and fields[0] != b"Z" else None
 
 
-def kill(pids: Iterable[int], number: int = signal.SIGKILL) -> None:
+def kill(pids: Iterable[int], number: int | None = None) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):
-            os.kill(pid, number)
+            os.kill(pid, number or signal.SIGKILL)  # Windows imports this module, and has no such name
 
 
 def memory_exceeds(members: list[Process], limit: int, standbys: Container[int]) -> bool:
