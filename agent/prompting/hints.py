@@ -18,7 +18,12 @@ _NOTHING = re.compile(
 )
 _NUMBER = re.compile(r"(?:np\.\w+\()?(?:-?[\d.]+|nan)\)?")
 _ASKS_NAME = re.compile(r"^\W*who\b|\b(?:which|what)(?: is| was)?(?: the)? name\b|谁", re.IGNORECASE)
-_NO_NAME = "The question asks for a name, and this is a number. Print the column that holds the names."
+_ASKS_EXTREME = re.compile(
+    r"(?:^\W*(?:which|who)\b|[哪谁]).*?"
+    r"(?:(?<!at )(?P<max>most|highest|largest|最[高多大])|(?<!at )(?P<min>least|lowest|fewest|最[低少小]))",
+    re.IGNORECASE,
+)
+_LABELLED_NUMBERS = re.compile(r"\A\S+\n(?:.+\n){2,}Name: .*dtype: (?:int|float)\d+\Z")
 _ARITHMETIC = frozenset(["sum", "mean", "median", "max", "min", "idxmax", "idxmin", "nlargest", "nsmallest"])
 _RANKING = frozenset(["sort_values", "nlargest", "nsmallest"])
 _ORDER = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -30,13 +35,12 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = ""
     if result["state"] != "kept" or not (result["status"] == "ok" or result["exception"]):
         return ""
     try:
-        uses = list(dict.fromkeys(_uses(ast.parse(code))))
+        tree = ast.parse(code)
+        uses = list(dict.fromkeys(_uses(tree)))
     except (SyntaxError, ValueError, RecursionError):
         return ""
     printed = f"{result['stdout']}\n{result['value'] or ''}".strip()
-    lacks_name = (
-        uses and not result["exception"] and _ASKS_NAME.search(question) and _NUMBER.fullmatch(printed)
-    )
+    mismatch = _mismatch(question, printed, tree) if uses and not result["exception"] else ""
     if not (result["exception"] or _NOTHING.search(printed)):
         uses = [use for use in uses if use[1] in ("arithmetic", "label")]
     elif result["exception"] != "KeyError":
@@ -45,10 +49,20 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = ""
         found = box.call_in_session(_explain, uses[:20], result["exception"], question[:500]) if uses else []
     except (OSError, SandboxError):  # the step's own result stands without a hint
         return ""
-    lines = dict.fromkeys(
-        [*map(str, found if isinstance(found, list) else []), *[_NO_NAME] * bool(lacks_name)]
-    )
+    lines = dict.fromkeys(filter(None, [*map(str, found if isinstance(found, list) else []), mismatch]))
     return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MOST])
+
+
+def _mismatch(question: str, printed: str, tree: ast.Module) -> str:
+    """Otherwise a small model copies the output as its answer, or makes a name up."""
+    if _ASKS_NAME.search(question) and _NUMBER.fullmatch(printed):
+        return "The question asks for a name, and this is a number. Print the column that holds the names."
+    if (asked := _ASKS_EXTREME.search(question[:500])) and _LABELLED_NUMBERS.match(printed):
+        match tree.body[-1]:
+            case ast.Expr(ast.Call(ast.Name("print"), [shown]) | shown) if ".idx" not in ast.unparse(shown):
+                call = ast.Call(ast.Attribute(shown, f"idx{asked.lastgroup}"), [], [])
+                return f"The question asks for one name. Use print({ast.unparse(call)})"
+    return ""
 
 
 def _column(node: ast.AST) -> str | None:

@@ -88,6 +88,20 @@ def test_a_number_is_no_answer_to_who(question, is_told, box):
     assert ("asks for a name" in hints.after(box, code, box.python(code).to_dict(), question)) == is_told
 
 
+@pytest.mark.parametrize(
+    ("question", "hint"),
+    [
+        ("哪个俱乐部的奖金最高？", "print(df.groupby('Club')['Prize'].sum().idxmax())"),
+        ("Which club won least?", ".idxmin()"),
+        ("Which won at least 5?", ""),
+    ],
+)
+def test_nor_is_a_list_an_answer_to_which_is_the_greatest(question, hint, box):
+    code = LOAD + "print(df.groupby('Club')['Prize'].sum())"
+    told = hints.after(box, code, box.python(code).to_dict(), question)
+    assert hint in told if hint else not told
+
+
 def test_the_code_that_a_hint_offers_works(box):
     code = LOAD + "df['Distance'].max()"
     offered = hints.after(box, code, box.python(code).to_dict()).partition("each: ")[2]
