@@ -14,6 +14,7 @@ from sandbox.agent.events import Answer, Step, Text, run_turn
 
 # Read at import, because each test starts with none of these variables.
 NAME, HOST = os.environ.get("SANDCELL_TEST_OLLAMA"), os.environ.get("OLLAMA_HOST", "")
+OPTIONS = {"temperature": 0, "max_tokens": 150}
 pytestmark = [
     pytest.mark.skipif(not NAME, reason="SANDCELL_TEST_OLLAMA names no model"),
     pytest.mark.timeout(1800),
@@ -27,14 +28,17 @@ def settings(monkeypatch, no_settings):
 
 
 def agent_with(backend, **options):
-    model = load_model(f"ollama:{NAME}", extra_body={"temperature": 0, "max_tokens": 200} | options)
-    return create_sandbox_agent(model, protocol="native", backend=backend, checkpointer=InMemorySaver())
+    model = load_model(f"ollama:{NAME}", extra_body=OPTIONS | options)
+    return create_sandbox_agent(
+        model, protocol="native", max_steps=2, backend=backend, checkpointer=InMemorySaver()
+    )
 
 
 def test_ask_answers_from_a_file(any_backend):
     Path("sales.csv").write_text("product;amount\npen;1207\nink;3581\npad;964\nnib;77\n")
     question = "What is the total of the amount column in sales.csv?"
     command = [sys.executable, "-m", "sandbox.agent.cli", "ask", question, "-f", "sales.csv", "--json"]
+    command += ["--extra-body", json.dumps(OPTIONS), "--max-steps", "4"]
     done = subprocess.run(
         [*command, "--model", f"ollama:{NAME}", "--backend", any_backend], capture_output=True, text=True
     )
