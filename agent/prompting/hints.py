@@ -24,6 +24,7 @@ _ASKS_EXTREME = re.compile(
     re.IGNORECASE,
 )
 _LABELLED_NUMBERS = re.compile(r"\A\S+\n(?:.+\n){2,}Name: .*dtype: (?:int|float)\d+\Z")
+_PYTHON = re.compile(r"\s*(?:python3? -c |import \w|from [\w.]+ import |print\(|\w+ = )")
 _ARITHMETIC = frozenset(["sum", "mean", "median", "max", "min", "idxmax", "idxmin", "nlargest", "nsmallest"])
 _RANKING = frozenset(["sort_values", "nlargest", "nsmallest"])
 _ORDER = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -51,6 +52,13 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = ""
         return ""
     lines = dict.fromkeys(filter(None, [*map(str, found if isinstance(found, list) else []), mismatch]))
     return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MOST])
+
+
+def after_command(command: str, result: Mapping[str, Any]) -> str:
+    """A small model sends Python to the terminal again and again, if all that it hears of is shell syntax."""
+    if result["status"] == "ok" or not _PYTHON.match(command):
+        return ""
+    return "[sandcell] This is the terminal. Send Python code to the `python` tool, with its imports."
 
 
 def _mismatch(question: str, printed: str, tree: ast.Module) -> str:

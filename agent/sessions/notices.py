@@ -58,10 +58,13 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
     question = question_text(messages[turn_start(messages)])
     for call in getattr(reply, "tool_calls", []):
-        is_its_code = (call["id"], call["name"]) == (result.tool_call_id, "python")
-        if is_its_code and (
-            hint := hints.after(session.lease.open(), input_of(call), result.artifact, question)
-        ):
+        if call["id"] != result.tool_call_id:
+            continue
+        if call["name"] == "terminal":
+            hint = hints.after_command(input_of(call), result.artifact)
+        else:
+            hint = hints.after(session.lease.open(), input_of(call), result.artifact, question)
+        if hint:
             result.content, result.artifact["hint"] = joined(result.content, hint, "\n"), hint
     if notes_of(reply).get("sees_figures") and (
         figures := _figures(result.artifact["files"], session.lease.open())
