@@ -77,7 +77,8 @@ _MARKER = re.compile(
     rf"(?P<think>{_THINK})|(?P<header>{dialects.HEADER})|(?P<final>{_FINAL})|(?P<action>{_label(_ACTION)})"
     rf"|(?P<tag>{dialects.OPENING})|(?P<python>\A\s*(?=\[?\w+\(\w+=))"
     r"|(?P<fence>`{3,}(?=[^`\n]*$)|^[ \t]*(?:~{3,}|```(?=(?:python|bash) )))"
-    r"""|(?P<json>^[ \t]*(?=\[?\s*\{\s*["'])|(?<=[:：])[ \t]*(?=\{\s*["'](?:action|name|tool)["']))""",
+    r"""|(?P<json>^[ \t]*(?=\[?\s*\{\s*["'])"""
+    r"""|(?:(?<=[:：])|<code>)[ \t]*(?=\{\s*["'](?:action|name|tool)["']))""",
     _FLAGS,
 )
 
@@ -147,6 +148,7 @@ def prose_so_far(reply: str) -> str:
     is_opener = any(label.startswith(start) for label in _LINE_OPENERS)
     if start[:1] in "{~✿" or is_opener or re.fullmatch(r"(call:|to=)[\w.-]* ?<?", start):
         line = ""
+    line = re.sub(r"""<code>[ \t]*(\{\s*["']?\w*)?$""", "", line)
     line = re.sub(
         r"(`+|<\|start\|>\w*|[<◁][\w|｜▁=:/]*(?: \w*(?:=[^>]*)?)?|\[[A-Z_]*|\{\"?\w*|\bFinal ?\w*)$", "", line
     )

@@ -6,7 +6,15 @@ from hypothesis import strategies as st
 from scripted import ScriptedModel
 from support import CASES
 
-from sandbox.agent.protocol.replies import BAD_JSON, CUT_OFF, EMPTY, UNREADABLE, prose_so_far, read_reply
+from sandbox.agent.protocol.replies import (
+    BAD_JSON,
+    CUT_OFF,
+    EMPTY,
+    UNREADABLE,
+    Reading,
+    prose_so_far,
+    read_reply,
+)
 
 TOOLS = {"python": ["code"], "terminal": ["command"], "weather": ["city", "unit"], "now": []}
 SHARED = [json.loads(line) for line in (CASES / "replies.jsonl").read_text(encoding="utf-8").splitlines()]
@@ -104,6 +112,14 @@ def test_a_call_is_read_however_it_is_dressed(reply):
 )
 def test_code_that_looks_like_the_protocol_arrives_whole(code):
     assert read_reply(f"```python\n{code}\n```", TOOLS).arguments == {"code": code}
+
+
+def test_a_call_in_a_code_tag_among_prose_is_read_and_never_streamed():
+    reply = 'I will run <code>{"name": "python", "arguments": {"code": "1"}}</code> now.'
+    assert read_reply(reply, TOOLS) == Reading("I will run", "python", {"code": "1"})
+    assert all("I will run ".startswith(prose_so_far(reply[:end])) for end in range(len(reply)))
+    for answer in 'It is <code>{"name": "Oslo"}</code>.', "Use <code>print(1)</code>.":
+        assert read_reply(answer, TOOLS) == Reading(answer)
 
 
 def test_a_label_inside_a_string_does_not_end_an_action_input():
