@@ -116,7 +116,7 @@ class Exchange:
         """Whether the request is worth making again, in another form."""
         if overflows_context(error):
             self._context = min(self._context, request_size(sent, self.evidence.count)) * 3 // 4
-            return len(sent.messages) > 1 and self._context > self.evidence.stated_context // 16
+            return len(sent.messages) > 1 and self._context > self.evidence.stated_context // 32
         if self.protocol == "auto" and not self._in_text and rejects_tools(error):
             self.evidence.learn(False, "the server refused them")
             self._in_text = True

@@ -112,9 +112,7 @@ def llama_server(tmp_path):
 def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(llama_server, any_backend):
     model = load_model("smollm2", base_url=llama_server, extra_body={"temperature": 0})
     model.max_tokens = 48
-    agent = create_sandbox_agent(
-        model, backend=any_backend, policy=Policy(allow=["ls"]), context_tokens=2048
-    )  # a shorter prompt
+    agent = create_sandbox_agent(model, backend=any_backend, policy=Policy(allow=["ls"]))  # a shorter prompt
     # The prompt holds today's date, which can tip so small a model into answering from its head.
     for question in ("Use Python to compute 4817 * 3329.", "Run this in Python: print(4817 * 3329)"):
         if len(messages := agent.invoke({"messages": [("user", question)]})["messages"]) > 2:
