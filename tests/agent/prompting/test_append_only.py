@@ -60,6 +60,7 @@ def test_a_long_conversation_only_grows(protocol, kept_by, any_backend, monkeypa
     Path("data/.env").write_text("KEY=canary")
     Path("data/sales.csv").write_text("city,sold\nOslo,4\n")
     saver, messages = InMemorySaver(), []
+    monkeypatch.setattr(briefing, "today", lambda: "Today is one day.")
     with ScriptedServer() as server, Sandbox(any_backend, files="data") as box:
         for question, script in turns.items():
             if question == "tomorrow":
@@ -85,7 +86,8 @@ def test_a_long_conversation_only_grows(protocol, kept_by, any_backend, monkeypa
     assert_each_extends_the_last(server.requests)
     last = json.dumps(server.requests[-1]["messages"], ensure_ascii=False)
     for told, times in {
-        "Today is": 2,
+        "Today is one day.": 1,
+        "Today is another day.": 1,
         "data:image/png": 2,
         "You repeated": 2,
         "No steps are left": 1,

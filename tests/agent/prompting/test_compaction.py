@@ -8,6 +8,7 @@ from scripted import Reply, ScriptedModel, call
 
 from sandbox.agent import ModelError, create_sandbox_agent
 from sandbox.agent.events import Text, run_turn
+from sandbox.agent.prompting import briefing
 from sandbox.agent.prompting.compaction import SUMMARISE
 from sandbox.agent.prompting.sizes import size_of
 
@@ -29,11 +30,12 @@ def wordy_past(turns=40):
 
 
 @pytest.mark.parametrize("protocol", ["native", "text"])
-def test_an_early_instruction_stays_word_for_word_and_compaction_is_rare(protocol, any_box):
+def test_an_early_instruction_stays_word_for_word_and_compaction_is_rare(protocol, any_box, monkeypatch):
     def answer(messages):
         assert not is_summary(messages)
         return "ok" if "xxxx" in messages[-1].text else call("python", code="print('x' * 900)")
 
+    monkeypatch.setattr(briefing, "today", lambda: "It is one day.")
     any_box.python("sales = [1]; open('made.txt', 'w').close()")
     model = ScriptedModel([answer] * 99)
     agent = create_sandbox_agent(
@@ -47,7 +49,7 @@ def test_an_early_instruction_stays_word_for_word_and_compaction_is_rare(protoco
     compacted = [after for before, after in itertools.pairwise(texts) if after[: len(before)] != before]
     assert 1 <= len(compacted) <= 8
     for request in map("\n".join, compacted):
-        assert "sales (list)" in request and "made.txt" in request and request.count("Today is") == 1
+        assert "sales (list)" in request and "made.txt" in request and request.count("one day") == 1
 
 
 @pytest.mark.parametrize("is_async", [False, True])
