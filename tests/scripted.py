@@ -26,6 +26,7 @@ class Reply:
     finish: str | None = "stop"  # None: the stream just ends
     reasoning: str = ""
     delay: float = 0  # seconds before the server answers
+    prompt_tokens: int = 0  # what the server reports, in place of its own count
 
     def tool_calls(self):
         return [
@@ -166,7 +167,7 @@ class _Handler(BaseHTTPRequestHandler):
         time.sleep(reply.delay)
 
         read = len(json.dumps([body["messages"], server.tools == "count" and body.get("tools", False)])) // 4
-        usage = {"prompt_tokens": read if counts else 1, "completion_tokens": 1}
+        usage = {"prompt_tokens": reply.prompt_tokens or (read if counts else 1), "completion_tokens": 1}
         head = {"id": f"reply-{uuid.uuid4().hex}", "created": 0, "model": body["model"]}
         first = {"role": "assistant", **({"reasoning_content": reply.reasoning} if reply.reasoning else {})}
         if not body.get("stream"):

@@ -9,6 +9,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ..prompting.sizes import Count, estimate_tokens, size_of
+from .corrections import lack_of
 
 _UNKNOWN_CONTEXT = 32_000
 _log = logging.getLogger("sandcell")
@@ -55,6 +56,14 @@ def unstreamed(model: BaseChatModel, **settings: object) -> BaseChatModel:
 
 def prompt_tokens(reply: BaseMessage) -> int:
     return int((getattr(reply, "usage_metadata", None) or {}).get("input_tokens", 0))
+
+
+def context_that_cut(reply: AIMessage) -> int | None:
+    """The context's size, if a reply ran into its end at once. llama.cpp then stops, and raises nothing."""
+    if not (usage := reply.usage_metadata) or lack_of(reply) != "length" or usage["output_tokens"] > 64:
+        return None
+    size = usage["input_tokens"] + usage["output_tokens"] + 1
+    return size if size % 1024 <= 1 else None  # a limit on the reply alone seldom ends on so round a number
 
 
 def request_size(request: ModelRequest[Any], count: Count = estimate_tokens) -> int:

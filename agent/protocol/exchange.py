@@ -21,7 +21,7 @@ from ..prompting.briefing import Briefing
 from ..prompting.messages import Compaction, noted, notes_of, suffixed
 from ..prompting.sizes import size_of, within
 from .corrections import endings, lack_of, unread
-from .evidence import Evidence, probe_for, prompt_tokens, request_size, unstreamed
+from .evidence import Evidence, context_that_cut, probe_for, prompt_tokens, request_size, unstreamed
 from .replies import BAD_JSON, without_reasoning
 from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
 from .structured import AnswerFormat
@@ -102,6 +102,9 @@ class Exchange:
                     why = ", ".join(sorted(endings(reply)))
                     raise ModelError(f"The model's server ended its reply with nothing ({why}). Try again.")
                 may_try_again = False
+                continue
+            if (size := context_that_cut(reply)) and size < self._context:
+                self._context = size
                 continue
             if has_calls(reply) and not self._in_text:
                 self.evidence.learn(True, "it called one")
