@@ -31,7 +31,7 @@ def check(data):
         return
     assert "\0" not in strict.script
     # A script of plain words is itself allowed, unless it has outgrown the limit.
-    if not re.search(r"[$=]|__check|bash -p", strict.script) and len(strict.script) < 5000:
+    if not re.search(r"[$=]|__check|<\(|bash -p", strict.script) and len(strict.script) < 5000:
         again = STRICT.check(strict.script)
         assert again.allowed, (strict.script, again.reason)
     elif (shape := re.sub(r"'[^']*'|\w+", "", strict.script)) not in SHAPES:
