@@ -114,7 +114,19 @@ class ScriptedModel(BaseChatModel):
         yield ChatGenerationChunk(message=last)
 
 
-class ScriptedServer(ThreadingHTTPServer):
+class BackgroundServer(ThreadingHTTPServer):
+    """Serves from a thread, for the length of a `with` block."""
+
+    def __enter__(self):
+        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
+        return self
+
+    def __exit__(self, *exception):
+        self.shutdown()
+        self.server_close()
+
+
+class ScriptedServer(BackgroundServer):
     """`with ScriptedServer([...]) as server`: an OpenAI-compatible endpoint at `server.url`.
 
     `requests` holds each JSON body, with its "path" and "authorization" added. `env` points Sandcell at it.
@@ -133,14 +145,6 @@ class ScriptedServer(ThreadingHTTPServer):
             "OPENAI_API_KEY": "sk-scripted",
             "OPENAI_MODEL_NAME": "scripted",
         }
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
 
     def handle_error(self, request, client_address):
         """A client that hangs up is part of several tests."""

@@ -4,12 +4,11 @@ A script holds `Say`s, `Fault`s, ready `Raw` replies, and functions from a reque
 """
 
 import json
-import threading
 import uuid
 from dataclasses import dataclass
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from http.server import BaseHTTPRequestHandler
 
-from scripted import Fault
+from scripted import BackgroundServer, Fault
 
 SIGNATURE = "c2lnbmVk"
 
@@ -160,7 +159,7 @@ _FORMATS = {
 }
 
 
-class WireServer(ThreadingHTTPServer):
+class WireServer(BackgroundServer):
     """`requests` holds each JSON body, with its "path" and "headers" added."""
 
     daemon_threads = True
@@ -169,14 +168,6 @@ class WireServer(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.requests = list(script), []
         self.url = f"http://127.0.0.1:{self.server_port}"
-
-    def __enter__(self):
-        threading.Thread(target=self.serve_forever, args=[0.01], daemon=True).start()
-        return self
-
-    def __exit__(self, *exception):
-        self.shutdown()
-        self.server_close()
 
 
 class _Handler(BaseHTTPRequestHandler):
