@@ -1,0 +1,129 @@
+"""Starts commands from one small locked process, which sleeps between them.
+
+Forking the supervisor and locking the copy takes three times as long as bash's own start, and longer with
+libraries preloaded. So that is done once, and each command inherits the lock through `posix_spawn`, which
+copies no memory. The starter has a command's rights and no more, and all that it tells is an exit code.
+"""
+
+import _socket
+import contextlib
+import gc
+import marshal
+import os
+import signal
+import struct
+from collections.abc import Sequence
+
+from ..linux import kernel
+from .children import Children
+from .loop import Loop
+
+_LINE_FD = 3  # in the starter
+_MOST_FDS = 8
+_CODE = struct.Struct("h")
+_IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
+
+
+def order(arguments: list[str], environment: dict[str, str], folders: list[str], numbers: list[int]) -> bytes:
+    """A program, to run in the first folder that it can enter, with its descriptors under these numbers."""
+    return marshal.dumps((arguments, environment, folders, numbers))
+
+
+class Starter:
+    """While it runs a command it is a process like any other, so it ends with one that is killed."""
+
+    def __init__(self, loop: Loop, children: Children) -> None:
+        self._loop, self._children = loop, children
+        self._line: _socket.socket | None = None
+        self._pid = 0
+        self._code: int | None = None
+
+    @property
+    def pids(self) -> tuple[int, ...]:
+        """Its own, while it lives."""
+        return (self._pid,) if self._pid and self._children.exit_code(self._pid) is None else ()
+
+    def start(self, order_fd: int, fds: Sequence[int]) -> None:
+        """`order_fd` leads to an `order`. Raises what `Children.spawn` does."""
+        self._code = None
+        rights = struct.pack(f"{1 + len(fds)}i", order_fd, *fds)
+        message = [b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)]
+        if self._line and self._pid in self._children.protected:
+            self._children.protected.discard(self._pid)
+            with contextlib.suppress(OSError):  # it has been killed
+                self._line.sendmsg(*message)
+                return
+        self._renew().sendmsg(*message)
+
+    def exit_code(self) -> int | None:
+        """The command's, or else that of a starter which has ended with it."""
+        return self._children.exit_code(self._pid) if self._code is None else self._code
+
+    def _renew(self) -> _socket.socket:
+        if self._line:
+            self._loop.forget(self._line.fileno())
+            self._line.close()
+            self._children.forget(self._pid)
+        self._line, self._pid = None, 0
+        ours, theirs = _socket.socketpair()
+        silence = os.open(os.devnull, os.O_WRONLY)
+        try:
+            self._pid = self._children.spawn(_serve, [silence, silence, theirs.fileno()])
+        finally:
+            theirs.close()
+            os.close(silence)
+        ours.setblocking(False)
+        self._loop.watch(ours.fileno(), lambda _: self._hear(ours))
+        self._line = ours
+        return ours
+
+    def _hear(self, line: _socket.socket) -> None:
+        said = b""
+        with contextlib.suppress(OSError):
+            said = line.recv(_CODE.size)
+        if len(said) < _CODE.size:
+            self._loop.forget(line.fileno())
+        elif self._code is None:
+            self._code = _CODE.unpack(said)[0]
+            self._children.protected.update(self.pids)
+
+
+def _serve() -> None:
+    gc.disable()  # the supervisor's garbage has sockets, whose numbers mean others here
+    line = _socket.socket(fileno=_LINE_FD)
+    os.set_inheritable(_LINE_FD, False)
+    running: list[int] = []
+
+    def end_with_the_supervisor(number: int, frame: object) -> None:
+        with contextlib.suppress(OSError, IndexError):
+            os.killpg(running[0], signal.SIGKILL)
+        os._exit(128 + number)
+
+    signal.signal(signal.SIGHUP, end_with_the_supervisor)
+    kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGHUP)
+    while extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MOST_FDS), _socket.MSG_CMSG_CLOEXEC)[1]:
+        order_fd, *fds = memoryview(extras[0][2]).cast("i")
+        try:
+            with open(order_fd, "rb", buffering=0) as file:
+                running.append(_spawn(fds, *marshal.loads(file.readall())))
+        except OSError as error:
+            words = f"The terminal cannot start bash for this command: {error.strerror}\n"
+            os.write(fds[1], words.encode())
+        for fd in fds:
+            os.close(fd)
+        code = os.waitstatus_to_exitcode(os.waitpid(running[0], 0)[1]) if running else 127
+        running.clear()
+        line.send(_CODE.pack(code))
+
+
+def _spawn(
+    fds: list[int], arguments: list[str], environment: dict[str, str], folders: list[str], numbers: list[int]
+) -> int:
+    for folder in folders:
+        with contextlib.suppress(OSError, ValueError):
+            os.chdir(folder)
+            break
+    moves = [(os.POSIX_SPAWN_DUP2, fd, number) for fd, number in zip(fds, numbers, strict=True)]
+    return os.posix_spawn(
+        arguments[0], arguments, environment, file_actions=moves, setpgroup=0, setsigdef=_IGNORED_BY_PYTHON
+    )
