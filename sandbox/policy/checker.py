@@ -9,7 +9,6 @@ from . import readers, runners
 from .git import FREE_LAUNCHER
 from .options import Option, arrange, as_meant, launched, nearest, read_options, rules, unknown_refusal
 from .script import MAX_DEPTH
-from .scripts import check_awk, check_sed
 from .words import Refusal, Word, show
 
 _SYSTEM_FOLDER = re.compile(r"\A(/usr(/local)?)?/bin/(?=[^/]+\Z)")
@@ -183,6 +182,8 @@ class Checker:
         if name == "sed":
             options, operands = _sed(options, operands, writes)
         elif name.endswith("awk") and operands:
+            from .scripts import check_awk
+
             check_awk(_script(name, operands[0]), writes)
             if any(re.search("/inet[46]?/", arg.text) for arg in args):
                 raise Refusal(
@@ -215,6 +216,8 @@ def _script(name: str, word: Word) -> str:
 
 
 def _sed(options: list[Option], operands: list[Word], writes: bool) -> tuple[list[Option], list[Word]]:
+    from .scripts import check_sed  # its patterns take as long to compile as the rest of the policy to load
+
     pieces = [option.values[0] for option in options if option.name in ("-e", "--expression")]
     if not pieces:
         pieces, operands = operands[:1], operands[1:]

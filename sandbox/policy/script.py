@@ -1,7 +1,6 @@
 """The script that is being built: its size so far, and what must be defined before it."""
 
 import contextlib
-import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -94,4 +93,6 @@ class Script:
 
 def _name_for(prefix: str, text: str) -> str:
     """By content, because a command that a person edits is built apart and runs in the same shell."""
+    import hashlib  # a plain command need not wait for OpenSSL
+
     return prefix + hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).hexdigest()
