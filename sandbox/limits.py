@@ -10,17 +10,19 @@ _RANGES = {
 }
 
 
-def checked_timeout(seconds: float) -> float:
+def checked_timeout(seconds: float, name: str = "timeout") -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= 1e6:
-        raise ValueError(
-            f"timeout must be a number of seconds above 0 and at most 1,000,000, not {seconds!r}"
-        )
+        raise ValueError(f"{name} must be a number of seconds above 0 and at most 1,000,000, not {seconds!r}")
     return seconds
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Memory, processes and disk hold for the sandbox as a whole; the rest for each call."""
+    """Memory, processes and disk hold for the sandbox as a whole; most of the rest for each call.
+
+    `background_seconds` is the processor time that threads and processes may use while the sandbox is left
+    alone. Then they are paused until it is next used.
+    """
 
     timeout: float = 30
     memory_mb: int = 2048
@@ -28,9 +30,11 @@ class Limits:
     disk_mb: int = 1024
     output_chars: int = 10_000
     function_calls: int = 100  # to host functions
+    background_seconds: float = 300
 
     def __post_init__(self) -> None:
         checked_timeout(self.timeout)
+        checked_timeout(self.background_seconds, "background_seconds")
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= most:

@@ -10,7 +10,14 @@ from sandbox import Limits, Sandbox
 
 @pytest.mark.parametrize(
     "wrong",
-    [{"timeout": 0}, {"timeout": float("nan")}, {"memory_mb": 1.5}, {"processes": -1}, {"disk_mb": True}],
+    [
+        {"timeout": 0},
+        {"timeout": float("nan")},
+        {"memory_mb": 1.5},
+        {"processes": -1},
+        {"disk_mb": True},
+        {"background_seconds": 0},
+    ],
 )
 def test_a_wrong_limit_is_named(wrong):
     with pytest.raises(ValueError, match=next(iter(wrong))):
