@@ -6,16 +6,16 @@ import contextlib
 import functools
 import os
 import pickle
-import statistics
 import subprocess
 import sys
 import tempfile
 import time
 import tracemalloc
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from pathlib import Path
 
 import peers
+from measure import Samples, table
 
 from sandbox import Pool, Sandbox
 from sandbox.backends import NAMES
@@ -36,7 +36,6 @@ def work():
     return sorted(counts.items(), key=lambda pair: pair[1])
 started = time.perf_counter(); work(); print(time.perf_counter() - started)"""
 OURS = {name: functools.partial(peers.sandcell, name) for name in NAMES}
-Samples = dict[str, list[float]]
 
 
 def timed(run: peers.Run) -> float:
@@ -55,18 +54,6 @@ def first_result(start: Callable[[], contextlib.AbstractContextManager[peers.Run
 
 def series(run: peers.Run, count: int, pause: float = 0) -> list[float]:
     return [time.sleep(pause) or timed(run) for _ in range(count)]
-
-
-def table(title: str, samples: Samples, against: Iterable[str], unit: str = "ms") -> None:
-    against = list(against)
-    print(
-        f"\n### {title}\n\n| | n | median {unit} | p99 {unit} |" + "".join(f" × {name} |" for name in against)
-    )
-    print("| --- " * (4 + len(against)) + "|")
-    for name, values in samples.items():
-        median, p99 = statistics.median(values), sorted(values)[int(len(values) * 0.99)]
-        ratios = "".join(f" {median / statistics.median(samples[other]):.3g} |" for other in against)
-        print(f"| {name} | {len(values)} | {median:.2f} | {p99:.2f} |{ratios}", flush=True)
 
 
 def calls() -> None:

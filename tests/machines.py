@@ -5,8 +5,7 @@ import shlex
 import shutil
 import sys
 
-from sandbox.backends import local
-from sandbox.host import channel
+from sandbox.backends import booting, local
 
 # Each is a real seccomp filter around the whole sandbox.
 _UNDER_FILTER = """
@@ -56,11 +55,11 @@ def use_old_bubblewrap(monkeypatch, folder):
 
 def change_guest(monkeypatch, module, more):
     """The guest is sent with `more` at the end of one module."""
-    sources = dict(channel._sources())
+    sources = dict(booting._sources())
     sources[module] += f"\n{more}\n"
-    monkeypatch.setattr(channel, "_compiled", {})
-    monkeypatch.setattr(channel, "_sources", lambda: sources)
-    monkeypatch.setattr(channel, "_first_words", lambda: (sources["guest.boot"], {}, "another Python"))
+    monkeypatch.setattr(booting, "_compiled", {})
+    monkeypatch.setattr(booting, "_sources", lambda: sources)
+    monkeypatch.setattr(booting, "_first_words", lambda: (sources["guest.boot"], {}, "another Python"))
 
 
 def cap_landlock(monkeypatch, version):

@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from ..errors import SandboxError
 from ..wire.messages import GuestConfig
+from .booting import boot
 from .jail import ImageMissing, Jail, PackageError, Spec
 from .requirements import checked
 
@@ -17,8 +18,9 @@ _log = logging.getLogger("sandcell")
 
 def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
     """The Launcher for this machine. Raises SandboxError."""
-    launched: tuple[Jail, GuestConfig] = importlib.import_module(f"{__name__}.{name}").launch(spec)
-    return launched
+    jail, config = importlib.import_module(f"{__name__}.{name}").launch(spec)
+    boot(jail, kind=(name, spec.image))
+    return jail, config
 
 
 def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:

@@ -19,6 +19,7 @@ PYTHON_OPTIONS = ["-I", "-u", "-X", "utf8"]
 WORKSPACE = "/workspace"
 PACKAGES = "/opt/sandcell-packages"  # in a container
 CPUS = 4
+START_SECONDS = 60
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
 
 
@@ -98,7 +99,7 @@ class Spec:
         }
 
 
-# Given a backend's name, makes a jail in which Python waits for the guest, and the guest's configuration.
+# Given a backend's name, makes a jail whose guest waits for its configuration, and that configuration.
 Launcher = Callable[[str, Spec], tuple[Jail, GuestConfig]]
 
 

@@ -35,7 +35,7 @@ class SentModules:
             exec(code, vars(module))
 
 
-def boot(modules: dict[str, bytes | str], cache_tag: str, first_frame: bytes) -> None:
+def boot(modules: dict[str, bytes | str], cache_tag: str) -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - an image brings its own Python
         sys.exit("Sandcell needs Python 3.11 or later inside the sandbox")
     gc.disable()  # importing makes no garbage; `start` turns it on again
@@ -44,8 +44,5 @@ def boot(modules: dict[str, bytes | str], cache_tag: str, first_frame: bytes) ->
         modules, earlier = loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or sys.exit())))
         modules |= loads(earlier).get(sys.implementation.cache_tag, {}) if earlier else {}
     sys.meta_path.insert(0, sent := SentModules(modules))
-
-    def compiled() -> bytes:
-        return dumps({sys.implementation.cache_tag: sent.compiled}) if sent.compiled else b""
-
-    __import__(f"{PACKAGE}.guest.start").guest.start.main(first_frame, compiled)
+    start = __import__(f"{PACKAGE}.guest.start").guest.start
+    start.main(dumps({sys.implementation.cache_tag: sent.compiled}) if sent.compiled else b"")

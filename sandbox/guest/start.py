@@ -4,13 +4,12 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
 from types import ModuleType
 
 from ..wire.frames import FrameReader, encode
-from ..wire.messages import VERSION, GuestConfig, StartFailed
+from ..wire.messages import VERSION, Booted, GuestConfig, StartFailed
 from . import libraries
-from .interpreter import helpers, snippets
+from .interpreter import helpers, link, snippets
 from .linux import mounts
 from .linux.trees import remove_tree
 from .supervisor.children import CannotStart
@@ -18,12 +17,13 @@ from .supervisor.requests import Supervisor
 from .supervisor.session import Programs
 
 
-def main(first_frame: bytes, compiled: Callable[[], bytes]) -> None:
+def main(compiled: bytes) -> None:
     _forget_the_hosts_signals()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     supervisor = host_folder = None
     try:
-        config = _read_config(first_frame)
+        link.send(1, Booted(payload=compiled))
+        config = _read_config()
         libraries.add_folders(config.site_packages)
         if config.guards_folder:
             _load_guards(config.guards_folder)
@@ -37,7 +37,7 @@ def main(first_frame: bytes, compiled: Callable[[], bytes]) -> None:
         gc.enable()
         programs = Programs(lambda: snippets.main(config), lambda call: helpers.main(call, config.workspace))
         supervisor = Supervisor(config, programs, in_hosts_root=host_folder is not None)
-        supervisor.serve(compiled())
+        supervisor.serve()
     except CannotStart as error:
         os.write(1, encode(StartFailed(reason=str(error), for_a_mount=error.for_a_mount)))
         sys.exit()
@@ -50,10 +50,12 @@ def main(first_frame: bytes, compiled: Callable[[], bytes]) -> None:
             os._exit(0)
 
 
-def _read_config(frame: bytes) -> GuestConfig:
-    reader = FrameReader()
-    reader.feed(frame)
-    if not isinstance(config := reader.pop(), GuestConfig) or config.version != VERSION:
+def _read_config() -> GuestConfig:
+    try:
+        config = link.receive(0, FrameReader())
+    except EOFError:
+        sys.exit()
+    if not isinstance(config, GuestConfig) or config.version != VERSION:
         raise CannotStart("its launcher is of another release. Install the same Sandcell on every machine.")
     return config
 

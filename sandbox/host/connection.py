@@ -122,7 +122,7 @@ class Connection:
     def _start(self) -> None:
         started = time.monotonic()
         jail, config = self._launcher(self.backend, self._spec)
-        self.channel = Channel(jail, config, kind=(self.backend, self._spec.image))
+        self.channel = Channel(jail, config)
         self._finalizer = weakref.finalize(self, _close_if_ours, self.channel, self.backend, os.getpid())
         self.workspace = config.workspace
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)

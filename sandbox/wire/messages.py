@@ -5,7 +5,7 @@ from typing import Literal
 
 from .records import Record
 
-VERSION = 1  # a change that an older peer would misread needs a new one
+VERSION = 2  # a change that an older peer would misread needs a new one
 
 Status = Literal["ok", "error", "denied", "out_of_memory"]
 Trust = Literal["rules", "programs", "all"]
@@ -29,7 +29,7 @@ class Mount(Record):
 
 
 class GuestConfig(Message):
-    """The first message. Sizes are in bytes."""
+    """The host's first message. Answered by Ready or StartFailed. Sizes are in bytes."""
 
     version: int
     workspace: str
@@ -58,9 +58,11 @@ class SourcesWanted(Message):
     """From a guest whose Python is not the host's. It spells this frame by hand, having no code yet."""
 
 
-class Ready(Message):
-    """Its payload is the bytecode that the guest had to compile, before any snippet could touch it."""
+class Booted(Message):
+    """The guest has its code. Its payload is the bytecode that it had to compile."""
 
+
+class Ready(Message):
     version: int
 
 

@@ -34,9 +34,9 @@ class Supervisor:
         )
         self._terminal = Terminal(self._loop, config, self._calls)
 
-    def serve(self, compiled: bytes) -> None:
+    def serve(self) -> None:
         self._calls.prove()
-        self._host.send(wire.Ready(version=wire.VERSION, payload=compiled))
+        self._host.send(wire.Ready(version=wire.VERSION))
         while True:
             if self._loop.until(lambda: self._host.requests, IDLE_CHECK):
                 self._answer(self._host.requests.popleft())
