@@ -13,7 +13,7 @@ from .jail import BOOT, CPUS, PYTHON_OPTIONS, WORKSPACE, NoMounts, Spec
 
 LABEL = "sandcell"
 Json = dict[str, Any]
-_OWN_MEMORY, _OWN_PROCESSES = 96 << 20, 4  # for init, the supervisor and standbys
+_OWN_MEMORY, _OWN_PROCESSES = 96 << 20, 5  # for init, the supervisor, standbys and the starter
 _RUNTIME_PROCESSES = 256  # gVisor's own threads count against the container, and it dies without them
 _PLAIN_RUNTIMES = ("runc", "crun", "io.containerd.runc.v2", "nvidia")
 # Each limit's name, its field in a container's settings, and its flag in the engine's `info`.

@@ -94,3 +94,23 @@ def test_ask_waits_for_a_yes_a_no_or_an_edit(any_backend):
 def test_the_clock_stops_while_a_person_thinks(any_backend):
     with Sandbox(any_backend, approve_all=True, approve=lambda approval: time.sleep(1.5) or True) as box:
         assert box.python("import os\nos.system('echo hi')", timeout=1).observation == "hi\n0"
+
+
+@pytest.mark.parametrize("attack", ["kill -KILL $PPID", "kill -HUP $PPID", "kill -STOP $PPID"])
+def test_a_command_that_ends_its_starter_costs_only_itself(backend, attack):
+    with Sandbox(backend, policy=Policy(allow=["*"])) as box:
+        box.python("x = 42")
+        assert not box.shell(f"{attack}; sleep 20; touch late", timeout=0.3).ok
+        assert box.shell("echo again").observation == "again"
+        assert box.python("x").observation == "42"
+
+
+def test_a_command_inherits_nothing_from_the_one_before(backend):
+    with Sandbox(backend, policy=Policy(allow=["*"])) as box:
+        look = "umask; ulimit -n; trap -p PIPE; for n in {3..9}; do { : >&$n; } 2>&- && echo $n; done; cat"
+        first = box.shell(look).stdout
+        assert first.split()[1:] == ["1024"]
+        assert (
+            box.shell("umask 077; ulimit -n 300; trap '' PIPE; sleep 20 & exit 3", stdin="x").exit_code == 3
+        )
+        assert box.shell(look).stdout == first

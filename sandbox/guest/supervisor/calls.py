@@ -30,6 +30,7 @@ from .host import Host
 from .ledger import Ledger
 from .loop import Link, Loop
 from .session import Mark, Programs, Session
+from .starter import Starter
 from .watchdog import Watchdog
 
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
@@ -53,8 +54,10 @@ class Calls:
         # To be told with the next call:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
-        self._watchdog = Watchdog(config, ledger, lambda: self.session.rollback.standbys)
+        # The starter is ours as the standbys are, so the limits spare it as they do them.
+        self._watchdog = Watchdog(config, ledger, lambda: self.session.rollback.standbys + self.starter.pids)
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
+        self.starter = Starter(loop, self.children)
         self.ask_host = host.forward
         self._output = [self.capture(), self.capture()]
         self.session = Session(loop, self.children, programs, self._output, host.ask)
@@ -152,7 +155,7 @@ class Calls:
         return finished, None
 
     def in_new_process(
-        self, request: Call, run: Callable[[], object], fds: list[int]
+        self, request: Call, start: Callable[[], object], exit_code: Callable[[], int | None]
     ) -> tuple[int | None, Stop | None]:
         """Its exit code, and why it was stopped."""
         self._recover_between_calls(None)
@@ -160,13 +163,12 @@ class Calls:
         session.await_standby()
         earlier = self._watchdog.pids | {session.pid, *session.rollback.standbys}
         try:
-            pid = self.children.spawn(run, fds)
+            start()
         except BlockingIOError:  # a container that is full
             return None, Stop(cause="processes")
-        cause = self._wait(request, lambda: self.children.exit_code(pid) is not None)
+        cause = self._wait(request, lambda: exit_code() is not None)
         self.children.kill(earlier, earlier)
-        code = self.children.exit_code(pid)
-        self.children.forget(pid)
+        code = exit_code()
         cause = cause or self._watchdog.breach(call_ended=True, nameless_files=False)
         if self._watchdog.refused_a_fork():
             cause = cause or "processes"
@@ -183,12 +185,18 @@ class Calls:
         silence = os.open(os.devnull, os.O_WRONLY)
         ours, theirs = os.pipe()
         link = Link(self._loop, ours, os.dup(silence), said.append, lambda: None)
+        pids: list[int] = []
+
+        def start() -> None:
+            fds = [silence, silence, theirs]
+            pids.append(self.children.spawn(lambda: self._programs.helper(request), fds))
+
         try:
-            _, stop = self.in_new_process(
-                request, lambda: self._programs.helper(request), [silence, silence, theirs]
-            )
+            _, stop = self.in_new_process(request, start, lambda: self.children.exit_code(pids[0]))
             link.drain()
         finally:
+            for pid in pids:
+                self.children.forget(pid)
             link.close()
             os.close(theirs)
             os.close(silence)

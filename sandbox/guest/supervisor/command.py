@@ -4,9 +4,7 @@ import _socket
 import contextlib
 import os
 import select
-import signal
 from collections.abc import Callable
-from typing import NoReturn
 
 from ...wire.messages import (
     Allowed,
@@ -24,8 +22,9 @@ from ..linux import bash
 from . import lasting
 from .calls import Calls
 from .loop import Loop
+from .starter import order
 
-_FIRST_FD = 200  # of ours in bash, clear of those that scripts and programs pick
+_REPORT_FD = 200  # in bash, clear of those that scripts and programs pick; the questions' follow it
 _CHUNK = 1 << 16
 # On one line, so that bash's line numbers stay the script's.
 _CD = (
@@ -55,18 +54,21 @@ class Command:
         self._report, self._refusal, self._is_over = b"", "", False
 
     def run(self, state: TerminalState) -> tuple[CallEnded, TerminalState]:
-        report, theirs = _socket.socketpair()
-        report.setblocking(False)
-        self._closers += [report.close, theirs.close]
-        self._watch(report.fileno(), lambda: self._read_report(report))
-        fds = [theirs.fileno(), *(self._serve_questions() if self._request.checks_later else ())]
-        stdin = [self._feed(self._request.payload)] if self._request.payload else []
+        request, starter = self._request, self._calls.starter
+        # By their numbers in bash.
+        fds = {number: capture.write_fd for number, capture in enumerate(self._output, start=1)}
+        if request.payload:
+            fds[0] = self._feed(request.payload)
+        if request.checks_later:
+            fds.update(enumerate(self._serve_questions(), start=_REPORT_FD + 1))
+        report = None
+        if lasting.may_change(request, state, self._config):
+            report, fds[_REPORT_FD] = self._listen_for_report()
+        order_fd = self._feed(self._order(state, list(fds)))
         code, stop = self._calls.in_new_process(
-            self._request,
-            lambda: self._become_bash(state, len(fds)),
-            [*(capture.write_fd for capture in self._output), *fds, *stdin],
+            request, lambda: starter.start(order_fd, list(fds.values())), starter.exit_code
         )
-        while self._read_report(report):
+        while report and self._read_report(report):
             pass
         code = 128 - code if code and code < 0 else code
         finished = Finished(status="error" if code else "ok", exit_code=code)
@@ -86,6 +88,13 @@ class Command:
     def _watch(self, fd: int, handler: Callable[[], object], events: int = select.POLLIN) -> None:
         self._loop.watch(fd, lambda _: handler(), events)
         self._closers.append(lambda: self._loop.forget(fd))
+
+    def _listen_for_report(self) -> tuple[_socket.socket, int]:
+        report, theirs = _socket.socketpair()
+        report.setblocking(False)
+        self._closers += [report.close, theirs.close]
+        self._watch(report.fileno(), lambda: self._read_report(report))
+        return report, theirs.fileno()
 
     def _read_report(self, socket: _socket.socket) -> bool:
         try:
@@ -115,6 +124,7 @@ class Command:
 
         self._loop.watch(ours, lambda _: write(), select.POLLOUT)
         self._closers += [lambda: os.close(theirs), end]
+        write()
         return theirs
 
     def _serve_questions(self) -> list[int]:
@@ -152,27 +162,17 @@ class Command:
         self._watch(socket.fileno(), hear)
         return [each.fileno() for each in questions.theirs]
 
-    def _become_bash(self, state: TerminalState, sockets: int) -> NoReturn:
-        """In the child, whose descriptors from 3 up are the report's, the questions' and the input."""
+    def _order(self, state: TerminalState, numbers: list[int]) -> bytes:
         request, workspace = self._request, self._config.workspace
-        targets = [*range(_FIRST_FD, _FIRST_FD + sockets), *([0] if request.payload else [])]
-        for fd, target in enumerate(targets, start=3):
-            os.dup2(fd, target)
-            os.close(fd)
-        folder = lasting.enter_folder(state, self._config)
-        for number in (signal.SIGPIPE, signal.SIGXFSZ):  # Python ignores these, and that would be inherited
-            signal.signal(number, signal.SIG_DFL)
         prelude = _STAND_INS + (_INSTALLERS if request.trust == "all" else _CD)
         if request.checks_later:
-            prelude += bash.Questions.prelude(*range(_FIRST_FD + 1, _FIRST_FD + 4))
-        if lasting.may_change(request, state, self._config):
-            prelude += lasting.reporter(request.trust, _FIRST_FD)
+            prelude += bash.Questions.prelude(*range(_REPORT_FD + 1, _REPORT_FD + 4))
+        if _REPORT_FD in numbers:
+            prelude += lasting.reporter(request.trust, _REPORT_FD)
         restore, values = lasting.restore(state, request.trust)
         script = prelude + restore + request.script
-        environment = {**os.environ, "PWD": folder, "WORKSPACE": workspace}
-        arguments, environment = bash.command_line(script, environment, request.trust, os.environ)
-        try:
-            os.execve(arguments[0], [*arguments, *values], environment)
-        except OSError as error:
-            os.write(2, f"The terminal cannot start bash for this command: {error.strerror}\n".encode())
-            os._exit(127)
+        folder = lasting.folder_of(state, self._config)
+        own = dict(os.environ)
+        environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
+        arguments, environment = bash.command_line(script, environment, request.trust, own)
+        return order([*arguments, *values], environment, [folder, workspace], numbers)

@@ -85,16 +85,10 @@ def restore(state: TerminalState, trust: Trust) -> tuple[str, list[str]]:
     return code + "set --; " * bool(code), values
 
 
-def enter_folder(state: TerminalState, config: GuestConfig) -> str:
+def folder_of(state: TerminalState, config: GuestConfig) -> str:
     folder = os.path.normpath(os.path.join(config.workspace, state.folder))
-    try:
-        if any(f"{folder}/".startswith(f"{writable}/") for writable in config.writable):
-            os.chdir(folder)
-            return folder
-    except (OSError, ValueError):
-        pass
-    os.chdir(config.workspace)
-    return config.workspace
+    is_inside = any(f"{folder}/".startswith(f"{writable}/") for writable in config.writable)
+    return folder if is_inside and "\0" not in folder else config.workspace
 
 
 def _may_restore(variable: ShellVariable, trust: Trust) -> bool:
