@@ -36,6 +36,7 @@ if TYPE_CHECKING:
     from .host.saver import Saver
 
 OnOutput = Callable[[str], object]
+OnStream = Callable[[wire.Stream, str], object]
 _MOST_STDIN = 32 << 20  # it travels in one frame
 
 
@@ -148,6 +149,7 @@ class Sandbox:
         *,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        on_stream: OnStream | None = None,
         approve: Approver | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
@@ -156,7 +158,7 @@ class Sandbox:
         Raises:
             SandboxError: the sandbox is closed, or ended and could not be started again.
         """
-        return self._call("python", code, timeout, on_output, approve, cancel)
+        return self._call("python", code, timeout, on_output, on_stream, approve, cancel)
 
     def shell(
         self,
@@ -165,6 +167,7 @@ class Sandbox:
         stdin: str | bytes | None = None,
         timeout: float | None = None,
         on_output: OnOutput | None = None,
+        on_stream: OnStream | None = None,
         approve: Approver | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
@@ -174,7 +177,7 @@ class Sandbox:
         data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin or b""
         if len(data) > _MOST_STDIN:
             raise ValueError(f"stdin holds at most {_MOST_STDIN >> 20} MB. Use write_file, and `< file`.")
-        return self._call("terminal", command, timeout, on_output, approve, cancel, data)
+        return self._call("terminal", command, timeout, on_output, on_stream, approve, cancel, data)
 
     async def apython(self, code: str, **options: Any) -> Result:
         """Like `python`. Calls run in the order made; cancelling one stops it and keeps the session."""
@@ -403,6 +406,7 @@ class Sandbox:
         text: str,
         timeout: float | None,
         on_output: OnOutput | None,
+        on_stream: OnStream | None,
         approve: Approver | None,
         cancel: threading.Event | None,
         stdin: bytes = b"",
@@ -413,9 +417,9 @@ class Sandbox:
         with self._guest.change():
             try:
                 self._guest.running = stop = threading.Event()
-                cancels = [stop, cancel or stop]
+                cancels, approve = [stop, cancel or stop], approve or self._approve
                 call = Call(
-                    self._rules, seconds, on_output, approve or self._approve, cancels, self._written, stdin
+                    self._rules, seconds, on_output, approve, cancels, self._written, stdin, on_stream
                 )
                 return call.run(self._guest, tool, text)
             finally:

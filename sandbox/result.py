@@ -38,6 +38,8 @@ class Result:
     cuts: dict[str, int] = field(default_factory=dict)
     exception: str | None = None  # the name of the class that the snippet raised
     undefined_name: str | None = None  # the name that a NameError is about
+    exception_message: str | None = None  # the start of what that exception says
+    notes: list[str] = field(default_factory=list)  # what `error` leaves out, such as what a stop has cost
 
     @property
     def ok(self) -> bool:

@@ -35,8 +35,9 @@ class Call:
     cancels: list[threading.Event]
     written: dict[str, None]  # gains the files of this call, even if it ends in an exception
     stdin: bytes = b""
+    on_stream: Callable[[wire.Stream, str], object] | None = None
     _deadline: float = field(default=0.0, init=False)
-    _streamed: int = field(default=0, init=False)
+    _heard: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
 
     def run(self, guest: Connection, tool: str, text: str) -> Result:
         limits = self.rules.limits
@@ -62,6 +63,12 @@ class Call:
             log(result.status)
             if is_dead:
                 guest.restart()
+            if self.on_stream:
+                for (name, heard), clip in zip(
+                    self._heard.items(), (ended.stdout, ended.stderr), strict=True
+                ):
+                    if rest := observation.unheard(clip, heard, limits.output_chars):
+                        self.on_stream(name, rest)
             return result
 
     def _after_a_move(self, guest: Connection, decision: Decision, notes: list[str]) -> wire.CallEnded:
@@ -99,7 +106,7 @@ class Call:
                 payload=self.stdin,
             )
         )
-        if self.on_output:
+        if self.on_output or self.on_stream:
             request.stream = True
         self._deadline = time.monotonic() + timeout
         with channel.expecting(request):
@@ -109,7 +116,7 @@ class Call:
             except ChannelClosed:
                 raise
             except BaseException:  # Ctrl-C, or a callback that failed: the snippet must not run on unseen
-                self.on_output, self.cancels = None, [stop := threading.Event()]
+                self.on_output, self.on_stream, self.cancels = None, None, [stop := threading.Event()]
                 stop.set()
                 with contextlib.suppress(ChannelClosed):  # the next call finds that out
                     self._await_end(channel, request.id)
@@ -130,10 +137,13 @@ class Call:
                     return message
                 case wire.Failed():
                     raise ChannelClosed(message.reason)
-                case wire.Output(text=text) if self.on_output:
-                    if text := text[: 2 * self.rules.limits.output_chars - self._streamed]:
-                        self._streamed += len(text)
-                        self.on_output(printable(text))
+                case wire.Output(text=text, stream=name):
+                    if text := text[: self.rules.limits.output_chars - self._heard[name]]:
+                        self._heard[name] += len(text)
+                        if self.on_output:
+                            self.on_output(printable(text))
+                        if self.on_stream:
+                            self.on_stream(name, text)
                 case wire.Question() if self._in_time():
                     if answer := questions.answer(message.body, self._off_the_clock(channel), self._in_time):
                         channel.send(wire.Answer(ticket=message.ticket, body=answer))

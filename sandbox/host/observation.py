@@ -33,6 +33,7 @@ _STATES = {
     State.ROLLED_BACK: "Variables are as they were before this call; files are not rolled back.",
     State.LOST: "All variables and imports are lost; define them again.",
 }
+_REDIRECTED = "sys.stdout is replaced, so prints are not shown. Undo it: sys.stdout = sys.__stdout__"
 _HANDLES = {
     "cut_back": "Cut back to what earlier calls wrote, so that their open writers can go on",
     "closed": "Changed by the killed call, so their connections and handles were closed; open them again",
@@ -84,6 +85,12 @@ def _gap(count: int) -> str:
     return f"\n[... {count:,} characters left out ...]\n"
 
 
+def unheard(clip: Clip | None, heard: int, limit: int) -> str:
+    """What is left of a stream, of which the first `heard` characters were passed on live."""
+    head, omitted, tail = _Clipped.of(clip)
+    return head[heard:limit] + _gap(omitted) + tail[-limit:] if omitted else head[heard : 2 * limit]
+
+
 def _as_text(text: str) -> str:
     return _OUR_MARK.sub(r"[\\", printable(text))
 
@@ -118,8 +125,7 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
     notes: list[str] = []
     if not (ended.stop or ended.earlier_stop or ended.cleaned):
         return notes
-    if stop := ended.stop:
-        notes.append(describe_stop(stop, limits, timeout) + " Variables are kept." * (stop.state == "kept"))
+    stop = ended.stop
     if ended.cleaned:
         names = [
             each.path[-80:]
@@ -176,12 +182,15 @@ def result_of(
     reason = describe_stop(stop, limits, timeout) if stop else _one_line(said.hint)
 
     notes = [f"Exit status {exit_code}."] if exit_code and not stop else []
-    notes += _losses(ended, limits, timeout)
-    notes += preface
+    costs = [*_losses(ended, limits, timeout), *preface]
+    if stop:
+        notes.append(reason + " Variables are kept." * (stop.state == "kept"))
+    notes += costs
     if reason and not stop:
         notes.append(reason)
     if said.redirected and state is State.KEPT:
-        notes.append("sys.stdout is replaced, so prints are not shown. Undo it: sys.stdout = sys.__stdout__")
+        notes.append(_REDIRECTED)
+        costs.append(_REDIRECTED)
     if files:
         notes.append(f"Files written: {_listed(files, ended.file_count)}")
 
@@ -220,6 +229,8 @@ def result_of(
         {name: each.cut for name, each in texts.items() if each.cut is not None},
         _one_line(said.exception or "", 100) or None,
         _one_line(said.undefined_name or "", 100) or None,
+        said.exception_message and said.exception_message[:1000],
+        costs,
     )
 
 

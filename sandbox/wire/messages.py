@@ -9,6 +9,7 @@ VERSION = 2  # a change that an older peer would misread needs a new one
 
 Status = Literal["ok", "error", "denied", "out_of_memory"]
 Trust = Literal["rules", "programs", "all"]
+Stream = Literal["stdout", "stderr"]
 State = Literal["kept", "rolled_back", "lost"]
 # Why a call was stopped. The last three are the host's own findings, when no reply comes.
 Cause = Literal["timeout", "interrupted", "memory", "processes", "disk", "crashed", "gone", "silent", "lost"]
@@ -126,7 +127,10 @@ class ResumeClock(Message):
 
 
 class Output(Message):
+    """The next piece of a stream's head."""
+
     text: str
+    stream: Stream = "stdout"
 
 
 class Clip(Record):
@@ -157,6 +161,7 @@ class Finished(Message):
     error: Clip | None = None
     exit_code: int | None = None
     exception: str | None = None
+    exception_message: str | None = None
     undefined_name: str | None = None
     errno: int | None = None  # of a helper's OSError
     hint: str = ""

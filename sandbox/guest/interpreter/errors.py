@@ -27,9 +27,17 @@ def report(error: BaseException, config: GuestConfig) -> Finished:
         else "error",
         error=Clip.of(_traceback(error, config.workspace), config.output_chars),
         exception=type(error).__name__,
+        exception_message=_message(error),
         undefined_name=name if isinstance(name, str) else None,
         hint=_hint(error, config.workspace),
     )
+
+
+def _message(error: BaseException) -> str:
+    try:
+        return str(error)[:1000]
+    except Exception:
+        return ""
 
 
 def _traceback(error: BaseException, workspace: str) -> str:

@@ -59,7 +59,7 @@ class Calls:
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
         self.starter = Starter(loop, self.children)
         self.ask_host = host.forward
-        self._output = [self.capture(), self.capture()]
+        self._output = self.captures()
         self.session = Session(loop, self.children, programs, self._output, host.ask)
 
     def prove(self) -> None:
@@ -288,5 +288,9 @@ class Calls:
 
             self._cleaned += undo_overrun(self._ledger, self._files, self._config.disk)
 
-    def capture(self) -> Capture:
-        return Capture(self._loop, self._config.output_chars, self._host.stream)
+    def captures(self) -> list[Capture]:
+        limit, stream = self._config.output_chars, self._host.stream
+        return [
+            Capture(self._loop, limit, lambda text: stream("stdout", text)),
+            Capture(self._loop, limit, lambda text: stream("stderr", text)),
+        ]

@@ -41,11 +41,12 @@ class _Ends:
 class Capture:
     """A pipe of which the first and last `limit` characters are kept."""
 
-    def __init__(self, loop: Loop, limit: int, on_head: Callable[[str], None]) -> None:
+    def __init__(self, loop: Loop, limit: int, on_head: Callable[[str], bool]) -> None:
         self._loop, self._limit, self._on_head = loop, limit, on_head
         self._read_fd, self.write_fd = os.pipe()
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._exact = _Ends(limit)
+        self._heard = 0  # of the head; what was printed between calls goes ahead of the next call's output
         # Folded as it comes, or a progress bar would push what is printed around it out of both ends.
         self._folding: tuple[Screen, _Ends] | None = None
         os.set_blocking(self._read_fd, False)
@@ -68,7 +69,7 @@ class Capture:
         if self._folding and self._folding[0].redraws > 1:  # one alone is no bar, and would only hide text
             self._folding[0].finish()
             taken = Redrawn(**vars(taken), folded=self._folding[1].clip())
-        self._exact, self._folding = _Ends(self._limit), None
+        self._exact, self._folding, self._heard = _Ends(self._limit), None, 0
         return taken
 
     def close(self) -> None:
@@ -88,8 +89,8 @@ class Capture:
             self._folding = self._start_folding()
         if self._folding:
             self._folding[0].write(text)
-        if first := self._exact.add(text):
-            self._on_head(first)
+        if self._exact.add(text) and self._on_head(self._exact.head[self._heard :]):
+            self._heard = len(self._exact.head)
 
     def _start_folding(self) -> tuple["Screen", _Ends]:
         from .screen import Screen

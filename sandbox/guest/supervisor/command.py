@@ -49,7 +49,7 @@ _INSTALLERS = (
 class Command:
     def __init__(self, loop: Loop, config: GuestConfig, calls: Calls, request: RunShell) -> None:
         self._loop, self._config, self._calls, self._request = loop, config, calls, request
-        self._output = [calls.capture(), calls.capture()]
+        self._output = calls.captures()
         self._closers: list[Callable[[], object]] = [capture.close for capture in self._output]
         self._report, self._refusal, self._is_over = b"", "", False
 

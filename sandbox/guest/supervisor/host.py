@@ -30,6 +30,7 @@ from ...wire.messages import (
     ResumeClock,
     RunPython,
     SaveVariables,
+    Stream,
 )
 from .loop import Link, Loop
 
@@ -72,9 +73,12 @@ class Host:
             caller(Refused(reason="The call has ended."))
         self._callers.clear()
 
-    def stream(self, text: str) -> None:
-        if self._call and self._call.stream:
-            self._link.send(Output(id=self._call.id, text=text))
+    def stream(self, name: Stream, text: str) -> bool:
+        """Whether anyone listens."""
+        if not (self._call and self._call.stream):
+            return False
+        self._link.send(Output(id=self._call.id, text=text, stream=name))
+        return True
 
     def ask(self, caller: Link, question: Message) -> None:
         """Each call has its questions. A helper has none, even if a snippet has got its code to run there."""

@@ -1,0 +1,39 @@
+"""`on_stream`, and the parts of a result that a notebook shows apart."""
+
+from sandbox import Limits, Sandbox
+
+
+def heard(run, text):
+    streams = {"stdout": "", "stderr": ""}
+    run(text, on_stream=lambda name, piece: streams.update({name: streams[name] + piece}))
+    return streams["stdout"], streams["stderr"]
+
+
+def test_the_streams_come_apart_exactly_and_with_their_ends(any_backend):
+    with Sandbox(any_backend, limits=Limits(output_chars=100)) as box:
+        assert heard(box.python, "import sys; print('a\\rb'); sys.stderr.write('\\x1b[1m')") == (
+            "a\rb\n",
+            "\x1b[1m",
+        )
+        assert heard(box.shell, "echo a; echo b >&2") == ("a\n", "b\n")
+        assert heard(box.python, "print('a' * 100 + 'b' * 99)")[0] == "a" * 100 + "b" * 99 + "\n"
+        long, _ = heard(box.python, "print('a' * 100 + 'b' * 5000 + 'c' * 99)")
+        assert long == "a" * 100 + "\n[... 5,000 characters left out ...]\n" + "c" * 99 + "\n"
+
+
+def test_what_was_printed_between_calls_comes_first(any_box):
+    any_box.call_in_session(chatter)
+    assert heard(any_box.python, "print('now')")[0] == "before\nnow\n"
+    any_box.call_in_session(chatter)
+    assert heard(any_box.python, "1")[0] == "before\n"
+
+
+def chatter():
+    print("before", flush=True)
+
+
+def test_a_result_has_the_message_and_the_cost_apart(any_box):
+    result = any_box.python("raise ValueError('two\\nValueError: lines')")
+    assert (result.exception_message, result.notes) == ("two\nValueError: lines", [])
+    (note,) = any_box.python("import os; os._exit(1)").notes
+    assert "as they were before this call" in note
