@@ -83,6 +83,7 @@ class Spec:
             disk=self.limits.disk_mb << 20,
             disk_backstop=self.disk_backstop,
             output_chars=self.limits.output_chars,
+            background_seconds=self.limits.background_seconds,
         )
 
     def environment(self, temporary: str = "/tmp") -> dict[str, str]:

@@ -12,7 +12,9 @@ Trust = Literal["rules", "programs", "all"]
 Stream = Literal["stdout", "stderr"]
 State = Literal["kept", "rolled_back", "lost"]
 # Why a call was stopped. The last three are the host's own findings, when no reply comes.
-Cause = Literal["timeout", "interrupted", "memory", "processes", "disk", "crashed", "gone", "silent", "lost"]
+Cause = Literal[
+    "timeout", "interrupted", "memory", "processes", "disk", "cpu", "crashed", "gone", "silent", "lost"
+]
 
 
 class Message(Record):
@@ -43,6 +45,7 @@ class GuestConfig(Message):
     disk: int
     disk_backstop: int  # the kernel's own cap
     output_chars: int
+    background_seconds: float
     site_packages: Sequence[str] = ()
     foreign: Sequence[str] = ()  # the host's paths, which are no part of a writable folder that they lie in
     size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
@@ -199,6 +202,7 @@ class CallEnded(Message):
     finished: Finished | None = None
     stop: Stop | None = None
     earlier_stop: Stop | None = None  # what happened between calls
+    was_paused: bool = False  # background work had used up its processor time
     stdout: Clip | None = None
     stderr: Clip | None = None
     files: Sequence[str] = ()
