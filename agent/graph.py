@@ -83,7 +83,7 @@ def create_sandbox_agent(
     errors = ToolErrorMiddleware(lambda error, _: f"{type(error).__name__}: {error}"[:2000], tools=[*names])
     stack: list[AgentMiddleware[Any, Any, Any]] = [
         sandboxes,
-        *([] if own_errors else [errors]),
+        *([errors] if names and not own_errors else []),
         *with_binding_decisions(middleware),
         ProtocolMiddleware(protocol, max_steps, context_tokens, lambda: current_session().briefing),
     ]

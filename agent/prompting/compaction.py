@@ -6,6 +6,7 @@ summarises only the last 4,000 tokens of what it deletes, where an early instruc
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import TypeVar
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage, ToolMessage
 
@@ -25,6 +26,7 @@ _ANSWER_CHARS = 300
 # Providers limit a request's bytes and pictures, whatever room the context has.
 _MOST_FIGURES, _MOST_FIGURE_CHARS = 20, 18_000_000
 
+T = TypeVar("T")
 Group = list[AnyMessage]  # a question or a reply, with the results and asides that follow it
 
 
@@ -50,10 +52,6 @@ def compacted(messages: Sequence[AnyMessage], end: int, compaction: Compaction |
         at = next((i for i, m in enumerate(kept) if not isinstance(m, SystemMessage)), len(kept))
         kept[at:at] = [HumanMessage(f"{_HEADING}\n\n{summary}", id=ASIDE), AIMessage("OK.", id=ASIDE)]
     return [*kept, *messages[end:]]
-
-
-def fits(messages: Sequence[AnyMessage], budget: int, count: Count) -> bool:
-    return size_of(messages, count) <= budget and _few_figures(messages)
 
 
 @dataclass(frozen=True)
@@ -93,9 +91,6 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
     def size(groups: list[Group], limit: int | None) -> int:
         return size_of(_shortened(_flat(groups), limit), count)
 
-    def over(groups: list[Group], limit: int | None, room: int) -> bool:
-        return size(groups, limit) > room or not _few_figures(_flat(groups), share=0.5)
-
     least = size([*turn[:1], *turn[1:][-1:]], _SHORTEST_RESULT)
     if least > budget:
         raise ModelError(
@@ -111,19 +106,24 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
     limit, steps = None, len(turn)
     while size(turn, limit) > room and limit != _SHORTEST_RESULT:
         limit = limit // 2 if limit else _LONGEST_RESULT
-    while over(turn, limit, room) and len(turn) > 2:
-        del turn[1]
+    sizes, figures = [size([group], limit) for group in turn], [figures_in(group) for group in turn]
+    left, shown, oldest = sum(sizes), _flat(figures), 1
+    while (left > room or not are_few(shown, share=0.5)) and len(turn) - oldest > 1:
+        left -= sizes[oldest]
+        del shown[len(figures[0]) : len(figures[0]) + len(figures[oldest])]
+        oldest += 1
+    del turn[1:oldest]
     first = len(past)
-    room -= size(turn, limit)
+    room -= left
     for index in reversed(range(len(past) if limit is None else 0)):
         if (room := room - size([past[index]], None)) < 0:
             break
-        if is_question(past[index][0]) and _few_figures(_flat([*past[index:], *turn]), share=0.5):
+        shown += figures_in(past[index])
+        if is_question(past[index][0]) and are_few(shown, share=0.5):
             first = index
     kept = [str(group[0].id) for group in (*past[first:], *turn)]
-    dropped = _flat(
-        [group for group in _groups(messages[:start]) if group[0].id not in kept and not _stays(group)]
-    )
+    ids = set(kept)
+    dropped = _flat([g for g in _groups(messages[:start]) if g[0].id not in ids and not _stays(g)])
     goes_on = before and not before["rough"]
     return Plan(
         kept=kept,
@@ -184,8 +184,8 @@ def _stays(group: Group) -> bool:
     return isinstance(group[0], SystemMessage) or group[0].id is None
 
 
-def _flat(groups: Sequence[Group]) -> list[AnyMessage]:
-    return [message for group in groups for message in group]
+def _flat(groups: Sequence[list[T]]) -> list[T]:
+    return [each for group in groups for each in group]
 
 
 def _shortened(messages: list[AnyMessage], limit: int | None) -> list[AnyMessage]:
@@ -197,6 +197,9 @@ def _shortened(messages: list[AnyMessage], limit: int | None) -> list[AnyMessage
     ]
 
 
-def _few_figures(messages: Sequence[AnyMessage], share: float = 1) -> bool:
-    figures = [figure for message in messages for figure in notes_of(message).get("figures", [])]
+def figures_in(messages: Sequence[AnyMessage]) -> list[str]:
+    return [figure for message in messages for figure in notes_of(message).get("figures", [])]
+
+
+def are_few(figures: Sequence[str], share: float = 1) -> bool:
     return len(figures) <= _MOST_FIGURES * share and sum(map(len, figures)) <= _MOST_FIGURE_CHARS * share

@@ -6,6 +6,7 @@ Signed reasoning and prompt caches rest on that.
 
 import itertools
 import json
+from collections import Counter
 from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
@@ -15,6 +16,7 @@ from .prompt import LAST_CHANCE, language_reminder, observed
 
 ASIDE = "sandcell_aside"  # the id of a message that is shown to the model, and is not in the conversation
 _FENCED = {"python": ("python", "code"), "terminal": ("bash", "command")}
+_OF_A_STEP = frozenset([AIMessage, ToolMessage])
 _NO_REPLY = "(I was stopped before I replied.)"
 _REPEATED = "[sandcell] You repeated a call. If its result answers the question, give the final answer."
 _FAILED_AGAIN = "[sandcell] You repeated a call that already failed. Try a different way, or say why not."
@@ -26,7 +28,15 @@ def is_question(message: AnyMessage) -> bool:
 
 def turn_start(messages: Sequence[AnyMessage]) -> int:
     """The index of the user's latest message."""
-    return next((i for i in reversed(range(len(messages))) if is_question(messages[i])), 0)
+    for index in reversed(range(len(messages))):
+        # In a long turn this runs over every step, and `isinstance` is slow on a pydantic model.
+        if type(messages[index]) not in _OF_A_STEP and is_question(messages[index]):
+            return index
+    return 0
+
+
+def count_replies(messages: Sequence[AnyMessage]) -> int:
+    return sum(n for kind, n in Counter(map(type, messages)).items() if issubclass(kind, AIMessage))
 
 
 def question_text(question: AnyMessage) -> str:
@@ -87,64 +97,73 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
     return shown
 
 
-def with_step_notes(messages: Sequence[AnyMessage], max_steps: int) -> list[AnyMessage]:
-    """With a note after each call that was made before in its turn, and after a turn's last step."""
-    shown: list[AnyMessage] = []
-    calls: dict[str | None, ToolCall] = {}
-    outcomes: set[tuple[str, str, str | None]] = set()
-    steps = 0
-    for message in messages:
+class StepNotes:
+    """Adds a note after each call that was made before in its turn, and after a turn's last step."""
+
+    def __init__(self, max_steps: int) -> None:
+        self.shown: list[AnyMessage] = []
+        self._max_steps, self._steps = max_steps, 0
+        self._calls: dict[str | None, ToolCall] = {}
+        self._outcomes: set[tuple[str, str, str | None]] = set()
+
+    def add(self, message: AnyMessage) -> None:
         if is_question(message):
-            outcomes, steps = set(), 0
+            self._outcomes, self._steps = set(), 0
         elif isinstance(message, AIMessage):
-            calls, steps = {call["id"]: call for call in message.tool_calls}, steps + 1
-        elif isinstance(message, ToolMessage) and (call := calls.pop(message.tool_call_id, None)):
+            self._calls, self._steps = {call["id"]: call for call in message.tool_calls}, self._steps + 1
+        elif isinstance(message, ToolMessage) and (call := self._calls.pop(message.tool_call_id, None)):
             failed = message.status == "error"
             # A call that could not be read has no arguments, and is told apart by its correction.
             outcome = call["name"], input_of(call), None if failed and call["args"] else message.text
-            if outcome in outcomes:
+            if outcome in self._outcomes:
                 message = suffixed(message, _FAILED_AGAIN if failed else _REPEATED)
-            outcomes.add(outcome)
-            if steps == max_steps and not calls:
+            self._outcomes.add(outcome)
+            if self._steps == self._max_steps and not self._calls:
                 message = suffixed(message, LAST_CHANCE)
-        shown.append(message)
-    return shown
+        self.shown.append(message)
 
 
-def as_native(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+class NativeForm:
     """A reply that could not be read is corrected in words, as providers check the signature of a call."""
-    shown: list[AnyMessage] = []
-    unread = False
-    for message in messages:
-        if isinstance(message, AIMessage) and (unread := notes_of(message).get("unread", False)):
-            message = rewritten(message, [], message.text or "...")
-        elif isinstance(message, ToolMessage) and unread:
+
+    def __init__(self) -> None:
+        self.shown: list[AnyMessage] = []
+        self._unread = False
+
+    def add(self, message: AnyMessage) -> None:
+        if isinstance(message, AIMessage):
+            self._unread = notes_of(message).get("unread", False)
+            if self._unread:
+                message = rewritten(message, [], message.text or "...")
+        elif isinstance(message, ToolMessage) and self._unread:
             message = HumanMessage(message.content, id=ASIDE)
-        shown.append(message)
-    return shown
+        self.shown.append(message)
 
 
-def as_text(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+class TextForm:
     """For a model with no tool calling. However it wrote a call, it sees the form that it was asked for."""
-    plain: list[AnyMessage] = []
-    reminder, observing = "", False
-    for message in messages:
+
+    def __init__(self) -> None:
+        self.shown: list[AnyMessage] = []
+        self._reminder, self._observing = "", False
+
+    def add(self, message: AnyMessage) -> None:
+        shown = self.shown
         if is_question(message):
-            if observing:  # joining it to the observation would change a message that was sent
-                plain.append(AIMessage(_NO_REPLY))
-            reminder, observing = language_reminder(question_text(message)), False
+            if self._observing:  # joining it to the observation would change a message that was sent
+                shown.append(AIMessage(_NO_REPLY))
+            self._reminder, self._observing = language_reminder(question_text(message)), False
         elif isinstance(message, AIMessage):
             calls = [] if notes_of(message).get("unread") else map(_written, message.tool_calls)
             text = "\n".join(filter(None, [message.text, *calls])) or "..."
-            message, observing = rewritten(message, [], text), False
+            message, self._observing = rewritten(message, [], text), False
         elif isinstance(message, ToolMessage):
             facts = message.artifact if message.name in _FENCED else None
-            message = HumanMessage(observed(message.text, message.status == "error", facts) + reminder)
-            observing = True
-        if plain and plain[-1].type == message.type == "human":  # many chat templates demand alternation
-            message = HumanMessage(joined(plain.pop().content, message.content))
-        plain.append(message)
-    return plain
+            message = HumanMessage(observed(message.text, message.status == "error", facts) + self._reminder)
+            self._observing = True
+        if shown and shown[-1].type == message.type == "human":  # many chat templates demand alternation
+            message = HumanMessage(joined(shown.pop().content, message.content))
+        shown.append(message)
 
 
 def _written(call: ToolCall) -> str:

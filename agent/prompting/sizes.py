@@ -3,17 +3,18 @@
 import re
 from collections.abc import Callable, Sequence
 
-from langchain_core.messages import AnyMessage
+from langchain_core.messages import AIMessage, AnyMessage
 
 from .history import input_of
 
 Count = Callable[[str], int]
 _IMAGE_TOKENS = 800
+_SPARSE = re.compile(r"[A-Za-z\s]+")
 
 
 def estimate_tokens(text: str) -> int:
     """On the high side: a digit or a Chinese character is often a token of its own."""
-    dense = len(re.findall(r"[^A-Za-z\s]", text))
+    dense = len(_SPARSE.sub("", text))
     return dense + (len(text) - dense) // 4
 
 
@@ -21,8 +22,10 @@ def size_of(messages: Sequence[AnyMessage], count: Count = estimate_tokens) -> i
     total = 0
     for message in messages:
         total += 8 + count(message.text)
-        total += sum(10 + count(input_of(call)) for call in getattr(message, "tool_calls", []))
-        for block in message.content_blocks:
+        if isinstance(message, AIMessage):
+            total += sum(10 + count(input_of(call)) for call in message.tool_calls)
+        is_plain = isinstance(message.content, str) and not message.additional_kwargs
+        for block in [] if is_plain else message.content_blocks:  # which takes longer than all the rest
             if block["type"] == "image":
                 total += _IMAGE_TOKENS
             elif block["type"] == "reasoning":

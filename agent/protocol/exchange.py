@@ -3,7 +3,6 @@
 It is written once, as generators that yield what they need done, for the sync and the async graph alike.
 """
 
-import json
 import logging
 from collections.abc import Callable, Generator
 from dataclasses import dataclass
@@ -11,20 +10,20 @@ from typing import Any, Literal, TypeVar
 
 from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import StructuredOutputValidationError
-from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, SystemMessage
-from langchain_core.utils.function_calling import convert_to_openai_tool
+from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from pydantic import ValidationError
 
 from ..models.errors import ModelError, explain, overflows_context, rejects_tools
-from ..prompting import compaction, history, prompt
+from ..prompting import compaction, history
 from ..prompting.briefing import Briefing
-from ..prompting.messages import Compaction, noted, notes_of, suffixed
-from ..prompting.sizes import size_of, within
+from ..prompting.messages import Compaction, noted, notes_of
+from ..prompting.sizes import within
+from ..prompting.views import Shown, View
 from .corrections import endings, lack_of, unread
 from .evidence import Evidence, context_that_cut, probe_for, prompt_tokens, request_size, unstreamed
+from .preamble import Preamble
 from .replies import BAD_JSON, without_reasoning
 from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
-from .structured import AnswerFormat
 
 Protocol = Literal["auto", "native", "text"]
 Request = ModelRequest[Any]
@@ -41,17 +40,12 @@ class Exchange:
     max_steps: int
     evidence: Evidence
     briefing: Briefing
+    preamble: Preamble
+    view: View
 
     def __post_init__(self) -> None:
-        request = self.request
-        self._format = AnswerFormat(request.response_format) if request.response_format else None
-        self._schemas = _schemas(request.tools)
-        self._answer_tools = self._format.tools if self._format else []
-        self._tools = {
-            schema["name"]: list(schema.get("parameters", {}).get("properties", {}))
-            for schema in [*self._schemas, *_schemas(self._answer_tools)]
-        }
-        self._messages = history.with_step_notes(request.messages, self.max_steps)
+        self._format, self._messages = self.preamble.format, self.view.messages
+        self._tools, self._shown = self.preamble.arguments, self.view.shown
         self._compaction: Compaction | None = None  # one that this step made
         self._context = self.evidence.context
         self._in_text = self._starts_in_text()
@@ -64,7 +58,7 @@ class Exchange:
         # Counted from the messages, because LangChain's own counter starts again at each approval.
         turn = self.request.state["messages"][history.turn_start(self.request.state["messages"]) :]
         goes_on = has_calls(reply_of(response)) and response.structured_response is None
-        if goes_on and sum(isinstance(message, AIMessage) for message in turn) >= self.max_steps:
+        if goes_on and history.count_replies(turn) >= self.max_steps:
             response = at_step_limit(reply_of(response), turn, self.max_steps)
         if self._in_text:
             response.result[0] = noted(response.result[0], in_text_with=self.evidence.name)
@@ -145,42 +139,33 @@ class Exchange:
 
     def _fitted(self) -> Steps[Request]:
         """The request in the protocol's form, within the context."""
-        count, request = self.evidence.count, self.request
-        additions = [prompt.text_protocol(self._schemas)] if self._in_text else []
-        additions += [self._format.instruction(self._in_text)] if self._format else []
-        system = suffixed(request.system_message or SystemMessage(""), "\n\n".join(additions), "\n\n")
-        if self._in_text:
-            examples = prompt.worked_examples(
-                self._schemas, "pandas" in self.briefing.packages, self._context
-            )
-            fixed = size_of([system, *examples], count)
-        else:
-            schemas = json.dumps([*self._schemas, *_schemas(self._answer_tools)], ensure_ascii=False)
-            fixed = size_of([system], count) + count(schemas)
+        request = self.request
+        has_pandas = "pandas" in self.briefing.packages
+        opening = self.preamble.opening(self._in_text, has_pandas, self._context, self.evidence.count)
         room_to_reply = min(self._context // 6, 4000)
-        messages = yield from self._within(self._context - room_to_reply - fixed)
+        shown = yield from self._within(self._context - room_to_reply - opening.tokens)
+        messages = [*opening.examples, *shown.in_form(self._in_text)]
         if self._in_text:
             return request.override(
-                system_message=system,
-                messages=[*examples, *history.as_text(messages)],
+                system_message=opening.system,
+                messages=messages,
                 tools=[],
                 response_format=None,
                 model_settings={"stop": ["\nObservation:"], **request.model_settings},
             )
         return request.override(
-            system_message=system,
-            messages=history.as_native(messages),
-            tools=[*request.tools, *self._answer_tools],
+            system_message=opening.system,
+            messages=messages,
+            tools=[*request.tools, *self.preamble.answer_tools],
             response_format=self._format.by_provider if self._format else None,
         )
 
-    def _within(self, budget: int) -> Steps[list[AnyMessage]]:
+    def _within(self, budget: int) -> Steps[Shown]:
         count, messages = self.evidence.count, self._messages
-        end, current = (len(messages), self._compaction) if self._compaction else compaction.latest(messages)
-        shown = compaction.compacted(messages, end, current)
-        can_be_mended = current and current["rough"] and history.turn_start(messages) > end
-        if compaction.fits(shown, budget, count) and not can_be_mended:
-            return shown
+        current = self.view.compaction
+        can_be_mended = current and current["rough"] and history.turn_start(messages) > self.view.end
+        if self._shown.fits(budget) and (self._compaction or not can_be_mended):
+            return self._shown
         plan = compaction.plan(messages, budget, count)
         summary = yield from self._summary(plan, budget)
         if rough := summary is None:
@@ -199,7 +184,8 @@ class Exchange:
             result_chars=plan.result_chars,
             inventory=inventory,
         )
-        return compaction.compacted(messages, len(messages), self._compaction)
+        self._shown = Shown(compaction.compacted(messages, len(messages), self._compaction), count)
+        return self._shown
 
     def _summary(self, plan: compaction.Plan, budget: int) -> Steps[str | None]:
         """The user's own words for as long as they fit, as a model's summary can lose any of them.
@@ -235,7 +221,3 @@ class Exchange:
         # All of the questions or none: a selection could keep an instruction and miss its withdrawal.
         both = f"{summary}\n\n{compaction.excerpts(plan.questions, room - count(summary) - 2, count)}"
         return both if count(both) <= room else summary
-
-
-def _schemas(tools: list[Any]) -> list[dict[str, Any]]:
-    return [schema["function"] for tool in tools if "function" in (schema := convert_to_openai_tool(tool))]

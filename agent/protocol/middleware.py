@@ -3,12 +3,15 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from typing import Any, cast
+from weakref import WeakKeyDictionary
 
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
 
 from ..prompting.briefing import Briefing
+from ..prompting.views import View
 from .evidence import Evidence, identity
 from .exchange import Exchange, Protocol, Request, Steps
+from .preamble import Preamble
 from .responses import Response
 
 
@@ -26,6 +29,7 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
         self._context_tokens = context_tokens
         self._briefing = briefing
         self._evidence: dict[object, Evidence] = {}
+        self._latest: WeakKeyDictionary[Briefing, tuple[Evidence, Preamble, View]] = WeakKeyDictionary()
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         steps = self._steps(request)
@@ -60,6 +64,18 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
             return cast(Response, end.value)
 
     def _steps(self, request: Request) -> Steps[Response]:
-        model = request.model
-        evidence = self._evidence.setdefault(identity(model), Evidence.of(model, self._context_tokens))
-        return Exchange(request, self._protocol, self._max_steps, evidence, self._briefing()).run()
+        model, briefing = identity(request.model), self._briefing()
+        if model not in self._evidence:
+            self._evidence.setdefault(model, Evidence.of(request.model, self._context_tokens))
+        evidence = self._evidence[model]
+        # Taken out meanwhile, as another run may share the sandbox.
+        was, preamble, view = self._latest.pop(briefing, (None, None, None))
+        if was is not evidence or not preamble or not preamble.serves(request):
+            preamble = Preamble(request)
+        if was is not evidence or not view or not view.can_take(request.messages):
+            view = View(self._max_steps, evidence.count)
+        view.take(request.messages)
+        exchange = Exchange(request, self._protocol, self._max_steps, evidence, briefing, preamble, view)
+        response = yield from exchange.run()
+        self._latest[briefing] = evidence, preamble, view
+        return response

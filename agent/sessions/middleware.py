@@ -6,6 +6,7 @@ import uuid
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping
 from functools import partial
 from typing import Annotated, Any, NotRequired, TypeGuard, Unpack, cast
+from weakref import WeakKeyDictionary
 
 from langchain.agents.middleware import AgentMiddleware, AgentState, ModelRequest, ModelResponse, hook_config
 from langchain.agents.middleware.types import PrivateStateAttr, ToolCallRequest
@@ -16,8 +17,8 @@ from langgraph.types import Command
 from sandbox import Pool, Sandbox, SandboxOptions
 from sandbox.host.sharing import HostPath
 
-from ..prompting import history
 from ..prompting.messages import noted, result_for, suffixed
+from ..prompting.views import Briefed
 from ..protocol.corrections import vetted
 from . import decisions, marks, notices, ordering, runs
 from .background import in_background
@@ -74,6 +75,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             lease, idle_timeout, store if isinstance(store, Store | None) else Store(store)
         )
         self._show_figures = show_figures
+        self._briefed_last: WeakKeyDictionary[Session, Briefed] = WeakKeyDictionary()
         self.tools = conversation_tools()
 
     def sandbox_for(self, thread_id: object) -> Sandbox:
@@ -113,7 +115,9 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     @hook_config(can_jump_to=["tools"])
     async def abefore_model(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
         async with self._asession(state) as session:
-            return await asyncio.to_thread(_before_model, state, session)
+            if session.is_stored or notices.question_to_brief(state["messages"], session) is not None:
+                return await asyncio.to_thread(_before_model, state, session)
+            return _before_model(state, session)  # nothing in it can block
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         with self._session(request.state) as session:
@@ -125,7 +129,10 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         self, request: Request, handler: Callable[[Request], Awaitable[Response]]
     ) -> Response:
         async with self._asession(request.state) as session:
-            briefed = await asyncio.to_thread(self._briefed, request, session)
+            if session.has_briefing and notices.question_to_brief(request.messages, session) is None:
+                briefed = self._briefed(request, session)  # nothing in it can block
+            else:
+                briefed = await asyncio.to_thread(self._briefed, request, session)
             return self._checked(await handler(briefed), request)
 
     # Every tool call holds the session, because a person may edit any call into one of the sandbox's.
@@ -196,8 +203,11 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             index := notices.question_to_brief(messages, session)
         ) is not None:  # other middleware replaced it
             messages[index] = notices.with_preface(messages, index, session)
+        briefed = self._briefed_last.pop(session, None) or Briefed()  # another run may share the session
+        shown = briefed.of(messages, self._sees_figures(request))
+        self._briefed_last[session] = briefed
         return request.override(
-            messages=history.briefed(messages, self._sees_figures(request)),
+            messages=shown,
             system_message=suffixed(
                 request.system_message or SystemMessage(""), session.briefing.facts, "\n\n"
             ),

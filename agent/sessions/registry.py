@@ -3,6 +3,7 @@
 import contextlib
 import logging
 import threading
+import time
 from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
@@ -43,8 +44,6 @@ class Sessions:
         with self._lock:
             session = self._open[key] = self._open.get(key) or self._new(key)
             session.users += 1
-            if session.timer:
-                session.timer.cancel()
         token = _current.set(session)
         try:
             yield session
@@ -52,18 +51,18 @@ class Sessions:
             _current.reset(token)
             with self._lock:
                 session.users -= 1
-                if not session.users and self._idle_timeout is not None and self._open.get(key) is session:
-                    session.timer = threading.Timer(self._idle_timeout, self.close, [key, True])
-                    session.timer.daemon = True
-                    session.timer.start()
+                session.used_at = time.monotonic()
+                if not session.timer and self._idle_timeout is not None and self._open.get(key) is session:
+                    self._check_in(self._idle_timeout, key, session)
 
     def close(self, key: Key, idle: bool = False) -> None:
         with self._lock:
             session = self._open.get(key)
-            if not session or (idle and session.users):
+            if not session or (idle and not self._has_idled(key, session)):
                 return
             if session.timer:
                 session.timer.cancel()
+                session.timer = None
             session.turn_away()
             if not isinstance(session, StoredSession):
                 del self._open[key]
@@ -87,6 +86,22 @@ class Sessions:
         self.close(Key(thread))
         if self._store:
             self._store.delete(thread)
+
+    def _check_in(self, seconds: float, key: Key, session: Session) -> None:
+        """One timer serves a whole spell of use, as a thread for each hook would slow every step."""
+        session.timer = threading.Timer(seconds, self.close, [key, True])
+        session.timer.daemon = True
+        session.timer.start()
+
+    def _has_idled(self, key: Key, session: Session) -> bool:
+        """For a timer that has run out. If the answer is no, another takes its place."""
+        if session.timer is not threading.current_thread():  # it was cancelled too late
+            return False
+        session.timer = None
+        left = session.used_at + (self._idle_timeout or 0) - time.monotonic()
+        if left > 0 and not session.users:  # or else the last user to leave sets it
+            self._check_in(left, key, session)
+        return left <= 0 and not session.users
 
     def _new(self, key: Key) -> Session:
         if key.thread is None or self._source.borrowed:

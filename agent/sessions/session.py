@@ -39,9 +39,12 @@ def lost_variables(missing: Mapping[str, str]) -> str:
 class Session:
     """With a sandbox that is never moved to another state: the caller's, or that of a run with no thread."""
 
+    is_stored = False  # if so, a step may have to wait for a save
+
     def __init__(self, lease: Lease) -> None:
         self.lease = lease
         self.users = 0
+        self.used_at = 0.0  # by the monotonic clock
         self.timer: threading.Timer | None = None
         self.notice = ""  # for the model, until a step's result has carried it
         self._runs: set[Run] = set()
@@ -50,11 +53,16 @@ class Session:
 
     @property
     def id(self) -> str:
-        return sandbox_ids.setdefault(self.lease.open(), uuid.uuid4().hex)
+        box = self.lease.open()
+        return sandbox_ids.get(box) or sandbox_ids.setdefault(box, uuid.uuid4().hex)
+
+    @property
+    def has_briefing(self) -> bool:
+        return self._briefing is not None and self._briefing.box is self.lease.box
 
     @property
     def briefing(self) -> Briefing:
-        if not self._briefing or self._briefing.box is not self.lease.box:
+        if not (self._briefing and self.has_briefing):
             self._briefing = Briefing(self.lease.open())
         return self._briefing
 
@@ -101,6 +109,8 @@ class Session:
 
 class StoredSession(Session):
     """With a sandbox that follows the conversation, and sleeps in a store when it is idle."""
+
+    is_stored = True
 
     def __init__(self, lease: Lease, stored: StoredConversation) -> None:
         super().__init__(lease)

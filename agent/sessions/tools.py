@@ -145,7 +145,9 @@ class _InConversation(_SandboxTool):
         return session.lease.open()
 
     async def _astart(self) -> Sandbox:
-        return await asyncio.wrap_future(in_background(self.start))
+        if current_session().is_stored:
+            return await asyncio.wrap_future(in_background(self.start))
+        return self.start()
 
     def _observation(self, box: Sandbox, source: str, result: Result) -> str:
         return result.observation  # the briefing has named the withheld files

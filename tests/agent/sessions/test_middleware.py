@@ -3,6 +3,7 @@ import base64
 import json
 import subprocess
 import sys
+import time
 
 import pytest
 from langchain.agents import create_agent
@@ -100,6 +101,16 @@ def test_a_closed_sandbox_is_replaced_and_the_model_is_told_once(any_backend):
     first, second = chat.say("x\n2")[-3:-1]
     assert STATE_GONE in chat.model.seen[-2][-1].text
     assert first.text.startswith(STATE_GONE) and "NameError" in first.text and second.text == "2"
+    sandboxes.close()
+
+
+def test_each_use_puts_sleep_off(any_backend):
+    sandboxes = SandboxMiddleware(backend=any_backend, idle_timeout=0.8)
+    box = sandboxes.sandbox_for("one")
+    for _ in range(12):
+        time.sleep(0.1)
+        assert sandboxes.sandbox_for("one") is box
+    assert eventually(lambda: box.closed)
     sandboxes.close()
 
 

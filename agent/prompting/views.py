@@ -1,0 +1,107 @@
+"""Keeps what was worked out for one request, so that the next costs only what it adds to the conversation."""
+
+import copy
+import operator
+from collections.abc import Sequence
+
+from langchain_core.messages import AIMessage, AnyMessage
+
+from . import compaction, history
+from .messages import Compaction
+from .sizes import Count, size_of
+
+
+class _Seen:
+    """Messages as they were, to tell whether a later list only adds to them."""
+
+    def __init__(self) -> None:
+        self.messages: list[AnyMessage] = []
+        self._watched: list[AnyMessage] = []
+        self._words: list[object] = []
+
+    def add(self, messages: Sequence[AnyMessage], made: Sequence[AnyMessage] = ()) -> None:
+        """`made` are what became of them, if other middleware gets to see that."""
+        watched = list({id(message): message for message in (*messages, *made)}.values())
+        self.messages += messages
+        self._watched += watched
+        self._words += copy.deepcopy(_words(watched))
+
+    def begin(self, messages: Sequence[AnyMessage]) -> bool:
+        are_same = len(messages) >= len(self.messages) and all(map(operator.is_, messages, self.messages))
+        return are_same and _words(self._watched) == self._words
+
+
+def _words(messages: Sequence[AnyMessage]) -> list[object]:
+    """What middleware may change in place, to redact or to shorten it."""
+    return [(fields["content"], fields.get("tool_calls")) for fields in map(vars, messages)]
+
+
+class Briefed:
+    """`history.briefed`, in which no later message changes what stands before a reply."""
+
+    def __init__(self) -> None:
+        self._seen, self._shown, self._with_figures = _Seen(), list[AnyMessage](), False
+
+    def of(self, messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessage]:
+        if with_figures != self._with_figures or not self._seen.begin(messages):
+            self._seen, self._shown, self._with_figures = _Seen(), [], with_figures
+        start = len(self._seen.messages)
+        replies = (i for i in reversed(range(start, len(messages))) if isinstance(messages[i], AIMessage))
+        end = next(replies, start)
+        settled = history.briefed(messages[start:end], with_figures)
+        self._seen.add(messages[start:end], settled)
+        self._shown += settled
+        return [*self._shown, *history.briefed(messages[end:], with_figures)]
+
+
+class Shown:
+    """The messages that a compaction has left and those since, each measured and put in a form once."""
+
+    def __init__(self, messages: Sequence[AnyMessage], count: Count) -> None:
+        self._count, self._size = count, 0
+        self._messages: list[AnyMessage] = []
+        self._figures: list[str] = []
+        self._forms: dict[bool, tuple[history.NativeForm | history.TextForm, int]] = {}
+        self.extend(messages)
+
+    def extend(self, messages: Sequence[AnyMessage]) -> None:
+        self._messages += messages
+        self._size += size_of(messages, self._count)
+        self._figures += compaction.figures_in(messages)
+
+    def fits(self, budget: int) -> bool:
+        return self._size <= budget and compaction.are_few(self._figures)
+
+    def in_form(self, in_text: bool) -> list[AnyMessage]:
+        form, done = self._forms.get(in_text) or (history.TextForm() if in_text else history.NativeForm(), 0)
+        for message in self._messages[done:]:
+            form.add(message)
+        self._forms[in_text] = form, len(self._messages)
+        return list(form.shown)
+
+
+class View:
+    """A conversation with its steps' notes, and what the compaction in force shows of it."""
+
+    def __init__(self, max_steps: int, count: Count) -> None:
+        self._seen, self._notes, self._count = _Seen(), history.StepNotes(max_steps), count
+        self.messages = self._notes.shown
+        self.compaction: Compaction | None = None
+        self.end = 0  # of the messages that the compaction stands for
+        self.shown = Shown([], count)
+
+    def can_take(self, messages: Sequence[AnyMessage]) -> bool:
+        return self._seen.begin(messages)
+
+    def take(self, messages: Sequence[AnyMessage]) -> None:
+        """They begin with those that it has."""
+        start = len(self.messages)
+        self._seen.add(messages[start:])
+        for message in messages[start:]:
+            self._notes.add(message)
+        end, newer = compaction.latest(news := self.messages[start:])
+        if newer:
+            self.end, self.compaction = start + end, newer
+            self.shown = Shown(compaction.compacted(self.messages, self.end, newer), self._count)
+        else:
+            self.shown.extend(news)
