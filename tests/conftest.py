@@ -1,6 +1,7 @@
 import signal
 
 import pytest
+from serving import Served
 from support import missing, need, why_not
 
 from sandbox import Sandbox
@@ -44,3 +45,11 @@ def any_backend():
 def any_box(any_backend):
     with Sandbox(any_backend) as box:
         yield box
+
+
+@pytest.fixture(scope="session")
+def server(any_backend):
+    """Its ceilings are high, so that a client's own options decide."""
+    limits = "--timeout 600 --memory-mb 16384 --processes 4096 --disk-mb 16384 --output-chars 600000"
+    with Served("--backend", any_backend, "--shell", "all", *limits.split()) as server:
+        yield server

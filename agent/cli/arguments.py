@@ -1,6 +1,7 @@
 """The command line's grammar."""
 
 import argparse
+import contextlib
 import json
 from collections.abc import Sequence
 from functools import partial
@@ -9,6 +10,7 @@ from typing import Any, NoReturn
 from sandbox import Limits
 from sandbox.backends import NAMES
 
+from ..server.caps import Caps
 from .report import note
 
 LIMITS = {
@@ -18,6 +20,16 @@ LIMITS = {
     "disk_mb": "size of the workspace",
     "output_chars": "output kept from each call",
 }
+
+_CAPS = {
+    "sessions": "sessions awake at once",
+    "token_sessions": "the same, for each token",
+    "waiting_calls": "calls of one session that run or wait",
+    "request_mb": "size of one request",
+    "idle_seconds": "how long a session is unused before it sleeps in the store",
+    "keep_hours": "how long it sleeps before it is deleted",
+}
+_NEVER_EMPTY = "policy runtime image audit output model base_url name resume host tokens store tls_cert tls_key"
 
 EXAMPLES = """examples:
   sandcell ask "Which region sold most?" -f sales.csv
@@ -63,6 +75,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     doctor = command("doctor", "machine", "say which backends work here, and how to get the others")
     verify = command("verify", "machine", "check that the sandbox keeps its security promises")
     mcp = command("mcp", "machine", "serve the sandbox's tools over MCP on standard input and output")
+    serve = command("serve", "serve", "give sandboxes to other programs: Sandcell's, MCP's and Jupyter's clients")
 
     for sub, name in (ask, "QUESTION"), (python, "CODE"), (shell, "COMMAND"):
         sub.add_argument("input", nargs="?", metavar=name, help="read from standard input if left out, or -")
@@ -81,11 +94,12 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             metavar="FOLDER",
             help="where new and changed files are saved, overwriting nothing (default: ./%(default)s)",
         )
-    for sub in ask, chat, python, shell, mcp:
+    for sub in ask, chat, python, shell, mcp, serve:
         _add_work(sub)
-    for sub in ask, chat, python, shell, mcp, verify:
+    for sub in ask, chat, python, shell, mcp, serve, verify:
         _add_boundary(sub)
     _add_keeping(chat)
+    _add_serving(serve)
     sessions.add_argument("action", nargs="?", choices=["list", "delete"], default="list")
     sessions.add_argument("names", nargs="*", metavar="NAME")
     mcp.add_argument("--output", metavar="FOLDER", help="save the files that each step makes there")
@@ -99,7 +113,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     build.add_argument("--network", help="the network for the build's downloads, such as host")
 
     arguments = parser.parse_args(argv)
-    for name in "policy", "runtime", "image", "audit", "output", "model", "base_url", "name", "resume":
+    for name in _NEVER_EMPTY.split():
         if getattr(arguments, name, None) == "":  # a variable that is not set must not mean the default
             parser.error(f"--{name.replace('_', '-')} is empty")
     arguments.limits_given = {name for name in LIMITS if getattr(arguments, name, None) is not None}
@@ -138,6 +152,34 @@ def _add_keeping(parser: argparse.ArgumentParser) -> None:
     group.add_argument(
         "--store-mb", metavar="N", type=_count, default=4096, help="room for all chats (default: %(default)s)"
     )
+
+
+def _add_serving(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument_group(
+        "listening", "The token is SANDCELL_TOKEN, or else a new one that is printed."
+    ).add_argument
+    add("--port", type=_port, default=8765, help="0 takes any that is free (default: %(default)s)")
+    add("--host", default="127.0.0.1", metavar="ADDRESS", help="beyond loopback it needs TLS or --behind-proxy")
+    add("--tokens", metavar="FILE", help="several tokens instead: a name and a token on each line")
+    add("--tls-cert", metavar="FILE", help="the certificate, as PEM")
+    add("--tls-key", metavar="FILE", help="its key, unless it is in the same file")
+    add("--behind-proxy", action="store_true", help="a proxy in front provides TLS")
+    for flag, metavar, meaning in (
+        ("--allow-host", "NAME", "a name by which clients reach the server"),
+        ("--allow-origin", "URL", "an Origin header to accept"),
+    ):
+        add(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+    add = parser.add_argument_group("sessions").add_argument
+    add("--store", metavar="FOLDER", help="keep sessions there, also through a restart")
+    add("--store-mb", metavar="N", type=_count, default=4096, help="its size (default: %(default)s)")
+    for name, meaning in _CAPS.items():
+        add(
+            f"--{name.replace('_', '-')}",
+            metavar="N",
+            type=_span if name in ("idle_seconds", "keep_hours") else _count,
+            default=getattr(Caps(), name),
+            help=f"{meaning} (default: %(default)s)",
+        )
 
 
 def _add_work(parser: argparse.ArgumentParser) -> None:
@@ -184,6 +226,19 @@ def _count(text: str) -> int:
     if not text.isdecimal() or not int(text):
         raise argparse.ArgumentTypeError(f"needs a whole number above 0, not {text!r}")
     return int(text)
+
+
+def _port(text: str) -> int:
+    if not text.isdecimal() or int(text) > 65535:
+        raise argparse.ArgumentTypeError(f"needs a number from 0 to 65535, not {text!r}")
+    return int(text)
+
+
+def _span(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if float(text) > 0:
+            return float(text)
+    raise argparse.ArgumentTypeError(f"needs a number above 0, not {text!r}")
 
 
 def parse_limit(name: str, text: str) -> float:

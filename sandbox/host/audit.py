@@ -12,6 +12,7 @@ from datetime import UTC, datetime
 from ..errors import SandboxError
 
 VERSION = 1
+OnCall = Callable[[str, float], object]  # given a status and the seconds
 _OUTCOME_WIDTH = 64
 _FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
@@ -22,9 +23,15 @@ def _outcome(status: str, duration: float | None) -> bytes:
 
 
 class AuditLog:
-    """With no path, it records nothing. Raises SandboxError if the file cannot be written."""
+    """With no path, it records nothing. Raises SandboxError if the file cannot be written.
 
-    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+    A server gives the name of the session's token, and `on_call`, which hears how each call ended.
+    """
+
+    def __init__(
+        self, path: str | os.PathLike[str] | None, token_name: str | None = None, on_call: OnCall | None = None
+    ) -> None:
+        self.on_call, self._token_name = on_call, token_name
         self.path = None if path is None else os.path.abspath(os.path.expanduser(path))
         self._id = os.urandom(6).hex()
         self._lock = threading.Lock()
@@ -40,6 +47,8 @@ class AuditLog:
             return
         now = datetime.now(UTC).isoformat(timespec="milliseconds")
         entry = {"version": VERSION, "time": now, "sandbox": self._id, "backend": backend, "tool": tool}
+        if self._token_name:
+            entry["token_name"] = self._token_name
         # ASCII only, so that no input can act on the terminal of whoever reads the log.
         line = (
             json.dumps({**entry, "input": text, "verdict": verdict})[:-1].replace("\x7f", "\\u007f").encode()

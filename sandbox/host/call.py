@@ -45,6 +45,7 @@ class Call:
         with self.rules.audit.record(self.rules.backend, tool, decision.text, decision.verdict) as log:
             if decision.refusal:
                 log("denied")
+                self._count("denied", 0)
                 return observation.refused(decision.refusal, limits)
             started, is_dead = time.monotonic(), False
             notes = [observation.edit_note(decision.text)] if decision.verdict == "edited" else []
@@ -61,6 +62,7 @@ class Call:
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
             result = observation.result_of(ended, limits, self.timeout, time.monotonic() - started, notes)
             log(result.status)
+            self._count(result.status, result.duration)
             if is_dead:
                 guest.restart()
             if self.on_stream:
@@ -70,6 +72,10 @@ class Call:
                     if rest := observation.unheard(clip, heard, limits.output_chars):
                         self.on_stream(name, rest)
             return result
+
+    def _count(self, status: str, seconds: float) -> None:
+        if on_call := self.rules.audit.on_call:
+            on_call(status, seconds)
 
     def _after_a_move(self, guest: Connection, decision: Decision, notes: list[str]) -> wire.CallEnded:
         from .history import move_to_new_interpreter

@@ -1,0 +1,90 @@
+"""`sandcell serve`: from flags to a listening server."""
+
+import dataclasses
+import ipaddress
+import logging
+import os
+import secrets
+import socket
+import ssl
+import sys
+from argparse import Namespace
+
+from sandbox.extras import require
+
+from ..server.caps import Caps
+from ..server.tokens import DEFAULT_NAME, Tokens, read_tokens
+from ..sessions.store import Store
+from .report import CommandError, note
+from .workspace import sandbox_options
+
+_LEAST_PUBLIC_TOKEN = 16
+
+
+def serve(arguments: Namespace) -> int:
+    if sys.platform != "linux":
+        raise CommandError("the server needs Linux; its clients run anywhere")
+    for module in "starlette", "uvicorn", "prometheus_client", "mcp":
+        require(module, extra="serve")
+    from ..server.guard import Door
+    from ..server.listening import Server, bind
+    from ..server.manager import Manager
+
+    given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
+    made = None if given or arguments.tokens else secrets.token_urlsafe(32)
+    tokens = Tokens(read_tokens(arguments.tokens) if arguments.tokens else {DEFAULT_NAME: given or made or ""})
+    tls = _tls(arguments)
+    try:
+        listener = bind(arguments.host, arguments.port)
+    except OSError as error:
+        raise CommandError(f"cannot listen on {arguments.host}:{arguments.port}: {error.strerror}") from None
+    with listener:
+        address, port = listener.getsockname()[:2]
+        if is_public := not ipaddress.ip_address(address).is_loopback:
+            _check_public(arguments, tokens)
+        hosts = [*arguments.allow_host, *([arguments.host, socket.gethostname()] if is_public else [])]
+        origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
+        door = Door(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
+        _prepare_process()
+        caps = Caps(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Caps)})
+        store = Store(arguments.store) if arguments.store else Store.temporary()
+        store.max_mb = arguments.store_mb
+        manager = Manager(sandbox_options(arguments), caps, store)
+
+        def announce() -> None:
+            url = f"{'https' if tls else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
+            note(f"serving {manager.supply.backend} sandboxes at {url}")
+            print(f"SANDCELL_URL={url}", *([f"SANDCELL_TOKEN={made}"] if made else []), sep="\n", flush=True)
+
+        Server(manager, door, tls, announce).run([listener])
+    return 0 if manager.all_saved else 1
+
+
+def _tls(arguments: Namespace) -> tuple[str, str | None] | None:
+    if not arguments.tls_cert:
+        if arguments.tls_key:
+            raise CommandError("--tls-key needs --tls-cert")
+        return None
+    try:
+        ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(arguments.tls_cert, arguments.tls_key)
+    except OSError as error:
+        raise CommandError(f"--tls-cert and --tls-key need a certificate and its key, as PEM: {error}") from None
+    return arguments.tls_cert, arguments.tls_key
+
+
+def _check_public(arguments: Namespace, tokens: Tokens) -> None:
+    if not (arguments.tls_cert or arguments.behind_proxy):
+        raise CommandError(
+            f"on {arguments.host}, tokens and files would cross the network in the clear; "
+            "give --tls-cert and --tls-key, or --behind-proxy if a proxy provides TLS"
+        )
+    if tokens.shortest < _LEAST_PUBLIC_TOKEN:
+        raise CommandError(f"beyond loopback, each token needs at least {_LEAST_PUBLIC_TOKEN} characters")
+
+
+def _prepare_process() -> None:
+    import resource
+
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))  # each session takes several
+    logging.getLogger("sandcell").propagate = False  # a library may give the root logger a handler

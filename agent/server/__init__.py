@@ -1,0 +1,6 @@
+"""`sandcell serve`: sandboxes for other programs, through several fronts on one session manager."""
+
+
+
+
+

@@ -1,0 +1,39 @@
+"""The ASGI application: the guard, then the fronts."""
+
+from collections.abc import Callable
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp
+
+from sandbox import SandboxError
+
+from .guard import HEALTH_PATH, Door, Guard, owner_of, response_to
+from .manager import Manager
+from .refusals import Refusal
+
+FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = ()
+
+
+def create_app(manager: Manager, door: Door) -> ASGIApp:
+    async def health(request: Request) -> Response:
+        return JSONResponse({"status": "stopping"}, 503) if manager.stopping else JSONResponse({"status": "ok"})
+
+    async def metrics(request: Request) -> Response:
+        return Response(manager.metrics_for(owner_of(request.scope)), media_type=CONTENT_TYPE_LATEST)
+
+    async def failed(request: Request, error: Exception) -> Response:
+        if isinstance(error, Refusal):
+            return response_to(error)
+        return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
+
+    routes = [Route(HEALTH_PATH, health), Route("/metrics", metrics)]
+    app = Starlette(
+        routes=[*routes, *(route for front in FRONTS for route in front(manager))],
+        exception_handlers={SandboxError: failed},
+        lifespan=lambda app: manager.running(),
+    )
+    return Guard(app, door, manager.caps.request_bytes, manager.metrics)

@@ -1,0 +1,130 @@
+"""What every request must pass before a front sees it: its Host, its Origin, its token and its size."""
+
+import asyncio
+import ipaddress
+from collections.abc import Collection
+from dataclasses import dataclass
+from urllib.parse import unquote_to_bytes, urlsplit
+
+from starlette.responses import JSONResponse, Response
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from .metrics import Metrics
+from .refusals import Forbidden, Refusal, TooLarge, TooSlow, Unauthorized
+from .tokens import Tokens
+
+HEALTH_PATH = "/healthz"
+_OWNER = "sandcell.owner"
+_BODY_SECONDS = 60
+
+
+def owner_of(scope: Scope) -> str:
+    """The name of the token that the request came with."""
+    return str(scope[_OWNER])
+
+
+def response_to(refusal: Refusal) -> Response:
+    headers = {"WWW-Authenticate": "Bearer"} if isinstance(refusal, Unauthorized) else {}
+    return JSONResponse({"message": str(refusal), "reason": refusal.reason}, refusal.status, headers)
+
+
+@dataclass(frozen=True)
+class Door:
+    """Who may come in."""
+
+    tokens: Tokens
+    hosts: Collection[str] = ()  # names beside localhost, in lower case
+    origins: Collection[str] = ()
+    any_address: bool = False  # as a Host; otherwise only loopback's
+
+    def check_host(self, host: str) -> None:
+        """A web page can point a name of its own at this machine, but the browser then sends that name."""
+        try:
+            name = urlsplit(f"//{host}").hostname or ""
+            if name == "localhost" or name in self.hosts:
+                return
+            if ipaddress.ip_address(name).is_loopback or self.any_address:
+                return
+        except ValueError:
+            pass
+        raise Forbidden("The server does not go by this Host. Start it with --allow-host NAME.")
+
+    def check_origin(self, origin: str, host: str) -> None:
+        """Some clients that are no browsers name the server itself, which has no page that could ask."""
+        if origin not in (f"http://{host}", f"https://{host}", *self.origins):
+            raise Forbidden("Web pages may not use the server. To let one, start it with --allow-origin URL.")
+
+
+class Guard:
+    def __init__(self, app: ASGIApp, door: Door, most_bytes: int, metrics: Metrics) -> None:
+        self._app, self._door, self._most_bytes, self._metrics = app, door, most_bytes, metrics
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan":
+            try:
+                self._admit(scope)
+                if scope["type"] == "http" and _OWNER in scope:
+                    receive = await self._with_whole_body(scope, receive)
+            except Refusal as refusal:
+                self._metrics.count_refusal(scope.get(_OWNER, ""), refusal)
+                response = response_to(refusal)
+                if scope["type"] == "http":
+                    response.headers["Connection"] = "close"  # or the rest of its body would be read
+                return await response(scope, receive, send)
+        await self._app(scope, receive, send)
+
+    def _admit(self, scope: Scope) -> None:
+        token = _take_token(scope)
+        host = ",".join(_headers(scope, b"host")).lower()
+        self._door.check_host(host)
+        for origin in _headers(scope, b"origin"):
+            self._door.check_origin(origin.lower(), host)
+        if scope["path"] != HEALTH_PATH:
+            if (name := self._door.tokens.name_of(token)) is None:
+                raise Unauthorized("The token is missing or wrong.")
+            scope[_OWNER] = name
+
+    async def _with_whole_body(self, scope: Scope, receive: Receive) -> Receive:
+        """Read here, so that no front has begun on a request that turns out too large or too slow."""
+        too_large = TooLarge(f"A request may hold {self._most_bytes >> 20} MB (--request-mb).")
+        if any(int(length) > self._most_bytes for length in _headers(scope, b"content-length")):
+            raise too_large
+        body = bytearray()
+        try:
+            async with asyncio.timeout(_BODY_SECONDS):
+                while (message := await receive())["type"] == "http.request":
+                    body += message.get("body", b"")
+                    if len(body) > self._most_bytes:
+                        raise too_large
+                    if not message.get("more_body"):
+                        message = {"type": "http.request", "body": bytes(body)}
+                        break
+        except TimeoutError:
+            raise TooSlow(f"The request did not arrive within {_BODY_SECONDS} s.") from None
+        unread = [message]
+
+        async def replay() -> Message:
+            return unread.pop() if unread else await receive()
+
+        return replay
+
+
+def _headers(scope: Scope, name: bytes) -> list[str]:
+    return [value.decode("latin-1") for key, value in scope["headers"] if key == name]
+
+
+def _take_token(scope: Scope) -> bytes:
+    """Removes it from the request too, so that nothing further on can log it."""
+    token, others = b"", []
+    for pair in scope["query_string"].split(b"&"):
+        if not pair.startswith(b"token="):
+            others.append(pair)
+        elif scope["path"].split("/")[1:2] == ["api"]:  # only Jupyter's clients have no other way
+            token = unquote_to_bytes(pair.removeprefix(b"token="))
+    for header in _headers(scope, b"authorization"):
+        scheme, _, rest = header.partition(" ")
+        if scheme.lower() in ("bearer", "token") and rest.strip():
+            token = rest.strip().encode("latin-1")
+    scope["query_string"] = b"&".join(others)
+    scope["headers"] = [(key, value) for key, value in scope["headers"] if key != b"authorization"]
+    return token

@@ -1,0 +1,52 @@
+"""What the server counts, in Prometheus's format."""
+
+from collections.abc import Iterator
+
+from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
+from prometheus_client.metrics_core import Metric
+from prometheus_client.registry import Collector
+
+from .refusals import Refusal
+
+OVERSEER = "metrics"  # the token of this name sees every token's figures
+_BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600)
+
+
+class Metrics:
+    def __init__(self) -> None:
+        self._registry = registry = CollectorRegistry()
+        ProcessCollector(registry=registry)
+        self.sessions = Gauge(
+            "sandcell_sessions", "Sessions, awake or asleep.", ["token", "front", "state"], registry=registry
+        )
+        self._calls = Counter(
+            "sandcell_calls", "Calls, by how they ended.", ["token", "front", "status"], registry=registry
+        )
+        self._seconds = Histogram(
+            "sandcell_call_seconds", "How long calls took.", ["token"], registry=registry, buckets=_BUCKETS
+        )
+        self._refusals = Counter(
+            "sandcell_refusals", "Requests that were turned down.", ["token", "reason"], registry=registry
+        )
+
+    def count_call(self, owner: str, front: str, status: str, seconds: float) -> None:
+        self._calls.labels(owner, front, status).inc()
+        self._seconds.labels(owner).observe(seconds)
+
+    def count_refusal(self, owner: str, refusal: Refusal) -> None:
+        self._refusals.labels(owner, refusal.reason).inc()
+
+    def text_for(self, owner: str) -> bytes:
+        return generate_latest(self._registry if owner == OVERSEER else _OwnShare(self._registry, owner))
+
+
+class _OwnShare(Collector):
+    """A token must not learn of another's sessions."""
+
+    def __init__(self, registry: CollectorRegistry, owner: str) -> None:
+        self._registry, self._owner = registry, owner
+
+    def collect(self) -> Iterator[Metric]:
+        for metric in self._registry.collect():
+            metric.samples = [s for s in metric.samples if s.labels.get("token", "") in ("", self._owner)]
+            yield metric

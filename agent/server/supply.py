@@ -1,0 +1,59 @@
+"""Where the server's sandboxes come from: a pool for the usual kind, and a start of its own for any other."""
+
+import dataclasses
+from collections.abc import Callable
+
+from sandbox import Limits, Policy, Pool, Sandbox, SandboxOptions, backends
+from sandbox.host.audit import AuditLog, OnCall
+
+from .records import Shape
+
+_WARM = 4
+
+
+class Supply:
+    """Raises SandboxError if no sandbox starts with these options."""
+
+    def __init__(self, options: SandboxOptions, most: int) -> None:
+        self.limits = options.get("limits") or Limits()
+        self.policy = options.get("policy") or Policy()
+        self.packages = list(options.get("packages", ()))
+        self.imports = list(options.get("imports", ()))
+        self._audit = AuditLog(options.get("audit")).path
+        # With a launcher named, SANDCELL_URL cannot make the server a client.
+        self._options = options | {"audit": None, "launcher": options.get("launcher") or backends.launch}
+        self._pool = Pool(min(_WARM, most), most=most + _WARM, **self._options)
+        with self._pool.take() as first:
+            self.backend = self._options["backend"] = first.backend
+
+    def within_ceilings(self, limits: Limits) -> Limits:
+        ceilings = dataclasses.asdict(self.limits)
+        return Limits(**{name: min(getattr(limits, name), most) for name, most in ceilings.items()})
+
+    def take(self, shape: Shape | None, owner: str, on_call: OnCall) -> Sandbox:
+        """Raises SandboxError."""
+        limits = self.within_ceilings(shape.limits) if shape else self.limits
+        functions = [_stand_in(name, doc) for name, doc in shape.functions.items()] if shape else []
+        if limits == self.limits and not functions and self._pool.warm:
+            box = self._pool.take()
+        else:
+            box = Sandbox(**self._options | {"limits": limits, "functions": functions})
+        try:
+            box._rules = dataclasses.replace(box._rules, audit=AuditLog(self._audit, owner, on_call))
+        except BaseException:
+            box.close()
+            raise
+        return box
+
+    def close(self) -> None:
+        self._pool.close()
+
+
+def _stand_in(name: str, doc: str) -> Callable[[], None]:
+    """It gives snippets the name. Their calls of it are passed on to the client."""
+
+    def function() -> None:
+        raise RuntimeError("It runs at the client.")
+
+    function.__name__, function.__doc__ = name, doc
+    return function
