@@ -18,7 +18,9 @@ class Served:
         self._folder = tempfile.TemporaryDirectory(prefix="served-")
         self.folder = Path(self._folder.name)
         if tokens:
-            (self.folder / "tokens").write_text("".join(f"{name} {token}\n" for name, token in tokens.items()))
+            (self.folder / "tokens").write_text(
+                "".join(f"{name} {token}\n" for name, token in tokens.items())
+            )
             self.flags += ["--tokens", str(self.folder / "tokens")]
 
     def start(self):

@@ -29,7 +29,9 @@ _CAPS = {
     "idle_seconds": "how long a session is unused before it sleeps in the store",
     "keep_hours": "how long it sleeps before it is deleted",
 }
-_NEVER_EMPTY = "policy runtime image audit output model base_url name resume host tokens store tls_cert tls_key"
+_NEVER_EMPTY = (
+    "policy runtime image audit output model base_url name resume host tokens store tls_cert tls_key"
+)
 
 EXAMPLES = """examples:
   sandcell ask "Which region sold most?" -f sales.csv
@@ -75,7 +77,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     doctor = command("doctor", "machine", "say which backends work here, and how to get the others")
     verify = command("verify", "machine", "check that the sandbox keeps its security promises")
     mcp = command("mcp", "machine", "serve the sandbox's tools over MCP on standard input and output")
-    serve = command("serve", "serve", "give sandboxes to other programs: Sandcell's, MCP's and Jupyter's clients")
+    serve = command(
+        "serve", "serve", "give sandboxes to other programs: Sandcell's, MCP's and Jupyter's clients"
+    )
 
     for sub, name in (ask, "QUESTION"), (python, "CODE"), (shell, "COMMAND"):
         sub.add_argument("input", nargs="?", metavar=name, help="read from standard input if left out, or -")
@@ -159,7 +163,12 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         "listening", "The token is SANDCELL_TOKEN, or else a new one that is printed."
     ).add_argument
     add("--port", type=_port, default=8765, help="0 takes any that is free (default: %(default)s)")
-    add("--host", default="127.0.0.1", metavar="ADDRESS", help="beyond loopback it needs TLS or --behind-proxy")
+    add(
+        "--host",
+        default="127.0.0.1",
+        metavar="ADDRESS",
+        help="beyond loopback it needs TLS or --behind-proxy",
+    )
     add("--tokens", metavar="FILE", help="several tokens instead: a name and a token on each line")
     add("--tls-cert", metavar="FILE", help="the certificate, as PEM")
     add("--tls-key", metavar="FILE", help="its key, unless it is in the same file")

@@ -32,7 +32,9 @@ def serve(arguments: Namespace) -> int:
 
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
     made = None if given or arguments.tokens else secrets.token_urlsafe(32)
-    tokens = Tokens(read_tokens(arguments.tokens) if arguments.tokens else {DEFAULT_NAME: given or made or ""})
+    tokens = Tokens(
+        read_tokens(arguments.tokens) if arguments.tokens else {DEFAULT_NAME: given or made or ""}
+    )
     tls = _tls(arguments)
     try:
         listener = bind(arguments.host, arguments.port)
@@ -68,7 +70,9 @@ def _tls(arguments: Namespace) -> tuple[str, str | None] | None:
     try:
         ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER).load_cert_chain(arguments.tls_cert, arguments.tls_key)
     except OSError as error:
-        raise CommandError(f"--tls-cert and --tls-key need a certificate and its key, as PEM: {error}") from None
+        raise CommandError(
+            f"--tls-cert and --tls-key need a certificate and its key, as PEM: {error}"
+        ) from None
     return arguments.tls_cert, arguments.tls_key
 
 

@@ -20,7 +20,9 @@ FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = ()
 
 def create_app(manager: Manager, door: Door) -> ASGIApp:
     async def health(request: Request) -> Response:
-        return JSONResponse({"status": "stopping"}, 503) if manager.stopping else JSONResponse({"status": "ok"})
+        return (
+            JSONResponse({"status": "stopping"}, 503) if manager.stopping else JSONResponse({"status": "ok"})
+        )
 
     async def metrics(request: Request) -> Response:
         return Response(manager.metrics_for(owner_of(request.scope)), media_type=CONTENT_TYPE_LATEST)

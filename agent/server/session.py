@@ -32,7 +32,9 @@ class Waking:
     @property
     def note(self) -> str:
         if self.lost:
-            return "The session ended while it was idle, and was started anew. Its variables and files are gone."
+            return (
+                "The session ended while it was idle, and was started anew. Its variables and files are gone."
+            )
         names = printable(", ".join(list(self.missing)[:20]))[:500]
         return f"The session slept while it was idle, and these did not come back. Make them again: {names}"
 

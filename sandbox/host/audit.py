@@ -29,7 +29,10 @@ class AuditLog:
     """
 
     def __init__(
-        self, path: str | os.PathLike[str] | None, token_name: str | None = None, on_call: OnCall | None = None
+        self,
+        path: str | os.PathLike[str] | None,
+        token_name: str | None = None,
+        on_call: OnCall | None = None,
     ) -> None:
         self.on_call, self._token_name = on_call, token_name
         self.path = None if path is None else os.path.abspath(os.path.expanduser(path))
