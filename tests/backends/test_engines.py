@@ -141,7 +141,7 @@ def test_gvisor_gets_room_for_its_own_threads_also_as_the_default_runtime(script
         scripted.info["DefaultRuntime"] = default
         accepted(runtime=runtime)
         asked.append((scripted.asked["HostConfig"]["Init"], scripted.asked["HostConfig"]["PidsLimit"]))
-    assert asked == [(True, 132), (False, 388), (False, 388)]
+    assert asked == [(True, 133), (False, 389), (False, 389)]
 
 
 def test_only_a_mount_changes_the_user_on_a_rootless_engine_and_the_label_under_selinux(scripted, tmp_path):
