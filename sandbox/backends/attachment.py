@@ -9,7 +9,7 @@ from typing import Any
 from .engine import Engine
 
 _HEADER = struct.Struct(">BxxxI")  # which stream, and how many bytes
-_PIECE = 1 << 17
+_PIECE = 1 << 18
 
 
 class Attachment:
@@ -21,7 +21,8 @@ class Attachment:
         self._socket = getattr(self._handle, "_sock", self._handle)
         if engine.is_named_pipe:
             self._socket = _NamedPipe(self._socket)
-        self._buffer = bytearray()
+        self._header = b""  # one that has come only in part
+        self._stream = self._left = 0  # of the last whole one
         self.stderr = b""  # its end
 
     def send(self, data: bytes, seconds: float) -> None:
@@ -32,18 +33,19 @@ class Attachment:
         self._socket.settimeout(seconds)
         if not (data := self._socket.recv(_PIECE)):
             raise EOFError("the container ended")
-        self._buffer += data
-        output = b""
-        while len(self._buffer) >= _HEADER.size:
-            stream, size = _HEADER.unpack_from(self._buffer)
-            if len(self._buffer) < (end := _HEADER.size + size):
-                break
-            if stream == 1:
-                output += self._buffer[_HEADER.size : end]
+        rest, output = memoryview(self._header + data if self._header else data), []
+        while rest and (self._left or len(rest) >= _HEADER.size):
+            if not self._left:
+                self._stream, self._left = _HEADER.unpack_from(rest)
+                rest = rest[_HEADER.size :]
+            piece, rest = rest[: self._left], rest[self._left :]
+            self._left -= len(piece)
+            if self._stream == 1:
+                output.append(piece)
             else:
-                self.stderr = (self.stderr + self._buffer[_HEADER.size : end])[-2000:]
-            del self._buffer[:end]
-        return output
+                self.stderr = (self.stderr + piece)[-2000:]
+        self._header = bytes(rest)
+        return b"".join(output)
 
     def close(self) -> None:
         with contextlib.suppress(AttributeError):

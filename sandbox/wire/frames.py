@@ -1,5 +1,6 @@
 """A message as bytes: two lengths, a JSON object, then the payload. Every reader distrusts what it reads."""
 
+import io
 import struct
 
 from . import jsontext
@@ -32,9 +33,10 @@ def head_of(message: Message) -> bytes:
 class FrameReader:
     def __init__(self) -> None:
         self._buffer = bytearray()
-        # A message whose payload is still coming. Its pieces are joined once, at the end.
+        # A message whose payload is still coming. That is put together in place: pieces to be joined would
+        # take twice the memory, which malloc hands back to the kernel and faults in anew for every frame.
         self._begun: Message | None = None
-        self._pieces: list[bytes] = []
+        self._payload: io.BytesIO | None = None
         self._lacking = 0
 
     @property
@@ -43,10 +45,9 @@ class FrameReader:
         return min(max(self._lacking, 1 << 16), 1 << 18)
 
     def feed(self, data: bytes) -> None:
-        if self._lacking:
-            self._pieces.append(piece := data[: self._lacking])
-            self._lacking -= len(piece)
-            data = data[len(piece) :]
+        if self._payload and self._lacking:
+            self._lacking -= (taken := self._payload.write(memoryview(data)[: self._lacking]))
+            data = data[taken:]
         self._buffer += data
 
     def pop(self) -> Message | None:
@@ -55,8 +56,8 @@ class FrameReader:
         if message is None or self._lacking:
             self._begun = message
             return None
-        if self._pieces:
-            message.payload, self._pieces = b"".join(self._pieces), []
+        if self._payload:
+            message.payload, self._payload = self._payload.getvalue(), None
         self._begun = None
         return message
 
@@ -76,7 +77,7 @@ class FrameReader:
         except ValueError:
             raise FrameError("a frame is not JSON") from None
         if payload_size:
-            self._pieces = [bytes(self._buffer[middle : middle + payload_size])]
-            self._lacking = payload_size - len(self._pieces[0])
+            self._payload = io.BytesIO(bytes(payload_size))  # a large one takes no memory until it is written
+            self._lacking = payload_size - self._payload.write(self._buffer[middle : middle + payload_size])
         del self._buffer[: middle + payload_size]
         return message
