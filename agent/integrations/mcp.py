@@ -1,4 +1,4 @@
-"""An MCP server on standard input and output: one sandbox, for as long as the client stays."""
+"""The MCP tools, and their server on standard input and output, which has one sandbox."""
 
 # ruff: noqa: E402
 import asyncio
@@ -7,10 +7,10 @@ import codecs
 import contextlib
 import mimetypes
 import posixpath
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal, Unpack
+from typing import Any, Literal, NamedTuple, Unpack
 from urllib.parse import quote
 
 from sandbox import Result, Sandbox, SandboxError, SandboxOptions
@@ -29,13 +29,13 @@ from ..prompting import withheld
 from ..prompting.briefing import libraries
 from ..prompting.names import top_first
 from ..sessions.lease import Lease
+from . import pictures
 from .elicitation import Asker, Reply
+from .pictures import MOST_BYTES
 
 _MOST_FIGURES, _MOST_LINKS = 4, 20
-_MOST_BYTES = 4 << 20  # of one file or figure on its way out
 _MOST_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
 _NOTE_CHARS = 70  # kept free for saying what was left out
-_IMAGE_TYPES = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg"}
 
 
 def serve(output: str | Path | None = None, **options: Unpack[SandboxOptions]) -> None:
@@ -46,87 +46,138 @@ def serve(output: str | Path | None = None, **options: Unpack[SandboxOptions]) -
 
 def create_server(box: Sandbox, output: str | Path | None = None) -> MCPServer:
     """What each step makes is saved in the folder `output`, if there is one, and its result links to it."""
+    desk = Desk(lambda: contextlib.nullcontext(box), asyncio.to_thread)
+    desk.outbox = None if output is None else _Outbox(box, output)
+    return with_tools(Description.of(box), lambda context: desk)
+
+
+class Description(NamedTuple):
+    """What a model is told of the sandbox."""
+
+    libraries: str
+    terminal: str
+    withheld: str
+
+    @classmethod
+    def of(cls, box: Sandbox) -> "Description":
+        return cls(libraries(box), box.describe_terminal(), withheld.note(box))
+
+
+class Desk:
+    """What the tools keep for one sandbox. `use` lends it for a call, and `in_thread` runs what blocks."""
+
+    def __init__(
+        self,
+        use: Callable[[], contextlib.AbstractAsyncContextManager[Sandbox]],
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
+    ) -> None:
+        self._use, self._in_thread = use, in_thread
+        self._in_order = asyncio.Lock()  # for all that changes the sandbox
+        self._writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
+        self._reminder, self._asker = withheld.Reminder(), Asker()
+        self.outbox: _Outbox | None = None
+        self.untold: list[str] = []  # notes for the next step's result
+
+    async def step(
+        self, context: Context[Any, Any], run: Callable[..., Awaitable[Result]], text: str
+    ) -> Reply:
+        async def work(approve: Approver | None) -> types.CallToolResult:
+            async with self._sandbox() as box, self._in_order:
+                result = await run(box, text, approve=approve)
+                notes, self.untold = "".join(f"[sandcell] {note}\n" for note in self.untold), []
+                content = [_text(notes + result.observation + self._reminder.after(box, text, result))]
+                more = []
+                if result.files or self.outbox:
+                    more = await self._in_thread(lambda: [*_figures(box, result), *self._save()])
+            return types.CallToolResult(content=[*content, *more], is_error=not result.ok)
+
+        return await self._asker.run(context, work)
+
+    async def write(self, path: str, content: str, encoding: str) -> types.CallToolResult:
+        def put(box: Sandbox) -> list[types.ContentBlock]:
+            box.write_file(path, data := content.encode() if encoding == "utf-8" else _from_base64(content))
+            return [_text(f"Wrote {len(data):,} bytes."), *self._save(path.removeprefix(f"{box.workspace}/"))]
+
+        self._asker.move_on()
+        async with self._sandbox() as box, self._in_order, self._writing:
+            return types.CallToolResult(content=await self._in_thread(lambda: put(box)))
+
+    async def look(self, read: Callable[[Sandbox], list[types.ContentBlock]]) -> types.CallToolResult:
+        async with self._sandbox() as box, self._writing:
+            return types.CallToolResult(content=await self._in_thread(lambda: read(box)))
+
+    def close(self) -> None:
+        self._asker.move_on()
+
+    def _save(self, *more: str) -> list[types.ContentBlock]:
+        return self.outbox.save(*more) if self.outbox else []
+
+    @contextlib.asynccontextmanager
+    async def _sandbox(self) -> AsyncIterator[Sandbox]:
+        """A failure reaches the model with its cause."""
+        try:
+            async with self._use() as box:
+                yield box
+        except (OSError, ValueError, SandboxError) as error:
+            raise ToolError(printable(str(error))) from None
+
+
+def with_tools(description: Description, desk_of: Callable[[Context[Any, Any]], Desk]) -> MCPServer:
     server = MCPServer(
-        "sandcell", version=version("sandcell"), log_level="WARNING", instructions=withheld.note(box) or None
+        "sandcell",
+        version=version("sandcell"),
+        log_level="WARNING",
+        instructions=description.withheld or None,
     )
     closed_world = types.ToolAnnotations(open_world_hint=False)
     reads = types.ToolAnnotations(open_world_hint=False, read_only_hint=True)
-    in_order = asyncio.Lock()  # for all that changes the sandbox
-    writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
-    reminder = withheld.Reminder()
-
-    asker, outbox = Asker(), _Outbox(box, output)
-
-    async def step(context: Context[Any, Any], run: Callable[..., Awaitable[Result]], source: str) -> Reply:
-        async def work(approve: Approver | None) -> types.CallToolResult:
-            async with in_order:
-                with _explained():
-                    result = await run(source, approve=approve)
-                    text = _text(result.observation + reminder.after(box, source, result))
-                    figures = await asyncio.to_thread(_figures, box, result)
-                    links = await asyncio.to_thread(outbox.save)
-            return types.CallToolResult(content=[text, *figures, *links], is_error=not result.ok)
-
-        return await asker.run(context, work)
 
     @server.tool(
-        description=f"Run Python in a sandbox with no network. It has {libraries(box)}. Variables and "
+        description=f"Run Python in a sandbox with no network. It has {description.libraries}. Variables and "
         "files last between calls. Returns what is printed, the value of the last expression, and Matplotlib "
         "figures.",
         annotations=closed_world,
     )
     async def python(code: str, context: Context[Any, Any]) -> Reply:
-        return await step(context, box.apython, code)
+        return await desk_of(context).step(context, Sandbox.apython, code)
 
     @server.tool(
-        description=f"Run a bash command in the sandbox. {box.describe_terminal()}", annotations=closed_world
+        description=f"Run a bash command in the sandbox. {description.terminal}", annotations=closed_world
     )
     async def terminal(command: str, context: Context[Any, Any]) -> Reply:
-        return await step(context, box.ashell, command)
+        return await desk_of(context).step(context, Sandbox.ashell, command)
 
     @server.tool(annotations=closed_world)
     async def write_file(
-        path: str, content: str, encoding: Literal["utf-8", "base64"] = "utf-8"
+        path: str, content: str, context: Context[Any, Any], encoding: Literal["utf-8", "base64"] = "utf-8"
     ) -> types.CallToolResult:
         """Put a file in the sandbox's working directory, replacing any of that name. Binary needs base64."""
-        asker.move_on()
-        async with in_order, writing:
-            with _explained():
-                data = content.encode() if encoding == "utf-8" else _from_base64(content)
-                await asyncio.to_thread(box.write_file, path, data)
-                links = await asyncio.to_thread(outbox.save, path.removeprefix(f"{box.workspace}/"))
-        return types.CallToolResult(content=[_text(f"Wrote {len(data):,} bytes."), *links])
+        return await desk_of(context).write(path, content, encoding)
 
     @server.tool(annotations=reads)
-    async def read_file(path: str, offset: int = 0) -> types.CallToolResult:
+    async def read_file(path: str, context: Context[Any, Any], offset: int = 0) -> types.CallToolResult:
         """Get a file from the sandbox. Long text comes in parts: `offset` is the character to start at.
 
         An image, or any other file of up to 4 MB as base64, comes whole.
         """
-        async with writing:
-            with _explained():
-                return types.CallToolResult(content=await asyncio.to_thread(_read, box, path, offset))
+        return await desk_of(context).look(lambda box: _read(box, path, offset))
 
-    @server.tool(annotations=reads, structured_output=False)
-    async def list_files() -> str:
+    @server.tool(annotations=reads)
+    async def list_files(context: Context[Any, Any]) -> types.CallToolResult:
         """List the files in the sandbox's working directory, with their sizes."""
-        async with writing:
-            with _explained():
-                return await asyncio.to_thread(_listing, box)
+        return await desk_of(context).look(lambda box: [_text(_listing(box))])
 
     return server
 
 
 class _Outbox:
-    def __init__(self, box: Sandbox, folder: str | Path | None) -> None:
+    def __init__(self, box: Sandbox, folder: str | Path) -> None:
         self._box = box
-        self._folder = None if folder is None else Path(folder).expanduser().absolute()
+        self._folder = Path(folder).expanduser().absolute()
         self._unsaved: set[str] = set()  # outlasts a save that fails
 
     def save(self, *more: str) -> list[types.ContentBlock]:
         """Not every client shows a link, so the paths are in words too."""
-        if self._folder is None:
-            return []
         try:
             self._unsaved |= {
                 *self._box.take_written(),
@@ -151,20 +202,11 @@ def _link(path: Path) -> types.ResourceLink:
     )
 
 
-@contextlib.contextmanager
-def _explained() -> Iterator[None]:
-    """A failure reaches the model with its cause."""
-    try:
-        yield
-    except (OSError, ValueError, SandboxError) as error:
-        raise ToolError(printable(str(error))) from None
-
-
 def _read(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock]:
     if not 0 <= offset <= _MOST_OFFSET:
         raise ValueError(f"offset must be from 0 to {_MOST_OFFSET}. Further on, use `tail` or Python.")
     limit = box.limits.output_chars
-    head = max(_MOST_BYTES, 4 * (offset + limit + 1)) + 1  # a character takes up to four bytes
+    head = max(MOST_BYTES, 4 * (offset + limit + 1)) + 1  # a character takes up to four bytes
     data = b""
     try:
         data = box.read_file(path, head=head)
@@ -174,9 +216,9 @@ def _read(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock]:
     if not data and withheld.covers(box, path):  # in a mount, an empty file may stand in its place
         raise ValueError(f"{path} is {withheld.REASON}.")
     if (text := _as_text(data, whole=len(data) < head)) is None:
-        if len(data) > _MOST_BYTES:
-            raise ValueError(f"{path} is larger than {_MOST_BYTES >> 20} MB. Compress it or split it.")
-        return [_image(data) or _blob(path, data)]
+        if len(data) > MOST_BYTES:
+            raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MB. Compress it or split it.")
+        return [_image(picture) if (picture := pictures.of(data)) else _blob(path, data)]
     if offset > len(text):
         raise ValueError(f"{path} has only {len(text)} characters.")
     if len(text) - offset <= limit:
@@ -198,14 +240,8 @@ def _listing(box: Sandbox) -> str:
 
 
 def _figures(box: Sandbox, result: Result) -> list[types.ImageContent]:
-    figures = []
-    pictures = [path for path in result.files if path.lower().endswith((".png", ".jpg", ".jpeg"))]
-    for path in pictures[:_MOST_FIGURES]:
-        with contextlib.suppress(OSError):
-            data = box.read_file(path, head=_MOST_BYTES + 1)
-            if len(data) <= _MOST_BYTES and (image := _image(data)):
-                figures.append(image)
-    return figures
+    found = (pictures.read(box, path) for path in pictures.made_by(result)[:_MOST_FIGURES])
+    return [_image(picture) for picture in found if picture]
 
 
 def _text(text: str) -> types.TextContent:
@@ -219,13 +255,8 @@ def _from_base64(text: str) -> bytes:
         raise ValueError(f"The content is not base64: {error}") from None
 
 
-def _image(data: bytes) -> types.ImageContent | None:
-    kind = next((kind for magic, kind in _IMAGE_TYPES.items() if data.startswith(magic)), None)
-    return (
-        types.ImageContent(type="image", data=base64.b64encode(data).decode(), mime_type=kind)
-        if kind
-        else None
-    )
+def _image(picture: pictures.Picture) -> types.ImageContent:
+    return types.ImageContent(type="image", data=picture.base64, mime_type=picture.kind)
 
 
 def _as_text(data: bytes, whole: bool) -> str | None:
