@@ -21,6 +21,10 @@ _STOPS: dict[Cause, tuple[Status, str]] = {
     "memory": (Status.OUT_OF_MEMORY, "Stopped at the memory limit of {memory_mb} MB."),
     "processes": (Status.ERROR, "Stopped at the limit of {processes} processes and threads."),
     "disk": (Status.ERROR, "Stopped at the disk limit of {disk_mb} MB."),
+    "cpu": (
+        Status.ERROR,
+        "Stopped at the limit of {background_seconds:g} s of processor time between calls.",
+    ),
     "crashed": (Status.CRASHED, "The interpreter {ending}."),
     "gone": (Status.CRASHED, "The sandbox itself ended and was started anew, with only the shared files."),
     "lost": (Status.CRASHED, "The sandbox was lost during this call, which was not run again."),
@@ -182,7 +186,13 @@ def result_of(
     reason = describe_stop(stop, limits, timeout) if stop else _one_line(said.hint)
 
     notes = [f"Exit status {exit_code}."] if exit_code and not stop else []
-    costs = [*_losses(ended, limits, timeout), *preface]
+    costs = _losses(ended, limits, timeout)
+    if ended.was_paused:
+        costs.append(
+            f"Background work reached the limit of {limits.background_seconds:g} s of processor time between "
+            "calls, and was paused for a time. That ended no thread or process."
+        )
+    costs += preface
     if stop:
         notes.append(reason + " Variables are kept." * (stop.state == "kept"))
     notes += costs
