@@ -11,7 +11,8 @@ Format 1, where a name is the SHA-256 of a block's bytes, of a thread's id or of
     conversations/NAME/record              whatever the conversation's owner keeps with it
     locks/
 
-Every file appears by a rename, after all that it names, so a kill leaves each state whole or absent.
+Every file but the size and the pins appears by a rename, after all that it names, so a kill leaves each state
+whole or absent.
 """
 
 import contextlib
@@ -56,6 +57,8 @@ class Store:
         if folder == "":  # a variable that is not set must not mean the current folder
             raise ValueError("The store's folder is an empty path.")
         self.folder, self.max_mb, self.lasting = Path(folder).expanduser().absolute(), max_mb, True
+        self._blocks = str(self.folder / "blocks")
+        self._uncollected = 0  # conversations deleted since blocks were last collected
         try:
             self._prepare()
         except OSError as error:
@@ -111,7 +114,9 @@ class Store:
                 f"The store in {self.folder} is full at {self.max_mb:g} MB. "
                 "Delete conversations, or raise max_mb (--store-mb)."
             )
-        _write(self.folder / "size", str(used + size).encode())
+        # In place, as ext4 goes to the disk for a rename over a file, and this follows every block.
+        with open(self.folder / "size", "r+b", buffering=0) as file:
+            file.write(b"%020d" % (used + size))
 
     def _collect(self, down_to: float) -> int:
         """Removes the blocks that nothing needs, then old states until `down_to`. Gives the size left."""
@@ -141,6 +146,7 @@ class Store:
             if not needs[name]:
                 (self.folder / "blocks" / name).unlink(missing_ok=True)
         _write(self.folder / "size", str(used).encode())
+        self._uncollected = 0
         return used
 
     def _names_in(self, index_name: str) -> set[str]:
@@ -167,6 +173,7 @@ class StoredConversation:
         # The kernel lets go of it when the process dies.
         self._lock = FileLock(store.folder / "locks" / folder.name, timeout=0, mode=0o600, thread_local=False)
         self._safe: set[str] = set()  # blocks that cannot be collected during this save
+        self._last_saved: tuple[str, set[str]] = "", set()  # an index's name, and the names in it
 
     def lock(self) -> None:
         """Each call needs its `unlock`. Raises SandboxError if another worker has the lock."""
@@ -209,9 +216,10 @@ class StoredConversation:
             SandboxError, OSError: it was not kept.
         """
         with self._pinning():
-            index = saved.to_bytes(box.save_to(self))
+            index = saved.to_bytes(kept := box.save_to(self))
             if not self.has(index_name := saved.name_of(index)):
                 self.put(index_name, index)
+            self._last_saved = index_name, {index_name, *saved.block_names(kept)}
             with self.store._exclusive():
                 for each in state, *other_ids:
                     if not self.find(each):
@@ -227,7 +235,10 @@ class StoredConversation:
         try:
             with self._pinning():
                 self.has(state.index_name)
-                missing = box.restore(saved.from_bytes(self.get(state.index_name)), self)
+                kept = saved.from_bytes(self.get(state.index_name))
+                with self.store._exclusive():
+                    self._pin(saved.block_names(kept))
+                missing = box.restore(kept, self)
                 with self.store._exclusive():
                     self._move_head(state)
         except (KeyError, OSError) as error:
@@ -245,21 +256,39 @@ class StoredConversation:
         with self.store._exclusive():
             if self.folder.exists():
                 shutil.rmtree(self.folder)
-                self.store._collect(down_to=float("inf"))
+                self.store._uncollected += 1
+                # Collecting reads the whole store, so a temporary one waits until that is worth it.
+                left = os.listdir(self.folder.parent)
+                if self.store.lasting or self.store._uncollected * 4 >= len(left):
+                    self.store._collect(down_to=float("inf"))
 
     @contextlib.contextmanager
     def _pinning(self) -> Iterator[None]:
         """Meanwhile, no block that `has` was asked about is collected."""
         for folder in self.folder, self.folder / "states":
             folder.mkdir(0o700, exist_ok=True)
-        _write(self.folder / "pins", b"")
-        self._safe = self.store._names_in(head.index_name) if (head := self.head()) else set()
+        self._safe = self._names_in_head()
         try:
             yield
         finally:
             self._safe = set()
             with self.store._exclusive():
                 (self.folder / "pins").unlink(missing_ok=True)
+
+    def _names_in_head(self) -> set[str]:
+        if not (head := self.head()):
+            return set()
+        if head.index_name == self._last_saved[0]:
+            with contextlib.suppress(KeyError):
+                self.get(head.index_name)  # without it, the blocks are not safe
+                return set(self._last_saved[1])
+        return self.store._names_in(head.index_name)
+
+    def _pin(self, names: set[str]) -> None:
+        """Call it with the store's lock."""
+        with open(self.folder / "pins", "ab", opener=_private) as pins:
+            pins.write("".join(f"\n{name}" for name in names - self._safe).encode())
+        self._safe |= names
 
     def _move_head(self, head: Head) -> Head:
         _write(self.folder / "head", json.dumps({"state": head.state, "index": head.index_name}).encode())
@@ -268,22 +297,24 @@ class StoredConversation:
     # What a sandbox saves to and restores from:
 
     def has(self, name: str) -> bool:
-        if name not in self._safe:
-            with self.store._exclusive(), open(self.folder / "pins", "a") as pins:
-                print(name, file=pins)
-            self._safe.add(name)
-        return (self.store.folder / "blocks" / name).exists()
+        path = os.path.join(self.store._blocks, name)
+        if name not in self._safe and os.path.exists(path):
+            with self.store._exclusive():
+                self._pin({name})
+        return name in self._safe and os.path.exists(path)
 
     def put(self, name: str, data: bytes) -> None:
         incoming = self.folder / "incoming"  # where a kill's leftover is overwritten or deleted
-        incoming.touch(0o600)
-        incoming.write_bytes(data)
         try:
+            with open(incoming, "wb", opener=_private) as file:
+                file.write(data)
             with self.store._exclusive():
+                self._pin({name})
                 self.store._reserve(disk_cost(len(data)))
-                incoming.replace(self.store.folder / "blocks" / name)
-        finally:
+                os.replace(incoming, os.path.join(self.store._blocks, name))
+        except BaseException:
             incoming.unlink(missing_ok=True)
+            raise
 
     def get(self, name: str) -> bytes:
         return self.store._block(name)
@@ -305,6 +336,10 @@ def _read(path: Path) -> bytes | None:
         return path.read_bytes()
     except FileNotFoundError:
         return None
+
+
+def _private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
 
 
 def _write(path: Path, data: bytes) -> None:
