@@ -19,6 +19,7 @@ LIMITS = {
     "processes": "processes and threads at once",
     "disk_mb": "size of the workspace",
     "output_chars": "output kept from each call",
+    "background_seconds": "processor time between calls, after which background work is paused",
 }
 
 _CAPS = {
@@ -252,7 +253,7 @@ def _span(text: str) -> float:
 
 def parse_limit(name: str, text: str) -> float:
     try:
-        number = float(text) if name == "timeout" else _count(text)
+        number = float(text) if name in ("timeout", "background_seconds") else _count(text)
         options: dict[str, Any] = {name: number}
         Limits(**options)
     except ValueError as error:
