@@ -8,7 +8,8 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterator
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
 from ..backends.jail import Launcher, Spec
@@ -17,11 +18,12 @@ from ..text import printable
 from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question
 from .channel import TICK, Channel, ChannelClosed
 from .sharing import Item
-from .transfer import Reply, Transfer
+from .transfer import Reply, Transfer, only
 
 OnQuestion = Callable[[Question], None]
 Value = TypeVar("Value")
 _REQUEST_SECONDS = 120
+_AHEAD = 8  # requests on their way at once, so that neither end waits for the other
 _log = logging.getLogger("sandcell")
 
 
@@ -44,7 +46,7 @@ class Connection:
 
     @property
     def files(self) -> Transfer:
-        return Transfer(self.ask, self._spec.limits.disk_mb)
+        return Transfer(self.ask_all, self._spec.limits.disk_mb)
 
     @contextlib.contextmanager
     def turn(self, changes: bool = False) -> Iterator[None]:
@@ -75,9 +77,15 @@ class Connection:
 
     def ask(self, request: Message, expected: type[Reply], on_question: OnQuestion | None = None) -> Reply:
         """One request that runs nothing of the model's. Raises OSError, Restarted or SandboxError."""
+        return only(self.ask_all([request], expected, on_question))
+
+    def ask_all(
+        self, requests: Iterable[Message], expected: type[Reply], on_question: OnQuestion | None = None
+    ) -> Iterator[Reply | OSError]:
+        """Like `ask` for each in turn, with the next few sent ahead. One that fails gives its error."""
         channel = self.channel
         try:
-            return self._exchange(channel, request, expected, on_question)
+            return (yield from self._exchange(channel, requests, expected, on_question))
         except ChannelClosed:
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
@@ -94,7 +102,7 @@ class Connection:
 
     def is_alive(self) -> bool:
         with contextlib.suppress(ChannelClosed, SandboxError), self.turn():
-            self._exchange(self.channel, Ping(), Done)
+            only(self._exchange(self.channel, [Ping()], Done))
             return True
         return False
 
@@ -132,30 +140,55 @@ class Connection:
             raise SandboxError("The sandbox is closed.")
 
     def _exchange(
-        self, channel: Channel, request: Message, expected: type[Reply], on_question: OnQuestion | None = None
-    ) -> Reply:
+        self,
+        channel: Channel,
+        requests: Iterable[Message],
+        expected: type[Reply],
+        on_question: OnQuestion | None = None,
+    ) -> Iterator[Reply | OSError]:
+        sent: deque[tuple[Message, contextlib.ExitStack]] = deque()
+
+        def oldest() -> Reply | OSError:
+            request, awaited = sent.popleft()
+            with awaited:
+                return self._await(channel, request, expected, on_question)
+
+        try:
+            for request in requests:
+                sent.append((request, awaited := contextlib.ExitStack()))
+                awaited.enter_context(channel.expecting(request))
+                channel.send(request)
+                if len(sent) == _AHEAD:
+                    yield oldest()
+            while sent:
+                yield oldest()
+        finally:
+            for _, awaited in sent:
+                awaited.close()
+
+    def _await(
+        self, channel: Channel, request: Message, expected: type[Reply], on_question: OnQuestion | None
+    ) -> Reply | OSError:
         deadline = time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, Call) else 0)
-        with channel.expecting(request):
-            channel.send(request)
-            try:
-                while (reply := channel.receive(request.id)) is None or isinstance(reply, Question):
-                    self._require_open()
-                    if reply and on_question:
-                        on_question(reply)
-                    if time.monotonic() > deadline:
-                        raise ChannelClosed("it stopped answering")
-            except ChannelClosed:
-                raise
-            except BaseException:
-                with contextlib.suppress(ChannelClosed):
-                    channel.send(Interrupt(id=request.id))
-                raise
+        try:
+            while (reply := channel.receive(request.id)) is None or isinstance(reply, Question):
+                self._require_open()
+                if reply and on_question:
+                    on_question(reply)
+                if time.monotonic() > deadline:
+                    raise ChannelClosed("it stopped answering")
+        except ChannelClosed:
+            raise
+        except BaseException:
+            with contextlib.suppress(ChannelClosed):
+                channel.send(Interrupt(id=request.id))
+            raise
         if isinstance(reply, Failed):
             reason = printable(reply.reason[:200])
             if reply.errno == errno.ENOSPC:
                 limit = self._spec.limits.disk_mb
                 reason = f"No room within the workspace's {limit} MB; raise disk_mb (--disk-mb)"
-            raise OSError(reply.errno, reason, printable((reply.path or "")[:500]) or None)
+            return OSError(reply.errno, reason, printable((reply.path or "")[:500]) or None)
         if not isinstance(reply, expected):
             raise ChannelClosed(f"it answered with {type(reply).__name__}")
         return reply

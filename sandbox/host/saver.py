@@ -19,8 +19,7 @@ from .connection import Connection
 from .observation import describe_stop
 from .saved import Blocks, SavedBytes, SavedEntry, SavedState
 from .sharing import disk_cost
-
-_PIECES_A_FRAME = 1000
+from .transfer import framefuls, sound
 
 
 class _NotDone(SandboxError):
@@ -198,17 +197,10 @@ class Saver:
         return entries, page.terminal
 
     def _read(self, wanted: list[tuple[wire.Piece, list[str]]], blocks: Blocks) -> None:
-        start = 0
-        while start < len(wanted):
-            end = size = 0
-            for end, (piece, _) in enumerate(wanted[start : start + _PIECES_A_FRAME], start + 1):  # noqa: B007
-                if (size := size + piece.size) >= wire.BLOCK_SIZE:
-                    break
-            batch, start = wanted[start:end], end
-            data = self._guest.ask(
-                wire.ReadPieces(pieces=[piece for piece, _ in batch]), wire.FileData
-            ).payload
-            if len(data) != size:
+        batches = list(framefuls(wanted, lambda each: each[0].size))
+        requests = (wire.ReadPieces(pieces=[piece for piece, _ in batch]) for batch in batches)
+        for batch, reply in zip(batches, self._guest.ask_all(requests, wire.FileData), strict=True):
+            if len(data := sound(reply).payload) != sum(piece.size for piece, _ in batch):
                 raise OSError("one has become shorter")
             offset = 0
             for piece, names in batch:

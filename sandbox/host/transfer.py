@@ -7,7 +7,7 @@ import logging
 import os
 import re
 import stat
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
@@ -17,8 +17,9 @@ from ..wire.messages import Done, FileData, Message, Piece, ReadFile, WriteFiles
 from .observation import is_plain_path
 from .sharing import Item, disk_cost
 
-_PIECE = 4 << 20
-_PIECES_A_FRAME = 1000
+_PIECE = 1 << 20  # small enough to stay in the processor's cache from one copy to the next
+_PIECES_A_FRAME = 200
+_MOST_REPLACED = 1000
 MOST_SAVED = 10_000
 _UNSAFE_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\\:*?"<>|]')
 
@@ -26,13 +27,40 @@ _UNSAFE_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\u
 Reply = TypeVar("Reply", bound=Message)
 
 
-class Ask(Protocol):
-    def __call__(self, request: Message, expected: type[Reply], /) -> Reply: ...
+Sized = TypeVar("Sized")
+
+
+class AskAll(Protocol):
+    def __call__(
+        self, requests: Iterable[Message], expected: type[Reply], /
+    ) -> Iterator[Reply | OSError]: ...
+
+
+def sound(reply: Reply | OSError) -> Reply:
+    if isinstance(reply, OSError):
+        raise reply
+    return reply
+
+
+def only(replies: Iterator[Reply | OSError]) -> Reply:
+    (reply,) = replies
+    return sound(reply)
+
+
+def framefuls(items: Iterable[Sized], size_of: Callable[[Sized], int]) -> Iterator[list[Sized]]:
+    batch, size = [], 0
+    for item in items:
+        batch.append(item)
+        if (size := size + size_of(item)) >= _PIECE or len(batch) == _PIECES_A_FRAME:
+            yield batch
+            batch, size = [], 0
+    if batch:
+        yield batch
 
 
 class Transfer:
-    def __init__(self, ask: Ask, disk_mb: int) -> None:
-        self._ask, self._disk_mb = ask, disk_mb
+    def __init__(self, ask_all: AskAll, disk_mb: int) -> None:
+        self._ask_all, self._disk_mb = ask_all, disk_mb
 
     def write(self, path: str, data: bytes) -> None:
         self.send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
@@ -54,17 +82,12 @@ class Transfer:
             raise SandboxError(f"Cannot share {error.filename or 'the files'}: {error.strerror}") from None
 
     def read(self, path: str, head: int | None = None) -> Iterator[bytes]:
-        offset = 0
-        end = self._disk_mb << 20 if head is None else head
-        while True:
-            wanted = min(_PIECE, end - offset)
-            reply = self._ask(ReadFile(path=path, offset=offset, size=wanted), FileData)
-            if head is None and reply.whole_size > end:
-                raise OSError(errno.EFBIG, f"Larger than disk_mb, {self._disk_mb} MB", path)
-            yield reply.payload[:wanted]
-            offset += wanted
-            if len(reply.payload) < wanted or offset >= end:
-                return
+        return self._read_on(path, only(self._ask_all([self._request(path, 0, head)], FileData)), head)
+
+    def read_whole(self, path: str, head: int | None = None) -> bytes:
+        whole = io.BytesIO()  # it grows in place, where a join would take twice the memory
+        whole.writelines(self.read(path, head))
+        return whole.getvalue()
 
     def save(self, paths: Iterable[str], folder: Path) -> list[Path]:
         paths = list(dict.fromkeys(paths))
@@ -73,10 +96,10 @@ class Transfer:
         if odd := [path for path in paths if not is_plain_path(path)]:
             raise ValueError(f"{odd[0]!r} is not a path relative to the workspace")
         saved, room = [], self._disk_mb << 20
-        for path in paths:
-            pieces = self.read(path)
+        firsts = self._ask_all((self._request(path, 0) for path in paths), FileData)
+        for path, reply in zip(paths, firsts, strict=True):
             try:
-                first = next(pieces)
+                first = next(pieces := self._read_on(path, sound(reply)))
             except OSError as error:  # one bad file must not cost the others
                 if error.errno != errno.ENOENT:
                     logging.getLogger("sandcell").warning(
@@ -99,18 +122,34 @@ class Transfer:
     def send(self, pieces: Iterator[tuple[Piece, bytes]], sizes: dict[str, int]) -> None:
         # Room is checked before the first byte, so that a refusal leaves an older file whole.
         needs = sum(map(disk_cost, sizes.values()))
-        replaces = list(sizes) if len(sizes) <= _PIECES_A_FRAME else []
-        while True:
-            batch, payload = [], bytearray()
-            for piece, data in itertools.islice(pieces, _PIECES_A_FRAME):
-                batch.append(piece)
-                payload += data
-                if len(payload) >= _PIECE:
-                    break
-            if not batch:
+        replaces = list(sizes) if len(sizes) <= _MOST_REPLACED else []
+        frames = (
+            WriteFiles(pieces=[piece for piece, _ in batch], payload=b"".join(data for _, data in batch))
+            for batch in framefuls(pieces, lambda each: len(each[1]))
+        )
+        if first := next(frames, None):
+            first.needs, first.replaces = needs, replaces
+            only(self._ask_all([first], Done))
+            for reply in self._ask_all(frames, Done):
+                sound(reply)
+
+    def _request(self, path: str, offset: int, head: int | None = None) -> ReadFile:
+        return ReadFile(path=path, offset=offset, size=min(_PIECE, self._end(head) - offset))
+
+    def _end(self, head: int | None) -> int:
+        return self._disk_mb << 20 if head is None else head
+
+    def _read_on(self, path: str, first: FileData, head: int | None = None) -> Iterator[bytes]:
+        """Up to the first piece that is short, whatever size the sandbox claims."""
+        end = self._end(head)
+        requests = (self._request(path, offset, head) for offset in range(_PIECE, end, _PIECE))
+        replies = itertools.chain([first], map(sound, self._ask_all(requests, FileData)))
+        for number, reply in enumerate(replies):
+            if head is None and reply.whole_size > end:
+                raise OSError(errno.EFBIG, f"Larger than disk_mb, {self._disk_mb} MB", path)
+            yield reply.payload[: min(_PIECE, end - number * _PIECE)]
+            if len(reply.payload) < _PIECE:
                 return
-            self._ask(WriteFiles(pieces=batch, needs=needs, replaces=replaces, payload=bytes(payload)), Done)
-            needs, replaces = 0, []
 
 
 def _pieces(path: str, file: BinaryIO, status: os.stat_result | None) -> Iterator[tuple[Piece, bytes]]:

@@ -217,3 +217,27 @@ def test_caches_are_no_results(box):
     paths = ["__pycache__/a.pyc", "r/.git/index", "r/.pytest_cache/v/a", "index", "r/.git/HEAD"]
     code = f"import os\nfor p in {paths}: os.makedirs(os.path.dirname(p) or '.', exist_ok=True); open(p, 'w').close()"
     assert box.python(code).files == box.take_written() == ["index", "r/.git/HEAD"]
+
+
+@pytest.mark.parametrize("size", [(1 << 20) - 1, 1 << 20, (1 << 20) + 1, 11 << 20])
+def test_pieces_that_travel_together_stay_in_order(any_box, tmp_path, size):
+    any_box.write_file("a", data := os.urandom(size))
+    assert any_box.read_file("a") == data
+    for head in 0, 1 << 20, (1 << 20) + 5, 20 << 20:
+        assert any_box.read_file("a", head=head) == data[:head]
+    for number in range(12):
+        any_box.write_file(f"{number}", f"{number}")
+    names = ["0", "a", "gone", *map(str, range(1, 12))]
+    saved = any_box.save_files(names, tmp_path)
+    assert [path.read_bytes() for path in saved] == [b"0", data, *(b"%d" % n for n in range(1, 12))]
+
+
+def test_a_failure_among_many_frames_is_told_and_the_sandbox_goes_on(any_box, tmp_path):
+    for name in "abc":
+        (tmp_path / name).write_bytes(bytes(5 << 20))
+    any_box.python("import os\nos.symlink('/tmp/elsewhere', 'b')")
+    with pytest.raises(SandboxError, match="Cannot share b: A symbolic link"):
+        any_box.add(*(tmp_path / name for name in "abc"))
+    assert (
+        any_box.python("os.path.exists('/tmp/elsewhere'), os.path.getsize('a') >> 20").value == "(False, 5)"
+    )
