@@ -4,6 +4,7 @@ import contextlib
 import os
 import signal
 import stat
+import time
 from collections.abc import Callable, Container, Iterable
 from typing import NamedTuple
 
@@ -53,12 +54,12 @@ def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
     pending = children(root, root)
     while pending:
         pid = pending.pop()
-        if pid in skip or not (fields := _stat(pid)):
+        if pid in skip or not (fields := stat_of(pid)):
             continue
         threads = int(fields[17])
         alive = fields[0] != b"Z" or threads > 1
         pages = int(fields[21])
-        for task in map(int, _listing(f"{procfs.root}/{pid}/task")) if threads > 1 else [pid]:
+        for task in tasks(pid) if threads > 1 else [pid]:
             pending += children(pid, task)
             if alive and not pages:  # a main thread that has left shows no memory
                 pages = int((read(f"{procfs.root}/{task}/statm") or b"0 0").split()[1])
@@ -66,9 +67,32 @@ def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
     return found
 
 
-def _stat(pid: int) -> list[bytes]:
+def stat_of(pid: int) -> list[bytes]:
     """The fields after the name: state, parent, group and so on."""
     return read(f"{procfs.root}/{pid}/stat").rpartition(b")")[2].split()
+
+
+def tasks(pid: int) -> list[int]:
+    return list(map(int, _listing(f"{procfs.root}/{pid}/task")))
+
+
+def is_stopped(pid: int) -> bool:
+    """Whether each of its threads is stopped or has ended."""
+    stats = (read(f"{procfs.root}/{pid}/task/{task}/stat") for task in tasks(pid))
+    return all(each.rpartition(b") ")[2][:1] in b"TZX" for each in stats)
+
+
+def cpu_seconds(pid: int) -> float:
+    """Of all its threads, to the nanosecond; 0 if it is gone."""
+    try:
+        return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
+    except OSError:
+        return 0
+
+
+def reaped_seconds(pid: int) -> float:
+    """The processor time of the children that it has waited for."""
+    return sum(map(int, stat_of(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
 def _children_of_task(pid: int, task: int) -> list[int]:
@@ -78,14 +102,14 @@ def _children_of_task(pid: int, task: int) -> list[int]:
 def _search_for_children() -> Callable[[int, int], list[int]]:
     children: dict[int, list[int]] = {}
     for pid in map(int, filter(str.isdecimal, _listing(procfs.root))):
-        if fields := _stat(pid):
+        if fields := stat_of(pid):
             children.setdefault(int(fields[1]), []).append(pid)
     return lambda pid, task: children.pop(pid, [])
 
 
 def living_parent(pid: int) -> int | None:
     """The parent of a process, or None if the process has ended."""
-    fields = _stat(pid)
+    fields = stat_of(pid)
     return int(fields[1]) if fields and fields[0] != b"Z" else None
 
 
@@ -139,18 +163,6 @@ def deleted_file_bytes(members: list[Process]) -> int:
                 if stat.S_ISREG(status.st_mode) and not status.st_nlink:
                     sizes[status.st_dev, status.st_ino] = status.st_size
     return sum(sizes.values())
-
-
-def oom_kills() -> int:
-    """How often the kernel has killed for memory in a container's own cgroup."""
-    events = read("/sys/fs/cgroup/memory.events") or read("/sys/fs/cgroup/memory/memory.oom_control")
-    return int((events.partition(b"oom_kill ")[2] or b"0").split()[0])
-
-
-def refused_forks() -> int:
-    """How often a container's own cgroup has met its limit of processes."""
-    events = read("/sys/fs/cgroup/pids.events") or read("/sys/fs/cgroup/pids/pids.events")
-    return int((events or b"max 0").split()[1])
 
 
 def describe_exit(code: int) -> str:

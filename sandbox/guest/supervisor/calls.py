@@ -23,6 +23,7 @@ from ...wire.messages import (
     Stranded,
 )
 from ..linux import processes
+from ..linux.cgroups import Counters
 from .capture import Capture
 from .children import CannotStart, Children
 from .files import Files
@@ -54,8 +55,12 @@ class Calls:
         # To be told with the next call:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
+        self.was_paused = False
+        self.counters = Counters(config.cgroup)
         # The starter is ours as the standbys are, so the limits spare it as they do them.
-        self._watchdog = Watchdog(config, ledger, lambda: self.session.rollback.standbys + self.starter.pids)
+        self._watchdog = Watchdog(
+            config, ledger, self.counters, lambda: self.session.rollback.standbys + self.starter.pids
+        )
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
         self.starter = Starter(loop, self.children)
         self.ask_host = host.forward
@@ -118,7 +123,7 @@ class Calls:
             )
 
     def _forget_untold(self) -> None:
-        self._earlier_stop = None
+        self._earlier_stop, self.was_paused = None, False
         for capture in self._output:
             capture.take()
 
@@ -126,7 +131,24 @@ class Calls:
         self.session.commit()
 
     def check_while_idle(self) -> None:
-        self._recover_between_calls(self._watchdog.breach_while_idle())
+        self._recover_between_calls(self._watchdog.breach())
+
+    @property
+    def is_full(self) -> bool:
+        return self._watchdog.full
+
+    def idle_trouble(self, anything_ran: bool) -> Cause | None:
+        breach = self._watchdog.breach() if anything_ran or self.is_full else None
+        return breach or (None if self.session.exit_code is None else "crashed")
+
+    def recover(self, cause: Cause, keep_variables: bool = True) -> None:
+        """From trouble between calls."""
+        if keep_variables:
+            self._tell_later(self._roll_back(Stop(cause=cause)))
+        else:
+            self.children.protected.clear()
+            self.session.restart()
+            self._tell_later(Stop(cause=cause, state="lost"))
 
     def _in_session(self, request: Call) -> tuple[Finished | None, Stop | None]:
         session, earlier = self.session, self._watchdog.pids
@@ -245,6 +267,8 @@ class Calls:
             report.stderr = stderr
         if stop or self._earlier_stop:
             report.stop, report.earlier_stop, self._earlier_stop = stop, self._earlier_stop, None
+        if self.was_paused:
+            report.was_paused, self.was_paused = True, False
         files, count = self._ledger.take_changes()
         if count:
             report.files, report.file_count = files, count
@@ -255,7 +279,7 @@ class Calls:
 
     def _recover_between_calls(self, breach: Cause | None) -> None:
         if breach or self.session.exit_code is not None:
-            self._tell_later(self._roll_back(Stop(cause=breach or "crashed")))
+            self.recover(breach or "crashed")
 
     def _tell_later(self, stop: Stop) -> None:
         if not self._earlier_stop or self._earlier_stop.state != "lost":

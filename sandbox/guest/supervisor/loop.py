@@ -9,6 +9,8 @@ from collections.abc import Callable
 from ...wire.frames import FrameError, FrameReader, head_of
 from ...wire.messages import Message
 
+_FOR_EVER, _LONGEST_WAIT = float("inf"), 2_000_000  # poll counts milliseconds in 31 bits
+
 
 class Loop:
     def __init__(self) -> None:
@@ -27,11 +29,14 @@ class Loop:
         self.forget(fd)
         os.close(fd)
 
-    def turn(self, seconds: float) -> None:
-        ready = [(fd, events, self._handlers[fd]) for fd, events in self._poll.poll(max(seconds, 0) * 1000)]
+    def turn(self, seconds: float) -> bool:
+        """Whether anything came in that time, which may be infinite."""
+        timeout = None if seconds == _FOR_EVER else min(max(seconds, 0), _LONGEST_WAIT) * 1000
+        ready = [(fd, events, self._handlers[fd]) for fd, events in self._poll.poll(timeout)]
         for fd, events, handler in ready:
             if self._handlers.get(fd) is handler:  # an earlier handler may have closed it
                 handler(events)
+        return bool(ready)
 
     def until(self, done: Callable[[], object], seconds: float) -> bool:
         deadline = time.monotonic() + seconds

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 from ...wire import messages as wire
 from .. import libraries
-from .calls import IDLE_CHECK, Calls
+from .background import Background
+from .calls import Calls
 from .files import Files
 from .host import Host
 from .ledger import Ledger
@@ -25,7 +26,7 @@ class Supervisor:
     def __init__(self, config: wire.GuestConfig, programs: Programs, in_hosts_root: bool) -> None:
         self._config = config
         self._loop = Loop()
-        self._host = Host(self._loop, self._answer)
+        self._host = Host(self._loop, self._answer_at_once)
         mounts = [f"{config.workspace}/{mount.name}" for mount in config.mounts]
         self._files = Files(config.workspace, config.writable, mounts)
         self._ledger = Ledger(config.writable, [*mounts, *config.foreign], config.workspace)
@@ -33,20 +34,29 @@ class Supervisor:
             self._loop, self._host, config, self._files, self._ledger, programs, in_hosts_root
         )
         self._terminal = Terminal(self._loop, config, self._calls)
+        self._background = Background(self._loop, config, self._calls)
 
     def serve(self) -> None:
         self._calls.prove()
         self._host.send(wire.Ready(version=wire.VERSION))
+        background, requests = self._background, self._host.requests
+        background.postpone()
         while True:
-            if self._loop.until(lambda: self._host.requests, IDLE_CHECK):
-                self._answer(self._host.requests.popleft())
-                self._calls.commit()  # only now, with the reply on its way
-            else:
-                self._calls.check_while_idle()
+            background.watch_until(requests)
+            if type(request := requests.popleft()) is not wire.Ping:  # which only asks whether we live
+                background.resume()
+            self._answer(request)
+            self._calls.commit()  # only now, with the reply on its way
+            if isinstance(request, wire.Call):
+                background.postpone()
 
     def end_children(self) -> None:
         self._calls.children.protected.clear()
         self._calls.children.kill()
+
+    def _answer_at_once(self, request: wire.Message) -> None:
+        self._background.note_use()
+        self._answer(request)
 
     def _answer(self, request: wire.Message) -> None:
         try:

@@ -5,20 +5,22 @@ import time
 from collections.abc import Callable
 
 from ...wire.messages import Cause, GuestConfig
-from ..linux import processes, procfs
+from ..linux import processes
+from ..linux.cgroups import Counters
 from .ledger import Ledger
 
 _PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
 
 
 class Watchdog:
-    def __init__(self, config: GuestConfig, ledger: Ledger, standbys: Callable[[], tuple[int, ...]]) -> None:
+    def __init__(
+        self, config: GuestConfig, ledger: Ledger, counters: Counters, standbys: Callable[[], tuple[int, ...]]
+    ) -> None:
         self._config, self._ledger, self._standbys = config, ledger, standbys
+        self._counters = counters
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
         self._room = 0
-        self._sleepers: list[int] = []  # every process, if none has a second thread
-        self._clocks: list[bytes] = []
         self._full_since: float | None = None
         self._oom_kills = self._refusals = self._refusals_told = 0
 
@@ -36,7 +38,7 @@ class Watchdog:
     def refused_a_fork(self) -> bool:
         """Since this was last asked."""
         told = self._refusals_told
-        self._refusals_told = processes.refused_forks() if self._config.cgroup else self._refusals
+        self._refusals_told = self._refusals + self._counters.refused_forks()
         return self._refusals_told > told
 
     def breach(self, call_ended: bool = False, nameless_files: bool = True) -> Cause | None:
@@ -55,25 +57,14 @@ class Watchdog:
             return "processes"
         return None
 
-    def breach_while_idle(self) -> Cause | None:
-        """Like `breach`, but nearly free if no process has had any processor time since the last look."""
-        sleepers = self._sleepers
-        clocks = [processes.read(f"{procfs.root}/{pid}/schedstat") for pid in sleepers]
-        if clocks and clocks == self._clocks and all(clock[:1] not in b"0" for clock in clocks):
-            return None
-        breach = self.breach()
-        self._clocks = clocks if sleepers == self._sleepers and not self.full else []
-        return breach
-
     def kernel_killed_for_memory(self) -> bool:
-        before, self._oom_kills = self._oom_kills, processes.oom_kills() if self._config.cgroup else 0
+        before, self._oom_kills = self._oom_kills, self._counters.oom_kills()
         return self._oom_kills > before
 
     def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
         found = processes.descendants(os.getpid(), skip)
         self.pids = {process.pid for process in found}.difference(self._standbys())
         self.threads = {process.pid: process.threads for process in found}
-        self._sleepers = [p.pid for p in found] if all(p.threads == 1 for p in found) else []
         # Only one thread of each standby is free of charge, so naming a process as one hides nothing.
         tasks = sum(process.threads for process in found) - (len(found) - len(self.pids))
         self._room = self._config.processes - tasks

@@ -1,0 +1,186 @@
+"""What goes on between calls: it is held to the limits, and costs nothing once all of it waits.
+
+The supervisor looks four times a second for as long as anything may run. To stop looking, it stops the
+processes. A timer on their processor time would not do instead: the kernel checks such a timer only on its
+tick, so work that comes in step with the tick, as an interval timer's does, never sets it off.
+"""
+
+import contextlib
+import fcntl
+import os
+import signal
+import time
+from collections.abc import Sized
+
+from ...wire.messages import GuestConfig
+from ..linux import processes, waits
+from ..linux.cgroups import Counters
+from .calls import IDLE_CHECK, Calls
+from .loop import Loop
+
+_SAMPLE_CHECK = 0.02
+_WORTH_A_STOP = 1.0  # seconds of quiet
+_OVERDRAFT = 1.0  # processor seconds that work may use after it was paused, before it is ended
+
+
+class _Meter:
+    """The processor time of the sandbox's processes, and the supervisor's on their behalf.
+
+    Each way to count it misses something, and none counts too much, so the largest holds.
+    """
+
+    def __init__(self, counters: Counters) -> None:
+        self._counters = counters
+        self._clocks: dict[int, float] = {}
+        self._totals: tuple[float, float, float] | None = None
+        self._sampled = self._family = self._group = 0.0
+
+    @property
+    def seconds(self) -> float:
+        return max(self._sampled, self._family, self._group)
+
+    @property
+    def needs_samples(self) -> bool:
+        """Children of a parent that ignores SIGCHLD take their time with them when they end."""
+        return self._sampled > self._family + 0.03 and not self._group
+
+    def reset(self) -> None:
+        self._totals, self._sampled, self._family, self._group = None, 0.0, 0.0, 0.0
+
+    def stands_still(self) -> bool:
+        return all(processes.cpu_seconds(pid) == clock for pid, clock in self._clocks.items())
+
+    def read(self, pids: list[int]) -> bool:
+        """Whether anything has run since the last reading."""
+        before, self._clocks = self._clocks, {pid: processes.cpu_seconds(pid) for pid in pids}
+        # Parents first: a child that is reaped meanwhile is then missed, and not counted twice.
+        family = processes.reaped_seconds(os.getpid())
+        family += sum(processes.reaped_seconds(pid) + processes.cpu_seconds(pid) for pid in pids)
+        earlier, self._totals = self._totals, (time.process_time(), family, self._counters.cpu_seconds())
+        if not earlier:
+            return True
+        own, family, group = (now - then for now, then in zip(self._totals, earlier, strict=True))
+        if before == self._clocks and not family:
+            return False
+        self._sampled += own + sum(max(now - before.get(pid, 0), 0) for pid, now in self._clocks.items())
+        self._family += own + family
+        self._group += group
+        return True
+
+
+class _Freezer:
+    def __init__(self) -> None:
+        self.pids: list[int] = []
+        self._pipes: list[int] = []
+
+    def stop(self, pids: list[int]) -> None:
+        """One that a snippet has stopped itself is passed over, so that it stays so."""
+        for pid in pids:
+            if not processes.is_stopped(pid):
+                if pid not in self.pids:
+                    self.pids.append(pid)
+                    self._go_on_at_our_death(pid)
+                processes.kill([pid], signal.SIGSTOP)
+
+    def release(self) -> None:
+        processes.kill(reversed(self.pids), signal.SIGCONT)
+        for fd in self._pipes:
+            os.close(fd)
+        self.pids, self._pipes = [], []
+
+    def _go_on_at_our_death(self, pid: int) -> None:
+        """Or it could not see that its pipes have closed, and end. The first end to close signals it."""
+        with contextlib.suppress(OSError):
+            self._pipes += (ends := os.pipe())
+            for fd in ends:
+                fcntl.fcntl(fd, fcntl.F_SETOWN, pid)
+                fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGCONT)
+                fcntl.fcntl(fd, fcntl.F_SETFL, os.O_ASYNC)
+
+
+class Background:
+    def __init__(self, loop: Loop, config: GuestConfig, calls: Calls) -> None:
+        self._loop, self._allowance, self._calls = loop, config.background_seconds, calls
+        self._meter, self._freezer, self._waits = _Meter(calls.counters), _Freezer(), waits.Waits()
+        self._due = 0.0
+        self._stopped_until = 0.0
+        self._is_wanted = False
+        # Once the allowance is spent: the meter's reading then, and whether a rollback has been tried.
+        self._paused_at: float | None = None
+        self._rolled_back = False
+
+    def note_use(self) -> None:
+        """The host has asked for something, so the sandbox is not left alone."""
+        self._is_wanted = True
+
+    def postpone(self) -> None:
+        """A call has just checked the limits, and the standby that it retired may still hold its pages."""
+        self._due = time.monotonic() + IDLE_CHECK
+
+    def watch_until(self, requests: Sized) -> None:
+        while not requests:
+            if self._is_wanted:
+                self.resume()
+            if (now := time.monotonic()) >= self._due:
+                self._due = self._look() + time.monotonic()
+            elif self._loop.turn(self._due - now):
+                self._due = min(self._due, time.monotonic() + IDLE_CHECK)
+
+    def resume(self) -> None:
+        """Lets everything go on, with a fresh allowance."""
+        self._is_wanted = False
+        self._meter.reset()
+        if self._stopped_until:
+            session = self._calls.session
+            is_doomed = waits.alarm_has_rung(session.pid)
+            self._release()
+            self._due = time.monotonic() + IDLE_CHECK
+            if is_doomed:  # or its end would be taken for the next call's doing
+                self._loop.until(lambda: session.exit_code is not None, IDLE_CHECK)
+        self._paused_at, self._rolled_back = None, False
+
+    def _release(self) -> None:
+        self._freezer.release()
+        self._stopped_until = 0.0
+
+    def _look(self) -> float:
+        """Returns the seconds after which to look again, unless something stirs before."""
+        meter, freezer = self._meter, self._freezer
+        pids = [process.pid for process in processes.descendants(os.getpid())]
+        freezer.pids = [pid for pid in freezer.pids if pid in pids]
+        ran = meter.read(pids)
+        if trouble := self._calls.idle_trouble(ran):
+            self._release()
+            self._calls.recover(trouble)
+            return IDLE_CHECK
+        if self._paused_at is not None and meter.seconds > self._paused_at + _OVERDRAFT:
+            self._release()
+            self._calls.recover("cpu", keep_variables=not self._rolled_back)
+            self._paused_at, self._rolled_back = None, True
+            return 0
+        if (left := self._stopped_until - time.monotonic()) > 0 and self._are_held(pids):
+            return left
+        if meter.seconds > self._allowance:
+            if self._paused_at is None:
+                self._paused_at, self._calls.was_paused = meter.seconds, True
+            self._stop(pids, waits.FOR_EVER)
+        elif self._stopped_until:
+            self._release()
+        elif not ran and not self._calls.is_full:
+            quiet = self._waits.quiet_seconds(pid for pid in pids if not processes.is_stopped(pid))
+            if quiet > _WORTH_A_STOP and meter.stands_still():
+                self._stop(pids, quiet - IDLE_CHECK)  # early, as a long wait of ours may end late
+        return _SAMPLE_CHECK if ran and meter.needs_samples else IDLE_CHECK
+
+    def _stop(self, pids: list[int], seconds: float) -> None:
+        self._stopped_until = time.monotonic() + seconds
+        self._freezer.stop(pids)
+
+    def _are_held(self, pids: list[int]) -> bool:
+        """Whether all are stopped, and none is left that could have them go on."""
+        return (
+            all(processes.is_stopped(pid) and not waits.has_signal_timers(pid) for pid in pids)
+            and not self._calls.is_full
+            and [process.pid for process in processes.descendants(os.getpid())] == pids
+            and self._meter.stands_still()
+        )
