@@ -5,6 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from .display import Screen
+from .loading import loading_model
 from .report import describe, print_json
 from .workspace import open_workspace, read_input
 
@@ -21,11 +22,15 @@ def ask(arguments: Namespace) -> int:
     }
     workspace = conversation = None
     try:
-        with open_workspace(arguments) as workspace:
-            from .conversation import Conversation  # Takes seconds, so mistakes in the flags come first.
+        with loading_model(arguments) as wait_for_model, open_workspace(arguments) as workspace:
+            from ..prompting.briefing import Briefing
+
+            Briefing.prepare(workspace.box, question)
+            model = wait_for_model()
+            from .conversation import Conversation
 
             conversation = Conversation(
-                arguments, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
+                arguments, model, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
             )
             answer = conversation.ask(question, [])
             report.update(answer=answer.text, complete=answer.complete)

@@ -18,6 +18,7 @@ from .changes import shares_of
 from .commands import NAMES, Commands
 from .display import Screen
 from .history import History, opened, settle_options
+from .loading import loading_model
 from .record import state_folder
 from .report import CommandError, Terminated, describe, has_terminal, note
 from .workspace import Workspace, open_workspace
@@ -33,10 +34,11 @@ def chat(arguments: Namespace) -> int:
         if is_resumed := bool(record.state):  # Its own files come first.
             more_files, arguments.file = arguments.file, []
         record.shares += shares_of(arguments.file, arguments.disk_mb)
-        with open_workspace(arguments) as workspace:
-            from .conversation import Conversation  # Takes seconds, so mistakes in the flags come first.
+        with loading_model(arguments) as wait_for_model, open_workspace(arguments) as workspace:
+            model = wait_for_model()
+            from .conversation import Conversation
 
-            conversation = Conversation(arguments, workspace, screen, markdown=sys.stdout.isatty())
+            conversation = Conversation(arguments, model, workspace, screen, markdown=sys.stdout.isatty())
             history = History(record, stored, workspace, conversation)
             commands = Commands(workspace, conversation, history, screen)
             try:

@@ -7,6 +7,7 @@ from functools import partial
 from typing import Any, Literal
 
 from langchain_core.callbacks import BaseCallbackHandler
+from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, messages_from_dict, messages_to_dict
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableConfig
@@ -17,7 +18,6 @@ from sandbox import Approval
 
 from ..events import Answer, Call, Output, Step, Text, run_turn
 from ..graph import create_sandbox_agent
-from ..models import load_model
 from ..models.errors import ModelError
 from ..sessions.session import lost_variables, sandbox_ids
 from ..sessions.tools import source_of
@@ -46,22 +46,17 @@ class Usage(BaseCallbackHandler):
 
 class Conversation:
     def __init__(
-        self, arguments: Namespace, workspace: Workspace, screen: Screen, markdown: bool = False
+        self,
+        arguments: Namespace,
+        model: BaseChatModel,
+        workspace: Workspace,
+        screen: Screen,
+        markdown: bool = False,
     ) -> None:
         self.workspace = workspace
         self.steps: list[dict[str, Any]] = []  # Of the last question.
         self.usage = Usage()
         self._screen, self._markdown = screen, markdown
-        try:
-            model = load_model(
-                arguments.model,
-                base_url=arguments.base_url,
-                api_key=arguments.api_key,
-                extra_body=arguments.extra_body,
-                notify=note,
-            )
-        except ModelError as error:
-            raise CommandError(error) from error
         model.callbacks = [self.usage]
         self._new_agent = partial(
             create_sandbox_agent,

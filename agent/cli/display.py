@@ -5,12 +5,10 @@ from typing import TextIO
 
 from rich.console import Console
 from rich.status import Status
-from rich.syntax import Syntax
 from rich.text import Text
 
 from sandbox.text import printable
 
-from .markdown import print_markdown, split_finished
 from .report import unseen_lines
 
 LEXERS = {"python": "python", "terminal": "bash"}
@@ -30,6 +28,8 @@ class Screen(Console):
 
     def code(self, tool: str, source: str, title: str) -> None:
         """Numbered, highlighted, and with every invisible character spelled out in reverse video."""
+        from rich.syntax import Syntax  # Not before it is needed, as the first request would wait for it.
+
         # Python ends a line at a lone carriage return, so what follows must not look like a comment.
         lines = re.findall(r"[^\r\n]*\r(?!\n)|[^\n]*\n|[^\n]+", source)
         visible = "\n".join(spelled_out(line.removesuffix("\n")) for line in lines)
@@ -122,6 +122,8 @@ class TurnView:
     def _say(self, text: str) -> None:
         if not self._markdown:
             return self._write(text, gutter="")
+        from .markdown import split_finished
+
         finished, self._block = split_finished(self._block + text)
         self._draw(finished)
         # Until it can be drawn, the end of the block shows as it is written.
@@ -129,6 +131,8 @@ class TurnView:
 
     def _draw(self, markdown: str) -> None:
         if markdown.strip():
+            from .markdown import print_markdown
+
             self._stop_spinning()
             if self._after_block:
                 self._screen.print()

@@ -39,13 +39,13 @@ def load_model(
     Raises:
         ModelError: a setting is missing or wrong, or the embedded model cannot be fetched.
     """
-    settings, openai = Settings(), PROVIDERS["openai"]
-    name = name or settings.get("OPENAI_MODEL_NAME")
-    if name == "local" or not (name or base_url or api_key or settings.get(*openai.keys, *openai.addresses)):
+    if is_embedded(name, base_url, api_key):
         from .local import load_local
 
         return load_local(notify)
 
+    settings = Settings()
+    name = name or settings.get("OPENAI_MODEL_NAME")
     provider, _, model = name.partition(":")
     provider = provider.replace("-", "_")
     if ":" not in name or not (provider in PROVIDERS or _langchain_knows(provider)):
@@ -81,6 +81,15 @@ def load_model(
         remedy = "Check its address and --extra-body" if endpoint.key else f"Set {endpoint.key_variable}"
         raise ModelError(f"Cannot set up {name} ({type(error).__name__}). {remedy}.") from None
     return with_context(built, int(context) if context else None)
+
+
+def is_embedded(name: str | None, base_url: str | None, api_key: str | None) -> bool:
+    """Whether `load_model` takes these for the embedded model."""
+    settings, openai = Settings(), PROVIDERS["openai"]
+    name = name or settings.get("OPENAI_MODEL_NAME")
+    return name == "local" or not (
+        name or base_url or api_key or settings.get(*openai.keys, *openai.addresses)
+    )
 
 
 def with_context(model: "BaseChatModel", tokens: int | None) -> "BaseChatModel":

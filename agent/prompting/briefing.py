@@ -5,10 +5,12 @@ from datetime import datetime
 
 from sandbox import Sandbox
 
-from . import surveyor, withheld
+from . import mentions, surveyor, withheld
 from .messages import Notes
 from .names import FILES_HEADING, listed, quoted
 from .sizes import Count, within
+
+_prepared: dict[Sandbox, "Briefing"] = {}
 
 
 class Briefing:
@@ -19,6 +21,25 @@ class Briefing:
         self.packages = box.packages()
         self.facts = facts(box)
         self._folder: surveyor.Folder | None = None
+        self._ready: dict[tuple[str, int], tuple[str, str]] = {}  # by the question and the sandbox's revision
+
+    @classmethod
+    def prepare(cls, box: Sandbox, question: str) -> None:
+        """Does now what the first request would wait for. The next `of` takes it over."""
+        briefing = _prepared[box] = cls(box)
+        found = briefing.before(question)
+        briefing._ready = {(question, box.revision): found}
+
+    @classmethod
+    def of(cls, box: Sandbox) -> "Briefing":
+        return _prepared.pop(box, None) or cls(box)
+
+    def before(self, question: str) -> tuple[str, str]:
+        """The files, and the cells in them that the question speaks of."""
+        ready, self._ready = self._ready, {}
+        if found := ready.get((question, self.box.revision)):
+            return found
+        return self.files(), mentions.note(self.box, question) if "pandas" in self.packages else ""
 
     def files(self) -> str:
         self._folder = folder = surveyor.folder(self.box, "pandas" in self.packages, self._folder)

@@ -8,7 +8,7 @@ from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
 from sandbox import Sandbox
 
-from ..prompting import briefing, compaction, hints, mentions
+from ..prompting import briefing, compaction, hints
 from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
 from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
 from .marks import mark_for
@@ -35,7 +35,8 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     """
     earlier = messages[:index]
     told = told_in(earlier[compaction.latest(earlier)[0] :])
-    date, files = briefing.today(), session.briefing.files()
+    date = briefing.today()
+    files, cells = session.briefing.before(question_text(messages[index]))
     lines = [session.notice] if session.notice else []
     notes = Notes(sandbox_id=session.id)
     if date != told.get("date"):
@@ -44,8 +45,7 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     if files != told.get("files", ""):
         notes["files"] = files
         lines.append(files or _NO_FILES)
-    if "pandas" in session.briefing.packages:
-        lines.append(mentions.note(session.briefing.box, question_text(messages[index])))
+    lines.append(cells)
     notes["preface"] = "\n".join(filter(None, lines))
     return noted(without_notes(messages[index]), **notes)
 

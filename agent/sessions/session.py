@@ -63,7 +63,7 @@ class Session:
     @property
     def briefing(self) -> Briefing:
         if not (self._briefing and self.has_briefing):
-            self._briefing = Briefing(self.lease.open())
+            self._briefing = Briefing.of(self.lease.open())
         return self._briefing
 
     def has_joined(self, run: Run) -> bool:
