@@ -171,8 +171,9 @@ class Commands:
             raise CommandError(f"that limit {error}") from None
         if wanted:
             self._history.move(limits=dataclasses.replace(self._workspace.box.limits, **wanted))
+        width = max(map(len, LIMITS)) + 1
         for name, meaning in LIMITS.items():
-            self._say(f"{name:<13}{getattr(self._workspace.box.limits, name):>9,}  {meaning}")
+            self._say(f"{name:<{width}}{getattr(self._workspace.box.limits, name):>9,}  {meaning}")
 
     def _export(self, typed: str) -> None:
         from .export import export
