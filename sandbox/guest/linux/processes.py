@@ -13,6 +13,7 @@ from . import procfs
 # gVisor has neither, and some kernels are built without.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
+_MOST_KEPT_OPEN = 40  # processes; enough for all the marks
 
 
 class Process(NamedTuple):
@@ -49,8 +50,67 @@ def _listing(path: str) -> list[str]:
 
 def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
     """Parents come before their children. What lies below a skipped process is skipped too."""
+    return _walk(root, skip, stat_of, _children_of_task)
+
+
+class Family:
+    """`descendants` of this process, for one that asks after every call.
+
+    Opening a file of /proc costs more than reading it, so those of the processes last found stay open.
+    """
+
+    def __init__(self) -> None:
+        self._pid = os.getpid()
+        self._files: dict[int, tuple[int, int]] = {}  # each one's status, and its first thread's children
+        self._open(self._pid)
+
+    def descendants(self, skip: Container[int] = ()) -> list[Process]:
+        found = _walk(self._pid, skip, self._stat, self._children)
+        if len(self._files) > len(found) + 1:
+            for pid in self._files.keys() - {self._pid, *(process.pid for process in found)}:
+                self._close(pid)
+        return found
+
+    def _stat(self, pid: int) -> list[bytes]:
+        if pid in self._files or self._open(pid):
+            try:
+                return os.pread(self._files[pid][0], 2048, 0).rpartition(b")")[2].split(None, 22)
+            except OSError:  # it has ended, and another may have its number
+                self._close(pid)
+        return stat_of(pid)
+
+    def _children(self, pid: int, task: int) -> list[int]:
+        if task in self._files and len(text := os.pread(self._files[task][1], 4096, 0)) <= 2048:
+            return list(map(int, text.split()))
+        return _children_of_task(pid, task)
+
+    def _open(self, pid: int) -> bool:
+        if not _LISTS_CHILDREN or len(self._files) >= _MOST_KEPT_OPEN:
+            return False
+        fds = []
+        try:
+            for name in ("stat", f"task/{pid}/children"):
+                fds.append(os.open(f"{procfs.root}/{pid}/{name}", os.O_RDONLY))
+        except OSError:
+            for fd in fds:
+                os.close(fd)
+            return False
+        self._files[pid] = fds[0], fds[1]
+        return True
+
+    def _close(self, pid: int) -> None:
+        for fd in self._files.pop(pid):
+            os.close(fd)
+
+
+def _walk(
+    root: int,
+    skip: Container[int],
+    stat_of: Callable[[int], list[bytes]],
+    children: Callable[[int, int], list[int]],
+) -> list[Process]:
     found = []
-    children = _children_of_task if _LISTS_CHILDREN else _search_for_children()
+    children = children if _LISTS_CHILDREN else _search_for_children()
     pending = children(root, root)
     while pending:
         pid = pending.pop()
@@ -59,7 +119,7 @@ def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
         threads = int(fields[17])
         alive = fields[0] != b"Z" or threads > 1
         pages = int(fields[21])
-        for task in tasks(pid) if threads > 1 else [pid]:
+        for task in tasks(pid) if threads > 1 else (pid,):
             pending += children(pid, task)
             if alive and not pages:  # a main thread that has left shows no memory
                 pages = int((read(f"{procfs.root}/{task}/statm") or b"0 0").split()[1])
@@ -119,23 +179,17 @@ def kill(pids: Iterable[int], number: int | None = None) -> None:
             os.kill(pid, number or signal.SIGKILL)  # Windows imports this module, and has no such name
 
 
-def memory_exceeds(members: list[Process], limit: int, standbys: Container[int]) -> bool:
-    """Of a standby that is not among `members`, only the pages that it shares with them count."""
-    if sum(process.resident_pages for process in members) * os.sysconf("SC_PAGE_SIZE") <= limit:
-        return False
-    # That sum counts a shared page once for each process. The exact figure is slower to get.
+def memory(members: list[Process], standbys: Container[int]) -> int:
+    """In bytes. Of a standby that is not among `members`, only the pages that it shares with them count."""
     if not SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
-        return (
-            sum(each.resident_pages for each in members if each.pid not in standbys)
-            * os.sysconf("SC_PAGE_SIZE")
-            > limit
-        )
+        pages = sum(each.resident_pages for each in members if each.pid not in standbys)
+        return pages * os.sysconf("SC_PAGE_SIZE")
     total = sum(_share(process, whole=True) for process in members)
     # Listed only now: one that was forked meanwhile has taken a share of the pages above.
     counted = {process.pid for process in members}
     others = (process for process in descendants(os.getpid()) if process.pid not in counted)
-    return total + sum(_share(process, whole=process.pid not in standbys) for process in others) > limit
+    return total + sum(_share(process, whole=process.pid not in standbys) for process in others)
 
 
 def _share(process: Process, whole: bool) -> int:

@@ -157,7 +157,7 @@ class Calls:
         if cause in ("timeout", "interrupted", "processes") and not session.has_ended():
             processes.kill([session.pid], signal.SIGINT)
             self._loop.until(session.has_ended, _GRACE)
-        finished, others = session.finished, len(earlier - self.children.protected) > 1
+        finished, others = session.finished, len(earlier) > 1 and len(earlier - self.children.protected) > 1
         refused_a_fork = self._watchdog.refused_a_fork()
         if not finished:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)

@@ -31,9 +31,15 @@ class Loop:
 
     def turn(self, seconds: float) -> bool:
         """Whether anything came in that time, which may be infinite."""
-        timeout = None if seconds == _FOR_EVER else min(max(seconds, 0), _LONGEST_WAIT) * 1000
-        ready = [(fd, events, self._handlers[fd]) for fd, events in self._poll.poll(timeout)]
-        for fd, events, handler in ready:
+        if seconds < _LONGEST_WAIT:
+            ready = self._poll.poll(seconds * 1000 if seconds > 0 else 0)
+        else:
+            ready = self._poll.poll(None if seconds == _FOR_EVER else _LONGEST_WAIT * 1000)
+        if len(ready) == 1:
+            fd, events = ready[0]
+            self._handlers[fd](events)
+            return True
+        for fd, events, handler in [(fd, events, self._handlers[fd]) for fd, events in ready]:
             if self._handlers.get(fd) is handler:  # an earlier handler may have closed it
                 handler(events)
         return bool(ready)

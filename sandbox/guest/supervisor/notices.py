@@ -2,6 +2,7 @@
 
 import ctypes
 import errno
+import fcntl
 import os
 import struct
 
@@ -17,12 +18,11 @@ class Notice:
     """Raises OSError if the caller is gone."""
 
     def __init__(self, listener: int) -> None:
-        received = ctypes.create_string_buffer(_NOTICE.size)
-        kernel.call("ioctl", listener, _RECEIVE, received)
+        fcntl.ioctl(listener, _RECEIVE, received := bytearray(_NOTICE.size))
         self._listener, self._memory = listener, -1
         self.arguments: list[int]
         self.caller: int
-        self._token, self.caller, _, self.number, _, _, *self.arguments = _NOTICE.unpack(received.raw)
+        self._token, self.caller, _, self.number, _, _, *self.arguments = _NOTICE.unpack(received)
 
     def int_at(self, index: int) -> int:
         return ctypes.c_int(self.arguments[index]).value
@@ -47,7 +47,7 @@ class Notice:
     def write(self, address: int, data: bytes) -> None:
         memory = os.open(f"{procfs.root}/{self.caller}/mem", os.O_WRONLY)
         try:  # if it no longer waits, that memory is in other use, or another process has its number
-            kernel.call("ioctl", self._listener, _IS_VALID, struct.pack("Q", self._token))
+            fcntl.ioctl(self._listener, _IS_VALID, struct.pack("Q", self._token))
             os.pwrite(memory, data, address)
         finally:
             os.close(memory)
@@ -57,4 +57,4 @@ class Notice:
         if self._memory >= 0:
             os.close(self._memory)
         flags = _FLAG_CONTINUE if result is None and not error else 0
-        kernel.call("ioctl", self._listener, _SEND, _RESPONSE.pack(self._token, result or 0, -error, flags))
+        fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._token, result or 0, -error, flags))

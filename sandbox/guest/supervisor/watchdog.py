@@ -20,7 +20,9 @@ class Watchdog:
         self._counters = counters
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
-        self._room = 0
+        self._family = processes.Family()
+        self._room = self._pages = 0
+        self._most_pages = config.memory // os.sysconf("SC_PAGE_SIZE")
         self._full_since: float | None = None
         self._oom_kills = self._refusals = self._refusals_told = 0
 
@@ -45,7 +47,8 @@ class Watchdog:
         """The limit that is exceeded, if any."""
         # At a call's end, one standby is about to go and the other shares every page.
         found = self._count(skip=self._standbys() if call_ended else ())
-        if processes.memory_exceeds(found, self._config.memory, self._standbys()):
+        # The quick sum counts a shared page once for each process. The exact figure is slower to get.
+        if self._pages > self._most_pages and processes.memory(found, self._standbys()) > self._config.memory:
             return "memory"
         self._ledger.refresh()
         if (
@@ -62,11 +65,16 @@ class Watchdog:
         return self._oom_kills > before
 
     def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
-        found = processes.descendants(os.getpid(), skip)
-        self.pids = {process.pid for process in found}.difference(self._standbys())
-        self.threads = {process.pid: process.threads for process in found}
-        # Only one thread of each standby is free of charge, so naming a process as one hides nothing.
-        tasks = sum(process.threads for process in found) - (len(found) - len(self.pids))
-        self._room = self._config.processes - tasks
+        found, standbys = self._family.descendants(skip), skip or self._standbys()
+        self.pids, self.threads = set(), {}
+        self._room, self._pages = self._config.processes, 0
+        for pid, _, _, _, threads, pages in found:
+            self.threads[pid] = threads
+            self._room -= threads
+            self._pages += pages
+            if pid in standbys:  # only one thread is free of charge, so naming a process as one hides nothing
+                self._room += 1
+            else:
+                self.pids.add(pid)
         self._full_since = (self._full_since or time.monotonic()) if self._room <= 0 else None
         return found
