@@ -16,6 +16,7 @@ from ..linux import kernel
 
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_MOVE, _IN_CREATE, _IN_DELETE = 0x2, 0x8, 0xC0, 0x100, 0x200
 _IN_ATTRIB, _IN_Q_OVERFLOW, _IN_IS_FOLDER, _IN_DONT_FOLLOW = 0x4, 0x4000, 0x40000000, 0x2000000
+_IN_IGNORED = 0x8000  # the watch has gone with its folder
 _WATCH = _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
 BLOCK = 4096
 TOO_DEEP = 1 << 60  # the cost of a path below which nothing can be seen, so that it is never kept
@@ -78,6 +79,7 @@ class Ledger:
         self._prefix = f"{workspace}/"
         self._unreported: set[str] = set()  # more than a call's report had room for
         self.entries: dict[str, Entry] = {}
+        self._inside: dict[str, set[str]] = {}  # each folder's entries, so that a rescan costs only its own
         self.earlier: dict[str, Entry | None] = {}  # for each changed path, what it was
         self._folders: dict[int, str] = {}
         self.used = 0  # with the checkpoints' copies
@@ -107,6 +109,8 @@ class Ledger:
                     if mask & _IN_Q_OVERFLOW:
                         touched.update(dict.fromkeys(self.roots, 0))
                         self.dirty = None
+                    elif mask & _IN_IGNORED:
+                        self._folders.pop(watch, None)
                     elif mask & _IN_ATTRIB and watch in self._folders and (not name or mask & _IN_IS_FOLDER):
                         if self.dirty is not None and not name:  # nothing in the folder has changed
                             self.dirty.add(self._folders[watch])
@@ -192,9 +196,11 @@ class Ledger:
                 self._watch(path)
                 pending += [f"{path}/{name}" for name in os.listdir(path)]
         gone = [path for path in paths if path not in seen]
-        if folders := {p for p in paths if (was := self.entries.get(p)) and was.kind == stat.S_IFDIR}:
-            prefixes = tuple(f"{folder}/" for folder in folders)
-            gone += [path for path in self.entries if path not in seen and path.startswith(prefixes)]
+        below = [child for path in paths for child in self._inside.get(path, ())]
+        while below:
+            below += self._inside.get(path := below.pop(), ())
+            if path not in seen:
+                gone.append(path)
         for path in gone:
             self._record(path, None)
             self.closings.pop(path, None)
@@ -208,10 +214,15 @@ class Ledger:
             if self.dirty is not None:
                 self.dirty.add(path)
             self.used += cost_of(path, entry) - cost_of(path, was)
+            folder = path.rpartition("/")[0]
             if entry:
                 self.entries[path] = entry
+                self._inside.setdefault(folder, set()).add(path)
             else:
                 del self.entries[path]
+                self._inside[folder].remove(path)
+                if not self._inside[folder]:
+                    del self._inside[folder]
 
     def _watch(self, folder: str) -> None:
         try:
