@@ -22,16 +22,16 @@ _EXCEPTIONS_OWN: object = BaseException.__reduce__  # it would call __init__ wit
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 
 
-def pickler_class(cloudpickle: Any, sources: Sources) -> Callable[..., Any]:
+def pickler_class(cloudpickle: Any, sources: Sources, variables: dict[str, Any]) -> Callable[..., Any]:
     space = vars(sys.modules["__main__"])
     loaded = [(home, name) for home, name in _SINGLETONS if home in sys.modules]
     singletons = {id(getattr(sys.modules[home], name)): (home, name) for home, name in loaded}
     polars = sys.modules.get("polars") if threads.are_lost() else None
+    views = _views(variables)
 
     class Pickler(cloudpickle.Pickler):  # type: ignore[misc]
-        def __init__(self, variables: dict[str, Any], file: Any, on_buffer: Any) -> None:
+        def __init__(self, file: Any, on_buffer: Any) -> None:
             super().__init__(file, 5, on_buffer)
-            self._views = _views(variables)
 
         def reducer_override(self, value: Any) -> Any:
             kind, key = type(value), id(value)
@@ -57,7 +57,7 @@ def pickler_class(cloudpickle: Any, sources: Sources) -> Callable[..., Any]:
                 return copyreg.__newobj__, (kind, *value.args), vars(value)  # type: ignore[attr-defined]
             if key in singletons:
                 return makers.attribute, singletons[key]
-            if key in self._views:
+            if key in views:
                 offset = value.ctypes.data - value.base.ctypes.data
                 return makers.view, (value.base, offset, value.shape, value.strides, value.dtype)
             if polars and (reduced := threads.reduce_without_pool(polars, value)):

@@ -5,7 +5,6 @@ buffer, such as an array's data, is a stream of its own and is never copied here
 """
 
 import contextlib
-import functools
 import os
 import sys
 from pickle import PickleBuffer
@@ -26,7 +25,7 @@ def save(cloudpickle: Any, sources: Sources, surroundings: dict[str, Any], most:
     """Returns each stream's block numbers, the variables' names, and why any is missing."""
     space = vars(sys.modules["__main__"])
     variables = {name: value for name, value in list(space.items()) if _is_variable(name)}
-    new_pickler = functools.partial(pickler_class(cloudpickle, sources), variables)
+    new_pickler = pickler_class(cloudpickle, sources, variables)
     with open(own_line(), "rb", buffering=0) as line:
         blocks = _Blocks(line.fileno())
         while True:
