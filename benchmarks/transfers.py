@@ -1,0 +1,284 @@
+"""Large files in and out, jobs at two sizes, and the docker backend beside its engine's own floor.
+
+python benchmarks/transfers.py [--only large wide engine] [--backends NAME ...]
+
+Every timed result is checked, after its clock has stopped.
+"""
+
+import argparse
+import asyncio
+import collections
+import contextlib
+import hashlib
+import os
+import shutil
+import subprocess
+import sys
+import tempfile
+import time
+import tracemalloc
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from measure import Samples, table
+
+from sandbox import Limits, Pool, Sandbox
+from sandbox.backends import NAMES, container, engine
+from sandbox.backends.jail import Spec
+
+LARGE = 200 << 20
+ROUNDS = 3
+DIGEST = "import hashlib\nprint(hashlib.file_digest(open('large', 'rb'), 'sha256').hexdigest())"
+CHANGE = """import glob
+for name in glob.glob('many/*/*'):
+    with open(name, 'a') as file:
+        file.write('y')
+del file"""
+# A step's name, the work, and whether its result is right.
+Step = tuple[str, Callable[[], Any], Callable[[Any], bool]]
+
+
+def milliseconds(step: Step) -> float:
+    name, work, is_right = step
+    started = time.perf_counter()
+    result = work()
+    elapsed = time.perf_counter() - started
+    if not is_right(result):
+        raise SystemExit(f"A wrong result cannot be timed: {name} gave {repr(result)[:300]}")
+    return elapsed * 1000
+
+
+def docker(*words: object) -> str:
+    return subprocess.check_output(["docker", *map(str, words)], text=True).strip()
+
+
+def warm_memory() -> None:
+    """A virtual machine gives free pages back to its host, which makes their next use many times slower."""
+    b"x" * (3 * LARGE)
+
+
+def large(backends: list[str], folder: Path) -> None:
+    data = os.urandom(1 << 20) * (LARGE >> 20)
+    digest, source, out = hashlib.sha256(data).hexdigest(), folder / "large", folder / "out"
+    source.write_bytes(data)
+
+    def is_out(_: object) -> bool:
+        return (out / "large").read_bytes() == data
+
+    def ours(name: str) -> Iterator[Step]:
+        with Sandbox(name) as box:
+
+            def is_in(_: object) -> bool:
+                return box.python(DIGEST).stdout.strip() == digest
+
+            yield f"{name}, add", lambda: box.add(source), is_in
+            box.python("import os\nos.remove('large')")
+            yield f"{name}, write_file", lambda: box.write_file("large", data), is_in
+            yield f"{name}, read_file", lambda: box.read_file("large"), data.__eq__
+            yield f"{name}, save_files", lambda: box.save_files(["large"], out), is_out
+
+    def peers() -> Iterator[Step]:
+        yield "a plain write", lambda: (out / "large").write_bytes(data), is_out
+        if "docker" in backends:  # `docker cp` cannot reach a tmpfs, so this is an ordinary container
+            plain = docker("run", "-d", "--pull=never", "--network=none", engine.DEFAULT_IMAGE, "sleep", 600)
+            try:
+                inside = f"{plain}:/tmp/large"
+                yield (
+                    "docker cp in",
+                    lambda: docker("cp", source, inside),
+                    lambda _: docker("exec", plain, "sha256sum", "/tmp/large").startswith(digest),
+                )
+                yield "docker cp out", lambda: docker("cp", inside, out), is_out
+            finally:
+                docker("rm", "--force", plain)
+
+    samples: Samples = collections.defaultdict(list)
+    for _ in range(ROUNDS):
+        for steps in (*map(ours, backends), peers()):
+            for step in steps:
+                out.mkdir()
+                warm_memory()
+                samples[step[0]].append(milliseconds(step))
+                shutil.rmtree(out)
+    table("200 MB in, and out", samples, [name for name in samples if ", " not in name])
+
+
+def echo(value: Any, times: int = 1) -> Any:
+    return value * times
+
+
+def jobs(backend: str, folder: Path, tenths: int) -> Iterator[Step]:
+    """At ten tenths, the sizes are those in the steps' names."""
+    count, source, out = 1000 * tenths, folder / "many", folder / "out"
+    names = [f"many/{number // 100}/{number}.txt" for number in range(count)]
+    for name in names:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text("x" * 100)
+    limits = Limits(timeout=120, function_calls=count)
+    with Sandbox(backend, limits=limits, functions=[echo]) as box, contextlib.ExitStack() as stack:
+
+        def says(answer: object) -> Callable[[Any], bool]:
+            return lambda result: result.ok and result.observation.strip() == str(answer)
+
+        def holds(size: int, other: Sandbox = box) -> bool:
+            return other.list_files() == dict.fromkeys(names, size)
+
+        marks = []
+        yield "10,000 files: add", lambda: box.add(source), lambda _: holds(100)
+        yield "listed", box.list_files, lambda sizes: sizes == dict.fromkeys(names, 100)
+        yield "checkpoint", lambda: marks.append(box.checkpoint()), lambda _: holds(100)
+        yield "changed by a snippet", lambda: box.python(CHANGE), lambda r: set(r.files) == set(names)
+        yield (
+            "save_files",
+            lambda: box.save_files(names, out),
+            lambda s: [p.stat().st_size for p in s] == [101] * count,
+        )
+        yield "save", lambda: box.save(folder / "saved"), lambda missing: not missing
+        yield (
+            "load",
+            lambda: Sandbox.load(folder / "saved", backend),
+            lambda twin: holds(101, stack.enter_context(twin)),
+        )
+        yield "rewind", lambda: box.rewind(marks[0]), lambda _: holds(100)
+        marks.pop().release()
+        yield (
+            "removed by a snippet",
+            lambda: box.python("import shutil\nshutil.rmtree('many')"),
+            lambda _: not box.list_files(),
+        )
+        yield "10,000 write_file", lambda: [box.write_file(name, "z") for name in names], lambda _: holds(1)
+        yield (
+            "10,000 read_file",
+            lambda: [box.read_file(name) for name in names],
+            lambda s: s == [b"z"] * count,
+        )
+
+        size = 10_000_000 * tenths
+        prints = {
+            "a 100 MB print": f"print('x' * {size}, 'end')",
+            "the same, in lines of 1,000": f"for _ in range({size // 1000}): print('x' * 999)\nprint('end')",
+            "the same, redrawn with \\r": f"print(('x' * 99 + '\\r') * {size // 100}, 'end', sep='\\n')",
+            "a 100 MB value": f"'x' * {size} + 'end'",
+        }
+        chars = 99_000 * tenths  # an input holds at most a million
+        calls = {
+            "10,000 host calls": (f"sum(echo(n) for n in range({count}))", sum(range(count))),
+            "1 MB to a host function, 8 MB back": (f"len(echo('x' * {chars}, 8))", 8 * chars),
+            "a snippet of 1 MB": (f"len('{'x' * chars}')", chars),
+        }
+        stdin = b"line\n" * (600_000 * tenths)
+        ways = {
+            "": (box.python, box.shell),
+            ", async": (
+                lambda code: asyncio.run(box.apython(code)),
+                lambda command, **options: asyncio.run(box.ashell(command, **options)),
+            ),
+        }
+        for way, (python, shell) in ways.items():
+            for name, code in prints.items():
+                yield name + way, lambda: python(code), lambda r: r.ok and "end" in r.observation[-200:]  # noqa: B023
+            for name, (code, answer) in calls.items():
+                yield name + way, lambda: python(code), says(answer)  # noqa: B023
+            yield "30 MB of stdin" + way, lambda: shell("wc -l", stdin=stdin), says(600_000 * tenths)  # noqa: B023
+    shutil.rmtree(source)
+    shutil.rmtree(out)
+
+
+def peak_kilobytes(step: Step) -> float:
+    _, work, is_right = step
+    tracemalloc.start()
+    result = work()
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    milliseconds((step[0], lambda: result, is_right))
+    return peak / 1024
+
+
+def wide(backends: list[str], folder: Path) -> None:
+    backend = backends[-1] if "bubblewrap" not in backends else "bubblewrap"
+    for step in jobs(backend, folder, 1):  # so that no import is timed
+        milliseconds(step)
+    columns = [
+        {step[0]: measure(step) for step in jobs(backend, folder, tenths)}
+        for measure in (milliseconds, peak_kilobytes)
+        for tenths in (1, 10)
+    ]
+    print(f"\n### Jobs at two sizes, on {backend}\n")
+    print("| | a tenth, ms | whole, ms | growth | the host's peak: a tenth, KB | whole, KB | growth |")
+    print("| --- " * 7 + "|")
+    for name in columns[0]:
+        tenth, whole, low, high = (column[name] for column in columns)
+        print(f"| {name} | {tenth:,.0f} | {whole:,.0f} | {whole / tenth:.1f} |", end="")
+        print(f" {low:,.0f} | {high:,.0f} | {high / low:.1f} |", flush=True)
+
+
+def engine_floor(backends: list[str], folder: Path) -> None:
+    if "docker" not in backends:
+        return
+    ours, spec = engine.connect(30), Spec(Limits(), [], None, None, [], {})
+    body = container.request(ours, container.abilities(ours), spec, engine.DEFAULT_IMAGE)
+    body |= {"Entrypoint": ["true"], "OpenStdin": False}
+    body["HostConfig"]["AutoRemove"] = False
+
+    def floor(_: object = None) -> int:
+        """The very container of a sandbox, with `true` in place of Python."""
+        made = ours.api.create_container_from_config(body)["Id"]
+        ours.api.start(made)
+        status = ours.api.wait(made)["StatusCode"]
+        ours.api.remove_container(made)
+        return status
+
+    def life() -> str:
+        samples["start, to the first result"].append(milliseconds(("a start", start, "42".__eq__)))
+        samples["close"].append(milliseconds(("close", (box := boxes.pop()).close, lambda _: box.closed)))
+        return "42"
+
+    def start() -> str:
+        boxes.append(Sandbox("docker"))
+        return boxes[0].python("6 * 7").observation
+
+    def batch() -> list[str]:
+        with Pool(4, backend="docker") as pool:
+            return [result.observation for result in pool.map(["6 * 7"] * 16)]
+
+    def floors() -> list[int]:
+        with ThreadPoolExecutor(4) as threads:
+            return list(threads.map(floor, range(16)))
+
+    def process(*words: str) -> Callable[[], str]:
+        return lambda: subprocess.check_output(words, text=True).strip()
+
+    program = str(Path(sys.executable).with_name("sandcell"))
+    run = ["docker", "run", "--rm", "--pull=never", "--network=none", engine.DEFAULT_IMAGE]
+    steps: list[Step] = [
+        ("start and close", life, "42".__eq__),
+        ("`sandcell python`", process(program, "python", "--backend", "docker", "6 * 7"), "42".__eq__),
+        ("`docker run python3`", process(*run, "python3", "-c", "print(6 * 7)"), "42".__eq__),
+        ("the floor", floor, (0).__eq__),
+    ]
+    boxes: list[Sandbox] = []
+    samples: Samples = collections.defaultdict(list)
+    batches: Samples = collections.defaultdict(list)
+    for _ in range(9):
+        for step in steps:
+            samples[step[0]].append(milliseconds(step))
+    for _ in range(2):
+        for step in ("Pool.map", batch, (["42"] * 16).__eq__), ("the floor", floors, ([0] * 16).__eq__):
+            batches[step[0]].append(milliseconds(step) / 16)
+    if left := ours.api.containers(all=True, filters={"label": f"{container.LABEL}={os.getpid()}"}):
+        raise SystemExit(f"{len(left)} containers were left behind")
+    table("One container's life", samples, ["the floor"])
+    table("For each of 16 containers, four at a time", batches, ["the floor"])
+
+
+if __name__ == "__main__":
+    parts = {"large": large, "wide": wide, "engine": engine_floor}
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
+    parser.add_argument("--backends", nargs="+", choices=NAMES, default=list(NAMES))
+    chosen = parser.parse_args()
+    for part in chosen.only:
+        with tempfile.TemporaryDirectory() as name:
+            parts[part](chosen.backends, Path(name))
