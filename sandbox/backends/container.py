@@ -12,6 +12,7 @@ from .engine import Engine
 from .jail import BOOT, CPUS, PYTHON_OPTIONS, WORKSPACE, NoMounts, Spec
 
 LABEL = "sandcell"
+_FINDS_LOCALHOST = "sandcell.finds-localhost"  # the label of an image that needs no /etc/hosts
 Json = dict[str, Any]
 _OWN_MEMORY, _OWN_PROCESSES = 96 << 20, 5  # for init, the supervisor, standbys and the starter
 _RUNTIME_PROCESSES = 256  # gVisor's own threads count against the container, and it dies without them
@@ -100,9 +101,13 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
         "Labels": {LABEL: str(os.getpid())},
         "HostConfig": settings,
     }
+    described = engine.api.inspect_image(image)["Config"]  # type: ignore[no-untyped-call]
     if engine.is_podman:
-        described = engine.api.inspect_image(image)  # type: ignore[no-untyped-call]
-        _adapt_to_podman(body, described["Config"].get("Env") or [])
+        _adapt_to_podman(body, described.get("Env") or [])
+    elif _FINDS_LOCALHOST in (described.get("Labels") or ()) and not able.other_runtime:
+        # The runtime still makes a network of only the loopback. The engine's own setup of it, which is
+        # half of a start, adds nothing but /etc/hosts.
+        body["NetworkDisabled"] = True
     return body
 
 

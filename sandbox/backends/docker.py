@@ -11,6 +11,9 @@ from .attachment import Attachment
 from .jail import PACKAGES, ImageMissing, Jail, Spec
 
 _swept = False
+# Asking costs an engine a tenth of a start, so a burst of starts asks once. No engine restarts this quickly.
+_ABILITIES_SECONDS = 2
+_recent: dict[tuple[str, str | None], tuple[float, container.Abilities]] = {}  # by address and runtime
 
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
@@ -34,11 +37,15 @@ class _Container:
         self._closing.callback(self._api.close)
         try:
             with engine.explained("start a container"):
-                self.abilities = container.abilities(self._engine, spec.runtime)
+                key, now = (self._engine.address, spec.runtime), time.monotonic()
+                if not (known := _recent.get(key)) or now > known[0] + _ABILITIES_SECONDS:
+                    known = now, container.abilities(self._engine, spec.runtime)
+                self.abilities = known[1]
                 self._create(spec)
                 self._streams = Attachment(self._engine, self._id)
                 self._closing.callback(self._streams.close)
                 self._api.start(self._id)
+                _recent[key] = known
         except BaseException:
             with contextlib.suppress(SandboxError):
                 self.close()

@@ -24,6 +24,7 @@ _DOCKER_SOCKET, _ROOT_PODMAN_SOCKET = "/var/run/docker.sock", "/run/podman/podma
 class Engine:
     api: "APIClient"
     is_podman: bool
+    address: str = ""  # empty for the SDK's default
 
     @property
     def is_named_pipe(self) -> bool:
@@ -51,7 +52,7 @@ def connect(seconds: int) -> Engine:
         reply.raise_for_status()
         api._version = reply.headers.get("Api-Version") or api.version(api_version=False)["ApiVersion"]  # type: ignore[attr-defined]
         undo.pop_all()
-    return Engine(api, is_podman="Libpod-Api-Version" in reply.headers)
+    return Engine(api, is_podman="Libpod-Api-Version" in reply.headers, address=address)
 
 
 def _address() -> str:

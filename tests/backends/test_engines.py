@@ -44,7 +44,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         elif path.endswith("/c/json"):
             reply = {"HostConfig": {**script.asked["HostConfig"], **script.granted}}
         elif "/images/" in path:
-            reply = {"Config": {"Env": ["PATH=/bin"]}}
+            reply = {"Config": {"Env": ["PATH=/bin"], "Labels": script.labels}}
         elif self.command == "DELETE":
             script.exists = False
         elif path != "/_ping":
@@ -81,7 +81,7 @@ def scripted(short, monkeypatch):
         server.info = dict.fromkeys(("MemoryLimit", "SwapLimit", "PidsLimit", "CpuCfsQuota"), True)
         server.info["SecurityOptions"] = ["name=seccomp,profile=builtin"]
         server.headers, server.warnings, server.granted = {"Api-Version": "1.44"}, None, {}
-        server.asked, server.exists = None, False
+        server.asked, server.exists, server.labels = None, False, None
         monkeypatch.setenv("DOCKER_HOST", f"unix://{server.server_address}")
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
@@ -345,3 +345,22 @@ def test_a_rootless_engine_reads_its_users_private_folder_but_for_the_secrets(mo
             path.chmod(0o700)
         with Sandbox("docker", mounts=[folder]) as box:
             assert box.shell("grep -rl text .").stdout == f"./{Path(folder).name}/plain\n"
+
+
+def test_the_engine_sets_up_a_network_unless_the_image_needs_no_hosts_file(scripted):
+    accepted()
+    assert "NetworkDisabled" not in scripted.asked
+    scripted.labels = {"sandcell.finds-localhost": "yes"}
+    accepted()
+    assert scripted.asked["NetworkDisabled"] and scripted.asked["HostConfig"]["NetworkMode"] == "none"
+    accepted(runtime="runsc")
+    assert "NetworkDisabled" not in scripted.asked
+
+
+def test_a_container_has_only_its_loopback_and_finds_it_by_name():
+    code = """import socket
+with socket.create_server(('localhost', 0)) as server:
+    socket.create_connection(('localhost', server.getsockname()[1])).close()
+[line.split()[0] for line in open('/proc/net/route')][1:], socket.gethostbyname('localhost')"""
+    with Sandbox(need("docker")) as box:
+        assert box.python(code).observation == "([], '127.0.0.1')"
