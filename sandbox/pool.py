@@ -1,6 +1,7 @@
 """Sandboxes that are started ahead of need, each for one user only."""
 
 import contextlib
+import dataclasses
 import threading
 import time
 import weakref
@@ -8,16 +9,17 @@ from collections import deque
 from collections.abc import Iterable
 from typing import Self, Unpack
 
+from . import backends
+from .backends.jail import PRELOAD_SECONDS, Jail, Spec
 from .box import Sandbox
 from .errors import SandboxError
 from .host import observation
 from .options import SandboxOptions
 from .result import Result
-from .wire.messages import CallEnded, Stop
+from .wire.messages import CallEnded, GuestConfig, Stop
 
 _STARTERS = 4
 _HEAD_START = 0.05  # a new sandbox's first call goes before the work of replacing it
-_PRELOAD_SECONDS = 300
 
 
 class Pool:
@@ -48,13 +50,15 @@ class Pool:
             from .backends.cluster import Cluster
 
             options["launcher"] = Cluster().launch
+        self._launcher, options["launcher"] = options.get("launcher", backends.launch), self._launch
+        self._in_template = self._preload
         self.size, self._most, self._options = size, most, options
         self._changed = threading.Condition()
         self._warm: deque[Sandbox] = deque()
         self._taken: weakref.WeakSet[Sandbox] = weakref.WeakSet()
         self._alive, self._starting, self._closed = 1, 0, False
         self._failure: Exception | None = None
-        self._warm.append(self._start())
+        self._warm.append(self._start_the_first())
         self._starters = [
             threading.Thread(target=self._refill, daemon=True) for _ in range(min(size, _STARTERS))
         ]
@@ -119,6 +123,7 @@ class Pool:
         for box in (*self._warm, *self._taken):
             box.close()
         self._warm.clear()
+        backends.end_unused_templates()
 
     def __enter__(self) -> Self:
         return self
@@ -161,17 +166,41 @@ class Pool:
             finally:
                 cancel.set()
 
-    def _start(self) -> Sandbox:
+    def _launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
+        return self._launcher(name, dataclasses.replace(spec, preload=self._in_template))
+
+    def _start_the_first(self) -> Sandbox:
+        """Also learns which modules each sandbox must import for itself."""
         box = Sandbox(**self._options)
-        # Run even with nothing to import: an interpreter's first call is its slowest.
-        imports = "".join(f"import {name} as _\ndel _\n" for name in self._preload)
-        # The yes is for these imports alone: a shared file may have a module's name, and ask for more.
-        result = box.python(imports, timeout=_PRELOAD_SECONDS, approve=lambda asked: asked.tool == "python")
-        if not result.ok:
-            box.close()
-            raise SandboxError(f"Cannot preload {', '.join(self._preload)}: {result.observation}")
+        self._options["backend"] = box.backend  # "auto" would try the others each time
+        if self._preload:
+            with contextlib.ExitStack() as on_failure:
+                on_failure.enter_context(box)
+                lacking = box.call_in_session(_not_imported, self._preload)
+                if lacking is None and self._in_template:
+                    self._in_template = []
+                    return self._start_the_first()
+                self._import(box, self._preload)  # which the backend may refuse, loaded or not
+                self._preload = [name for name in self._preload if lacking is None or name in lacking]
+                on_failure.pop_all()
         box._after_close.append(weakref.finalize(box, self._release))
         return box
+
+    def _start(self) -> Sandbox:
+        box = Sandbox(**self._options)
+        if self._preload:
+            self._import(box, self._preload)
+        box._after_close.append(weakref.finalize(box, self._release))
+        return box
+
+    @staticmethod
+    def _import(box: Sandbox, names: list[str]) -> None:
+        imports = "".join(f"import {name} as _\ndel _\n" for name in names)
+        # The yes is for these imports alone: a shared file may have a module's name, and ask for more.
+        result = box.python(imports, timeout=PRELOAD_SECONDS, approve=lambda asked: asked.tool == "python")
+        if not result.ok:
+            box.close()
+            raise SandboxError(f"Cannot preload {', '.join(names)}: {result.observation}")
 
     def _start_or_try_again(self) -> Sandbox:
         for pause in (0.1, 1):  # a node may have died under it; nothing of a user's has run yet
@@ -195,7 +224,7 @@ class Pool:
                 if self._closed:
                     return
                 self._starting, self._alive = self._starting + 1, self._alive + 1
-            time.sleep(_HEAD_START if self._warm else 0.002)
+                self._changed.wait_for(lambda: self._closed or not self._warm, _HEAD_START)
             try:
                 self._warm.append(self._start_or_try_again())
             except Exception as error:  # handed to the next taker, who would otherwise wait for ever
@@ -204,3 +233,15 @@ class Pool:
             with self._changed:
                 self._starting -= 1
                 self._changed.notify_all()
+
+
+def _not_imported(names: list[str]) -> list[str] | None:
+    """In the sandbox. None if a module that is loaded hides a shared file, which `import` should find."""
+    import os
+    import sys
+
+    for entry in os.listdir():
+        is_module = entry.endswith(".py") or os.path.exists(f"{entry}/__init__.py")
+        if is_module and entry.removesuffix(".py") in sys.modules:
+            return None
+    return [name for name in names if name not in sys.modules]

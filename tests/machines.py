@@ -5,7 +5,7 @@ import shlex
 import shutil
 import sys
 
-from sandbox.backends import booting, local
+from sandbox.backends import booting, bubblewrap, local
 
 # Each is a real seccomp filter around the whole sandbox.
 _UNDER_FILTER = """
@@ -35,6 +35,12 @@ def forbid_namespaces(monkeypatch):
     monkeypatch.setattr(local, "COMMAND", [*_under(_NO_NAMESPACES), *local.COMMAND])
 
 
+def forbid_nesting(monkeypatch):
+    """As under Ubuntu's AppArmor profile, which gives what bwrap starts no namespaces of its own."""
+    monkeypatch.setattr(bubblewrap, "_nests", {})
+    change_guest(monkeypatch, "guest.linux.namespaces", "def map_user(*ids): raise PermissionError(1, 'no')")
+
+
 def take_the_listener(monkeypatch, backend, folder):
     """As WSL 2 does with mirrored networking."""
     if backend == "restricted":
@@ -57,6 +63,7 @@ def change_guest(monkeypatch, module, more):
     """The guest is sent with `more` at the end of one module."""
     sources = dict(booting._sources())
     sources[module] += f"\n{more}\n"
+    monkeypatch.setattr(local, "COMMAND", [*local.COMMAND, os.urandom(4).hex()])  # so, a new template
     monkeypatch.setattr(booting, "_compiled", {})
     monkeypatch.setattr(booting, "_sources", lambda: sources)
     monkeypatch.setattr(booting, "_first_words", lambda: (sources["guest.boot"], {}, "another Python"))

@@ -36,6 +36,6 @@ def kill_supervisor(box):
     if box.backend == "docker":
         jail._api.kill(jail._id)
         return
-    pids = [jail._process.pid, *(process.pid for process in processes.descendants(jail._process.pid))]
+    pids = [jail.pid, *(process.pid for process in processes.descendants(jail.pid))]
     processes.kill(pids)
     assert eventually(lambda: not any(map(processes.living_parent, pids)))

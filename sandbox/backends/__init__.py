@@ -2,6 +2,7 @@
 
 import importlib
 import logging
+import sys
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -19,8 +20,15 @@ _log = logging.getLogger("sandcell")
 def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
     """The Launcher for this machine. Raises SandboxError."""
     jail, config = importlib.import_module(f"{__name__}.{name}").launch(spec)
-    boot(jail, kind=(name, spec.image))
+    if name == "docker":
+        boot(jail, kind=spec.image)
     return jail, config
+
+
+def end_unused_templates() -> None:
+    """Now, and not a moment after their last sandboxes."""
+    if templates := sys.modules.get(f"{__name__}.templates"):
+        templates.end_unused()
 
 
 def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:

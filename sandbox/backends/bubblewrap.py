@@ -1,6 +1,7 @@
 """Every namespace, an empty root with only Python and the system's programs in it, and seccomp."""
 
 import functools
+import logging
 import os
 import shutil
 import subprocess
@@ -10,48 +11,78 @@ from ..errors import SandboxError
 from ..guest.linux import devices
 from ..wire.messages import GuestConfig, Mount
 from . import local
+from .booting import boot
 from .jail import WORKSPACE, Jail, Spec
+from .processes import StartedJail
 
-
-class _Bubblewrap(local.LocalJail):
-    def error_output(self) -> str:
-        words = super().error_output()
-        if words.startswith("bwrap:") and ("permi" in words.lower() or "namespace" in words):
-            words += ". This system may not allow user namespaces; see docs/backends.md."
-        return words
+_nests: dict[str, bool] = {}  # whether what each program starts may make namespaces of its own
 
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     if sys.platform != "linux":
         raise SandboxError("bubblewrap needs Linux. Use Docker, or WSL on Windows.")
+    from . import templates
+
     if not (program := shutil.which("bwrap")):
         raise SandboxError("bwrap is not installed. Install it, for example with: apt install bubblewrap")
-    visible = local.visible_paths(fetched := local.fetched(spec))
-    config = spec.config()
-    config.site_packages, config.foreign = [*fetched, *local.site_packages()], visible
+    config, fetched = spec.config(), local.fetched(spec)
+    config.site_packages = [*fetched, *local.site_packages()]
+    config.foreign = local.visible_paths(config.site_packages)
     config.socket_families, config.brokered = spec.private_socket_families, True
+    environment = local.environment(spec, fetched)
+    if _nests.get(program, True):
+        try:
+            forked, _ = templates.fork([program, *_for_a_template(config)], environment, config, spec)
+        except templates.NoBoundary as error:  # as under Ubuntu's AppArmor profile
+            logging.getLogger("sandcell").debug("Starting bwrap for each sandbox. %s", error)
+            _nests.setdefault(program, False)
+        else:
+            _nests[program] = True
+            return forked, config
     config.size_folders = not _can_size(program)
+    boot(jail := StartedJail([program, *_for_one_sandbox(config)], environment), kind="local")
+    return jail, config
 
+
+def _for_a_template(config: GuestConfig) -> list[str]:
+    """Each fork makes the rest: its processes, its /proc, its folders, and the covers on secrets."""
+    # With a namespace for its processes, the template's death would be that of all its sandboxes.
+    options = ["--unshare-ipc", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
+    # The kernel mounts a new /proc only where an old one is in full view.
+    options += ["--bind", "/proc", "/proc", *_root(config, [])]
+    for mount in config.mounts:
+        options += ["--ro-bind", mount.source, f"{WORKSPACE}/{mount.name}"]
+    return [*options, "--remount-ro", "/", "--chdir", "/", "--", *local.COMMAND]
+
+
+def _for_one_sandbox(config: GuestConfig) -> list[str]:
     # As process 1, the supervisor cannot be signalled from inside, and all else ends when it does.
-    command = [program, "--unshare-all", "--unshare-user", "--as-pid-1", "--new-session", "--cap-drop", "ALL"]
+    options = ["--unshare-all", "--as-pid-1", "--proc", "/proc", "--remount-ro", "/proc"]
+    options += _root(config, [] if config.size_folders else ["--size", str(config.disk_backstop)])
     if config.size_folders:  # within its own namespaces, and dropped before it starts any process
-        command += ["--cap-add", "CAP_SYS_ADMIN"]
-    command += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox"]
-    command += ["--proc", "/proc", "--remount-ro", "/proc"]
+        options += ["--cap-add", "CAP_SYS_ADMIN"]
+    for mount in config.mounts:
+        options += _shown(mount)
+    return [*options, "--remount-ro", "/", "--chdir", WORKSPACE, "--", *local.COMMAND]
+
+
+def _root(config: GuestConfig, size: list[str]) -> list[str]:
+    from ..guest.linux.mounts import is_python_link
+
+    options = ["--unshare-user", "--new-session", "--cap-drop", "ALL"]
+    options += ["--uid", "65534", "--gid", "65534", "--hostname", "sandbox"]
     # Not --dev: it moves on to a second user namespace, from which the folders could not be capped.
     for node in devices.NODES:
-        command += ["--dev-bind", node, node]
+        options += ["--dev-bind", node, node]
     for link, target in devices.LINKS.items():
-        command += ["--symlink", target, link]
+        options += ["--symlink", target, link]
     for folder in config.writable:
-        command += [*([] if config.size_folders else ["--size", str(spec.disk_backstop)]), "--tmpfs", folder]
-    for path in visible:
-        is_link = os.path.islink(path) and os.path.basename(path).startswith("python")
-        command += ["--symlink", os.readlink(path), path] if is_link else ["--ro-bind", path, path]
-    for mount in spec.mounts:
-        command += _shown(mount)
-    command += ["--remount-ro", "/", "--chdir", WORKSPACE, "--", *local.COMMAND]
-    return _Bubblewrap(command, local.environment(spec, fetched), lambda: None), config
+        options += [*size, "--tmpfs", folder]
+    for path in config.foreign:
+        options += (
+            ["--symlink", os.readlink(path), path] if is_python_link(path) else ["--ro-bind", path, path]
+        )
+    return options
 
 
 @functools.cache

@@ -19,7 +19,7 @@ PYTHON_OPTIONS = ["-I", "-u", "-X", "utf8"]
 WORKSPACE = "/workspace"
 PACKAGES = "/opt/sandcell-packages"  # in a container
 CPUS = 4
-START_SECONDS = 60
+START_SECONDS, PRELOAD_SECONDS = 60, 300
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
 
 
@@ -58,6 +58,7 @@ class Spec:
     imports: list[str]
     functions: dict[str, str]
     packages: Sequence[str] = ()
+    preload: Sequence[str] = ()  # modules that a template may import ahead
 
     @property
     def disk_backstop(self) -> int:

@@ -10,6 +10,7 @@ from ..guest.linux.syscalls import ARCHITECTURES
 from ..wire.messages import GuestConfig
 from .jail import Jail, Spec
 
+_OWN_NAME = f"sandcell-{os.urandom(8).hex()}"
 _MACHINE_FACTS = ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu"]
 
 
@@ -33,31 +34,31 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
             "Install Docker, or on Linux bubblewrap (apt install bubblewrap), and use that backend."
         )
     from ..guest.linux.trees import remove_tree
-    from . import local
+    from . import local, templates
 
     guards = importlib.util.find_spec("RestrictedPython")
     if not guards or not guards.origin:
         raise SandboxError(
             "RestrictedPython is not installed. Install Sandcell again, with its dependencies."
         )
-    # On the host only if the guest gets no root of its own. It then makes the folder and removes it, so
-    # that a host killed at any moment leaves none.
-    folder = os.path.join(os.path.realpath(tempfile.gettempdir()), f"sandcell-{os.urandom(8).hex()}")
-    temporary = f"{folder}/tmp"
     config, fetched = spec.config(), local.fetched(spec)
     config.imports = [
         *spec.imports,
         *(name.partition(".")[0] for each in fetched for name in os.listdir(each) if name[0] != "."),
     ]
-    config.own_folder, config.workspace = folder, f"{folder}/workspace"
-    config.writable = [config.workspace, temporary]
-    config.readable = [*local.visible_paths(fetched), *_MACHINE_FACTS]
     config.site_packages = [*fetched, *local.site_packages()]
+    config.readable = [*local.visible_paths(config.site_packages), *_MACHINE_FACTS]
     config.guards_folder = os.path.dirname(guards.origin)
     config.socket_families, config.brokered = [], True
+    _place(config, os.path.join(os.path.realpath(tempfile.gettempdir()), _OWN_NAME))
+    environment = local.environment(spec, fetched, config.writable[-1])
+    jail, host_folder = templates.fork(local.COMMAND, environment, config, spec)
+    if host_folder:  # the guest makes the folder and removes it, so that a killed host leaves none
+        _place(config, folder := f"{host_folder}/{os.urandom(8).hex()}")
+        jail.after_close.append(lambda: remove_tree(folder) if os.path.exists(folder) else None)
+    return jail, config
 
-    def clean_up() -> None:
-        if os.path.exists(folder):
-            remove_tree(folder)
 
-    return local.LocalJail(local.COMMAND, local.environment(spec, fetched, temporary), clean_up), config
+def _place(config: GuestConfig, folder: str) -> None:
+    config.own_folder, config.workspace = folder, f"{folder}/workspace"
+    config.writable = [config.workspace, f"{folder}/tmp"]

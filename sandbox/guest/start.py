@@ -4,10 +4,11 @@ import gc
 import os
 import signal
 import sys
+from collections.abc import Callable
 from types import ModuleType
 
 from ..wire.frames import FrameReader, encode
-from ..wire.messages import VERSION, Booted, GuestConfig, StartFailed
+from ..wire.messages import VERSION, Booted, GuestConfig, Layout, RunHelper, StartFailed, TemplateConfig
 from . import libraries
 from .interpreter import helpers, link, snippets
 from .linux import mounts
@@ -20,26 +21,33 @@ from .supervisor.session import Programs
 def main(compiled: bytes) -> None:
     _forget_the_hosts_signals()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
-    supervisor = host_folder = None
+    supervisor = host_folder = template = None
     try:
         link.send(1, Booted(payload=compiled))
         config = _read_config()
         libraries.add_folders(config.site_packages)
         if config.guards_folder:
             _load_guards(config.guards_folder)
-        if config.own_folder and not _enter_own_root(config):
+        if isinstance(config, TemplateConfig):
+            from .template import Template
+
+            (template := Template(config)).serve()
+            config = _read_config()
+        assert isinstance(config, GuestConfig)
+        if config.own_folder and template and template.host_folder:
             os.mkdir(config.own_folder, 0o700)
             host_folder = config.own_folder
             for folder in config.writable:
                 os.mkdir(folder)
+            os.environ["HOME"] = os.environ["TMPDIR"] = config.writable[-1]
         _check_folders(config)
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
         gc.enable()
-        programs = Programs(lambda: snippets.main(config), lambda call: helpers.main(call, config.workspace))
-        supervisor = Supervisor(config, programs, in_hosts_root=host_folder is not None)
+        renew = template.renew_interpreter if template else lambda: None
+        supervisor = Supervisor(config, _programs(config, renew), in_hosts_root=host_folder is not None)
         supervisor.serve()
     except CannotStart as error:
-        os.write(1, encode(StartFailed(reason=str(error), for_a_mount=error.for_a_mount)))
+        os.write(1, encode(StartFailed(reason=str(error))))
         sys.exit()
     finally:
         if supervisor:
@@ -50,28 +58,26 @@ def main(compiled: bytes) -> None:
             os._exit(0)
 
 
-def _read_config() -> GuestConfig:
+def _read_config() -> Layout:
     try:
         config = link.receive(0, FrameReader())
-    except EOFError:
+    except (EOFError, ConnectionError):
         sys.exit()
-    if not isinstance(config, GuestConfig) or config.version != VERSION:
+    if not isinstance(config, Layout) or config.version != VERSION:
         raise CannotStart("its launcher is of another release. Install the same Sandcell on every machine.")
     return config
 
 
-def _enter_own_root(config: GuestConfig) -> bool:
-    try:
-        mounts.enter_own_root(config)
-    except OSError as error:
-        if config.mounts:
-            raise CannotStart(
-                f"the restricted backend needs user namespaces for a mount ({error.strerror}). "
-                "Share the folder with files= (--file), or use bubblewrap or docker.",
-                for_a_mount=True,
-            ) from None
-        return False
-    return True
+def _programs(config: GuestConfig, renew: Callable[[], None]) -> Programs:
+    def interpreter() -> None:
+        renew()
+        snippets.main(config)
+
+    def helper(call: RunHelper) -> None:
+        renew()
+        helpers.main(call, config.workspace)
+
+    return Programs(interpreter, helper)
 
 
 def _check_folders(config: GuestConfig) -> None:

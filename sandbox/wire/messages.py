@@ -31,31 +31,55 @@ class Mount(Record):
     hidden: Sequence[str]  # relative to the source
 
 
-class GuestConfig(Message):
-    """The host's first message. Answered by Ready or StartFailed. Sizes are in bytes."""
+class Layout(Message):
+    """What a guest sees of files. The sandboxes of one template have all of it in common."""
 
     version: int
     workspace: str
     writable: Sequence[str]
     mounts: Sequence[Mount]
+    disk_backstop: int  # the kernel's own cap, in bytes
+    site_packages: Sequence[str] = ()
+    foreign: Sequence[str] = ()  # the host's paths, which are no part of a writable folder that they lie in
+    socket_families: Sequence[int] | None = None  # with a list, the seccomp filter is applied
+    # For a backend whose launcher builds no boundary:
+    own_folder: str | None = None  # holds the writable folders; the guest makes it and removes it
+    readable: Sequence[str] | None = None  # with a list, everything else is closed and hidden
+    guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
+
+
+class GuestConfig(Layout):
+    """The host's first message. Answered by Ready or StartFailed. Sizes are in bytes."""
+
     imports: Sequence[str]
     functions: Mapping[str, str]  # each host function's docstring
     memory: int
     processes: int
     disk: int
-    disk_backstop: int  # the kernel's own cap
     output_chars: int
     background_seconds: float
-    site_packages: Sequence[str] = ()
-    foreign: Sequence[str] = ()  # the host's paths, which are no part of a writable folder that they lie in
     size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
-    socket_families: Sequence[int] | None = None  # with a list, the seccomp filter is applied
     brokered: bool = False
     cgroup: bool = False
-    # For a backend whose launcher builds no boundary:
-    own_folder: str | None = None  # holds the writable folders; the guest makes it and removes it
-    readable: Sequence[str] | None = None  # with a list, everything else is closed and hidden
-    guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
+
+
+class TemplateConfig(Layout):
+    """In place of GuestConfig, makes the guest a template. Answered by TemplateReady or CannotPreload."""
+
+    preload: Sequence[str]
+
+
+class TemplateReady(Message):
+    """Each socket that it is sent from now on gets a new sandbox, which says Forked or StartFailed there."""
+
+    pid: int
+    host_folder: str | None  # if it got no root of its own: where its sandboxes make their folders
+
+
+class CannotPreload(Message):
+    """The module fails to import, or leaves something that forks must not share. The template ends."""
+
+    name: str
 
 
 class SourcesWanted(Message):
@@ -468,7 +492,7 @@ class ForkStandby(Message):
 
 
 class Forked(Message):
-    """On a mark's line: first the mark itself, then each standby that it forks."""
+    """On a mark's line: the mark, then each standby that it forks. Also a template's new sandbox."""
 
     pid: int
 

@@ -33,9 +33,12 @@ def test_an_interpreter_that_cannot_fork_is_found_at_the_start(any_backend, monk
         Sandbox(any_backend)
 
 
-def test_an_old_bubblewrap_caps_its_folders_and_leaves_no_capability(monkeypatch, tmp_path):
+@pytest.mark.parametrize("nests", [True, False])
+def test_an_old_bubblewrap_caps_its_folders_and_leaves_no_capability(nests, monkeypatch, tmp_path):
     need("bubblewrap")
     machines.use_old_bubblewrap(monkeypatch, tmp_path)
+    if not nests:
+        machines.forbid_nesting(monkeypatch)
     with Sandbox("bubblewrap", limits=Limits(disk_mb=7)) as box:
         sizes = "import shutil\n[shutil.disk_usage(path).total >> 20 for path in ('.', '/tmp', '/dev/shm')]"
         assert box.python(sizes).value == "[8, 8, 8]"
@@ -71,7 +74,7 @@ box = sandbox.Sandbox('restricted'); print(box.workspace, flush=True); input()""
         workspace = Path(host.stdout.readline().strip())
         assert workspace.name == "workspace" and workspace.is_dir()
         host.kill()
-    assert eventually(lambda: not workspace.parent.exists())
+    assert eventually(lambda: not workspace.parent.parent.exists())
 
 
 PATHS = """

@@ -106,7 +106,7 @@ def test_many_calls_leak_no_descriptor_in_the_supervisor():
     import resource
 
     with Sandbox(need("restricted")) as box:
-        resource.prlimit(box._guest.channel._jail._process.pid, resource.RLIMIT_NOFILE, (230, 230))
+        resource.prlimit(box._guest.channel._jail.pid, resource.RLIMIT_NOFILE, (230, 230))
         for _ in range(220):
             assert box.shell("ls").ok
             assert box.python("import os\nos.system('ls')\nos._exit(0)").state == "rolled_back"
@@ -116,7 +116,7 @@ def test_many_calls_leak_no_descriptor_in_the_supervisor():
 def test_a_dropped_sandbox_ends(any_backend):
     before = held()
     assert Sandbox(any_backend).python("1").ok
-    assert all(now <= was for now, was in zip(held(), before, strict=True))
+    assert eventually(lambda: all(now <= was for now, was in zip(held(), before, strict=True)))
 
 
 def test_calls_from_many_threads_never_mix(box):
@@ -157,7 +157,7 @@ def test_a_dead_or_silent_supervisor_is_replaced_and_shared_files_return(
     monkeypatch.setattr(call, "_SILENCE", 0.5)
     (tmp_path / "shared").write_text("s")
     with Sandbox(need("restricted"), files=[tmp_path / "shared"]) as box:
-        supervisor, old = box._guest.channel._jail._process.pid, box.workspace
+        supervisor, old = box._guest.channel._jail.pid, box.workspace
         pids = [process.pid for process in processes.descendants(supervisor)]
         code = "print(end='go'); import time; time.sleep(30)"
         result = box.python(code, timeout=1, on_output=lambda text: os.kill(supervisor, number))

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from ...wire.messages import GuestConfig
+from ...wire.messages import GuestConfig, Layout
 from ..linux import kernel
 from . import programs
 from .questions import Denied
@@ -41,13 +41,26 @@ class _AfterImport:
         return spec
 
 
+def set_environment(layout: Layout) -> None:
+    """Libraries read these as they load."""
+    os.environ["MPLBACKEND"] = "agg"
+    os.environ["SANDCELL_WORKSPACE"] = layout.workspace
+    if layout.readable is not None:
+        os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
+
+
+def load_ahead() -> None:
+    """In a template, so that no sandbox has to."""
+    if "numpy" in sys.modules:
+        __import__(f"{__package__}.frames")
+
+
 def install(config: GuestConfig, sources: Sources) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
     vars(builtins)["display"] = _later("displays", "display")
     site.sethelper()
-    os.environ["MPLBACKEND"] = "agg"
-    os.environ["SANDCELL_WORKSPACE"] = config.workspace
     programs.check_os()
+    set_environment(config)
     sys.set_int_max_str_digits(0)  # the time limit already bounds what a long number can cost
     hooks = {
         "subprocess": programs.check_subprocess,
@@ -65,12 +78,11 @@ def install(config: GuestConfig, sources: Sources) -> None:
         "IPython.display": _later("displays", "fit_ipython"),
     }
     if config.readable is not None:
-        os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
         hooks["multiprocessing.synchronize"] = _use_private_semaphores
         hooks["multiprocessing.heap"] = lambda heap: setattr(heap.Arena, "_dir_candidates", [])
     if config.socket_families is not None and _socket.AF_UNIX not in config.socket_families:
         hooks["multiprocessing.managers"] = _refuse_managers
-    for name in hooks.keys() & sys.modules.keys():
+    for name in filter(sys.modules.__contains__, hooks):
         hooks[name](sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(hooks, config.workspace))
 

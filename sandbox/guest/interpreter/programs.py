@@ -7,7 +7,8 @@ import sys
 from typing import Any
 
 _spawn = posix.posix_spawn
-_OWN_ENVIRONMENT = dict(os.environ)  # before any snippet can change it
+_OWN_ENVIRONMENT: dict[str, str] = {}  # before any snippet can change it
+REPLACED = ("system", "execv", "execve", "posix_spawn", "posix_spawnp")
 
 
 def _prepared(command: Any, environment: Any, shell: bool) -> Any:
@@ -25,6 +26,7 @@ def _prepared(command: Any, environment: Any, shell: bool) -> Any:
 
 def check_os() -> None:
     execve = posix.execve
+    _OWN_ENVIRONMENT.update(os.environ)
 
     def system(command: Any) -> int:
         with _prepared(command, None, shell=True) as launch:
@@ -47,11 +49,7 @@ def check_os() -> None:
 
     for module in (os, posix):
         vars(module).update(
-            system=system,
-            execv=replace_process,
-            execve=replace_process,
-            posix_spawn=spawn,
-            posix_spawnp=spawn,
+            zip(REPLACED, (system, replace_process, replace_process, spawn, spawn), strict=True)
         )
     vars(os)["_execvpe"] = replace_process  # it would search PATH first, and ask about each guess
 

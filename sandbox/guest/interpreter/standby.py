@@ -27,6 +27,7 @@ from .handles import OpenFiles
 from .link import receive, send
 from .questions import own_line
 
+WAITS = ("wait", "wait3", "wait4", "waitpid", "waitid")
 _ALL_SIGNALS = _signal.valid_signals()
 
 
@@ -48,7 +49,7 @@ class Standby:
         self._statuses: dict[int, int] = {}  # of children that the supervisor killed
         self._news: StandbyMade | None = None  # what waking found, until that is told
         self._owner = getpid()
-        for name in ("wait", "wait3", "wait4", "waitpid", "waitid"):
+        for name in WAITS:
             setattr(os, name, self._hidden_from(getattr(os, name)))
 
     def save(self, just_flushed: bool) -> bool:

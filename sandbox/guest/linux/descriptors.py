@@ -13,14 +13,14 @@ MOST_OPEN = 1024  # each locked process's hard limit
 _POLL_ENTRY = struct.Struct("ihh")  # a descriptor, the events asked for, and those that came
 
 
-def send(socket: _socket.socket, fd: int) -> None:
-    socket.sendmsg([b"\0"], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd))])
+def send(socket: _socket.socket, fd: int, data: bytes = b"\0") -> None:
+    socket.sendmsg([data], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, struct.pack("i", fd))])
 
 
-def receive(socket: _socket.socket) -> tuple[bytes, int | None]:
-    """One byte, or none at the end, and the descriptor that came with it."""
-    byte, extras, _, _ = socket.recvmsg(1, _socket.CMSG_SPACE(4))
-    return byte, struct.unpack("i", extras[0][2])[0] if extras else None
+def receive(socket: _socket.socket, size: int = 1, flags: int = 0) -> tuple[bytes, int | None]:
+    """Up to `size` bytes, or none at the end, and the descriptor that came with them."""
+    data, extras, _, _ = socket.recvmsg(size, _socket.CMSG_SPACE(4), flags)
+    return data, struct.unpack("i", extras[0][2])[0] if extras else None
 
 
 def revoke(fd: int) -> None:

@@ -1,58 +1,76 @@
-"""A root of its own for a guest whose launcher gave it none. What is not in it cannot even be named."""
+"""A root for a guest whose launcher gave it none, and new folders for each fork of a template."""
 
 import contextlib
 import os
 import struct
+from collections.abc import Iterable, Iterator, Sequence
 
-from ...wire.messages import GuestConfig, Mount
-from . import devices, kernel, procfs
+from ...wire.messages import Layout, Mount
+from . import devices, kernel, namespaces, procfs
 
-_CLONE_NEWUSER, _CLONE_NEWNS = 0x10000000, 0x20000
-_MS_NOSUID, _MS_NODEV, _MS_REMOUNT, _MS_BIND, _MS_REC, _MS_PRIVATE = 2, 4, 0x20, 0x1000, 0x4000, 1 << 18
+_MS_READ_ONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT = 1, 2, 4, 8, 0x20
+_MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE = 0x1000, 0x2000, 0x4000, 1 << 18
 _READ_ONLY, _NO_SUID, _NO_DEVICES = 1, 2, 4  # mount_setattr's own flags
 _MNT_DETACH = 2
 
 
-def enter_own_root(config: GuestConfig) -> None:
-    """Raises OSError where user namespaces are not allowed, and then still sees the host's root."""
-    assert config.own_folder
-    _enter_namespaces()
-    shown = [path for path in config.readable or () if os.path.exists(path)]
-    # Python finds its environment by the links that lead to it.
-    links = {path: os.readlink(path) for path in shown if is_python_link(path)}
-    links |= {link: target.replace("/proc", procfs.ASIDE) for link, target in devices.LINKS.items()}
-    root = os.path.dirname(config.own_folder)
-    with contextlib.ExitStack() as stack:
+def enter_own_root(layout: Layout) -> None:
+    """What is not in it cannot even be named.
 
-        def pinned(path: str) -> str:
-            stack.callback(os.close, fd := os.open(path, os.O_PATH))
-            return f"/proc/self/fd/{fd}"
-
-        # Opened first, as the new root may come to cover them.
-        sources = {path: pinned(path) for path in (*shown, *devices.NODES) if path not in links}
-        shared = [(mount, pinned(mount.source)) for mount in config.mounts]
+    Raises:
+        OSError: user namespaces are not allowed. The process then still sees the host's root.
+    """
+    assert layout.own_folder
+    namespaces.enter_own_files()
+    shown = [path for path in (*(layout.readable or ()), *devices.NODES) if os.path.exists(path)]
+    shared = {f"{layout.workspace}/{mount.name}": mount.source for mount in layout.mounts}
+    root = os.path.dirname(layout.own_folder)
+    with _pinned(shown, shared.values()) as (pins, links):
+        links |= {link: target.replace("/proc", procfs.ASIDE) for link, target in devices.LINKS.items()}
         _tmpfs(root, 1 << 20)
         try:
-            for path, source in sources.items():
-                _bind(source, root + path)
-            for path, target in links.items():
-                os.makedirs(os.path.dirname(root + path), exist_ok=True)
-                os.symlink(target, root + path)
-            for folder in (procfs.ASIDE, config.own_folder):
+            _show(root, {path: pins[path] for path in shown if path not in links}, links)
+            for folder in (procfs.ASIDE, layout.own_folder):
                 os.makedirs(root + folder, exist_ok=True)
             _restrict(root, _READ_ONLY | _NO_SUID)
             _bind("/proc", root + procfs.ASIDE)
-            _tmpfs(root + config.own_folder, config.disk_backstop)
-            for folder in config.writable:
+            _tmpfs(root + layout.own_folder, layout.disk_backstop)
+            for folder in layout.writable:
                 os.mkdir(root + folder)
-            for mount, source in shared:
-                _share(mount, source, f"{root}{config.workspace}/{mount.name}")
-            os.chroot(root)  # with no capability and no descriptor outside, there is no way back
+            for target, source in shared.items():
+                _bind(pins[source], root + target)
+                _restrict(root + target, _READ_ONLY | _NO_SUID | _NO_DEVICES)
+            os.chdir(root)
+            # Moved first, as a process that is merely chrooted may make no further user namespace.
+            kernel.call("mount", b".", b"/", None, _MS_MOVE, None)
         except OSError:
+            os.chdir("/")
             kernel.call("umount2", os.fsencode(root), _MNT_DETACH)
             raise
+    os.chroot(".")  # with no capability and no descriptor outside, there is no way back
     os.chdir("/")
     procfs.root = procfs.ASIDE
+
+
+def renew_folders(layout: Layout) -> None:
+    """Covers a template's writable folders with empty ones, and shows again what was shown in them."""
+    folders = [layout.own_folder] if layout.own_folder else layout.writable
+    covered = [path for path in layout.foreign if path.startswith(tuple(f"{each}/" for each in folders))]
+    shared = {f"{layout.workspace}/{mount.name}": mount for mount in layout.mounts}
+    with _pinned(covered, shared) as (pins, links):
+        for folder in folders:
+            _tmpfs(folder, layout.disk_backstop)
+        for folder in layout.writable if layout.own_folder else ():
+            os.mkdir(folder)
+        _show("", {path: pins[path] for path in covered if path not in links}, links)
+        for target, mount in shared.items():
+            _share(mount, pins[target], target)
+
+
+def renew_proc() -> None:
+    """For the first process of a new namespace. The old one stays beneath, out of reach."""
+    flags = _MS_READ_ONLY | _MS_NOSUID | _MS_NODEV | _MS_NOEXEC
+    kernel.call("mount", b"proc", b"/proc", b"proc", flags, None)
 
 
 def is_python_link(path: str) -> bool:
@@ -65,13 +83,27 @@ def resize(folder: str, size: int) -> None:
     kernel.call("mount", None, os.fsencode(folder), None, flags, b"size=%d" % size)
 
 
-def _enter_namespaces() -> None:
-    user, group = os.getuid(), os.getgid()
-    kernel.call("unshare", _CLONE_NEWUSER | _CLONE_NEWNS)
-    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
-    for name, text in maps.items():
-        with open(f"/proc/self/{name}", "wb", buffering=0) as file:
-            file.write(text.encode())
+@contextlib.contextmanager
+def _pinned(shown: Sequence[str], shared: Iterable[str]) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
+    """A way to each path that outlasts its being covered, and the targets of Python's links among them."""
+    # Python finds its environment by the links that lead to it.
+    links = {path: os.readlink(path) for path in shown if is_python_link(path)}
+    fds: dict[str, int] = {}
+    try:
+        for path in {*shown, *shared}:
+            fds[path] = os.open(path, os.O_PATH)
+        yield {path: f"{procfs.root}/self/fd/{fd}" for path, fd in fds.items()}, links
+    finally:
+        for fd in fds.values():
+            os.close(fd)
+
+
+def _show(root: str, sources: dict[str, str], links: dict[str, str]) -> None:
+    for path, source in sources.items():
+        _bind(source, root + path)
+    for path, target in links.items():
+        os.makedirs(os.path.dirname(root + path), exist_ok=True)
+        os.symlink(target, root + path)
 
 
 def _share(mount: Mount, source: str, target: str) -> None:
@@ -98,7 +130,9 @@ def _bind(source: str, target: str) -> None:
 
 
 def _tmpfs(target: str, size: int) -> None:
-    kernel.call("mount", b"tmpfs", os.fsencode(target), b"tmpfs", 0, b"mode=700,size=%d" % size)
+    kernel.call(
+        "mount", b"tmpfs", os.fsencode(target), b"tmpfs", _MS_NOSUID | _MS_NODEV, b"mode=700,size=%d" % size
+    )
 
 
 def _restrict(target: str, flags: int) -> None:

@@ -113,6 +113,12 @@ def build(socket_families: Iterable[int], brokered: Container[str], hide_paths: 
     return program + _skip_one_if_among(plain) + _fail(errno.ENOSYS) + _verdict(_ALLOW)
 
 
+def without_sockets() -> bytes:
+    """A filter that refuses only new sockets. Pairs are still allowed."""
+    refuse = _instruction(_JUMP_IF_EQUAL, syscalls.numbers()["socket"], 0, 1) + _fail(errno.EPERM)
+    return _instruction(_LOAD_WORD, _AT_NUMBER) + refuse + _verdict(_ALLOW)
+
+
 def install(program: bytes, brokered: bool) -> int:
     """Applies the filter to this process for good. If `brokered`, returns the descriptor to listen on."""
     instructions = ctypes.create_string_buffer(program, len(program))

@@ -42,6 +42,7 @@ wait4:61:260 waitid:247:95 write:1:64 writev:20:66
 ARCHITECTURES = {"x86_64": 0xC000003E, "aarch64": 0xC00000B7}  # with the kernel's audit value for each
 # Made only before the filter is on. Their numbers are the same on every architecture.
 UNFILTERED = {
+    "pidfd_open": 434,
     "mount_setattr": 442,
     "landlock_create_ruleset": 444,
     "landlock_add_rule": 445,

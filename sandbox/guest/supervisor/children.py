@@ -23,10 +23,6 @@ _LOCKED = b"\0"  # a child's first word; any other byte is the number of its err
 class CannotStart(Exception):
     """This machine lacks something that calls need. The message gives the remedy."""
 
-    def __init__(self, reason: str, for_a_mount: bool = False) -> None:
-        super().__init__(reason)
-        self.for_a_mount = for_a_mount
-
 
 class Children:
     """Creating one also hardens the supervisor, which becomes the parent of every orphan."""

@@ -1,0 +1,50 @@
+"""Giving a process its own users, files, processes and network."""
+
+import _socket
+import fcntl
+import os
+import struct
+from _signal import SIGCHLD  # type: ignore[import-not-found]
+
+from . import kernel, procfs
+
+_USER, _MOUNTS, _PROCESSES, _NETWORK = 0x10000000, 0x20000, 0x20000000, 0x40000000
+_IPC, _HOST_NAME, _CGROUPS = 0x8000000, 0x4000000, 0x2000000
+OWN_FILES = _USER | _MOUNTS
+ALL_BUT_NETWORK = OWN_FILES | _PROCESSES | _IPC | _HOST_NAME | _CGROUPS
+_SET_INTERFACE_FLAGS, _UP = 0x8914, 1
+
+
+def fork_into(kinds: int) -> int:
+    """Like fork, for a process with one thread. Raises OSError.
+
+    Only `clone` makes the first process of a namespace in one step. It runs no library's fork handlers:
+    those run when this child forks the interpreter.
+    """
+    return kernel.syscall("clone", kinds | SIGCHLD, 0, 0, 0, 0)
+
+
+def enter_own_files() -> None:
+    """Raises OSError."""
+    user, group = os.getuid(), os.getgid()
+    kernel.call("unshare", OWN_FILES)
+    map_user(user, group)
+
+
+def map_user(user: int, group: int) -> None:
+    """In a new user namespace, keeps the ids that the process had outside."""
+    maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
+    for name, text in maps.items():
+        fd = os.open(f"{procfs.root}/self/{name}", os.O_WRONLY)
+        try:
+            os.write(fd, text.encode())
+        finally:
+            os.close(fd)
+
+
+def enter_own_network() -> None:
+    """One with only a loopback interface."""
+    kernel.call("unshare", _NETWORK)
+    socket = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
+    fcntl.ioctl(socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))
+    socket.close()

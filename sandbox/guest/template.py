@@ -1,0 +1,139 @@
+"""A guest that runs nobody's code. It forks each new sandbox into a boundary of its own.
+
+It is sent only sockets. A sandbox reads its configuration after the fork, so none inherits another's.
+"""
+
+import _socket
+import contextlib
+import gc
+import os
+import signal
+from typing import TYPE_CHECKING, NoReturn
+
+from ..wire.frames import encode
+from ..wire.messages import CannotPreload, Forked, Message, StartFailed, TemplateConfig, TemplateReady
+from .linux import descriptors, devices, kernel, landlock, mounts, namespaces, seccomp
+from .linux.trees import remove_tree
+
+if TYPE_CHECKING:
+    from .interpreter.preloading import Renewal
+
+
+class Template:
+    def __init__(self, config: TemplateConfig) -> None:
+        self._config = config
+        self._control = _socket.socket(fileno=os.dup(0))
+        self._nowhere = os.open(os.devnull, os.O_RDWR)
+        for fd in (0, 1):  # a library may print as it loads
+            os.dup2(self._nowhere, fd)
+        self.host_folder: str | None = None
+        if config.own_folder and not self._enter_own_root():
+            self.host_folder = f"{config.own_folder}-{os.urandom(4).hex()}"
+            os.mkdir(self.host_folder, 0o700)
+        self._user = os.getuid(), os.getgid()
+        self._kinds = namespaces.OWN_FILES if config.own_folder else namespaces.ALL_BUT_NETWORK
+        self._renew = self._preload() if config.preload else None
+
+    def serve(self) -> None:
+        """Returns only in a new sandbox, whose standard streams then lead to its host."""
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+        gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        self._say(TemplateReady(pid=os.getpid(), host_folder=self.host_folder))
+        while (fd := self._next_request()) is not None:
+            channel = _socket.socket(fileno=fd)
+            try:
+                if not namespaces.fork_into(0 if self.host_folder else self._kinds):
+                    return self._become_sandbox(channel)
+            except OSError as error:
+                _refuse(channel, error)
+            channel.close()
+        self._end()
+
+    def renew_interpreter(self) -> None:
+        """In each new interpreter."""
+        if self._renew:
+            self._renew.run()
+
+    def _next_request(self) -> int | None:
+        with contextlib.suppress(ConnectionError):
+            return descriptors.receive(self._control)[1]
+        return None
+
+    def _become_sandbox(self, channel: _socket.socket) -> None:
+        try:
+            pid = self._enter_boundary()
+            handle = kernel.syscall("pidfd_open", os.getpid(), 0)
+            descriptors.send(channel, handle, encode(Forked(pid=pid)))
+        except OSError as error:
+            _refuse(channel, error)
+            os._exit(1)
+        for target, fd in enumerate((channel.fileno(), channel.fileno(), self._nowhere)):
+            os.dup2(fd, target)
+        for socket in (channel, self._control):
+            socket.detach()
+        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+
+    def _enter_boundary(self) -> int:
+        """Returns this process's id as the host knows it."""
+        os.setsid()
+        pid = os.getpid()
+        if not self.host_folder:
+            namespaces.map_user(*self._user)
+            mounts.renew_folders(self._config)
+        if not self._config.own_folder:
+            pid = int(os.readlink("/proc/self"))
+            mounts.renew_proc()
+            namespaces.enter_own_network()
+        kernel.drop_privileges()
+        return pid
+
+    def _enter_own_root(self) -> bool:
+        try:
+            mounts.enter_own_root(self._config)
+        except OSError as error:
+            if self._config.mounts:
+                reason = (
+                    f"the restricted backend needs user namespaces for a mount ({error.strerror}). "
+                    "Share the folder with files= (--file), or use bubblewrap or docker."
+                )
+                self._say(StartFailed(reason=reason, for_a_mount=True))
+                self._end()
+            return False
+        return True
+
+    def _preload(self) -> "Renewal":
+        from .interpreter.preloading import Renewal, Unforkable
+
+        config = self._config
+        kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
+        if config.own_folder:  # a library gets no more of the host here than it would in a sandbox
+            seccomp.install(seccomp.without_sockets(), brokered=False)
+        if self.host_folder:
+            os.environ["HOME"] = os.environ["TMPDIR"] = self.host_folder
+            rules = [(path, landlock.READ) for path in config.readable or ()]
+            rules += [(path, landlock.DEVICE) for path in devices.NODES]
+            rules += [(self.host_folder, landlock.WRITE), ("/proc", landlock.READ | landlock.DEVICE)]
+            landlock.restrict([*rules, (os.path.dirname(self.host_folder), landlock.REMOVE_DIR)])
+        try:
+            return Renewal(config)
+        except Unforkable as error:
+            self._say(CannotPreload(name=error.name))
+            self._end()
+
+    def _say(self, message: Message) -> None:
+        with contextlib.suppress(ConnectionError):
+            self._control.sendall(encode(message))
+
+    def _end(self) -> NoReturn:
+        if self.host_folder:  # its host may have been killed, and then nobody else would
+            with contextlib.suppress(ChildProcessError):
+                while True:
+                    os.wait()
+            remove_tree(self.host_folder)
+        os._exit(0)
+
+
+def _refuse(channel: _socket.socket, error: OSError) -> None:
+    with contextlib.suppress(OSError):
+        channel.sendall(encode(StartFailed(reason=f"the kernel gave it no boundary ({error.strerror})")))
