@@ -1,4 +1,4 @@
-"""Which backends work on this machine."""
+"""Which backends work on this machine, and how they hold the limits."""
 
 from .box import Sandbox
 from .errors import SandboxError
@@ -12,6 +12,18 @@ def probe(name: str, image: str | None = None) -> str | None:
     except SandboxError as error:
         return str(error)
     return None if result.value == "42" else f"It starts, but does not run code: {result.observation}"
+
+
+def mechanism(name: str) -> str:
+    """What holds the limits on a backend that works."""
+    if name == "docker":
+        return "the container's cgroup, and the watchdog"
+    from .backends import cgroups
+
+    try:
+        return f"a cgroup v2 in {cgroups.parent()}, and the watchdog"
+    except cgroups.NoCgroup as reason:
+        return f"the watchdog alone, as {reason}"
 
 
 def advice(name: str, image: str | None = None) -> str | None:

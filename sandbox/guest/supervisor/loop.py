@@ -72,8 +72,16 @@ class Link:
         loop.watch(read_fd, self._receive)
 
     def send(self, message: Message) -> None:
-        if self.is_open:
-            self._outbox.append(memoryview(head_of(message)))
+        if not self.is_open:
+            return
+        head, written = head_of(message), 0
+        if not self._outbox and not message.payload:  # nearly always, it all goes at once
+            try:  # noqa: SIM105 - `suppress` would cost as much as this saves
+                written = os.write(self._write_fd, head)
+            except OSError:
+                pass
+        if written < len(head):
+            self._outbox.append(memoryview(head)[written:])
             if message.payload:
                 self._outbox.append(memoryview(message.payload))
             self._flush(0)

@@ -56,6 +56,9 @@ class Watchdog:
             > self._config.disk
         ):
             return "disk"
+        # Not at a call's end, where the standby that is about to go would count.
+        if not call_ended and self._counters.holds_more_than(self._config.memory, self._config.disk_backstop):
+            return "memory"
         if self._full_since is not None and time.monotonic() - self._full_since > _PATIENCE:
             return "processes"
         return None
