@@ -125,16 +125,13 @@ class Saver:
         names = [name for stream in state.streams for name in stream.blocks]
         numbers = iter(range(len(names)))
         streams = [[next(numbers) for _ in stream.blocks] for stream in state.streams]
-        ahead: dict[int, bytes] = {}
 
         def give(question: wire.Question) -> None:
             number = question.body.number if isinstance(question.body, wire.GetBlock) else -1
             if not 0 <= number < len(names):
                 raise _NotDone("The variables could not be loaded: the interpreter asked for no known block.")
-            data = ahead.pop(number, None) or _fetch(blocks, names[number])
+            data = _fetch(blocks, names[number])
             self._guest.channel.send(wire.Answer(ticket=question.ticket, body=wire.Done(), payload=data))
-            ahead.clear()  # the next is read and checked while this one travels
-            ahead.update((n, _fetch(blocks, names[n])) for n in range(len(names))[number + 1 : number + 2])
 
         missing = _reasons(dict(state.missing))
         request = wire.LoadVariables(

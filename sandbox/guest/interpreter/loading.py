@@ -2,14 +2,16 @@
 
 import contextlib
 import io
+import itertools
 import pickle
 import sys
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from typing import Any
 
+from ...wire.frames import FrameReader
 from ...wire.messages import GetBlock, LoadVariables
 from . import errors
-from .link import exchange
+from .link import receive, send
 from .questions import own_line
 from .salvage import salvage
 
@@ -20,12 +22,13 @@ def load(request: LoadVariables) -> tuple[dict[str, Any], dict[str, str]]:
     if not request.streams:
         return {}, dict(request.missing)
     count = len(request.names) + 1
-    with open(own_line(), "rb", buffering=0) as line:
+    with contextlib.ExitStack() as stack:
 
         def blocks(stream: Sequence[int]) -> Iterator[bytes]:
-            return (exchange(line.fileno(), GetBlock(number=number)).payload for number in stream)
+            return stack.enter_context(contextlib.closing(_fetched(stream)))
 
-        buffers = [_joined(blocks(stream)) for stream in request.streams[1:]]
+        of_buffers = blocks([number for stream in request.streams[1:] for number in stream])
+        buffers = [_joined(itertools.islice(of_buffers, len(stream))) for stream in request.streams[1:]]
         values: list[Any] | None = None
         with contextlib.suppress(Exception):
             unpickler = pickle.Unpickler(_file_of(blocks(request.streams[0])), buffers=buffers)
@@ -57,6 +60,19 @@ def load(request: LoadVariables) -> tuple[dict[str, Any], dict[str, str]]:
             __import__(name)
             getattr(sys.modules[name], setter)(state)
     return surroundings, missing
+
+
+def _fetched(numbers: Sequence[int]) -> Generator[bytes, None, None]:
+    """A line takes one question at a time, so a second has the host check a block while one travels."""
+    with open(own_line(), "rb", buffering=0) as even, open(own_line(), "rb", buffering=0) as odd:
+        lines = even.fileno(), odd.fileno()
+        for line, number in zip(lines, numbers, strict=False):
+            send(line, GetBlock(number=number))
+        for at in range(len(numbers)):
+            block = receive(lines[at % 2], FrameReader()).payload
+            if at + 2 < len(numbers):
+                send(lines[at % 2], GetBlock(number=numbers[at + 2]))
+            yield block
 
 
 def _joined(blocks: Iterator[bytes]) -> bytearray:

@@ -88,7 +88,7 @@ class _Blocks:
         rest = data.raw() if isinstance(data, PickleBuffer) else memoryview(data)
         while len(self._pending) + len(rest) >= BLOCK_SIZE:
             room = BLOCK_SIZE - len(self._pending)
-            self._send(b"".join([self._pending, rest[:room]]))
+            self._send(b"".join([self._pending, rest[:room]]) if self._pending else rest[:room])
             rest = rest[room:]
         self._pending += rest
 
@@ -101,7 +101,7 @@ class _Blocks:
         numbers, self._numbers = self._numbers, []
         return numbers
 
-    def _send(self, block: bytes) -> None:
+    def _send(self, block: Any) -> None:
         exchange(self._line, PutBlock(payload=block))
         self._numbers.append(self._sent)
         self._sent += 1
