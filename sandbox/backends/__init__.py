@@ -8,7 +8,6 @@ from typing import TypeVar
 
 from ..errors import SandboxError
 from ..wire.messages import GuestConfig
-from .booting import boot
 from .jail import ImageMissing, Jail, PackageError, Spec
 from .requirements import checked
 
@@ -19,10 +18,8 @@ _log = logging.getLogger("sandcell")
 
 def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
     """The Launcher for this machine. Raises SandboxError."""
-    jail, config = importlib.import_module(f"{__name__}.{name}").launch(spec)
-    if name == "docker":
-        boot(jail, kind=spec.image)
-    return jail, config
+    launched: tuple[Jail, GuestConfig] = importlib.import_module(f"{__name__}.{name}").launch(spec)
+    return launched
 
 
 def end_unused_templates() -> None:

@@ -8,6 +8,7 @@ from ..text import printable
 from ..wire.messages import GuestConfig
 from . import container, engine
 from .attachment import Attachment
+from .booting import boot
 from .jail import PACKAGES, ImageMissing, Jail, Spec
 
 _swept = False
@@ -17,7 +18,7 @@ _recent: dict[tuple[str, str | None], tuple[float, container.Abilities]] = {}  #
 
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
-    jail = _Container(spec)
+    boot(jail := _Container(spec), kind=spec.image)
     config = spec.config()
     config.cgroup = True
     if spec.packages:

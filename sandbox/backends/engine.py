@@ -4,6 +4,7 @@ import contextlib
 import importlib.util
 import os
 import shutil
+import socket
 import sys
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -40,6 +41,8 @@ def connect(seconds: int) -> Engine:
     address = _address()
     if address.startswith("ssh://") and not importlib.util.find_spec("paramiko"):
         raise SandboxError("An engine at an ssh:// address needs paramiko. Run: pip install 'docker[ssh]'")
+    if address.startswith("unix:///") and sys.platform != "win32":
+        _knock(address.removeprefix("unix://"))
     import docker
 
     environment = {**os.environ, "DOCKER_HOST": address} if address.startswith("unix://") else None
@@ -53,6 +56,18 @@ def connect(seconds: int) -> Engine:
         api._version = reply.headers.get("Api-Version") or api.version(api_version=False)["ApiVersion"]  # type: ignore[attr-defined]
         undo.pop_all()
     return Engine(api, is_podman="Libpod-Api-Version" in reply.headers, address=address)
+
+
+def _knock(path: str) -> None:
+    """So that "auto" passes over an engine that is off, or closed to this user, with no SDK to import."""
+    try:
+        with socket.socket(socket.AF_UNIX) as line:
+            line.settimeout(1)
+            line.connect(path)
+    except (PermissionError, FileNotFoundError, ConnectionRefusedError) as error:
+        raise _cannot("reach the Docker engine", error, _REMEDY) from error
+    except OSError:
+        pass  # it is busy, and the SDK has more patience
 
 
 def _address() -> str:
@@ -106,7 +121,11 @@ def explained(action: str, remedy: str = "", *also: type[Exception]) -> Iterator
             and inner is not unrelated
         ):
             cause = inner
-        if isinstance(cause, PermissionError):
-            remedy = "Join the group `docker`, or use rootless Docker."
-        detail = printable(str(getattr(cause, "explanation", None) or cause))
-        raise SandboxError(f"Cannot {action}: {detail}. {remedy}".strip()) from error
+        raise _cannot(action, cause, remedy) from error
+
+
+def _cannot(action: str, cause: BaseException, remedy: str) -> SandboxError:
+    if isinstance(cause, PermissionError):
+        remedy = "Join the group `docker`, or use rootless Docker."
+    detail = printable(str(getattr(cause, "explanation", None) or cause))
+    return SandboxError(f"Cannot {action}: {detail}. {remedy}".strip())

@@ -45,7 +45,9 @@ def test_a_delegated_cgroup_holds_the_limits_and_is_never_left_behind(tmp_path):
     for source in (shutil.which("busybox"), *map(found.get, modules)):
         shutil.copy(source, tmp_path)
     path = [str(ROOT), *(folder for folder in sys.path if folder.endswith("site-packages"))]
-    script = SCRIPT.format(path=shlex.quote(":".join(path)), scenario=Path(__file__).with_name("cgroup_scenario.py"))
+    script = SCRIPT.format(
+        path=shlex.quote(":".join(path)), scenario=Path(__file__).with_name("cgroup_scenario.py")
+    )
     (tmp_path / "init").write_text(INIT.format(modules=" ".join(modules), script=shlex.quote(script)))
     (tmp_path / "init").chmod(0o755)
     names = "\n".join(os.listdir(tmp_path)).encode()
@@ -55,6 +57,8 @@ def test_a_delegated_cgroup_holds_the_limits_and_is_never_left_behind(tmp_path):
     machine += ["-kernel", next(Path(unpacked).glob("boot/vmlinuz-*")), "-initrd", tmp_path / "initrd"]
     machine += ["-append", "console=ttyS0 loglevel=0 panic=-1 mitigations=off cryptomgr.notests"]
     machine += ["-virtfs", "local,path=/,mount_tag=host,security_model=none,readonly=on,multidevs=remap"]
-    run = subprocess.run(machine, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=880)
+    run = subprocess.run(
+        machine, stdin=subprocess.DEVNULL, capture_output=True, errors="replace", timeout=880
+    )
     print(said := run.stdout.rpartition("Booting")[2] + run.stderr)
     assert "everything held" in said

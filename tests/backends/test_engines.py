@@ -364,3 +364,11 @@ with socket.create_server(('localhost', 0)) as server:
 [line.split()[0] for line in open('/proc/net/route')][1:], socket.gethostbyname('localhost')"""
     with Sandbox(need("docker")) as box:
         assert box.python(code).observation == "([], '127.0.0.1')"
+
+
+def test_an_engine_that_is_off_is_passed_over_without_the_sdk(short, monkeypatch):
+    monkeypatch.setitem(sys.modules, "docker", None)
+    with socket.socket(socket.AF_UNIX) as stale:
+        stale.bind(str(short / "system-docker.sock"))
+    with pytest.raises(SandboxError, match=r"Cannot reach the Docker engine: .*refused.*start Docker"):
+        Sandbox("docker")
