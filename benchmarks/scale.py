@@ -1,99 +1,63 @@
-"""Holds many live sandboxes under mixed calls, one in ten failing on purpose, and checks every result."""
+"""Holds many live sandboxes: what each costs in memory, whether they sleep, and what they leave behind."""
 
 import argparse
-import glob
 import os
-import random
-import tempfile
-import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
-from sandbox import Limits, Sandbox
-from sandbox.guest.linux import processes
+from resources import available_megabytes, children, held, megabytes, switches
 
-FAILURES = {
-    "timeout": "count = -1\nsum(range(10**10))",
-    "crashed": "count = -1\nimport faulthandler\nfaulthandler._sigsegv()",
-    "out_of_memory": "count = -1\nimport time\nfill = [b'x' * 10**7 for _ in range(12)]\ntime.sleep(5)",
-}
+from sandbox import Pool, Sandbox
+
+IDLE_SECONDS = 5
 
 
-def megabytes(pids: list[int]) -> float:
-    shares = (processes.read(f"/proc/{pid}/smaps_rollup").partition(b"\nPss:")[2].split() for pid in pids)
-    return sum(int(share[0]) for share in shares if share) / 1024
+def crowd(backend: str, size: int, preload: list[str]) -> int:
+    """Prints a row of the table. Returns how many results were wrong."""
+    free, own, started = available_megabytes(), megabytes([os.getpid()]), time.monotonic()
+    imports = "".join(f"import {name}\n" for name in preload)
 
+    def start(number: int) -> Sandbox:
+        box = pool.take()
+        box.python(f"{imports}def mine(): return {number}")
+        return box
 
-def children() -> list[int]:
-    started = (processes.read(path).split() for path in glob.glob("/proc/self/task/*/children"))
-    roots = [int(pid) for pids in started for pid in pids]
-    return roots + [process.pid for root in roots for process in processes.descendants(root)]
-
-
-def held() -> dict[str, int]:
-    return {
-        "descriptors": len(os.listdir("/proc/self/fd")),
-        "threads": threading.active_count(),
-        "processes": len(children()),
-        "folders": len(list(Path(tempfile.gettempdir()).glob("sandcell-" + "?" * 16))),
-    }
-
-
-def exercise(box: Sandbox, calls: int, seed: int) -> int:
-    """Returns how many results were wrong."""
-    chance, wrong = random.Random(seed), 0
-    box.python("count = 0")
-    count = 0
-    for number in range(calls):
-        if (number + seed) % 10 == 0:
-            status = chance.choice(list(FAILURES))
-            result = box.python(FAILURES[status], timeout=0.2 if status == "timeout" else None)
-            right = result.status == status and result.state == "rolled_back"
-        elif chance.random() < 0.2:
-            right = (result := box.shell(f"echo {seed} {number} | tr ' ' -")).stdout == f"{seed}-{number}\n"
-        else:
-            count += 1
-            right = (result := box.python("count += 1\ncount")).value == str(count)
-        if not right:
-            wrong += 1
-            print("wrong:", result)
-    return wrong
-
-
-def crowd(backend: str, size: int, calls: int) -> int:
-    wrong = 0
-    with ThreadPoolExecutor(4) as threads:
-        boxes = list(threads.map(lambda _: Sandbox(backend, limits=Limits(memory_mb=64)), range(size)))
-        try:
-            for each in (calls // 10 // size, calls // size):
-                started = time.monotonic()
-                wrong += sum(threads.map(exercise, boxes, [each] * size, range(size)))
-                print(
-                    f"{each * size} calls on {size} sandboxes: {time.monotonic() - started:.1f} s, "
-                    f"{wrong} wrong, host {megabytes([os.getpid()]):.1f} MB, "
-                    f"sandboxes {megabytes(children()):.0f} MB"
-                )
-            busy = [int(Path("/proc/stat").read_text().split()[4])]
-            time.sleep(5)
-            idle = (int(Path("/proc/stat").read_text().split()[4]) - busy[0]) / os.sysconf("SC_CLK_TCK") / 5
-            print(f"idle: the machine uses {(os.cpu_count() or 1) - idle:.2f} cores")
-        finally:
-            list(threads.map(Sandbox.close, boxes))
+    with Pool(2, backend=backend, preload=preload, most=size) as pool, ThreadPoolExecutor(2) as threads:
+        boxes = list(threads.map(start, range(size)))
+        seconds = time.monotonic() - started
+        time.sleep(2)
+        pids = children()
+        before = switches(pids), switches([os.getpid()])
+        time.sleep(IDLE_SECONDS)
+        woken = switches(pids) - before[0], switches([os.getpid()]) - before[1] - 1  # less our own sleep
+        shares, fall = megabytes(pids) / size, (free - available_megabytes()) / size
+        host, descriptors = (megabytes([os.getpid()]) - own) / size, held()["descriptors"] / size
+        values = threads.map(lambda box: box.python("mine()").value, boxes)
+        wrong = sum(value != str(number) for number, value in enumerate(values))
+    print(
+        f"| {' with '.join([backend, *preload])} | {size:,} | {seconds:.1f} | {shares:.2f} | {fall:.2f} "
+        f"| {host * 1024:.0f} | {len(pids) / size:.1f} | {descriptors:.1f} "
+        f"| {woken[0]} | {woken[1]} | {wrong} |",
+        flush=True,
+    )
     return wrong
 
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="bubblewrap")
-    parser.add_argument("--sandboxes", type=int, default=200)
-    parser.add_argument("--calls", type=int, default=10_000)
-    parser.add_argument("--rounds", type=int, default=1000, help="of opening and closing one")
+    parser.add_argument("--backend", action="append", choices=["bubblewrap", "restricted"])
+    parser.add_argument("--sandboxes", type=int, default=1000)
+    parser.add_argument("--preload", action="append", default=[], metavar="MODULE")
     options = parser.parse_args()
-    before = held()
-    wrong = crowd(options.backend, options.sandboxes, options.calls) if options.sandboxes else 0
-    for _ in range(options.rounds):
-        with Sandbox(options.backend) as box:
-            wrong += box.python("6 * 7").value != "42"
-    print(f"before: {before}\nafter {options.rounds} more rounds of open and close: {held()}")
+    print(
+        "| backend | live | s to start | PSS, MB each | fall in available memory, MB each | host, KB each "
+        f"| processes each | host's descriptors each | wakings in {IDLE_SECONDS} s | the host's | wrong |"
+    )
+    print("| --- " * 11 + "|")
+    before, wrong = held(), 0
+    for backend in options.backend or ["bubblewrap", "restricted"]:
+        wrong += crowd(backend, options.sandboxes, options.preload)
+        held()
+        time.sleep(5)  # the kernel frees namespaces at its leisure
+    print(f"\nbefore: {before}\nafter:  {held()}")
     raise SystemExit(wrong > 0 or held() != before)

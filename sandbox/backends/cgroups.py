@@ -14,7 +14,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from ..errors import SandboxError
-from ..guest.linux.cgroups import HANDED, OWN_MEMORY
+from ..guest.linux.cgroups import BEARER, HANDED, OWN_MEMORY
 from ..wire.messages import GuestConfig
 
 VARIABLE = "SANDCELL_CGROUP"
@@ -41,13 +41,12 @@ def parent() -> Path:
 
 
 def confine(channel: socket.socket, config: GuestConfig) -> "Cgroup | None":
-    """Hands a guest that has just been forked its cgroup's files, or none. Raises SandboxError."""
+    """Hands a guest that waits for its configuration the files of a new cgroup. Raises SandboxError."""
     try:
-        try:
-            home = parent()
-        except NoCgroup:
-            channel.sendall(b".")
-            return None
+        home = parent()
+    except NoCgroup:
+        return None
+    try:
         with contextlib.ExitStack() as opened, contextlib.ExitStack() as on_failure:
             opened.enter_context(_locked(home, fcntl.LOCK_SH))  # or a sweep could take it for a dead one's
             cgroup = Cgroup(home / f"{_PREFIX}{os.urandom(8).hex()}")
@@ -59,7 +58,7 @@ def confine(channel: socket.socket, config: GuestConfig) -> "Cgroup | None":
                 fds.append(os.open(cgroup.folder / name, os.O_WRONLY if name == HANDED[0] else os.O_RDONLY))
                 opened.callback(os.close, fds[-1])
             fcntl.flock(fds[0], fcntl.LOCK_EX)  # it goes with the descriptor, and so lasts as the guest does
-            socket.send_fds(channel, [b"."], fds)
+            socket.send_fds(channel, [BEARER], fds)
             on_failure.pop_all()
             return cgroup
     except OSError as error:

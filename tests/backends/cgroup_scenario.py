@@ -1,6 +1,7 @@
 """Runs in a virtual machine, as an ordinary user in a subgroup of a cgroup v2 that is theirs."""
 
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -9,7 +10,7 @@ import time
 from pathlib import Path
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox.backends import cgroups
+from sandbox.backends import bubblewrap, cgroups
 from sandbox.doctor import mechanism
 from sandbox.guest.linux import processes
 from sandbox.verify import Target
@@ -130,6 +131,14 @@ def after_a_killed_host():
     assert not made()
 
 
+def without_a_template():
+    bubblewrap._nests[shutil.which("bwrap")] = False
+    with Sandbox("bubblewrap") as box:
+        (cgroup,) = made()
+        assert box.python("6 * 7").value == "42" and members(cgroup)
+    assert not made()
+
+
 def when_it_is_named():
     os.environ[cgroups.VARIABLE] = "off"
     with Sandbox("restricted", limits=Limits(**SMALL)):
@@ -148,5 +157,6 @@ exercise("bubblewrap")
 exercise("restricted")
 step("a killed host")
 after_a_killed_host()
+without_a_template()
 when_it_is_named()
 step("everything held")

@@ -15,7 +15,8 @@ import pytest
 
 ROOT = Path(__file__).parents[2]
 # Each after those that it needs.
-MODULES = "virtio virtio_ring virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci netfs fscache 9pnet 9pnet_virtio 9p"
+MODULES = """virtio_ring virtio virtio_pci_modern_dev virtio_pci_legacy_dev virtio_pci
+netfs fscache 9pnet 9pnet_virtio 9p"""
 INIT = """#!/busybox sh
 for module in {modules}; do /busybox insmod /$module.ko; done
 /busybox mkdir /host

@@ -5,6 +5,7 @@ import contextlib
 import os
 
 HANDED = "cgroup.procs", "memory.current", "memory.stat", "memory.events", "pids.events", "cpu.stat"
+BEARER = b"c"  # no frame is long enough to start with it
 OWN_MEMORY = 64 << 20  # what the kernel may need for the processes, beyond their pages
 _ROOT = "/sys/fs/cgroup"
 # Where a container finds each of its own files on cgroup v1.
@@ -17,13 +18,15 @@ _handed: dict[str, int] = {}
 
 
 def accept(channel: int) -> None:
-    """In a guest that has just been forked: takes the one byte that brings the files, if there are any."""
-    line = _socket.socket(fileno=channel)
-    try:
-        for _, _, fds in line.recvmsg(1, _socket.CMSG_SPACE(4 * len(HANDED)), _socket.MSG_CMSG_CLOEXEC)[1]:
-            _handed.update(zip(HANDED, memoryview(fds).cast("i"), strict=True))
-    finally:
-        line.detach()
+    """Takes the files, if the next byte is the one that brings them. Waits for that byte."""
+    with contextlib.suppress(OSError):  # a container's channel is a pipe; a lost host is for the next read
+        line = _socket.socket(fileno=channel)
+        try:
+            if line.recv(1, _socket.MSG_PEEK) == BEARER:
+                ((_, _, fds),) = line.recvmsg(1, _socket.CMSG_SPACE(4 * len(HANDED)))[1]
+                _handed.update(zip(HANDED, memoryview(fds).cast("i"), strict=True))
+        finally:
+            line.detach()
 
 
 def join() -> None:

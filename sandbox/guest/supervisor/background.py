@@ -92,6 +92,7 @@ class _Freezer:
         """Or it could not see that its pipes have closed, and end. The first end to close signals it."""
         with contextlib.suppress(OSError):
             self._pipes += (ends := os.pipe())
+            fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, 0)  # a user's pipes share a budget of room
             for fd in ends:
                 fcntl.fcntl(fd, fcntl.F_SETOWN, pid)
                 fcntl.fcntl(fd, fcntl.F_SETSIG, signal.SIGCONT)
