@@ -4,8 +4,8 @@ import gc
 import os
 import signal
 import sys
-from collections.abc import Callable
 from types import ModuleType
+from typing import TYPE_CHECKING
 
 from ..wire.frames import FrameReader, encode
 from ..wire.messages import VERSION, Booted, GuestConfig, Layout, RunHelper, StartFailed, TemplateConfig
@@ -16,6 +16,9 @@ from .linux.trees import remove_tree
 from .supervisor.children import CannotStart
 from .supervisor.requests import Supervisor
 from .supervisor.session import Programs
+
+if TYPE_CHECKING:
+    from .template import Template
 
 
 def main(compiled: bytes) -> None:
@@ -43,8 +46,7 @@ def main(compiled: bytes) -> None:
         _check_folders(config)
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
         gc.enable()
-        renew = template.renew_interpreter if template else lambda: None
-        supervisor = Supervisor(config, _programs(config, renew), in_hosts_root=host_folder is not None)
+        supervisor = Supervisor(config, _programs(config, template), in_hosts_root=host_folder is not None)
         supervisor.serve()
     except CannotStart as error:
         os.write(1, encode(StartFailed(reason=str(error))))
@@ -68,7 +70,9 @@ def _read_config() -> Layout:
     return config
 
 
-def _programs(config: GuestConfig, renew: Callable[[], None]) -> Programs:
+def _programs(config: GuestConfig, template: "Template | None") -> Programs:
+    renew = template.renew_interpreter if template else lambda: None
+
     def interpreter() -> None:
         renew()
         snippets.main(config)
@@ -77,7 +81,7 @@ def _programs(config: GuestConfig, renew: Callable[[], None]) -> Programs:
         renew()
         helpers.main(call, config.workspace)
 
-    return Programs(interpreter, helper)
+    return Programs(interpreter, helper, template.prove_once if template else lambda proof: proof())
 
 
 def _check_folders(config: GuestConfig) -> None:

@@ -7,7 +7,9 @@ import _socket
 import contextlib
 import gc
 import os
+import select
 import signal
+from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ..wire.frames import encode
@@ -26,6 +28,7 @@ class Template:
         self._nowhere = os.open(os.devnull, os.O_RDWR)
         for fd in (0, 1):  # a library may print as it loads
             os.dup2(self._nowhere, fd)
+        self._proofs = os.pipe()
         self.host_folder: str | None = None
         if config.own_folder and not self._enter_own_root():
             self.host_folder = f"{config.own_folder}-{os.urandom(4).hex()}"
@@ -54,6 +57,15 @@ class Template:
         if self._renew:
             self._renew.run()
 
+    def prove_once(self, proof: Callable[[], bool]) -> bool:
+        """In each new supervisor. The pipe tells the later ones that the proof has held."""
+        proven, tell = self._proofs
+        if not (holds := bool(select.select([proven], [], [], 0)[0])) and (holds := proof()):
+            os.write(tell, b".")
+        os.close(proven)
+        os.close(tell)
+        return holds
+
     def _next_request(self) -> int | None:
         with contextlib.suppress(ConnectionError):
             return descriptors.receive(self._control)[1]
@@ -69,9 +81,8 @@ class Template:
             os._exit(1)
         for target, fd in enumerate((channel.fileno(), channel.fileno(), self._nowhere)):
             os.dup2(fd, target)
-        for socket in (channel, self._control):
-            socket.detach()
-        os.closerange(3, os.sysconf("SC_OPEN_MAX"))
+        for fd in (channel.detach(), self._control.detach(), self._nowhere, handle):
+            os.close(fd)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def _enter_boundary(self) -> int:

@@ -194,6 +194,7 @@ class Finished(Message):
     hint: str = ""
     redirected: bool = False  # sys.stdout leads nowhere
     new_threads: bool = False
+    is_replayable: bool = False  # no standby follows, as the last one can run this snippet again
     holds_files: bool = False  # open for writing, so they may take space and have no name
 
 
@@ -477,6 +478,15 @@ class StandbyMade(Message):
     fragile: bool = False
     handles: Sequence[Handle] = ()  # from an interpreter that has just taken over
     is_stranded: bool = False  # likewise
+
+
+MOST_REPLAYED, LONGEST_REPLAYED = 1000, 1000  # snippets, and characters in each
+
+
+class Replay(Message):
+    """To an interpreter that takes over: the snippets since its fork. Answered by StandbyMade."""
+
+    snippets: Sequence[str]
 
 
 class DetachStandby(Message):

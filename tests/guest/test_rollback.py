@@ -8,6 +8,7 @@ from sandbox.guest.supervisor.rollback import TRANSITIONS, Phase, Rollback, Step
 
 def after_a_snippet():
     rollback = Rollback()
+    rollback.roll_back()
     rollback.run()
     rollback.saved(10, fragile=False)
     assert rollback.finish()
@@ -28,6 +29,17 @@ def test_a_candidate_that_is_made_again_replaces_the_first():
     rollback.commit()
     rollback.saved(12, fragile=False)
     assert (rollback.phase, rollback.accepted) == (Phase.READY, 12)
+
+
+def test_the_journal_holds_what_was_committed_since_the_accepted_standby():
+    (rollback := after_a_snippet()).commit()
+    for code in ("a", "b", "refused"):
+        rollback.run()
+        rollback.finish(replayable=code)
+        assert code == "refused" or not rollback.commit()
+    assert (rollback.roll_back(), rollback.journal) == (11, ["a", "b"])
+    rollback.saved(12, fragile=False)
+    assert rollback.journal == []
 
 
 def test_steps_out_of_turn_change_nothing():

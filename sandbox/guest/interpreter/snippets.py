@@ -9,6 +9,7 @@ import os
 import select
 import sys
 from _ast import AST, Expr, Expression, Module, PyCF_ALLOW_TOP_LEVEL_AWAIT, PyCF_ONLY_AST
+from collections.abc import Sequence
 from os import _exit, dup2, getpid
 from types import CodeType, FrameType, ModuleType
 from typing import Any
@@ -23,7 +24,7 @@ from ...wire.messages import (
     GuestConfig,
     LoadVariables,
     MakeCheckpoint,
-    Message,
+    Replay,
     RunHelper,
     RunPython,
     SaveAgain,
@@ -31,6 +32,7 @@ from ...wire.messages import (
 )
 from . import errors, helpers, hooks
 from .handles import OpenFiles
+from .journal import Journal
 from .link import receive, send
 from .questions import host_function
 from .shelter import without_workspace
@@ -62,25 +64,29 @@ class Interpreter:
             self._builtins, self._compile = guards.builtins, guards.compile
         for name, doc in config.functions.items():
             setattr(self._builtins, name, host_function(name, doc))
+        self._journal = Journal(vars(self._module), vars(self._builtins))
 
     def serve(self) -> None:
         standby = Standby(self._open_files)
         reader = FrameReader()
-        request: Message | None = None
-        woken = False
         link = select.poll()
         link.register(LINK_FD, select.POLLIN)
         _signal.signal(_signal.SIGINT, self._interrupt)
+        is_cold = True
         while True:
-            while woken or standby.save(just_flushed=isinstance(request, RunPython)):
-                reader, request, woken = FrameReader(), None, False
-                self._abandoned.append(self._runner)
-                self._runner = None
-            if not link.poll(_IDLE_MILLISECONDS):
+            if is_cold and not link.poll(_IDLE_MILLISECONDS):
                 self._warm_up()
+            is_cold, woken = True, False
             match request := receive(LINK_FD, reader):
                 case RunPython():
-                    send(LINK_FD, self._run(request.code))
+                    finished = self._run(request.code)
+                    if finished.status == "ok" and self._journal.takes_it() and standby.is_there():
+                        finished.is_replayable, is_cold = True, False
+                    send(LINK_FD, finished)
+                    if not is_cold:
+                        continue
+                case Replay():
+                    self._replay(request.snippets)
                 case RunHelper():
                     self._own_main()
                     send(LINK_FD, helpers.run(request))
@@ -98,6 +104,24 @@ class Interpreter:
                     self._open_files.flush()
                     self._open_files.writers.close()
                     send(LINK_FD, Finished())
+            if not woken:
+                moment = standby.note_moment(just_flushed=isinstance(request, RunPython))
+                self._journal.start(nothing_is_open=not moment.has_open_files)
+                woken = standby.save(moment)
+            if woken:
+                self._abandoned.append(self._runner)
+                reader, self._runner = FrameReader(), None
+
+    def _replay(self, snippets: Sequence[str]) -> None:
+        if not snippets:
+            return
+        output, nowhere = self._output, os.open(os.devnull, os.O_WRONLY)
+        self._output = nowhere, nowhere
+        if any(self._run(source).status != "ok" for source in snippets):
+            _exit(1)  # the variables are then reported as lost, and never as what they were not
+        self._output = output
+        self._prepare()
+        os.close(nowhere)
 
     def _own_main(self) -> None:
         sys.modules["__main__"] = self._module
@@ -135,6 +159,7 @@ class Interpreter:
                 self._running = True
                 value = self._evaluate(source)
                 if value is not None:
+                    self._journal.note_value()
                     vars(self._builtins)["_"] = value
                     finished.value = Clip.of(repr(value), self._config.output_chars)
                     hooks.keep_rich_form(value)
@@ -178,6 +203,7 @@ class Interpreter:
         name = self._sources.add(source)
         tree = compile(source.removeprefix("\ufeff"), name, "exec", PyCF_ONLY_AST)
         assert isinstance(tree, Module)
+        self._journal.consider(source, tree)
         parts: list[tuple[AST, str]] = [(tree, "exec")]
         if tree.body and isinstance(last := tree.body[-1], Expr):
             tree.body.pop()

@@ -31,7 +31,7 @@ WAITS = ("wait", "wait3", "wait4", "waitpid", "waitid")
 _ALL_SIGNALS = _signal.valid_signals()
 
 
-class _Moment:
+class Moment:
     """What a fork loses or shares, noted just before it."""
 
     def __init__(self, open_files: OpenFiles, just_flushed: bool) -> None:
@@ -39,12 +39,13 @@ class _Moment:
         self.files = open_files.snapshot(nothing_ran=just_flushed and not self.has_threads)
         self.random = random = sys.modules.get("random")
         self.random_state = random.getstate() if random and hasattr(random, "getstate") else None
+        self.has_open_files = not open_files.none_open
 
 
 class Standby:
     def __init__(self, open_files: OpenFiles) -> None:
         self._open_files = open_files
-        self._pid = 0
+        self._pid, self._has_forked = 0, False
         self._retired: list[int] = []
         self._statuses: dict[int, int] = {}  # of children that the supervisor killed
         self._news: StandbyMade | None = None  # what waking found, until that is told
@@ -52,10 +53,17 @@ class Standby:
         for name in WAITS:
             setattr(os, name, self._hidden_from(getattr(os, name)))
 
-    def save(self, just_flushed: bool) -> bool:
+    def is_there(self) -> bool:
+        """Or is not needed yet: before the first fork, a new interpreter would do as well."""
+        return not self._has_forked or (self._pid != 0 and not _reaped(self._pid, os.WNOHANG))
+
+    def note_moment(self, just_flushed: bool) -> Moment:
+        return Moment(self._open_files, just_flushed)
+
+    def save(self, moment: Moment) -> bool:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
-        moment = _Moment(self._open_files, just_flushed)
+        self._has_forked = True
         try:
             self._pid = _fork_quietly()
         except OSError:
@@ -78,7 +86,7 @@ class Standby:
         """Forks a mark, which forks a standby for each rewind. Returns True in those, once woken."""
         from .pinned import Pinned
 
-        moment = _Moment(self._open_files, just_flushed=False)
+        moment = Moment(self._open_files, just_flushed=False)
         pinned = Pinned(self._open_files.descriptors(), regions)
         line = own_line()
         try:
@@ -99,7 +107,7 @@ class Standby:
                 if (ended := waitpid(pid, os.WNOHANG))[0]:
                     self._statuses[pid] = ended[1]
 
-    def _wake(self, moment: _Moment, lost_threads: int) -> None:
+    def _wake(self, moment: Moment, lost_threads: int) -> None:
         self._pid, self._retired, self._owner = 0, [], getpid()
         self._news = StandbyMade(pid=0)
         if lost_threads:
@@ -168,7 +176,7 @@ def _reaped(pid: int, options: int) -> bool:
         return True
 
 
-def _sleep(moment: _Moment, marks_line: int | None = None) -> int:
+def _sleep(moment: Moment, marks_line: int | None = None) -> int:
     """Returns only in a process that is to take over: how many threads its state has had at most."""
     try:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)

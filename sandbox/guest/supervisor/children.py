@@ -153,6 +153,7 @@ class Children:
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        signal.signal(signal.SIGINT, lambda number, frame: None)  # it may come before the child is ready
         os.setsid()
         kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure us
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)

@@ -8,6 +8,8 @@ from collections.abc import Callable, Sequence
 
 from ...wire.messages import (
     DETACH,
+    LONGEST_REPLAYED,
+    MOST_REPLAYED,
     TAKE_OVER,
     Call,
     CloseFiles,
@@ -17,7 +19,9 @@ from ...wire.messages import (
     ForkStandby,
     Handle,
     Message,
+    Replay,
     RunHelper,
+    RunPython,
     SaveAgain,
     StandbyMade,
     StandbyMoved,
@@ -35,8 +39,14 @@ _FORK_SECONDS, _WAKE_SECONDS, _CLOSE_SECONDS = 2, 10, 2
 class Programs:
     """The untrusted code that the supervisor starts in its children."""
 
-    def __init__(self, interpreter: Callable[[], object], helper: Callable[[RunHelper], object]) -> None:
+    def __init__(
+        self,
+        interpreter: Callable[[], object],
+        helper: Callable[[RunHelper], object],
+        prove_once: Callable[[Callable[[], bool]], bool],
+    ) -> None:
         self.interpreter, self.helper = interpreter, helper
+        self.prove_once = prove_once  # given a proof that they work, which siblings need not repeat
 
 
 class Mark:
@@ -73,6 +83,8 @@ class Session:
         self._questions.setblocking(False)
         self._callers: set[Link] = set()
         self._forked: tuple[Link, int] | None = None
+        self._prove_once = programs.prove_once
+        self._request: Call | CloseFiles | None = None
         self.finished: Finished | None = None
         # What the last rollback could not bring back:
         self.handles: Sequence[Handle] = ()
@@ -94,6 +106,7 @@ class Session:
 
     def run(self, request: Call | CloseFiles) -> None:
         self.finished = self._forked = None
+        self._request = request
         self.rollback.run()
         self._link.send(request)
 
@@ -103,8 +116,12 @@ class Session:
         return not self.rollback.is_forking
 
     def is_sound(self) -> bool:
-        """Waits for the first standby, which proves that forks work and that processes can be seen."""
-        self.await_standby(_WAKE_SECONDS)
+        return self._prove_once(self._can_fork)
+
+    def _can_fork(self) -> bool:
+        """Has a first standby made, which proves that forks work and that processes can be seen."""
+        self.rollback.roll_back()
+        self._catch_up()
         return self.rollback.accepted in (process.pid for process in processes.descendants(os.getpid()))
 
     def commit(self) -> None:
@@ -125,14 +142,18 @@ class Session:
         heir = self.rollback.roll_back()
         self._children.kill(spare={heir})
         meanwhile()
-        if not self._is_standby(heir):
+        if self.rollback.has_forked and not self._is_standby(heir):
             return False
         self._disconnect()
-        self.pid, self.handles, self.was_fragile = heir, (), self.rollback.fragile
-        self._children.follow(self.pid)
+        self.handles, self.was_fragile = (), self.rollback.fragile
+        if self.rollback.has_forked:
+            self.pid = heir
+            self._children.follow(heir)
+            self._order(TAKE_OVER + bytes([min(self.most_threads - 1, 255)]))
+        else:
+            self.pid, self.most_threads = self._spawn(), 1
         self._connect()
-        self._order(TAKE_OVER + bytes([min(self.most_threads - 1, 255)]))
-        self.await_standby(_WAKE_SECONDS)  # its own standby is the proof that it woke
+        self._catch_up()
         return self.exit_code is None and not self.rollback.is_forking
 
     def take_mark(self) -> Mark | None:
@@ -174,10 +195,21 @@ class Session:
 
     def _start(self) -> None:
         self.rollback = Rollback()
-        self.most_threads = 1  # that this state has had; a fork has lost all but one
+        self.most_threads: int = 1  # that this state has had; a fork has lost all but one
         self.is_stranded = False
         self.pid = self._spawn()
         self._connect()
+
+    def _catch_up(self) -> None:
+        self._link.send(Replay(snippets=self.rollback.journal))
+        self.await_standby(_WAKE_SECONDS)  # its own standby is the proof that it woke
+
+    def _replayable(self, finished: Finished) -> str | None:
+        """The bounds hold against a snippet that forges its reply."""
+        request, has_room = self._request, len(self.rollback.journal) < MOST_REPLAYED
+        if vars(finished).pop("is_replayable", False) and has_room and isinstance(request, RunPython):
+            return request.code if len(request.code) <= LONGEST_REPLAYED else None
+        return None
 
     def _disconnect(self) -> None:
         self._link.close()
@@ -211,8 +243,8 @@ class Session:
 
     def _hear(self, message: Message) -> None:
         match message:
-            case Finished() if self.rollback.finish():  # it is forking already, while we check the limits
-                self.finished = message
+            case Finished() if self.rollback.finish(self._replayable(message)):
+                self.finished = message  # it is forking already, while we check the limits
             case StandbyMade():
                 self.rollback.saved(message.pid, message.fragile)
                 self.handles = message.handles or self.handles
