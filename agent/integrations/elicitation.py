@@ -24,6 +24,11 @@ _NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}  # accepting t
 _PATIENCE = 600  # seconds; the SDK takes no later answer
 
 
+def can_ask(client: types.ClientCapabilities | None) -> bool:
+    asks = client.elicitation if client else None
+    return asks is not None and (asks.form is not None or asks.url is None)
+
+
 class _Step:
     def __init__(self, work: Work) -> None:
         self._loop = asyncio.get_running_loop()
@@ -76,8 +81,7 @@ class Asker:
             step.answer((context.input_responses or {}).get("approval"))
         else:
             self.move_on()
-            asks = context.client_capabilities and context.client_capabilities.elicitation
-            if not asks or (asks.form is None and asks.url is not None):
+            if not can_ask(context.client_capabilities):
                 return await work(None)
             step = _Step(work)
         try:

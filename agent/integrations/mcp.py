@@ -46,7 +46,7 @@ def serve(output: str | Path | None = None, **options: Unpack[SandboxOptions]) -
 
 def create_server(box: Sandbox, output: str | Path | None = None) -> MCPServer:
     """What each step makes is saved in the folder `output`, if there is one, and its result links to it."""
-    desk = Desk(lambda: contextlib.nullcontext(box), asyncio.to_thread)
+    desk = Desk(lambda: contextlib.nullcontext(box))
     desk.outbox = None if output is None else _Outbox(box, output)
     return with_tools(Description.of(box), lambda context: desk)
 
@@ -64,14 +64,10 @@ class Description(NamedTuple):
 
 
 class Desk:
-    """What the tools keep for one sandbox. `use` lends it for a call, and `in_thread` runs what blocks."""
+    """What the tools keep for one sandbox, which `use` lends for each call."""
 
-    def __init__(
-        self,
-        use: Callable[[], contextlib.AbstractAsyncContextManager[Sandbox]],
-        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]],
-    ) -> None:
-        self._use, self._in_thread = use, in_thread
+    def __init__(self, use: Callable[[], contextlib.AbstractAsyncContextManager[Sandbox]]) -> None:
+        self._use = use
         self._in_order = asyncio.Lock()  # for all that changes the sandbox
         self._writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
         self._reminder, self._asker = withheld.Reminder(), Asker()
@@ -88,7 +84,7 @@ class Desk:
                 content = [_text(notes + result.observation + self._reminder.after(box, text, result))]
                 more = []
                 if result.files or self.outbox:
-                    more = await self._in_thread(lambda: [*_figures(box, result), *self._save()])
+                    more = await asyncio.to_thread(lambda: [*_figures(box, result), *self._save()])
             return types.CallToolResult(content=[*content, *more], is_error=not result.ok)
 
         return await self._asker.run(context, work)
@@ -100,11 +96,11 @@ class Desk:
 
         self._asker.move_on()
         async with self._sandbox() as box, self._in_order, self._writing:
-            return types.CallToolResult(content=await self._in_thread(lambda: put(box)))
+            return types.CallToolResult(content=await asyncio.to_thread(put, box))
 
     async def look(self, read: Callable[[Sandbox], list[types.ContentBlock]]) -> types.CallToolResult:
         async with self._sandbox() as box, self._writing:
-            return types.CallToolResult(content=await self._in_thread(lambda: read(box)))
+            return types.CallToolResult(content=await asyncio.to_thread(read, box))
 
     def close(self) -> None:
         self._asker.move_on()
@@ -126,7 +122,8 @@ def with_tools(description: Description, desk_of: Callable[[Context[Any, Any]], 
     server = MCPServer(
         "sandcell",
         version=version("sandcell"),
-        log_level="WARNING",
+        log_level=None,  # it would take over the root logger
+        subscriptions=False,  # the tools never change, and a listener would keep a server from stopping
         instructions=description.withheld or None,
     )
     closed_world = types.ToolAnnotations(open_world_hint=False)

@@ -11,11 +11,12 @@ from starlette.types import ASGIApp
 
 from sandbox import SandboxError
 
+from . import jupyter, mcp
 from .guard import HEALTH_PATH, Door, Guard, owner_of, response_to
 from .manager import Manager
 from .refusals import Refusal
 
-FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = ()
+FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (mcp.routes, jupyter.routes)
 
 
 def create_app(manager: Manager, door: Door) -> ASGIApp:
