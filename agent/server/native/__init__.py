@@ -1,0 +1,1 @@
+"""The front for Sandcell's own client, `Sandbox(url=...)`."""
