@@ -1,5 +1,6 @@
 """Functions of the host that a snippet may call. Only JSON values cross, in either direction."""
 
+import functools
 import inspect
 import json
 import keyword
@@ -32,7 +33,7 @@ class HostFunction:
 
     def call(self, args: list[Any], kwargs: dict[str, Any]) -> str:
         """The result as JSON. Raises whatever the function or the check of its arguments raises."""
-        value = self._call_tool(args, kwargs) if self._is_tool else _validated(self._target)(*args, **kwargs)
+        value = self._call_tool(args, kwargs) if self._is_tool else self._validated(*args, **kwargs)
         if inspect.iscoroutine(value):
             import asyncio
 
@@ -53,11 +54,14 @@ class HostFunction:
         only_async = getattr(self._target, "func", True) is None
         return self._target.ainvoke(arguments) if only_async else self._target.invoke(arguments)
 
+    @functools.cached_property
+    def _validated(self) -> Callable[..., Any]:
+        """Making it takes longer than all the rest of a call."""
+        from pydantic import ConfigDict, validate_call
 
-def _validated(function: Callable[..., Any]) -> Callable[..., Any]:
-    from pydantic import ConfigDict, validate_call
-
-    return validate_call(config=ConfigDict(arbitrary_types_allowed=True))(function)
+        checking = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
+        validated: Callable[..., Any] = checking(self._target)
+        return validated
 
 
 def by_name(targets: Iterable[Any]) -> dict[str, HostFunction]:
