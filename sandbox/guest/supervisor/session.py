@@ -83,6 +83,7 @@ class Session:
         self._questions.setblocking(False)
         self._callers: set[Link] = set()
         self._forked: tuple[Link, int] | None = None
+        self.most_threads: int
         self._prove_once = programs.prove_once
         self._request: Call | CloseFiles | None = None
         self.finished: Finished | None = None
@@ -195,7 +196,7 @@ class Session:
 
     def _start(self) -> None:
         self.rollback = Rollback()
-        self.most_threads: int = 1  # that this state has had; a fork has lost all but one
+        self.most_threads = 1  # that this state has had; a fork has lost all but one
         self.is_stranded = False
         self.pid = self._spawn()
         self._connect()
