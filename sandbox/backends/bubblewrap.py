@@ -38,9 +38,11 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
             _nests.setdefault(program, False)
         else:
             _nests[program] = True
+            forked.confine(config)
             return forked, config
     config.size_folders = not _can_size(program)
     boot(jail := StartedJail([program, *_for_one_sandbox(config)], environment), kind="local")
+    jail.confine(config)
     return jail, config
 
 

@@ -11,6 +11,8 @@ from collections.abc import Callable
 from ..errors import SandboxError
 from ..guest.linux import processes
 from ..text import printable
+from ..wire.messages import GuestConfig
+from . import cgroups
 
 
 class LocalJail:
@@ -20,6 +22,15 @@ class LocalJail:
         self.channel, self.pid = channel, pid
         self._ended = select.poll()
         self._ended.register(ended, events)
+        self._cgroup: cgroups.Cgroup | None = None
+
+    def confine(self, config: GuestConfig) -> None:
+        """Gives it a cgroup, where there is one to give. Raises SandboxError, and is then closed."""
+        try:
+            self._cgroup = cgroups.confine(self.channel, config)
+        except BaseException:
+            self.close()
+            raise
 
     def send(self, data: bytes, seconds: float) -> None:
         self.channel.settimeout(seconds)
@@ -37,6 +48,8 @@ class LocalJail:
         self.channel.close()
         if not self._ended.poll(2000):
             self._kill()
+        if self._cgroup:
+            self._cgroup.remove()
 
     def error_output(self) -> str:
         return ""

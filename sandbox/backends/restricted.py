@@ -56,6 +56,7 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     if host_folder:  # the guest makes the folder and removes it, so that a killed host leaves none
         _place(config, folder := f"{host_folder}/{os.urandom(8).hex()}")
         jail.after_close.append(lambda: remove_tree(folder) if os.path.exists(folder) else None)
+    jail.confine(config)
     return jail, config
 
 

@@ -11,7 +11,7 @@ from ..wire.frames import FrameReader, encode
 from ..wire.messages import VERSION, Booted, GuestConfig, Layout, RunHelper, StartFailed, TemplateConfig
 from . import libraries
 from .interpreter import helpers, link, snippets
-from .linux import mounts
+from .linux import cgroups, mounts
 from .linux.trees import remove_tree
 from .supervisor.children import CannotStart
 from .supervisor.requests import Supervisor
@@ -61,6 +61,7 @@ def main(compiled: bytes) -> None:
 
 
 def _read_config() -> Layout:
+    cgroups.accept(0)
     try:
         config = link.receive(0, FrameReader())
     except (EOFError, ConnectionError):

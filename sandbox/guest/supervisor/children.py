@@ -13,7 +13,7 @@ from collections.abc import Callable, Container
 from typing import NoReturn
 
 from ...wire.messages import GuestConfig
-from ..linux import descriptors, devices, kernel, landlock, processes, procfs, seccomp
+from ..linux import cgroups, descriptors, devices, kernel, landlock, processes, procfs, seccomp
 from .broker import Broker
 from .loop import Loop
 
@@ -155,6 +155,7 @@ class Children:
         signal.signal(signal.SIGTERM, signal.SIG_DFL)
         signal.signal(signal.SIGINT, lambda number, frame: None)  # it may come before the child is ready
         os.setsid()
+        cgroups.join()
         kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure us
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
         with (
