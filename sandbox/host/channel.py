@@ -11,11 +11,12 @@ from collections.abc import Iterator
 from ..backends.jail import START_SECONDS, Jail, NoMounts
 from ..errors import SandboxError
 from ..text import printable
-from ..wire.frames import FrameError, FrameReader, encode
+from ..wire.frames import FrameError, FrameReader, encode, head_of
 from ..wire.messages import VERSION, GuestConfig, Message, Ready, StartFailed
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
+_WORTH_A_WRITE = 1 << 18  # a larger payload is slower to copy than to send by itself
 
 
 class ChannelClosed(Exception):
@@ -77,6 +78,8 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Raises ChannelClosed."""
+        if len(message.payload) > _WORTH_A_WRITE:
+            return self._write(head_of(message), message.payload)
         self._write(encode(message))
 
     def receive(self, request_id: int) -> Message | None:
@@ -127,13 +130,14 @@ class Channel:
         except (OSError, EOFError, FrameError) as error:
             self._broken = str(error) or type(error).__name__
 
-    def _write(self, data: bytes) -> None:
+    def _write(self, *parts: bytes) -> None:
         with _ctrl_c_held_back():
             self._take_turn()
             try:
                 if self._broken:
                     raise ChannelClosed(self._broken)
-                self._jail.send(data, _SEND_SECONDS)
+                for part in parts:
+                    self._jail.send(part, _SEND_SECONDS)
             except OSError as error:
                 raise ChannelClosed(str(error)) from None
             finally:

@@ -27,12 +27,12 @@ class _NotDone(SandboxError):
 
 
 @functools.cache
-def _library() -> str:
+def _library() -> bytes:
     """cloudpickle's source. Only the guest runs it."""
     spec = importlib.util.find_spec("cloudpickle")
     if not spec or not spec.origin:
         raise SandboxError("cloudpickle is not installed. Install Sandcell again, with its dependencies.")
-    return Path(spec.origin).with_name("cloudpickle.py").read_text("utf-8")
+    return Path(spec.origin).with_name("cloudpickle.py").read_bytes()
 
 
 def _keep(blocks: Blocks, data: bytes) -> str:
@@ -100,7 +100,7 @@ class Saver:
                 raise _NotDone("The variables are too large to save. Delete some, or raise memory_mb.")
             kept.append((_keep(blocks, question.payload), len(question.payload)))
 
-        said = self._run(wire.SaveVariables(library=_library(), timeout=self._seconds), take, "saved")
+        said = self._run(wire.SaveVariables(payload=_library(), timeout=self._seconds), take, "saved")
         try:
             streams = [[kept[number] for number in stream] for stream in said["streams"]]
             return SavedState(
@@ -135,7 +135,7 @@ class Saver:
 
         missing = _reasons(dict(state.missing))
         request = wire.LoadVariables(
-            library=_library(),
+            payload=_library(),
             names=state.names,
             streams=streams,
             missing=missing,

@@ -418,15 +418,12 @@ class ReleaseCheckpoint(Message):
 
 
 class SaveVariables(Call):
-    """It may ask PutBlock. Answered by HelperEnded."""
-
-    library: str  # cloudpickle's source
+    """Its payload is cloudpickle's source. It may ask PutBlock. Answered by HelperEnded."""
 
 
 class LoadVariables(Call):
-    """It may ask GetBlock. Answered by HelperEnded."""
+    """Its payload is cloudpickle's source. It may ask GetBlock. Answered by HelperEnded."""
 
-    library: str
     names: Sequence[str]
     streams: Sequence[Sequence[int]]  # each one's blocks
     missing: Mapping[str, str]

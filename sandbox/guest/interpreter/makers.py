@@ -22,7 +22,7 @@ class OtherPython(Exception):
     """Bytecode is of no use to another version, and there is no text to compile in its place."""
 
 
-def install(cloudpickle_source: str, sources: Sources) -> Any:
+def install(cloudpickle_source: bytes, sources: Sources) -> Any:
     """The host sends cloudpickle, so that any image has it, and in the version that we know."""
     global _sources
     _sources = sources

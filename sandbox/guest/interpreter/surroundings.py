@@ -24,7 +24,7 @@ class Surroundings:
                 with without_workspace():
                     from . import loading, makers, saving
 
-                    library = makers.install(request.library, self._sources)
+                    library = makers.install(request.payload, self._sources)
                 result: object
                 if isinstance(request, SaveVariables):
                     added = [
