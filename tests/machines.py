@@ -61,11 +61,10 @@ def use_old_bubblewrap(monkeypatch, folder):
 
 def change_guest(monkeypatch, module, more):
     """The guest is sent with `more` at the end of one module."""
-    sources = dict(booting._sources())
+    sources = dict(booting.sources())
     sources[module] += f"\n{more}\n"
     monkeypatch.setattr(local, "COMMAND", [*local.COMMAND, os.urandom(4).hex()])  # so, a new template
-    monkeypatch.setattr(booting, "_compiled", {})
-    monkeypatch.setattr(booting, "_sources", lambda: sources)
+    monkeypatch.setattr(booting, "sources", lambda: sources)
     monkeypatch.setattr(booting, "_first_words", lambda: (sources["guest.boot"], {}, "another Python"))
 
 

@@ -7,15 +7,12 @@ import marshal
 import os
 import sys
 import time
-from collections.abc import Hashable
 from importlib.machinery import SourceFileLoader
 
 from ..errors import SandboxError
 from ..wire.frames import FrameError, FrameReader
 from ..wire.messages import Booted, Message, SourcesWanted
 from .jail import START_SECONDS, Jail
-
-_compiled: dict[Hashable, bytes] = {}  # by the kind of jail; passed on to the next of that kind, unopened
 
 
 @functools.cache
@@ -35,7 +32,7 @@ def _source(name: str) -> str:
 
 
 @functools.cache
-def _sources() -> dict[str, str]:
+def sources() -> dict[str, str]:
     return {name: _source(name) for name in _loaders()}
 
 
@@ -46,12 +43,15 @@ def _first_words() -> tuple[str, dict[str, bytes], str]:
     return _source("guest.boot"), bytecode, sys.implementation.cache_tag
 
 
-def boot(jail: Jail, kind: Hashable) -> None:
-    """Returns when the guest waits for its configuration. Raises SandboxError, with the jail closed."""
+def boot(jail: Jail, earlier: bytes = b"") -> bytes:
+    """Returns when the guest waits for its configuration. Raises SandboxError, with the jail closed.
+
+    It gives whatever the guest had to compile, which another with the same Python can take as `earlier`.
+    """
     try:
-        answer = _hand_over(jail, _first_words())
+        answer = _hand_over(jail, (_source("guest.boot"), {}, "", earlier) if earlier else _first_words())
         if isinstance(answer, SourcesWanted):
-            answer = _hand_over(jail, (_sources(), _compiled.get(kind, b"")))
+            answer = _hand_over(jail, sources())
         if not isinstance(answer, Booted):
             raise FrameError(f"it answered with {type(answer).__name__}")
     except BaseException as error:
@@ -60,8 +60,7 @@ def boot(jail: Jail, kind: Hashable) -> None:
         if isinstance(error, OSError | EOFError | FrameError):
             raise SandboxError(f"The sandbox did not start: {jail.error_output() or error}") from None
         raise
-    if answer.payload:
-        _compiled.setdefault(kind, answer.payload)
+    return answer.payload
 
 
 def await_message(jail: Jail, seconds: float) -> Message:
@@ -75,7 +74,7 @@ def await_message(jail: Jail, seconds: float) -> Message:
     return message
 
 
-def _hand_over(jail: Jail, code: tuple[object, ...]) -> Message:
+def _hand_over(jail: Jail, code: object) -> Message:
     data = marshal.dumps(code, 4)  # type: ignore[arg-type]
     with contextlib.suppress(OSError):  # reading tells more of why
         jail.send(b"%d\n%b" % (len(data), data), START_SECONDS)

@@ -41,7 +41,7 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
             forked.confine(config)
             return forked, config
     config.size_folders = not _can_size(program)
-    boot(jail := StartedJail([program, *_for_one_sandbox(config)], environment), kind="local")
+    boot(jail := StartedJail([program, *_for_one_sandbox(config)], environment))
     jail.confine(config)
     return jail, config
 

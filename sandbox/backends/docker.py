@@ -6,9 +6,8 @@ import time
 from ..errors import SandboxError
 from ..text import printable
 from ..wire.messages import GuestConfig
-from . import container, engine
+from . import bytecode, container, engine
 from .attachment import Attachment
-from .booting import boot
 from .jail import PACKAGES, ImageMissing, Jail, Spec
 
 _swept = False
@@ -18,7 +17,8 @@ _recent: dict[tuple[str, str | None], tuple[float, container.Abilities]] = {}  #
 
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
-    boot(jail := _Container(spec), kind=spec.image)
+    jail = _Container(spec)
+    bytecode.boot(jail, jail.address, jail.image_id)
     config = spec.config()
     config.cgroup = True
     if spec.packages:
@@ -33,12 +33,13 @@ class _Container:
     def __init__(self, spec: Spec) -> None:
         self._engine = engine.connect(seconds=30)
         self._api = self._engine.api
-        self._id = ""
+        self._id = self.image_id = ""
+        self.address = self._engine.address
         self._closing = contextlib.ExitStack()
         self._closing.callback(self._api.close)
         try:
             with engine.explained("start a container"):
-                key, now = (self._engine.address, spec.runtime), time.monotonic()
+                key, now = (self.address, spec.runtime), time.monotonic()
                 if not (known := _recent.get(key)) or now > known[0] + _ABILITIES_SECONDS:
                     known = now, container.abilities(self._engine, spec.runtime)
                 self.abilities = known[1]
@@ -94,7 +95,9 @@ class _Container:
                 raise SandboxError(f"The engine has no image {image}. Pull or build it first.") from None
             raise ImageMissing("The sandbox image is not built yet. Run: sandcell build") from None
         self._id = created["Id"]
-        container.require_limits(self.abilities, request, created, self._api.inspect_container(self._id))
+        inspected = self._api.inspect_container(self._id)
+        container.require_limits(self.abilities, request, created, inspected)
+        self.image_id = inspected["Image"]
 
     def _sweep(self) -> None:
         """Once a process, removes containers whose host was killed between creating and starting them."""

@@ -19,7 +19,8 @@ def folder_for(packages: Sequence[str], site_packages: Sequence[str]) -> str:
     """Holds them, and whatever they need that `site_packages` lack. Raises PackageError."""
     wanted = checked(packages)
     present = {canonical(name): version for name, version in installed(site_packages).items()}
-    shelf = _cache() / digest(wanted, sys.implementation.cache_tag, sys.abiflags, os.uname().machine)
+    cache = cache_folder("packages")
+    shelf = cache / digest(wanted, sys.implementation.cache_tag, sys.abiflags, os.uname().machine)
     try:
         for note in sorted(shelf.glob("*/borrowed.json")):
             with contextlib.suppress(ValueError):
@@ -28,7 +29,7 @@ def folder_for(packages: Sequence[str], site_packages: Sequence[str]) -> str:
         return str(_fetch(wanted, present, shelf) / "lib")
     except OSError as error:
         raise PackageError(
-            f"Cannot keep packages in {_cache()}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
+            f"Cannot keep packages in {cache}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
         ) from None
 
 
@@ -36,9 +37,9 @@ def digest(*facts: object) -> str:
     return hashlib.sha256(json.dumps(facts, sort_keys=True).encode()).hexdigest()[:24]
 
 
-def _cache() -> Path:
+def cache_folder(kind: str) -> Path:
     base = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
-    return Path(base, "sandcell", "packages").resolve()
+    return Path(base, "sandcell", kind).resolve()
 
 
 def _fetch(wanted: list[str], present: dict[str, str], shelf: Path) -> Path:

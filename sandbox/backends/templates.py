@@ -42,7 +42,7 @@ class _Process:
 
     def __init__(self, start: Callable[[], StartedJail], config: TemplateConfig) -> None:
         while True:
-            boot(jail := start(), kind="local")
+            boot(jail := start())
             try:
                 jail.send(encode(config), START_SECONDS)
                 answer = await_message(jail, PRELOAD_SECONDS if config.preload else START_SECONDS)

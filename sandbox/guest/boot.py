@@ -13,9 +13,8 @@ globals()["__builtins__"] = dict(vars(builtins))  # the guest's own, because a s
 
 
 class SentModules:
-    def __init__(self, modules: dict[str, bytes | str]) -> None:
+    def __init__(self, modules: dict[str, bytes]) -> None:
         self._modules = modules
-        self.compiled: dict[str, bytes] = {}
 
     def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
         if name.partition(".")[0] != PACKAGE:
@@ -26,23 +25,24 @@ class SentModules:
         return None
 
     def exec_module(self, module: ModuleType) -> None:
-        if found := self._modules.get(name := module.__name__.partition(".")[2]):  # packages hold no code
-            if isinstance(found, str):
-                found = self.compiled[name] = dumps(compile(found, "", "exec"))
+        if found := self._modules.get(module.__name__.partition(".")[2]):  # packages hold no code
             code = loads(found)
             _imp._fix_co_filename(code, f"<{PACKAGE}>")  # type: ignore[attr-defined]
             vars(module)["__builtins__"] = __builtins__
             exec(code, vars(module))
 
 
-def boot(modules: dict[str, bytes | str], cache_tag: str) -> None:
+def boot(modules: dict[str, bytes], cache_tag: str, earlier: bytes = b"") -> None:
     if sys.version_info < (3, 11):  # noqa: UP036 - an image brings its own Python
         sys.exit("Sandcell needs Python 3.11 or later inside the sandbox")
     gc.disable()  # importing makes no garbage; `start` turns it on again
+    if earlier:
+        modules, cache_tag = loads(earlier)
+    compiled = b""
     if cache_tag != sys.implementation.cache_tag:  # the bytecode is another Python's
         sys.stdout.buffer.write(b"\0\0\0\x16\0\0\0\0" + b'{"op":"SourcesWanted"}')
-        modules, earlier = loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or sys.exit())))
-        modules |= loads(earlier).get(sys.implementation.cache_tag, {}) if earlier else {}
-    sys.meta_path.insert(0, sent := SentModules(modules))
-    start = __import__(f"{PACKAGE}.guest.start").guest.start
-    start.main(dumps({sys.implementation.cache_tag: sent.compiled}) if sent.compiled else b"")
+        sources = loads(sys.stdin.buffer.read(int(sys.stdin.buffer.readline() or sys.exit())))
+        modules = {name: dumps(compile(source, "", "exec")) for name, source in sources.items()}
+        compiled = dumps((modules, sys.implementation.cache_tag))
+    sys.meta_path.insert(0, SentModules(modules))
+    __import__(f"{PACKAGE}.guest.start").guest.start.main(compiled)

@@ -20,7 +20,7 @@ import pytest
 from support import eventually, need
 
 from sandbox import Sandbox, SandboxError
-from sandbox.backends import binds, container, engine
+from sandbox.backends import binds, booting, container, engine
 from sandbox.backends.attachment import Attachment
 from sandbox.backends.image import build_image
 from sandbox.verify import run_checks
@@ -42,7 +42,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
             script.exists = True
             reply = {"Id": "c", "Warnings": script.warnings}
         elif path.endswith("/c/json"):
-            reply = {"HostConfig": {**script.asked["HostConfig"], **script.granted}}
+            reply = {"Image": "i", "HostConfig": {**script.asked["HostConfig"], **script.granted}}
         elif "/images/" in path:
             reply = {"Config": {"Env": ["PATH=/bin"], "Labels": script.labels}}
         elif self.command == "DELETE":
@@ -372,3 +372,19 @@ def test_an_engine_that_is_off_is_passed_over_without_the_sdk(short, monkeypatch
         stale.bind(str(short / "system-docker.sock"))
     with pytest.raises(SandboxError, match=r"Cannot reach the Docker engine: .*refused.*start Docker"):
         Sandbox("docker")
+
+
+def test_an_images_bytecode_is_kept_and_a_damaged_copy_is_replaced(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.setattr(booting, "_first_words", lambda: (booting.sources()["guest.boot"], {}, "another"))
+
+    def start():
+        with Sandbox(need("docker")) as box:
+            assert box.shell("echo hi").observation == "hi"
+        (kept,) = (tmp_path / "sandcell/bytecode").iterdir()
+        return kept, kept.stat().st_ino
+
+    kept, inode = start()
+    assert start() == (kept, inode)
+    os.truncate(kept, 1000)
+    assert start()[0].stat().st_size > 1000
