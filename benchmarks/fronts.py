@@ -1,0 +1,194 @@
+"""The Jupyter and MCP fronts beside a real Jupyter Server, and how the MCP tools grow with their job.
+
+python benchmarks/fronts.py [calls] [sessions] [growth] [--backend NAME]
+"""
+
+import argparse
+import asyncio
+import contextlib
+import http.client
+import json
+import os
+import statistics
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any, Self
+
+import httpx2
+from jupyter_server import Address, Kernel, jupyter_server, listening
+from mcp import Client, StdioServerParameters
+from mcp.client.streamable_http import streamable_http_client
+from measure import Samples, table
+
+SANDCELL = [sys.executable, "-m", "sandbox.agent.cli"]
+THEIRS, THEIRS_UNDELAYED = "Jupyter Server", "Jupyter Server, quick ACKs"
+
+
+class McpSession:
+    """As plain a client as `Kernel` is, so that the two are timed alike."""
+
+    def __init__(self, address: Address) -> None:
+        self._connection, self._count = http.client.HTTPConnection("127.0.0.1", address.port), 0
+        self._headers = {
+            "Authorization": f"Bearer {address.token}",
+            "Accept": "application/json, text/event-stream",
+            "Content-Type": "application/json",
+        }
+        client = {"name": "benchmark", "version": "1"}
+        hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
+        self._post(method="initialize", params=hello, id=0)
+        self._post(method="notifications/initialized")
+
+    def run(self, code: str) -> str:
+        self._count += 1
+        call = {"name": "python", "arguments": {"code": code}}
+        return self._post(method="tools/call", params=call, id=self._count)["result"]["content"][0]["text"]
+
+    def _post(self, **message: object) -> Any:
+        body = json.dumps({"jsonrpc": "2.0", **message}).encode()
+        self._connection.request("POST", "/mcp", body, self._headers)
+        response = self._connection.getresponse()
+        self._headers.setdefault("Mcp-Session-Id", response.headers["Mcp-Session-Id"])
+        return json.loads(response.read() or "null")
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._connection.request("DELETE", "/mcp", headers=self._headers)
+        self._connection.getresponse().read()
+        self._connection.close()
+
+
+Starts = dict[str, Callable[[], Kernel | McpSession]]
+
+
+@contextlib.contextmanager
+def both(backend: str) -> Iterator[Starts]:
+    command = [*SANDCELL, "serve", "--backend", backend, "--port"]
+    with listening(command, "SANDCELL_TOKEN") as ours, jupyter_server() as theirs:
+        yield {
+            "Sandcell, kernel API": lambda: Kernel(ours),
+            "Sandcell, MCP": lambda: McpSession(ours),
+            THEIRS: lambda: Kernel(theirs),
+            THEIRS_UNDELAYED: lambda: Kernel(theirs, quick_acks=True),
+        }
+
+
+def calls(starts: Starts) -> None:
+    samples: Samples = {name: [] for name in starts}
+    with contextlib.ExitStack() as stack:
+        clients = {name: stack.enter_context(start()) for name, start in starts.items()}
+        for _ in range(5):  # in turns, so that a busy moment falls on all alike
+            for name, client in clients.items():
+                client.run("x = 0")
+                for number in range(1, 11 if name == THEIRS else 101):
+                    began = time.perf_counter()
+                    value = client.run("x += 1; x")
+                    samples[name].append((time.perf_counter() - began) * 1000)
+                    assert value == str(number), value
+    table("A small call over loopback", samples, [THEIRS, THEIRS_UNDELAYED])
+
+
+def sessions(starts: Starts) -> None:
+    samples: Samples = {name: [] for name in starts if name != THEIRS}
+    for _ in range(7):
+        for name in samples:
+            time.sleep(0.3)  # the pool fills again, as it would between users
+            began = time.perf_counter()
+            with starts[name]() as client:
+                assert client.run("1 + 1") == "2"
+                samples[name].append((time.perf_counter() - began) * 1000)
+    table("A new session, to its first result", samples, [THEIRS_UNDELAYED])
+
+
+def jobs(tenths: int) -> dict[str, tuple[str, dict[str, Any]]]:
+    """By their names at full size."""
+    files, megabytes = 1000 * tenths, 10 * tenths
+    return {
+        "print 100 MB": ("python", {"code": f"for _ in range({megabytes}): print('x' * 999_999)"}),
+        "make 10,000 files": ("python", {"code": f"for n in range({files}): open(f'{{n}}', 'w').write('x')"}),
+        "list them": ("list_files", {}),
+        "`ls` them": ("terminal", {"command": "ls"}),
+        "a small call beside them": ("python", {"code": "1"}),
+        "write 20 MB": ("write_file", {"path": "large", "content": "x" * (2_000_000 * tenths)}),
+        "read its end": ("read_file", {"path": "large", "offset": 2_000_000 * tenths - 100}),
+    }
+
+
+def server_folder() -> Path:
+    """In /proc, of this process's only child."""
+    (child,) = (
+        pid for task in Path("/proc/self/task").iterdir() for pid in (task / "children").read_text().split()
+    )
+    return Path("/proc", child)
+
+
+def megabytes(folder: Path, field: str) -> float:
+    return int((folder / "status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
+
+
+async def measured(transport: Any, tenths: int) -> dict[str, tuple[float, float]]:
+    """Each job's milliseconds, and how far the server's memory rose during it."""
+    found = {}
+    async with Client(transport) as client:
+        await client.list_tools()
+        await client.call_tool("terminal", {"command": "ls"})
+        server = server_folder()
+        for name, call in jobs(tenths).items():
+            (server / "clear_refs").write_text("5")  # forgets the peak
+            before, began = megabytes(server, "VmRSS"), time.perf_counter()
+            reply = await client.call_tool(*call)
+            found[name] = (time.perf_counter() - began) * 1000, megabytes(server, "VmHWM") - before
+            assert not reply.is_error, reply
+    return found
+
+
+async def over_streams(backend: str, tenths: int) -> dict[str, tuple[float, float]]:
+    arguments = [*SANDCELL[1:], "mcp", "--backend", backend]
+    return await measured(
+        StdioServerParameters(command=sys.executable, args=arguments, env=dict(os.environ)), tenths
+    )
+
+
+async def over_http(backend: str, tenths: int) -> dict[str, tuple[float, float]]:
+    with listening([*SANDCELL, "serve", "--backend", backend, "--port"], "SANDCELL_TOKEN") as address:
+        async with httpx2.AsyncClient(
+            headers={"Authorization": f"Bearer {address.token}"}, timeout=60
+        ) as http:
+            url = f"http://127.0.0.1:{address.port}/mcp"
+            return await measured(streamable_http_client(url, http_client=http), tenths)
+
+
+def growth(backend: str, repeats: int) -> None:
+    print(f"\n### The MCP tools at two sizes (official client, median of {repeats})\n")
+    print("| job | over | a tenth, ms | all, ms | × | server's rise at a tenth, MB | at all, MB |")
+    print("| --- " * 7 + "|")
+    for way, run in {"standard streams": over_streams, "HTTP": over_http}.items():
+        sizes = [[asyncio.run(run(backend, tenths)) for _ in range(repeats)] for tenths in (1, 10)]
+        for name in sizes[0][0]:
+            (small, low), (large, high) = (
+                map(statistics.median, zip(*(found[name] for found in runs), strict=True)) for runs in sizes
+            )
+            times = f"{small:.1f} | {large:.1f} | {large / small:.1f}"
+            print(f"| {name} | {way} | {times} | {low:.0f} | {high:.0f} |")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("parts", nargs="*", default=["calls", "sessions", "growth"])
+    parser.add_argument("--backend", default="bubblewrap")
+    parser.add_argument("--repeats", type=int, default=3, help="of each job of `growth`")
+    arguments = parser.parse_args()
+    if beside_jupyter := [part for part in (calls, sessions) if part.__name__ in arguments.parts]:
+        with both(arguments.backend) as starts:
+            for part in beside_jupyter:
+                part(starts)
+    if "growth" in arguments.parts:
+        growth(arguments.backend, arguments.repeats)
+
+
+if __name__ == "__main__":
+    main()
