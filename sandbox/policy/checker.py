@@ -1,5 +1,6 @@
 """Checks one program and its arguments against a policy, and gives back the words to run."""
 
+import functools
 import itertools
 import re
 from collections.abc import Container, Sequence
@@ -30,8 +31,7 @@ class Checker:
     ) -> None:
         self.also, self.ask, self.writes = also, ask, writes
         self._named = [*(allow or ()), *also]
-        default = [name for name, rule in rules().items() if writes or not rule.writes]
-        self.entries = [*(default if allow is None else ()), *self._named]
+        self.entries = [*(_default_programs(writes) if allow is None else ()), *self._named]
         self.asked: list[str] = []
         self._seen: set[str] = set()
         self._has_free_program = False
@@ -190,6 +190,11 @@ class Checker:
                     f"`/inet/` makes `{name}` open a network connection. Use files in the workspace."
                 )
         return [first, *arrange(name, rule, options, operands)]
+
+
+@functools.cache
+def _default_programs(writes: bool) -> list[str]:
+    return [name for name, rule in rules().items() if writes or not rule.writes]
 
 
 def _split(entry: str) -> list[str]:

@@ -4,7 +4,7 @@ import time
 
 import pytest
 
-from sandbox import Policy, Sandbox
+from sandbox import Limits, Policy, Sandbox
 
 WAYS = [
     "subprocess.run(['rm', 'a'])",
@@ -114,3 +114,10 @@ def test_a_command_inherits_nothing_from_the_one_before(backend):
             box.shell("umask 077; ulimit -n 300; trap '' PIPE; sleep 20 & exit 3", stdin="x").exit_code == 3
         )
         assert box.shell(look).stdout == first
+
+
+def test_a_first_commands_large_input_is_not_kept_against_the_memory_limit(any_backend):
+    with Sandbox(any_backend, limits=Limits(memory_mb=80)) as box:
+        assert box.shell("wc -c", stdin=bytes(32 << 20)).observation == str(32 << 20)
+        assert box.shell("echo hi").ok
+        assert box.python("import time\nx = b'x' * (55 << 20); time.sleep(0.1); len(x) >> 20").value == "55"

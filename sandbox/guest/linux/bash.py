@@ -4,6 +4,7 @@ Only imported when a command runs.
 """
 
 import _socket
+import functools
 import os
 from collections.abc import Mapping
 
@@ -29,7 +30,6 @@ def command_line(
 ) -> tuple[list[str], dict[str, str]]:
     """The arguments and environment that run `script`. `own` is what the sandbox began with."""
     search = own.get("PATH", "")
-    found = (path for folder in search.split(":") if os.path.exists(path := f"{folder}/bash"))
     passed = {"PATH": search, "TMPDIR": own.get("TMPDIR", "/tmp")}
     if trust == "all":
         passed |= environment
@@ -41,7 +41,13 @@ def command_line(
             if variables.PREFIX + name in script and variables.is_name(name):
                 script = f"{variables.PREFIX}{name}={quote(value)}; {script}"
     # -p makes bash ignore BASH_ENV, inherited functions and shell options.
-    return [next(found, "/bin/bash"), "-p", "-c", script, "bash"], passed
+    return [_find_bash(search), "-p", "-c", script, "bash"], passed
+
+
+@functools.cache
+def _find_bash(search: str) -> str:
+    found = (path for folder in search.split(":") if os.path.exists(path := f"{folder}/bash"))
+    return next(found, "/bin/bash")
 
 
 def quote(text: str) -> str:

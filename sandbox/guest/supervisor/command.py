@@ -2,6 +2,7 @@
 
 import _socket
 import contextlib
+import functools
 import os
 import select
 from collections.abc import Callable
@@ -46,6 +47,12 @@ _INSTALLERS = (
 ) + "".join(f'{name}() {{ __install {name} "$@"; }}; ' for name in _INSTALLING)
 
 
+@functools.cache
+def _own_environment() -> dict[str, str]:
+    """It is settled before the first command, and `os.environ` decodes all of it at each reading."""
+    return dict(os.environ)
+
+
 class Command:
     def __init__(self, loop: Loop, config: GuestConfig, calls: Calls, request: RunShell) -> None:
         self._loop, self._config, self._calls, self._request = loop, config, calls, request
@@ -66,7 +73,9 @@ class Command:
             report, fds[_REPORT_FD] = self._listen_for_report()
         order_fd = self._feed(self._order(state, list(fds)))
         code, stop = self._calls.in_new_process(
-            request, lambda: starter.start(order_fd, list(fds.values())), starter.exit_code
+            request,
+            lambda: starter.start(order_fd, list(fds.values()), len(request.payload)),
+            starter.exit_code,
         )
         while report and self._read_report(report):
             pass
@@ -172,7 +181,7 @@ class Command:
         restore, values = lasting.restore(state, request.trust)
         script = prelude + restore + request.script
         folder = lasting.folder_of(state, self._config)
-        own = dict(os.environ)
+        own = _own_environment()
         environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
         arguments, environment = bash.command_line(script, environment, request.trust, own)
         return order([*arguments, *values], environment, [folder, workspace], numbers)

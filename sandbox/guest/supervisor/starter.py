@@ -7,6 +7,7 @@ copies no memory. The starter has a command's rights and no more, and all that i
 
 import _socket
 import contextlib
+import functools
 import gc
 import marshal
 import os
@@ -20,6 +21,7 @@ from .loop import Loop
 
 _LINE_FD = 3  # in the starter
 _MOST_FDS = 8
+_LARGE_INPUT = 1 << 20
 _CODE = struct.Struct("h")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
@@ -35,7 +37,7 @@ class Starter:
     def __init__(self, loop: Loop, children: Children) -> None:
         self._loop, self._children = loop, children
         self._line: _socket.socket | None = None
-        self._pid = 0
+        self._pid, self._is_kept = 0, True
         self._code: int | None = None
 
     @property
@@ -43,7 +45,7 @@ class Starter:
         """Its own, while it lives."""
         return (self._pid,) if self._pid and self._children.exit_code(self._pid) is None else ()
 
-    def start(self, order_fd: int, fds: Sequence[int]) -> None:
+    def start(self, order_fd: int, fds: Sequence[int], input_size: int) -> None:
         """`order_fd` leads to an `order`. Raises what `Children.spawn` does."""
         self._code = None
         rights = struct.pack(f"{1 + len(fds)}i", order_fd, *fds)
@@ -53,6 +55,7 @@ class Starter:
             with contextlib.suppress(OSError):  # it has been killed
                 self._line.sendmsg(*message)
                 return
+        self._is_kept = input_size < _LARGE_INPUT  # a fork would hold on to its copy of that
         self._renew().sendmsg(*message)
 
     def exit_code(self) -> int | None:
@@ -85,7 +88,7 @@ class Starter:
             self._loop.forget(line.fileno())
         elif self._code is None:
             self._code = _CODE.unpack(said)[0]
-            self._children.protected.update(self.pids)
+            self._children.protected.update(self.pids if self._is_kept else ())
 
 
 def _serve() -> None:
@@ -104,12 +107,12 @@ def _serve() -> None:
     while extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MOST_FDS), _socket.MSG_CMSG_CLOEXEC)[1]:
         order_fd, *fds = memoryview(extras[0][2]).cast("i")
         try:
-            with open(order_fd, "rb", buffering=0) as file:
-                running.append(_spawn(fds, *marshal.loads(file.readall())))
+            given = b"".join(iter(functools.partial(os.read, order_fd, 1 << 16), b""))
+            running.append(_spawn(fds, *marshal.loads(given)))
         except OSError as error:
             words = f"The terminal cannot start bash for this command: {error.strerror}\n"
             os.write(fds[1], words.encode())
-        for fd in fds:
+        for fd in (order_fd, *fds):
             os.close(fd)
         code = os.waitstatus_to_exitcode(os.waitpid(running[0], 0)[1]) if running else 127
         running.clear()
