@@ -1,6 +1,7 @@
 """Moves files through the channel, in pieces, so that size costs no memory."""
 
 import errno
+import functools
 import io
 import itertools
 import logging
@@ -96,6 +97,7 @@ class Transfer:
         if odd := [path for path in paths if not is_plain_path(path)]:
             raise ValueError(f"{odd[0]!r} is not a path relative to the workspace")
         saved, room = [], self._disk_mb << 20
+        place_for = functools.cache(functools.partial(_make_folder, folder))
         firsts = self._ask_all((self._request(path, 0) for path in paths), FileData)
         for path, reply in zip(paths, firsts, strict=True):
             try:
@@ -106,7 +108,8 @@ class Transfer:
                         "Not saved: %s: %s", printable(path), error.strerror
                     )
                 continue
-            target, file = _create(folder, path)
+            inner, _, name = _UNSAFE_IN_A_NAME.sub("_", path).rpartition("/")
+            target, file = _create(place_for(inner) / name)
             try:
                 with file:
                     for piece in itertools.chain([first], pieces):
@@ -174,10 +177,9 @@ def _numbered(path: Path) -> Iterator[Path]:
         yield path.with_name(f"{path.stem[:60]}-{number}{path.suffix[:15]}")
 
 
-def _create(folder: Path, path: str) -> tuple[Path, BinaryIO]:
-    """A new file. Nothing of the user's is replaced, and no link is followed."""
-    *steps, name = (_UNSAFE_IN_A_NAME.sub("_", step) for step in path.split("/"))
-    for step in steps:
+def _make_folder(folder: Path, inner: str) -> Path:
+    """No link is followed, and no file of the user's is taken for a folder."""
+    for step in filter(None, inner.split("/")):
         fit = (
             p
             for p in _numbered(folder / step)
@@ -185,5 +187,10 @@ def _create(folder: Path, path: str) -> tuple[Path, BinaryIO]:
         )
         folder = next(fit)
     folder.mkdir(parents=True, exist_ok=True)
-    target = next(each for each in _numbered(folder / name) if not os.path.lexists(each))
+    return folder
+
+
+def _create(wanted: Path) -> tuple[Path, BinaryIO]:
+    """A new file. Nothing of the user's is replaced."""
+    target = next(each for each in _numbered(wanted) if not os.path.lexists(each))
     return target, open(target, "xb")
