@@ -19,6 +19,7 @@ from .result import Result
 from .wire.messages import CallEnded, GuestConfig, Stop
 
 _STARTERS = 4
+_PING_SECONDS = 1  # Ray takes far longer to report a lost machine
 _HEAD_START = 0.05  # a new sandbox's first call goes before the work of replacing it
 
 
@@ -86,7 +87,7 @@ class Pool:
                     failure, self._failure = self._failure, None
                     raise SandboxError(str(failure)) from failure
                 self._taken.add(box := self._warm.popleft())
-            if box._guest.is_alive():
+            if box._guest.is_alive(_PING_SECONDS):
                 return box
             box.close()  # it died while it waited, so nothing is lost by taking another
 

@@ -100,10 +100,14 @@ class Connection:
             return work()
         return work()
 
-    def is_alive(self) -> bool:
-        with contextlib.suppress(ChannelClosed, SandboxError), self.turn():
-            only(self._exchange(self.channel, [Ping()], Done))
-            return True
+    def is_alive(self, seconds: float = _REQUEST_SECONDS) -> bool:
+        """Whether it answers in that time."""
+        channel, deadline = self.channel, time.monotonic() + seconds
+        with contextlib.suppress(ChannelClosed, SandboxError), self.turn(), channel.expecting(ping := Ping()):
+            channel.send(ping)
+            while time.monotonic() < deadline:
+                if reply := channel.receive(ping.id):
+                    return isinstance(reply, Done)
         return False
 
     def restart(self) -> None:
