@@ -1,5 +1,6 @@
 """Which backends work on this machine, and how they hold the limits."""
 
+from .backends import launch
 from .box import Sandbox
 from .errors import SandboxError
 
@@ -7,7 +8,7 @@ from .errors import SandboxError
 def probe(name: str, image: str | None = None) -> str | None:
     """None if a sandbox really starts and computes on this backend; otherwise why not, with the remedy."""
     try:
-        with Sandbox(name, image=image if name == "docker" else None) as box:
+        with Sandbox(name, image=image if name == "docker" else None, launcher=launch) as box:
             result = box.python("6 * 7")
     except SandboxError as error:
         return str(error)
