@@ -5,50 +5,61 @@ and each node builds the same boundary as it would for itself.
 """
 
 import itertools
+import math
 import threading
+import time
 from typing import Any
 
 from ..errors import SandboxError
 from ..extras import require
 from ..wire.messages import GuestConfig
-from . import launch
 from .jail import Jail, NoMounts, PackageError, Spec
+from .relay import Launched, Relay
 
-_SECONDS, _FETCH_SECONDS = 60, 900
-_LONG_POLL = 1.0
+_SECONDS, _FETCH_SECONDS, _CLOSE_SECONDS = 60, 900, 10
 _CALLS_AT_ONCE = 1000
+_SMALL = 1 << 16
+_GLANCE = 0.2  # seconds of waiting after which a node is asked whether it is there
+_SILENCE, _FIRST_SILENCE = 0.8, 10  # without an answer, it is passed over; a new relay must start first
+_LIST_SECONDS = 1  # for which the list of nodes is kept
 
 
-class Relay:
-    """The actor, one to a node. If it dies, its guests see their channels close, and end."""
+class _Node:
+    """Ray takes a quarter of a minute to give a machine up. Until then, new work must go round it."""
 
-    def __init__(self) -> None:
-        self._jails: dict[int, Jail] = {}
-        self._numbers = itertools.count()
+    def __init__(self, ray: Any, relay: Any, patience: float) -> None:
+        self._ray, self.relay, self._patience = ray, relay, patience
+        self.has_failed = False
+        self._heard_at = -math.inf
+        self._ping: tuple[Any, float] | None = None
 
-    def launch(self, name: str, spec: Spec) -> tuple[int, GuestConfig] | str | PackageError:
+    def get(self, reference: Any, seconds: float) -> Any:
+        """Raises TimeoutError or ConnectionError."""
         try:
-            jail, config = launch(name, spec)
-        except PackageError as error:
-            return PackageError(str(error))
-        except SandboxError as error:
-            return str(error)
-        self._jails[number := next(self._numbers)] = jail
-        return number, config
+            answer = self._ray.get(reference, timeout=seconds)
+        except self._ray.exceptions.GetTimeoutError:
+            raise TimeoutError("the node did not answer") from None
+        except self._ray.exceptions.RayError as error:
+            raise ConnectionError(f"the node or the guest is gone ({type(error).__name__})") from None
+        self._heard_at, self._ping, self._patience = time.monotonic(), None, _SILENCE
+        return answer
 
-    def send(self, number: int, data: bytes, seconds: float) -> None:
-        self._jails[number].send(data, seconds)
-
-    def receive(self, number: int) -> bytes:
+    def is_silent(self) -> bool:
+        """Never waits. The first to ask sends the ping by which later ones can tell."""
+        now, ping = time.monotonic(), self._ping
+        if now < self._heard_at + _GLANCE:
+            return False
+        if not ping:
+            self._ping = self.relay.ping.remote(), now
+            return False
         try:
-            return self._jails[number].receive(_LONG_POLL)
+            self.get(ping[0], 0)
         except TimeoutError:
-            return b""
-
-    def close(self, number: int) -> str:
-        jail = self._jails.pop(number)
-        jail.close()
-        return jail.error_output()
+            return now > ping[1] + self._patience
+        except ConnectionError:
+            self.has_failed = True
+            return True
+        return False
 
 
 class Cluster:
@@ -58,71 +69,108 @@ class Cluster:
             raise SandboxError("Join a Ray cluster first: ray.init(address='auto').")
         # No restarts and no retries: Ray must never send a snippet a second time.
         options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": _CALLS_AT_ONCE}
-        self._actor = self._ray.remote(**options)(Relay)
-        self._relays: dict[str, Any] = {}
+        self._actor = self._ray.remote(**options, enable_task_events=False)(Relay)
+        self._nodes: dict[str, _Node] = {}
+        self._names: list[str] = []
+        self._listed_at = -math.inf
         self._turns = itertools.count()
         self._lock = threading.Lock()
 
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         if spec.mounts:
             raise NoMounts("A cluster cannot mount this machine's folders. Use files=.")
-        nodes = sorted(n["NodeID"] for n in self._ray.nodes() if n["Alive"] and n["Resources"].get("CPU"))
-        turn = next(self._turns) % max(len(nodes), 1)
         reason = "The cluster has no live node with a CPU."
-        seconds = _FETCH_SECONDS if spec.packages else _SECONDS  # each node fetches them for its own Python
-        for node in nodes[turn:] + nodes[:turn]:
-            relay = self._relay(node)
+        # Each is waited for only while it shows life. If none does, then for as long as a start may take.
+        attempts = [(each, False) for each in self._in_turn()]
+        for place, is_patient in attempts:
+            node = self._node(place)
             try:
-                launched = self._ray.get(relay.launch.remote(name, spec), timeout=seconds)
-            except self._ray.exceptions.RayError as error:
-                self._relays.pop(node, None)
-                reason = f"A node did not answer; each needs Sandcell installed. {type(error).__name__}"
+                launched = self._launch_on(node, name, spec, is_patient)
+            except OSError as error:
+                node.has_failed |= isinstance(error, ConnectionError)
+                if not is_patient and node.is_silent():
+                    attempts.append((place, True))
+                reason = f"A node did not answer; each needs Sandcell installed: {error}."
                 continue
             if isinstance(launched, PackageError):
                 raise launched
             if not isinstance(launched, str):
-                return _RemoteJail(self._ray, relay, launched[0]), launched[1]
+                return _RemoteJail(node, launched[0], self._ray), launched[1]
             reason = launched
         raise SandboxError(reason)
 
-    def _relay(self, node: str) -> Any:
+    def _launch_on(self, node: _Node, name: str, spec: Spec, is_patient: bool) -> Launched:
+        # Each node fetches the packages for its own Python.
+        deadline = time.monotonic() + (_FETCH_SECONDS if spec.packages else _SECONDS)
+        asked = None
+        while (is_patient or not node.is_silent()) and time.monotonic() < deadline:
+            asked = asked or node.relay.launch.remote(name, spec)
+            try:
+                launched: Launched = node.get(asked, _GLANCE)
+            except TimeoutError:
+                continue
+            return launched
+        if asked:
+            node.relay.discard.remote(asked)
+        raise TimeoutError("it was silent for too long")
+
+    def _in_turn(self) -> list[str]:
         with self._lock:
-            if node not in self._relays:
-                place = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(node, soft=False)
-                self._relays[node] = self._actor.options(scheduling_strategy=place).remote()
-            return self._relays[node]
+            if time.monotonic() > self._listed_at + _LIST_SECONDS or not self._names:
+                nodes = self._ray.nodes()
+                self._names = sorted(n["NodeID"] for n in nodes if n["Alive"] and n["Resources"].get("CPU"))
+                self._listed_at = time.monotonic()
+            turn = next(self._turns) % max(len(self._names), 1)
+            return self._names[turn:] + self._names[:turn]
+
+    def _node(self, name: str) -> _Node:
+        with self._lock:
+            if name not in self._nodes or self._nodes[name].has_failed:
+                place = self._ray.util.scheduling_strategies.NodeAffinitySchedulingStrategy(name, soft=False)
+                relay = self._actor.options(scheduling_strategy=place).remote()
+                # One whose relay has failed is most likely lost, so it must answer before it is waited for.
+                self._nodes[name] = _Node(self._ray, relay, 0 if name in self._nodes else _FIRST_SILENCE)
+            return self._nodes[name]
 
 
 class _RemoteJail:
-    def __init__(self, ray: Any, relay: Any, number: int) -> None:
-        self._ray, self._relay, self._number = ray, relay, number
+    def __init__(self, node: _Node, number: int, ray: Any) -> None:
+        self._node, self._number, self._ray = node, number, ray
+        self._turns = itertools.count()
         self._pending: Any = None
         self._error_output = ""
 
     def send(self, data: bytes, seconds: float) -> None:
-        self._get(self._relay.send.remote(self._number, data, seconds), seconds)
+        relay, sending = self._node.relay, (self._number, next(self._turns), data, seconds)
+        if self._pending or len(data) > _SMALL:
+            self._node.get(relay.send.remote(*sending), seconds)
+        else:  # one trip for a request and its reply; a failure shows when that is awaited
+            self._pending = relay.exchange.remote(*sending)
 
     def receive(self, seconds: float) -> bytes:
         # The same request is waited for again after a timeout, or its bytes would be lost.
-        self._pending = self._pending or self._relay.receive.remote(self._number)
-        data: bytes = self._get(self._pending, seconds)
+        self._pending = self._pending or self._node.relay.receive.remote(self._number)
+        data: bytes = self._node.get(self._pending, seconds)
         self._pending = None
         return data
 
     def close(self) -> None:
-        try:
-            if self._ray.is_initialized():
-                self._error_output = self._get(self._relay.close.remote(self._number), 10)
-        except OSError as error:
-            self._error_output = str(error)
+        """A silent node is not waited for. If it comes back, it finds the request."""
+        if not self._ray.is_initialized():
+            return
+        asked, deadline = self._node.relay.close.remote(self._number), time.monotonic() + _CLOSE_SECONDS
+        while True:
+            try:
+                self._error_output = self._node.get(asked, _GLANCE)
+            except OSError as error:
+                self._error_output = str(error)
+                if (
+                    isinstance(error, TimeoutError)
+                    and not self._node.is_silent()
+                    and time.monotonic() < deadline
+                ):
+                    continue
+            return
 
     def error_output(self) -> str:
         return self._error_output
-
-    def _get(self, reference: Any, seconds: float) -> Any:
-        try:
-            return self._ray.get(reference, timeout=seconds)
-        except self._ray.exceptions.GetTimeoutError:
-            raise TimeoutError("the node did not answer") from None
-        except self._ray.exceptions.RayError as error:
-            raise ConnectionError(f"the node or the guest is gone ({type(error).__name__})") from None

@@ -21,6 +21,7 @@ def test_a_batch_on_ray_survives_the_loss_of_a_node_and_runs_nothing_twice():
         missing("needs Ray, and user namespaces")
     with tempfile.TemporaryDirectory() as folder:
         quiet = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_TMPDIR": folder, "TMPDIR": folder}
+        quiet["RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER"] = "0"  # on any system: look for no outside address
         make_wheel(Path(folder), "demo", "1.0")
         quiet |= {"PIP_NO_INDEX": "1", "PIP_FIND_LINKS": folder, "XDG_CACHE_HOME": folder}
         command = [*ISOLATED, sys.executable, Path(__file__).with_name("cluster_scenario.py"), backend]
