@@ -72,7 +72,7 @@ class Desk:
         self._writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
         self._reminder, self._asker = withheld.Reminder(), Asker()
         self.outbox: _Outbox | None = None
-        self.untold: list[str] = []  # notes for the next step's result
+        self.untold: list[str] = []  # notes for the next result
 
     async def step(
         self, context: Context[Any, Any], run: Callable[..., Awaitable[Result]], text: str
@@ -80,12 +80,11 @@ class Desk:
         async def work(approve: Approver | None) -> types.CallToolResult:
             async with self._sandbox() as box, self._in_order:
                 result = await run(box, text, approve=approve)
-                notes, self.untold = "".join(f"[sandcell] {note}\n" for note in self.untold), []
-                content = [_text(notes + result.observation + self._reminder.after(box, text, result))]
+                said = _text(result.observation + self._reminder.after(box, text, result))
                 more = []
                 if result.files or self.outbox:
                     more = await asyncio.to_thread(lambda: [*_figures(box, result), *self._save()])
-            return types.CallToolResult(content=[*content, *more], is_error=not result.ok)
+            return self._result([said, *more], is_error=not result.ok)
 
         return await self._asker.run(context, work)
 
@@ -96,14 +95,21 @@ class Desk:
 
         self._asker.move_on()
         async with self._sandbox() as box, self._in_order, self._writing:
-            return types.CallToolResult(content=await asyncio.to_thread(put, box))
+            return self._result(await asyncio.to_thread(put, box))
 
     async def look(self, read: Callable[[Sandbox], list[types.ContentBlock]]) -> types.CallToolResult:
         async with self._sandbox() as box, self._writing:
-            return types.CallToolResult(content=await asyncio.to_thread(read, box))
+            return self._result(await asyncio.to_thread(read, box))
 
     def close(self) -> None:
         self._asker.move_on()
+
+    def _result(self, content: list[types.ContentBlock], is_error: bool = False) -> types.CallToolResult:
+        return types.CallToolResult(content=[*content, *map(_text, self._take_untold())], is_error=is_error)
+
+    def _take_untold(self) -> list[str]:
+        notes, self.untold = self.untold, []
+        return [f"[sandcell] {note}" for note in notes]
 
     def _save(self, *more: str) -> list[types.ContentBlock]:
         return self.outbox.save(*more) if self.outbox else []
@@ -115,7 +121,7 @@ class Desk:
             async with self._use() as box:
                 yield box
         except (OSError, ValueError, SandboxError) as error:
-            raise ToolError(printable(str(error))) from None
+            raise ToolError("\n".join([printable(str(error)), *self._take_untold()])) from None
 
 
 def with_tools(description: Description, desk_of: Callable[[Context[Any, Any]], Desk]) -> MCPServer:

@@ -1,7 +1,7 @@
 """MCP over streamable HTTP: the tools of `sandcell mcp`, and a sandbox for each client's session.
 
 Revision 2026-07-28 has no sessions, so nothing in its requests tells one client from another. It is served
-where the address names a sandbox. Elsewhere the client is offered the earlier revisions, and falls back.
+at /mcp/NAME, a named sandbox. Elsewhere the client is offered the earlier revisions, and falls back.
 """
 
 import asyncio
@@ -50,7 +50,7 @@ _MOST_UNANSWERED = 64
 def routes(manager: Manager) -> list[BaseRoute]:
     front = _Front(manager)
     manager.lifespans.append(front.running())
-    return [Route("/mcp", front), Route("/mcp/", front)]
+    return [Route("/mcp", front), Route("/mcp/", front), Route("/mcp/{name}", front)]
 
 
 class _Link:
@@ -130,7 +130,7 @@ class _Front:
     async def _serve(self, request: Request, message: dict[str, Any], send: Send) -> Response | None:
         """A response, unless the SDK has sent one."""
         owner, named = owner_of(request.scope), None
-        if (name := request.query_params.get("sandbox")) is not None:
+        if (name := request.path_params.get("name")) is not None:
             if not _NAME.fullmatch(name):
                 raise Refusal("A sandbox's name has 1 to 64 letters, digits, dots, dashes or underscores.")
             named = await self._manager.named(owner, _NAMED, name, start=False)
@@ -285,7 +285,7 @@ def _object_in(body: bytes) -> dict[str, Any]:
 
 
 def _offer_sessions(message: dict[str, Any], version: str) -> Response:
-    text = "This revision has no sessions. Use an earlier one, or add ?sandbox=NAME to the address."
+    text = "This revision has no sessions. Use an earlier one, or name a sandbox: /mcp/NAME."
     data = {"supported": list(HANDSHAKE_PROTOCOL_VERSIONS), "requested": version}
     return _error(message, 400, text, code=types.UNSUPPORTED_PROTOCOL_VERSION, data=data)
 

@@ -29,7 +29,7 @@ def complete(box: Sandbox, request: Content) -> Content:
 def inspect(box: Sandbox, request: Content) -> Content:
     code, cursor = _code_and_cursor(request)
     rest = re.match(r"\w*", code[cursor : cursor + _LONGEST_NAME])
-    names = [_name_before(code, cursor + (rest.end() if rest else 0)), _callee(code, cursor)]
+    names = [_callee(code, cursor), _name_before(code, cursor + (rest.end() if rest else 0))]
     for name in filter(None, names):
         if isinstance(text := box.call_in_session(_look_up, name.split("."), None), str):
             shown = printable(text[: box.limits.output_chars])

@@ -5,7 +5,6 @@ import hashlib
 import logging
 from collections import deque
 from dataclasses import dataclass, field
-from typing import Any
 
 from sandbox import SandboxError
 
@@ -60,7 +59,8 @@ class Kernel:
         ):
             return self._answer(job, self._at_once(job))
         if request.kind == "execute_request":
-            job.key = hashlib.sha1(ascii((request.id, request.content.get("code"))).encode()).hexdigest()
+            code = _plain(request.content.get("code"))
+            job.key = hashlib.blake2s(ascii((request.id, code)).encode(), digest_size=12).hexdigest()
             if self._record["seen"].get(job.key, connection) != connection:
                 return self._repeat(job)
         try:
@@ -130,6 +130,8 @@ class Kernel:
             else:
                 reply = self._at_once(job)
         except (SandboxError, OSError, ValueError) as error:
+            if isinstance(error, Refusal):  # it did not run, so it may come again
+                self._record["seen"].pop(job.key, None)
             reply = failure("ValueError" if isinstance(error, ValueError) else "SandboxError", str(error))
         except Exception:
             _log.exception("A Jupyter request failed.")
@@ -188,9 +190,9 @@ class Kernel:
                 self._manager.spawn(self._shut_down(again))
                 return {"restart": again}
             case "comm_open":  # no target is known, and the protocol then wants the comm closed
-                self._publish(job, "comm_close", {"comm_id": str(content.get("comm_id"))[:200], "data": {}})
+                self._publish(job, "comm_close", {"comm_id": _plain(content.get("comm_id")), "data": {}})
             case "debug_request":
-                asked = {"request_seq": content.get("seq"), "command": content.get("command")}
+                asked = {"request_seq": _plain(content.get("seq")), "command": _plain(content.get("command"))}
                 return {"type": "response", "success": False, "message": "There is no debugger.", **asked}
             case kind if kind.endswith("_request"):
                 return failure("NotImplementedError", f"This kernel does not take {kind}.")
@@ -232,7 +234,10 @@ class Kernel:
     def _finish(self, job: _Job, reply: Content | None) -> None:
         request = job.request
         if reply is not None:
-            more: dict[str, Any] = {"execution_count": self._record["count"]} if job.key else {}
+            ran = (
+                job.key and reply["status"] != "aborted"
+            )  # a notebook numbers a cell whose reply has a count
+            more = {"execution_count": self._record["count"]} if ran else {}
             if job.key and reply["status"] == "error" and not request.content.get("silent"):
                 self._publish(job, "error", {key: reply[key] for key in ("ename", "evalue", "traceback")})
             kind = request.kind.removesuffix("_request") + "_reply"
@@ -249,3 +254,8 @@ class Kernel:
         if job.size <= _MOST_REPLAYED:
             job.transcript.append(message)
         return message
+
+
+def _plain(value: object) -> str | int | None:
+    """Of a client's value, what is safe to write out again."""
+    return value if isinstance(value, str | int) else None

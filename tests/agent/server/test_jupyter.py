@@ -90,6 +90,7 @@ def test_cells_run_in_order_and_an_error_aborts_those_that_wait(kernel):
     sent += [kernel.start("import time; time.sleep(0.3); 1 / 0"), kernel.start("ran.append('never')")]
     statuses = [kernel.until(name).reply["status"] for name in sent]
     assert statuses == ["ok"] * 20 + ["error", "ok", "error", "aborted"]
+    assert kernel.until(sent[-1]).reply == {"status": "aborted"}
     assert kernel.run("ran").value == repr([*range(20), "on"])
 
 

@@ -36,10 +36,10 @@ def headers(token):
 
 
 @contextlib.asynccontextmanager
-async def connected(server, query="", token=None, **options):
+async def connected(server, path="", token=None, **options):
     async with (
         httpx2.AsyncClient(headers=headers(token or server.token), timeout=60, verify=False) as http,
-        Client(streamable_http_client(f"{server.url}/mcp{query}", http_client=http), **options) as client,
+        Client(streamable_http_client(f"{server.url}/mcp{path}", http_client=http), **options) as client,
     ):
         yield client
 
@@ -108,13 +108,13 @@ async def test_each_client_has_its_own_sandbox(server, mode):
 
 
 async def test_a_named_sandbox_lasts_across_clients_and_revisions_of_one_token(server):
-    async with connected(server, "?sandbox=notes") as client:
+    async with connected(server, "/notes") as client:
         assert client.protocol_version == "2026-07-28"
         await said(client, "x = 1")
-    async with connected(server, "?sandbox=notes", mode="legacy") as client:
+    async with connected(server, "/notes", mode="legacy") as client:
         assert await said(client, "x += 1; x") == "2"
-    for query, token, value in ("notes", "ann", "2"), ("other", "ann", "0"), ("notes", "bob", "0"):
-        async with connected(server, f"?sandbox={query}", server.tokens[token]) as client:
+    for path, token, value in ("notes", "ann", "2"), ("other", "ann", "0"), ("notes", "bob", "0"):
+        async with connected(server, f"/{path}", server.tokens[token]) as client:
             assert await said(client, "globals().get('x', 0)") == value
 
 
@@ -137,8 +137,11 @@ def test_bad_requests_are_told_why(server):
             client.request("POST", {"Content-Type": "application/json"}, content="{").json()["error"]["code"]
             == types.PARSE_ERROR
         )
-        assert "name has 1 to 64" in client.request("POST", params={"sandbox": "../a"}).text
-        assert "?sandbox=NAME" in client.call("1", more_headers={"MCP-Protocol-Version": "2026-07-28"}).text
+        assert (
+            "name has 1 to 64"
+            in httpx2.post(f"{server.url}/mcp/a%00", headers=client.headers, verify=False).text
+        )
+        assert "/mcp/NAME" in client.call("1", more_headers={"MCP-Protocol-Version": "2026-07-28"}).text
         session = client.headers.pop("Mcp-Session-Id")
         assert "Begin with an initialize" in client.call("1").text
         assert "initialize needs" in client.post("initialize", {}).text
@@ -158,9 +161,9 @@ def test_a_dropped_call_is_not_run_again_and_the_session_is_there(server):
         assert [client.call("1", id="answered").status_code for _ in range(2)] == [200, 200]
 
 
-@pytest.mark.parametrize("query", ["", "?sandbox=cancelled"])
-async def test_a_cancelled_call_stops_and_files_are_read_meanwhile(server, query):
-    async with connected(server, query) as client, asyncio.timeout(40):
+@pytest.mark.parametrize("path", ["", "/cancelled"])
+async def test_a_cancelled_call_stops_and_files_are_read_meanwhile(server, path):
+    async with connected(server, path) as client, asyncio.timeout(40):
         step = asyncio.create_task(said(client, "x = 1; open('a', 'w').close(); import time; time.sleep(50)"))
         while "'a'" not in (await client.call_tool("list_files")).content[0].text:
             await asyncio.sleep(0.02)
@@ -176,7 +179,7 @@ async def test_the_person_is_asked(tight, named):
         return types.ElicitResult(action=answers.pop(0))
 
     async with connected(
-        tight, "?sandbox=asking" * named, tight.tokens["bob"], elicitation_callback=person
+        tight, "/asking" * named, tight.tokens["bob"], elicitation_callback=person
     ) as client:
         for name in "ab":
             await client.call_tool("terminal", {"command": f"touch {name}"})
@@ -216,5 +219,6 @@ async def test_a_session_outlasts_the_server(tight):
         with httpx2.stream("GET", f"{tight.url}/mcp", headers=client.headers, verify=False):
             assert tight.stop() == 0
         tight.start()
-        assert client.said("x").endswith("Make them again: lost\n1")
+        value, note = client.call("x").json()["result"]["content"]
+        assert value["text"] == "1" and note["text"].endswith("Make them again: lost")
     assert tight.log().count("\n") == tight.log().count("serving"), tight.log()
