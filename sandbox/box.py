@@ -1,6 +1,7 @@
 """The Sandbox: a Python session and a terminal behind one boundary."""
 
 import contextvars
+import dataclasses
 import logging
 import threading
 from collections.abc import Callable, Iterable
@@ -9,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Self, Unpack
 
 from . import backends
 from .approval import Approver
+from .backends import remote
 from .backends.jail import Launcher, Spec
 from .errors import SandboxError
 from .host import helpers, history, sharing
@@ -32,6 +34,7 @@ from .wire import messages as wire
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+    from .host.remote import Remote
     from .host.saved import Blocks, SavedState
     from .host.saver import Saver
 
@@ -57,7 +60,9 @@ class Sandbox:
         functions: host functions or LangChain tools, which snippets call by name.
         approve: asked about what needs a yes; answers True, False or an edited input.
         approve_all: ask about every call.
-        launcher: makes the jail, for one that is not on this machine.
+        url: a `sandcell serve` to run at, whose policy, limits and packages are ceilings. Or SANDCELL_URL.
+        token: that server's. Or SANDCELL_TOKEN.
+        launcher: makes the jail. With one, SANDCELL_URL is not looked at.
 
     Raises:
         SandboxError: no backend works, a path cannot be shared, or the audit log cannot be written.
@@ -80,7 +85,9 @@ class Sandbox:
         functions: Iterable[Any] = (),
         approve: Approver | None = None,
         approve_all: bool = False,
-        launcher: Launcher = backends.launch,
+        url: str | None = None,
+        token: str | None = None,
+        launcher: Launcher | None = None,
     ) -> None:
         if not isinstance(limits, Limits | None) or not isinstance(policy, Policy | None):
             raise TypeError("limits takes Limits(...), and policy Policy(...) or Policy.from_file(path).")
@@ -95,6 +102,15 @@ class Sandbox:
         self._worker: ThreadPoolExecutor | None = None
 
         functions, imports, mounts = list(functions), list(imports), sharing.as_paths(mounts)
+        address = remote.address_for(
+            backend=backend,
+            url=url,
+            token=token,
+            mounts=mounts,
+            image=image,
+            runtime=runtime,
+            launcher=launcher,
+        )
         host_functions, log = by_name(functions), AuditLog(audit)
         mounted = sharing.plan_mounts(mounts)
         share = sharing.plan_copy(
@@ -104,9 +120,22 @@ class Sandbox:
         wanted = [packages] if isinstance(packages, str) else list(packages)
         spec = Spec(self.limits, mounted, image, runtime, list(imports), docs, wanted)
         self._mounted = [mount.name for mount in mounted]
-        self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launcher))
+        self._remote: Remote | None = None
+        if address:
+            from .host import remote as dealings
+
+            self._remote = server = dealings.Remote(address, spec, self.policy)
+            self.limits, self.policy, self.withheld = server.limits, server.policy, server.withheld
+            self._guest = Connection(
+                remote.NAME, dataclasses.replace(spec, limits=self.limits), server.launch
+            )
+        else:
+            launcher = launch = launcher or backends.launch
+            self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launch))
         self.backend = self._guest.backend
-        self._rules = Rules(self.backend, self.limits, self.policy, log, host_functions, approve_all)
+        self._rules = Rules(
+            self.backend, self.limits, self.policy, log, host_functions, approve_all, bool(address)
+        )
         self._options = SandboxOptions(
             backend=self.backend,
             mounts=[path.absolute() for path in mounts],
@@ -120,6 +149,8 @@ class Sandbox:
             functions=functions,
             approve=approve,
             approve_all=approve_all,
+            url=address.url if address else None,
+            token=address.token if address else None,
             launcher=launcher,
         )
         try:
@@ -207,7 +238,7 @@ class Sandbox:
         if head is not None and head < 0:
             raise ValueError(f"head must not be negative, and is {head}")
         with self._guest.look():
-            return self._guest.persist(lambda: b"".join(self._guest.files.read(_inside(path), head)))
+            return self._guest.persist(lambda: self._guest.files.read_whole(_inside(path), head))
 
     def add(self, *paths: HostPath) -> list[str]:
         """Copies in more files or folders, like `files=`, and returns their names. Raises SandboxError."""
@@ -325,10 +356,14 @@ class Sandbox:
 
         from .host import archive
 
+        own = self._options.copy()
+        if options.keys() & {"backend", "url"}:  # another place, so nothing of this one's comes along
+            own |= {"backend": "auto", "url": None, "token": None} if self._remote else {}
+            own |= {"backend": "auto", "launcher": None} if options.get("url") else {}
         with tempfile.TemporaryFile() as file:
             archive.write(file, self.save_to)
             with archive.opened(file) as (state, blocks):
-                twin = type(self)(**self._options | options)._filled(state, blocks)
+                twin = type(self)(**own | options)._filled(state, blocks)
         twin._guest.shared[:0] = self._guest.shared
         return twin
 
@@ -414,6 +449,8 @@ class Sandbox:
         if not isinstance(text, str):
             raise TypeError(f"The input must be text, not {type(text).__name__}.")
         seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
+        if self._remote:
+            seconds = min(seconds, self._remote.most_seconds)
         with self._guest.change():
             try:
                 self._guest.running = stop = threading.Event()

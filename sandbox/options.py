@@ -26,4 +26,6 @@ class SandboxOptions(TypedDict, total=False):
     functions: Iterable[Any]
     approve: Approver | None
     approve_all: bool
-    launcher: Launcher
+    url: str | None
+    token: str | None
+    launcher: Launcher | None

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from typing import Self, Unpack
 
 from . import backends
+from .backends import remote
 from .backends.jail import PRELOAD_SECONDS, Jail, Spec
 from .box import Sandbox
 from .errors import SandboxError
@@ -51,7 +52,9 @@ class Pool:
             from .backends.cluster import Cluster
 
             options["launcher"] = Cluster().launch
-        self._launcher, options["launcher"] = options.get("launcher", backends.launch), self._launch
+        self._launcher = options.get("launcher") or backends.launch
+        if not remote.is_wanted(options):
+            options["launcher"] = self._launch
         self._in_template = self._preload
         self.size, self._most, self._options = size, most, options
         self._changed = threading.Condition()

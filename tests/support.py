@@ -36,6 +36,27 @@ def kill_supervisor(box):
     if box.backend == "docker":
         jail._api.kill(jail._id)
         return
-    pids = [jail.pid, *(process.pid for process in processes.descendants(jail.pid))]
+    if box.backend == "remote":
+        pids = processes_at_the_server(box)
+    else:
+        pids = [jail.pid, *(process.pid for process in processes.descendants(jail.pid))]
     processes.kill(pids)
     assert eventually(lambda: not any(map(processes.living_parent, pids)))
+
+
+def processes_at_the_server(box):
+    """Those in its process namespace, for a server that these tests started."""
+
+    def namespace(pid="self"):
+        import os
+
+        try:
+            return os.readlink(f"/proc/{pid}/ns/pid")
+        except OSError:
+            return None
+
+    if box._remote.backend != "bubblewrap":
+        missing("only bubblewrap's processes can be told from the server's")
+    theirs = box.call_isolated(namespace)
+    assert theirs and theirs != namespace()
+    return [each.pid for each in processes.descendants(os.getpid()) if namespace(each.pid) == theirs]

@@ -8,7 +8,7 @@ from functools import partial
 from typing import Any, NoReturn
 
 from sandbox import Limits
-from sandbox.backends import NAMES
+from sandbox.backends import NAMES, remote
 
 from ..server.caps import Caps
 from .report import note
@@ -31,7 +31,7 @@ _CAPS = {
     "keep_hours": "how long it sleeps before it is deleted",
 }
 _NEVER_EMPTY = (
-    "policy runtime image audit output model base_url name resume host tokens store tls_cert tls_key"
+    "policy runtime image audit output model base_url name resume url host tokens store tls_cert tls_key"
 )
 
 EXAMPLES = """examples:
@@ -102,7 +102,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for sub in ask, chat, python, shell, mcp, serve:
         _add_work(sub)
     for sub in ask, chat, python, shell, mcp, serve, verify:
-        _add_boundary(sub)
+        _add_boundary(sub, may_be_remote=sub is not serve)
     _add_keeping(chat)
     _add_serving(serve)
     sessions.add_argument("action", nargs="?", choices=["list", "delete"], default="list")
@@ -214,9 +214,12 @@ def _add_work(parser: argparse.ArgumentParser) -> None:
         )
 
 
-def _add_boundary(parser: argparse.ArgumentParser) -> None:
+def _add_boundary(parser: argparse.ArgumentParser, may_be_remote: bool) -> None:
     add = parser.add_argument_group("sandbox").add_argument
-    add("--backend", choices=["auto", *NAMES], default="auto", help="auto takes the first that works here")
+    if may_be_remote:
+        add("--url", help="run at a `sandcell serve` (SANDCELL_URL); its token is SANDCELL_TOKEN")
+    names = ["auto", *NAMES, *[remote.NAME] * may_be_remote]
+    add("--backend", choices=names, default="auto", help="auto takes the first that works here")
     add("--image", help="the Docker image; any with Python 3.11 or later works")
     add("--runtime", help="the Docker runtime, such as runsc")
     add(

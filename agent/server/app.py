@@ -14,9 +14,10 @@ from sandbox import SandboxError
 from . import jupyter, mcp
 from .guard import HEALTH_PATH, Door, Guard, owner_of, response_to
 from .manager import Manager
+from .native import front as native
 from .refusals import Refusal
 
-FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (mcp.routes, jupyter.routes)
+FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
 
 
 def create_app(manager: Manager, door: Door) -> ASGIApp:

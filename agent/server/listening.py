@@ -8,12 +8,16 @@ import socket
 from collections.abc import Callable, Iterator
 
 import uvicorn
+from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .app import create_app
 from .guard import Door
 from .manager import Manager
 
-_PING_SECONDS = 10  # a WebSocket whose client has gone is closed within twice this
+_PING_SECONDS, _PONG_SECONDS = 10, 20
+_SILENT_SECONDS = 10
+# Each connection inherits these: the kernel drops one whose other end has gone, or reads nothing, for 30 s.
+_TCP_OPTIONS = {socket.TCP_USER_TIMEOUT: 30_000, socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 10}
 
 
 def bind(host: str, port: int) -> socket.socket:
@@ -23,11 +27,37 @@ def bind(host: str, port: int) -> socket.socket:
     listener = socket.socket(family, kind, protocol)
     try:
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        listener.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)
+        for option, value in _TCP_OPTIONS.items():
+            listener.setsockopt(socket.IPPROTO_TCP, option, value)
         listener.bind(address)
     except OSError:
         listener.close()
         raise
     return listener
+
+
+class _Http(H11Protocol):
+    """uvicorn would wait for ever for a request's headers, before the guard has seen any token."""
+
+    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
+        super().connection_made(transport)
+        self._watch(self.cycle)
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        self._timer.cancel()
+        super().connection_lost(exc)
+
+    def _watch(self, request: object) -> None:
+        self._timer = self.loop.call_later(_SILENT_SECONDS, self._drop_if_silent, request)
+
+    def _drop_if_silent(self, earlier: object) -> None:
+        if self.transport.is_closing() or self.transport.get_protocol() is not self:  # it became a WebSocket
+            return
+        if self.cycle is earlier and (not self.cycle or self.cycle.response_complete):
+            self.transport.close()
+        else:
+            self._watch(self.cycle)
 
 
 class Server(uvicorn.Server):
@@ -44,11 +74,12 @@ class Server(uvicorn.Server):
             log_level=logging.WARNING,
             access_log=False,
             lifespan="on",
+            http=_Http,
             ws="websockets-sansio",
             ws_max_size=manager.caps.request_bytes,
             ws_per_message_deflate=False,
             ws_ping_interval=_PING_SECONDS,
-            ws_ping_timeout=_PING_SECONDS,
+            ws_ping_timeout=_PONG_SECONDS,
             server_header=False,
             timeout_graceful_shutdown=1,
             ssl_certfile=tls[0] if tls else None,
@@ -64,6 +95,7 @@ class Server(uvicorn.Server):
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._manager.stop_calls()  # while their clients can still be told
+        await asyncio.sleep(0.1)  # for those last replies to leave
         await super().shutdown(sockets)
 
     @contextlib.contextmanager

@@ -192,7 +192,8 @@ class Manager:
 
     def _is_due(self, session: Session) -> bool:
         due = min(session.last_used + self.caps.idle_seconds, session.sleeps_at or float("inf"))
-        return self._has_expired(session) or (not (session.busy or session.asleep) and time.time() >= due)
+        may_sleep = not (session.busy or session.asleep or session.stays_awake)
+        return self._has_expired(session) or (may_sleep and time.time() >= due)
 
     async def _retire(self, session: Session) -> None:
         try:

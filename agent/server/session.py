@@ -64,6 +64,7 @@ class Session:
         self.on_end: list[Callable[[], object]] = []
         self.last_used = time.time()
         self.sleeps_at: float | None = None  # a front's own time for it, if sooner than the usual
+        self.stays_awake = False  # however idle it is, until it expires
         self.ended = False
         self.never_used = True  # so it has had no sandbox
         self._box: Sandbox | None = None

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from sandbox import Limits, Policy, Pool, Sandbox, SandboxOptions, backends
 from sandbox.host.audit import AuditLog, OnCall
+from sandbox.host.remote import lowest
 
 from .records import Shape
 
@@ -26,13 +27,9 @@ class Supply:
         with self._pool.take() as first:
             self.backend = self._options["backend"] = first.backend
 
-    def within_ceilings(self, limits: Limits) -> Limits:
-        ceilings = dataclasses.asdict(self.limits)
-        return Limits(**{name: min(getattr(limits, name), most) for name, most in ceilings.items()})
-
     def take(self, shape: Shape | None, owner: str, on_call: OnCall) -> Sandbox:
         """Raises SandboxError."""
-        limits = self.within_ceilings(shape.limits) if shape else self.limits
+        limits = lowest(shape.limits, self.limits) if shape else self.limits
         functions = [_stand_in(name, doc) for name, doc in shape.functions.items()] if shape else []
         if limits == self.limits and not functions and self._pool.warm:
             box = self._pool.take()

@@ -4,10 +4,12 @@ import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..approval import Approval, Approver
+from ..backends.remote.protocol import Noted
+from ..errors import NotServed
 from ..result import Result
 from ..text import printable
 from ..wire import messages as wire
@@ -19,6 +21,7 @@ from .questions import Questions
 
 MOST_WRITTEN = 1_000_000  # paths that are remembered until someone takes them
 _SILENCE = 5  # seconds past the guest's own deadline, after which the host stops trusting it to answer
+_SERVERS_SILENCE = 600  # a server keeps that deadline itself, and may first have a session to wake
 _log = logging.getLogger("sandcell")
 
 
@@ -36,6 +39,8 @@ class Call:
     written: dict[str, None]  # gains the files of this call, even if it ends in an exception
     stdin: bytes = b""
     on_stream: Callable[[wire.Stream, str], object] | None = None
+    ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
+    notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
     _deadline: float = field(default=0.0, init=False)
     _heard: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
 
@@ -48,11 +53,12 @@ class Call:
                 self._count("denied", 0)
                 return observation.refused(decision.refusal, limits)
             started, is_dead = time.monotonic(), False
-            notes = [observation.edit_note(decision.text)] if decision.verdict == "edited" else []
+            if decision.verdict == "edited":
+                self.notes.append(observation.edit_note(decision.text))
             try:
                 ended = self._exchange(guest.channel, tool, decision)
                 if isinstance(ended, wire.Stranded):
-                    ended = self._after_a_move(guest, decision, notes)
+                    ended = self._after_a_move(guest, decision)
             except ChannelClosed as error:
                 stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
                 ended, is_dead = wire.CallEnded(stop=stop), True
@@ -60,7 +66,8 @@ class Call:
                 guest.loss_is_untold, ended.earlier_stop = False, wire.Stop(cause="gone", state="lost")
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
-            result = observation.result_of(ended, limits, self.timeout, time.monotonic() - started, notes)
+            self.ended, seconds = ended, time.monotonic() - started
+            result = observation.result_of(ended, limits, self.timeout, seconds, self.notes)
             log(result.status)
             self._count(result.status, result.duration)
             if is_dead:
@@ -77,7 +84,7 @@ class Call:
         if on_call := self.rules.audit.on_call:
             on_call(status, seconds)
 
-    def _after_a_move(self, guest: Connection, decision: Decision, notes: list[str]) -> wire.CallEnded:
+    def _after_a_move(self, guest: Connection, decision: Decision) -> wire.CallEnded:
         from .history import move_to_new_interpreter
 
         _log.debug("Moving the variables to a new interpreter, for a library's threads.")
@@ -87,7 +94,7 @@ class Call:
         if missing is None:
             ended.earlier_stop = wire.Stop(cause="crashed", state="lost", ending="could not be replaced")
         elif missing:
-            notes.append(observation.move_note(missing))
+            self.notes.append(observation.move_note(missing))
         return ended
 
     @property
@@ -112,25 +119,26 @@ class Call:
                 payload=self.stdin,
             )
         )
-        if self.on_output or self.on_stream:
+        if self._wants_output():
             request.stream = True
         self._deadline = time.monotonic() + timeout
         with channel.expecting(request):
             try:
                 channel.send(request)
                 return self._await_end(channel, request.id)
-            except ChannelClosed:
+            except (ChannelClosed, NotServed):
                 raise
             except BaseException:  # Ctrl-C, or a callback that failed: the snippet must not run on unseen
                 self.on_output, self.on_stream, self.cancels = None, None, [stop := threading.Event()]
                 stop.set()
-                with contextlib.suppress(ChannelClosed):  # the next call finds that out
+                with contextlib.suppress(ChannelClosed, NotServed):  # the next call finds that out
                     self._await_end(channel, request.id)
                 raise
 
     def _await_end(self, channel: Channel, request_id: int) -> wire.CallEnded | wire.Stranded:
         told, questions = False, Questions(self.rules)
-        while time.monotonic() < self._deadline + _SILENCE:
+        silence = _SERVERS_SILENCE if self.rules.is_remote else _SILENCE
+        while time.monotonic() < self._deadline + silence:
             if self._cancelled and not told:
                 channel.send(wire.Interrupt(id=request_id))
                 told, self._deadline = True, min(self._deadline, time.monotonic())
@@ -146,26 +154,44 @@ class Call:
                 case wire.Output(text=text, stream=name):
                     if text := text[: self.rules.limits.output_chars - self._heard[name]]:
                         self._heard[name] += len(text)
-                        if self.on_output:
-                            self.on_output(printable(text))
-                        if self.on_stream:
-                            self.on_stream(name, text)
+                        self._show(name, text)
                 case wire.Question() if self._in_time():
-                    if answer := questions.answer(message.body, self._off_the_clock(channel), self._in_time):
-                        channel.send(wire.Answer(ticket=message.ticket, body=answer))
+                    if answer := self._answer(channel, questions, message):
+                        self._send_answer(channel, message.ticket, answer)
+                case Noted():
+                    self.notes += [printable(note[:1000]) for note in message.notes[:10]]
         raise Silent
 
-    def _off_the_clock(self, channel: Channel) -> Approver | None:
-        if not (approve := self.approve):
-            return None
+    def _wants_output(self) -> bool:
+        return bool(self.on_output or self.on_stream)
+
+    def _show(self, name: wire.Stream, text: str) -> None:
+        if self.on_output:
+            self.on_output(printable(text))
+        if self.on_stream:
+            self.on_stream(name, text)
+
+    def _answer(self, channel: Channel, questions: Questions, question: wire.Question) -> wire.Verdict | None:
+        approve = self.approve
 
         def ask(approval: Approval) -> bool | str:
-            channel.send(wire.PauseClock())
-            asked = time.monotonic()
-            try:
-                return approve(approval)
-            finally:
-                self._deadline += time.monotonic() - asked
-                channel.send(wire.ResumeClock())
+            with self._paused(channel):
+                return approve(approval) if approve else False
 
-        return ask
+        return questions.answer(question.body, ask if approve else None, self._in_time)
+
+    def _send_answer(self, channel: Channel, ticket: int, answer: wire.Verdict) -> None:
+        try:
+            channel.send(wire.Answer(ticket=ticket, body=answer))
+        except NotServed as too_large:
+            channel.send(wire.Answer(ticket=ticket, body=wire.Raised(error=str(too_large))))
+
+    @contextlib.contextmanager
+    def _paused(self, channel: Channel) -> Iterator[None]:
+        channel.send(wire.PauseClock())
+        began = time.monotonic()
+        try:
+            yield
+        finally:
+            self._deadline += time.monotonic() - began
+            channel.send(wire.ResumeClock())

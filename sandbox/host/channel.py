@@ -9,10 +9,10 @@ from collections import deque
 from collections.abc import Iterator
 
 from ..backends.jail import START_SECONDS, Jail, NoMounts
-from ..errors import SandboxError
+from ..errors import NotServed, SandboxError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
-from ..wire.messages import VERSION, GuestConfig, Message, Ready, StartFailed
+from ..wire.messages import VERSION, GuestConfig, Message, Ready, StartFailed, Unserved
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
@@ -83,7 +83,7 @@ class Channel:
         self._write(encode(message))
 
     def receive(self, request_id: int) -> Message | None:
-        """The next message about that request, or None within about one TICK. Raises ChannelClosed."""
+        """That request's next message, or None within about one TICK. Raises ChannelClosed or NotServed."""
         inbox = self._inboxes[request_id]
         if not inbox:
             with _ctrl_c_held_back():
@@ -95,7 +95,9 @@ class Channel:
                     self._in_use.release()
         if not inbox and self._broken:
             raise ChannelClosed(self._broken)
-        return inbox.popleft() if inbox else None
+        if isinstance(message := inbox.popleft() if inbox else None, Unserved):
+            raise NotServed(printable(message.reason[:1000]))
+        return message
 
     def close(self) -> None:
         self._broken = "it was closed"

@@ -30,6 +30,7 @@ class Rules:
     audit: AuditLog
     functions: dict[str, HostFunction]
     approve_all: bool
+    is_remote: bool = False  # a server takes the input as it was written, and judges it again
 
     def decide(
         self,
@@ -46,7 +47,8 @@ class Rules:
         checked = self._check(tool, text, argv)
 
         def run(how: Literal["allowed", "approved", "edited"], text: str, checked: Verdict) -> Decision:
-            return Decision(how, text, checked.script, "", checked.checks_later, checked.trust)
+            to_run = text if self.is_remote else checked.script
+            return Decision(how, text, to_run, "", checked.checks_later, checked.trust)
 
         if not (checked.allowed or checked.needs_approval):
             return Decision("refused", text[:MOST_INPUT_CHARS], refusal=checked.reason)

@@ -313,6 +313,12 @@ class Failed(Message):
     path: str | None = None
 
 
+class Unserved(Message):
+    """From a server, in place of any reply: the request was not begun."""
+
+    reason: str
+
+
 class Ping(Message):
     pass
 

@@ -1,0 +1,222 @@
+"""The server's end of a client's line: a request is taken once, and a reply kept until it has arrived."""
+
+import asyncio
+import base64
+import contextlib
+import dataclasses
+import logging
+import time
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from sandbox import Policy, SandboxError
+from sandbox.backends.remote import protocol
+from sandbox.host.channel import ChannelClosed
+from sandbox.wire import messages as wire
+from sandbox.wire.frames import FrameError, encode
+
+from ..manager import Manager
+from ..refusals import Refusal, TooMany
+from ..session import Session
+from .errand import Errand
+from .relay import LOOKS, Relay
+
+_GRACE_SECONDS = 20  # for which a call runs on, and the session stays awake, after its client has gone
+_MOST_UNCONFIRMED = 16 << 20  # bytes of replies, past which no request is begun
+_CONFIRM_SECONDS = 60
+_PIECES_AHEAD, _BYTES_AHEAD = 16, 64 << 20  # a transfer sends so much unasked, and is still one call
+_RESTARTING = 1012  # a WebSocket's closing code
+_log = logging.getLogger("sandcell")
+
+
+class Line:
+    """The session's attachment. Use it on the event loop."""
+
+    def __init__(
+        self, manager: Manager, session: Session, policy: Policy, workspace: str, outbox: protocol.Outbox
+    ) -> None:
+        self._manager, self._session, self._policy, self._outbox = manager, session, policy, outbox
+        self._loop = asyncio.get_running_loop()
+        self._workspace = workspace
+        self._relay = Relay(policy, manager.policy, manager.limits.timeout, workspace)
+        self._errands: list[Errand] = []
+        self._in_order, self._looking = asyncio.Lock(), asyncio.Lock()
+        self._connection: object | None = None  # stands for the one that carries the line
+        self._changed = asyncio.Event()  # there is more to send, or the connection is to close
+        self._farewell: asyncio.TimerHandle | None = None
+        self._is_over = False
+        session.attachment = self
+        session.before_save.append(self._write_record)
+        session.on_end.append(self._ended)
+        self._lost_client()  # until it is seen to be there
+
+    @classmethod
+    def from_record(cls, manager: Manager, session: Session) -> "Line":
+        record = session.record
+        frames = map(base64.b64decode, record["unconfirmed"])
+        outbox = protocol.Outbox(record["received"], record["confirmed"], frames)
+        return cls(manager, session, Policy(**record["policy"]), record["workspace"], outbox)
+
+    def resume(self, theirs: int) -> int:
+        """Drops any older connection, and gives how many frames have come. Raises FrameError."""
+        self._outbox.resume(theirs)
+        self._switch_to(None)
+        return self._outbox.received
+
+    async def carry(self, websocket: WebSocket, greeting: bytes) -> None:
+        """Until this connection breaks, another takes its place, or the session ends."""
+        self._switch_to(websocket)
+        reading = asyncio.create_task(self._read(websocket))
+        writing = asyncio.create_task(self._write(websocket, greeting))
+        try:
+            done, _ = await asyncio.wait([reading, writing], return_when=asyncio.FIRST_COMPLETED)
+            for task in done:
+                task.result()
+        finally:
+            reading.cancel()
+            writing.cancel()
+            if self._connection is websocket:
+                self._switch_to(None)
+
+    def _switch_to(self, connection: object | None) -> None:
+        self._changed.set()
+        self._connection, self._changed = connection, asyncio.Event()
+        if self._farewell:
+            self._farewell.cancel()
+        self._farewell = self._session.sleeps_at = None
+        self._keep_awake_for_marks()
+        if not connection and not self._is_over:
+            self._lost_client()
+
+    def _keep_awake_for_marks(self) -> None:
+        """They are processes, which no store can hold."""
+        self._session.stays_awake = self._connection is not None and self._relay.has_marks
+
+    def _lost_client(self) -> None:
+        def give_up() -> None:
+            self._session.sleeps_at = time.time()
+            for errand in self._errands:
+                errand.cancel()
+
+        self._farewell = self._loop.call_later(min(_GRACE_SECONDS, self._manager.caps.idle_seconds), give_up)
+
+    def _ended(self) -> None:
+        self._is_over = True
+        self._changed.set()
+        if self._farewell:
+            self._farewell.cancel()
+
+    def _end(self) -> None:
+        for errand in self._errands:
+            errand.cancel()
+        self._manager.spawn(self._manager.end(self._session))
+
+    def _write_record(self) -> None:
+        self._session.record = {
+            "policy": dataclasses.asdict(self._policy),
+            "workspace": self._workspace,
+            "received": self._outbox.received,
+            "confirmed": self._outbox.confirmed,
+            "unconfirmed": [base64.b64encode(frame).decode() for frame in self._outbox.frames],
+        }
+
+    async def _write(self, websocket: WebSocket, greeting: bytes) -> None:
+        changed = self._changed
+        # Starlette raises RuntimeError for a send after the other end has closed.
+        with contextlib.suppress(WebSocketDisconnect, RuntimeError):
+            await websocket.send_bytes(greeting)
+            while self._connection is websocket:
+                if message := self._outbox.next_message():
+                    await websocket.send_bytes(message)
+                elif self._is_over:
+                    return await websocket.close(_RESTARTING if self._manager.stopping else protocol.ENDED)
+                else:
+                    await changed.wait()
+                    changed.clear()
+
+    async def _read(self, websocket: WebSocket) -> None:
+        while (event := await websocket.receive())["type"] == "websocket.receive":
+            if self._connection is not websocket:
+                return
+            try:
+                if not self._session.ended and not self._take(event.pop("bytes", None) or b""):
+                    return
+            except FrameError as error:
+                _log.warning(
+                    "Ending a session of %s, whose client broke the wire: %s", self._session.owner, error
+                )
+                self._end()
+
+    def _take(self, data: bytes) -> bool:
+        """False if it was not taken, so that the client brings it again to the server that comes next."""
+        if not (frame := self._outbox.frame_in(data)):
+            return True
+        match message := protocol.decode(frame):
+            case protocol.End():
+                self._end()
+            case wire.Interrupt():
+                for errand in self._errands:
+                    if errand.id == message.id:
+                        errand.cancel()
+            case wire.Answer() | wire.PauseClock() | wire.ResumeClock():
+                for errand in self._errands:
+                    errand.hear(message)
+            case _ if self._manager.stopping:
+                return False
+            case _:
+                self._begin(Errand(message, len(frame), self._post_from_thread))
+        self._outbox.received += 1
+        return True
+
+    def _begin(self, errand: Errand) -> None:
+        try:
+            spare = 0 if isinstance(errand.request, wire.Call) else _PIECES_AHEAD
+            self._session.check_room(len(self._errands) + 1 - spare)
+            if sum(each.size for each in self._errands) > max(self._manager.caps.request_bytes, _BYTES_AHEAD):
+                raise TooMany("This session's waiting calls are too large together (--request-mb).")
+        except Refusal as refusal:
+            if self._outbox.size > 8 * _MOST_UNCONFIRMED or len(self._outbox.frames) > 50_000:
+                raise FrameError("it reads no replies") from None
+            self._manager.metrics.count_refusal(self._session.owner, refusal)
+            return self._post(encode(wire.Unserved(id=errand.id, reason=str(refusal))))
+        self._errands.append(errand)
+        self._manager.spawn(self._run(errand))
+
+    async def _run(self, errand: Errand) -> None:
+        try:
+            async with self._looking if isinstance(errand.request, LOOKS) else self._in_order:
+                await self._await_confirmation(errand)
+                async with self._session.use() as box:
+                    self._note_waking()
+                    reply = await self._loop.run_in_executor(None, self._relay.serve, box, errand)
+                    self._post(reply)
+            self._keep_awake_for_marks()
+        except SandboxError as error:
+            if not self._session.ended:
+                self._post(encode(wire.Unserved(id=errand.id, reason=str(error))))
+        except Exception as error:
+            if not isinstance(error, ChannelClosed):
+                _log.error("Ending a session of %s: %r", self._session.owner, error)
+            self._end()  # the client starts another, as after any guest's death
+        finally:
+            self._errands.remove(errand)
+
+    def _note_waking(self) -> None:
+        if waking := self._session.take_waking():
+            if waking.lost:
+                raise ChannelClosed("its state is not in the store")
+            self._relay.notes.append(waking.note)
+
+    async def _await_confirmation(self, errand: Errand) -> None:
+        deadline = time.monotonic() + _CONFIRM_SECONDS
+        while self._outbox.size > _MOST_UNCONFIRMED:
+            if errand.cancelled.is_set() or time.monotonic() > deadline:
+                raise TooMany("The client has not read the earlier replies.")
+            await asyncio.sleep(0.005)
+
+    def _post(self, frame: bytes) -> None:
+        self._outbox.add(frame)
+        self._changed.set()
+
+    def _post_from_thread(self, frame: bytes) -> None:
+        self._loop.call_soon_threadsafe(self._post, frame)

@@ -1,0 +1,225 @@
+"""The client's line to one session at a server. It is a Jail, and outlasts the connections that carry it."""
+
+import contextlib
+import json
+import logging
+import threading
+import time
+
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+from websockets.sync.client import ClientConnection, connect
+
+from ...errors import NotServed, SandboxError
+from ...text import printable
+from ...wire import messages as wire
+from ...wire.frames import MAX_FRAME, FrameError, encode
+from ..jail import START_SECONDS
+from . import protocol
+from .address import Address
+
+PATIENCE = 30  # seconds of trying to reach a server again
+_CONNECT_SECONDS, _CLOSE_SECONDS = 10, 15
+_RETRY_SECONDS = 0.25
+_RECEIPT_BYTES, _RECEIPT_FRAMES = 1 << 16, 64  # after so much, the server may forget what it has sent
+# Outside the tree of loggers, since at the debug level the library logs each header, and so the token.
+_unheard = logging.Logger("websockets", logging.CRITICAL + 1)
+
+
+class _Unreached(SandboxError):
+    """Another try may work."""
+
+
+class Line:
+    """Opens a session. Raises SandboxError."""
+
+    def __init__(self, address: Address, request: protocol.Open) -> None:
+        self._address = address
+        self._outbox = protocol.Outbox()
+        self._connection: ClientConnection | None = None
+        self._open_connection = contextlib.ExitStack()
+        self._lock = threading.Lock()  # a reader may be at work when another thread closes
+        self._unreceipted = self._unreceipted_frames = 0
+        self._failing_since: float | None = None
+        self._last_try = 0.0
+        self._given_up = 0  # how many frames had been made when their callers were told of a failure
+        self._is_over = self._is_configured = False
+        self._own_reply = self._begun = b""  # the second is a frame whose payload is still to come
+        opened = self._greet(request, START_SECONDS)
+        if not isinstance(opened, protocol.Opened):
+            self._hang_up()
+            raise SandboxError(self._refusal(opened))
+        self.opened = opened
+
+    def send(self, data: bytes, seconds: float) -> None:
+        """Raises NotServed."""
+        frame = self._begun = self._begun + data
+        if len(frame) < protocol.length_of(frame):
+            return
+        self._begun = b""
+        if not self._is_configured:  # that is the server's to do, and it has
+            self._is_configured, self._own_reply = True, encode(wire.Ready(version=wire.VERSION))
+            return
+        if len(frame) + len(self._outbox.receipt()) > (most := self.opened.most_bytes):
+            raise NotServed(f"The server takes {most >> 20} MB in one request (--request-mb).")
+        with self._lock:
+            self._outbox.add(frame)
+            self._flush()
+
+    def receive(self, seconds: float) -> bytes:
+        """Raises NotServed too, if the server stays out of reach. The session may still be there."""
+        if reply := self._own_reply:
+            self._own_reply = b""
+            return reply
+        with self._lock:
+            if self._is_over:
+                raise EOFError("the session has ended")
+            if not self._connection:
+                self._try_again(seconds)
+            if frame := self._read(seconds):
+                return frame
+        raise TimeoutError
+
+    def close(self) -> None:
+        """A session that cannot be reached is left to expire."""
+        with self._lock, contextlib.suppress(SandboxError, OSError, EOFError, FrameError):
+            deadline, is_told = time.monotonic() + _CLOSE_SECONDS, False
+            try:
+                while not self._is_over and time.monotonic() < deadline:
+                    if not self._connection:
+                        self._given_up, is_told = self._outbox.confirmed + len(self._outbox.frames), False
+                        self._resume()
+                    if not is_told:
+                        self._outbox.add(encode(protocol.End()))
+                        is_told = True
+                        self._flush()
+                    self._read(1)
+            finally:
+                self._is_over = True
+                self._hang_up()
+
+    def error_output(self) -> str:
+        return ""
+
+    def _flush(self) -> None:
+        try:
+            while self._connection and (message := self._outbox.next_message()):
+                self._connection.send(message)
+                self._unreceipted = self._unreceipted_frames = 0
+        except ConnectionClosed as closed:
+            self._broke(closed)
+
+    def _read(self, seconds: float) -> bytes:
+        frame = b""
+        try:
+            if not self._connection:
+                return frame
+            message = self._connection.recv(seconds, decode=False)
+            if frame := self._outbox.frame_in(message):
+                self._outbox.received += 1
+                self._unreceipted += len(frame)
+                self._unreceipted_frames += 1
+            if self._unreceipted >= _RECEIPT_BYTES or self._unreceipted_frames >= _RECEIPT_FRAMES:
+                self._unreceipted = self._unreceipted_frames = 0
+                self._connection.send(self._outbox.receipt())
+            self._failing_since = None
+        except TimeoutError:
+            self._failing_since = None
+        except ConnectionClosed as closed:
+            self._broke(closed)
+        return frame
+
+    def _broke(self, closed: ConnectionClosed) -> None:
+        self._is_over = bool(closed.rcvd and closed.rcvd.code == protocol.ENDED)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        self._connection = None
+        self._open_connection.close()
+
+    def _try_again(self, seconds: float) -> None:
+        now = time.monotonic()
+        if self._failing_since is None or now > self._last_try + PATIENCE:
+            self._failing_since = now
+        elif now < self._last_try + _RETRY_SECONDS:
+            return time.sleep(seconds)
+        try:
+            if now > self._failing_since + PATIENCE:
+                self._failing_since = None
+            self._resume()
+            if self._failing_since is None:  # it answers, and yet no connection has lasted
+                raise SandboxError(f"The connection to {self._address.url} keeps breaking.")
+        except SandboxError as error:
+            if self._failing_since is None or not isinstance(error, _Unreached):
+                self._failing_since = None
+                self._given_up = self._outbox.confirmed + len(self._outbox.frames)
+                raise NotServed(
+                    f"{error} What was under way may have run, and will not run twice. "
+                    "The session is kept for when the server is back."
+                ) from None
+        finally:
+            self._last_try = time.monotonic()
+
+    def _resume(self) -> None:
+        """Raises SandboxError, or EOFError if the session is gone."""
+        request = protocol.Resume(session=self.opened.session, received=self._outbox.received)
+        answer = self._greet(request, _CONNECT_SECONDS)
+        if not isinstance(answer, protocol.Resumed):
+            self._hang_up()
+            if isinstance(answer, protocol.Rejected) and answer.is_gone:
+                self._is_over = True
+                raise EOFError("the session has ended")
+            raise _Unreached(self._refusal(answer))
+        self._outbox.resume(answer.received)
+        self._outbox.withdraw(max(0, self._given_up - answer.received))
+        self._given_up = 0
+        self._flush()
+
+    def _greet(self, request: wire.Message, seconds: float) -> wire.Message:
+        """Makes a new connection. Raises SandboxError."""
+        address = self._address
+        try:
+            self._connection = connection = self._open_connection.enter_context(
+                connect(
+                    "ws" + address.url[len("http") :] + protocol.PATH,
+                    additional_headers={"Authorization": f"Bearer {address.token}"},
+                    # Without TLS a proxy would see the token, and its loopback is not ours.
+                    proxy=True if address.is_secure and not address.is_loopback else None,
+                    compression=None,
+                    open_timeout=_CONNECT_SECONDS,
+                    close_timeout=1,
+                    max_size=MAX_FRAME + 1024,
+                    max_queue=None,  # a full queue would leave pings unanswered while a person is asked
+                    logger=_unheard,
+                )
+            )
+            connection.send(encode(request))
+            return protocol.decode(connection.recv(seconds))
+        except InvalidStatus as error:
+            status, why = error.response.status_code, _message_in(error.response.body)
+            kind = SandboxError if status in (400, 401, 403) else _Unreached
+            raise kind(f"{address.url} answered {status}. {self._shown(why)}") from None
+        except (OSError, WebSocketException, FrameError) as error:
+            self._hang_up()
+            why = getattr(error, "strerror", None) or str(error) or "no answer"
+            raise _Unreached(
+                f"Cannot reach a Sandcell server at {address.url}: {self._shown(why)}."
+            ) from None
+        except BaseException:
+            self._hang_up()
+            raise
+
+    def _refusal(self, answer: wire.Message) -> str:
+        reason = answer.reason if isinstance(answer, protocol.Rejected) else "Its answer makes no sense."
+        return f"{self._address.url} refused. {self._shown(reason)}"
+
+    def _shown(self, text: str) -> str:
+        """Whatever answered may have echoed the request."""
+        return printable(text.replace(f"Bearer {self._address.token}", "...")[:1000])
+
+
+def _message_in(body: bytes | bytearray) -> str:
+    with contextlib.suppress(ValueError, RecursionError):
+        match json.loads(body):
+            case {"message": str(message), "reason": str()}:
+                return message
+    return "Is that the address of a Sandcell server?"

@@ -1,0 +1,133 @@
+"""What a client and a server say to each other, beyond the guest's wire.
+
+They speak over a WebSocket at PATH. The client sends Open or Resume, and gets Opened, Resumed or Rejected.
+Each message after those is an Outbox's: how many frames its sender has received, and then one frame or none.
+
+The server takes no client's word for a verdict. The `script` of RunShell and of Allowed is the command as it
+was written, and the server judges it again.
+"""
+
+import struct
+from collections import deque
+from collections.abc import Iterable, Mapping, Sequence
+
+from ...wire import messages as wire
+from ...wire.frames import _LENGTHS, FrameError, FrameReader
+from ...wire.records import Record
+
+FOLDER = "/sandbox"
+PATH = f"{FOLDER}/1.{wire.VERSION}"  # the first number is this protocol's own version
+ENDED = 4000  # a WebSocket's closing code: the session is no more
+_COUNT = struct.Struct(">Q")
+_OVERHEAD = 100  # bytes of memory that a frame costs beside its own
+
+
+class PolicyFields(Record):
+    allow: Sequence[str] | None
+    also: Sequence[str]
+    ask: Sequence[str]
+    writes: bool
+
+
+class Open(wire.Message):
+    limits: Mapping[str, float]
+    policy: PolicyFields
+    functions: Mapping[str, str]
+    packages: Sequence[str]
+    imports: Sequence[str]
+
+
+class Opened(wire.Message):
+    session: str
+    backend: str
+    workspace: str
+    limits: Mapping[str, float]  # what was asked for, within the server's
+    most_seconds: float  # of one call
+    most_bytes: int  # of one message
+    policy: PolicyFields  # the server's
+    withheld: Sequence[str]
+
+
+class Resume(wire.Message):
+    session: str
+    received: int
+
+
+class Resumed(wire.Message):
+    received: int
+
+
+class Rejected(wire.Message):
+    reason: str
+    is_gone: bool = False  # there is no such session
+
+
+class End(wire.Message):
+    """The server removes the session, and then closes with ENDED."""
+
+
+class Noted(wire.Message):
+    """Before a CallEnded: what the server did first."""
+
+    notes: Sequence[str]
+
+
+class Outbox:
+    """One end's account of a session, with which a new connection goes on just where the last one broke."""
+
+    def __init__(self, received: int = 0, confirmed: int = 0, frames: Iterable[bytes] = ()) -> None:
+        self.received = received  # frames from the other end
+        self.confirmed = self._sent = confirmed  # frames of ours that it is known to have
+        self.frames = deque(frames)  # the rest
+        self.size = sum(len(frame) + _OVERHEAD for frame in self.frames)
+
+    def add(self, frame: bytes) -> None:
+        self.frames.append(frame)
+        self.size += len(frame) + _OVERHEAD
+
+    def next_message(self) -> bytes | None:
+        if (index := self._sent - self.confirmed) == len(self.frames):
+            return None
+        self._sent += 1
+        return self.receipt() + self.frames[index]
+
+    def receipt(self) -> bytes:
+        return _COUNT.pack(self.received)
+
+    def frame_in(self, message: bytes) -> bytes:
+        """Empty for a mere receipt. The caller counts it as `received`. Raises FrameError."""
+        if len(message) < _COUNT.size or (count := _COUNT.unpack_from(message)[0]) > self._sent:
+            raise FrameError("a message does not begin with a possible count")
+        self._confirm(count)
+        return message[_COUNT.size :]
+
+    def resume(self, theirs: int) -> None:
+        """`theirs` is how many frames the other end has. Raises FrameError."""
+        if not self.confirmed <= theirs <= self.confirmed + len(self.frames):
+            raise FrameError("the two ends disagree on what was sent")
+        self._confirm(theirs)
+        self._sent = theirs
+
+    def withdraw(self, count: int) -> None:
+        """Straight after `resume`: the first frames are never to be sent."""
+        for _ in range(count):
+            self.size -= len(self.frames.popleft()) + _OVERHEAD
+
+    def _confirm(self, count: int) -> None:
+        if count > self.confirmed:
+            self.withdraw(count - self.confirmed)
+            self.confirmed = count
+
+
+def length_of(frame: bytes) -> int:
+    """From its beginning."""
+    return _LENGTHS.size + int(sum(_LENGTHS.unpack_from(frame)))
+
+
+def decode(frame: bytes | str | None) -> wire.Message:
+    """Raises FrameError."""
+    reader = FrameReader()
+    reader.feed(frame if isinstance(frame, bytes) else b"")
+    if (message := reader.pop()) is None:
+        raise FrameError("a message is not a whole frame")
+    return message

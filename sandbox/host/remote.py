@@ -1,0 +1,71 @@
+"""A sandbox's dealings with a server: what it asks for, and what it is granted."""
+
+import dataclasses
+import logging
+from collections.abc import Mapping
+from typing import Any
+
+from ..backends.jail import Jail, Spec
+from ..backends.remote import protocol
+from ..backends.remote.address import Address
+from ..backends.remote.line import Line
+from ..backends.requirements import checked
+from ..errors import SandboxError
+from ..limits import Limits, checked_timeout
+from ..policy import Policy
+from ..policy.ceiling import within
+from ..text import printable
+from ..wire.messages import GuestConfig
+from .observation import is_plain_path
+
+
+class Remote:
+    """Opens a session, which the first `launch` hands over. Raises SandboxError."""
+
+    def __init__(self, address: Address, spec: Spec, policy: Policy) -> None:
+        self.address = address
+        self._request = protocol.Open(
+            limits=dataclasses.asdict(spec.limits),
+            policy=fields_of(policy),
+            functions=spec.functions,
+            packages=checked(spec.packages),
+            imports=spec.imports,
+        )
+        line = Line(address, self._request)
+        self._unused, opened = [line], line.opened
+        try:
+            self.limits = lowest(spec.limits, limits_from(opened.limits))
+            self.most_seconds = checked_timeout(opened.most_seconds)
+            self.policy = within(policy, policy_from(opened.policy))
+        except (TypeError, ValueError) as error:
+            line.close()
+            raise SandboxError(f"The terms of {address.url} make no sense: {printable(str(error))}") from None
+        self.backend = printable(opened.backend[:20])  # the server's own
+        self.withheld = list(filter(is_plain_path, opened.withheld))
+        for name, granted in dataclasses.asdict(self.limits).items():
+            if granted < getattr(spec.limits, name) != getattr(Limits(), name):
+                logging.getLogger("sandcell").warning("The server lowers %s to %g.", name, granted)
+
+    def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
+        line = self._unused.pop() if self._unused else Line(self.address, self._request)
+        config = spec.config()
+        config.workspace = printable(line.opened.workspace)
+        return line, config
+
+
+def fields_of(policy: Policy) -> protocol.PolicyFields:
+    return protocol.PolicyFields(allow=policy.allow, also=policy.also, ask=policy.ask, writes=policy.writes)
+
+
+def policy_from(fields: protocol.PolicyFields) -> Policy:
+    """Raises ValueError."""
+    return Policy(fields.allow, fields.also, fields.ask, fields.writes)
+
+
+def limits_from(fields: Mapping[str, Any]) -> Limits:
+    """Raises TypeError or ValueError."""
+    return Limits(**fields)
+
+
+def lowest(limits: Limits, ceilings: Limits) -> Limits:
+    return Limits(**{name: min(value, getattr(ceilings, name)) for name, value in vars(limits).items()})

@@ -1,0 +1,112 @@
+"""Sessions that nobody uses, and a server that stops."""
+
+import contextlib
+import shutil
+import signal
+import subprocess
+import sys
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from serving import ByHand, Served
+from support import CASES, eventually
+
+from sandbox import SandboxError
+from sandbox.backends.remote import protocol
+from sandbox.guest.linux import processes
+from sandbox.wire import messages as wire
+
+VANISHING = """
+import sys, sandbox
+sandbox.Sandbox(url=sys.argv[1], token=sys.argv[2]).python("print(1)\\nimport time; time.sleep(25)", on_output=lambda text: print(flush=True))
+"""
+
+
+@pytest.fixture(scope="module")
+def sleepy(any_backend):
+    with Served(
+        "--backend", any_backend, "--idle-seconds", 0.4, "--token-sessions", 1, "--keep-hours", 3 / 3600
+    ) as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+def falls_asleep(server, token=None):
+    return eventually(lambda: not server.sessions("awake", token))
+
+
+def test_an_idle_session_sleeps_and_says_what_did_not_come_back(sleepy):
+    def double(number: int) -> int:
+        return 2 * number
+
+    with sleepy.box(functions=[double]) as box:
+        box.python("x = 21; numbers = (n for n in 'ab'); open('a', 'w').write('hi')")
+        assert falls_asleep(sleepy) and sleepy.sessions("asleep") == 1
+        with sleepy.box() as other:  # a sleeper takes no place, so waking may find none
+            mark = other.checkpoint()
+            with pytest.raises(SandboxError, match="--token-sessions"):
+                box.python("x = 0")
+            other.python("y = 1")
+            threading.Event().wait(1)
+            other.rewind(mark)  # a mark keeps it awake
+        result = box.python("double(x), open('a').read()")
+        assert result.value == "(42, 'hi')" and "Make them again: numbers" in result.observation
+        assert box.python("x").observation == "21"
+    assert sleepy.sessions("asleep") == sleepy.sessions("awake") == 0
+
+
+def test_a_killed_clients_call_is_stopped_and_its_session_sleeps_and_expires(sleepy):
+    bob = sleepy.tokens["bob"]
+    with subprocess.Popen(
+        [sys.executable, "-c", VANISHING, sleepy.url, bob], stdout=subprocess.PIPE
+    ) as client:
+        client.stdout.readline()
+        assert sleepy.sessions("awake", bob) == 1
+        client.kill()
+    assert falls_asleep(sleepy, bob) and sleepy.sessions("asleep", bob) == 1
+    assert eventually(lambda: not sleepy.sessions("asleep", bob))
+
+
+def test_sessions_outlast_sigterm_and_after_a_kill_nothing_is_left(any_backend, tmp_path):
+    with (
+        Served("--backend", any_backend, "--store", tmp_path / "store") as server,
+        contextlib.ExitStack() as stack,
+    ):
+        idle, busy = stack.enter_context(server.box()), stack.enter_context(server.box())
+        idle.python("x = 1; open('a', 'w').write('hi')")
+        mark, running = idle.checkpoint(), threading.Event()
+        with ThreadPoolExecutor() as threads:
+            code = "y = 2; print(y)\nimport time; time.sleep(25)"
+            stopped = threads.submit(busy.python, code, on_output=lambda text: running.set())
+            assert running.wait(30) and server.stop() == 0
+            assert "nterrupted" in stopped.result().observation
+            meanwhile = threads.submit(idle.python, "x += 1; x, open('a').read()")
+            server.start()
+            assert meanwhile.result().value == "(2, 'hi')" and busy.python("y").value == "2"
+        idle.checkpoint()
+        with pytest.raises(SandboxError, match="mark is gone"):
+            idle.rewind(mark)
+
+        left = [process.pid for process in processes.descendants(server.process.pid)]
+        assert len(left) >= 4 and server.stop(signal.SIGKILL) == -signal.SIGKILL
+        assert eventually(lambda: not any(map(processes.living_parent, left)))
+        server.start()
+        assert idle.python("x").state == "lost"  # and not the older state, as if it were the latest
+        assert idle.python("'x' in globals()").value == "False"
+        assert server.sessions("asleep") == 0 and "Traceback" not in server.log()
+
+
+def test_the_first_format_still_opens(any_backend, tmp_path):
+    """The store was saved under Python 3.11, and must never be made anew."""
+    shutil.unpack_archive(CASES / "server-store-1.tar.gz", tmp_path, filter="data")
+    resume = protocol.Resume(session=(tmp_path / "session").read_text(), received=0)
+    with (
+        Served("--backend", any_backend, "--store", tmp_path / "store") as server,
+        ByHand(server, first=resume) as client,
+    ):
+        client.outbox = protocol.Outbox(confirmed=client.greeting.received)
+        assert client.receive().finished.value.head == "'unread'"
+        client.send(wire.RunPython(code="x, open('a.txt').read(), lookup.__doc__", timeout=30))
+        assert "numbers" in client.receive().notes[0]
+        assert client.receive().finished.value.head == "([1, 2], 'kept', 'Looks up.')"
