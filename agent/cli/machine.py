@@ -6,7 +6,7 @@ from argparse import Namespace
 from dataclasses import asdict
 
 from sandbox.backends import NAMES
-from sandbox.doctor import advice, probe
+from sandbox.doctor import advice, mechanism, probe
 from sandbox.text import printable
 
 from .report import note, print_json
@@ -38,6 +38,7 @@ def doctor(arguments: Namespace) -> int:
     if arguments.json:
         backends = {
             name: {"works": problem is None, "problem": problem}
+            | ({} if problem else {"limits": mechanism(name)})
             | ({"advice": remarks[name]} if remarks[name] else {})
             for name, problem in problems.items()
         }
@@ -46,6 +47,8 @@ def doctor(arguments: Namespace) -> int:
         for name, problem in problems.items():
             works = f"works, but {remarks[name]}" if remarks[name] else "works"
             print(f"{name:<11} {printable(f'unavailable: {problem}' if problem else works)}")
+            if not problem:
+                print(f"{'':<11} limits: {printable(mechanism(name))}")
         print(
             f"\n--backend auto chooses {chosen}." if chosen else "\n--backend auto has nothing to choose yet."
         )

@@ -14,6 +14,9 @@ def test_doctor_says_what_works_and_what_auto_takes(sandcell):
     assert {name: each["works"] for name, each in report["backends"].items()} == {
         n: not why_not(n) for n in NAMES
     }
+    assert all(
+        ("watchdog" in each.get("limits", "")) == each["works"] for each in report["backends"].values()
+    )
     assert report["auto"] == json.loads(sandcell("python", "1", "--json", backend=None).out)["backend"]
 
 
