@@ -1,5 +1,6 @@
 """What a backend is given, and what it gives back."""
 
+import functools
 import os
 import time
 from collections.abc import Callable, Sequence
@@ -105,8 +106,13 @@ class Spec:
 Launcher = Callable[[str, Spec], tuple[Jail, GuestConfig]]
 
 
+@functools.cache
+def _system_zone() -> str:
+    return os.path.realpath("/etc/localtime").partition("zoneinfo/")[2]
+
+
 def _time_zone() -> str:
-    if name := os.environ.get("TZ") or os.path.realpath("/etc/localtime").partition("zoneinfo/")[2]:
+    if name := os.environ.get("TZ") or _system_zone():
         return name
     hours, minutes = divmod(abs(offset := time.localtime().tm_gmtoff) // 60, 60)
     east, west = "+-" if offset >= 0 else "-+"

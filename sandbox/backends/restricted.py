@@ -1,5 +1,6 @@
 """RestrictedPython in a worker process, which the guest locks with Landlock and seccomp."""
 
+import functools
 import importlib.util
 import os
 import sys
@@ -10,7 +11,6 @@ from ..guest.linux.syscalls import ARCHITECTURES
 from ..wire.messages import GuestConfig
 from .jail import Jail, Spec
 
-_OWN_NAME = f"sandcell-{os.urandom(8).hex()}"
 _MACHINE_FACTS = ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu"]
 
 
@@ -36,11 +36,6 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     from ..guest.linux.trees import remove_tree
     from . import local, templates
 
-    guards = importlib.util.find_spec("RestrictedPython")
-    if not guards or not guards.origin:
-        raise SandboxError(
-            "RestrictedPython is not installed. Install Sandcell again, with its dependencies."
-        )
     config, fetched = spec.config(), local.fetched(spec)
     config.imports = [
         *spec.imports,
@@ -48,9 +43,9 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     ]
     config.site_packages = [*fetched, *local.site_packages()]
     config.readable = [*local.visible_paths(config.site_packages), *_MACHINE_FACTS]
-    config.guards_folder = os.path.dirname(guards.origin)
+    config.guards_folder = _guards_folder()
     config.socket_families, config.brokered = [], True
-    _place(config, os.path.join(os.path.realpath(tempfile.gettempdir()), _OWN_NAME))
+    _place(config, _own_folder(tempfile.gettempdir()))
     environment = local.environment(spec, fetched, config.writable[-1])
     jail, host_folder = templates.fork(local.COMMAND, environment, config, spec)
     if host_folder:  # the guest makes the folder and removes it, so that a killed host leaves none
@@ -58,6 +53,20 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
         jail.after_close.append(lambda: remove_tree(folder) if os.path.exists(folder) else None)
     jail.confine(config)
     return jail, config
+
+
+@functools.cache
+def _guards_folder() -> str:
+    if not (guards := importlib.util.find_spec("RestrictedPython")) or not guards.origin:
+        raise SandboxError(
+            "RestrictedPython is not installed. Install Sandcell again, with its dependencies."
+        )
+    return os.path.dirname(guards.origin)
+
+
+@functools.cache
+def _own_folder(temporary: str) -> str:
+    return os.path.join(os.path.realpath(temporary), f"sandcell-{os.urandom(8).hex()}")
 
 
 def _place(config: GuestConfig, folder: str) -> None:

@@ -3,19 +3,20 @@
 It is sent only sockets. A sandbox reads its configuration after the fork, so none inherits another's.
 """
 
+import _signal as signal  # type: ignore[import-not-found]
 import _socket
 import contextlib
 import gc
 import os
 import select
-import signal
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
 from ..wire.frames import encode
 from ..wire.messages import CannotPreload, Forked, Message, StartFailed, TemplateConfig, TemplateReady
-from .linux import descriptors, devices, kernel, landlock, mounts, namespaces, seccomp
+from .linux import descriptors, devices, kernel, landlock, mounts, namespaces, seccomp, syscalls
 from .linux.trees import remove_tree
+from .supervisor.children import filter_for
 
 if TYPE_CHECKING:
     from .interpreter.preloading import Renewal
@@ -40,6 +41,8 @@ class Template:
     def serve(self) -> None:
         """Returns only in a new sandbox, whose standard streams then lead to its host."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+        filter_for(self._config, True, hide_paths=bool(self.host_folder))
+        syscalls.names()
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
         self._say(TemplateReady(pid=os.getpid(), host_folder=self.host_folder))
         while (fd := self._next_request()) is not None:

@@ -109,6 +109,7 @@ class Call(Message):
 
 class RunPython(Call):
     code: str
+    is_last: bool = False  # the sandbox is closed next, so no standby need follow
 
 
 class RunShell(Call):

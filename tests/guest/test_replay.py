@@ -38,9 +38,13 @@ def test_they_cost_no_fork_until_the_journal_is_full():
             box.shell("true")  # by now any fork is made
             return {each.pid for each in processes.descendants(box._guest.channel._jail.pid) if each.alive}
 
-        box.python("import gc; gc.disable(); n = 0")
+        box.python("import gc, math; gc.disable(); n, seen = 0, {'roots': []}")
         before = family()
-        assert all(box.python("n += 1").ok for _ in range(20)) and family() == before
+        assert all(box.python("n += 1; seen['roots'].append(math.sqrt(n))").ok for _ in range(20))
+        assert family() == before
+        crash(box)
+        assert box.python("seen['roots'][::15]").value == "[1.0, 4.0]"
+        before = family()
         assert all(box.python("n += 1").ok for _ in range(1100)) and family() != before
         crash(box)
         assert box.python("n").value == "1120"
@@ -53,6 +57,9 @@ SIDE_EFFECTS = {
     "an operator": ("class A(int): __neg__ = log\na = A()", "-a"),
     "a variable in a builtin's place": ("abs = log", "abs(1)"),
     "a patched builtin": ("import builtins; builtins.oct = log", "oct(1)"),
+    "an item": ("class A: __del__ = log\nx = {1: [A()]}", "x[1].clear()"),
+    "a method": ("class A(list): append = log\na = A()", "a.append(1)"),
+    "a patched math": ("import math; math.sqrt = log", "math.sqrt(1)"),
     "another stdout": ("import sys, types; sys.stdout = types.SimpleNamespace(write=lambda text: text and log())", "print(end='a')"),
     "a patched stdout": ("import sys; sys.stdout.write = lambda text: text and log()", "print(end='a')"),
     "a tracer": ("import sys; sys.settrace(lambda f, *_: 'seen' in f.f_code.co_names and log() or None)", "seen = 1"),

@@ -1,7 +1,8 @@
 """Tells which snippets need no new standby, because the old one can run them again to the same effect.
 
-Those only compute on numbers and texts. They use no attribute, import or function but a few builtins, so
-they can reach nothing else, and give the same result each time. A fork costs more than such a call.
+Those only compute on plain values: numbers, texts, and small lists, tuples and dicts of them. They call only
+such values' methods, `math` and a few builtins, so they can reach nothing else, and give the same result each
+time. A fork costs more than such a call.
 """
 
 import _ast
@@ -11,19 +12,26 @@ import sys
 from gc import callbacks, get_stats
 from sys import getprofile, gettrace
 from time import process_time
+from types import BuiltinFunctionType, ModuleType
 from typing import Any
 
 from ...wire.messages import LONGEST_REPLAYED, MOST_REPLAYED
 from .shelter import BUILTINS
 
 _MOST_SECONDS = 0.02  # that a rollback may spend on running them again
-_MOST_BYTES = 4096  # of a value, as the standby goes on holding one that is replaced
-_PLAIN = frozenset([int, float, complex, str, bytes, bool, type(None)])
+_MOST_BYTES = 16384  # of a value, as it is checked in each call, and the standby holds on to it
+_SCALARS = frozenset([int, float, complex, str, bytes, bool, type(None)])
 _FUNCTION_NAMES = """
     abs all any bin bool chr dict divmod float format hex int len list max min oct ord pow print range repr
     round sorted str sum tuple
 """
 _FUNCTIONS = {name: BUILTINS[name] for name in _FUNCTION_NAMES.split()}
+# Not `format`, which follows attributes, nor those that give views, which combine into sets.
+_METHOD_NAMES = """
+    append clear copy count endswith extend find get index insert join lower lstrip pop remove replace reverse
+    rsplit rstrip setdefault sort split splitlines startswith strip title update upper zfill
+"""
+_METHODS = frozenset(_METHOD_NAMES.split())
 # No set, as the order of one may depend on addresses; no generator or lambda, as their repr does.
 _NODE_NAMES = """
     Module Expr Assign AugAssign For While If Pass Break Continue Assert BoolOp BinOp UnaryOp IfExp Compare
@@ -78,15 +86,40 @@ class Journal:
                 value = self._variables.get(node.id, self._builtins.get(node.id))
                 if value is not _FUNCTIONS.get(node.id, _UNBOUND) and not _is_plain(value):
                     return False
+            elif kind is _ast.Call and type(node.func) is _ast.Attribute:
+                if not (self._is_math(node.func) or node.func.attr in _METHODS):
+                    return False
+                pending += node.args, node.keywords, None if self._is_math(node.func) else node.func.value
+            elif kind is _ast.Attribute and self._is_math(node):
+                continue
             elif kind in _CHILDREN:
                 pending += [getattr(node, field) for field in _CHILDREN[kind]]
             elif kind is not _ast.Constant and node is not None:
                 return False
         return True
 
+    def _is_math(self, node: _ast.Attribute) -> bool:
+        module = self._variables.get(node.value.id) if type(node.value) is _ast.Name else None
+        if type(module) is not ModuleType or type(node.ctx) is not _ast.Load:
+            return False
+        found = vars(module).get(node.attr)
+        is_own = type(found) is BuiltinFunctionType and found.__self__ is module
+        return vars(module).get("__name__") == "math" and (is_own or type(found) is float)
 
-def _is_plain(value: object) -> bool:
-    return type(type(value)) is type and type(value) in _PLAIN and value.__sizeof__() <= _MOST_BYTES
+
+def _is_plain(value: Any) -> bool:
+    pending, room = [value], _MOST_BYTES
+    while pending and room > 0:
+        if type(kind := type(each := pending.pop())) is not type:  # even its hash could run code
+            return False
+        if kind is dict:
+            pending += [*each, *each.values()] if len(each) < room else ()
+        elif kind in (list, tuple):
+            pending += each if len(each) < room else ()
+        elif kind not in _SCALARS:
+            return False
+        room -= each.__sizeof__() + 16
+    return room > 0
 
 
 def _collected() -> list[int]:

@@ -40,7 +40,7 @@ from .sources import Sources
 from .standby import Standby
 
 _CO_COROUTINE = 0x80
-_IDLE_MILLISECONDS = 3
+_IDLE_MILLISECONDS, _FIRST_IDLE_MILLISECONDS, _LAST_MILLISECONDS = 3, 40, 100
 
 
 class Interpreter:
@@ -72,19 +72,21 @@ class Interpreter:
         link = select.poll()
         link.register(LINK_FD, select.POLLIN)
         _signal.signal(_signal.SIGINT, self._interrupt)
-        is_cold = True
+        warm_up_after: int | None = _FIRST_IDLE_MILLISECONDS
         while True:
-            if is_cold and not link.poll(_IDLE_MILLISECONDS):
+            if warm_up_after and not link.poll(warm_up_after):
                 self._warm_up()
-            is_cold, woken = True, False
+            warm_up_after, woken = _IDLE_MILLISECONDS, False
             match request := receive(LINK_FD, reader):
                 case RunPython():
                     finished = self._run(request.code)
                     if finished.status == "ok" and self._journal.takes_it() and standby.is_there():
-                        finished.is_replayable, is_cold = True, False
+                        finished.is_replayable, warm_up_after = True, None
                     send(LINK_FD, finished)
-                    if not is_cold:
+                    if finished.is_replayable:
                         continue
+                    if request.is_last:  # the end comes first, unless the supervisor has trouble to mend
+                        link.poll(_LAST_MILLISECONDS)
                 case Replay():
                     self._replay(request.snippets)
                 case RunHelper():

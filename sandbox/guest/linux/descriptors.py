@@ -11,6 +11,8 @@ from . import kernel
 
 MOST_OPEN = 1024  # each locked process's hard limit
 _POLL_ENTRY = struct.Struct("ihh")  # a descriptor, the events asked for, and those that came
+_EVENTS_THAT_CAME = 6  # the place of their low byte
+_EVERY_ENTRY = struct.pack("i4x" * MOST_OPEN, *range(MOST_OPEN))
 
 
 def send(socket: _socket.socket, fd: int, data: bytes = b"\0") -> None:
@@ -35,10 +37,8 @@ class Scanner:
 
     def __init__(self, first: int) -> None:
         self._numbers = range(first, MOST_OPEN)
-        self._entries = bytearray(_POLL_ENTRY.size * len(self._numbers))
-        words = memoryview(self._entries).cast("i")
-        words[::2] = memoryview(struct.pack(f"{len(self._numbers)}i", *self._numbers)).cast("i")
-        self._pointer = (ctypes.c_char * len(self._entries)).from_buffer(self._entries)
+        self._entries = bytearray(_EVERY_ENTRY[_POLL_ENTRY.size * first :])
+        self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._entries))
         self._poll = kernel.libc.poll  # select.poll would make an object for each closed descriptor
         self._last_entries = b""
         self._open: list[int] = []
@@ -48,9 +48,8 @@ class Scanner:
             return list(filter(is_open, self._numbers))
         if self._entries != self._last_entries:
             self._last_entries = bytes(self._entries)
-            self._open = [
-                fd for fd, _, events in _POLL_ENTRY.iter_unpack(self._entries) if events != POLLNVAL
-            ]
+            events = self._entries[_EVENTS_THAT_CAME :: _POLL_ENTRY.size].rstrip(bytes([POLLNVAL]))
+            self._open = [fd for fd, came in zip(self._numbers, events, strict=False) if came != POLLNVAL]
         return self._open
 
 

@@ -14,6 +14,19 @@ AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = 0x100, 0x400, 0x1000, 0x8000
 _CAPABILITY_VERSION_3 = 0x20080522
 libc = ctypes.CDLL(None, use_errno=True)
+# Looked up now, so that no fork of a template has to.
+for _name in (
+    "capset",
+    "inotify_add_watch",
+    "inotify_init1",
+    "ioctl",
+    "mount",
+    "poll",
+    "prctl",
+    "syscall",
+    "unshare",
+):
+    getattr(libc, _name)
 
 
 def call(function: str, *arguments: object) -> int:

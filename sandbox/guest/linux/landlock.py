@@ -1,6 +1,7 @@
 """Landlock: which files a process may open. It holds for the process and all that it starts."""
 
 import os
+import stat
 import struct
 from collections.abc import Iterable
 
@@ -33,7 +34,7 @@ def restrict(rules: Iterable[tuple[str, int]]) -> None:
             fd = os.open(path, os.O_PATH)
         except OSError:
             continue
-        if not os.path.isdir(path):
+        if not stat.S_ISDIR(os.fstat(fd).st_mode):
             rights &= EXECUTE | DEVICE
         kernel.syscall(
             "landlock_add_rule", ruleset, _RULE_PATH_BENEATH, struct.pack("=Qi", rights & handled, fd), 0

@@ -35,11 +35,7 @@ def map_user(user: int, group: int) -> None:
     """In a new user namespace, keeps the ids that the process had outside."""
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, text in maps.items():
-        fd = os.open(f"{procfs.root}/self/{name}", os.O_WRONLY)
-        try:
-            os.write(fd, text.encode())
-        finally:
-            os.close(fd)
+        procfs.write(name, text.encode())
 
 
 def enter_own_network() -> None:

@@ -6,13 +6,20 @@ It is assembled here, not by libseccomp, because it must load with nothing insta
 import _socket
 import ctypes
 import errno
+import functools
 import os
 import struct
-from collections.abc import Container, Iterable
+from collections.abc import Iterable
 
 from . import kernel, syscalls
 
-_LOAD_WORD, _AND, _JUMP_IF_EQUAL, _RETURN = 0x20, 0x54, 0x15, 0x06  # classic BPF's opcodes
+_LOAD_WORD, _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _RETURN = (
+    0x20,
+    0x54,
+    0x15,
+    0x35,
+    0x06,
+)  # classic BPF's opcodes
 _INSTRUCTION = struct.Struct("HBBI")
 _AT_NUMBER, _AT_ARCHITECTURE, _AT_ARGUMENTS = 0, 4, 16  # in struct seccomp_data
 _ALLOW, _NOTIFY, _ERRNO = 0x7FFF0000, 0x7FC00000, 0x00050000
@@ -73,7 +80,19 @@ def _open_flags(argument: int, hide_paths: bool) -> bytes:
     return check
 
 
-def build(socket_families: Iterable[int], brokered: Container[str], hide_paths: bool = False) -> bytes:
+def _allow_only(numbers: Iterable[int]) -> bytes:
+    """By runs of numbers, as loading a filter costs the kernel time for each instruction and each call."""
+    program, allowed = b"", {*numbers}
+    for number in sorted(allowed):
+        if number - 1 not in allowed:
+            program += _instruction(_JUMP_IF_AT_LEAST, number, 1) + _fail(errno.ENOSYS)
+        if number + 1 not in allowed:
+            program += _instruction(_JUMP_IF_AT_LEAST, number + 1, 1) + _verdict(_ALLOW)
+    return program + _fail(errno.ENOSYS)
+
+
+@functools.cache
+def build(socket_families: tuple[int, ...], brokered: frozenset[str], hide_paths: bool = False) -> bytes:
     """`brokered` names the calls that wait for the broker's answer. Raises OSError."""
     machine, families = os.uname().machine, list(socket_families)
     if machine not in syscalls.ARCHITECTURES:
@@ -100,17 +119,15 @@ def build(socket_families: Iterable[int], brokered: Container[str], hide_paths: 
     program = _instruction(_LOAD_WORD, _AT_ARCHITECTURE)
     program += _skip_one_if_among([syscalls.ARCHITECTURES[machine]]) + _fail(errno.ENOSYS)
     program += _instruction(_LOAD_WORD, _AT_NUMBER)
-    plain = []
     for name, number in syscalls.numbers().items():
         if "xattr" in name or "chown" in name:
             body = _fail(errno.EOPNOTSUPP if "xattr" in name else errno.EPERM)
         elif name in brokered or name in checks:
             body = checks.get(name, b"") + _verdict(_NOTIFY if name in brokered else _ALLOW)
         else:
-            plain.append(number)
             continue
         program += _instruction(_JUMP_IF_EQUAL, number, 0, len(body) // _INSTRUCTION.size) + body
-    return program + _skip_one_if_among(plain) + _fail(errno.ENOSYS) + _verdict(_ALLOW)
+    return program + _allow_only(syscalls.numbers().values())
 
 
 def without_sockets() -> bytes:
@@ -121,6 +138,6 @@ def without_sockets() -> bytes:
 
 def install(program: bytes, brokered: bool) -> int:
     """Applies the filter to this process for good. If `brokered`, returns the descriptor to listen on."""
-    instructions = ctypes.create_string_buffer(program, len(program))
-    description = struct.pack("HP", len(program) // _INSTRUCTION.size, ctypes.addressof(instructions))
+    address = ctypes.c_void_p.from_buffer(ctypes.c_char_p(program)).value
+    description = struct.pack("HP", len(program) // _INSTRUCTION.size, address)
     return kernel.syscall("seccomp", _SET_MODE_FILTER, _NEW_LISTENER if brokered else 0, description)

@@ -55,3 +55,8 @@ def numbers(machine: str | None = None) -> dict[str, int]:
     column = 1 + list(ARCHITECTURES).index(machine or os.uname().machine)
     rows = (entry.split(":") for entry in TABLE.split())
     return {row[0]: int(row[column]) for row in rows if row[column] != "-"}
+
+
+@functools.cache
+def names() -> dict[int, str]:
+    return {number: name for name, number in numbers().items()} if os.uname().machine in ARCHITECTURES else {}

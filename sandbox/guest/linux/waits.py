@@ -27,8 +27,6 @@ _TIMED_DESCRIPTORS = ("anon_inode:[timerfd]", "anon_inode:[signalfd]")
 
 class Waits:
     def __init__(self) -> None:
-        is_known = os.uname().machine in syscalls.ARCHITECTURES
-        self._names = {b"%d" % at: name for name, at in syscalls.numbers().items()} if is_known else {}
         # After a stop some calls go on under another number, with the same arguments.
         self._seen: dict[int, tuple[str, list[bytes]]] = {}
 
@@ -44,7 +42,7 @@ class Waits:
                 return 0
             for task in processes.tasks(pid):
                 number, *words = processes.read(f"{procfs.root}/{pid}/task/{task}/syscall").split() or [b""]
-                name = self._names.get(number, "")
+                name = syscalls.names().get(int(number), "") if number.isdigit() else ""
                 if name == "restart_syscall" and task in self._seen and self._seen[task][1] == words:
                     name = self._seen[task][0]
                 seen[task] = name, words

@@ -20,6 +20,15 @@ _SIGNALS = ("kill", "tgkill", "tkill")
 _FILE_CHANGES = ("chmod", "fchmod", "fchmodat", "utimensat", "truncate")  # Landlock does not cover these
 
 
+def brokered_calls(hides_paths: bool) -> frozenset[str]:
+    calls = frozenset([*_FORKS, *_SIGNALS, *_FILE_CHANGES])
+    if hides_paths:
+        from . import view
+
+        return calls.union(view.CALLS)
+    return calls
+
+
 class Broker:
     """With `visible`, it also makes every other path look absent."""
 
@@ -27,14 +36,11 @@ class Broker:
         self, loop: Loop, writable: Sequence[str], may_fork: Callable[[], bool], visible: Sequence[str] | None
     ) -> None:
         self._loop, self._writable, self._may_fork = loop, writable, may_fork
-        self._names = {number: name for name, number in syscalls.numbers().items()}
-        self.calls = {*_FORKS, *_SIGNALS, *_FILE_CHANGES}
         self._view = None
         if visible is not None:
             from . import view
 
             self._view = view.View(visible)
-            self.calls.update(view.CALLS)
 
     def serve(self, listener: int) -> None:
         self._loop.watch(listener, lambda events: self._answer(listener, events))
@@ -46,7 +52,7 @@ class Broker:
             notice = Notice(listener)
             result, error = None, 0
             try:
-                result = self._decide(self._names[notice.number], notice)
+                result = self._decide(syscalls.names()[notice.number], notice)
             except OSError as refusal:
                 error = refusal.errno or errno.EPERM
             except (OverflowError, ValueError):

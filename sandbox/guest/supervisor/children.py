@@ -1,20 +1,20 @@
 """Starting processes under the lock, and ending them."""
 
+import _signal as signal  # type: ignore[import-not-found]  # its enums would be more pages to copy in each fork
 import _socket
 import contextlib
 import errno
 import fcntl
 import os
 import resource
-import signal
 import sys
 import time
 from collections.abc import Callable, Container
 from typing import NoReturn
 
-from ...wire.messages import GuestConfig
+from ...wire.messages import GuestConfig, Layout
 from ..linux import cgroups, descriptors, devices, kernel, landlock, processes, procfs, seccomp
-from .broker import Broker
+from .broker import Broker, brokered_calls
 from .loop import Loop
 
 _LOCKED = b"\0"  # a child's first word; any other byte is the number of its error
@@ -22,6 +22,12 @@ _LOCKED = b"\0"  # a child's first word; any other byte is the number of its err
 
 class CannotStart(Exception):
     """This machine lacks something that calls need. The message gives the remedy."""
+
+
+def filter_for(layout: Layout, brokered: bool, hide_paths: bool) -> bytes:
+    """It is kept, so a template can make it once for all its sandboxes."""
+    calls = brokered_calls(hide_paths) if brokered else frozenset()
+    return seccomp.build(tuple(layout.socket_families or ()), calls, hide_paths)
 
 
 class Children:
@@ -39,8 +45,7 @@ class Children:
             visible = [path for path, _ in self._file_rules()] if hide_paths else None
             self._broker = Broker(loop, config.writable, may_fork, visible)
         if config.socket_families is not None:
-            brokered = self._broker.calls if self._broker else ()
-            self._filter = seccomp.build(config.socket_families, brokered, hide_paths)
+            self._filter = filter_for(config, config.brokered, hide_paths)
         self._harden_supervisor()
         wake_up, alarm = os.pipe()
         os.set_blocking(alarm, False)
@@ -158,11 +163,8 @@ class Children:
         cgroups.join()
         kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure us
         kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
-        with (
-            contextlib.suppress(OSError),
-            open(f"{procfs.root}/self/oom_score_adj", "wb", buffering=0) as score,
-        ):
-            score.write(b"500")  # the kernel must pick us before the supervisor
+        with contextlib.suppress(OSError):
+            procfs.write("oom_score_adj", b"500")  # the kernel must pick us before the supervisor
         if self._config.readable is not None:
             landlock.restrict(self._file_rules())
         else:
