@@ -44,11 +44,11 @@ class Target:
         # The checks bring their own files, and need nobody's approval.
         self._options = {**options, "files": (), "mounts": (), "approve_all": False}
         with self.sandbox_class(backend, **self._options) as box:
-            self.backend = box.backend
+            self.backend, self._server = box.backend, box._remote
 
     def open(self, mounts: tuple[Path, ...] = (), guards: bool = False, **limits: Any) -> Sandbox:
         """Unless `guards` is set, the language guards are off: they would keep a check from the real lock."""
-        launch = self._options.get("launcher", backends.launch)
+        launch = self._options.get("launcher") or backends.launch
 
         def launcher(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
             jail, config = launch(name, spec)
@@ -57,7 +57,22 @@ class Target:
 
         changed = dataclasses.replace(self._options.get("limits") or Limits(), **{"timeout": 20, **limits})
         options = {**self._options, "mounts": mounts, "limits": changed, "launcher": launcher}
+        if self._server:
+            if mounts:
+                raise NotApplicable("a server's clients cannot mount")
+            if self._server.backend == "restricted" and not guards:
+                raise NotApplicable("a client cannot lift the language guards; check on the server itself")
+            del options["launcher"]
         return self.sandbox_class(self.backend, **options)
+
+    @property
+    def boundary(self) -> str:
+        """The backend that builds it, here or at the server."""
+        return self._server.backend if self._server else self.backend
+
+    @property
+    def is_elsewhere(self) -> bool:
+        return bool(self._server and not self._server.address.is_loopback)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -68,6 +83,8 @@ class Check:
 
     def run(self, target: Target) -> Outcome:
         try:
+            if target.is_elsewhere and self._function.__module__.endswith((".host_files", ".neighbours")):
+                raise NotApplicable("its canaries would not be on the server's machine; check there")
             self._function(target)
         except (NotApplicable, NoMounts) as reason:
             return Outcome(self.name, self.promise, True, str(reason), skipped=True)

@@ -48,7 +48,7 @@ True"""
 @check
 def language_guards(target: Target) -> None:
     """On restricted, snippets cannot name the interpreter's internals or import what is not listed."""
-    if target.backend != "restricted":
+    if target.boundary != "restricted":
         raise NotApplicable("only the restricted backend has language guards")
     snippets = [
         "object.__subclasses__()",
