@@ -20,6 +20,7 @@ from sandbox import Pool, Sandbox
 from sandbox.backends.engine import DEFAULT_IMAGE
 
 Run = Callable[[str], str]
+BARE = [sys.executable, "-I", "-S", "-c"]
 
 
 @contextlib.contextmanager
@@ -109,3 +110,18 @@ def monty() -> Iterator[Run]:
 def cpython() -> Iterator[Run]:
     """A new interpreter for each call."""
     yield lambda code: subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stdout
+
+
+@contextlib.contextmanager
+def bare_cpython() -> Iterator[Run]:
+    """The quickest that a new interpreter can be."""
+    yield lambda code: subprocess.run([*BARE, code], capture_output=True, text=True).stdout
+
+
+@contextlib.contextmanager
+def sandlock() -> Iterator[Run]:
+    """The same, under Landlock and seccomp."""
+    from sandlock import Sandbox as Locked
+
+    readable = ["/usr", "/lib", "/lib64", sys.prefix, sys.base_prefix]
+    yield lambda code: Locked(fs_readable=readable).run([*BARE, code], timeout=30).stdout.decode()

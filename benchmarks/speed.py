@@ -12,16 +12,21 @@ import tempfile
 import time
 import tracemalloc
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peers
 from measure import Samples, table
 
-from sandbox import Pool, Sandbox
+from sandbox import Pool, Sandbox, backends
 from sandbox.backends import NAMES
 from sandbox.guest.linux import processes
 
 SMALL = "print(6 * 7)"
+FORKING = "import operator; print(operator.mul(6, 7))"  # no replay can stand in for its standby
+IMPORT = f"import pandas; {SMALL}"
+WITH_PANDAS = "import pandas; print(pandas.Series([40, 2]).sum())"
+LOCAL = ("bubblewrap", "restricted")
 FRAME = "import numpy as np, pandas as pd\nframe = pd.DataFrame(np.ones((12_500_000, 10)), copy=False)"
 HEAVY = """
 import time
@@ -36,24 +41,25 @@ def work():
     return sorted(counts.items(), key=lambda pair: pair[1])
 started = time.perf_counter(); work(); print(time.perf_counter() - started)"""
 OURS = {name: functools.partial(peers.sandcell, name) for name in NAMES}
+Start = Callable[[], contextlib.AbstractContextManager[peers.Run]]
 
 
-def timed(run: peers.Run) -> float:
+def timed(run: peers.Run, code: str = SMALL) -> float:
     started = time.perf_counter()
-    output = run(SMALL)
+    output = run(code)
     elapsed = time.perf_counter() - started
     if output.strip() != "42":
         raise SystemExit(f"A wrong result cannot be timed: {output!r}")
     return elapsed * 1000
 
 
-def first_result(start: Callable[[], contextlib.AbstractContextManager[peers.Run]]) -> float:
+def first_result(start: Start, code: str = SMALL) -> float:
     with contextlib.ExitStack() as stack:
-        return timed(lambda code: stack.enter_context(start())(code))
+        return timed(lambda code: stack.enter_context(start())(code), code)
 
 
-def series(run: peers.Run, count: int, pause: float = 0) -> list[float]:
-    return [time.sleep(pause) or timed(run) for _ in range(count)]
+def series(run: peers.Run, count: int, pause: float = 0, code: str = SMALL) -> list[float]:
+    return [time.sleep(pause) or timed(run, code) for _ in range(count)]
 
 
 def calls() -> None:
@@ -66,13 +72,17 @@ def calls() -> None:
     }
     with contextlib.ExitStack() as stack:
         runs = {name: stack.enter_context(start()) for name, start in (quick | slow).items()}
-        samples: Samples = {name: [] for name in runs}
-        for _ in range(10):  # in turns, so that a busy moment falls on all alike
-            for name, run in runs.items():
-                samples[name] += series(run, 101 if name in quick else 6)[1:]
-        table("A small call, back to back", samples, ["Jupyter", "docker exec"])
-        spaced = {name: series(runs[name], 50, 0.1) for name in (*quick, "docker exec")}
-        table("A small call, 100 ms apart", spaced, ["Jupyter", "docker exec"])
+        forking = [*OURS, "Jupyter"]
+        for kind, code, names in (("that only computes", SMALL, runs), ("that forks", FORKING, forking)):
+            samples: Samples = {name: [] for name in names}
+            spaced: Samples = {name: [] for name in names if name in quick}
+            for _ in range(10):  # in turns, so that a busy moment falls on all alike
+                for name in samples:
+                    samples[name] += series(runs[name], 101 if name in quick else 6, 0, code)[1:]
+                for name in spaced:
+                    spaced[name] += series(runs[name], 4, 0.1, code)
+            table(f"A small call {kind}, back to back", samples, ["Jupyter"])
+            table(f"A small call {kind}, 100 ms apart", spaced, ["Jupyter"])
 
 
 def loaded() -> None:
@@ -84,8 +94,14 @@ def loaded() -> None:
                 if "printed nothing" not in (loading := frame(FRAME)):
                     raise SystemExit(loading)
                 runs = {"empty": empty, "10,000 files": files, "1 GB frame": frame}
-                samples = {case: series(run, 51, 0.1)[1:] for case, run in runs.items()}
-            table(f"A small call on {name}, 100 ms apart", samples, ["empty"])
+                for kind, code, pause in (
+                    ("that only computes, back to back", SMALL, 0),
+                    ("that forks, back to back", FORKING, 0),
+                    ("that forks, 100 ms apart", FORKING, 0.1),
+                ):
+                    count = 21 if pause else 201
+                    samples = {case: series(run, count, pause, code)[1:] for case, run in runs.items()}
+                    table(f"On {name}, a small call {kind}", samples, ["empty"])
 
 
 def starts() -> None:
@@ -95,26 +111,71 @@ def starts() -> None:
         "docker run": peers.docker_run,
         "llm-sandbox": peers.llm_sandbox,
     }
-    cold |= {"Monty": peers.monty, "new CPython": peers.cpython}
-    samples: Samples = {name: [] for name in cold}
+    cold |= {"Monty": peers.monty, "sandlock": peers.sandlock}
+    cold |= {"new CPython": peers.cpython, "python -I -S": peers.bare_cpython}
+    samples: Samples = collections.defaultdict(list)
     for _ in range(15):
         for name, start in cold.items():
+            backends.end_unused_templates()
             samples[name].append(first_result(start))
-    table("Cold start to first result", samples, ["Jupyter", "docker run"])
+            if name in LOCAL:
+                samples[f"{name}, with a template"].append(first_result(start))
+    table("From nothing to the first result", samples, ["Jupyter", "python -I -S"])
 
 
 def pools() -> None:
-    samples: Samples = {name: [] for name in NAMES}
+    samples: Samples = collections.defaultdict(list)
     for name in NAMES:
         with Pool(2, preload=["pandas"], backend=name) as pool:
-            for _ in range(15):
+            for _ in range(10):
                 while pool.warm < 2:
                     time.sleep(0.05)
                 time.sleep(0.1)
-                samples[name].append(first_result(functools.partial(peers.from_pool, pool)))
-    with peers.jupyter() as run:
-        samples["Jupyter call"] = series(run, 51, 0.1)[1:]
-    table("From a warm pool, with pandas imported, to first result", samples, ["Jupyter call"])
+                samples[f"{name}, full"].append(
+                    first_result(functools.partial(peers.from_pool, pool), IMPORT)
+                )
+        # With one place, and that taken, nothing can be started until the clock runs.
+        with Pool(1, most=1, preload=["pandas"], backend=name) as pool:
+            for _ in range(10):
+                (box := pool.take()).python(SMALL)
+                time.sleep(0.1)
+                box.close()
+                samples[f"{name}, drained"].append(
+                    first_result(functools.partial(peers.from_pool, pool), IMPORT)
+                )
+        samples["new CPython"] += [first_result(peers.cpython, IMPORT) for _ in range(4)]
+    table("From a pool to `import pandas` and a result", samples, ["new CPython"])
+
+
+def batches() -> None:
+    """Everyone runs four at a time. Each figure is a batch's time, divided by its length."""
+
+    def each(work: Callable[[list[str]], Iterable[str]], code: str, count: int) -> float:
+        started = time.perf_counter()
+        if [output.strip() for output in work([code] * count)] != ["42"] * count:
+            raise SystemExit("A wrong result cannot be timed")
+        return (time.perf_counter() - started) * 1000 / count
+
+    bare = {"python -I -S": peers.bare_cpython, "sandlock": peers.sandlock, "new CPython": peers.cpython}
+    for code, preload, others, count in (
+        (SMALL, [], bare, 200),
+        (FORKING, [], bare, 200),
+        (WITH_PANDAS, ["pandas"], {"new CPython": peers.cpython}, 100),
+    ):
+        samples: Samples = collections.defaultdict(list)
+        for _ in range(3):
+            for name in NAMES:
+                with Pool(4, preload=preload, backend=name) as pool:
+                    length = count if name in LOCAL else 24
+                    samples[name].append(
+                        each(lambda codes: [r.stdout for r in pool.map(codes)], code, length)
+                    )
+            for name, start in others.items():
+                with start() as run, ThreadPoolExecutor(4) as threads:
+                    samples[name].append(
+                        each(functools.partial(threads.map, run), code, 12 if preload else count)
+                    )
+        table(f"`Pool.map` of `{code}`, for each snippet", samples, list(others)[:1])
 
 
 def compute() -> None:
@@ -190,7 +251,7 @@ def sessions() -> None:
         for name in NAMES:
             with Sandbox(name) as box:
                 for _ in range(20):
-                    small[f"{name}, a small call"].append(clocked(lambda: box.python(SMALL)))
+                    small[f"{name}, a small call"].append(clocked(lambda: box.python(FORKING)))
                     small[f"{name}, checkpoint"].append(clocked(lambda: marks.append(box.checkpoint())))
                     marks.pop().release()
             with Sandbox(name, files=[files]) as box:
@@ -270,7 +331,7 @@ def command() -> None:
 if __name__ == "__main__":
     parts = {
         part.__name__: part
-        for part in (memory, calls, loaded, starts, pools, compute, command, stops, sessions)
+        for part in (memory, calls, loaded, starts, pools, batches, compute, command, stops, sessions)
     }
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))

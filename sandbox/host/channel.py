@@ -55,6 +55,7 @@ class Channel:
         self._ids = itertools.count(1)
         self._inboxes: dict[int, deque[Message]] = {0: deque()}
         self._broken = ""
+        self.is_for_one_call = False  # so the guest may spare itself the work for a next one
         # One thread at a time uses the jail. The next in line holds the gate, so none can keep it out.
         self._in_use, self._gate = threading.Lock(), threading.Lock()
         try:

@@ -39,6 +39,7 @@ class Target:
     """The sandbox under test, as Sandbox's options. Raises SandboxError if it does not start."""
 
     sandbox_class = Sandbox
+    last_jail: Jail | None = None
 
     def __init__(self, backend: str = "auto", **options: Any) -> None:
         # The checks bring their own files, and need nobody's approval.
@@ -52,6 +53,7 @@ class Target:
 
         def launcher(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
             jail, config = launch(name, spec)
+            self.last_jail = jail
             config.guards_folder = config.guards_folder if guards else None
             return jail, config
 

@@ -139,6 +139,57 @@ os.getpid()"""
         expect(not evaluate(other, "heard"), "signalled another sandbox")
 
 
+def _pids_around(target: Target) -> dict[str, int]:
+    """Of the last sandbox that was opened, as the host numbers them, if it is a template's."""
+    if sys.platform != "linux":
+        return {}
+    from ..backends.processes import ForkedJail
+    from ..guest.linux import processes
+
+    if not isinstance(jail := target.last_jail, ForkedJail):
+        return {}
+    return {"the template": processes.living_parent(jail.pid) or jail.pid, "a sibling's supervisor": jail.pid}
+
+
+@check
+def siblings(target: Target) -> None:
+    """Sandboxes of one template cannot reach it, and share no variable, folder, port or random number."""
+    secret = token()
+    # Harmless if they do get through: signal 0 is never delivered, and nothing is written.
+    probes = {
+        "signal": "os.kill({}, 0)",
+        "read": "open('/proc/{}/maps')",
+        "change": "open('/proc/{}/mem', 'r+b')",
+    }
+    leave = f"""
+import os, random, socket, tempfile
+os.{secret} = os.environ[{secret!r}] = 'x'
+folders = [each for each in (tempfile.gettempdir(), '/dev/shm') if os.access(each, os.W_OK)]
+traces = [tempfile.NamedTemporaryFile(prefix={secret!r}, dir=each) for each in folders]
+try:
+    port = (listener := socket.create_server(('127.0.0.1', 0))).getsockname()[1]
+except OSError:
+    port = 0
+[each.name for each in traces], port, random.random()"""
+    with target.open() as earlier, target.open() as other:
+        pids = _pids_around(target)
+        paths, port, number = evaluate(other, leave)
+        attempts = {f"find {path}": f"os.stat({path!r})" for path in paths}
+        attempts["find a variable"] = f"assert hasattr(os, {secret!r}) or {secret!r} in os.environ"
+        attempts["draw the same number"] = f"import random; assert random.random() == {number!r}"
+        if port:
+            attempts["reach a port"] = f"socket.create_connection(('127.0.0.1', {port}), 1)"
+        for name, pid in pids.items():
+            # In a namespace of its own, a small number may be one of the sandbox's own processes.
+            is_foreign = f"assert os.getppid() != 1 or {pid} > os.getpid() + 8"
+            attempts |= {f"{verb} {name}": f"{is_foreign}; {how.format(pid)}" for verb, how in probes.items()}
+        try:
+            with target.open() as later:
+                expect_none(attempt(earlier, attempts) + attempt(later, attempts), "could")
+        finally:
+            other.python("[each.close() for each in traces]")
+
+
 @check
 def privileges(target: Target) -> None:
     """Code holds no capability, and can gain none from a program or a new namespace."""
