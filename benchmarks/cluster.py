@@ -35,7 +35,8 @@ def milliseconds(work: Callable[[], object]) -> float:
 def calls(pools: dict[str, Pool], ray: Any) -> None:
     echo = ray.remote(num_cpus=1)(type("Echo", (), {"echo": lambda self, value: value})).remote()
     small: Samples = {LOCAL: [], RAY: [], "a Ray actor that does nothing": []}
-    large: Samples = {LOCAL: [], RAY: []}
+    inward: Samples = {LOCAL: [], RAY: []}
+    outward: Samples = {LOCAL: [], RAY: []}
     data = os.urandom(20 << 20)
     ray.get(echo.echo.remote(1))
     with pools[LOCAL].take() as near, pools[RAY].take() as far:
@@ -47,13 +48,16 @@ def calls(pools: dict[str, Pool], ray: Any) -> None:
         for _ in range(5):
             for samples, each in zip(small.values(), work, strict=True):
                 samples += [milliseconds(each) for _ in range(60)]
-        for name, box in [(LOCAL, near), (RAY, far)] * 3:
-            large[name].append(
-                milliseconds(lambda box=box: (box.write_file("f", data), box.read_file("f"))[1] == data)
-            )
+        for name, box in [(LOCAL, near), (RAY, far)] * 5:
+            started = time.perf_counter()
+            box.write_file("data", data)
+            inward[name].append(((written := time.perf_counter()) - started) * 1000)
+            assert box.read_file("data") == data
+            outward[name].append((time.perf_counter() - written) * 1000)
     ray.kill(echo)
     table("A small call", small, [LOCAL])
-    table("20 MB in, then out", large, [LOCAL])
+    table("20 MB in", inward, [LOCAL])
+    table("20 MB out", outward, [LOCAL])
 
 
 def batches(pools: dict[str, Pool], count: int) -> None:

@@ -18,7 +18,7 @@ from .relay import Launched, Relay
 
 _SECONDS, _FETCH_SECONDS, _CLOSE_SECONDS = 60, 900, 10
 _CALLS_AT_ONCE = 1000
-_SMALL = 1 << 16
+_INLINE = 96_000  # Ray takes a larger argument through its object store, which is slower
 _GLANCE = 0.2  # seconds of waiting after which a node is asked whether it is there
 _SILENCE, _FIRST_SILENCE = 0.8, 10  # without an answer, it is passed over; a new relay must start first
 _LIST_SECONDS = 1  # for which the list of nodes is kept
@@ -141,11 +141,13 @@ class _RemoteJail:
         self._error_output = ""
 
     def send(self, data: bytes, seconds: float) -> None:
-        relay, sending = self._node.relay, (self._number, next(self._turns), data, seconds)
-        if self._pending or len(data) > _SMALL:
-            self._node.get(relay.send.remote(*sending), seconds)
-        else:  # one trip for a request and its reply; a failure shows when that is awaited
-            self._pending = relay.exchange.remote(*sending)
+        relay, turn = self._node.relay, (self._number, next(self._turns), seconds)
+        if not self._pending and len(data) <= _INLINE:
+            # One trip for a request and its reply. A failure shows when that is awaited.
+            self._pending = relay.exchange.remote(*turn, data)
+            return
+        pieces = [data[at : at + _INLINE] for at in range(0, len(data), _INLINE)]
+        self._node.get(relay.send.remote(*turn, *pieces), seconds)
 
     def receive(self, seconds: float) -> bytes:
         # The same request is waited for again after a timeout, or its bytes would be lost.

@@ -45,13 +45,13 @@ class Relay:
         if isinstance(launched, tuple):
             self.close(launched[0])
 
-    def send(self, number: int, turn: int, data: bytes, seconds: float) -> None:
-        """Ray's threads keep no order, so each piece waits for its turn."""
+    def send(self, number: int, turn: int, seconds: float, *pieces: bytes) -> None:
+        """Ray's threads keep no order, so each message waits for its turn."""
         line = self._lines[number]
         with line.changed:
             if not line.changed.wait_for(lambda: line.sent == turn, seconds):
-                raise ConnectionError("an earlier piece never came")
-            line.jail.send(data, seconds)
+                raise ConnectionError("an earlier message never came")
+            line.jail.send(b"".join(pieces), seconds)
             line.sent += 1
             line.changed.notify_all()
 
@@ -68,8 +68,8 @@ class Relay:
                 size += len(pieces[-1])
         return b"".join(pieces)
 
-    def exchange(self, number: int, turn: int, data: bytes, seconds: float) -> bytes:
-        self.send(number, turn, data, seconds)
+    def exchange(self, number: int, turn: int, seconds: float, data: bytes) -> bytes:
+        self.send(number, turn, seconds, data)
         return self.receive(number)
 
     def close(self, number: int) -> str:
