@@ -15,6 +15,7 @@ from langgraph.config import get_stream_writer
 from sandbox import Approval
 from sandbox.approval import Approver
 
+from .pace import Pace
 from .prompting.history import input_of
 from .prompting.messages import notes_of
 from .protocol.replies import prose_so_far
@@ -104,7 +105,8 @@ class _Turn:
     def __init__(self, asks: bool) -> None:
         self.control = Control(approve=self._approve if asks else None)
         self._items: queue.Queue[Event | _Asking | None] = queue.Queue()
-        self._reply = self._shown = ""
+        self._pieces: list[str] = []  # of the reply that is being written
+        self._shown, self._pace = "", Pace()
         self._calls: dict[str | None, ToolCall] = {}
         self._announced: set[str | None] = set()
         self._last: AIMessage | ToolMessage | None = None
@@ -136,13 +138,22 @@ class _Turn:
         chunk, origin = data
         if not isinstance(chunk, AIMessageChunk) or origin.get("langgraph_node") != "model":
             return
-        self._reply += chunk.text
-        prose = prose_so_far(self._reply).rstrip()
+        self._pieces.append(chunk.text)
+        if chunk.chunk_position == "last":
+            self._end_reply()
+        elif self._pace.is_due:
+            self._show_prose()
+
+    def _show_prose(self) -> None:
+        with self._pace.working():
+            prose = prose_so_far("".join(self._pieces)).rstrip()
         if len(prose) > len(self._shown) and prose.startswith(self._shown):
             self._items.put(Text(prose[len(self._shown) :]))
             self._shown = prose
-        if chunk.chunk_position == "last":
-            self._reply = self._shown = ""
+
+    def _end_reply(self) -> None:
+        self._show_prose()
+        self._pieces, self._shown, self._pace = [], "", Pace()
 
     def _tool(self, data: Any) -> None:
         if data["event"] == "tool-started":
@@ -163,7 +174,7 @@ class _Turn:
             if isinstance(message, AIMessage):
                 calls = [] if notes_of(message).get("structured") else message.tool_calls
                 self._calls, self._announced = {call["id"]: call for call in calls}, set()
-                self._reply = self._shown = ""
+                self._end_reply()
             elif message.tool_call_id in self._calls:
                 self._announce(message.tool_call_id)
                 self._items.put(_step(self._calls.pop(message.tool_call_id), message))

@@ -1,5 +1,6 @@
 """`/diff` and `/apply`: the workspace, whose names and bytes are untrusted, against the shared files."""
 
+import contextlib
 import difflib
 import hashlib
 import os
@@ -19,6 +20,7 @@ from .record import Share
 from .report import note
 
 _MOST_DIFF_BYTES = 1 << 20
+_ASKED_AT_ONCE = 2000
 _CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 # With the other spellings that Windows takes for it.
 _GIT = re.compile(r"(\.git|git~\d)[. ]*(:.*)?", re.IGNORECASE)
@@ -121,7 +123,8 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
     """Only what was copied in can count as deleted, so a withheld file never does."""
     owners = {path: share for share in shares for path in share.digests}  # a later share wins
     found, room = [], box.limits.disk_mb << 20
-    for path in sorted({*owners, *box.list_files()}):
+    unchanged = _unchanged(box, {path: share.digests[path] for path, share in owners.items()})
+    for path in sorted({*owners, *box.list_files()} - unchanged):
         share = owners.get(path)
         if not share and (_is_ignored(path) or path.split("/")[0] in mounts or withheld.covers(box, path)):
             continue
@@ -139,6 +142,45 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
             raise OSError("the changed files are larger than --disk-mb")
         found.append(Change(path, share or _folder_of(path, shares), content))
     return found
+
+
+def _unchanged(box: Sandbox, digests: dict[str, str]) -> set[str]:
+    """Spares reading each file out. A sandbox that lies here only keeps its own changes from the user."""
+    unchanged, pairs = set[str](), list(digests.items())
+    for start in range(0, len(pairs), _ASKED_AT_ONCE):
+        batch = pairs[start : start + _ASKED_AT_ONCE]
+        with contextlib.suppress(OSError, TypeError):  # then they are read
+            answers = box.call_isolated(_are_as_shared, batch)
+            unchanged.update(
+                path for (path, _), is_same in zip(batch, answers, strict=False) if is_same is True
+            )
+    return unchanged
+
+
+def _are_as_shared(digests: list[tuple[str, str]]) -> list[bool]:
+    """Runs in the sandbox."""
+    import functools
+    import hashlib
+    import os
+    import stat
+
+    @functools.cache
+    def has_no_link(folder: str) -> bool:
+        return not folder or (not os.path.islink(folder) and has_no_link(os.path.dirname(folder)))
+
+    def is_same(path: str, digest: str) -> bool:
+        try:
+            if not (has_no_link(os.path.dirname(path)) and stat.S_ISREG(os.lstat(path).st_mode)):
+                return False
+            with open(path, "rb", buffering=0) as file:
+                found = hashlib.sha256()
+                while piece := file.read(1 << 16):
+                    found.update(piece)
+            return found.hexdigest() == digest
+        except OSError:
+            return False
+
+    return [is_same(path, digest) for path, digest in digests]
 
 
 def _folder_of(path: str, shares: list[Share]) -> Share | None:

@@ -3,6 +3,7 @@
 import dataclasses
 import fnmatch
 import glob
+import itertools
 import os
 import re
 import shlex
@@ -117,8 +118,8 @@ class Commands:
 
     def _show(self, change: Change) -> None:
         self._screen.print(f"{change.kind}: {spelled_out(change.path)}", style="bold")
-        for line in change.diff():
-            self._screen.print(spelled_out(line), style=_DIFF_STYLES.get(line[:1]))
+        for style, lines in itertools.groupby(change.diff(), lambda line: _DIFF_STYLES.get(line[:1])):
+            self._screen.print("\n".join(map(spelled_out, lines)), style=style)
 
     def _diff(self, typed: str) -> None:
         for change in (found := self._changes(typed)):

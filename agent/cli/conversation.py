@@ -8,10 +8,11 @@ from typing import Any, Literal
 
 from langchain_core.callbacks import BaseCallbackHandler
 from langchain_core.language_models import BaseChatModel
-from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, messages_from_dict, messages_to_dict
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, message_to_dict, messages_from_dict
 from langchain_core.outputs import LLMResult
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.graph import START
 
 from sandbox import Approval
@@ -44,6 +45,17 @@ class Usage(BaseCallbackHandler):
             self.tokens = {key: (self.tokens or {}).get(key, 0) + used[key] for key in keys}
 
 
+class _AsTheyAre(JsonPlusSerializer):
+    """The checkpoints never leave this process, and each would otherwise encode every message anew."""
+
+    def dumps_typed(self, obj: Any) -> tuple[str, Any]:
+        is_messages = isinstance(obj, list) and obj and isinstance(obj[0], BaseMessage)
+        return ("messages", tuple(obj)) if is_messages else super().dumps_typed(obj)
+
+    def loads_typed(self, data: tuple[str, Any]) -> Any:
+        return list(data[1]) if data[0] == "messages" else super().loads_typed(data)
+
+
 class Conversation:
     def __init__(
         self,
@@ -57,6 +69,7 @@ class Conversation:
         self.steps: list[dict[str, Any]] = []  # Of the last question.
         self.usage = Usage()
         self._screen, self._markdown = screen, markdown
+        self._as_dicts: dict[int, tuple[BaseMessage, dict[str, Any]]] = {}  # by id, which holding it reserves
         model.callbacks = [self.usage]
         self._new_agent = partial(
             create_sandbox_agent,
@@ -69,7 +82,9 @@ class Conversation:
         self._start([])
 
     def messages(self) -> list[dict[str, Any]]:
-        return messages_to_dict(self._messages())
+        known = self._as_dicts
+        self._as_dicts = {id(m): known.get(id(m)) or (m, message_to_dict(m)) for m in self._messages()}
+        return [as_dict for _, as_dict in self._as_dicts.values()]
 
     def go_on_from(self, messages: list[dict[str, Any]], sandbox_id: str) -> None:
         """For when the workspace's sandbox holds what these messages left in the one with that id."""
@@ -103,17 +118,20 @@ class Conversation:
         return result.ok
 
     def _start(self, messages: Sequence[BaseMessage]) -> None:
-        self._agent = self._new_agent(sandbox=self.workspace.box, checkpointer=InMemorySaver())
-        self._add(messages)
+        self._checkpoints = InMemorySaver(serde=_AsTheyAre())
+        self._agent = self._new_agent(sandbox=self.workspace.box, checkpointer=self._checkpoints)
+        self._put(messages)
 
     def _messages(self) -> list[BaseMessage]:
         return list(self._agent.get_state(_CONFIG).values.get("messages", []))
 
-    def _add(self, messages: Sequence[BaseMessage]) -> None:
+    def _put(self, messages: Sequence[BaseMessage]) -> None:
+        """In place of all checkpoints so far, to which nothing goes back."""
+        self._checkpoints.delete_thread(_THREAD)
         self._agent.update_state(_CONFIG, {"messages": list(messages)}, as_node=START)
 
     def _tell(self, text: str) -> None:
-        self._add([HumanMessage(text), AIMessage("OK.")])
+        self._put([*self._messages(), HumanMessage(text), AIMessage("OK.")])
 
     def ask(self, question: str, cells: list[Cell]) -> Answer:
         """Shows one turn as it happens, and adds it to `cells`. CommandError if the model fails."""
@@ -121,6 +139,7 @@ class Conversation:
         self.steps = []
         edits: dict[tuple[str, str], str] = {}
         cells.append(Cell("question", question))
+        self._put(self._messages())
 
         def ask_approval(request: Approval) -> bool | str:
             view.settle()

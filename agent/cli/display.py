@@ -9,6 +9,7 @@ from rich.text import Text
 
 from sandbox.text import printable
 
+from ..pace import Pace
 from .report import unseen_lines
 
 LEXERS = {"python": "python", "terminal": "bash"}
@@ -47,6 +48,8 @@ def is_invisible(char: str) -> bool:
 
 
 def spelled_out(line: str) -> str:
+    if line.isprintable() and not _BLANK.search(line):
+        return line
     return "".join(ascii(char)[1:-1] if is_invisible(char) else char for char in line)
 
 
@@ -58,6 +61,7 @@ class TurnView:
         self._markdown = markdown
         self._block = ""  # Markdown that may still grow, and so is not drawn yet.
         self._after_block = False
+        self._pace = Pace()
         self._spinner: Status | None = None
         self._prose = ""  # Since the last call.
         self._output = ""  # Of the running call.
@@ -124,8 +128,11 @@ class TurnView:
             return self._write(text, gutter="")
         from .markdown import split_finished
 
-        finished, self._block = split_finished(self._block + text)
-        self._draw(finished)
+        self._block += text
+        if self._pace.is_due:
+            with self._pace.working():
+                finished, self._block = split_finished(self._block)
+            self._draw(finished)
         # Until it can be drawn, the end of the block shows as it is written.
         self._spin(Text("\n".join(printable(self._block[-300:]).split("\n")[-5:])))
 

@@ -61,12 +61,16 @@ def _keep_literal(tokens: list[Token]) -> None:
             opened.append(index)
         elif token.nesting < 0:
             start = opened.pop()
-            before = "".join(each.content or "\n" * (not each.markup) for each in tokens[:start])[-1:]
-            after = "".join(each.content or "\n" * (not each.markup) for each in tokens[index + 1 :])[:1]
+            before = _first_text(tokens, range(start - 1, -1, -1))[-1:]
+            after = _first_text(tokens, range(index + 1, len(tokens)))[:1]
             starts_a_word = re.match(r"[^./]", tokens[start + 1].content or " ")
             if "_" in token.markup or re.search(r"[A-Za-z0-9/]", before + after) or not starts_a_word:
                 for mark in tokens[start], token:
                     mark.type, mark.tag, mark.nesting, mark.content = "text", "", 0, mark.markup
+
+
+def _first_text(tokens: list[Token], places: range) -> str:
+    return next(filter(None, (tokens[at].content or "\n" * (not tokens[at].markup) for at in places)), "")
 
 
 def _letters(text: str) -> Counter[str]:

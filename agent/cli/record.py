@@ -4,7 +4,7 @@ import json
 import os
 import uuid
 from argparse import Namespace
-from dataclasses import asdict, dataclass, field
+from dataclasses import dataclass, field, is_dataclass
 from datetime import datetime
 from pathlib import Path
 from typing import Any, Literal
@@ -65,7 +65,9 @@ class Record:
 
     def to_bytes(self) -> bytes:
         self.updated = datetime.now().astimezone().isoformat()
-        return json.dumps(asdict(self), default=str).encode()
+        return json.dumps(
+            self, default=lambda value: vars(value) if is_dataclass(value) else str(value)
+        ).encode()
 
     @classmethod
     def of(cls, stored: StoredConversation) -> "Record | None":

@@ -29,6 +29,15 @@ def test_a_turn_is_prose_then_each_call_with_its_output_and_step_then_the_answer
     assert (refusal.status, answer) == ("denied", Answer("It is one."))
 
 
+def test_a_reply_too_long_to_read_again_at_each_token_is_streamed_whole_and_before_its_call(any_box):
+    prose = "\n".join(f"Item {n} is as expected." for n in range(300))
+    model = ScriptedModel([Reply(prose, [("python", {"code": "1"})]), f"Final Answer: {prose}"])
+    events = list(run_turn(create_sandbox_agent(model, sandbox=any_box), "question"))
+    middle = events.index(Call("python", "1"))
+    for half in events[:middle], events[middle:]:
+        assert "".join(event.text for event in half if isinstance(event, Text)) == prose
+
+
 def test_the_answer_is_incomplete_at_the_step_limit(any_box):
     agent = create_sandbox_agent(ScriptedModel([call("python", code="1")] * 2), sandbox=any_box, max_steps=1)
     *_, answer = run_turn(agent, "question")

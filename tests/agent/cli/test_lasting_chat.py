@@ -240,6 +240,12 @@ def test_diff_shows_the_changes_and_a_piped_yes_applies_none(project, chat, mode
     assert Path("app/a.txt").read_text() == "old\n"
 
 
+def test_diff_takes_no_link_for_the_unchanged_file_that_it_leads_to(project, chat, model):
+    swap = "/python import os; os.rename('app/a.txt', 'app/b.txt'); os.symlink('b.txt', 'app/a.txt')"
+    run = chat(swap, "/diff", flags=["-f", "app"])
+    assert "left out app/a.txt" in run.err and "new: app/b.txt" in run.out and "gone.txt" not in run.out
+
+
 def test_apply_writes_what_was_chosen_after_a_yes(project, terminal, model):
     user = terminal("chat", "-f", "app")
     user.type(f"/python {WORK}\r")

@@ -40,6 +40,12 @@ def test_what_only_looks_like_markdown_stays_as_written(text):
     assert shown(text) == text.split("\n")
 
 
+def test_a_list_too_long_to_parse_again_at_each_token_is_drawn_whole():
+    items = [f"item {n}" for n in range(200)]
+    text = "".join(f"- **{item}**\n" for item in items) + "\nThat is all."
+    assert shown(text) == [*(f"• {item}" for item in items), "That is all."]
+
+
 def test_nothing_is_cropped_and_no_control_character_gets_through():
     assert shown("\x1b]0;title\x07") == ["\\x1b]0;title\\x07"]
     long = "7" * 150
