@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from hypothesis import strategies as st
 
 NAMES = ("a", "b", "c")
+SUMS = ("n += {}", "k = n", "n, k = k, n + {}", "n = n * {} % 1009", "for i in range({}): k += i")
 # For each kind of handle: how it is opened, written, flushed and closed.
 HANDLES = {
     "text": ("open({path!r}, 'w')", "{h}.write({text!r})", "{h}.flush()", "{h}.close()"),
@@ -22,6 +23,7 @@ HANDLES = {
 # Every loop in here and in the endings is bounded, in case a guard is missing.
 PRELUDE = f"""
 import csv, faulthandler, fcntl, gzip, logging, os, select, sys, threading, time
+n = k = 0
 def variables(): return {{name: globals()[name] for name in {NAMES} if name in globals()}}
 def put(path, data, mode='wb'):
     with open(path, mode) as file: file.write(data)
@@ -59,6 +61,7 @@ class Session:
     """What a rollback restores, and a reset drops."""
 
     variables: dict[str, list[int]] = field(default_factory=dict)
+    numbers: dict[str, int] = field(default_factory=lambda: {"n": 0, "k": 0})
     handles: dict[str, str] = field(default_factory=dict)  # the path of each kind that is open
 
 

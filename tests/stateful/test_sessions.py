@@ -117,6 +117,16 @@ class Machine(RuleBasedStateMachine):
     def finish(self, actions):
         self.call(actions, "finish")
 
+    @rule(steps=st.lists(st.tuples(st.sampled_from(m.SUMS), st.integers(1, 9)), min_size=1, max_size=6))
+    def compute(self, steps):
+        """Snippets on plain values, back to back: a rollback runs these again in place of a fork."""
+        numbers = self.model.session.numbers
+        for pattern, number in steps:
+            exec(code := pattern.format(number), {}, numbers)
+            result = self.box.python(f"{code}\nn, k")
+            assert (result.status, result.value) == ("ok", repr((numbers["n"], numbers["k"]))), result
+            self.check_report(result)
+
     @rule(actions=m.actions, ending=st.sampled_from(["raise", "exit", "segfault", "memory"]))
     def fail(self, actions, ending):
         self.call(actions, ending)
@@ -141,7 +151,11 @@ class Machine(RuleBasedStateMachine):
         model, ending = self.model, m.ENDINGS[name]
         before, earlier_threads = copy.deepcopy(model.session), len(model.threads)
         earlier_files, model.unflushed = dict(model.files), {}
-        lines = ["print(variables())", *(action.apply(model) for action in actions), f"print(end={READY!r})"]
+        lines = [
+            "print(variables(), n, k)",
+            *(action.apply(model) for action in actions),
+            f"print(end={READY!r})",
+        ]
         heard = []
 
         def hear(text):
@@ -153,9 +167,8 @@ class Machine(RuleBasedStateMachine):
         result = self.box.python("\n".join([*lines, ending.code]), timeout=timeout, on_output=hear)
         if timeout and result.status == "timeout" and not result.stdout.endswith(READY):
             return self.start_over()
-        assert (result.stdout, result.stderr) == (f"{dict(sorted(before.variables.items()))}\n{READY}", ""), (
-            result.observation
-        )
+        shown = f"{dict(sorted(before.variables.items()))} {before.numbers['n']} {before.numbers['k']}"
+        assert (result.stdout, result.stderr) == (f"{shown}\n{READY}", ""), result.observation
         # A deaf snippet can still be stopped just before it turns deaf.
         states = m.EITHER if "KeyboardInterrupt" in (result.error or "") else ending.states
         if ending.stop == "timeout" and len(model.threads) > earlier_threads:
@@ -346,8 +359,12 @@ def test_drawn_sequences_match_the_model(backend):
 def tour():
     """Every action, ending and rule at least once, whatever is drawn."""
     everything = [m.Assign("a", 1, True), *map(m.Write, m.HANDLES), m.Put("p", True), m.UsePipe(128)]
+    sums = "compute", [(pattern, 3) for pattern in m.SUMS]
+    yield from [sums, ("call", [], "exit"), sums, ("checkpoint",), sums, ("rewind", 0, True)]
+    yield from [sums, ("call", [], "segfault"), ("call", [], "exit"), sums, ("fork",), sums]
     for ending in m.ENDINGS:
         yield "finish", everything
+        yield sums
         flushed = [m.Assign("a", 2, True), m.Assign("b", 3), *(m.Write(kind, True) for kind in m.HANDLES)]
         yield "fill_the_disk" if ending.startswith("disk") else "call", flushed, ending
     yield "finish", [*map(m.Close, m.HANDLES), m.Delete("a"), m.Remove("p"), m.StartThread(), m.UsePipe(700)]
