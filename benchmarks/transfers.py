@@ -50,6 +50,10 @@ def milliseconds(step: Step) -> float:
     return elapsed * 1000
 
 
+def equals(expected: object) -> Callable[[object], bool]:
+    return lambda result: result == expected
+
+
 def docker(*words: object) -> str:
     return subprocess.check_output(["docker", *map(str, words)], text=True).strip()
 
@@ -76,11 +80,14 @@ def large(backends: list[str], folder: Path) -> None:
             yield f"{name}, add", lambda: box.add(source), is_in
             box.python("import os\nos.remove('large')")
             yield f"{name}, write_file", lambda: box.write_file("large", data), is_in
-            yield f"{name}, read_file", lambda: box.read_file("large"), data.__eq__
+            yield f"{name}, read_file", lambda: box.read_file("large"), equals(data)
             yield f"{name}, save_files", lambda: box.save_files(["large"], out), is_out
 
     def peers() -> Iterator[Step]:
         yield "a plain write", lambda: (out / "large").write_bytes(data), is_out
+        with tempfile.NamedTemporaryFile(dir="/dev/shm") as file:  # a workspace is a tmpfs too
+            path = Path(file.name)
+            yield "a write to a tmpfs", lambda: path.write_bytes(data), lambda _: path.read_bytes() == data
         if "docker" in backends:  # `docker cp` cannot reach a tmpfs, so this is an ordinary container
             plain = docker("run", "-d", "--pull=never", "--network=none", engine.DEFAULT_IMAGE, "sleep", 600)
             try:
@@ -109,7 +116,15 @@ def echo(value: Any, times: int = 1) -> Any:
     return value * times
 
 
-def jobs(backend: str, folder: Path, tenths: int) -> Iterator[Step]:
+def supervisors_peak() -> int:
+    """Runs in the sandbox. In KB."""
+    import os
+
+    with open(f"/proc/{os.getppid()}/status") as status:
+        return int(status.read().partition("VmHWM:")[2].split()[0])
+
+
+def jobs(backend: str, folder: Path, tenths: int, peaks: dict[int, int]) -> Iterator[Step]:
     """At ten tenths, the sizes are those in the steps' names."""
     count, source, out = 1000 * tenths, folder / "many", folder / "out"
     names = [f"many/{number // 100}/{number}.txt" for number in range(count)]
@@ -182,6 +197,8 @@ def jobs(backend: str, folder: Path, tenths: int) -> Iterator[Step]:
             for name, (code, answer) in calls.items():
                 yield name + way, lambda: python(code), says(answer)  # noqa: B023
             yield "30 MB of stdin" + way, lambda: shell("wc -l", stdin=stdin), says(600_000 * tenths)  # noqa: B023
+        if backend != "restricted":  # which has no /proc
+            peaks[tenths] = box.call_isolated(supervisors_peak)
     shutil.rmtree(source)
     shutil.rmtree(out)
 
@@ -198,10 +215,11 @@ def peak_kilobytes(step: Step) -> float:
 
 def wide(backends: list[str], folder: Path) -> None:
     backend = backends[-1] if "bubblewrap" not in backends else "bubblewrap"
-    for step in jobs(backend, folder, 1):  # so that no import is timed
+    peaks: dict[int, int] = {}
+    for step in jobs(backend, folder, 1, peaks):  # so that no import is timed
         milliseconds(step)
     columns = [
-        {step[0]: measure(step) for step in jobs(backend, folder, tenths)}
+        {step[0]: measure(step) for step in jobs(backend, folder, tenths, peaks)}
         for measure in (milliseconds, peak_kilobytes)
         for tenths in (1, 10)
     ]
@@ -212,6 +230,10 @@ def wide(backends: list[str], folder: Path) -> None:
         tenth, whole, low, high = (column[name] for column in columns)
         print(f"| {name} | {tenth:,.0f} | {whole:,.0f} | {whole / tenth:.1f} |", end="")
         print(f" {low:,.0f} | {high:,.0f} | {high / low:.1f} |", flush=True)
+    if peaks:
+        print(
+            f"\nThe supervisor's peak over all these: {peaks[1]:,} KB at a tenth, {peaks[10]:,} KB in whole."
+        )
 
 
 def engine_floor(backends: list[str], folder: Path) -> None:
@@ -222,6 +244,8 @@ def engine_floor(backends: list[str], folder: Path) -> None:
     body |= {"Entrypoint": ["true"], "OpenStdin": False}
     body["HostConfig"]["AutoRemove"] = False
 
+    boxes: list[Sandbox] = []
+
     def floor(_: object = None) -> int:
         """The very container of a sandbox, with `true` in place of Python."""
         made = ours.api.create_container_from_config(body)["Id"]
@@ -229,11 +253,6 @@ def engine_floor(backends: list[str], folder: Path) -> None:
         status = ours.api.wait(made)["StatusCode"]
         ours.api.remove_container(made)
         return status
-
-    def life() -> str:
-        samples["start, to the first result"].append(milliseconds(("a start", start, "42".__eq__)))
-        samples["close"].append(milliseconds(("close", (box := boxes.pop()).close, lambda _: box.closed)))
-        return "42"
 
     def start() -> str:
         boxes.append(Sandbox("docker"))
@@ -253,19 +272,20 @@ def engine_floor(backends: list[str], folder: Path) -> None:
     program = str(Path(sys.executable).with_name("sandcell"))
     run = ["docker", "run", "--rm", "--pull=never", "--network=none", engine.DEFAULT_IMAGE]
     steps: list[Step] = [
-        ("start and close", life, "42".__eq__),
-        ("`sandcell python`", process(program, "python", "--backend", "docker", "6 * 7"), "42".__eq__),
-        ("`docker run python3`", process(*run, "python3", "-c", "print(6 * 7)"), "42".__eq__),
-        ("the floor", floor, (0).__eq__),
+        ("start, to the first result", start, equals("42")),
+        ("close", lambda: boxes[0].close(), lambda _: boxes.pop().closed),
+        ("`sandcell python`", process(program, "python", "--backend", "docker", "6 * 7"), equals("42")),
+        ("`docker run python3`", process(*run, "python3", "-c", "print(6 * 7)"), equals("42")),
+        ("the floor", floor, equals(0)),
     ]
-    boxes: list[Sandbox] = []
     samples: Samples = collections.defaultdict(list)
     batches: Samples = collections.defaultdict(list)
     for _ in range(9):
         for step in steps:
             samples[step[0]].append(milliseconds(step))
+    samples["start and close"] = list(map(sum, zip(*(samples[step[0]] for step in steps[:2]), strict=True)))
     for _ in range(2):
-        for step in ("Pool.map", batch, (["42"] * 16).__eq__), ("the floor", floors, ([0] * 16).__eq__):
+        for step in ("Pool.map", batch, equals(["42"] * 16)), ("the floor", floors, equals([0] * 16)):
             batches[step[0]].append(milliseconds(step) / 16)
     if left := ours.api.containers(all=True, filters={"label": f"{container.LABEL}={os.getpid()}"}):
         raise SystemExit(f"{len(left)} containers were left behind")
