@@ -32,6 +32,8 @@ for line in sys.stdin:
 
 
 class OpenSandbox:
+    _remote = None
+
     def __init__(self, backend, mounts=(), **options):
         self.backend = backend
         self._root = Path(tempfile.mkdtemp())

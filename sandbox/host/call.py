@@ -121,6 +121,8 @@ class Call:
         )
         if self._wants_output():
             request.stream = True
+        if channel.is_for_one_call and isinstance(request, wire.RunPython):
+            request.is_last = True
         self._deadline = time.monotonic() + timeout
         with channel.expecting(request):
             try:
