@@ -1,16 +1,17 @@
 """Which backends work on this machine, and how they hold the limits."""
 
-from .backends import launch
+from .backends import launch, remote
 from .box import Sandbox
 from .errors import SandboxError
 
 
 def probe(name: str, image: str | None = None) -> str | None:
     """None if a sandbox really starts and computes on this backend; otherwise why not, with the remedy."""
+    launcher = None if name == remote.NAME else launch  # with one, SANDCELL_URL is not looked at
     try:
-        with Sandbox(name, image=image if name == "docker" else None, launcher=launch) as box:
+        with Sandbox(name, image=image if name == "docker" else None, launcher=launcher) as box:
             result = box.python("6 * 7")
-    except SandboxError as error:
+    except (SandboxError, ValueError) as error:
         return str(error)
     return None if result.value == "42" else f"It starts, but does not run code: {result.observation}"
 
@@ -19,6 +20,8 @@ def mechanism(name: str) -> str:
     """What holds the limits on a backend that works."""
     if name == "docker":
         return "the container's cgroup, and the watchdog"
+    if name == remote.NAME:
+        return "the server at SANDCELL_URL"
     from .backends import cgroups
 
     try:

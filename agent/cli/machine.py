@@ -5,7 +5,7 @@ import signal
 from argparse import Namespace
 from dataclasses import asdict
 
-from sandbox.backends import NAMES
+from sandbox.backends import NAMES, remote
 from sandbox.doctor import advice, mechanism, probe
 from sandbox.text import printable
 
@@ -31,9 +31,10 @@ def build(arguments: Namespace) -> int:
 
 
 def doctor(arguments: Namespace) -> int:
-    problems = {name: probe(name, image=arguments.image) for name in NAMES}
-    remarks = {name: None if problems[name] else advice(name, arguments.image) for name in NAMES}
-    candidates = ["docker"] if arguments.image else NAMES
+    server = [remote.NAME] * remote.is_wanted({})
+    problems = {name: probe(name, image=arguments.image) for name in (*NAMES, *server)}
+    remarks = {name: None if problem else advice(name, arguments.image) for name, problem in problems.items()}
+    candidates = server or (["docker"] if arguments.image else NAMES)
     chosen = next((name for name in candidates if problems[name] is None), None)
     if arguments.json:
         backends = {

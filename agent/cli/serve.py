@@ -50,7 +50,7 @@ def serve(arguments: Namespace) -> int:
         _prepare_process()
         caps = Caps(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Caps)})
         store = Store(arguments.store) if arguments.store else Store.temporary()
-        store.max_mb = arguments.store_mb
+        store.max_mb, store.keeps_latest = arguments.store_mb, True  # or one client could push out another's
         manager = Manager(sandbox_options(arguments), caps, store)
 
         def announce() -> None:

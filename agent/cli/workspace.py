@@ -49,6 +49,7 @@ def boundary_options(arguments: Namespace) -> SandboxOptions:
         "runtime": arguments.runtime,
         "policy": policy,
         "packages": arguments.packages,
+        "url": getattr(arguments, "url", None),  # `serve` has no such flag
     }
 
 

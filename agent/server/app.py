@@ -27,7 +27,8 @@ def create_app(manager: Manager, door: Door) -> ASGIApp:
         )
 
     async def metrics(request: Request) -> Response:
-        return Response(manager.metrics_for(owner_of(request.scope)), media_type=CONTENT_TYPE_LATEST)
+        text = manager.metrics_for(owner_of(request.scope), is_alone=len(door.tokens) == 1)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def failed(request: Request, error: Exception) -> Response:
         if isinstance(error, Refusal):

@@ -98,11 +98,11 @@ class Manager:
     def give_place_back(self, owner: str) -> None:
         self._awake[owner] -= 1
 
-    def metrics_for(self, owner: str) -> bytes:
+    def metrics_for(self, owner: str, is_alone: bool) -> bytes:
         self.metrics.sessions.clear()
         for each in self._all():
             self.metrics.sessions.labels(each.owner, each.kind, "asleep" if each.asleep else "awake").inc()
-        return self.metrics.text_for(owner)
+        return self.metrics.text_for(owner, is_alone)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

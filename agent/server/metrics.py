@@ -36,17 +36,18 @@ class Metrics:
     def count_refusal(self, owner: str, refusal: Refusal) -> None:
         self._refusals.labels(owner, refusal.reason).inc()
 
-    def text_for(self, owner: str) -> bytes:
-        return generate_latest(self._registry if owner == OVERSEER else _OwnShare(self._registry, owner))
+    def text_for(self, owner: str, is_alone: bool) -> bytes:
+        sees_all = is_alone or owner == OVERSEER
+        return generate_latest(self._registry if sees_all else _OwnShare(self._registry, owner))
 
 
 class _OwnShare(Collector):
-    """A token must not learn of another's sessions."""
+    """A token must not learn of another's sessions, which the process's own figures would show too."""
 
     def __init__(self, registry: CollectorRegistry, owner: str) -> None:
         self._registry, self._owner = registry, owner
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._registry.collect():
-            metric.samples = [s for s in metric.samples if s.labels.get("token", "") in ("", self._owner)]
+            metric.samples = [s for s in metric.samples if s.labels.get("token") == self._owner]
             yield metric

@@ -22,6 +22,9 @@ class Tokens:
         self.shortest = min(map(len, by_name.values()))
         self._hashes = {name: _hash(token.encode()) for name, token in by_name.items()}
 
+    def __len__(self) -> int:
+        return len(self._hashes)
+
     def name_of(self, token: bytes) -> str | None:
         """Takes as long whichever token it is, and however much of one is right."""
         given = _hash(token)

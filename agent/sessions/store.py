@@ -57,6 +57,7 @@ class Store:
         if folder == "":  # a variable that is not set must not mean the current folder
             raise ValueError("The store's folder is an empty path.")
         self.folder, self.max_mb, self.lasting = Path(folder).expanduser().absolute(), max_mb, True
+        self.keeps_latest = True  # of every conversation, even when it is full
         self._blocks = str(self.folder / "blocks")
         self._uncollected = 0  # conversations deleted since blocks were last collected
         try:
@@ -68,7 +69,7 @@ class Store:
     def temporary(cls) -> "Store":
         """One that goes with this object or the process. When it is full, the oldest conversations go too."""
         store = cls(tempfile.mkdtemp(prefix="sandcell-store-"))
-        store.lasting = False
+        store.lasting = store.keeps_latest = False
         weakref.finalize(store, _remove_if_ours, store.folder, os.getpid())
         return store
 
@@ -132,7 +133,7 @@ class Store:
             for path, index_name in pointers.items():
                 needs.update(names := self._names_in(index_name.decode(errors="replace")))
                 is_latest = head is not None and path.name in ("head", _digest(head.state))
-                if not (is_latest and (self.lasting or conversation.is_in_use())):
+                if not (is_latest and (self.keeps_latest or conversation.is_in_use())):
                     with contextlib.suppress(FileNotFoundError):
                         expendable.append((is_latest, path.stat().st_mtime, path, names))
         used = sum(size for name, size in sizes.items() if needs[name])

@@ -13,7 +13,6 @@ from ..wire.messages import GuestConfig, Mount
 from . import local
 from .booting import boot
 from .jail import WORKSPACE, Jail, Spec
-from .processes import StartedJail
 
 _nests: dict[str, bool] = {}  # whether what each program starts may make namespaces of its own
 
@@ -22,6 +21,7 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     if sys.platform != "linux":
         raise SandboxError("bubblewrap needs Linux. Use Docker, or WSL on Windows.")
     from . import templates
+    from .processes import StartedJail
 
     if not (program := shutil.which("bwrap")):
         raise SandboxError("bwrap is not installed. Install it, for example with: apt install bubblewrap")

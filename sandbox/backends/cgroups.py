@@ -16,11 +16,13 @@ from pathlib import Path
 from ..errors import SandboxError
 from ..guest.linux.cgroups import BEARER, HANDED, OWN_MEMORY
 from ..wire.messages import GuestConfig
+from .jail import CPUS
 
 VARIABLE = "SANDCELL_CGROUP"
 _PREFIX = "sandcell-"
 _NEEDED = {"memory", "pids"}
 _OWN_PROCESSES = 4  # standbys, and the starter of commands
+_PERIOD = 100_000  # microseconds
 _REMEDY = "see docs/backends.md"
 
 
@@ -80,10 +82,10 @@ class Cgroup:
             "memory.max": slowed + slowed // 4,
             "pids.max": config.processes + _OWN_PROCESSES,
         }
-        if (self.folder / "memory.swap.max").exists():
-            caps["memory.swap.max"] = 0
-        for name, value in caps.items():
-            (self.folder / name).write_text(str(value))
+        where_offered = {"memory.swap.max": 0, "cpu.max": f"{CPUS * _PERIOD} {_PERIOD}"}
+        for name, value in (caps | where_offered).items():
+            if name in caps or (self.folder / name).exists():
+                (self.folder / name).write_text(str(value))
 
     def remove(self) -> None:
         """With any process that is still in it. One that will not go is left for the next sweep."""

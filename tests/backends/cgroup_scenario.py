@@ -103,6 +103,7 @@ def exercise(backend):
         assert (cgroup / "pids.max").read_text() == "16\n" and box.shell("echo 42").stdout == "42\n"
 
         step(f"{backend}: processor time")
+        assert (cgroup / "cpu.max").read_text() == "400000 100000\n"
         box.python("if not os.fork():\n    sum(range(10**9)); os._exit(0)")
         time.sleep(2)
         used = count(cgroup, "cpu.stat", "usage_usec")

@@ -63,7 +63,7 @@ if not os.fork():
 
 
 def test_an_idle_sandbox_wakes_for_nothing_and_then_goes_on(backend):
-    threads = threading.active_count()
+    threads = set(threading.enumerate())
     with unguarded(backend) as box:
         pids = pids_of(box)
         box.python(PARKED)
@@ -72,7 +72,7 @@ def test_an_idle_sandbox_wakes_for_nothing_and_then_goes_on(backend):
         for _ in range(2):  # a wait that was once stopped looks different
             assert falls_silent(pids)
             assert box.python("threads.submit(abs, -42).result()").observation == "42"
-        assert threading.active_count() == threads  # so the host has nothing that could wake
+        assert set(threading.enumerate()) <= threads  # so the host has nothing that could wake
         box.rewind(mark)
 
 

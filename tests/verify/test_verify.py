@@ -67,7 +67,7 @@ def test_the_network_check_fails_in_a_container_that_has_a_network(monkeypatch):
 
     def on_a_network(*arguments):
         request = plain(*arguments)
-        request["HostConfig"]["NetworkMode"] = network
+        request["HostConfig"]["NetworkMode"], request["NetworkDisabled"] = network, False
         return request
 
     need("docker")

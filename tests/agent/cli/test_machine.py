@@ -20,6 +20,15 @@ def test_doctor_says_what_works_and_what_auto_takes(sandcell):
     assert report["auto"] == json.loads(sandcell("python", "1", "--json", backend=None).out)["backend"]
 
 
+def test_doctor_tries_the_server_that_the_environment_names(sandcell, server, monkeypatch):
+    monkeypatch.setenv("SANDCELL_URL", server.url)
+    monkeypatch.setenv("SANDCELL_TOKEN", server.token)
+    assert json.loads(sandcell("doctor", "--json", backend=None).out)["auto"] == "remote"
+    monkeypatch.setenv("SANDCELL_TOKEN", "another")
+    report = json.loads(sandcell("doctor", "--json", backend=None).out)
+    assert report["auto"] is None and "token is missing or wrong" in report["backends"]["remote"]["problem"]
+
+
 def test_doctor_fails_with_the_remedy_when_the_image_is_missing(sandcell):
     need("docker")
     run = sandcell("doctor", "--image", "sandcell-test-absent:0", backend=None)

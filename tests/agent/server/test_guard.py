@@ -88,7 +88,8 @@ def test_another_token_cannot_tell_that_a_session_exists(strict):
             with ByHand(strict, BOB, first=protocol.Resume(session=name, received=0)) as other:
                 answers.append(other.greeting)
         assert answers[0] == answers[1] and answers[0].is_gone
-        assert "ann" not in ask(strict, "/metrics", {"Authorization": f"Bearer {BOB}"})[1]
+        figures = ask(strict, "/metrics", {"Authorization": f"Bearer {BOB}"})[1].splitlines()
+        assert all('token="bob"' in line for line in figures if line[0] != "#")
         assert strict.sessions("awake") == 1 and strict.sessions("awake", BOB) == 0
         assert 'sandcell_calls_total{front="sandbox",status="ok",token="ann"}' in ask(strict, "/metrics")[1]
         assert json.loads(ask(strict, "/api/kernels")[1]) == []  # nor is it any other front's

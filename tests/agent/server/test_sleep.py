@@ -68,6 +68,18 @@ def test_a_killed_clients_call_is_stopped_and_its_session_sleeps_and_expires(sle
     assert eventually(lambda: not sleepy.sessions("asleep", bob))
 
 
+def test_a_full_store_pushes_out_no_session(any_backend):
+    with Served("--backend", any_backend, "--idle-seconds", 0.4, "--store-mb", 3) as server:
+        fill = "import os; x = os.urandom(2 << 20)"
+        with server.box() as first:
+            first.python(fill)
+            assert falls_asleep(server)
+            with server.box(token=server.tokens["bob"]) as second:
+                second.python(fill)
+                assert eventually(lambda: "A session of bob stays awake" in server.log())
+                assert first.python("len(x)").value == second.python("len(x)").value == str(2 << 20)
+
+
 def test_sessions_outlast_sigterm_and_after_a_kill_nothing_is_left(any_backend, tmp_path):
     with (
         Served("--backend", any_backend, "--store", tmp_path / "store") as server,
