@@ -22,13 +22,14 @@ import os
 import re
 import shutil
 import tempfile
+import threading
 import weakref
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
-from filelock import FileLock, Timeout
+from filelock import BaseFileLock, FileLock, Timeout
 
 from sandbox import Sandbox, SandboxError
 from sandbox.host import saved
@@ -59,6 +60,7 @@ class Store:
         self.folder, self.max_mb, self.lasting = Path(folder).expanduser().absolute(), max_mb, True
         self.keeps_latest = True  # of every conversation, even when it is full
         self._blocks = str(self.folder / "blocks")
+        self._locks: dict[int, tuple[threading.Lock, BaseFileLock]] = {}  # by process, as a fork needs its own
         self._uncollected = 0  # conversations deleted since blocks were last collected
         try:
             self._prepare()
@@ -102,7 +104,11 @@ class Store:
     @contextlib.contextmanager
     def _exclusive(self) -> Iterator[None]:
         """Held briefly, so that no block is collected between being found and being pinned."""
-        with FileLock(self.folder / "locks" / "store", mode=0o600).acquire(poll_interval=0.002):
+        if (pid := os.getpid()) not in self._locks:
+            shared = FileLock(self.folder / "locks" / "store", mode=0o600, thread_local=False)
+            self._locks.setdefault(pid, (threading.Lock(), shared))
+        ours, shared = self._locks[pid]
+        with ours, shared.acquire(poll_interval=0.002):  # threads wait in line, so that only one polls
             yield
 
     def _reserve(self, size: int) -> None:
