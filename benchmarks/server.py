@@ -1,6 +1,6 @@
 """`sandcell serve` and its own client over loopback: beside a real Jupyter Server, and under a crowd.
 
-python benchmarks/server.py [--backend NAME] [--only speed|crowd] [--clients 200] [--rounds 4]
+python benchmarks/server.py [--backend NAME] [--only speed|crowd] [--clients 200] [--rounds 10]
 """
 
 import argparse
@@ -149,7 +149,7 @@ def main() -> int:
     parser.add_argument("--only", choices=["speed", "crowd"])
     parser.add_argument("--sessions", type=int, default=8, help="new kernels to time")
     parser.add_argument("--clients", type=int, default=200)
-    parser.add_argument("--rounds", type=int, default=4)
+    parser.add_argument("--rounds", type=int, default=10)
     arguments = parser.parse_args()
     os.environ.pop("SANDCELL_URL", None)
     command = [sys.executable, "-m", "sandbox.agent.cli", "serve", "--backend", arguments.backend]
@@ -157,8 +157,9 @@ def main() -> int:
         with listening([*command, "--port"], "SANDCELL_TOKEN") as server:
             speed(server, arguments.backend, arguments.sessions)
     if arguments.only != "speed":
-        # So that the killed clients' sessions go to sleep within the round.
-        with listening([*command, "--idle-seconds", "8", "--port"], "SANDCELL_TOKEN") as server:
+        # So that the killed clients' sessions go to sleep within the round, and expire within the next two.
+        brief = ["--idle-seconds", "8", "--keep-hours", str(30 / 3600)]
+        with listening([*command, *brief, "--port"], "SANDCELL_TOKEN") as server:
             return 0 if crowd(server, arguments.clients, arguments.rounds) else 1
     return 0
 

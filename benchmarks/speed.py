@@ -300,6 +300,7 @@ def memory() -> None:
 
     samples: Samples = {}
     for name in NAMES:
+        backends.end_unused_templates()
         with Sandbox(name) as box:
             box.python(SMALL)
             time.sleep(0.5)

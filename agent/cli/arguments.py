@@ -182,6 +182,13 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("sessions").add_argument
     add("--store", metavar="FOLDER", help="keep sessions there, also through a restart")
     add("--store-mb", metavar="N", type=_count, default=4096, help="its size (default: %(default)s)")
+    add(
+        "--function-calls",
+        metavar="N",
+        type=partial(parse_limit, "function_calls"),
+        default=Limits().function_calls,
+        help="one snippet's calls of its client's functions (default: %(default)s)",
+    )
     for name, meaning in _CAPS.items():
         add(
             f"--{name.replace('_', '-')}",

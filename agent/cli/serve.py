@@ -10,6 +10,7 @@ import ssl
 import sys
 from argparse import Namespace
 
+from sandbox import Limits
 from sandbox.extras import require
 
 from ..server.caps import Caps
@@ -51,7 +52,11 @@ def serve(arguments: Namespace) -> int:
         caps = Caps(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Caps)})
         store = Store(arguments.store) if arguments.store else Store.temporary()
         store.max_mb, store.keeps_latest = arguments.store_mb, True  # or one client could push out another's
-        manager = Manager(sandbox_options(arguments), caps, store)
+        options = sandbox_options(arguments)
+        options["limits"] = dataclasses.replace(
+            options["limits"] or Limits(), function_calls=arguments.function_calls
+        )
+        manager = Manager(options, caps, store)
 
         def announce() -> None:
             url = f"{'https' if tls else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"

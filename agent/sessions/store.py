@@ -60,7 +60,9 @@ class Store:
         self.folder, self.max_mb, self.lasting = Path(folder).expanduser().absolute(), max_mb, True
         self.keeps_latest = True  # of every conversation, even when it is full
         self._blocks = str(self.folder / "blocks")
-        self._locks: dict[int, tuple[threading.Lock, BaseFileLock]] = {}  # by process, as a fork needs its own
+        self._locks: dict[
+            int, tuple[threading.Lock, BaseFileLock]
+        ] = {}  # by process, as a fork needs its own
         self._uncollected = 0  # conversations deleted since blocks were last collected
         try:
             self._prepare()
@@ -105,8 +107,8 @@ class Store:
     def _exclusive(self) -> Iterator[None]:
         """Held briefly, so that no block is collected between being found and being pinned."""
         if (pid := os.getpid()) not in self._locks:
-            shared = FileLock(self.folder / "locks" / "store", mode=0o600, thread_local=False)
-            self._locks.setdefault(pid, (threading.Lock(), shared))
+            made = FileLock(self.folder / "locks" / "store", mode=0o600, thread_local=False)
+            self._locks.setdefault(pid, (threading.Lock(), made))
         ours, shared = self._locks[pid]
         with ours, shared.acquire(poll_interval=0.002):  # threads wait in line, so that only one polls
             yield

@@ -8,11 +8,11 @@ import sys
 import threading
 
 import pytest
-from serving import Relay
-from support import eventually
+from serving import Relay, Served
+from support import eventually, need
 from test_packaging import WITHOUT_UNIX
 
-from sandbox import Policy, Pool, Sandbox, SandboxError
+from sandbox import Limits, Policy, Pool, Sandbox, SandboxError
 from sandbox.agent import SandboxMiddleware
 from sandbox.backends.remote import line
 from sandbox.doctor import probe
@@ -107,16 +107,22 @@ def test_the_command_line_needs_nothing_of_unix_and_no_dotenv_redirects_it(serve
     assert [path.read_text() for path in (tmp_path / "sandcell-output").iterdir()] == ["hi", "hi"]
 
 
-def test_verify_runs_through_a_server(server):
-    outcomes = list(run_checks(url=server.url, token=server.token))
+def test_the_server_can_allow_more_host_calls(server):
+    def one() -> int:
+        return 1
+
+    with server.box(functions=[one], limits=Limits(function_calls=150)) as box:
+        assert box.python("sum(one() for _ in range(150))").value == "150"
+
+
+@pytest.mark.parametrize("boundary", ["bubblewrap", "restricted"])
+def test_verify_runs_through_a_server(boundary):
+    with Served("--backend", need(boundary)) as server:
+        outcomes = list(run_checks(url=server.url, token=server.token))
     assert [outcome for outcome in outcomes if not outcome.passed] == []
     skipped = {outcome.name for outcome in outcomes if outcome.skipped}
-    assert skipped == {
-        "secrets_in_shared_folders",
-        "mounts_unchanged",
-        "sockets_in_mounts",
-        "language_guards",
-    }
+    of_mounts = {"secrets_in_shared_folders", "mounts_unchanged", "sockets_in_mounts"}
+    assert skipped == of_mounts | ({"language_guards"} if boundary != "restricted" else set())
 
 
 @pytest.fixture
