@@ -173,8 +173,9 @@ import ctypes, struct
 libc, timer = ctypes.CDLL(None), ctypes.c_void_p()
 if not os.fork():
     signal.signal(signal.SIGCONT, lambda *_: None)
-    libc.timer_create(1, struct.pack('qii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer))
-    libc.timer_settime(timer, 0, struct.pack('4q', 0, 10**7, 0, 10**7), None)
+    for tick in range(1, 500):  # one that repeats would fall silent if a stop met its signal on the way
+        libc.timer_create(1, struct.pack('qii48x', 0, signal.SIGCONT, 0), ctypes.byref(timer))
+        libc.timer_settime(timer, 0, struct.pack('4q', 0, 0, *divmod(tick * 5 * 10**7, 10**9)), None)
     spin(10); os._exit(0)
 x = 42"""
     with unguarded(any_backend, background_seconds=0.02) as box:
