@@ -35,6 +35,7 @@ class Renewal:
         self._bit_generators = _bit_generators_seeded_from(drawn)
         hooks.load_ahead()
         gc.collect()
+        mappings.gather_into_huge_pages()
 
     def run(self) -> None:
         """A generator that its module seeded with a number of its own keeps that seed."""

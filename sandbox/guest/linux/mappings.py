@@ -1,11 +1,14 @@
 """The memory that a process shares with files, or with its own forks."""
 
+import contextlib
 import os
 from collections.abc import Iterable
 
 from ...wire.messages import Region
-from . import procfs
+from . import kernel, procfs
 from .processes import read
+
+_MADV_COLLAPSE, _HUGE_PAGE = 25, 2 << 20
 
 
 def shared_regions(pid: int) -> list[Region]:
@@ -25,6 +28,16 @@ def shared_regions(pid: int) -> list[Region]:
                 )
             )
     return regions
+
+
+def gather_into_huge_pages() -> None:
+    """A fork, and its end, then take those 512 pages at a time. Linux 6.1 or later does it, where it can."""
+    for line in read(f"{procfs.root}/self/maps").splitlines():
+        span, rights, _, _, _, *name = line.split()
+        start, end = (int(address, 16) for address in span.split(b"-"))
+        if rights == b"rw-p" and name in ([], [b"[heap]"]) and end - start >= _HUGE_PAGE:
+            with contextlib.suppress(OSError):
+                kernel.call("madvise", start, end - start, _MADV_COLLAPSE)
 
 
 def mapped_files(pids: Iterable[int]) -> set[str]:
