@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import random
 import signal
 import socket
 import subprocess
@@ -22,11 +23,19 @@ from sandbox.wire.frames import encode
 TOKENS = {"ann": "ann-0123456789abcdef", "bob": "bob-0123456789abcdef"}
 
 
+def port_to_keep():
+    """For a server that restarts. It lies below those that the kernel could hand to another meanwhile."""
+    for port in random.SystemRandom().sample(range(20_000, 32_000), 50):
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("no port is free")
+
+
 class Served:
     def __init__(self, *flags, tokens=TOKENS, env=None):
         self.flags, self.tokens, self.env = [*map(str, flags)], tokens or {}, env or {}
         self.token = next(iter(self.tokens.values()), None)
-        self.port, self.process = 0, None
+        self.port, self.process = port_to_keep() if "--store" in self.flags else 0, None
         self._folder = tempfile.TemporaryDirectory(prefix="served-")
         self.folder = Path(self._folder.name)
         if tokens:
