@@ -85,7 +85,8 @@ class Session:
 
     @property
     def asleep(self) -> bool:
-        return self._box is None
+        """Not while its sandbox starts or closes, as it then holds a place."""
+        return self._box is None and not self._moving.locked()
 
     @property
     def busy(self) -> bool:
