@@ -173,10 +173,7 @@ def _are_as_shared(digests: list[tuple[str, str]]) -> list[bool]:
             if not (has_no_link(os.path.dirname(path)) and stat.S_ISREG(os.lstat(path).st_mode)):
                 return False
             with open(path, "rb", buffering=0) as file:
-                found = hashlib.sha256()
-                while piece := file.read(1 << 16):
-                    found.update(piece)
-            return found.hexdigest() == digest
+                return hashlib.file_digest(file, "sha256").hexdigest() == digest
         except OSError:
             return False
 

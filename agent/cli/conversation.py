@@ -139,7 +139,7 @@ class Conversation:
         self.steps = []
         edits: dict[tuple[str, str], str] = {}
         cells.append(Cell("question", question))
-        self._put(self._messages())
+        self._put(self._messages())  # or every earlier turn's checkpoints would stay in memory
 
         def ask_approval(request: Approval) -> bool | str:
             view.settle()

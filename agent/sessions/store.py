@@ -60,9 +60,8 @@ class Store:
         self.folder, self.max_mb, self.lasting = Path(folder).expanduser().absolute(), max_mb, True
         self.keeps_latest = True  # of every conversation, even when it is full
         self._blocks = str(self.folder / "blocks")
-        self._locks: dict[
-            int, tuple[threading.Lock, BaseFileLock]
-        ] = {}  # by process, as a fork needs its own
+        # By process, as a fork needs its own.
+        self._locks: dict[int, tuple[threading.Lock, BaseFileLock]] = {}
         self._uncollected = 0  # conversations deleted since blocks were last collected
         try:
             self._prepare()

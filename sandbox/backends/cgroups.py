@@ -77,15 +77,15 @@ class Cgroup:
         At the first, the kernel only slows the processes. To kill, it might pick the standby.
         """
         slowed = config.memory + config.disk_backstop + 2 * OWN_MEMORY  # a tmpfs counts as memory
-        caps = {
+        caps: dict[str, object] = {
             "memory.high": slowed,
             "memory.max": slowed + slowed // 4,
             "pids.max": config.processes + _OWN_PROCESSES,
         }
         where_offered = {"memory.swap.max": 0, "cpu.max": f"{CPUS * _PERIOD} {_PERIOD}"}
-        for name, value in (caps | where_offered).items():
-            if name in caps or (self.folder / name).exists():
-                (self.folder / name).write_text(str(value))
+        caps |= {name: value for name, value in where_offered.items() if (self.folder / name).exists()}
+        for name, value in caps.items():
+            (self.folder / name).write_text(str(value))
 
     def remove(self) -> None:
         """With any process that is still in it. One that will not go is left for the next sweep."""
