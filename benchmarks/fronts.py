@@ -29,12 +29,13 @@ THEIRS, THEIRS_UNDELAYED = "Jupyter Server", "Jupyter Server, quick ACKs"
 class McpSession:
     """As plain a client as `Kernel` is, so that the two are timed alike."""
 
-    def __init__(self, address: Address) -> None:
+    def __init__(self, address: Address, keep_alive: bool = True) -> None:
         self._connection, self._count = http.client.HTTPConnection("127.0.0.1", address.port), 0
         self._headers = {
             "Authorization": f"Bearer {address.token}",
             "Accept": "application/json, text/event-stream",
             "Content-Type": "application/json",
+            "Connection": "keep-alive" if keep_alive else "close",  # http.client does not see an idle one go
         }
         client = {"name": "benchmark", "version": "1"}
         hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}

@@ -21,6 +21,12 @@ from sandbox.host.remote import fields_of
 from sandbox.wire.frames import encode
 
 TOKENS = {"ann": "ann-0123456789abcdef", "bob": "bob-0123456789abcdef"}
+WITH_CONSTANTS = """
+import ast, sys, unittest.mock, sandbox.agent.cli
+for name, value in ast.literal_eval(sys.argv.pop(1)).items():
+    unittest.mock.patch(f"sandbox.agent.server.{name}", value).start()
+sys.exit(sandbox.agent.cli.main())
+"""
 
 
 def port_to_keep():
@@ -32,7 +38,10 @@ def port_to_keep():
 
 
 class Served:
-    def __init__(self, *flags, tokens=TOKENS, env=None):
+    """`constants` replace the server's own, such as {"guard._BODY_SECONDS": 1}, to shorten a wait."""
+
+    def __init__(self, *flags, tokens=TOKENS, env=None, constants=None):
+        self.program = ["-c", WITH_CONSTANTS, repr(constants)] if constants else ["-m", "sandbox.agent.cli"]
         self.flags, self.tokens, self.env = [*map(str, flags)], tokens or {}, env or {}
         self.token = next(iter(self.tokens.values()), None)
         self.port, self.process = port_to_keep() if "--store" in self.flags else 0, None
@@ -45,7 +54,7 @@ class Served:
             self.flags += ["--tokens", str(self.folder / "tokens")]
 
     def start(self):
-        command = [sys.executable, "-m", "sandbox.agent.cli", "serve", "--port", str(self.port), *self.flags]
+        command = [sys.executable, *self.program, "serve", "--port", str(self.port), *self.flags]
         env = {**os.environ, "TMPDIR": str(self.folder), **self.env}
         with open(self.folder / "log", "a") as log:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env)

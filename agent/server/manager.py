@@ -7,7 +7,6 @@ import time
 import uuid
 from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from sandbox import SandboxError, SandboxOptions
@@ -20,6 +19,7 @@ from .records import Shape
 from .refusals import NoSuchSession, Stopping, TooMany
 from .session import Session
 from .supply import Supply
+from .workers import work_in_shifts
 
 _TO_FINISH, _TO_STOP = 3, 5  # seconds that running calls get when the server stops
 _SAVED_AT_ONCE = 8
@@ -107,8 +107,7 @@ class Manager:
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # Each waiting call may hold a thread, and must not keep another session from having one.
-        threads = ThreadPoolExecutor(self.caps.sessions * (self.caps.waiting_calls + 1), "sandcell-server")
-        asyncio.get_running_loop().set_default_executor(threads)
+        working = asyncio.create_task(work_in_shifts(self.caps.sessions * (self.caps.waiting_calls + 1)))
         tending = asyncio.create_task(self._tend())
         try:
             async with contextlib.AsyncExitStack() as fronts:
@@ -120,6 +119,7 @@ class Manager:
             tending.cancel()
             await asyncio.gather(*map(self._put_away, self._all()))
             await asyncio.to_thread(self.supply.close)
+            working.cancel()
             self._claim.unlock()
 
     async def stop_calls(self) -> None:

@@ -1,0 +1,76 @@
+"""What a crowd or a slow client took, the server gets back."""
+
+import contextlib
+import json
+import os
+import socket
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import httpx2
+import pytest
+import websocket
+from serving import TOKENS, Served
+from support import eventually
+
+HEAD = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: token %b\r\n" % TOKENS["ann"].encode()
+
+
+@pytest.fixture(scope="module")
+def hasty(any_backend):
+    constants = {
+        "workers._SHIFT_SECONDS": 0.2,
+        "guard._BODY_SECONDS": 1,
+        "listening._SILENT_SECONDS": 1,
+        "listening._TCP_OPTIONS": {socket.TCP_USER_TIMEOUT: 1000},
+    }
+    with Served("--backend", any_backend, constants=constants) as server:
+        yield server
+        assert "Traceback" not in server.log()
+
+
+def count(server, what):
+    return len(os.listdir(f"/proc/{server.process.pid}/{what}"))
+
+
+def test_a_crowds_threads_end_and_its_calls_and_sessions_outlast_them(hasty):
+    with contextlib.ExitStack() as stack, ThreadPoolExecutor(16) as threads:
+        before, busiest = count(hasty, "task"), []
+        boxes = [stack.enter_context(hasty.box()) for _ in range(16)]
+        all_running = threading.Barrier(16, action=lambda: busiest.append(count(hasty, "task")))
+
+        def call(number):
+            code = f"x = {number}; print(end='.', flush=True)\nimport time; time.sleep(3); x"
+            return boxes[number].python(code, on_output=lambda text: all_running.wait(30)).value
+
+        numbers = [str(number) for number in range(16)]
+        assert list(threads.map(call, range(16))) == numbers and busiest[0] >= before + 8
+        assert eventually(lambda: count(hasty, "task") <= before + 2)
+        assert [box.python("x").value for box in boxes] == numbers
+
+
+@pytest.mark.parametrize(
+    "sent, reply",
+    [(b"", b""), (HEAD, b""), (HEAD + b"Content-Length: 10\r\n\r\nhalf", b"HTTP/1.1 408")],
+    ids=["nothing", "half the headers", "half the body"],
+)
+def test_a_client_that_stops_sending_is_dropped(hasty, sent, reply):
+    with socket.create_connection(("127.0.0.1", hasty.port), 30) as client, client.makefile("rb") as stream:
+        client.sendall(sent)
+        assert stream.read()[:12] == reply
+
+
+def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(hasty):
+    headers = {"Authorization": f"token {hasty.token}"}
+    with httpx2.Client(base_url=hasty.url, headers=headers, trust_env=False) as http, hasty.box() as other:
+        path = f"/api/kernels/{http.post('/api/kernels').json()['id']}"
+        small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)]
+        url = f"ws://127.0.0.1:{hasty.port}{path}/channels"
+        client = websocket.create_connection(url, header=headers, sockopt=small_buffer, http_no_proxy=["*"])
+        with contextlib.closing(client.sock):
+            assert http.get(path).json()["connections"] == 1
+            header = {"msg_id": "1", "msg_type": "execute_request"}
+            client.send(json.dumps({"header": header, "content": {"code": "#" * 100_000}}))  # it is echoed
+            assert other.python("6 * 7").value == "42"
+            assert eventually(lambda: http.get(path).json()["connections"] == 0)
+        assert http.delete(path).status_code == 204
