@@ -191,6 +191,10 @@ class StoredConversation:
             raise SandboxError("Another worker is advancing this conversation. Try again later.") from None
 
     def unlock(self) -> None:
+        if self._lock.lock_counter == 1 and not self.folder.exists():
+            # Safe for the holder, as filelock does not count a lock that it wins on a removed file.
+            with contextlib.suppress(OSError):
+                os.unlink(self._lock.lock_file)
         self._lock.release()
 
     @contextlib.contextmanager
@@ -269,6 +273,8 @@ class StoredConversation:
                 left = os.listdir(self.folder.parent)
                 if self.store.lasting or self.store._uncollected * 4 >= len(left):
                     self.store._collect(down_to=float("inf"))
+        with contextlib.suppress(SandboxError), self.locked():
+            pass  # the last `unlock`, this or another's, removes the lock's file
 
     @contextlib.contextmanager
     def _pinning(self) -> Iterator[None]:

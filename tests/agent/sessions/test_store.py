@@ -1,5 +1,7 @@
+import contextlib
 import os
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
@@ -28,6 +30,38 @@ def test_unchanged_data_is_kept_once_and_for_the_owner_alone(any_box):
     assert size() > 14 << 20
     store.delete("../b\0")
     assert size() < 100
+
+
+def test_a_deleted_conversation_leaves_no_file_and_its_lock_holds_to_the_end():
+    store = Store("store")
+    store.delete("never was")
+    before = set(Path("store").rglob("*")) | {Path("store/size")}
+    held, unheld = store.conversation("a"), store.conversation("b")
+    for stored in held, unheld:
+        with stored.locked():
+            stored.write_record(b"")
+    unheld.delete()
+    with held.locked():
+        held.delete()
+        store.conversation("a").delete()
+        assert store.conversation("a").is_in_use()
+    assert set(Path("store").rglob("*")) == before
+
+
+def test_a_lock_whose_file_comes_and_goes_has_one_holder_at_a_time():
+    store = Store("store")
+
+    def take_turns(_):
+        stored, turns = store.conversation("a"), 0
+        for _ in range(500):
+            with contextlib.suppress(SandboxError), stored.locked():
+                os.mkdir("inside")  # fails if another is there
+                os.rmdir("inside")
+                turns += 1
+        return turns
+
+    with ThreadPoolExecutor(4) as threads:
+        assert sum(threads.map(take_turns, range(4))) > 4
 
 
 def test_a_full_store_drops_old_states_and_never_a_conversations_latest(any_box):
