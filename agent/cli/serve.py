@@ -30,6 +30,7 @@ def serve(arguments: Namespace) -> int:
     from ..server.guard import Door
     from ..server.listening import Server, bind
     from ..server.manager import Manager
+    from ..server.workers import share_one_heap
 
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
     made = None if given or arguments.tokens else secrets.token_urlsafe(32)
@@ -49,6 +50,7 @@ def serve(arguments: Namespace) -> int:
         origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
         door = Door(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
         _prepare_process()
+        share_one_heap()
         caps = Caps(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Caps)})
         store = Store(arguments.store) if arguments.store else Store.temporary()
         store.max_mb, store.keeps_latest = arguments.store_mb, True  # or one client could push out another's

@@ -193,7 +193,8 @@ class Manager:
     def _is_due(self, session: Session) -> bool:
         due = min(session.last_used + self.caps.idle_seconds, session.sleeps_at or float("inf"))
         may_sleep = not (session.busy or session.asleep or session.stays_awake)
-        return self._has_expired(session) or (may_sleep and time.time() >= due)
+        is_deserted = session.deserted_at is not None and not session.busy
+        return self._has_expired(session) or is_deserted or (may_sleep and time.time() >= due)
 
     async def _retire(self, session: Session) -> None:
         try:

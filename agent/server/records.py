@@ -13,6 +13,7 @@ from sandbox import Limits, SandboxError
 from ..sessions.store import StoredConversation
 
 VERSION = 1
+SMALL = 64 << 10  # bytes; only replies that a client has yet to read make a record much larger
 _VERSION_KEY = "server_session"
 
 
@@ -39,7 +40,8 @@ class SessionRecord(BaseModel):
 
 
 def write(conversation: StoredConversation, record: SessionRecord) -> None:
-    conversation.write_record(json.dumps(record.model_dump()).encode())
+    """Raises OSError, or SandboxError if the store is full."""
+    conversation.write_record(json.dumps(record.model_dump()).encode(), most_unreserved=SMALL)
 
 
 def read(conversation: StoredConversation) -> SessionRecord | None:

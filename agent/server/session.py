@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import json
 import time
 from collections.abc import AsyncIterator, Callable
@@ -58,12 +59,14 @@ class Session:
 
     def __init__(self, keeper: Keeper, owner: str, kind: str, id: str, shape: Shape | None) -> None:
         self._keeper, self.owner, self.kind, self.id, self.shape = keeper, owner, kind, id, shape
-        self.record: dict[str, Any] = {}  # the front's, as JSON; it survives a restart
+        self._record: dict[str, Any] | None = {}  # None while only the store has it
         self.attachment: Any = None  # the front's, in memory
-        self.before_save: list[Callable[[], object]] = []  # to bring `record` up to date
-        self.on_end: list[Callable[[], object]] = []
+        self.make_record: Callable[[], dict[str, Any]] | None = None  # for a front that leaves `record` alone
+        self.on_end: list[Callable[[], object]] = []  # the attachment's
         self.last_used = time.time()
         self.sleeps_at: float | None = None  # a front's own time for it, if sooner than the usual
+        # When its client was given up. It sleeps, its attachment ends, and only the store has its record.
+        self.deserted_at: float | None = None
         self.stays_awake = False  # however idle it is, until it expires
         self.ended = False
         self.never_used = True  # so it has had no sandbox
@@ -78,10 +81,20 @@ class Session:
     @classmethod
     def asleep_from(cls, keeper: Keeper, record: SessionRecord) -> "Session":
         session = cls(keeper, record.owner, record.kind, record.id, record.shape)
-        session.record, session.last_used, session._is_stored = record.front, record.last_used, True
+        session._record = record.front if len(json.dumps(record.front)) <= records.SMALL else None
+        session.last_used, session._is_stored = record.last_used, True
         session.never_used, session._written = record.never_used, record.written
         session._lose(record.missing, record.lost)
         return session
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """The front's, as JSON; it survives a restart. Raises SandboxError if the store has lost it."""
+        if self._record is None:
+            if not (stored := records.read(self._stored)):
+                raise NoSuchSession
+            self._record = stored.front
+        return self._record
 
     @property
     def asleep(self) -> bool:
@@ -135,11 +148,16 @@ class Session:
     async def sleep(self, for_good: bool = False) -> None:
         """`for_good`: the server is stopping. Raises SandboxError or OSError, and is then still awake."""
         async with self._moving:
-            if not self.ended and (for_good or (self._box and not self.busy)):
-                for callback in self.before_save:
-                    callback()
-                await asyncio.to_thread(self._save, self._box, json.loads(json.dumps(self.record)))
-                await self._close_box()
+            deserted_at = self.deserted_at
+            is_due = for_good or ((self._box or deserted_at) and not self.busy)
+            if self.ended or not is_due or (self._record is None and not self._box):
+                return
+            front = self.make_record() if self.make_record else copy.deepcopy(self.record)
+            await asyncio.to_thread(self._save, self._box, front)
+            await self._close_box()
+            if deserted_at and deserted_at == self.deserted_at:  # or its client has been back meanwhile
+                self._record = self.deserted_at = None
+                self._detach()
 
     async def end(self, delete: bool) -> None:
         was_ended, self.ended = self.ended, True
@@ -148,9 +166,13 @@ class Session:
             if delete and self._is_stored:
                 self._is_stored = False
                 await asyncio.to_thread(self._stored.delete)
-        while self.on_end and not was_ended:
+        if not was_ended:
+            self._detach()
+
+    def _detach(self) -> None:
+        while self.on_end:
             self.on_end.pop()()
-        self.attachment, self.before_save = None, []
+        self.attachment = self.make_record = None
 
     def _is_ready(self) -> bool:
         return self._box is not None and not self._box.closed and not self._moving.locked()

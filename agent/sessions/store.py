@@ -3,7 +3,7 @@
 Format 1, where a name is the SHA-256 of a block's bytes, of a thread's id or of a state's id:
 
     sandcell-store                         the format's number
-    size                                   about how many bytes the blocks take
+    size                                   about how many bytes the blocks and the records take
     blocks/NAME                            pieces of files and variables, and each state's index of them
     conversations/NAME/states/NAME         the name of that state's index
     conversations/NAME/head                the latest state's id and the name of its index, as JSON
@@ -131,7 +131,9 @@ class Store:
         sizes = {path.name: disk_cost(path.stat().st_size) for path in _named(self.folder / "blocks")}
         needs: Counter[str] = Counter()
         expendable: list[tuple[bool, float, Path, set[str]]] = []
+        used = 0
         for conversation in self.conversations():
+            used += conversation.record_size()
             head = conversation.head()
             needs.update((_read(conversation.folder / "pins") or b"").decode().split())
             pointers = {path: _read(path) or b"" for path in _named(conversation.folder / "states")}
@@ -143,7 +145,7 @@ class Store:
                 if not (is_latest and (self.keeps_latest or conversation.is_in_use())):
                     with contextlib.suppress(FileNotFoundError):
                         expendable.append((is_latest, path.stat().st_mtime, path, names))
-        used = sum(size for name, size in sizes.items() if needs[name])
+        used += sum(size for name, size in sizes.items() if needs[name])
         for _, _, path, names in sorted(expendable):
             if used <= down_to:
                 break
@@ -260,9 +262,20 @@ class StoredConversation:
     def read_record(self) -> bytes | None:
         return _read(self.folder / "record")
 
-    def write_record(self, data: bytes) -> None:
+    def record_size(self) -> int:
+        try:
+            return (self.folder / "record").stat().st_size
+        except FileNotFoundError:
+            return 0
+
+    def write_record(self, data: bytes, most_unreserved: float = float("inf")) -> None:
+        """Raises SandboxError if the record grows by more than that, and the store is full."""
         self.folder.mkdir(0o700, exist_ok=True)
-        _write(self.folder / "record", data)
+        if (growth := len(data) - self.record_size()) <= most_unreserved:
+            return _write(self.folder / "record", data)
+        with self.store._exclusive():
+            self.store._reserve(growth)
+            _write(self.folder / "record", data)
 
     def delete(self) -> None:
         with self.store._exclusive():

@@ -6,6 +6,7 @@ import contextlib
 import dataclasses
 import logging
 import time
+from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
@@ -44,9 +45,8 @@ class Line:
         self._connection: object | None = None  # stands for the one that carries the line
         self._changed = asyncio.Event()  # there is more to send, or the connection is to close
         self._farewell: asyncio.TimerHandle | None = None
-        self._is_over = False
-        session.attachment = self
-        session.before_save.append(self._write_record)
+        self._is_over = self._is_given_up = False
+        session.attachment, session.make_record = self, self._record
         session.on_end.append(self._ended)
         self._lost_client()  # until it is seen to be there
 
@@ -55,7 +55,10 @@ class Line:
         record = session.record
         frames = map(base64.b64decode, record["unconfirmed"])
         outbox = protocol.Outbox(record["received"], record["confirmed"], frames)
-        return cls(manager, session, Policy(**record["policy"]), record["workspace"], outbox)
+        line = cls(manager, session, Policy(**record["policy"]), record["workspace"], outbox)
+        line._relay.notes = record.get("notes", [])
+        record.clear()  # a second copy of every frame
+        return line
 
     def resume(self, theirs: int) -> int:
         """Drops any older connection, and gives how many frames have come. Raises FrameError."""
@@ -83,9 +86,12 @@ class Line:
         self._connection, self._changed = connection, asyncio.Event()
         if self._farewell:
             self._farewell.cancel()
-        self._farewell = self._session.sleeps_at = None
+        self._farewell = self._session.deserted_at = None
+        self._is_given_up = False
         self._keep_awake_for_marks()
-        if not connection and not self._is_over:
+        if not connection and self._is_over:
+            self._outbox = protocol.Outbox()  # or its frames would wait for the collector of cycles
+        elif not connection:
             self._lost_client()
 
     def _keep_awake_for_marks(self) -> None:
@@ -94,27 +100,34 @@ class Line:
 
     def _lost_client(self) -> None:
         def give_up() -> None:
-            self._session.sleeps_at = time.time()
+            self._is_given_up = True
             for errand in self._errands:
                 errand.cancel()
+            self._leave_if_deserted()
 
         self._farewell = self._loop.call_later(min(_GRACE_SECONDS, self._manager.caps.idle_seconds), give_up)
+
+    def _leave_if_deserted(self) -> None:
+        """Not before the last reply is in the outbox, which the store then keeps in place of this line."""
+        if self._is_given_up and not self._errands:
+            self._session.deserted_at = time.monotonic()
 
     def _ended(self) -> None:
         self._is_over = True
         self._changed.set()
-        if self._farewell:
-            self._farewell.cancel()
+        if self._connection is None:  # a connection first sends what is left
+            self._switch_to(None)
 
     def _end(self) -> None:
         for errand in self._errands:
             errand.cancel()
         self._manager.spawn(self._manager.end(self._session))
 
-    def _write_record(self) -> None:
-        self._session.record = {
+    def _record(self) -> dict[str, Any]:
+        return {
             "policy": dataclasses.asdict(self._policy),
             "workspace": self._workspace,
+            "notes": list(self._relay.notes),
             "received": self._outbox.received,
             "confirmed": self._outbox.confirmed,
             "unconfirmed": [base64.b64encode(frame).decode() for frame in self._outbox.frames],
@@ -200,6 +213,7 @@ class Line:
             self._end()  # the client starts another, as after any guest's death
         finally:
             self._errands.remove(errand)
+            self._leave_if_deserted()
 
     def _note_waking(self) -> None:
         if waking := self._session.take_waking():

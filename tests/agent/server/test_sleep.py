@@ -7,6 +7,7 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import pytest
 from serving import ByHand, Served
@@ -66,6 +67,68 @@ def test_a_killed_clients_call_is_stopped_and_its_session_sleeps_and_expires(sle
         client.kill()
     assert falls_asleep(sleepy, bob) and sleepy.sessions("asleep", bob) == 1
     assert eventually(lambda: not sleepy.sessions("asleep", bob))
+
+
+def leave_unread(server, megabytes):
+    """A client asks for a file's pieces, and goes with none confirmed. Gives the way back."""
+    client = ByHand(server)
+    client.ask(wire.RunPython(code="x = 1; open('f', 'wb').write(b'ab' * (1 << 19))", timeout=30))
+    for number in range(megabytes):
+        client.send(wire.ReadFile(id=number, path="f", offset=0, size=1 << 20))
+    for _ in range(megabytes):
+        client.socket.recv(60)
+    client.socket.close()
+    return protocol.Resume(session=client.greeting.session, received=1)
+
+
+def test_replies_that_a_vanished_client_left_wait_in_the_store_and_not_in_memory(any_backend, tmp_path):
+    def megabytes():
+        status = Path(f"/proc/{server.process.pid}/status").read_text()
+        return int(status.partition("RssAnon:")[2].split()[0]) >> 10
+
+    def comes_back(resume):
+        with ByHand(server, first=resume) as client:
+            client.outbox = protocol.Outbox(received=1, confirmed=client.greeting.received)
+            replies = [client.receive() for _ in range(12)]
+            assert [(each.id, each.payload == b"ab" * (1 << 19)) for each in replies] == [
+                (n, True) for n in range(12)
+            ]
+            assert client.ask(wire.RunPython(code="x", timeout=30)).finished.value.head == "1"
+
+    flags = "--backend", any_backend, "--idle-seconds", 0.4, "--store", tmp_path / "store"
+    with Served(*flags, constants={"workers._SHIFT_SECONDS": 0.2}) as server:
+        before = megabytes()
+        ways_back = [leave_unread(server, 12) for _ in range(6)]
+        assert falls_asleep(server) and eventually(lambda: megabytes() < before + 40)
+        comes_back(ways_back[0])
+        assert server.stop() == 0
+        assert server.start() and eventually(lambda: megabytes() < before + 40)
+        comes_back(ways_back[1])
+        assert server.sessions("asleep") == 4 and "Traceback" not in server.log()
+
+
+def test_replies_that_were_left_count_towards_the_stores_size(any_backend):
+    with Served("--backend", any_backend, "--idle-seconds", 0.4, "--store-mb", 12) as server:
+        leave_unread(server, 6)
+        assert eventually(
+            lambda: any(path.stat().st_size > 6 << 20 for path in server.folder.rglob("record"))
+        )
+        leave_unread(server, 6)
+        assert eventually(lambda: "is full at 12 MB" in server.log())
+        assert sum(path.stat().st_size for path in server.folder.rglob("*")) < 12 << 20
+
+
+def test_a_client_that_was_given_up_is_still_told_what_an_earlier_waking_lost(sleepy):
+    client = ByHand(sleepy)
+    client.ask(wire.RunPython(code="numbers = (n for n in 'ab')", timeout=30))
+    assert falls_asleep(sleepy)
+    client.ask(wire.Ping())
+    client.socket.close()
+    assert falls_asleep(sleepy)
+    threading.Event().wait(0.6)
+    with ByHand(sleepy, first=protocol.Resume(session=client.greeting.session, received=2)) as back:
+        back.outbox = protocol.Outbox(received=2, confirmed=2)
+        assert "numbers" in back.ask(wire.RunPython(code="1", timeout=30)).notes[0]
 
 
 def test_a_full_store_pushes_out_no_session(any_backend):
