@@ -1,6 +1,7 @@
 """Sessions that nobody uses, and a server that stops."""
 
 import contextlib
+import os
 import shutil
 import signal
 import subprocess
@@ -10,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from serving import ByHand, Served
+from serving import ByHand, Relay, Served
 from support import CASES, eventually
 
 from sandbox import SandboxError
@@ -105,6 +106,16 @@ def test_replies_that_a_vanished_client_left_wait_in_the_store_and_not_in_memory
         assert server.start() and eventually(lambda: megabytes() < before + 40)
         comes_back(ways_back[1])
         assert server.sessions("asleep") == 4 and "Traceback" not in server.log()
+
+
+def test_a_download_goes_on_after_its_session_was_put_away(sleepy):
+    with Relay(sleepy.port) as relay, sleepy.box(url=relay.url) as box, ThreadPoolExecutor() as threads:
+        box.write_file("f", data := os.urandom(6 << 20) + b"break here" * 2 + os.urandom(6 << 20))
+        relay.is_open, relay.swallow_down = False, b"break here"
+        download = threads.submit(box.read_file, "f")
+        assert eventually(lambda: relay.breaks) and falls_asleep(sleepy)
+        relay.is_open = True
+        assert download.result() == data and box.python("6 * 7").observation == "42"
 
 
 def test_replies_that_were_left_count_towards_the_stores_size(any_backend):
