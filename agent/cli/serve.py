@@ -30,7 +30,6 @@ def serve(arguments: Namespace) -> int:
     from ..server.guard import Door
     from ..server.listening import Server, bind
     from ..server.manager import Manager
-    from ..server.workers import share_one_heap
 
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
     made = None if given or arguments.tokens else secrets.token_urlsafe(32)
@@ -50,7 +49,6 @@ def serve(arguments: Namespace) -> int:
         origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
         door = Door(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
         _prepare_process()
-        share_one_heap()
         caps = Caps(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Caps)})
         store = Store(arguments.store) if arguments.store else Store.temporary()
         store.max_mb, store.keeps_latest = arguments.store_mb, True  # or one client could push out another's
@@ -96,6 +94,9 @@ def _check_public(arguments: Namespace, tokens: Tokens) -> None:
 def _prepare_process() -> None:
     import resource
 
+    from ..server.workers import share_one_heap
+
+    share_one_heap()
     _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
     resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))  # each session takes several
     logging.getLogger("sandcell").propagate = False  # a library may give the root logger a handler
