@@ -7,9 +7,9 @@ import socket
 import threading
 from concurrent.futures import ThreadPoolExecutor
 
-import httpx2
 import pytest
 import websocket
+from kernels import api
 from serving import TOKENS, Served
 from support import eventually
 
@@ -29,15 +29,15 @@ def hasty(any_backend):
         assert "Traceback" not in server.log()
 
 
-def count(server, what):
-    return len(os.listdir(f"/proc/{server.process.pid}/{what}"))
+def thread_count(server):
+    return len(os.listdir(f"/proc/{server.process.pid}/task"))
 
 
 def test_a_crowds_threads_end_and_its_calls_and_sessions_outlast_them(hasty):
     with contextlib.ExitStack() as stack, ThreadPoolExecutor(16) as threads:
-        before, busiest = count(hasty, "task"), []
+        before, busiest = thread_count(hasty), []
         boxes = [stack.enter_context(hasty.box()) for _ in range(16)]
-        all_running = threading.Barrier(16, action=lambda: busiest.append(count(hasty, "task")))
+        all_running = threading.Barrier(16, action=lambda: busiest.append(thread_count(hasty)))
 
         def call(number):
             code = f"x = {number}; print(end='.', flush=True)\nimport time; time.sleep(3); x"
@@ -45,7 +45,7 @@ def test_a_crowds_threads_end_and_its_calls_and_sessions_outlast_them(hasty):
 
         numbers = [str(number) for number in range(16)]
         assert list(threads.map(call, range(16))) == numbers and busiest[0] >= before + 8
-        assert eventually(lambda: count(hasty, "task") <= before + 2)
+        assert eventually(lambda: thread_count(hasty) <= before + 2)
         assert [box.python("x").value for box in boxes] == numbers
 
 
@@ -61,16 +61,19 @@ def test_a_client_that_stops_sending_is_dropped(hasty, sent, reply):
 
 
 def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(hasty):
-    headers = {"Authorization": f"token {hasty.token}"}
-    with httpx2.Client(base_url=hasty.url, headers=headers, trust_env=False) as http, hasty.box() as other:
-        path = f"/api/kernels/{http.post('/api/kernels').json()['id']}"
-        small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)]
-        url = f"ws://127.0.0.1:{hasty.port}{path}/channels"
-        client = websocket.create_connection(url, header=headers, sockopt=small_buffer, http_no_proxy=["*"])
-        with contextlib.closing(client.sock):
-            assert http.get(path).json()["connections"] == 1
-            header = {"msg_id": "1", "msg_type": "execute_request"}
-            client.send(json.dumps({"header": header, "content": {"code": "#" * 100_000}}))  # it is echoed
-            assert other.python("6 * 7").value == "42"
-            assert eventually(lambda: http.get(path).json()["connections"] == 0)
-        assert http.delete(path).status_code == 204
+    kernel_id = api(hasty, "POST").json()["id"]
+
+    def connections():
+        return api(hasty, "GET", f"/{kernel_id}").json()["connections"]
+
+    # Unlike Channels, this client reads nothing in the background.
+    url = f"ws://127.0.0.1:{hasty.port}/api/kernels/{kernel_id}/channels?token={hasty.token}"
+    small_buffer = [(socket.SOL_SOCKET, socket.SO_RCVBUF, 1024)]
+    client = websocket.create_connection(url, sockopt=small_buffer, http_no_proxy=["*"])
+    with contextlib.closing(client.sock), hasty.box() as other:
+        assert connections() == 1
+        header = {"msg_id": "1", "msg_type": "execute_request"}
+        client.send(json.dumps({"header": header, "content": {"code": "#" * 100_000}}))  # it is echoed
+        assert other.python("6 * 7").value == "42"
+        assert eventually(lambda: connections() == 0)
+    assert api(hasty, "DELETE", f"/{kernel_id}").status_code == 204

@@ -94,7 +94,10 @@ def test_replies_that_a_vanished_client_left_wait_in_the_store_and_not_in_memory
             assert [(each.id, each.payload == b"ab" * (1 << 19)) for each in replies] == [
                 (n, True) for n in range(12)
             ]
-            assert client.ask(wire.RunPython(code="x", timeout=30)).finished.value.head == "1"
+            if isinstance(reply := client.ask(wire.RunPython(code="x", timeout=30)), protocol.Noted):
+                assert "The working directory is now" in reply.notes[0]  # restricted may wake in another
+                reply = client.receive()
+            assert reply.finished.value.head == "1"
 
     flags = "--backend", any_backend, "--idle-seconds", 0.4, "--store", tmp_path / "store"
     with Served(*flags, constants={"workers._SHIFT_SECONDS": 0.2}) as server:
