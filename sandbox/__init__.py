@@ -2,7 +2,7 @@
 
 from .approval import Approval
 from .box import Sandbox
-from .errors import SandboxError
+from .errors import SandboxBusy, SandboxError, StateDamaged, StoreFull
 from .limits import Limits
 from .mark import Mark
 from .options import SandboxOptions
@@ -19,8 +19,11 @@ __all__ = [
     "Pool",
     "Result",
     "Sandbox",
+    "SandboxBusy",
     "SandboxError",
     "SandboxOptions",
     "State",
+    "StateDamaged",
     "Status",
+    "StoreFull",
 ]

@@ -408,7 +408,8 @@ class Sandbox:
 
     def _restore(self, state: "SavedState", blocks: "Blocks", keep_files: bool) -> dict[str, str]:
         with self._guest.change():
-            self.missing = self._history_saver().restore(state, blocks, keep_files)
+            self.missing = self._history_saver().restore(state, blocks, keep_files).missing
+            self._guest.loss_is_untold = False
         self.withheld = sorted({*self.withheld, *state.withheld})
         return self.missing
 

@@ -4,3 +4,20 @@ class SandboxError(Exception):
 
 class NotServed(SandboxError):
     """A server turned the request down, or cannot be reached. The session is as it was."""
+
+
+class SandboxBusy(SandboxError):
+    """Another process or object has the stored session open. Nothing has changed, and a retry can work."""
+
+
+class StateDamaged(SandboxError):
+    """A saved state cannot be read, and a retry will not help. A live session is as it was.
+
+    `older_state` names an earlier state of the same session that is whole, if the store has one.
+    """
+
+    older_state: str | None = None
+
+
+class StoreFull(SandboxError):
+    """The store has reached `max_mb`. The session is still live, and a retry works once there is room."""

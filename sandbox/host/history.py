@@ -58,7 +58,7 @@ def move_to_new_interpreter(guest: Connection, limits: Limits) -> dict[str, str]
             return None
         guest.ask(wire.Reset(terminal=False), wire.Done)
         with archive.opened(file) as (state, blocks):
-            return saver.load_variables(state, blocks)
+            return saver.load_variables(state, blocks).missing
 
 
 def _release(owner: "weakref.ref[Connection]", channel: Channel, number: int) -> None:

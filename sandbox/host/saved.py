@@ -9,7 +9,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from ..errors import SandboxError
+from ..errors import SandboxError, StateDamaged
 from ..limits import Limits
 from ..wire.messages import BLOCK_SIZE, TerminalState
 from ..wire.records import Record, as_json, checked
@@ -30,7 +30,7 @@ class Blocks(Protocol):
         """Only for a block that is not there."""
 
     def get(self, name: str) -> bytes:
-        """Raises OSError or KeyError."""
+        """Raises KeyError or FileNotFoundError if it is not there, and OSError if it cannot be read now."""
 
 
 class SavedBytes(Record):
@@ -55,6 +55,13 @@ class SavedState(Record):
     path: Sequence[str]  # what snippets added to sys.path
     terminal: TerminalState
     withheld: Sequence[str]
+    already_missing: Sequence[str] = ()  # those of `missing` that an earlier restore had lost
+    left_out: Sequence[str] = ()  # what else the session had and this state lacks, such as "2 threads"
+
+
+def is_exact(state: SavedState) -> bool:
+    """Says whether the state holds all that the session had when it was saved."""
+    return not state.left_out and state.missing.keys() <= set(state.already_missing)
 
 
 def to_bytes(state: SavedState) -> bytes:
@@ -77,15 +84,15 @@ def from_bytes(data: bytes) -> SavedState:
 
 
 def block_names(state: SavedState) -> set[str]:
-    return {name for content in _contents(state) for name in content.blocks}
+    return {name for content in contents(state) for name in content.blocks}
 
 
 def name_of(block: bytes) -> str:
     return hashlib.sha256(block).hexdigest()
 
 
-def damaged(how: str) -> SandboxError:
-    return SandboxError(f"The saved session is damaged: {how}.")
+def damaged(how: str) -> StateDamaged:
+    return StateDamaged(f"The saved session is damaged: {how}.")
 
 
 def check(state: SavedState) -> None:
@@ -103,7 +110,7 @@ def check(state: SavedState) -> None:
             raise damaged(f"{entry.path[:100]!a} is no file, folder or link")
         paths.add(entry.path)
         folders.update([entry.path] if kind == stat.S_IFDIR else [])
-    for content in _contents(state):
+    for content in contents(state):
         if not len(content.blocks) <= content.size <= len(content.blocks) * BLOCK_SIZE:
             raise damaged("a size does not fit its blocks")
     if not all(len(name) == 64 and not name.strip("0123456789abcdef") for name in block_names(state)):
@@ -122,5 +129,5 @@ def require_room(state: SavedState, limits: Limits) -> None:
             )
 
 
-def _contents(state: SavedState) -> list[SavedBytes]:
+def contents(state: SavedState) -> list[SavedBytes]:
     return [*state.streams, *(entry.content for entry in state.entries if entry.content)]

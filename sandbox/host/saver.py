@@ -7,7 +7,7 @@ import json
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from ..errors import SandboxError
 from ..limits import Limits
@@ -26,6 +26,17 @@ class _NotDone(SandboxError):
     """The interpreter did not get through saving or loading."""
 
 
+class VariablesLost(_NotDone):
+    """The interpreter ended with no standby to take over, so there are no variables to save."""
+
+
+class Restored(NamedTuple):
+    """How a restored session differs from the one that was saved."""
+
+    missing: dict[str, str]  # why each variable is absent
+    left_out: list[str]  # what else is absent, each as a noun phrase
+
+
 @functools.cache
 def _library() -> bytes:
     """cloudpickle's source. Only the guest runs it."""
@@ -42,10 +53,21 @@ def _keep(blocks: Blocks, data: bytes) -> str:
 
 
 def _fetch(blocks: Blocks, name: str) -> bytes:
-    with contextlib.suppress(OSError, KeyError):
+    try:
         if saved.name_of(data := blocks.get(name)) == name:
             return data
+    except (KeyError, FileNotFoundError):
+        pass
+    except OSError as error:
+        raise SandboxError(f"The saved session cannot be read now ({error}). Try again.") from None
     raise saved.damaged("a block is missing, or is not what was saved")
+
+
+def verify(state: SavedState, blocks: Blocks) -> None:
+    """Reads every block. Raises StateDamaged, or SandboxError if one cannot be read now."""
+    sizes = {name: len(_fetch(blocks, name)) for name in saved.block_names(state)}
+    if any(sum(sizes[name] for name in each.blocks) != each.size for each in saved.contents(state)):
+        raise saved.damaged("a size does not fit its blocks")
 
 
 def _reasons(given: Any) -> dict[str, str]:
@@ -73,13 +95,13 @@ class Saver:
         saved.check(state)
         return state
 
-    def restore(self, state: SavedState, blocks: Blocks, keep_files: bool) -> dict[str, str]:
+    def restore(self, state: SavedState, blocks: Blocks, keep_files: bool) -> Restored:
+        """Puts the state into the guest. A caller whose session has anything to lose calls `verify` first."""
         saved.require_room(state, self._limits)
         if not all(map(blocks.has, saved.block_names(state))):
             raise saved.damaged("a block is missing")
         if not keep_files:
             self._guest.persist(lambda: self._guest.ask(wire.Reset(files=True), wire.Done))
-            self._guest.loss_is_untold = False
         sizes = {entry.path: entry.content.size if entry.content else 0 for entry in state.entries}
         try:
             self._guest.files.send(_pieces(state.entries, blocks), sizes)
@@ -114,14 +136,15 @@ class Saver:
                 path=checked(said["path"], Sequence[str]),
                 terminal=wire.TerminalState(),
                 withheld=[],
+                already_missing=checked(said["already_missing"], Sequence[str]),
             )
         except (LookupError, TypeError, ValueError):
             raise _NotDone(
                 "The variables could not be saved: the interpreter's account makes no sense."
             ) from None
 
-    def load_variables(self, state: SavedState, blocks: Blocks) -> dict[str, str]:
-        """Into an interpreter that has run nothing. Returns why any is missing."""
+    def load_variables(self, state: SavedState, blocks: Blocks) -> Restored:
+        """Loads the variables into an interpreter that has run nothing."""
         names = [name for stream in state.streams for name in stream.blocks]
         numbers = iter(range(len(names)))
         streams = [[next(numbers) for _ in stream.blocks] for stream in state.streams]
@@ -134,6 +157,7 @@ class Saver:
             self._guest.channel.send(wire.Answer(ticket=question.ticket, body=wire.Done(), payload=data))
 
         missing = _reasons(dict(state.missing))
+        left_out = [printable(each[:300]) for each in state.left_out[:20]]
         request = wire.LoadVariables(
             payload=_library(),
             names=state.names,
@@ -143,13 +167,13 @@ class Saver:
             timeout=self._seconds,
         )
         try:
-            return _reasons(self._run(request, give, "loaded"))
+            return Restored(_reasons(self._run(request, give, "loaded")), left_out)
         except (_NotDone, ValueError) as error:  # the files are there all the same
             request.missing = missing = missing | dict.fromkeys(state.names, str(error))
         request.names, request.streams = [], []
         self._guest.ask(wire.Reset(terminal=False), wire.Done)
         self._run(request, give, "loaded")
-        return missing
+        return Restored(missing, left_out)
 
     def _run(self, request: wire.Call, on_question: Any, done: str) -> Any:
         ended = self._guest.ask(request, wire.HelperEnded, on_question)
@@ -161,7 +185,8 @@ class Saver:
         else:
             with contextlib.suppress(ValueError, RecursionError):
                 return json.loads(ended.payload)
-        raise _NotDone(f"The variables could not be {done}. {reason}")
+        failure = VariablesLost if ended.stop and ended.stop.state == "lost" else _NotDone
+        raise failure(f"The variables could not be {done}. {reason}")
 
     def _save_files(self, blocks: Blocks) -> tuple[list[SavedEntry], wire.TerminalState]:
         entries: list[SavedEntry] = []

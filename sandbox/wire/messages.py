@@ -5,7 +5,7 @@ from typing import Literal
 
 from .records import Record
 
-VERSION = 2  # a change that an older peer would misread needs a new one
+VERSION = 3  # a change that an older peer would misread needs a new one
 
 Status = Literal["ok", "error", "denied", "out_of_memory"]
 Trust = Literal["rules", "programs", "all"]
@@ -215,6 +215,7 @@ class Stop(Record):
     ending: str = ""  # the same, in words
     fragile: bool = False  # the state that came back had threads, processes or pipes
     handles: Sequence[Handle] = ()
+    restored: bool = False  # the host's own finding: a stored state was put in place of what was lost
 
 
 class Cleaned(Record):

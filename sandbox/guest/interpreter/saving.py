@@ -39,7 +39,12 @@ def save(cloudpickle: Any, sources: Sources, surroundings: dict[str, Any], most:
                 if not relied_on_memory:
                     raise
     earlier = {name: reason for name, reason in errors.MISSING.items() if name not in space}
-    return {"streams": streams, "names": names, "missing": earlier | missing}
+    return {
+        "streams": streams,
+        "names": names,
+        "missing": earlier | missing,
+        "already_missing": list(earlier),
+    }
 
 
 def _is_variable(name: object) -> bool:
