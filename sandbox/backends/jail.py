@@ -1,8 +1,6 @@
 """What a backend is given, and what it gives back."""
 
-import functools
 import os
-import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
@@ -10,6 +8,7 @@ from typing import Protocol
 from ..errors import SandboxError
 from ..limits import Limits
 from ..wire.messages import VERSION, GuestConfig, Mount
+from .zones import checked_zone, host_zone
 
 # All that a backend runs. It reads the rest from the host.
 BOOT = (
@@ -60,6 +59,7 @@ class Spec:
     functions: dict[str, str]
     packages: Sequence[str] = ()
     preload: Sequence[str] = ()  # modules that a template may import ahead
+    time_zone: str | None = None  # in place of the host's
 
     @property
     def disk_backstop(self) -> int:
@@ -96,7 +96,7 @@ class Spec:
             "TMPDIR": temporary,
             "USER": "sandbox",
             "LANG": "C.UTF-8",
-            "TZ": _time_zone(),
+            "TZ": checked_zone(self.time_zone) if self.time_zone else host_zone(),
             # By default these start a thread for each of the host's cores, and threads count as processes.
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), threads),
         }
@@ -104,16 +104,3 @@ class Spec:
 
 # Given a backend's name, makes a jail whose guest waits for its configuration, and that configuration.
 Launcher = Callable[[str, Spec], tuple[Jail, GuestConfig]]
-
-
-@functools.cache
-def _system_zone() -> str:
-    return os.path.realpath("/etc/localtime").partition("zoneinfo/")[2]
-
-
-def _time_zone() -> str:
-    if name := os.environ.get("TZ") or _system_zone():
-        return name
-    hours, minutes = divmod(abs(offset := time.localtime().tm_gmtoff) // 60, 60)
-    east, west = "+-" if offset >= 0 else "-+"
-    return f"<{east}{hours:02}{minutes:02}>{west}{hours}:{minutes:02}"  # POSIX counts westward

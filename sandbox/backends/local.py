@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Sequence
 
 from ..errors import SandboxError
+from . import zones
 from .jail import BOOT, PYTHON_OPTIONS, Spec
 
 # -S, because .pth files lead to source trees that are not shared; the guest is told the package folders.
@@ -37,7 +38,12 @@ def fetched(spec: Spec) -> list[str]:
 
 
 def environment(spec: Spec, fetched: list[str], temporary: str = "/tmp") -> dict[str, str]:
-    return {**spec.environment(temporary), "PATH": PATH, **({"PYTHONPATH": fetched[0]} if fetched else {})}
+    variables = {**spec.environment(temporary), "PATH": PATH}
+    if not os.path.exists(os.path.join(zones.SYSTEM_ZONES, variables["TZ"])):
+        variables["TZ"] = zones.as_rule(variables["TZ"])
+    if fetched:
+        variables["PYTHONPATH"] = fetched[0]
+    return variables
 
 
 @functools.cache
