@@ -240,9 +240,27 @@ class Sandbox:
         with self._guest.look():
             return self._guest.persist(lambda: self._guest.files.read_whole(_inside(path), head))
 
-    def add(self, *paths: HostPath) -> list[str]:
-        """Copies in more files or folders, like `files=`, and returns their names. Raises SandboxError."""
-        return self._copy_in(sharing.plan_copy(sharing.as_paths(paths), self.limits.disk_mb, self._mounted))
+    def add(self, *paths: HostPath, replace: bool = False) -> list[str]:
+        """Copies in more files or folders, like `files=`, and returns their names.
+
+        Adding a source again refreshes its copy. Anything else in the way is only replaced with `replace`.
+
+        Raises:
+            SandboxError: a path cannot be shared, or the sandbox has a different file of that name.
+        """
+        from .host import replacing
+
+        share = sharing.plan_copy(sharing.as_paths(paths), self.limits.disk_mb, self._mounted)
+        with self._guest.turn():
+            if not replace:
+                replacing.refuse_losses(
+                    share.items,
+                    lambda names: replacing.look_up(self.call_isolated, self.limits.disk_mb, names),
+                    replacing.unchanged_copies(self._guest.shared),
+                    "Rename one of them, or pass replace=True.",
+                )
+            replacing.wait_out_clock_tick(share.items)
+            return self._copy_in(share)
 
     def list_files(self) -> dict[str, int]:
         """The size of each file in the workspace and the mounts, up to 100,000 of them."""

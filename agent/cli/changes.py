@@ -1,6 +1,5 @@
 """`/diff` and `/apply`: the workspace, whose names and bytes are untrusted, against the shared files."""
 
-import contextlib
 import difflib
 import hashlib
 import os
@@ -10,17 +9,18 @@ import stat
 import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 from sandbox import Sandbox
-from sandbox.host import sharing
+from sandbox.host import replacing, sharing
+from sandbox.host.replacing import EXECUTABLE, Entry, digest_of
 
 from ..prompting import withheld
 from .record import Share
 from .report import note
 
 _MOST_DIFF_BYTES = 1 << 20
-_ASKED_AT_ONCE = 2000
 _CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 # With the other spellings that Windows takes for it.
 _GIT = re.compile(r"(\.git|git~\d)[. ]*(:.*)?", re.IGNORECASE)
@@ -30,14 +30,41 @@ def shares_of(paths: Iterable[str | Path], disk_mb: int) -> list[Share]:
     """Call it before the files are copied in: an edit in between then counts as the host's, and is safe."""
     shares = []
     for path in sharing.as_paths(paths):
-        items = sharing.plan_copy([path], disk_mb).items
-        files = [item for item in items if stat.S_ISREG(item.status.st_mode) and not _is_ignored(item.name)]
+        items = [item for item in sharing.plan_copy([path], disk_mb).items if not _is_ignored(item.name)]
         whole = Path(os.path.abspath(path))
         # A folder may be named through a link. A file that is a link stays one, so that nothing follows it.
         source = whole.resolve() if whole.is_dir() else whole.parent.resolve() / whole.name
-        digests = {item.name: _digest_of(Path(item.source)) for item in files}
-        shares.append(Share("" if path == Path() else whole.name, str(source), whole.is_dir(), digests))
+        share = Share("" if path == Path() else whole.name, str(source), whole.is_dir(), {})
+        for item in items:
+            if stat.S_ISREG(item.status.st_mode):
+                share.digests[item.name] = replacing.content_of(item)
+                share.executable[item.name] = item.status.st_mode & EXECUTABLE
+            elif stat.S_ISLNK(item.status.st_mode):
+                share.links[item.name] = replacing.content_of(item)
+        shares.append(share)
     return shares
+
+
+def refuse_losses(box: Sandbox, paths: list[Path], new: list[Share], earlier: list[Share]) -> None:
+    """Raises SandboxError if adding the paths, whose shares are `new`, would lose a file of the sandbox's.
+
+    `Sandbox.add` knows only of the copies that this process made, and a chat outlasts that.
+    """
+    owners, new_owners = _owners(earlier), _owners(new)
+
+    def is_refresh(item: sharing.Item, entry: Entry) -> bool:
+        name = item.name
+        if _is_ignored(name):  # caches and git's data have no digests, so only their folder can tell
+            before, now = _folder_of(name, earlier), _folder_of(name, new)
+        else:
+            before, now = owners.get(name), new_owners.get(name)
+        if not (before and now and _host_path(before, name) == _host_path(now, name)):
+            return False
+        return _is_ignored(name) or _is_untouched(before, name, entry)
+
+    items = sharing.plan_copy(paths, box.limits.disk_mb).items
+    remedy = "Rename yours, or have the sandbox's moved or deleted first."
+    replacing.refuse_losses(items, partial(_look_up, box), is_refresh, remedy)
 
 
 @dataclass
@@ -45,6 +72,7 @@ class Change:
     path: str  # in the workspace
     share: Share | None  # None for a new file that lies in no shared folder
     content: bytes | None  # None if it was deleted
+    executable: int | None = None  # the executable bits, if they are new or have changed
 
     @property
     def kind(self) -> str:
@@ -53,7 +81,7 @@ class Change:
     @property
     def target(self) -> Path:
         assert self.share
-        return Path(self.share.source, *self._steps)
+        return _host_path(self.share, self.path)
 
     def obstacle(self) -> str | None:
         """Why it must not be written back, if it must not."""
@@ -67,9 +95,17 @@ class Change:
             return "a link is on its path"
         if os.path.lexists(self.target) if not self._before else not self._is_as_shared():
             return "it has changed on this machine since it was shared"
+        if self._before and self.executable is not None:
+            bits = self.target.stat().st_mode & EXECUTABLE
+            if bits not in (self._executable_before, self.executable):
+                return "its mode has changed on this machine since it was shared"
         return None
 
     def diff(self) -> Iterator[str]:
+        if self.executable is not None:
+            yield f"Mode: executable by {_who(self._executable_before or 0)} -> by {_who(self.executable)}"
+        if self._keeps_content:
+            return
         if self._before and not self._is_as_shared():
             yield "The file that was shared has changed since, so there is nothing to compare with."
             return
@@ -98,35 +134,59 @@ class Change:
         if self.content is None:
             self.target.unlink()
             del self.share.digests[self.path]
+            self.share.executable.pop(self.path, None)
             return
         if self._before:
-            _replace(self.target, self.content)
+            mode = stat.S_IMODE(self.target.stat().st_mode)
+            if self.executable is not None:
+                mode = mode & ~EXECUTABLE | self.executable
+            if self._keeps_content:
+                self.target.chmod(mode)
+            else:  # like any write, this ends a file's right to run as its owner
+                _replace(self.target, self.content, mode & ~(stat.S_ISUID | stat.S_ISGID))
         else:
             self.target.parent.mkdir(parents=True, exist_ok=True)
-            with open(self.target, "xb") as file:
+            create = partial(os.open, mode=0o666 | (self.executable or 0))  # less the user's umask
+            with open(self.target, "xb", opener=create) as file:
                 file.write(self.content)
+            self.share.executable[self.path] = 0
         self.share.digests[self.path] = hashlib.sha256(self.content).hexdigest()
+        if self.executable is not None:
+            self.share.executable[self.path] = self.executable
 
     @property
     def _before(self) -> str | None:
         return self.share.digests.get(self.path) if self.share else None
 
     @property
-    def _steps(self) -> list[str]:
-        return self.path.split("/")[1 if self.share and self.share.name else 0 :]
+    def _executable_before(self) -> int | None:
+        return self.share.executable.get(self.path) if self.share else None
+
+    @property
+    def _keeps_content(self) -> bool:
+        return self.content is not None and hashlib.sha256(self.content).hexdigest() == self._before
 
     def _is_as_shared(self) -> bool:
-        return self.target.is_file() and _digest_of(self.target) == self._before
+        return self.target.is_file() and digest_of(self.target) == self._before
 
 
 def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change]:
     """Only what was copied in can count as deleted, so a withheld file never does."""
-    owners = {path: share for share in shares for path in share.digests}  # a later share wins
+    owners = _owners(shares)
+    others = [
+        path
+        for path in box.list_files()
+        if not (path in owners or _is_ignored(path) or path.split("/")[0] in mounts)
+        and not withheld.covers(box, path)
+    ]
+    entries = _look_up(box, paths := sorted([*owners, *others]))
     found, room = [], box.limits.disk_mb << 20
-    unchanged = _unchanged(box, {path: share.digests[path] for path, share in owners.items()})
-    for path in sorted({*owners, *box.list_files()} - unchanged):
-        share = owners.get(path)
-        if not share and (_is_ignored(path) or path.split("/")[0] in mounts or withheld.covers(box, path)):
+    for path in paths:
+        share, entry = owners.get(path), entries.get(path)
+        if share and entry and _is_untouched(share, path, entry):
+            continue
+        if share and path in share.links:
+            note(f"left out {path}, a link that was changed or deleted in the sandbox")
             continue
         try:
             content = box.read_file(path)
@@ -136,48 +196,42 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
         except (OSError, ValueError) as error:
             note(f"left out {path}, which is no plain file in the sandbox: {error}")
             continue
-        if share and hashlib.sha256(content).hexdigest() == share.digests[path]:
-            continue
         if (room := room - len(content)) < 0:
             raise OSError("the changed files are larger than --disk-mb")
-        found.append(Change(path, share or _folder_of(path, shares), content))
+        change = Change(path, share or _folder_of(path, shares), content)
+        if entry:
+            bits = entry.mode & EXECUTABLE
+            before = share.executable.get(path, bits) if share else 0
+            change.executable = None if bits == before else bits
+        found.append(change)
     return found
 
 
-def _unchanged(box: Sandbox, digests: dict[str, str]) -> set[str]:
-    """Spares reading each file out. A sandbox that lies here only keeps its own changes from the user."""
-    unchanged, pairs = set[str](), list(digests.items())
-    for start in range(0, len(pairs), _ASKED_AT_ONCE):
-        batch = pairs[start : start + _ASKED_AT_ONCE]
-        with contextlib.suppress(OSError, TypeError):  # then they are read
-            answers = box.call_isolated(_are_as_shared, batch)
-            unchanged.update(
-                path for (path, _), is_same in zip(batch, answers, strict=False) if is_same is True
-            )
-    return unchanged
+def _look_up(box: Sandbox, paths: Iterable[str]) -> dict[str, Entry]:
+    return replacing.look_up(box.call_isolated, box.limits.disk_mb, paths)
 
 
-def _are_as_shared(digests: list[tuple[str, str]]) -> list[bool]:
-    """Runs in the sandbox."""
-    import functools
-    import hashlib
-    import os
-    import stat
+def _owners(shares: list[Share]) -> dict[str, Share]:
+    """The share that each file and link last came with."""
+    return {path: share for share in shares for path in (*share.digests, *share.links)}
 
-    @functools.cache
-    def has_no_link(folder: str) -> bool:
-        return not folder or (not os.path.islink(folder) and has_no_link(os.path.dirname(folder)))
 
-    def is_same(path: str, digest: str) -> bool:
-        try:
-            if not (has_no_link(os.path.dirname(path)) and stat.S_ISREG(os.lstat(path).st_mode)):
-                return False
-            with open(path, "rb", buffering=0) as file:
-                return hashlib.file_digest(file, "sha256").hexdigest() == digest
-        except OSError:
-            return False
+def _is_untouched(share: Share, path: str, entry: Entry) -> bool:
+    if stat.S_ISLNK(entry.mode):
+        return share.links.get(path) == entry.content
+    bits = entry.mode & EXECUTABLE
+    return share.digests.get(path) == entry.content and share.executable.get(path, bits) == bits
 
-    return [is_same(path, digest) for path, digest in digests]
+
+def _host_path(share: Share, path: str) -> Path:
+    return Path(share.source, *path.split("/")[1 if share.name else 0 :])
+
+
+def _who(executable: int) -> str:
+    names = [
+        name for name, bit in (("owner", 0o100), ("group", 0o010), ("others", 0o001)) if executable & bit
+    ]
+    return ", ".join(names) or "nobody"
 
 
 def _folder_of(path: str, shares: list[Share]) -> Share | None:
@@ -189,11 +243,6 @@ def _is_ignored(path: str) -> bool:
     return any(step in _CACHES or _GIT.fullmatch(step) for step in path.split("/"))
 
 
-def _digest_of(path: Path) -> str:
-    with open(path, "rb") as file:
-        return hashlib.file_digest(file, "sha256").hexdigest()
-
-
 def _lines(data: bytes) -> list[str] | None:
     try:
         return None if b"\0" in data else re.findall(r"[^\n]*\n|[^\n]+", data.decode())
@@ -201,8 +250,8 @@ def _lines(data: bytes) -> list[str] | None:
         return None
 
 
-def _replace(target: Path, content: bytes) -> None:
-    """A failure leaves the old file whole. The mode and the owner are the host's, never the sandbox's."""
+def _replace(target: Path, content: bytes, mode: int) -> None:
+    """Writes the file anew, with the same owner. A failure leaves the old one whole."""
     status = target.stat()
     if not os.access(target, os.W_OK):
         raise PermissionError("it is read-only")
@@ -212,7 +261,7 @@ def _replace(target: Path, content: bytes) -> None:
             file.write(content)
         if (os.stat(temporary).st_uid, os.stat(temporary).st_gid) != (status.st_uid, status.st_gid):
             shutil.chown(temporary, status.st_uid, status.st_gid)
-        os.chmod(temporary, stat.S_IMODE(status.st_mode))
+        os.chmod(temporary, mode)
         os.replace(temporary, target)
     finally:
         Path(temporary).unlink(missing_ok=True)

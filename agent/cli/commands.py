@@ -17,7 +17,7 @@ from rich.filesize import decimal
 from sandbox.text import printable
 
 from .arguments import LIMITS, parse_limit
-from .changes import Change, changes, shares_of
+from .changes import Change, changes, refuse_losses, shares_of
 from .display import Screen, spelled_out
 from .history import History, merged
 from .report import CommandError, describe, has_terminal, note
@@ -93,7 +93,8 @@ class Commands:
     def add(self, paths: list[Path]) -> None:
         with self._history.turn(f"/add {' '.join(map(str, paths))}"):
             shares = shares_of(paths, self._workspace.box.limits.disk_mb)
-            names = self._workspace.box.add(*paths)
+            refuse_losses(self._workspace.box, paths, shares, self._record.shares)
+            names = self._workspace.box.add(*paths, replace=True)
             self._record.shares += shares
         self._say(f"Added {', '.join(names) or 'nothing'}.")
 
@@ -180,8 +181,9 @@ class Commands:
         from .export import export
 
         default = re.sub(r"[^\w-]", "_", self._record.name) + ".ipynb"
-        export(self._record, path := Path(typed.strip("'\"") or default).expanduser())
-        self._say(f"Wrote {path}. It runs with no sandbox, so read it first.")
+        path = Path(typed.strip("'\"") or default).expanduser()
+        export(self._record, path, self._conversation.boundary())
+        self._say(f"Wrote {path}. It runs the steps in a sandbox like this one.")
 
 
 def _is_chosen(path: str, word: str) -> bool:

@@ -1,9 +1,10 @@
-"""`/export`: a chat's steps as a notebook or a script that runs again, outside the sandbox."""
+"""`/export`: a chat's steps as a notebook or a script that runs them again, in a sandbox like the chat's.
 
-import ast
+A step is only ever text in what is written. Nothing but a sandbox can refuse all that the chat's did.
+"""
+
 import json
 import re
-import warnings
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
@@ -11,140 +12,136 @@ from typing import Any
 from sandbox.text import printable
 
 from ..sessions.tools import source_of
-from .record import Cell, Record
+from .record import Boundary, Cell, Record
 from .report import CommandError
 
-_WARNING = "A model wrote this code, and here it runs with no sandbox. Read it first."
-_SET_UP = """\
-# The steps run in a new folder, on copies, so that they cannot change the files that were shared.
-def _set_up(shared, mounted):
-    import os, shutil, tempfile
-
-    os.chdir(tempfile.mkdtemp(prefix="sandcell-"))
-    for name, source in shared:
-        if os.path.isdir(source):
-            shutil.copytree(source, name or ".", symlinks=True, dirs_exist_ok=True)
-        else:
-            shutil.copy(source, name)
-    for source in mounted:  # these are not copies
-        os.symlink(source, os.path.basename(source))
-    print("Working in", os.getcwd(), file=__import__("sys").stderr)
+_HEADER = (
+    "The steps of a Sandcell chat. They run in a sandbox under the chat's rules, so this needs Sandcell.",
+    "They get copies of the shared files, cannot change a mount, and have no network.",
+    "The files that they write are saved in a new temporary folder.",
+)
+_IMPORTS = "from sandbox import Limits, Policy\nfrom sandbox.agent.cli.replay import Replay"
+_MAGICS = {"python": "%%sandbox", "terminal": "%%sandbox_terminal"}
 
 
-_set_up({shared!r}, {mounted!r})"""
-_TERMINAL = """\
-def _terminal(command, _place=[__import__("os").getcwd()]):
-    import subprocess, tempfile
-
-    with tempfile.NamedTemporaryFile("r") as end:  # `cd` lasts between commands
-        script = f"trap 'pwd > {end.name}' EXIT\\n{command}"
-        ran = subprocess.run(["bash", "-c", script], cwd=_place[0], capture_output=True, input=b"")
-        _place[0] = end.read().removesuffix("\\n") or _place[0]
-    print((ran.stdout + ran.stderr).decode(errors="replace"), end="")"""
-_STEP = """\
-def _step(code):
-    \"\"\"For a step that awaits, or that failed after doing a part of its work.\"\"\"
-    import ast, asyncio, traceback
-
-    try:
-        if waiting := eval(compile(code, "<step>", "exec", ast.PyCF_ALLOW_TOP_LEVEL_AWAIT), globals()):
-            asyncio.run(waiting)
-    except (Exception, SystemExit):
-        traceback.print_exc()"""
-
-
-def export(record: Record, path: Path) -> None:
-    """Overwrites nothing."""
+def export(record: Record, path: Path, boundary: Boundary) -> None:
+    """Writes the chat to a new file. `boundary` is the present one, for steps that did not note their own."""
     if path.suffix not in (".ipynb", ".py"):
         raise CommandError("name a notebook (.ipynb) or a script (.py)")
-    text = (
-        json.dumps(_notebook(record), indent=1) if path.suffix == ".ipynb" else "\n\n".join(_script(record))
-    )
+    parts = list(_parts(record, boundary))
+    text = json.dumps(_notebook(parts), indent=1) if path.suffix == ".ipynb" else "\n\n".join(_script(parts))
     with open(path, "x", encoding="utf-8") as file:
         file.write(f"{text}\n")
 
 
-def _preamble(record: Record) -> list[str]:
-    shared = [(share.name, share.source) for share in record.shares]
-    parts = [f"# It needs: {printable(' '.join(record.packages))}"] * bool(record.packages)
-    parts.append(_SET_UP.format(shared=shared, mounted=record.mounts))
-    return parts + [_TERMINAL] * any(cell.kind == "terminal" for cell in record.cells)
+def _parts(record: Record, present: Boundary) -> Iterator[Cell | str]:
+    """The chat's cells, among the lines of our own that set the sandbox up as it was for each."""
+    steps = [cell for cell in record.cells if _runs(cell)]
+    boundary = (steps[0].boundary if steps else None) or present
+    limits = ", ".join(f"{name}={value!r}" for name, value in record.limits.items() if name.isidentifier())
+    fixed = [f"mounts={record.mounts!r}", f"packages={record.packages!r}", f"limits=Limits({limits})"]
+    arguments = "".join(f"    {each},\n" for each in [*_arguments(boundary), *fixed])
+    yield f"{_IMPORTS}\n\nchat = Replay(\n{arguments})"
+    additions = _additions(record)
+    for index, cell in enumerate(record.cells):
+        yield from additions.get(index, [])
+        if _runs(cell) and (cell.boundary or present) != boundary:
+            boundary = cell.boundary or present
+            yield f"chat.move({', '.join(_arguments(boundary))})"
+        yield cell
 
 
-def _code(cell: Cell) -> str | None:
-    """None for what must not run: it did not in the sandbox, where `!rm` and `%%bash` are no Python."""
-    if cell.kind in ("question", "answer") or cell.outcome == "stopped":
-        return None
-    source = source_of(cell.text)
-    if cell.kind == "terminal":
-        return f"_terminal({source!r})"
-    return source if _compiles(source, ast.PyCF_ALLOW_TOP_LEVEL_AWAIT) else None
+def _arguments(boundary: Boundary) -> list[str]:
+    policy = ", ".join(f"{name}={getattr(boundary, name)!r}" for name in ("allow", "also", "ask", "writes"))
+    names = ["url"] if boundary.url else ["backend", "image", "runtime"]
+    place = [f"{name}={getattr(boundary, name)!r}" for name in names]
+    return [*place, f"policy=Policy({policy})", f"approve_all={boundary.approve_all!r}"]
 
 
-def _compiles(source: str, flags: int = 0) -> bool:
-    try:
-        with warnings.catch_warnings(action="ignore"):
-            compile(source, "<step>", "exec", flags, dont_inherit=True)
-    except (SyntaxError, ValueError, RecursionError, MemoryError):
-        return False
-    return True
+def _additions(record: Record) -> dict[int, list[str]]:
+    """The lines that copy in what was shared, by the index of the cell that came next."""
+    placed: dict[tuple[int, str], str] = {}
+    for number, share in enumerate(record.shares):
+        index = max((point.cells for point in record.points if point.shares <= number), default=0)
+        key = index, share.name or share.source  # of two with one name and no step between, the later counts
+        placed[key] = f"chat.add({share.source!r}, name={share.name!r})"
+    lines: dict[int, list[str]] = {}
+    for (index, _), line in placed.items():
+        lines.setdefault(index, []).append(line)
+    return lines
+
+
+def _runs(cell: Cell) -> bool:
+    return cell.kind in _MAGICS and cell.outcome != "stopped"
+
+
+def _call(step: Cell) -> str:
+    approved = f", approved={step.approved!r}" if step.approved else ""
+    return f"chat.{step.kind}({_literal(source_of(step.text))}{approved})"
+
+
+def _literal(source: str) -> str:
+    """The text as a Python string, on its own lines where that is exact."""
+    if "\n" in source and _is_plain(source) and not source.endswith(("\\", '"', "'")):
+        for quotes in '"""', "'''":
+            if quotes not in source:
+                return f"r{quotes}{source}{quotes}"
+    return repr(source)
+
+
+def _is_plain(source: str) -> bool:
+    return printable(source) == source
 
 
 def _prose(cell: Cell) -> str:
-    title = {"question": "Question", "answer": "Answer"}.get(
-        cell.kind, "Refused or stopped, and not run here"
-    )
-    return printable(
-        f"{title}: {cell.text}" if cell.kind in ("question", "answer") else f"{title}:\n{cell.text}"
-    )
+    if cell.kind in _MAGICS:
+        return printable(f"Refused or stopped, and not run here:\n{cell.text}")
+    return printable(f"{cell.kind.capitalize()}: {cell.text}")
 
 
-def _notebook(record: Record) -> dict[str, Any]:
-    def text(source: str) -> dict[str, Any]:
-        # No HTML, and no picture that would be fetched on opening.
-        return {"cell_type": "markdown", "source": re.sub(r"[<\[\\$]", r"\\\g<0>", source), "metadata": {}}
-
-    def code(source: str, output: str = "", failed: bool = False) -> dict[str, Any]:
-        outputs = [{"output_type": "stream", "name": "stdout", "text": output}] * bool(output)
-        metadata = {"tags": ["raises-exception"]} if failed else {}
-        return {
-            "cell_type": "code",
-            "source": source,
-            "metadata": metadata,
-            "outputs": outputs,
-            "execution_count": None,
-        }
-
-    cells = [text(_WARNING), code("\n\n\n".join(_preamble(record)))]
-    for cell in record.cells:
-        if (source := _code(cell)) is not None:
-            cells.append(code(source, cell.output, cell.outcome == "failed"))
-        elif cell.kind in ("question", "answer"):
-            cells.append(text(_prose(cell)))
+def _script(parts: list[Cell | str]) -> Iterator[str]:
+    yield "\n".join(f"# {line}" for line in _HEADER)
+    for part in parts:
+        if isinstance(part, str):
+            yield part
+        elif _runs(part):
+            yield _call(part)
         else:
-            cells.append({"cell_type": "raw", "source": _prose(cell), "metadata": {}})
+            yield "\n".join(f"# {line}" for line in _prose(part).split("\n"))
+    yield "chat.close()"
+
+
+def _notebook(parts: list[Cell | str]) -> dict[str, Any]:
+    set_up, *rest = parts
+    cells = [_text_cell(" ".join(_HEADER)), _code_cell(f"{set_up}\nchat.register_magics(get_ipython())")]
+    for part in rest:
+        if isinstance(part, str):
+            cells.append(_code_cell(part))
+        elif _runs(part):
+            source = source_of(part.text)
+            fits_a_magic = source.strip() and _is_plain(source) and not part.approved
+            code = f"{_MAGICS[part.kind]}\n{source}" if fits_a_magic else _call(part)
+            cells.append(_code_cell(code, part.output))
+        elif part.kind in _MAGICS:
+            cells.append({"cell_type": "raw", "source": _prose(part), "metadata": {}})
+        else:
+            cells.append(_text_cell(_prose(part)))
     kernel = {"name": "python3", "display_name": "Python 3", "language": "python"}
     numbered = [{**cell, "id": f"cell-{number}"} for number, cell in enumerate(cells)]
     return {"nbformat": 4, "nbformat_minor": 5, "metadata": {"kernelspec": kernel}, "cells": numbered}
 
 
-def _script(record: Record) -> Iterator[str]:
-    yield from (f"# {_WARNING}", *_preamble(record), _STEP)
-    for cell in record.cells:
-        if (source := _code(cell)) is None:
-            yield "\n".join(f"# {line}" for line in _prose(cell).split("\n"))
-        elif cell.kind == "python" and (cell.outcome == "failed" or not _compiles(f"pass\n{source}")):
-            yield f"_step({source!r})"
-        else:
-            yield _with_last_value_printed(source) if cell.kind == "python" else source
+def _text_cell(source: str) -> dict[str, Any]:
+    # No HTML, and no picture that would be fetched on opening.
+    return {"cell_type": "markdown", "source": re.sub(r"[<\[\\$]", r"\\\g<0>", source), "metadata": {}}
 
 
-def _with_last_value_printed(source: str) -> str:
-    with warnings.catch_warnings(action="ignore"):
-        last = next(reversed(ast.parse(source).body), None)
-    if not isinstance(last, ast.Expr) or last.col_offset or ast.unparse(last).startswith("print("):
-        return source
-    before = re.split(r"\r\n|\r|\n", source)[: last.lineno - 1]
-    return "\n".join(
-        [*before, f"if (_value := ({ast.unparse(last)})) is not None:", "    print(repr(_value))"]
-    )
+def _code_cell(source: str, output: str = "") -> dict[str, Any]:
+    outputs = [{"output_type": "stream", "name": "stdout", "text": output}] if output else []
+    return {
+        "cell_type": "code",
+        "source": source,
+        "metadata": {},
+        "outputs": outputs,
+        "execution_count": None,
+    }

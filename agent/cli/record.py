@@ -20,11 +20,28 @@ _FORMAT = 1
 
 
 @dataclass
+class Boundary:
+    """Where a step ran and under which rules: arguments of `Sandbox`, and then those of its `Policy`."""
+
+    backend: str
+    image: str | None
+    runtime: str | None
+    url: str | None
+    approve_all: bool
+    allow: tuple[str, ...] | None
+    also: tuple[str, ...]
+    ask: tuple[str, ...]
+    writes: bool
+
+
+@dataclass
 class Cell:
     kind: Literal["question", "answer", "python", "terminal"]
     text: str
     output: str = ""
     outcome: Literal["ok", "failed", "stopped"] = "ok"  # stopped: refused or ended, so not to be run again
+    boundary: Boundary | None = None  # a step's, unless an earlier release kept it
+    approved: list[str] = field(default_factory=list)  # the commands within a step that got a yes
 
 
 @dataclass
@@ -35,6 +52,9 @@ class Share:
     source: str
     is_folder: bool
     digests: dict[str, str]  # of each file as the host last had it, by its path in the workspace
+    # These two are by path as well, and empty if an earlier release kept the chat.
+    executable: dict[str, int] = field(default_factory=dict)  # each file's executable bits
+    links: dict[str, str] = field(default_factory=dict)  # each link's target
 
 
 @dataclass
