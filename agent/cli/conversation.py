@@ -211,7 +211,7 @@ class Conversation:
         """The record of the step that has just ended."""
         cell = Cell("python" if tool == "python" else "terminal", source, result["observation"])
         cell.boundary = self.boundary()
-        cell.approved = [text for text in dict.fromkeys(self._approved) if text != source_of(source)]
+        cell.approved = [text for text in self._approved if text != source_of(source)]
         self._approved = []
         if result["status"] != "ok":
             by_itself = result["exit_code"] or result["exception"] not in (None, "KeyboardInterrupt")

@@ -6,6 +6,7 @@ Scripts and notebooks that `/export` wrote import this, so its public names must
 import contextlib
 import sys
 import tempfile
+from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 from typing import Any, Unpack
@@ -28,13 +29,13 @@ class Replay:
         """Copies in a file or folder under this name, or with no name, what the folder holds."""
         if not name:
             with contextlib.chdir(source):
-                self.box.add(".")
+                self.box.add(".", replace=True)
         elif name == Path(source).name:
-            self.box.add(source)
+            self.box.add(source, replace=True)
         else:  # it was shared through a link
             with tempfile.TemporaryDirectory() as folder:
                 (link := Path(folder, name)).symlink_to(source)
-                self.box.add(link)
+                self.box.add(link, replace=True)
 
     def move(self, **options: Unpack[SandboxOptions]) -> None:
         """Goes on in a sandbox with other options, as the chat did when it was resumed with other flags."""
@@ -72,8 +73,11 @@ class Replay:
         shell.register_magic_function(lambda _, body: run("terminal", body), "cell", "sandbox_terminal")
 
     def _run(self, tool: str, source: str, approved: Collection[str]) -> Result:
+        yeses = Counter(approved)
+
         def approve(request: Approval) -> bool:
-            return (request.tool, request.input) == (tool, source) or request.input in approved
+            yeses[request.input] -= 1  # each was for one time
+            return (request.tool, request.input) == (tool, source) or yeses[request.input] >= 0
 
         def show(stream: str, text: str) -> None:
             print(printable(text), end="", file=getattr(sys, stream), flush=True)
