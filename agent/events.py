@@ -18,6 +18,7 @@ from sandbox.approval import Approver
 from .pace import Pace
 from .prompting.history import input_of
 from .prompting.messages import notes_of
+from .prompting.portable import sendable
 from .protocol.replies import prose_so_far
 from .sessions.background import in_background
 from .sessions.control import CONTROL_KEY, Control, Stopped
@@ -138,7 +139,7 @@ class _Turn:
         chunk, origin = data
         if not isinstance(chunk, AIMessageChunk) or origin.get("langgraph_node") != "model":
             return
-        self._pieces.append(chunk.text)
+        self._pieces.append(sendable(chunk.text))
         if chunk.chunk_position == "last":
             self._end_reply()
         elif self._pace.is_due:

@@ -5,6 +5,7 @@ import asyncio
 import base64
 import codecs
 import contextlib
+import json
 import mimetypes
 import posixpath
 from collections.abc import AsyncIterator, Awaitable, Callable
@@ -25,7 +26,7 @@ from mcp.server import MCPServer
 from mcp.server.mcpserver import Context
 from mcp.server.mcpserver.exceptions import ToolError
 
-from ..prompting import withheld
+from ..prompting import figures, withheld
 from ..prompting.briefing import libraries
 from ..prompting.names import top_first
 from ..sessions.lease import Lease
@@ -83,7 +84,7 @@ class Desk:
                 said = _text(result.observation + self._reminder.after(box, text, result))
                 more = []
                 if result.files or self.outbox:
-                    more = await asyncio.to_thread(lambda: [*_figures(box, result), *self._save()])
+                    more = await asyncio.to_thread(lambda: self._made(box, result, said))
             return self._result([said, *more], is_error=not result.ok)
 
         return await self._asker.run(context, work)
@@ -103,6 +104,14 @@ class Desk:
 
     def close(self) -> None:
         self._asker.move_on()
+
+    def _made(self, box: Sandbox, result: Result, said: types.TextContent) -> list[types.ContentBlock]:
+        """What a step made: its pictures, in the room that the rest of its result leaves, and its files."""
+        saved = self._save()
+        room = figures.MOST_CHARS - len(
+            json.dumps([block.model_dump(mode="json") for block in (said, *saved)])
+        )
+        return [*_figures(box, pictures.made_by(result)[:_MOST_FIGURES], room), *saved]
 
     def _result(self, content: list[types.ContentBlock], is_error: bool = False) -> types.CallToolResult:
         return types.CallToolResult(content=[*content, *map(_text, self._take_untold())], is_error=is_error)
@@ -161,7 +170,7 @@ def with_tools(description: Description, desk_of: Callable[[Context[Any, Any]], 
     async def read_file(path: str, context: Context[Any, Any], offset: int = 0) -> types.CallToolResult:
         """Get a file from the sandbox. Long text comes in parts: `offset` is the character to start at.
 
-        An image, or any other file of up to 4 MB as base64, comes whole.
+        A large image is scaled down. Any other file of up to 4 MB comes whole, as base64.
         """
         return await desk_of(context).look(lambda box: _read(box, path, offset))
 
@@ -219,9 +228,11 @@ def _read(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock]:
     if not data and withheld.covers(box, path):  # in a mount, an empty file may stand in its place
         raise ValueError(f"{path} is {withheld.REASON}.")
     if (text := _as_text(data, whole=len(data) < head)) is None:
+        if figures.picture_of(data[:8]):
+            return _figures(box, [path], figures.MOST_CHARS)
         if len(data) > MOST_BYTES:
             raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MB. Compress it or split it.")
-        return [_image(picture) if (picture := pictures.of(data)) else _blob(path, data)]
+        return [_blob(path, data)]
     if offset > len(text):
         raise ValueError(f"{path} has only {len(text)} characters.")
     if len(text) - offset <= limit:
@@ -242,9 +253,9 @@ def _listing(box: Sandbox) -> str:
     return "\n".join(filter(None, [*lines, note])) or "There are no files."
 
 
-def _figures(box: Sandbox, result: Result) -> list[types.ImageContent]:
-    found = (pictures.read(box, path) for path in pictures.made_by(result)[:_MOST_FIGURES])
-    return [_image(picture) for picture in found if picture]
+def _figures(box: Sandbox, paths: list[str], room: int) -> list[types.ContentBlock]:
+    shown, notes = figures.fitted(box, paths, room, only_sound=True)
+    return [*map(_image, shown), *map(_text, notes)]
 
 
 def _text(text: str) -> types.TextContent:
@@ -258,7 +269,7 @@ def _from_base64(text: str) -> bytes:
         raise ValueError(f"The content is not base64: {error}") from None
 
 
-def _image(picture: pictures.Picture) -> types.ImageContent:
+def _image(picture: figures.Picture) -> types.ImageContent:
     return types.ImageContent(type="image", data=picture.base64, mime_type=picture.kind)
 
 

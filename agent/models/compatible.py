@@ -8,6 +8,7 @@ from urllib.parse import urlsplit
 
 import openai
 from langchain_core.language_models import BaseChatModel, LanguageModelInput
+from langchain_core.language_models.chat_models import agenerate_from_stream, generate_from_stream
 from langchain_core.messages import AIMessageChunk
 from langchain_core.messages.tool import tool_call_chunk
 from langchain_core.outputs import ChatGenerationChunk, ChatResult
@@ -43,6 +44,10 @@ class Mended(BaseChatOpenAI):
         found = {"chat"} if re.search(r"v1/responses|Responses API", said, re.IGNORECASE) else set()
         if re.search(r"unsupported|not support", said, re.IGNORECASE):
             found.update(re.findall(r"\b(stop|max_tokens)\b", said))
+        if re.search(r"non.?stream|only supports? stream", said, re.IGNORECASE):
+            found.add("unstreamed")
+        elif "enable_thinking" in said:
+            found.add("enable_thinking")
         is_news = not found <= self.refused
         self.refused.update(found)
         return is_news
@@ -71,9 +76,10 @@ class Mended(BaseChatOpenAI):
                 restore(sent, message.additional_kwargs)
                 if self._llm_type == "chat-deepseek" or self._host == "api.deepseek.com":
                     sent.setdefault("reasoning_content", "")  # it wants the field on every turn
-        # DashScope refuses a Qwen3 request that would think without streaming.
+        # DashScope refuses a Qwen3 request that would think without streaming. Some models can only think.
         is_dashscope = re.search("dashscope|aliyuncs", self._host + getattr(self, "key_variable", "").lower())
-        if is_dashscope and name.startswith("qwen3") and not payload.get("stream"):
+        must_think = "thinking" in name or "enable_thinking" in refused
+        if is_dashscope and name.startswith("qwen3") and not (payload.get("stream") or must_think):
             payload["extra_body"] = {"enable_thinking": False} | (payload.get("extra_body") or {})
         return payload
 
@@ -106,20 +112,22 @@ class Mended(BaseChatOpenAI):
         return piece
 
     def _generate(self, *args: Any, **kwargs: Any) -> ChatResult:
-        while True:
+        while "unstreamed" not in self.refused:
             try:
                 return super()._generate(*args, **kwargs)
             except openai.APIStatusError as error:
                 if not self._learn_from(error):
                     raise
+        return generate_from_stream(self._stream(*args, **kwargs))
 
     async def _agenerate(self, *args: Any, **kwargs: Any) -> ChatResult:
-        while True:
+        while "unstreamed" not in self.refused:
             try:
                 return await super()._agenerate(*args, **kwargs)
             except openai.APIStatusError as error:
                 if not self._learn_from(error):
                     raise
+        return await agenerate_from_stream(self._astream(*args, **kwargs))
 
     def _stream(self, *args: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
         stream = _Stream()

@@ -17,7 +17,22 @@ _NO_TOOLS = re.compile(
     r"|不支持\s*(?:工具|函数调用|tools|function.?call)",
     re.IGNORECASE,
 )
+_QUOTED_OF_A_KEY = 8  # the start by which a server's partial quotation of a key is found
 _ONLY_FOR_NOW = re.compile(r"temporar|try again|retry|暂时|稍后", re.IGNORECASE)
+_TOO_LONG = re.compile(
+    r"context.(length|size|window)|(prompt|input|message|request|content'?: string) (is )?too (long|large)"
+    r"|range of input length|maximum (prompt length|number of tokens)",
+    re.IGNORECASE,
+)
+_RATE_LIMIT = re.compile(r"rate.?limit|quota|per min", re.IGNORECASE)
+_REASONING = re.compile(
+    r"thinking|thought|reasoning|signature|(encrypted|extra).content|(call|tool.use).{0,6}id\b", re.IGNORECASE
+)
+_PICTURES = re.compile(r"image|\bvision|multi.?modal|\b(png|jpe?g)\b|图片|图像", re.IGNORECASE)
+_FILTER = re.compile(
+    r"content.?(filter|policy|management)|moderation|flagged|inappropriate|data.?inspection|exists risk|敏感",
+    re.IGNORECASE,
+)
 
 
 class ModelError(Exception):
@@ -39,13 +54,49 @@ def rejects_tools(error: Exception) -> bool:
     if isinstance(error, NotImplementedError):  # LangChain's default bind_tools
         return True
     said = str(error)
-    is_refusal = _status(error) in (400, 404, 422, 500, 501)  # llama.cpp refuses with 500
-    return is_refusal and bool(_NO_TOOLS.search(said)) and not _ONLY_FOR_NOW.search(said)
+    is_definite = _status(error) in (400, 404, 422, 500, 501)  # llama.cpp refuses with 500
+    return is_definite and bool(_NO_TOOLS.search(said)) and not _ONLY_FOR_NOW.search(said)
 
 
 def overflows_context(error: Exception) -> bool:
-    words = r"context.(length|size|window)|prompt is too long|range of input length"
-    return "ContextOverflow" in type(error).__name__ or bool(re.search(words, str(error), re.IGNORECASE))
+    """Whether the request is too long. A limit on tokens a minute may use the same words, and passes."""
+    status, said = _status(error), str(error)
+    if status == 413:
+        return True
+    if status not in (0, 400, 422, 500, 502) or (status != 400 and _RATE_LIMIT.search(said)):
+        return False
+    return "ContextOverflow" in type(error).__name__ or bool(_TOO_LONG.search(said))
+
+
+def is_refusal(error: Exception) -> bool:
+    """Whether the server will not take something that the request holds, other than its length."""
+    if overflows_context(error):
+        return False
+    return _status(error) in (400, 422, 451) or _is_filtered(error) or _cannot_be_written(error)
+
+
+def refuses_reasoning(error: Exception) -> bool:
+    """Whether the cause may be the reasoning, or anything else of its provider's, in an earlier reply."""
+    if overflows_context(error):
+        return False
+    is_named = _status(error) in (400, 404, 422) and bool(_REASONING.search(str(error)))
+    return is_named or _cannot_be_written(error)
+
+
+def refuses_pictures(error: Exception) -> bool:
+    """Whether the cause may be a picture. OpenRouter says so with 404, and Ollama and llama.cpp with 500."""
+    status = _status(error)
+    is_named = status in (400, 404, 415, 422, 500) and bool(_PICTURES.search(str(error)))
+    return status == 413 or (is_named and not overflows_context(error))
+
+
+def _is_filtered(error: Exception) -> bool:
+    return _status(error) in (0, 400, 403, 422, 451, 500) and bool(_FILTER.search(str(error)))
+
+
+def _cannot_be_written(error: Exception) -> bool:
+    """Whether the provider's package may have met a message that it cannot put in its format."""
+    return isinstance(error, ValueError | LookupError | TypeError) and not _status(error)
 
 
 def is_passing(error: Exception) -> bool:
@@ -66,12 +117,21 @@ def explain(error: Exception, model: object) -> ModelError:
     body = getattr(error, "body", None)
     body = body.get("error", body) if isinstance(body, dict) else None
     detail = str(body.get("message", body) if isinstance(body, dict) else error) or kind
+    if isinstance(body, dict) and isinstance(code := body.get("code"), str) and code not in detail:
+        detail = f"{code}: {detail}"
 
     # The server's own words often quote part of the key. Gemini answers a wrong one with 400.
-    if status in (401, 403) or (status == 400 and re.search(r"API.key", detail, re.IGNORECASE)):
+    if status == 401 or (status == 400 and re.search(r"API.key", detail, re.IGNORECASE)):
         text = f"The {server} refused the API key (HTTP {status}). Check {key_variable}."
         if "DASHSCOPE" in key_variable:
             text += f" A key works in one region: set {url_variable} to that region's address."
+    elif _is_filtered(error):
+        text = f"A content filter of the {server} refused the request. Ask in other words. It said: {detail}"
+    elif status == 403:
+        text = (
+            f"The {server} denied access (HTTP 403). Check the quota, region and rights of the account "
+            f"behind {key_variable}. It said: {detail}"
+        )
     elif "Timeout" in kind:
         text = f"The {server} timed out. Try again, or raise SANDCELL_MODEL_TIMEOUT (seconds)."
     elif "Connect" in kind:
@@ -96,4 +156,6 @@ def explain(error: Exception, model: object) -> ModelError:
     for value in vars(model).values():
         if hasattr(value, "get_secret_value") and (secret := value.get_secret_value()):
             text = re.sub(rf"(?<![^\W_]){re.escape(secret)}(?![^\W_])", "***", text)
-    return ModelError(printable(" ".join(text.split()))[:400])
+            if len(secret) > _QUOTED_OF_A_KEY:
+                text = re.sub(rf"{re.escape(secret[:_QUOTED_OF_A_KEY])}\S*", "***", text)
+    return ModelError(printable(" ".join(text.split()))[:600])

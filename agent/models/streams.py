@@ -1,7 +1,7 @@
 """A stream that just ends raises nothing, and LangChain completes half a call's JSON. This checks both."""
 
 import json
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any
 
 from langchain_core.language_models import BaseChatModel
@@ -40,8 +40,16 @@ def _verdict(pieces: list[ChatGenerationChunk]) -> Iterator[ChatGenerationChunk]
     facts = [whole.response_metadata, *(piece.generation_info or {} for piece in pieces)]
     if not all(is_json(call["args"] or "{}") for call in whole.tool_call_chunks):
         yield ChatGenerationChunk(message=AIMessageChunk(content="", response_metadata={"broken_call": True}))
+    elif any(map(is_blocked, facts)):
+        return
     elif not any(each.get(key) not in (None, "", "in_progress") for each in facts for key in _ENDINGS):
         raise EOFError(BROKE_OFF)
+
+
+def is_blocked(facts: Mapping[str, Any]) -> bool:
+    """Whether a reply's metadata tells of a filter beside its ending, as Gemini and the Responses API do."""
+    feedback, details = facts.get("prompt_feedback") or {}, facts.get("incomplete_details") or {}
+    return bool(feedback.get("block_reason")) or details.get("reason") == "content_filter"
 
 
 def is_json(text: str) -> bool:

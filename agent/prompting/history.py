@@ -11,6 +11,7 @@ from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
 
+from .figures import stored
 from .messages import Notes, joined, notes_of, prefixed, result_for, rewritten, suffixed
 from .prompt import LAST_CHANCE, language_reminder, observed
 
@@ -87,7 +88,7 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
         shown.append(prefixed(message, notes.get("preface", "")))
         figures += notes.get("figures", []) if with_figures else []
         if figures and not isinstance(following, ToolMessage):  # few servers take a picture in a result
-            images = [{"type": "image", "base64": data, "mime_type": "image/png"} for data in figures]
+            images = list(map(_block_for, figures))
             shown.append(HumanMessage(joined("The figures that the last step made:", images), id=ASIDE))
             figures = []
         if notes.get("opens_run"):
@@ -95,6 +96,12 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
             if any(notes_of(later).get("opens_run") for later in unanswered):
                 shown.append(AIMessage(_NO_REPLY, id=ASIDE))  # or the model would take it up again
     return shown
+
+
+def _block_for(figure: str) -> dict[str, str]:
+    if picture := stored(figure):
+        return {"type": "image", "base64": picture.base64, "mime_type": picture.kind}
+    return {"type": "text", "text": "[sandcell] This one is too large to show."}
 
 
 class StepNotes:

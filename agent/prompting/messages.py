@@ -23,6 +23,15 @@ class Compaction(TypedDict):
     inventory: str  # the sandbox's variables and files at the time
 
 
+class Omissions(TypedDict, total=False):
+    """What is left out of the messages before a reply, from that reply on, as the provider refused it."""
+
+    reasoning: bool  # with signatures, and all else of a reply that is its provider's own
+    pictures: bool
+    turns: list[str]  # the ids of their questions
+    briefing: str  # what those turns told of the date and the files
+
+
 class Mark(TypedDict):
     """The state that the sandbox was in."""
 
@@ -43,11 +52,13 @@ class Notes(TypedDict, total=False):
     structured: bool  # its call is the structured answer
     sees_figures: bool
     in_text_with: str  # the model, if it was spoken to in the text protocol
+    written_by: str  # the client and the family of the model
     compaction: Compaction
+    omissions: Omissions
     # On a reply or a result:
     mark: Mark
     # On a result:
-    figures: list[str]  # PNG files in base64
+    figures: list[str]  # PNG or JPEG files in base64
 
 
 def notes_of(message: BaseMessage) -> Notes:
@@ -101,8 +112,14 @@ def rewritten(reply: AIMessage, calls: list[ToolCall], text: str | None = None) 
     )
 
 
+def call_ids_in(reply: AIMessage) -> list[object]:
+    """The ids of the calls that the reply also has in its content."""
+    blocks = [] if isinstance(reply.content, str) else reply.content
+    return [_call_id(block) for block in blocks if _kind(block) in _CALL_BLOCKS]
+
+
 def result_for(call: ToolCall, error: str) -> ToolMessage:
-    return ToolMessage(error, tool_call_id=call["id"], name=call["name"], status="error")
+    return ToolMessage(error, tool_call_id=call["id"] or "", name=call["name"], status="error")
 
 
 def _kind(block: str | dict[Any, Any]) -> object:

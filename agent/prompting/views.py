@@ -6,8 +6,9 @@ from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage
 
-from . import compaction, history
-from .messages import Compaction
+from . import compaction, history, omissions
+from .messages import Compaction, notes_of
+from .portable import Portable
 from .sizes import Count, size_of
 
 
@@ -81,11 +82,12 @@ class Shown:
 
 
 class View:
-    """A conversation with its steps' notes, and what the compaction in force shows of it."""
+    """A conversation as one model can take it, with its steps' notes, and what the compaction shows of it."""
 
-    def __init__(self, max_steps: int, count: Count) -> None:
+    def __init__(self, max_steps: int, count: Count, portable: Portable) -> None:
         self._seen, self._notes, self._count = _Seen(), history.StepNotes(max_steps), count
-        self.messages = self._notes.shown
+        self._portable = portable
+        self.messages: list[AnyMessage] = []
         self.compaction: Compaction | None = None
         self.end = 0  # of the messages that the compaction stands for
         self.shown = Shown([], count)
@@ -95,13 +97,19 @@ class View:
 
     def take(self, messages: Sequence[AnyMessage]) -> None:
         """They begin with those that it has."""
-        start = len(self.messages)
+        start = len(self._seen.messages)
         self._seen.add(messages[start:])
         for message in messages[start:]:
-            self._notes.add(message)
-        end, newer = compaction.latest(news := self.messages[start:])
-        if newer:
-            self.end, self.compaction = start + end, newer
-            self.shown = Shown(compaction.compacted(self.messages, self.end, newer), self._count)
-        else:
+            self._notes.add(self._portable.of(message))
+        only_adds = True
+        for message in (news := self._notes.shown[start:]):
+            notes = notes_of(message)
+            if "omissions" in notes:
+                self.messages = omissions.applied(self.messages, notes["omissions"])
+            only_adds = only_adds and "omissions" not in notes and "compaction" not in notes
+            self.messages.append(message)
+        if only_adds:
             self.shown.extend(news)
+        else:
+            self.end, self.compaction = compaction.latest(self.messages)
+            self.shown = Shown(compaction.compacted(self.messages, self.end, self.compaction), self._count)

@@ -8,6 +8,7 @@ from typing import Any, Literal
 from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import AIMessage, ToolCall
 
+from ..models.streams import is_blocked
 from ..prompting.messages import noted, notes_of, result_for, rewritten, with_metadata
 from .replies import BAD_JSON, CUT_OFF
 
@@ -18,10 +19,12 @@ _AT_LENGTH = {
     "length", "max_tokens", "max_output_tokens", "model_length", "model_context_window_exceeded",
     "incomplete",
 }  # fmt: skip
-_IN_ERROR = {
+FILTERED = {
+    "content_filter", "safety", "image_safety", "recitation", "prohibited_content", "blocklist", "spii",
+    "sensitive", "refusal",
+}  # fmt: skip
+_IN_ERROR = FILTERED | {
     "error", "failed", "abort", "aborted", "cancelled", "insufficient_system_resource", "network_error",
-    "content_filter", "safety", "recitation", "prohibited_content", "blocklist", "spii", "sensitive",
-    "refusal",
 }  # fmt: skip
 MALFORMED = {"malformed_function_call", "unexpected_tool_call"}  # Gemini holds such a call back
 
@@ -31,7 +34,9 @@ def new_id() -> str:
 
 
 def endings(reply: AIMessage) -> set[str]:
-    return {str(ending).lower() for key in _ENDING_KEYS if (ending := reply.response_metadata.get(key))}
+    facts = reply.response_metadata
+    found = {str(ending).lower() for key in _ENDING_KEYS if (ending := facts.get(key))}
+    return found | {"content_filter"} if is_blocked(facts) else found
 
 
 def lack_of(reply: AIMessage) -> Lack | None:

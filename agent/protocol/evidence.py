@@ -1,6 +1,7 @@
 """What is known of a model: whether it sees its tools, and how much fits in its context."""
 
 import logging
+import re
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,7 +10,6 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, BaseMessage
 
 from ..prompting.sizes import Count, estimate_tokens, size_of
-from .corrections import lack_of
 
 _UNKNOWN_CONTEXT = 32_000
 _log = logging.getLogger("sandcell")
@@ -18,6 +18,7 @@ _log = logging.getLogger("sandcell")
 @dataclass
 class Evidence:
     name: str
+    author: str  # alike for models that can read each other's reasoning
     sees_tools: bool | None  # None until something shows it for certain
     stated_context: int
     context: int  # less than stated, once the server has refused a request that should have fitted
@@ -30,9 +31,8 @@ class Evidence:
         if sees_tools and getattr(model, "openai_api_base", None):
             sees_tools = None  # behind a base URL, a well-known name says nothing of the server
         context = context_tokens or profile.get("max_input_tokens") or _UNKNOWN_CONTEXT
-        return cls(
-            name_of(model), sees_tools, context, context, getattr(model, "count_tokens", estimate_tokens)
-        )
+        count = getattr(model, "count_tokens", estimate_tokens)
+        return cls(name_of(model), _author(model), sees_tools, context, context, count)
 
     def learn(self, sees_tools: bool, because: str) -> None:
         if sees_tools != self.sees_tools:
@@ -42,6 +42,13 @@ class Evidence:
 
 def name_of(model: BaseChatModel) -> str:
     return str(getattr(model, "model_name", None) or getattr(model, "model", None) or type(model).__name__)
+
+
+def _author(model: BaseChatModel) -> str:
+    """The client, its API and the model's family, as in "ChatAnthropic claude"."""
+    family = re.split(r"[-:\d]", name_of(model), maxsplit=1)[0]
+    api = "responses" if getattr(model, "use_responses_api", None) else ""
+    return " ".join(filter(None, [type(model).__name__, api, family]))
 
 
 def identity(model: BaseChatModel) -> tuple[object, ...]:
@@ -56,14 +63,6 @@ def unstreamed(model: BaseChatModel, **settings: object) -> BaseChatModel:
 
 def prompt_tokens(reply: BaseMessage) -> int:
     return int((getattr(reply, "usage_metadata", None) or {}).get("input_tokens", 0))
-
-
-def context_that_cut(reply: AIMessage) -> int | None:
-    """The context's size, if a reply ran into its end at once. llama.cpp then stops, and raises nothing."""
-    if not (usage := reply.usage_metadata) or lack_of(reply) != "length" or usage["output_tokens"] > 64:
-        return None
-    size = usage["input_tokens"] + usage["output_tokens"] + 1
-    return size if size % 1024 <= 1 else None  # a limit on the reply alone seldom ends on so round a number
 
 
 def request_size(request: ModelRequest[Any], count: Count = estimate_tokens) -> int:

@@ -13,15 +13,17 @@ from langchain.agents.structured_output import StructuredOutputValidationError
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from pydantic import ValidationError
 
-from ..models.errors import ModelError, explain, overflows_context, rejects_tools
+from ..models.errors import ModelError, explain, is_refusal, overflows_context, rejects_tools
 from ..prompting import compaction, history
 from ..prompting.briefing import Briefing
 from ..prompting.messages import Compaction, noted, notes_of
+from ..prompting.portable import with_sendable_text
 from ..prompting.sizes import within
 from ..prompting.views import Shown, View
-from .corrections import endings, lack_of, unread
-from .evidence import Evidence, context_that_cut, probe_for, prompt_tokens, request_size, unstreamed
+from .corrections import FILTERED, endings, lack_of, unread
+from .evidence import Evidence, probe_for, prompt_tokens, request_size, unstreamed
 from .preamble import Preamble
+from .recovery import Recovery
 from .replies import BAD_JSON, without_reasoning
 from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
 
@@ -30,6 +32,7 @@ Request = ModelRequest[Any]
 T = TypeVar("T")
 # Yields a request, or a function that blocks. It is sent the outcome, or has the exception thrown in.
 Steps = Generator[Request | Callable[[], object], Any, T]
+_TURNS_LEFT_OUT = "The model's server refused the conversation, so it is no longer shown %d earlier turn(s)."
 _log = logging.getLogger("sandcell")
 
 
@@ -49,6 +52,7 @@ class Exchange:
         self._compaction: Compaction | None = None  # one that this step made
         self._context = self.evidence.context
         self._in_text = self._starts_in_text()
+        self._recovery = Recovery(self._messages)
 
     def run(self) -> Steps[Response]:
         response = yield from self._response()
@@ -62,6 +66,13 @@ class Exchange:
             response = at_step_limit(reply_of(response), turn, self.max_steps)
         if self._in_text:
             response.result[0] = noted(response.result[0], in_text_with=self.evidence.name)
+        response.result[0] = noted(response.result[0], written_by=self.evidence.author)
+        if omissions := self._recovery.omissions:
+            if endings(reply_of(response)) & FILTERED:  # so leaving things out did not help
+                return response
+            response.result[0] = noted(response.result[0], omissions=omissions)
+            if "turns" in omissions:
+                _log.warning(_TURNS_LEFT_OUT, len(omissions["turns"]))
         if self._compaction:
             response.result[0] = noted(response.result[0], compaction=self._compaction)
         return response
@@ -79,9 +90,9 @@ class Exchange:
         while True:
             sent = yield from self._fitted()
             try:
-                reply = reply_of((yield sent))
+                reply = with_sendable_text(reply_of((yield sent)))
             except StructuredOutputValidationError as error:
-                reply = error.ai_message
+                reply = with_sendable_text(error.ai_message)
             except ModelError:
                 raise
             except Exception as error:
@@ -91,14 +102,13 @@ class Exchange:
                 if self._adapted_to(error, sent):
                     continue
                 raise explain(error, sent.model) from None  # the cause may quote the key
+            if endings(reply) & FILTERED and self._adapted_to_refusal():
+                continue
             if lack_of(reply) == "error" and not (reply.text.strip() or has_calls(reply)):
                 if not may_try_again:
                     why = ", ".join(sorted(endings(reply)))
                     raise ModelError(f"The model's server ended its reply with nothing ({why}). Try again.")
                 may_try_again = False
-                continue
-            if (size := context_that_cut(reply)) and size < self._context:
-                self._context = size
                 continue
             if has_calls(reply) and not self._in_text:
                 self.evidence.learn(True, "it called one")
@@ -111,14 +121,33 @@ class Exchange:
 
     def _adapted_to(self, error: Exception, sent: Request) -> bool:
         """Whether the request is worth making again, in another form."""
-        if overflows_context(error):
-            self._context = min(self._context, request_size(sent, self.evidence.count)) * 3 // 4
-            return len(sent.messages) > 1 and self._context > self.evidence.stated_context // 32
         if self.protocol == "auto" and not self._in_text and rejects_tools(error):
             self.evidence.learn(False, "the server refused them")
             self._in_text = True
             return True
-        return False
+        if self._recovery.adapts_to(error):
+            self._show_less()
+            return True
+        if not overflows_context(error):
+            return False
+        self._context = min(self._context, request_size(sent, self.evidence.count)) * 3 // 4
+        if len(sent.messages) > 1 and self._context > self.evidence.stated_context // 32:
+            return True
+        self._context = self.evidence.context  # so its size explains nothing
+        return self._adapted_to_refusal()
+
+    def _adapted_to_refusal(self) -> bool:
+        if adapts := self._recovery.adapts_to_refusal():
+            self._show_less()
+        return adapts
+
+    def _show_less(self) -> None:
+        """Goes on with the messages that the recovery has left."""
+        self._messages = messages = list(self._recovery.messages)
+        if "turns" in self._recovery.omissions:
+            self._compaction = None  # its summary quotes them
+        end, current = (len(messages), self._compaction) if self._compaction else compaction.latest(messages)
+        self._shown = Shown(compaction.compacted(messages, end, current), self.evidence.count)
 
     def _needs_text(self, sent: Request, reply: AIMessage, is_call: bool) -> Steps[bool]:
         """For a reply with no native call, from a model that may never have been shown its tools."""
@@ -162,8 +191,10 @@ class Exchange:
 
     def _within(self, budget: int) -> Steps[Shown]:
         count, messages = self.evidence.count, self._messages
-        current = self.view.compaction
-        can_be_mended = current and current["rough"] and history.turn_start(messages) > self.view.end
+        end, current = self.view.end, self.view.compaction
+        if self._recovery.omissions:
+            end, current = compaction.latest(messages)
+        can_be_mended = current and current["rough"] and history.turn_start(messages) > end
         if self._shown.fits(budget) and (self._compaction or not can_be_mended):
             return self._shown
         plan = compaction.plan(messages, budget, count)
@@ -208,11 +239,11 @@ class Exchange:
                 response_format=None,
             )
             try:
-                reply = reply_of((yield asked))
+                reply = with_sendable_text(reply_of((yield asked)))
             except ModelError:
                 raise
             except Exception as error:
-                if overflows_context(error):
+                if overflows_context(error) or is_refusal(error):
                     return None
                 raise explain(error, asked.model) from None
             if lack_of(reply) == "error" or not (written := without_reasoning(reply.text).strip()):

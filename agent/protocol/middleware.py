@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 from langchain.agents.middleware import AgentMiddleware, ModelRequest
 
 from ..prompting.briefing import Briefing
+from ..prompting.portable import Portable
 from ..prompting.views import View
 from .evidence import Evidence, identity
 from .exchange import Exchange, Protocol, Request, Steps
@@ -71,9 +72,9 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
         # Taken out meanwhile, as another run may share the sandbox.
         was, preamble, view = self._latest.pop(briefing, (None, None, None))
         if was is not evidence or not preamble or not preamble.serves(request):
-            preamble = Preamble(request)
-        if was is not evidence or not view or not view.can_take(request.messages):
-            view = View(self._max_steps, evidence.count)
+            preamble, view = Preamble(request), None
+        if not view or not view.can_take(request.messages):
+            view = View(self._max_steps, evidence.count, Portable(evidence.author, preamble.arguments))
         view.take(request.messages)
         exchange = Exchange(request, self._protocol, self._max_steps, evidence, briefing, preamble, view)
         response = yield from exchange.run()

@@ -1,14 +1,10 @@
 """What a conversation is told of its sandbox as it goes on. Each piece is kept on a message, for good."""
 
-import base64
-import contextlib
 from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
-from sandbox import Sandbox
-
-from ..prompting import briefing, compaction, hints
+from ..prompting import briefing, compaction, figures, hints
 from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
 from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
 from .marks import mark_for
@@ -16,7 +12,6 @@ from .session import Session
 
 _NO_FILES = "The working directory is now empty."
 _MOST_FIGURES = 4
-_MOST_FIGURE_BYTES = 3_000_000
 
 
 def question_to_brief(messages: Sequence[AnyMessage], session: Session) -> int | None:
@@ -66,18 +61,10 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
             hint = hints.after(session.lease.open(), input_of(call), result.artifact, question)
         if hint:
             result.content, result.artifact["hint"] = joined(result.content, hint, "\n"), hint
-    if notes_of(reply).get("sees_figures") and (
-        figures := _figures(result.artifact["files"], session.lease.open())
-    ):
-        result = noted(result, figures=figures)  # the file may be overwritten, and must be sent as it was
+    drawn = [path for path in result.artifact["files"] if path.endswith(".png")][-_MOST_FIGURES:]
+    if drawn and notes_of(reply).get("sees_figures"):
+        shown, remarks = figures.fitted(session.lease.open(), drawn)
+        result.content = joined(result.content, "\n".join(remarks), "\n")
+        # The file may be overwritten, and must be sent as it was.
+        result = noted(result, figures=[picture.base64 for picture in shown])
     return noted(result, mark=mark_for(session.end_step()))  # last, as all else would wait for the save
-
-
-def _figures(paths: list[str], box: Sandbox) -> list[str]:
-    figures = []
-    for path in [path for path in paths if path.endswith(".png")][-_MOST_FIGURES:]:
-        with contextlib.suppress(OSError):
-            data = box.read_file(path, head=_MOST_FIGURE_BYTES)
-            if data.startswith(b"\x89PNG") and len(data) < _MOST_FIGURE_BYTES:
-                figures.append(base64.b64encode(data).decode())
-    return figures

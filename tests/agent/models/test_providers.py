@@ -146,15 +146,12 @@ def test_a_context_overflow_is_sent_again_with_fewer_turns(any_box):
     assert len(server.requests[1]["messages"]) < len(server.requests[0]["messages"])
 
 
-@pytest.mark.parametrize(("prompt_tokens", "answer"), [(2046, "fits"), (1500, "So")])
-def test_a_reply_that_hits_the_end_of_the_context_is_asked_for_in_fewer_words(prompt_tokens, answer, any_box):
-    script = [Reply("So", finish="length", prompt_tokens=prompt_tokens), "Final Answer: fits"]
-    with ScriptedServer(script) as server:
+def test_a_reply_that_is_cut_at_a_round_count_of_tokens_says_nothing_of_the_context(any_box):
+    with ScriptedServer([Reply("So", finish="length", prompt_tokens=2046)]) as server:
         agent = create_sandbox_agent(load_model("m", base_url=server.url), sandbox=any_box, protocol="text")
         _, reply = agent.invoke({"messages": "question"})["messages"]
-    assert reply.text.startswith(answer)
-    first, *again = (len(request["messages"]) for request in server.requests)
-    assert [count < first for count in again] == [True] * (answer == "fits")
+    assert reply.text.startswith("So") and reply.response_metadata["incomplete"] == "length"
+    assert len(server.requests) == 1
 
 
 def test_a_compatible_server_gets_chat_completions_and_max_tokens_whatever_the_name():
