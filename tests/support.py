@@ -1,5 +1,6 @@
 import functools
 import os
+import shutil
 import time
 from pathlib import Path
 
@@ -7,6 +8,7 @@ import pytest
 
 from sandbox.doctor import probe
 from sandbox.guest.linux import processes
+from sandbox.host.installed import missing_programs
 
 CASES = Path(__file__).parent / "cases"
 why_not = functools.cache(probe)
@@ -21,6 +23,18 @@ def need(backend):
     if reason := why_not(backend):
         missing(f"{backend}: {reason}")
     return backend
+
+
+def need_programs(*names):
+    """For programs that the test runs on the host."""
+    if absent := [name for name in names if not shutil.which(name)]:
+        missing(f"not installed: {', '.join(absent)}")
+
+
+def need_programs_in(box, *names):
+    """For programs that it runs in a sandbox. Docker's are the image's, and the others' are the host's."""
+    if box.backend != "docker" and (absent := box.call_isolated(missing_programs, list(names))):
+        missing(f"not installed: {', '.join(absent)}")
 
 
 def eventually(condition, seconds=15):

@@ -22,6 +22,7 @@ class Reader(NamedTuple):
 def mounts(spec: Spec) -> list[dict[str, Any]]:
     """The `Mounts` of a container's settings."""
     found: list[dict[str, Any]] = []
+    names = {mount.name for mount in spec.mounts}
     for mount in spec.mounts:
         target = f"{WORKSPACE}/{mount.name}"
         # Older engines leave the file systems below a read-only mount writable, so each gets its own.
@@ -30,6 +31,8 @@ def mounts(spec: Spec) -> list[dict[str, Any]]:
                 found.append({"Type": "bind", "Source": mount.source + below, "Target": target + below})
                 found[-1]["BindOptions"] = {"NonRecursive": True}
         for hidden in mount.hidden:
+            if f"{mount.name}/{hidden}" in names:  # another mount covers it, and an engine takes only one
+                continue
             is_folder = os.path.isdir(os.path.join(mount.source, hidden))
             cover = {"Type": "tmpfs"} if is_folder else {"Type": "bind", "Source": "/dev/null"}
             found.append({**cover, "Target": f"{target}/{hidden}"})

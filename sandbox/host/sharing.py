@@ -1,35 +1,20 @@
 """Decides what of the host's folders a sandbox gets to see."""
 
-import fnmatch
-import itertools
 import os
-import re
-import stat
-from collections.abc import Iterable, Iterator
+from collections import ChainMap
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import NamedTuple
 
 from ..errors import SandboxError
-from ..secret_names import SECRET_NAMES, TEMPLATE_NAMES
 from ..wire.messages import Mount
+from .folders import Found, closed_paths, walk
+from .items import MOST_FILES, Tree, list_tree, settle_links, too_many
+from .items import Item as Item
 
 HostPath = str | os.PathLike[str]
-MOST_FILES = 100_000
 _MOST_HIDDEN = 500
-_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, SECRET_NAMES)), re.IGNORECASE)
-# A remote's address in .git/config often holds a token.
-_SECRET_PLACES = re.compile(
-    r"/(\.git/((modules|worktrees)/.+/)?config(\.worktree)?|gh/hosts\.yml|huggingface/(stored_)?tokens?)$"
-)
-_TEMPLATE_NAME = re.compile("|".join(map(fnmatch.translate, TEMPLATE_NAMES)), re.IGNORECASE)
-
-
-@dataclass(frozen=True)
-class Item:
-    name: str  # relative to the workspace
-    source: str
-    status: os.stat_result
+_TELL_OF_A_REPOSITORY = (".git", ".gitattributes", "attributes")
 
 
 @dataclass
@@ -39,10 +24,19 @@ class Share:
     withheld: list[str] = field(default_factory=list)
 
 
-class _Found(NamedTuple):
-    entry: os.DirEntry[str]
-    name: str  # relative to the shared folder
-    unfit: bool  # a secret, a special file or a closed folder
+class _Room:
+    """What is left of the workspace's space, and of the number of entries that a copy may have."""
+
+    def __init__(self, disk_mb: int) -> None:
+        self.size, self.entries = disk_mb << 20, MOST_FILES
+
+    def take(self, items: list[Item]) -> bool:
+        """Counts the items, if they fit."""
+        size = sum(disk_cost(item.size) for item in items)
+        if fits := size <= self.size and len(items) <= self.entries:
+            self.size -= size
+            self.entries -= len(items)
+        return fits
 
 
 def as_paths(paths: HostPath | Iterable[HostPath]) -> list[Path]:
@@ -53,42 +47,48 @@ def as_paths(paths: HostPath | Iterable[HostPath]) -> list[Path]:
 
 
 def plan_copy(paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = ()) -> Share:
-    """Reads no content, so that a refusal is quick. Raises SandboxError."""
-    share, names, size = Share(), set(taken), 0
+    """Lists what to copy. It reads only git's own small files, so a refusal is quick. Raises SandboxError."""
+    trees, room = [], _Room(disk_mb)
     for path in paths:
-        for item in _items(path, share.withheld):
-            if "/" not in item.name:
-                _claim(item.name, names)
-                share.names.append(item.name)
-            share.items.append(item)
-            size += disk_cost(item.status.st_size if stat.S_ISREG(item.status.st_mode) else 0)
-            if size > disk_mb << 20:
-                raise SandboxError(
-                    f"{path} does not fit in the workspace's {disk_mb} MB. "
-                    "Raise disk_mb (--disk-mb), or share it with mounts= (--mount)."
-                )
-            if len(share.items) > MOST_FILES:
-                raise _too_many(path)
+        source = _resolve(path)
+        if not (name := "." if path == Path() else os.path.basename(os.path.abspath(path))):
+            raise SandboxError(f"Cannot share {path}: name a folder below it.")
+        trees.append(tree := list_tree(source, name))
+        if len(tree.items) > room.entries:
+            raise too_many(path)
+        if not room.take(tree.items):
+            raise SandboxError(
+                f"{path} does not fit in the workspace's {disk_mb} MB. "
+                "Raise disk_mb (--disk-mb), or share it with mounts= (--mount)."
+            )
+    _connect(trees, room)
+    share, names = Share(items=[item for tree in trees for item in tree.items]), set(taken)
+    for item in share.items:
+        if "/" not in item.name:
+            _claim(item.name, names)
+            share.names.append(item.name)
     shared = {item.name for item in share.items}  # a secret may have been named beside its folder
-    share.withheld = [name for name in share.withheld if name not in shared]
+    share.withheld = [name for tree in trees for name in tree.withheld if name not in shared]
     return share
 
 
 def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
-    mounts, names = [], set[str]()
+    """The mounts of these paths, and then those that their repositories need. Raises SandboxError."""
+    mounts, names, noted = [], set[str](), list[str]()
     for path in paths:
         source = _resolve(path)
         name = os.path.basename(os.path.abspath(path))
         if not name:
             raise SandboxError(f"Cannot mount {path}: name a folder below it.")
         _claim(name, names)
-        # A link needs no cover: it leads nowhere outside, and what it leads to inside has its own.
-        closed = _closed(source, [each.entry for each in _walk(source) if each.unfit])
-        hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
-        if len(hidden) > _MOST_HIDDEN:
-            raise SandboxError(f"{path} holds over {_MOST_HIDDEN} secret files. Mount a folder below it.")
-        mounts.append(Mount(name=name, source=source, hidden=sorted(hidden)))
-    return mounts
+        found = [each for each in walk(source) if each.unfit or each.entry.name in _TELL_OF_A_REPOSITORY]
+        mounts.append(_mount(source, name, found))
+        noted += [each.entry.path for each in found if not each.unfit and not each.entry.is_symlink()]
+    if not noted:
+        return mounts
+    from .git_mounts import further_mounts
+
+    return mounts + further_mounts(mounts, noted, lambda source, name: _mount(source, name, walk(source)))
 
 
 def disk_cost(size: int) -> int:
@@ -113,97 +113,24 @@ def _resolve(path: Path) -> str:
     return os.path.realpath(path)
 
 
-def _is_secret(path: str) -> bool:
-    return bool(
-        _SECRET_NAME.match(os.path.basename(path)) or _SECRET_PLACES.search(path.replace(os.sep, "/"))
-    )
+def _connect(trees: list[Tree], room: _Room) -> None:
+    """Settles what leads from one shared path to another: links, and repositories' pointers."""
+    places = [tree.places() for tree in trees]
+    everywhere = {source: name for each in places for source, name in each.items()}
+    # What is shared twice counts first where it lies in the same tree.
+    views = [(tree, ChainMap(own, everywhere)) for tree, own in zip(trees, places, strict=True)]
+    for tree, view in views:
+        settle_links(tree, view)
+    if any(source.endswith(f"{os.sep}.git") for source in everywhere):
+        from .git_copies import complete_repositories
+
+        complete_repositories(views, room.take)
 
 
-def _items(path: Path, withheld: list[str]) -> Iterator[Item]:
-    source = _resolve(path)
-    prefix = "" if path == Path() else f"{os.path.basename(os.path.abspath(path))}/"
-    if prefix == "/":
-        raise SandboxError(f"Cannot share {path}: name a folder below it.")
-    if prefix:
-        yield Item(prefix[:-1], source, os.stat(source))
-    found = list(itertools.islice(_walk(source), MOST_FILES + 1))
-    if len(found) > MOST_FILES:
-        raise _too_many(path)
-    closed = _closed(source, [each.entry for each in found if each.unfit])
-    for entry, name, _ in found:
-        if _lies_in(entry.path, closed):
-            continue
-        real = _real(entry)
-        # A link is copied as a file, if it leads to one that is shared anyway.
-        leads_astray = entry.is_symlink() and not (
-            _lies_in(real, {source})
-            and os.path.isfile(real)
-            and real not in closed
-            and not _lies_in(real, closed)
-        )
-        if entry.path in closed or leads_astray:
-            withheld.append(prefix + name)
-        else:
-            yield Item(prefix + name, real, entry.stat())
-
-
-def _too_many(path: Path) -> SandboxError:
-    return SandboxError(f"{path} holds over {MOST_FILES:,} files. Share it with mounts= (--mount).")
-
-
-def _real(entry: os.DirEntry[str]) -> str:
-    return os.path.realpath(entry) if entry.is_symlink() else entry.path
-
-
-def _lies_in(path: str, folders: set[str]) -> bool:
-    while folders and path != (path := os.path.dirname(path)):
-        if path in folders:
-            return True
-    return False
-
-
-def _closed(source: str, unfit: list[os.DirEntry[str]]) -> set[str]:
-    """The outermost paths in `source` that must stay out."""
-    secrets = [entry for entry in unfit if _is_secret(entry.path)]
-    templates = _safe_templates(secrets)
-    paths = {entry.path for entry in unfit if entry.path not in templates}
-    # A link may be a secret's name for a plain file or folder.
-    targets = {_real(entry) for entry in secrets if entry.is_symlink()} - set(templates.values())
-    paths |= {target for target in targets if _lies_in(target, {source}) and os.path.exists(target)}
-    return {path for path in paths if not _lies_in(path, paths)}
-
-
-def _safe_templates(secrets: list[os.DirEntry[str]]) -> dict[str, str]:
-    """The templates that nobody has filled in, as their repository shows, each with its real path."""
-    named = {entry.path: _real(entry) for entry in secrets if _TEMPLATE_NAME.fullmatch(entry.name)}
-    # What a link leads to may go by a real secret's name, and then that name counts.
-    real = {_real(entry) for entry in secrets if entry.path not in named}
-    candidates = {
-        target
-        for target in named.values()
-        if target not in real or _TEMPLATE_NAME.fullmatch(Path(target).name)
-    }
-    if not candidates:
-        return {}
-    from .tracked import unchanged
-
-    safe = unchanged(candidates)
-    return {path: target for path, target in named.items() if target in safe}
-
-
-def _walk(source: str) -> Iterator[_Found]:
-    pending = [(source, "")] if os.path.isdir(source) else []
-    while pending:
-        folder, prefix = pending.pop()
-        with os.scandir(folder) as entries:
-            for entry in entries:
-                is_folder = entry.is_dir(follow_symlinks=False)
-                plain = (
-                    os.access(entry, os.R_OK | os.X_OK)
-                    if is_folder
-                    else entry.is_symlink() or entry.is_file()
-                )
-                unfit = not plain or _is_secret(entry.path)
-                yield _Found(entry, prefix + entry.name, unfit)
-                if is_folder and not unfit:
-                    pending.append((entry.path, f"{prefix}{entry.name}/"))
+def _mount(source: str, name: str, found: Iterable[Found]) -> Mount:
+    # A link needs no cover: it leads nowhere outside, and what it leads to inside has its own.
+    closed = closed_paths(source, [each.entry for each in found if each.unfit])
+    hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
+    if len(hidden) > _MOST_HIDDEN:
+        raise SandboxError(f"{source} holds over {_MOST_HIDDEN} secret files. Mount a folder below it.")
+    return Mount(name=name, source=source, hidden=sorted(hidden))

@@ -7,7 +7,6 @@ import itertools
 import logging
 import os
 import re
-import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
@@ -68,17 +67,23 @@ class Transfer:
 
     def copy_in(self, items: list[Item]) -> None:
         def pieces() -> Iterator[tuple[Piece, bytes]]:
-            # Folders come last: a file put into one would change its time, and it may be read-only.
-            folders = [item for item in items if stat.S_ISDIR(item.status.st_mode)]
-            for item in [item for item in items if not stat.S_ISDIR(item.status.st_mode)] + folders[::-1]:
-                if stat.S_ISDIR(item.status.st_mode):
-                    yield _stamped(Piece(path=item.name, is_folder=True), item.status), b""
-                else:
+            for item in items:
+                if item.target is not None:
+                    yield _stamped(Piece(path=item.name, target=item.target), item.status), b""
+                elif not item.is_folder and item.name not in item.made:
                     with open(item.source, "rb") as file:
                         yield from _pieces(item.name, file, item.status)
+                for name, content in item.made.items():
+                    yield from _pieces(name, io.BytesIO(content), None)
+            # Folders come last: a file put into one would change its time, and it may be read-only.
+            for item in reversed(items):
+                if item.is_folder:
+                    yield _stamped(Piece(path=item.name, is_folder=True), item.status), b""
 
+        sizes = {item.name: item.size for item in items}
+        sizes |= {name: len(content) for item in items for name, content in item.made.items()}
         try:
-            self.send(pieces(), {item.name: item.status.st_size for item in items})
+            self.send(pieces(), sizes)
         except OSError as error:
             raise SandboxError(f"Cannot share {error.filename or 'the files'}: {error.strerror}") from None
 

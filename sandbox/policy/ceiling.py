@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from .checker import Checker, _split
-from .git import FREE_LAUNCHER
+from .git_launcher import FREE_LAUNCHER
 from .options import as_meant, launched
 from .policy import EVERYTHING, Policy
 from .words import Refusal, Word

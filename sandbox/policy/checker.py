@@ -7,7 +7,7 @@ from collections.abc import Container, Sequence
 
 from ..guest.libraries import CANNOT_INSTALL
 from . import readers, runners
-from .git import FREE_LAUNCHER
+from .git_launcher import FREE_LAUNCHER
 from .options import Option, arrange, as_meant, launched, nearest, read_options, rules, unknown_refusal
 from .script import MAX_DEPTH
 from .words import Refusal, Word, show

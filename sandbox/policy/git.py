@@ -4,59 +4,10 @@ import re
 from collections.abc import Sequence
 
 from . import git_secrets
+from .git_launcher import LAUNCHER
 from .options import Option, Rule, launched, load_rules, option_refusal, read_arguments, unknown_refusal
 from .words import Refusal, Word, show
 
-_FIND_REPOSITORY = r"""
-while [[ $1 == -C ]]; do cd -P -- "$2" || exit 128; shift 2; done
-git=$(type -P git) || { echo 'git: command not found' >&2; exit 127; }
-cd -P .; top=$PWD
-until [[ -z $top || -e $top/.git || ( -f $top/HEAD && -d $top/objects ) ]]; do top=${top%/*}; done
-"""
-# Every program that git can be made to start is named in a configuration; attributes only refer to it. So git
-# reads none: its "common folder" is a temporary one, with links to the repository's data and nothing else.
-# That also serves where .git/config is withheld. A repository that GIT_DIR names may have any owner.
-# Commands that look at the work tree get a copy of the index, as even `git diff` refreshes it.
-# With no PATH, git can start only itself.
-# Tracked files that were withheld are passed over, or `git diff` would print them as deleted, or fail.
-_READ_REPOSITORY = r"""
-unset ${!GIT_*} XDG_CONFIG_HOME
-dir=$top/.git
-if [[ -f $dir ]]; then read -r _ dir <"$dir"; [[ $dir == /* ]] || dir=$top/$dir; fi
-if [[ -e $top/.git || -z $top ]]; then export GIT_WORK_TREE=$top/; else dir=$top; set -- --bare "$@"; fi
-common=$dir
-if [[ -f $dir/commondir ]]; then
-    read -r common <"$dir/commondir"; [[ $common == /* ]] || common=$dir/$common
-fi
-own=$(mktemp -d) || exit; trap 'rm -rf -- "$own"' EXIT
-ln -s -- "$common"/{objects,refs,packed-refs,logs,shallow,worktrees} "$own" && mkdir "$own/info" || exit
-for name in exclude grafts attributes; do
-    if [[ -f $common/info/$name ]]; then printf '%s\n' "$(<"$common/info/$name")" >"$own/info/$name"; fi
-done
-{ SECRET_ATTRIBUTES; } >>"$own/info/attributes" || exit
-run() {
-    GIT_DIR=$dir GIT_COMMON_DIR=$own GIT_INDEX_FILE=$index GIT_OPTIONAL_LOCKS=0 GIT_CONFIG_NOSYSTEM=1 \
-        HOME=$own TMPDIR=$own PATH=/dev/null "$git" --no-pager "$@"
-}
-index=$dir/index
-if [[ -f $index && $* =~ status|diff|grep|ls-files|describe ]]; then
-    cp --preserve=timestamps -- "$index" "$own" || exit
-    index=$own/index
-    withheld=()
-    while IFS= read -r -d '' name; do
-        [[ ! -c $top/$name && ( -e $top/$name || ${name##*/} =~ example|sample|template ) ]] && continue
-        withheld+=("$name")
-    done < <(run -C "$top" ls-files -z 2>/dev/null | grep -ziE 'SECRET_PATHS')
-    [[ $withheld ]] && run -C "$top" update-index --no-split-index --skip-worktree -- "${withheld[@]}"
-    : >"$index.lock"
-fi
-[[ $dir == "$PWD/.git" || -z $top ]] && dir=.git
-run "$@"
-""".replace("SECRET_PATHS", git_secrets.PATHS).replace("SECRET_ATTRIBUTES", git_secrets.ATTRIBUTES)
-_LAUNCHER = _FIND_REPOSITORY + _READ_REPOSITORY
-# For a git that no rule binds. It runs as it is, but in a mount, where it could only read and has no config.
-_UNLESS_MOUNTED = '[[ -z $top || -w $top || $GIT_DIR || $1 == @(clone|init) ]] && exec "$git" "$@"'
-FREE_LAUNCHER = _FIND_REPOSITORY + _UNLESS_MOUNTED + _READ_REPOSITORY
 _NO_EFFECT = ("--no-pager", "-P", "--no-optional-locks")
 _SETTING = re.compile(r"(core\.quotepath|color\.ui)=[a-z]+", re.IGNORECASE)
 _LISTS = {"-l", "--list", "-n", "--contains", "--no-contains", "--merged", "--no-merged", "--points-at"}
@@ -89,7 +40,7 @@ def git(rule: Rule, args: Sequence[Word]) -> list[Word]:
     words = _arguments(name, commands[name], args[name.count(" ") + 1 :])
     if name in ("status", "diff"):  # to look inside a submodule, git would run there, with its configuration
         words.insert(0, Word("--ignore-submodules=dirty"))
-    return launched("git", _LAUNCHER, [*folders, *settings, *map(Word, name.split()), *words])
+    return launched("git", LAUNCHER, [*folders, *settings, *map(Word, name.split()), *words])
 
 
 def _arguments(name: str, rule: Rule, args: Sequence[Word]) -> list[Word]:

@@ -4,7 +4,7 @@ import re
 
 from .checker import Checker
 from .commands import Commands, network_refusal, program_source
-from .git import FREE_LAUNCHER
+from .git_launcher import FREE_LAUNCHER
 from .script import MAX_CHARS
 from .syntax import Parser
 from .verdict import Verdict

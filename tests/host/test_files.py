@@ -51,8 +51,9 @@ def test_a_dot_puts_the_contents_at_the_top_without_secrets_or_links_out(
     os.mkfifo(folder / "pipe")
     monkeypatch.chdir(folder)
     with Sandbox(any_backend, files=["."]) as box:
-        assert sorted(box.list_files()) == ["run.sh", "same", "sub dir/销量 1.bin"]
-        assert box.withheld == [".env.local", ".git/config", "alias", "loop", "out", "pipe", "server.PEM"]
+        assert sorted(box.list_files()) == ["run.sh", "sub dir/销量 1.bin"]
+        assert box.shell("readlink same loop").stdout == "run.sh\n.\n"
+        assert box.withheld == [".env.local", ".git/config", "alias", "out", "pipe", "server.PEM"]
     assert ".env.local" in caplog.text
 
 

@@ -8,7 +8,7 @@ import pytest
 from support import missing
 
 from sandbox import Sandbox
-from sandbox.host import sharing, tracked
+from sandbox.host import repositories, sharing, tracked
 
 BLANK, FILLED = "KEY=\n", "KEY=hunter2\n"
 
@@ -146,6 +146,7 @@ def test_nothing_that_a_strangers_repository_names_is_run(repo, tmp_path, monkey
 def test_a_repository_that_cannot_be_read_shares_no_template(repo, damage, monkeypatch):
     if damage == "pipe":
         monkeypatch.setattr(tracked, "_SECONDS", 0.7)
+        monkeypatch.setattr(repositories, "_SECONDS", 0.1)
         (repo / ".git/config").unlink()
         os.mkfifo(repo / ".git/config")
     elif damage == "garbage":

@@ -1,0 +1,90 @@
+"""Walks a folder that is to be shared, and finds what in it must stay out."""
+
+import fnmatch
+import os
+import re
+from collections.abc import Collection, Iterator
+from pathlib import Path
+from typing import NamedTuple
+
+from ..secret_names import SECRET_NAMES, TEMPLATE_NAMES
+
+_SECRET_NAME = re.compile("|".join(map(fnmatch.translate, SECRET_NAMES)), re.IGNORECASE)
+# A remote's address in .git/config often holds a token.
+_SECRET_PLACES = re.compile(
+    r"/(\.git/((modules|worktrees)/.+/)?config(\.worktree)?|gh/hosts\.yml|huggingface/(stored_)?tokens?)$"
+)
+_IN_GITS_FOLDER = ("HEAD", "objects", "refs")
+_TEMPLATE_NAME = re.compile("|".join(map(fnmatch.translate, TEMPLATE_NAMES)), re.IGNORECASE)
+
+
+class Found(NamedTuple):
+    entry: os.DirEntry[str]
+    name: str  # relative to the shared folder
+    unfit: bool  # a secret, a special file or a closed folder
+
+
+def is_secret(path: str) -> bool:
+    folder, name = os.path.split(path)
+    if _SECRET_NAME.match(name) or _SECRET_PLACES.search(path.replace(os.sep, "/")):
+        return True
+    # git's folder may have any name, and the configuration a backup beside it.
+    return name.startswith("config") and all(os.path.exists(os.path.join(folder, n)) for n in _IN_GITS_FOLDER)
+
+
+def _real(entry: os.DirEntry[str]) -> str:
+    return os.path.realpath(entry) if entry.is_symlink() else entry.path
+
+
+def lies_in(path: str, folders: Collection[str]) -> bool:
+    while folders and path != (path := os.path.dirname(path)):
+        if path in folders:
+            return True
+    return False
+
+
+def closed_paths(source: str, unfit: list[os.DirEntry[str]]) -> set[str]:
+    """The outermost paths in `source` that must stay out."""
+    secrets = [entry for entry in unfit if is_secret(entry.path)]
+    templates = _safe_templates(secrets)
+    paths = {entry.path for entry in unfit if entry.path not in templates}
+    # A link may be a secret's name for a plain file or folder.
+    targets = {_real(entry) for entry in secrets if entry.is_symlink()} - set(templates.values())
+    paths |= {target for target in targets if lies_in(target, {source}) and os.path.exists(target)}
+    return {path for path in paths if not lies_in(path, paths)}
+
+
+def _safe_templates(secrets: list[os.DirEntry[str]]) -> dict[str, str]:
+    """The templates that nobody has filled in, as their repository shows, each with its real path."""
+    named = {entry.path: _real(entry) for entry in secrets if _TEMPLATE_NAME.fullmatch(entry.name)}
+    # What a link leads to may go by a real secret's name, and then that name counts.
+    real = {_real(entry) for entry in secrets if entry.path not in named}
+    candidates = {
+        target
+        for target in named.values()
+        if target not in real or _TEMPLATE_NAME.fullmatch(Path(target).name)
+    }
+    if not candidates:
+        return {}
+    from .tracked import unchanged
+
+    safe = unchanged(candidates)
+    return {path: target for path, target in named.items() if target in safe}
+
+
+def walk(source: str) -> Iterator[Found]:
+    pending = [(source, "")] if os.path.isdir(source) else []
+    while pending:
+        folder, prefix = pending.pop()
+        with os.scandir(folder) as entries:
+            for entry in entries:
+                is_folder = entry.is_dir(follow_symlinks=False)
+                plain = (
+                    os.access(entry, os.R_OK | os.X_OK)
+                    if is_folder
+                    else entry.is_symlink() or entry.is_file()
+                )
+                unfit = not plain or is_secret(entry.path)
+                yield Found(entry, prefix + entry.name, unfit)
+                if is_folder and not unfit:
+                    pending.append((entry.path, f"{prefix}{entry.name}/"))
