@@ -7,7 +7,7 @@ import sys
 
 import machines
 import pytest
-from support import eventually, need
+from support import eventually, missing, need
 
 from sandbox import Limits, Pool, Sandbox, backends
 from sandbox.backends import templates
@@ -141,6 +141,8 @@ print(pd.Series([0.1 + 0.2]).to_frame() @ pd.DataFrame([[1.0]]))"""
     with Pool(1, backend=local, preload=["pandas", "matplotlib.pyplot"]) as pool:
         assert not pool._preload  # the template holds both
         for result in pool.map([code] * 2):
+            if "font is installed" in result.stderr:
+                missing("needs fonts-wqy-microhei")
             assert (result.stdout.split()[-1], result.stderr) == ("0.30000000000000004", "")
             assert [name[-4:] for name in result.files] == [".png"]
 

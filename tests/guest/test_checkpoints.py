@@ -11,6 +11,8 @@ def tree():
     found, names = [], {}
     for top in (HERE, tempfile.gettempdir()):
         for folder, folders, files in os.walk(top):
+            # A Python that was installed in /tmp shows there, read-only, and is no part of the session.
+            folders[:] = [name for name in folders if not os.path.ismount(f'{folder}/{name}')]
             for path in sorted([folder, *(f'{folder}/{name}' for name in folders + files)]):
                 s = os.lstat(path)
                 plain = stat.S_ISREG(s.st_mode) and s.st_mode & 0o400

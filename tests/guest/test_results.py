@@ -101,7 +101,8 @@ pairs = ['销量', 'かな', '한글', 'ไท', 'हन']
 [drawn(a + end) != drawn(b + end) for a, b in pairs for end in ('', ' $x^2$')]
 """
     result = box.python(code, timeout=120)
-    if box.backend != "docker" and "font is installed" in result.stderr:
+    shown = "warnings.resetwarnings(); plt.close('all'); plt.title(''.join(pairs)); plt.show()"
+    if box.backend != "docker" and not result.ok and "font is installed" in box.python(shown).stderr:
         missing("needs fonts-wqy-microhei, fonts-tlwg-loma-otf and fonts-lohit-deva")
     assert result.value == str([True] * 10) and not result.stderr, result.observation
 

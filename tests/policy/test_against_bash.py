@@ -7,7 +7,7 @@ import re
 import shlex
 
 import pytest
-from support import need
+from support import need, need_programs_in
 
 from sandbox import Policy, Sandbox
 from sandbox.policy.options import allowed_options, load_rules, rules
@@ -187,6 +187,7 @@ def test_a_script_prints_what_bash_prints_until_it_is_refused(shell, seed):
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_what_is_allowed_changes_nothing_and_starts_only_listed_programs(shell, seed):
+    need_programs_in(shell, "git", "sqlite3")
     for name in TRAPS:
         shell.write_file(name, "-oa.csv\n-delete\nw made\n")
     listed = {name for name, rule in rules().items() if not rule.writes}
@@ -250,6 +251,7 @@ def test_a_file_named_like_an_option_stays_a_file(any_box, command, printed):
 def test_the_rules_agree_with_the_programs_on_which_options_take_a_value(shell):
     # If they did not, a checked value could be read as an option, or the guarding `--` as a value.
     probe = r"""cd $TMPDIR; program=$1; shift; type $program >/dev/null || exit
+        [[ $program != time ]] || hash time || exit  # bash's own is not the program
         [[ $program = rg ]] && pattern=x  # or it would complain of that first
         for option; do
             [[ $program$option = tail-[fF] || $option = --follow ]] && continue  # these would wait

@@ -4,7 +4,7 @@ import json
 import time
 
 import pytest
-from support import CASES
+from support import CASES, need_programs_in
 
 from sandbox import Policy, Sandbox
 from sandbox.guest.supervisor import lasting
@@ -123,6 +123,7 @@ def test_a_loop_ends_at_the_time_limit(box):
 
 
 def test_variables_last_and_reach_no_program(box):
+    need_programs_in(box, "xxd")
     box.shell(
         """a="it's \\$(x)"; b=(1 '2 3'); c=$'\\xff\\n'; none=(); export TZ=Asia/Tokyo; gone=1; exit 3"""
     )

@@ -9,6 +9,7 @@ import tarfile
 import zipfile
 
 import pytest
+from support import need_programs, need_programs_in
 
 from sandbox import Policy, Sandbox
 from sandbox.policy.options import arities, load_rules
@@ -21,10 +22,13 @@ READING = """status ¦ status -sb ¦ log --oneline -n 5 ¦ log -p --format=%s%G?
 READING = [f"git {each.strip()}" for line in READING.splitlines() for each in line.split("¦")]
 SETTINGS = {"PATH": os.environ["PATH"], "GIT_CONFIG_GLOBAL": os.devnull, "GIT_CONFIG_NOSYSTEM": "1"}
 SETTINGS |= {f"GIT_{who}_{what}": "a" for who in ("AUTHOR", "COMMITTER") for what in ("NAME", "EMAIL")}
-SNAPSHOT = "find . $TMPDIR -mindepth 1 -printf '%p %m %s %T@\\n' | sort | md5sum"
+SNAPSHOT = (
+    "find . $TMPDIR -mindepth 1 -name site-packages -prune -o -printf '%p %m %s %T@\\n' | sort | md5sum"
+)
 
 
 def on_host(script, folder):
+    need_programs("git")
     done = subprocess.run(["bash", "-ec", script], cwd=folder, env=SETTINGS, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     return done.stdout
@@ -133,6 +137,7 @@ def test_no_listed_flag_of_git_takes_the_next_word_as_its_value(project):
 
 
 def test_sqlite_reads_a_database_and_leaves_no_file(box, tmp_path):
+    need_programs_in(box, "sqlite3")
     with contextlib.closing(sqlite3.connect(tmp_path / "a")) as database:
         database.executescript("pragma journal_mode=wal; create table t(n); insert into t values (1), (2);")
         for suffix in ("", "-wal", "-shm"):  # as it is while a program has it open
@@ -160,6 +165,7 @@ def test_sqlite_reads_a_database_and_leaves_no_file(box, tmp_path):
 
 
 def test_archives_are_listed_and_printed_but_not_unpacked(box):
+    need_programs_in(box, "unzip", "zipinfo", "strings", "xxd", "bc", "rg")
     packed, zipped = io.BytesIO(), io.BytesIO()
     with tarfile.open(fileobj=packed, mode="w:gz") as archive:
         folder, member = tarfile.TarInfo("d"), tarfile.TarInfo("d/a.txt")
@@ -187,6 +193,7 @@ def test_archives_are_listed_and_printed_but_not_unpacked(box):
 
 
 def test_pdftotext_prints_a_pdf(box):
+    need_programs_in(box, "pdftotext")
     box.write_file(
         "a.pdf",
         """%PDF-1.1\n1 0 obj<</Type/Catalog/Pages 2 0 R>>endobj 2 0 obj<</Type/Pages/Kids[3 0 R]/Count 1>>endobj
