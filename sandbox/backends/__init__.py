@@ -58,4 +58,7 @@ def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
         _log.warning("Building the sandbox image; this takes a few minutes, once.")
         build_image()
         return start("docker")
-    raise SandboxError(f"No backend works here. {' '.join(reasons)}")
+    raise SandboxError(
+        f"No backend works here. {' '.join(reasons)} "
+        "Or run at another machine's `sandcell serve`: set SANDCELL_URL and SANDCELL_TOKEN."
+    )

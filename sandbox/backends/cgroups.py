@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import functools
 import os
+import re
 import select
 import socket
 from collections.abc import Iterator
@@ -23,6 +24,14 @@ _PREFIX = "sandcell-"
 _NEEDED = {"memory", "pids"}
 _OWN_PROCESSES = 4  # standbys, and the starter of commands
 _PERIOD = 100_000  # microseconds
+# The limits that a process leaves behind with its cgroup, and what each file holds when it sets none.
+_OWN_LIMITS = {
+    **dict.fromkeys(("memory.max", "memory.high", "memory.swap.max", "memory.swap.high", "pids.max"), "max"),
+    "cpu.max": r"max \d+",
+    "cpuset.cpus": "",
+    "cpuset.mems": "",
+    "io.max": r"(\d+:\d+( \w+=max)+\n?)*",
+}
 _REMEDY = "see docs/backends.md"
 
 
@@ -127,8 +136,8 @@ def _delegated_above(own: Path, user: int) -> Path:
     is_systemds = home.suffix == ".slice" or home.name.startswith("user@")
     if is_systemds or not (home / "cgroup.procs").exists() or not _is_delegated(home, user):
         raise NoCgroup(f"this program is in no subgroup of a delegated cgroup; {_REMEDY}")
-    for name in ("memory.max", "memory.high", "cpu.max"):
-        if (own / name).exists() and not (own / name).read_text().startswith("max"):
+    for name, unlimited in _OWN_LIMITS.items():
+        if (own / name).exists() and not re.fullmatch(unlimited, (own / name).read_text().strip()):
             raise NoCgroup(f"sandboxes would escape the {name} of this program's own cgroup")
     return home
 

@@ -18,6 +18,7 @@ _FOR_UV = {
     "keyring-provider": "UV_KEYRING_PROVIDER",
 }
 _OLDER = {"UV_DEFAULT_INDEX": "UV_INDEX_URL", "UV_INDEX": "UV_EXTRA_INDEX_URL"}
+_SYSTEM_CERTIFICATES = {"UV_SYSTEM_CERTS", "UV_NATIVE_TLS"}  # the second is its older name
 _TRUE = ("1", "true", "yes", "on", "y", "t")
 
 
@@ -35,6 +36,8 @@ def for_uv() -> tuple[list[str], dict[str, str]]:
                 environment[variable] = ("," if name == "find-links" else " ").join(words)
     if settings.get("extra-index-url"):  # pip looks in every index, and uv only in the first with that name
         environment.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
+    if not environment.keys() & _SYSTEM_CERTIFICATES:  # pip trusts them, and a company's proxy needs that
+        environment |= dict.fromkeys(_SYSTEM_CERTIFICATES, "1")
     return ["--no-index"] * (settings.get("no-index", "").lower() in _TRUE), environment
 
 

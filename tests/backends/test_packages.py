@@ -18,7 +18,7 @@ from support import missing, need
 from wheels import make_wheel
 
 from sandbox import Sandbox, SandboxError, Status
-from sandbox.backends import engine, image, layers
+from sandbox.backends import engine, image, indexes, layers
 from sandbox.doctor import advice
 
 ROOT = Path(__file__).parents[2]
@@ -178,3 +178,11 @@ def test_doctor_says_when_the_image_is_older_than_the_dockerfile(monkeypatch):
         missing("the image is out of date; run `sandcell build`")
     monkeypatch.setattr(image, "_dockerfile", lambda: b"FROM a\nLABEL sandcell.recipe=newer\n")
     assert "sandcell build" in advice("docker") and advice("bubblewrap") is None
+
+
+def test_uv_trusts_the_systems_certificates_unless_the_user_has_chosen(monkeypatch):
+    for name in "UV_SYSTEM_CERTS", "UV_NATIVE_TLS":
+        monkeypatch.delenv(name, raising=False)
+    assert indexes.for_uv()[1].items() >= {("UV_SYSTEM_CERTS", "1"), ("UV_NATIVE_TLS", "1")}
+    monkeypatch.setenv("UV_NATIVE_TLS", "0")
+    assert "UV_SYSTEM_CERTS" not in indexes.for_uv()[1]
