@@ -71,6 +71,7 @@ def install(config: GuestConfig, sources: Sources) -> None:
         "numpy": _later("frames", "fit_numpy"),
         "pandas": _later("frames", "fit_pandas", config.output_chars),
         "polars": _later("frames", "fit_polars", config.output_chars),
+        "openpyxl": _later("workbooks", "fit_openpyxl"),
         "matplotlib.figure": _later("fonts", "install"),
         "matplotlib.pyplot": _later("figures", "install"),
         "PIL.Image": _later("displays", "fit_pillow"),

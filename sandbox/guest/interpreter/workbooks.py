@@ -1,0 +1,52 @@
+"""Says when a workbook's formulas have no values. Loaded when openpyxl is imported.
+
+openpyxl works out no formula, and drops the values that the file had. pandas reads and saves through it.
+"""
+
+import functools
+import sys
+from typing import Any
+
+_REMEDY = "they read as empty and sum to 0. Work them out in Python."
+
+
+def fit_openpyxl(openpyxl: Any) -> None:
+    _tell_on_saving(openpyxl.Workbook)
+    _tell_on_reading(openpyxl.worksheet._reader.WorkSheetParser)
+
+
+def _tell_on_saving(workbook: Any) -> None:
+    save = workbook.save
+
+    @functools.wraps(save)
+    def save_and_tell(book: Any, *args: Any, **kwargs: Any) -> None:
+        save(book, *args, **kwargs)
+        # The public ways to walk a sheet would add a cell for each gap in it.
+        cells = (cell for sheet in book.worksheets for cell in getattr(sheet, "_cells", {}).values())
+        if formulas := [cell for cell in cells if cell.data_type == "f"]:
+            place = f"{formulas[0].parent.title}!{formulas[0].coordinate}"
+            print(
+                f"openpyxl saved {len(formulas):,} formulas with no stored value, such as {place}. "
+                f"Until a spreadsheet program saves the file again, {_REMEDY}",
+                file=sys.stderr,
+            )
+
+    workbook.save = save_and_tell
+
+
+def _tell_on_reading(sheet_parser: Any) -> None:
+    parse_cell = sheet_parser.parse_cell
+
+    def parse_and_tell(parser: Any, element: Any) -> Any:
+        cell = parse_cell(parser, element)
+        # A formula that gave empty text has the type "str".
+        is_empty = cell["value"] is None and len(element) and element.get("t") != "str"
+        if is_empty and element[0].tag.endswith("}f") and not hasattr(parser, "has_told"):
+            parser.has_told = True
+            print(
+                f"This sheet has formulas with no stored value, such as {element.get('r')}: {_REMEDY}",
+                file=sys.stderr,
+            )
+        return cell
+
+    sheet_parser.parse_cell = parse_and_tell
