@@ -6,6 +6,8 @@ from decimal import Decimal
 # What pandas takes for a missing value unless it is told otherwise.
 _WORDS = "#N/A|#N/A N/A|#NA|-1.#IND|-1.#QNAN|-NaN|-nan|1.#IND|1.#QNAN|<NA>|N/A|NA|NULL|NaN|None|n/a|nan|null"
 MISSING = frozenset(_WORDS.split("|"))
+# What a spreadsheet shows for a formula that failed. pandas knows only #N/A.
+ERRORS = frozenset(["#DIV/0!", "#VALUE!", "#REF!", "#NAME?", "#NUM!", "#NULL!", "#SPILL!", "#CALC!", "#N/A"])
 PLAIN = r"[-+]?(?:(?:[0-9]+\.?[0-9]*|\.[0-9]+)(?:[eE][-+]?[0-9]+)?|[iI]nf(?:inity)?)"
 COMMAS_GROUP = r"[-+]?[1-9][0-9]{0,2}(?:,[0-9]{2,3})*,[0-9]{3}(?:\.[0-9]+)?"  # 1,23,456 too, as in India
 POINTS_GROUP = r"[-+]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]+)?"
@@ -13,11 +15,23 @@ DECIMAL_COMMA = r"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"
 is_number = re.compile(f"{PLAIN}|{COMMAS_GROUP}|{POINTS_GROUP}|{DECIMAL_COMMA}").fullmatch
 is_dressed_number = re.compile(r"[-+(−]?[$€£¥￥₹]? ?\d[\d.,'’\s]*[%$€£元)-]?").fullmatch
 _is_date = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?").fullmatch
+_MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
+_is_other_moment = re.compile(
+    rf"(?:\d\d?[- ]{_MONTH}[- ,]+|{_MONTH}[- ](?:\d\d?,? )?)\d\d(?:\d\d)?(?: \d.*)?|\d{{4}}-[01]\d"
+    r"|\d{4}年\d\d?月(?:\d\d?日)?|(?:\d+ days?, )?\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?",
+    re.IGNORECASE,
+).fullmatch
+is_year = re.compile(r"(?:19|20)\d\d").fullmatch
 _is_address = re.compile(r"[^@\s]+@[^@\s]+\.\w+|https?://\S+").fullmatch
 
 
 def is_blank(cell: str) -> bool:
-    return not cell or cell in MISSING
+    return not cell or cell in MISSING or cell in ERRORS
+
+
+def is_moment(cell: str) -> bool:
+    """Whether it is a date, a month or a time of day, however it is written."""
+    return bool(_is_date(cell) or _is_other_moment(cell))
 
 
 def filled(row: list[str]) -> int:

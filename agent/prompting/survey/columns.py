@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from datetime import datetime
+from collections.abc import Sequence
+from datetime import date, datetime
 from itertools import zip_longest
 from typing import Any
 
-from . import cells
-from .cells import MISSING, show, some
+from . import cells, oddities
+from .cells import ERRORS, MISSING, show, some
 
 _ENGLISH = re.compile(f"{cells.PLAIN}|{cells.COMMAS_GROUP}").fullmatch
 _EUROPEAN = re.compile(f"[-+]?[0-9]+|{cells.DECIMAL_COMMA}|{cells.POINTS_GROUP}").fullmatch
@@ -37,13 +38,14 @@ def names_of(header: list[str]) -> list[str]:
 class _Column:
     def __init__(self, name: Any, texts: set[str]) -> None:
         self.name, self.label = name, str(name)
-        self.has_gaps, self.markers = "" in texts, texts & MISSING
-        self.values = texts - MISSING - {""}
+        self.has_gaps, self.markers = "" in texts, texts & (MISSING | ERRORS)
+        self.values = texts - self.markers - {""}
         self.lines = "\n".join(sorted(self.values))  # one search is far quicker than one for each value
         self.english = bool(self.values) and all(map(_ENGLISH, self.values))
         self.european = bool(self.values) and all(map(_EUROPEAN, self.values))
         self.is_numeric = self.english or self.european
         self.as_text = False
+        self.stored: set[object] = set()  # in a sheet, its cells with their types
 
     def find(self, pattern: str) -> str:
         found = re.search(f"^(?:{pattern})$", self.lines, re.MULTILINE)
@@ -54,21 +56,36 @@ class _Column:
 
 
 class Columns:
-    """`separator` is "" for a sheet, whose true numbers are in no doubt."""
+    """`separator` is "" for a sheet, whose true numbers are in no doubt.
+
+    A sheet also gives `body` as it is `stored`, with its types, and the day that its dates count from.
+    """
 
     def __init__(
-        self, names: list[Any], body: list[list[str]], separator: str, whole: bool, is_long: bool = False
+        self,
+        names: list[Any],
+        body: list[list[str]],
+        separator: str,
+        whole: bool,
+        is_long: bool = False,
+        stored: Sequence[Sequence[object]] = (),
+        day_zero: str = "1899-12-30",
     ) -> None:
         self.options: dict[str, Any] = {}
         self.notes: list[str] = []
         texts = [set(column) for column in zip_longest(*filter(None, body), fillvalue="")]
         self._all = [_Column(*pair) for pair in zip(names, texts, strict=False)]
+        for column, values in zip(self._all, zip(*stored, strict=True), strict=False):
+            column.stored = set(values)
         self._separator = separator
+        self._mixed: list[_Column] = []  # of a sheet: true numbers, and text that only looks like one
         self._keep_codes()
         self._choose_marks()
+        self._keep_text_cells()
         dated = self._choose_dates()
         self._choose_missing(dated, whole)
         self._choose_types(dated, is_long)
+        self._note_oddities(dated, day_zero)
         self.numeric = [column.label for column in self._all if column.is_numeric]
 
     def _numeric(self) -> list[_Column]:
@@ -85,7 +102,6 @@ class Columns:
                 or (long and not fits)
                 or (is_whole and column.find(r"\+\d{7,}") and "-" not in column.lines)  # a telephone's
                 or (is_whole and column.find(r"\d+[eE]\d+"))
-                or (not self._separator and _is_spelled_twice(column))  # so the sheet holds it as text
                 or (_LABELS.search(column.label) and column.find(r"\d+\.\d*0"))
                 or all(re.fullmatch(r"([12]\d\d\.){3}[12]\d\d", value) for value in column.values)
             ):
@@ -116,6 +132,30 @@ class Columns:
             self.notes.append(
                 f"{value} is read as {value.replace(',', '')}, with a point as the decimal mark."
             )
+
+    def _keep_text_cells(self) -> None:
+        """pandas makes a number of any text that can be one, though the file holds it as text."""
+        kept, converted = {}, []
+        for column in self._numeric():
+            texts = [c.strip() for c in column.stored if isinstance(c, str) and c.strip() in column.values]
+            if self._separator and all(
+                value.endswith(".") for value in column.values
+            ):  # as places are written
+                texts = list(column.values)
+            if odd := [text for text in texts if not _is_only_a_number(text)]:
+                kept[column.label] = min(odd)
+                column.keep_as_text()
+                if any(isinstance(cell, int | float) for cell in column.stored):
+                    self._mixed.append(column)
+            elif texts:
+                converted.append(column.label)
+        if kept:
+            self.notes.append(
+                f"Kept as text, as the file has it: {show(next(iter(kept.values())))} and the like in "
+                f"{some(list(kept))}. Convert them before any arithmetic, and say how you read them."
+            )
+        if converted:
+            self.notes.append(f"Numbers that are stored as text in {some(converted)} load as numbers.")
 
     def _doubt(self, columns: list[_Column]) -> None:
         for column in columns:
@@ -171,9 +211,16 @@ class Columns:
 
     def _choose_missing(self, dated: list[_Column], whole: bool) -> None:
         """Among numbers, NA is a gap. Among words it may be Namibia, or sodium."""
-        typed = [c for c in self._all if c.is_numeric or c in dated or _is_truths(c.values)]
+        typed = [c for c in self._all if c.is_numeric or c in dated or _holds_values(c)]
+        if failed := {c.label: min(c.markers & ERRORS) for c in typed if c.markers & ERRORS}:
+            self.notes.append(
+                f"Errors of a spreadsheet, such as {next(iter(failed.values()))} in {some(list(failed))}, "
+                "load as empty, so a sum leaves them out."
+            )
         worded = [column for column in self._all if column.markers and column not in typed]
         if not worded and (whole or len(typed) == len(self._all)):  # a sample may have missed the word
+            if errors := {marker for column in typed for marker in column.markers} - MISSING:
+                self.options["na_values"] = sorted(errors)
             return
         gaps, words = ({marker for column in some for marker in column.markers} for some in (typed, worded))
         self.options["keep_default_na"] = False
@@ -200,7 +247,7 @@ class Columns:
             # pandas takes the thousands' mark out of anything, and judges a long file piece by piece.
             loses_marks = "thousands" in self.options and not re.search(r"[^-+\d.,\n]", column.lines)
             if column.as_text or loses_marks or (is_long and column.find(cells.PLAIN)):
-                types[column.name] = "str"
+                types[column.name] = "object" if column in self._mixed else "str"
             sample = sorted(column.values)[:: len(column.values) // 200 + 1]
             numbers = [
                 value for value in sample if cells.is_dressed_number(value) and cells.kind(value) != "date"
@@ -215,9 +262,36 @@ class Columns:
         if types:
             self.options["dtype"] = types
 
+    def _note_oddities(self, dated: list[_Column], day_zero: str) -> None:
+        leftovers = [oddities.leftover(c.label, c.lines) for c in self._all if not c.is_numeric]
+        mixed = []
+        for column in self._all:
+            if note := oddities.serials(column.label, column.values, day_zero):
+                mixed.append(note)
+            elif column.stored:  # so text that reads as a date is none
+                dates = {str(c).removesuffix(" 00:00:00") for c in column.stored if isinstance(c, date)}
+                mixed.append(oddities.among_dates(column.label, column.values, dates))
+            elif column not in dated and column.find(r"\d{4}-\d\d-\d\d.*"):
+                dates = set(filter(cells.is_moment, column.values))
+                mixed.append(oddities.among_dates(column.label, column.values, dates))
+        for notes in (leftovers, mixed):
+            self.notes += list(filter(None, notes))[: _MOST_NOTES * 2]
 
-def _is_spelled_twice(column: _Column) -> bool:
-    return any(value.rstrip("0") in column.values for value in re.findall(r"(?m)^\d+\.\d+0$", column.lines))
+
+def _is_only_a_number(text: str) -> bool:
+    """Whether a number would be written the same, and no country would read it as another."""
+    return bool(re.fullmatch(r"0|-?[1-9]\d*|-?(?:0|[1-9]\d*)\.\d*[1-9]", text)) and not (
+        re.fullmatch(cells.POINTS_GROUP, text) or ("." in text and len(text) > 16)
+    )
+
+
+def _holds_values(column: _Column) -> bool:
+    """Whether it holds no words, but truths, dates, times or amounts."""
+    return _is_truths(column.values) or (
+        bool(column.values)
+        and all(cells.is_moment(value) or cells.is_dressed_number(value) for value in column.values)
+        and not column.as_text
+    )
 
 
 def _is_truths(values: set[str]) -> bool:

@@ -1,6 +1,7 @@
 """CSV and its kin."""
 
 import os
+from importlib import import_module
 from typing import Any
 
 from . import dialects, loading
@@ -114,7 +115,8 @@ class Table:
                 with open(self.path, "rb") as file:
                     text = file.read().decode(options.get("encoding", "utf-8"), "replace")
                 count = sum(map(_is_a_row, dialects.rows_of(text, self.dialect)))
-                options["nrows"] = count - below - sum(map(_is_a_row, self.raw[: layout.first]))
+                above = sum(map(_is_a_row, self.raw[: layout.first]))
+                options["nrows"] = count - below - above - len(layout.skipped)
         return ""
 
     def load(self, has_pandas: bool) -> list[str]:
@@ -126,8 +128,11 @@ class Table:
         rows = self.ending.removeprefix(".iloc")
         if "nrows" in options:
             rows = f"[:{options['nrows'] + len(self.layout.skipped)}]"
+        if self.layout.has_units:
+            rows += "[1:]"
         lines = self.above + sum(cell.count("\n") for row in self.raw[: self.above] for cell in row)
-        kept = ["This line still loads the totals that have rows below them."] * bool(self.layout.skipped)
+        has_totals = len(self.layout.skipped) > self.layout.has_units
+        kept = ["This line still loads the totals that have rows below them."] if has_totals else []
         return [*kept, loading.with_csv(self.path, options, lines, rows)]
 
 
@@ -166,10 +171,8 @@ def _is_a_row(row: list[str]) -> bool:
 
 def _sample(path: str) -> tuple[bytes, list[bytes], bool]:
     """The file's start, whole lines from evenly spread places up to its end, and whether the start is all."""
-    if path.lower().endswith(".gz"):
-        import gzip
-
-        with gzip.open(path) as packed:
+    if module := loading.unpacker(path):
+        with import_module(module).open(path) as packed:
             head = packed.read(_WHOLE_BYTES + 1)
         return (head, [], True) if len(head) <= _WHOLE_BYTES else (head[:_HEAD_BYTES], [], False)
     with open(path, "rb") as file:

@@ -98,9 +98,8 @@ def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:
         and len(re.findall(f"{mark} ", start)) * 10 > start.count(separator) * 9
     ):
         options["skipinitialspace"] = True
-    lines = start.splitlines()[:20]
-    if '"' not in start and all(re.search(f"(^|{mark}) ?'[^']*'({mark}|$)", line) for line in lines if line):
-        options["quotechar"] = "'"
+    if "'" in start and (single := _single_quoting(text, options, whole)):
+        return options | single, ""
     if '"' not in text:
         return options, ""
     trials: list[dict[str, Any]] = [{}, *[{"escapechar": "\\"}] * ('\\"' in text)]
@@ -120,6 +119,27 @@ def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:
             "quoting": csv.QUOTE_NONE
         }, "Its quotes do not enclose cells, so they are kept as text."
     return options, "Some quotes are out of place, so cells near them may be misread."
+
+
+def _single_quoting(text: str, options: dict[str, Any], whole: bool) -> dict[str, Any]:
+    """The options for a file whose cells are enclosed in single quotes. Empty for any other."""
+    separator = options.get("sep", ",")
+    mark = " " if separator == SPACES else re.escape(separator)
+    lines = [line for line in text[:30_000].splitlines()[:200] if line]
+    enclosed = re.compile(f"(?:^|{mark}) ?'(?:[^']|''|\\\\')*'(?={mark}|$)")
+    if any(re.search(f'(?:^|{mark}) ?"', enclosed.sub("", line)) for line in lines):
+        return {}
+    if not (count := sum(bool(enclosed.search(line)) for line in lines)):
+        return {}
+    quoting = {"quotechar": "'"} | ({"escapechar": "\\"} if re.search(r"\\'\w", text) else {})
+    try:
+        rows = split(text, options | quoting, strict=whole)
+    except csv.Error:  # an apostrophe opens a cell
+        return {}
+    # A few quoted words may be part of the text, unless they hold a separator that would break their rows.
+    plain = split(text, options)
+    is_usual = count * 4 >= (len(lines) - 1) * 3 and count > 1 and _regular(rows) >= _regular(plain)
+    return quoting if is_usual or count == len(lines) or _regular(rows) > _regular(plain) else {}
 
 
 def _regular(rows: Rows) -> int:

@@ -4,19 +4,23 @@ import heapq
 import os
 import resource
 import signal
-import time
 from importlib import import_module
 from typing import Any
 
+from .failures import FILE_SECONDS, TOO_SLOW, told
+
 _MOST_COUNTED = 100_000
-_FILE_SECONDS, _ALL_SECONDS = 2, 4  # of processor time, so that a busy machine tells the model the same
+_ALL_SECONDS = 4  # of processor time
+_TABLES = tuple(
+    table + packing for table in (".csv", ".tsv", ".tab", ".psv") for packing in ("", ".gz", ".bz2", ".xz")
+)
 _READERS = {
-    (".csv", ".tsv", ".tab", ".psv", ".csv.gz", ".tsv.gz"): ("delimited", "describe"),
-    (".xlsx", ".xlsm", ".xls"): ("workbooks", "describe"),
+    _TABLES: ("delimited", "describe"),
+    (".xlsx", ".xlsm", ".xlsb", ".xltx", ".xltm", ".xls", ".ods"): ("workbooks", "describe"),
     (".parquet", ".pq"): ("formats", "parquet"),
     (".json", ".jsonl", ".ndjson", ".geojson"): ("formats", "json_file"),
     (".zip",): ("formats", "archive"),
-    (".pdf",): ("formats", "pdf"),
+    (".pdf",): ("pdfs", "describe"),
     (".docx",): ("formats", "document"),
     ("",): ("formats", "text"),
 }
@@ -35,6 +39,7 @@ def survey(most: int, room: int, has_pandas: bool, known: dict[str, Any]) -> tup
         resource.RLIMIT_CPU, (_ALL_SECONDS * 3,) * 2
     )  # for C code, which no signal handler stops
     signal.signal(signal.SIGPROF, _give_up)
+    began = sum(os.times()[:4])  # with the time of child processes
     count, paths = _first_files(most)
     files = []
     for path in paths:
@@ -46,7 +51,7 @@ def survey(most: int, room: int, has_pandas: bool, known: dict[str, Any]) -> tup
         lines = None
         if room > 0 and path in known and known[path][0] == stamp:
             lines = known[path][1]
-        elif room > 0 and time.process_time() < _ALL_SECONDS:
+        elif room > 0 and sum(os.times()[:4]) - began < _ALL_SECONDS:
             lines = _describe(path, count == 1, has_pandas) if status.st_size else []
         room -= sum(map(len, lines or ()))
         files.append([path, status.st_size, stamp, lines])
@@ -79,16 +84,14 @@ def _describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
     module, name = next(reader for endings, reader in _READERS.items() if path.lower().endswith(endings))
     try:
         try:
-            signal.setitimer(signal.ITIMER_PROF, _FILE_SECONDS)
+            signal.setitimer(signal.ITIMER_PROF, FILE_SECONDS)
             return list(getattr(import_module(f"{__package__}.{module}"), name)(path, alone, has_pandas))
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
     except _TooSlow:
-        return ["Not examined: that took too long."]
-    except ModuleNotFoundError as error:
-        return [f"Not examined: reading it needs {error.name}, which is not installed."]
+        return [TOO_SLOW]
     except Exception as error:  # a stranger's file can make a reader raise anything
-        return [f"It may be damaged: {' '.join(str(error).split())[:100] or type(error).__name__}"]
+        return [told(error)]
 
 
 def _give_up(number: int, frame: object) -> None:

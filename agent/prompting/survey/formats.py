@@ -148,27 +148,6 @@ def archive(path: str, alone: bool, has_pandas: bool) -> list[str]:
     return [f"Zip of {len(members):,} files, {size:,} bytes unpacked: {names}.{locked}"]
 
 
-def pdf(path: str, alone: bool, has_pandas: bool) -> list[str]:
-    from pypdf import PdfReader
-
-    with open(path, "rb") as file:  # given a name, it would read the whole file
-        reader = PdfReader(file)
-        if reader.is_encrypted and not reader.decrypt(""):
-            return ["PDF, locked with a password."]
-        count = len(reader.pages)
-        start = next(filter(None, (page.extract_text().strip() for page in reader.pages[:3])), "")
-    if not start:
-        return [f"PDF, {count:,} pages. The first hold no text: it may be a scan."]
-    from importlib.util import find_spec
-
-    how = f"pdfplumber.open({path!r}).pages, each with extract_text() and extract_tables()"
-    how = how if find_spec("pdfplumber") else f"pypdf.PdfReader({path!r}).pages, each with extract_text()"
-    return [
-        *preview(start, 0, 4 if alone else 2, more=count > 1),
-        f"PDF, {count:,} pages. Read it with {how}.",
-    ]
-
-
 def document(path: str, alone: bool, has_pandas: bool) -> list[str]:
     import html
     import zipfile

@@ -7,12 +7,16 @@ import re
 from collections import Counter
 from collections.abc import Collection
 from decimal import Decimal
+from itertools import islice, takewhile
 
-from .cells import amounts, filled, is_blank, is_number, kind, show
+from .cells import amounts, filled, is_blank, is_moment, is_number, is_year, kind, show
+from .strays import Pattern, may_sign_off
 
 Rows = list[list[str]]
 _MOST_TITLE_ROWS = 60
 _MOST_SUBTOTALS = 20
+_MOST_FOOT_ROWS = 5
+_MAY_BE_DATA = "If the first row is data and not a header, add header=None."
 _TOTALS = (
     r"(?:grand |sub[- ]?)?totals?|sum|summe|zwischensumme|gesamt(?:summe)?|insgesamt|totale"
     r"|total g[ée]n[ée]ral|sous-total|suma|razem|toplam|итого|всего|[合总總小共][计計]|합계|총계|소계"
@@ -23,7 +27,6 @@ _names_a_total = re.compile("total|sum|gesamt|razem|toplam|итого|всего
 _opens_a_remark = re.compile(
     r"[#*`†©]|\W+$|\(\d+ rows?\b|(?:sources?|notes?|quelle|注|备注|(?:数据)?来源) ?[:：]", re.IGNORECASE
 ).match
-_is_year = re.compile(r"(?:19|20)\d\d").fullmatch
 
 
 class Layout:
@@ -42,15 +45,22 @@ class Layout:
     ) -> None:
         self.rows, self.whole, self._sums = rows, whole, sums
         self.notes: list[str] = []
-        self.skipped: list[int] = []  # totals that have data below them
+        self.skipped: list[int] = []  # a row of units, and totals that have data below them
+        self.has_units = False
         self.start, self.has_header = self._find_start() if header is None else (header, True)
         self.first, self.end = self.start + self.has_header, len(rows)
         self.width = max(len(row) for row in rows[self.start : self.start + 20])
+        if header is None and self.has_header and self.start:
+            self._note_row_above()
         if has_end:
             self._find_end()
+            self._find_signatures()
         else:
             self.notes.append("Its end was not examined: look for a row of totals before adding up.")
         self._find_totals(has_end)
+        self._find_units()
+        if has_end:
+            self._note_last_rows()
         self._note_strays()
 
     @property
@@ -72,7 +82,9 @@ class Layout:
                 continue
             if not _is_data(row, below):
                 if below and not any(kind(cell) for each in below[:30] for cell in each):
-                    self.notes.append("If the first row is data and not a header, add header=None.")
+                    self.notes.append(_MAY_BE_DATA)
+                elif all(map(is_moment, filter(None, row))) and row[0]:
+                    self.notes.append(f"The header holds only dates. {_MAY_BE_DATA}")
                 return index, True
             # Data, so what was passed over last may be a header that leaves columns unnamed.
             above = next((at for at in reversed(range(index)) if any(rows[at])), None)
@@ -95,11 +107,20 @@ class Layout:
             has_kinds = any(map(kind, below[1]))
             if (has_kinds or count < usual) and (count < usual or any(self.rows[index + 2 : index + 4][-1])):
                 return True
+        if next_is_header and any(map(is_moment, row)) and _is_full_header(below):
+            return True  # the day of a report, or the period that it covers
         if _is_data(row, below) and count > 1:
             return False
         if count + (not row[0]) >= usual and (count > 1 or usual == 1 or not next_is_header):
             return False
         return count == 1 or count * 2 <= usual or (next_is_header and any(map(kind, below[1])))
+
+    def _note_row_above(self) -> None:
+        """A title has fewer cells than the header, and a header that stands alone has no name twice."""
+        above, header = self.rows[self.start - 1], self.rows[self.start]
+        names = list(filter(None, header))
+        if filled(above) > 1 and (filled(above) >= len(names) or len(set(names)) < len(names)):
+            self.notes.append(f"Left out: the row above the header, {_shown(above)}. It may be part of it.")
 
     def _find_end(self) -> None:
         """Takes off the empty rows and remarks at the end."""
@@ -135,6 +156,52 @@ class Layout:
             self.notes.append(f"Left out: {empty:,} empty rows at the end.")
         elif kept > end and (len(last := rows[kept - 1]) == 1 < self.width or last[0].count(" ") > 2):
             self.notes.append(f"The last row, {show(last[0])}, has one cell: it may be a remark.")
+
+    def _filled_rows(self, indexes: range, most: int) -> list[int]:
+        return list(islice((at for at in indexes if any(self.rows[at]) and at not in self.skipped), most))
+
+    def _foot(self) -> tuple[list[int], Pattern]:
+        """The last few rows from the bottom up, and the pattern of those above them."""
+        last = self._filled_rows(range(self.end - 1, self.first - 1, -1), 50)
+        size = min(_MOST_FOOT_ROWS, len(last) // 2)
+        # Rows with a number in them are data or totals, and so show the pattern.
+        foot = list(takewhile(lambda at: not any(map(is_number, self.rows[at])), last[:size])) or last[:1]
+        return foot, Pattern([self.rows[at] for at in last[len(foot) :]])
+
+    def _find_signatures(self) -> None:
+        """Takes off last rows such as "Checked by, , Dee"."""
+        foot, pattern = self._foot()
+        if signed := list(takewhile(lambda at: pattern.is_signature(self.rows[at]), foot)):
+            self.notes.append(f"Left out: remarks at the end, from {_shown(self.rows[signed[-1]])}.")
+            self.end = signed[-1]
+            while not any(self.rows[self.end - 1]):
+                self.end -= 1
+
+    def _note_last_rows(self) -> None:
+        foot, pattern = self._foot()
+        odd = list(takewhile(lambda at: pattern.is_broken_by(self.rows[at]), foot))
+        odd += [at for at in foot if may_sign_off(self.rows[at])]
+        if odd and not any(note.startswith("The last row") for note in self.notes):
+            shown = _shown(self.rows[min(odd)])
+            which = f"The last row, {shown}, is" if min(odd) == foot[0] else f"The rows from {shown} on are"
+            self.notes.append(f"{which} loaded, but unlike the others: leave out what is a remark.")
+
+    def _find_units(self) -> None:
+        top = self._filled_rows(range(self.first, self.end), 50)
+        if not self.has_header or len(top) < 2:
+            return
+        row = self.rows[top[0]]
+        pattern = Pattern([self.rows[at] for at in top[1:]])
+        if pattern.are_units(row):
+            pairs = zip(self.rows[self.start], row, strict=False)
+            units = [f"{show(name)} in {show(unit)}" for name, unit in pairs if unit.strip("-–—")]
+            self.notes.append(f"Left out: the row of units below the header, with {', '.join(units[:12])}.")
+            self.skipped, self.has_units = sorted([top[0], *self.skipped]), True
+        elif pattern.has_words_for_values(row) or Pattern([self.rows[at] for at in top[2:]]).are_units(row):
+            self.notes.append(
+                f"The first row, {_shown(row)}, is loaded, but has words where the others have values: "
+                "it may hold units, or more of the header."
+            )
 
     def _find_totals(self, has_end: bool) -> None:
         rows, span = self.rows, range(self.first, self.end)
@@ -216,6 +283,20 @@ class Layout:
                 return
 
 
+def _shown(row: list[str]) -> str:
+    return show(", ".join(filter(None, row)))
+
+
+def _is_full_header(rows: Rows) -> bool:
+    """Whether the first names every column with a word, over numbers or dates."""
+    pattern = Pattern(rows[1:30])
+    is_words = all(rows[0]) and not any(kind(cell) or is_blank(cell) for cell in rows[0])
+    is_distinct = len(set(rows[0])) == len(rows[0]) > 1
+    return (
+        is_words and is_distinct and pattern.has_words_for_values(rows[0]) and not pattern.are_units(rows[0])
+    )
+
+
 def _label(row: list[str]) -> str:
     """The words that may make it a row of totals. Such a row says little else."""
     words = [cell for cell in row if not is_blank(cell) and not kind(cell) and cell != "-"]
@@ -250,11 +331,11 @@ def _is_data(row: list[str], below: Rows) -> bool:
         usual, count = (Counter(map(kind, others)).most_common(1) or [("", 0)])[0]
         if is_blank(cell) or not usual or count * 2 <= len(others):
             continue
-        if kind(cell) != usual or (_is_year(cell) and not any(map(_is_year, others))):
+        if kind(cell) != usual or (is_year(cell) and not any(map(is_year, others))):
             return False
         alike.append(cell)
     if not below:
-        return any(map(is_number, row)) and not any(map(_is_year, row))
+        return any(map(is_moment, row)) or (any(map(is_number, row)) and not any(map(is_year, row)))
     if not alike and not any(map(kind, below[0])):  # among words, a value comes again and a name does not
         shared = [sum(bool(a) and a == b for a, b in zip(row, each, strict=False)) for each in below]
         return 0 < max(shared) <= len(row) // 2

@@ -3,6 +3,7 @@
 from typing import Any
 
 _MOST_CHARS = 1200
+_UNPACKERS = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}
 _AS_TEXT = "Too many columns need care, so all load as text: convert those that you use."
 _ABOUT_VALUES = (
     "dtype",
@@ -12,6 +13,11 @@ _ABOUT_VALUES = (
     "decimal",
     "thousands",
 )
+
+
+def unpacker(path: str) -> str:
+    """The module that opens a compressed file. Empty for any other."""
+    return _UNPACKERS.get(path.lower().rpartition(".")[2], "")
 
 
 def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "") -> list[str]:
@@ -27,8 +33,7 @@ def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "
 
 def with_csv(path: str, options: dict[str, Any], lines_above: int, rows: str) -> str:
     """For a sandbox with no pandas. `rows` is a slice of them, or empty."""
-    opener = "gzip.open" if path.lower().endswith(".gz") else "open"
-    source = f"{opener}({path!r}" + ", 'rt'" * (opener != "open")
+    source = f"{module}.open({path!r}, 'rt'" if (module := unpacker(path)) else f"open({path!r}"
     source += f", encoding={options['encoding']!r})" if "encoding" in options else ")"
     source += f".readlines()[{lines_above}:]" * bool(lines_above)
     settings = {"delimiter": options["sep"]} if "sep" in options else {}

@@ -1,127 +1,160 @@
 """A workbook's sheet: its table, and the line that loads it."""
 
-from importlib.util import find_spec
 from typing import Any
 
-from . import loading
-from .cells import filled, is_number, kind
+from python_calamine import CellError
+
+from . import headers, loading
+from .cells import show
 from .columns import Columns, names_of
+from .grid import Markup, Sheet, letters, text_of
 from .layout import Layout, Rows
 from .lines import preview
 
 
-class Sheet:
-    def __init__(self, name: str, hidden: bool) -> None:
-        self.name, self.hidden = name, hidden
-        self.rows: Rows = []  # from A1
-        self.height = 0  # the number of the last row that holds anything
-        self.resumes = 0  # in a sample, the first of `rows` after the part that was not read
-        self.whole = self.has_end = True
-        self.merged: list[tuple[int, int, int, int]] = []  # top, left, bottom and right, from 0
-        self.unsolved: list[str] = []  # formulas with no stored value
-        self.sums: list[int] = []  # rows with a formula that adds up its own column
-        self.hidden_rows = 0
+class _Table:
+    """The columns of a sheet from the first to the last that holds anything."""
+
+    def __init__(self, sheet: Sheet, texts: Rows) -> None:
+        self.sheet, markup = sheet, sheet.markup
+        used = [index for index, column in enumerate(zip(*texts, strict=True)) if any(column)]
+        self.left, self.right = used[0], used[-1] + 1
+        self.values = [row[self.left : self.right] for row in sheet.values]
+        self.rows = [list(map(str.strip, row[self.left : self.right])) for row in texts]
+        merged = [(top, first - self.left, low, last - self.left) for top, first, low, last in markup.merged]
+        self.header = headers.below_merged_cells(self.rows, merged)
+        sums = [index for index, place in enumerate(sheet.places) if place in markup.sums]
+        self.layout = Layout(self.rows, sheet.whole, markup.has_end, self.header and self.header.row, sums)
+        self.body = [at for at in range(self.layout.first, self.layout.end) if at not in self.layout.skipped]
+        self.options: dict[str, Any] = {"sheet_name": sheet.name}
+        self.names = self._name_columns()
+        if self.left or self.right < len(texts[0]):
+            self.options["usecols"] = f"{letters(self.left)}:{letters(self.right - 1)}"
+        self.size = self._choose_rows()
+        self.options["engine"] = "calamine"
+        loaded = [[_as_loaded(cell) for cell in self.values[at]] for at in self.body]
+        body = [[text_of(cell).strip() for cell in row] for row in loaded]
+        self.columns = Columns(self.names, body, "", sheet.whole, stored=loaded, day_zero=markup.day_zero)
+
+    def _name_columns(self) -> list[Any]:
+        if not self.layout.has_header:
+            self.options["header"] = None
+            return list(range(self.left, self.right))
+        cells = [_as_loaded(cell) for cell in self.values[self.layout.start]]
+        if self.header and self.header.joined:
+            names = names_of(self.header.joined)
+        else:
+            names = names_of([*[""] * self.left, *map(text_of, cells)])[self.left :]
+            as_read = [
+                cell if type(cell) is int and str(cell) == name else name  # a year stays a number
+                for cell, name in zip(cells, names, strict=True)
+            ]
+            if all(isinstance(cell, str) or cell == name for cell, name in zip(cells, as_read, strict=True)):
+                return as_read
+        # pandas would make a date or a fraction the name itself, which no text finds.
+        self.options |= {"header": None, "names": names}
+        return list(names)
+
+    def _choose_rows(self) -> int:
+        """Returns how many are loaded."""
+        layout, places = self.layout, self.sheet.places
+        first = places[layout.start] + layout.has_header
+        end = places[layout.end - 1] + 1 if layout.end < len(places) else self.sheet.height
+        above = first if "names" in self.options else places[layout.start]
+        if layout.skipped:
+            self.options["skiprows"] = [*range(above), *(places[at] for at in layout.skipped)]
+        elif above:
+            self.options["skiprows"] = above
+        if end < self.sheet.height and layout.skipped:  # beside such a list, pandas counts `nrows` wrongly
+            self.options["skipfooter"] = self.sheet.height - end
+        elif end < self.sheet.height:
+            self.options["nrows"] = end - first
+        return end - first - len(layout.skipped)
+
+    def notes(self) -> list[str]:
+        sheet = self.sheet
+        notes = [
+            "" if sheet.whole else f"Judged from a sample of {len(self.body):,} rows; the rest may differ.",
+            self.header.note if self.header else "",
+            *self.layout.notes,
+            self._merged_note(),
+            *_unsolved_note(sheet.markup),
+            self._errors_note(),
+            *self._zeros_notes()[:3],
+            *self.columns.notes,
+        ]
+        if hidden := sheet.markup.hidden_rows:
+            notes.append(f"{hidden:,} rows are hidden in the workbook, and are loaded too.")
+        return list(filter(None, notes))
+
+    def _merged_note(self) -> str:
+        if not self.body:
+            return ""
+        span = range(self.sheet.places[self.body[0]], self.sheet.places[self.body[-1]] + 1)
+        if not (inside := [each for each in sorted(self.sheet.markup.merged) if each[0] in span]):
+            return ""
+        top, first, bottom, last = next((each for each in inside if each[2] > each[0]), inside[0])
+        return (
+            f"Merged cells, such as {letters(first)}{top + 1}:{letters(last)}{bottom + 1}, load with the "
+            "value in the first cell only"
+            + (": fill that column down with ffill()." if bottom > top else ".")
+        )
+
+    def _errors_note(self) -> str:
+        errors = [
+            f"{cell.value} in {letters(self.left + column)}{self.sheet.places[at] + 1}"
+            for at in self.body
+            for column, cell in enumerate(self.values[at])
+            if isinstance(cell, CellError)
+        ]
+        if not errors:
+            return ""
+        count = f"{len(errors):,} cells" if self.sheet.whole else "Some cells"
+        return f"{count} hold errors, such as {errors[0]}. They load as empty, so a sum leaves them out."
+
+    def _zeros_notes(self) -> list[str]:
+        notes = []
+        for index, name in enumerate(self.names):
+            digits = self.sheet.markup.padded.get(self.left + index, 0)
+            cells = (_as_loaded(self.values[at][index]) for at in self.body if digits)
+            if short := [str(cell) for cell in cells if type(cell) is int and 0 <= cell < 10 ** (digits - 1)]:
+                notes.append(
+                    f"The format of {show(str(name))} adds leading zeros: the sheet shows "
+                    f"{short[0].zfill(digits)}, which loads as {short[0]}. Put them back if it is a code."
+                )
+        return notes
 
 
 def describe(path: str, sheet: Sheet, count: int, has_pandas: bool) -> list[str]:
     """`count`: how many of the table's rows to show."""
-    title = f"Sheet {sheet.name!r}" + " (hidden)" * sheet.hidden
-    unsolved = [
-        f"{len(sheet.unsolved):,} formulas have no stored value and load as empty, such as "
-        f"{each}: work them out yourself."
-        for each in sheet.unsolved[:1]
-    ]
-    if not any(cell.strip() for row in sheet.rows for cell in row):
-        return [f"{title} is empty.", *unsolved]
-    width = max(map(len, sheet.rows))
-    left = min(next(at for at, cell in enumerate(row) if cell) for row in sheet.rows if any(row))
-    raw = [[*row[left:], *[""] * (width - max(len(row), left))] for row in sheet.rows]
-    rows = [list(map(str.strip, row)) for row in raw]
-    upper = _upper_header(sheet, rows, left)
-    layout = Layout(rows, sheet.whole, sheet.has_end, None if upper is None else upper + 1, sheet.sums)
-
-    options: dict[str, Any] = {"sheet_name": sheet.name}
-    names: list[Any] = list(range(left, width))
-    above = layout.start
-    if upper is not None:
-        names, above = names_of(_joined_names(sheet, rows, upper, left)), layout.first
-        options |= {"header": None, "names": names}
-    elif layout.has_header:
-        names = names_of([*[""] * left, *raw[layout.start]])[left:]
-        names = [_as_read(name) for name in names]
-    else:
-        options["header"] = None
-    if left:
-        options["usecols"] = f"{_letters(left)}:{_letters(width - 1)}"
-    # Beside a list of rows to skip, pandas counts `nrows` wrongly, so then the end is in the list too.
-    skipped = [*layout.skipped, *range(layout.end, len(rows))] if layout.skipped else []
-    # In a sample, the rows after the part that was not read lie further down.
-    skipped = [at + (sheet.height - len(rows)) * (at >= sheet.resumes) for at in skipped]
-    if skipped or above:
-        options["skiprows"] = [*range(above), *skipped] if skipped else above
-    if not sheet.whole and find_spec("python_calamine"):
-        options["engine"] = "calamine"  # several times quicker
-    size = len(layout.body) + sheet.height - len(rows)
-    if layout.end < len(rows) and not skipped:
-        options["nrows"] = size
-    columns = Columns(names, layout.body, "", sheet.whole)
-
-    notes = [*layout.notes, *_merged_note(sheet, layout), *unsolved, *columns.notes]
-    if sheet.hidden_rows:
-        notes.append(f"{sheet.hidden_rows:,} rows are hidden in the workbook, and are loaded too.")
-    if not sheet.whole:
-        notes.insert(0, f"Judged from a sample of {len(layout.body):,} rows; the rest may differ.")
-    text = "\n".join(" | ".join(row).rstrip(" |").replace("\n", " ").replace("\r", "") for row in rows[:99])
-    lines = [line for line in preview(text, layout.start, count) if line != "> "]
-    load = loading.with_pandas("read_excel", path, options | columns.options) if has_pandas else []
-    return [f"{title}, {size:,} rows:" if sheet.has_end else f"{title}:", *lines, *notes, *load]
+    title = f"Sheet {sheet.name!r}" + (" (hidden)" if sheet.hidden else "")
+    texts = [list(map(text_of, row)) for row in sheet.values]
+    if not any(cell.strip() for row in texts for cell in row):
+        return [f"{title} is empty.", *_unsolved_note(sheet.markup)]
+    table = _Table(sheet, texts)
+    shown = (" | ".join(row).rstrip(" |") for row in table.rows[: table.layout.start + count + 1])
+    text = "\n".join(" ".join(line.splitlines()) or " " for line in shown)
+    lines = [line for line in preview(text, table.layout.start, count) if line.strip() != ">"]
+    load = (
+        loading.with_pandas("read_excel", path, table.options | table.columns.options) if has_pandas else []
+    )
+    heading = f"{title}, {table.size:,} rows:" if sheet.markup.has_end else f"{title}:"
+    return [heading, *lines, *table.notes(), *load]
 
 
-def _as_read(name: str) -> str | int:
-    """A year above a column is a number to pandas."""
-    return int(name) if name.isascii() and name.isdigit() and name[0] != "0" else name
+def _as_loaded(cell: object) -> object:
+    """A cell as pandas takes it from calamine."""
+    if isinstance(cell, CellError):
+        return ""
+    return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def _upper_header(sheet: Sheet, rows: Rows, left: int) -> int | None:
-    """The upper row of a header of two, whose merged cells each span some names of the lower."""
-    width = len(rows[0])
-    for top, first, bottom, last in sorted(sheet.merged)[:50]:
-        if top == bottom < min(len(rows) - 2, 20) and 0 < last - first < width - 1 and first >= left:
-            names, lower = rows[top + 1][first - left : last - left + 1], rows[top + 1]
-            is_title = filled(rows[top]) == 1 and first == left
-            is_words = all(names) and not any(kind(cell) and not _is_year(cell) for cell in lower)
-            if (
-                is_words
-                and not is_title
-                and not any(is_number(c) and not _is_year(c) for r in rows[: top + 1] for c in r)
-            ):
-                return top if any(map(kind, rows[top + 2])) else None
-    return None
-
-
-def _is_year(cell: str) -> bool:
-    return len(cell) == 4 and cell.isdigit() and cell[:2] in ("19", "20")
-
-
-def _joined_names(sheet: Sheet, rows: Rows, upper: int, left: int) -> list[str]:
-    groups = list(rows[upper])
-    for top, first, _, last in sheet.merged:
-        if top == upper and left <= first < left + len(groups):
-            for column in range(first - left, min(last - left + 1, len(groups))):
-                groups[column] = groups[first - left]
-    return [f"{group} {name}".strip() for group, name in zip(groups, rows[upper + 1], strict=True)]
-
-
-def _merged_note(sheet: Sheet, layout: Layout) -> list[str]:
-    inside = [each for each in sorted(sheet.merged) if layout.first <= each[0] < layout.end]
-    if not inside:
+def _unsolved_note(markup: Markup) -> list[str]:
+    if not markup.unsolved:
         return []
-    top, first, bottom, last = next((each for each in inside if each[2] > each[0]), inside[0])
+    state = "were never worked out and load as 0"
+    if not markup.unsolved_are_zero:
+        state = "have no stored value and load as empty"
     return [
-        f"Merged cells, such as {_letters(first)}{top + 1}:{_letters(last)}{bottom + 1}, load with the value "
-        "in the first cell only" + (": fill that column down with ffill()." if bottom > top else ".")
+        f"{len(markup.unsolved):,} formulas {state}, such as {markup.unsolved[0]}: work them out yourself."
     ]
-
-
-def _letters(column: int) -> str:
-    return (_letters(column // 26 - 1) if column >= 26 else "") + chr(65 + column % 26)

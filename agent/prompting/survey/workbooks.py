@@ -1,69 +1,100 @@
-"""Excel's two formats."""
+"""Workbooks of Excel and OpenDocument. calamine reads their values, here and in the line that loads them."""
 
-import itertools
+import contextlib
 import os
+import zipfile
 from collections.abc import Iterator
+from typing import Any
+
+from python_calamine import (
+    CalamineWorkbook,
+    MergedCellsNotSupported,
+    PasswordError,
+    SheetTypeEnum,
+    SheetVisibleEnum,
+)
 
 from . import sheets
+from .apart import run_apart
 from .cells import some
-from .sheets import Sheet
+from .grid import Markup, Sheet
 
 _MOST_SHEETS = 12
-_MOST_XLS_BYTES = 10_000_000  # xlrd reads a whole sheet at once
+_MOST_BYTES = 100_000_000  # of a file that is read whole
+_MOST_XLRD_BYTES = 3_000_000
+_ZIP, _COMPOUND = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 
 def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
     with open(path, "rb") as file:
         magic = file.read(4)
-    if magic.startswith(b"PK"):
-        from .xlsx import Workbook
-
-        book = Workbook(path)
-        names, found = book.names, book.sheets()
-    elif magic == b"\xd0\xcf\x11\xe0" and path.lower().endswith(".xls"):
-        names, found = _old_sheets(path)
-    elif magic == b"\xd0\xcf\x11\xe0":
-        return ["It is locked with a password, or is in the older .xls format."]
-    else:
+    if magic not in (_ZIP, _COMPOUND):
         from .formats import text
 
         return ["Despite its name, it is no workbook.", *text(path, alone, has_pandas)]
-    count = 4 if alone and len(names) == 1 else 3 if len(names) < 5 else 2
+    return run_apart(lambda: _describe(path, magic, alone, has_pandas))
+
+
+def _describe(path: str, magic: bytes, alone: bool, has_pandas: bool) -> list[str]:
+    try:
+        book, markups = _open_zip(path) if magic == _ZIP else _open_compound(path)
+    except PasswordError:
+        return ["It is locked with a password."]
+    pages = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
+    count = 4 if alone and len(pages) == 1 else 3 if len(pages) < 5 else 2
     lines = []
-    for sheet in itertools.islice(found, _MOST_SHEETS):
+    for page in pages[:_MOST_SHEETS]:
+        markup = markups.get(page.name) or Markup()
+        rows = _rows(book, page.name, markup)
+        sheet = Sheet(page.name, page.visible != SheetVisibleEnum.Visible, rows, markup)
         lines += sheets.describe(path, sheet, count, has_pandas)
-    if rest := names[_MOST_SHEETS:]:
+    if rest := [page.name for page in pages[_MOST_SHEETS:]]:
         lines.append(f"Sheets not examined, which may have titles and totals too: {some(rest, 30)}")
     return lines
 
 
-def _old_sheets(path: str) -> tuple[list[str], Iterator[Sheet]]:
-    import xlrd
+def _open_zip(path: str) -> tuple[CalamineWorkbook, dict[str, Markup]]:
+    with zipfile.ZipFile(path) as archive:
+        names = {name.lower().replace("\\", "/") for name in archive.namelist()}
+        if "xl/workbook.xml" in names:
+            from . import xlsx
 
-    if os.path.getsize(path) > _MOST_XLS_BYTES:
-        raise ValueError("it is too large to look into here")
-    book = xlrd.open_workbook(path, on_demand=True, formatting_info=True, ragged_rows=True)
+            copy, markups = xlsx.read(archive, _MOST_SHEETS)
+            return CalamineWorkbook.from_filelike(copy), markups
+        book = _open_whole(path)
+        if "content.xml" in names:
+            from . import ods
 
-    def text(cell: xlrd.sheet.Cell) -> str:
-        if cell.ctype == xlrd.XL_CELL_DATE and 0 <= cell.value < 2_900_000:
-            return str(xlrd.xldate_as_datetime(cell.value, book.datemode)).removesuffix(" 00:00:00")
-        if cell.ctype == xlrd.XL_CELL_BOOLEAN:
-            return "TRUE" if cell.value else "FALSE"
-        if isinstance(cell.value, float) and cell.value.is_integer():
-            return str(int(cell.value))
-        return "" if cell.ctype == xlrd.XL_CELL_ERROR else str(cell.value)
+            return book, ods.read(archive)
+    return book, {}
 
-    def read(index: int) -> Sheet:
-        page = book.sheet_by_index(index)
-        sheet = Sheet(page.name, hidden=bool(page.visibility))
-        sheet.rows = [list(map(text, row)) for row in page.get_rows()]
-        for row in sheet.rows:
-            while row and not row[-1]:
-                row.pop()
-        while sheet.rows and not sheet.rows[-1]:
-            sheet.rows.pop()
-        sheet.height = len(sheet.rows)
-        sheet.merged = [(top, left, low - 1, right - 1) for top, low, left, right in page.merged_cells]
-        return sheet
 
-    return book.sheet_names(), map(read, range(book.nsheets))
+def _open_compound(path: str) -> tuple[CalamineWorkbook, dict[str, Markup]]:
+    book = _open_whole(path)
+    if os.path.getsize(path) <= _MOST_XLRD_BYTES:
+        with contextlib.suppress(Exception):  # xlrd refuses some files that calamine reads
+            from . import xls
+
+            return book, xls.read(path, _MOST_SHEETS)
+    return book, {}
+
+
+def _open_whole(path: str) -> CalamineWorkbook:
+    """By what it holds and not by its name, as pandas does."""
+    if os.path.getsize(path) > _MOST_BYTES:
+        raise MemoryError
+    with open(path, "rb") as file:
+        return CalamineWorkbook.from_filelike(file)
+
+
+def _rows(book: CalamineWorkbook, name: str, markup: Markup) -> Iterator[list[Any]]:
+    """The sheet's rows from A1. Its merged cells are added to `markup`."""
+    try:
+        page = book.get_sheet_by_name(name, load_merged_cells=True)
+        markup.merged = [(*first, *last) for first, last in page.merged_cell_ranges]
+    except MergedCellsNotSupported:
+        page = book.get_sheet_by_name(name, load_merged_cells=False)
+    if not page.start:
+        return iter(())
+    margin = [""] * page.start[1]  # `iter_rows` gives the empty rows above, but not the columns to the left
+    return ([*margin, *row] for row in page.iter_rows(preserve_errors=True))

@@ -1,161 +1,143 @@
-"""Reads the start and the end of each sheet of an .xlsx file.
+"""Reads the markup of an .xlsx file, and makes a copy that is small enough for calamine to read at once.
 
-openpyxl must parse a whole sheet to reach its last rows, and takes longer to import than this takes to run.
+openpyxl knows the markup too, but parses a sheet thirty times more slowly.
 """
 
+import html
+import io
 import posixpath
 import re
 import zipfile
-from collections.abc import Iterator
-from datetime import datetime, timedelta
 from xml.etree.ElementTree import Element, fromstring
 
-from .sheets import Sheet
+from .grid import Markup, padded_digits
 
-_WHOLE_BYTES, _HEAD_BYTES, _TAIL_BYTES = 3_000_000, 400_000, 100_000  # of a sheet's XML
+_WHOLE_BYTES = 15_000_000  # of XML, for all the sheets that are read whole
+_HEAD_BYTES, _TAIL_BYTES = 400_000, 100_000  # of any other
 _MOST_BYTES = 100_000_000  # to unpack from one workbook
-_MOST_COLUMNS, _MOST_GAP = 2000, 1000
-_DATE_FORMATS = {*range(14, 23), *range(27, 37), 45, 47, *range(50, 59)}  # those that are built in
+_ROW = re.compile(rb"<(\w+:)?row[ >]")
+_REFERENCE = re.compile(rb'( r="[A-Z]*)(\d+)')
+# A cell's attributes, its formula and its value.
+_FORMULA = re.compile(
+    rb"<(?:\w+:)?c ([^<>]*)>\s*<(?:\w+:)?f\b[^<>]*?(?:/>|>([^<]*)</[\w:]+>)\s*(?:<(?:\w+:)?v>([^<]*))?"
+)
+_SUM = re.compile(rb"(?:SUM\(|SUBTOTAL\(\d+,)([A-Z]+)\d+:\1\d+\)")
 
 
-class Workbook:
-    def __init__(self, path: str) -> None:
-        self._archive, self._room = zipfile.ZipFile(path), _MOST_BYTES
-        self._book = self._xml("xl/workbook.xml")
-        links = self._xml("xl/_rels/workbook.xml.rels")
-        self._parts = {
-            link.get("Id"): posixpath.normpath(posixpath.join("xl", link.get("Target", ""))).lstrip("/")
-            for link in links
-        }
-        kinds = {link.get("Type", "").rpartition("/")[2]: self._parts[link.get("Id")] for link in links}
-        packed = self._read(kinds["sharedStrings"], _MOST_BYTES // 2) if "sharedStrings" in kinds else b""
-        self._strings = re.split(rb"<(?:\w+:)?si\b", packed)[1:]  # each is parsed only when it is needed
-        self._dates = _date_styles(self._xml(kinds["styles"])) if "styles" in kinds else set()
-        settings = self._book.find("{*}workbookPr")
-        is_1904 = settings is not None and settings.get("date1904") in ("1", "true")
-        self._epoch = datetime(1904, 1, 1) if is_1904 else datetime(1899, 12, 30)
-        self.names = [entry.get("name", "") for entry in self._book.iterfind("{*}sheets/{*}sheet")]
+def read(archive: zipfile.ZipFile, most: int) -> tuple[io.BytesIO, dict[str, Markup]]:
+    """The copy, and the markup of the first `most` worksheets by their names."""
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w") as copy:
+        markups = _Workbook(archive, copy).read(most)
+    data.seek(0)
+    return data, markups
 
-    def sheets(self) -> Iterator[Sheet]:
-        for entry in self._book.iterfind("{*}sheets/{*}sheet"):
-            sheet = Sheet(entry.get("name", ""), hidden=entry.get("state", "visible") != "visible")
-            link = next(value for name, value in entry.items() if name.endswith("}id"))
-            self._fill(sheet, self._parts[link])
-            yield sheet
 
-    def _read(self, name: str, most: int) -> bytes:
-        with self._archive.open(name) as part:
-            data = part.read(min(most, self._room))
-        self._room -= len(data)
+class _Workbook:
+    def __init__(self, archive: zipfile.ZipFile, copy: zipfile.ZipFile) -> None:
+        self._archive, self._copy = archive, copy
+        self._members = {each.filename.lower().replace("\\", "/"): each for each in archive.infolist()}
+        self._room, self._whole_room = _MOST_BYTES, _WHOLE_BYTES
+
+    def read(self, most: int) -> dict[str, Markup]:
+        book = fromstring(self._copy_part("xl/workbook.xml"))
+        parts: dict[str, dict[str, str]] = {}  # by their type and their id
+        for link in fromstring(self._copy_part("xl/_rels/workbook.xml.rels")):
+            name = posixpath.normpath(posixpath.join("xl", link.get("Target", ""))).lstrip("/").lower()
+            parts.setdefault(link.get("Type", "").rpartition("/")[2], {})[link.get("Id", "")] = name
+        for name in {"_rels/.rels", *parts.get("sharedStrings", {}).values()} & self._members.keys():
+            self._copy_part(name)
+        padded: dict[int, int] = {}
+        for name in parts.get("styles", {}).values() & self._members.keys():
+            padded = _padded_styles(fromstring(self._copy_part(name)))
+
+        markups: dict[str, Markup] = {}
+        for entry in book.iterfind("{*}sheets/{*}sheet"):
+            link_id = next((value for name, value in entry.items() if name.endswith("}id")), "")
+            if len(markups) < most and (part := parts.get("worksheet", {}).get(link_id)):
+                markup = markups[entry.get("name", "")] = Markup()
+                xml = self._copy_sheet(self._members[part], markup)
+                _read_formulas(xml, markup, _is_set(book, "calcPr", "fullCalcOnLoad"))
+                markup.hidden_rows = _hidden_rows(xml)
+                markup.padded = _padded_columns(xml, padded)
+                if _is_set(book, "workbookPr", "date1904"):
+                    markup.day_zero = "1904-01-01"
+        return markups
+
+    def _copy_part(self, name: str) -> bytes:
+        member = self._members[name]
+        self._room -= member.file_size
+        if self._room < 0:
+            raise ValueError("it would expand hugely")
+        self._copy.writestr(member.filename, data := self._archive.read(member))
         return data
 
-    def _xml(self, name: str) -> Element:
-        return fromstring(self._read(name, _WHOLE_BYTES * 3))
-
-    def _fill(self, sheet: Sheet, name: str) -> None:
-        size, tail = self._archive.getinfo(name).file_size, b""
-        sheet.whole = size <= _WHOLE_BYTES
-        with self._archive.open(name) as part:
-            head = part.read(_WHOLE_BYTES if sheet.whole else _HEAD_BYTES)
-            sheet.has_end = sheet.whole or size <= self._room
-            if sheet.has_end and not sheet.whole:
+    def _copy_sheet(self, member: zipfile.ZipInfo, markup: Markup) -> bytes:
+        """Returns the XML that was copied, with each row's own number."""
+        size = member.file_size
+        with self._archive.open(member) as part:
+            if size <= max(self._whole_room, 2 * _HEAD_BYTES):
+                self._whole_room -= size
+                self._copy.writestr(member.filename, xml := part.read(size))
+                return xml
+            head, tail = part.read(_HEAD_BYTES), b""
+            if size <= self._room:
                 self._room -= size
                 part.seek(size - _TAIL_BYTES)
                 tail = part.read(_TAIL_BYTES)
-        if not sheet.whole:
-            head = _without_the_middle(sheet, head, tail)
-        root, number = fromstring(head), 0
-        for row in root.iterfind("{*}sheetData/{*}row"):
-            number = int(row.get("r") or number + 1)
-            if cells := self._cells(sheet, row):
-                if (gap := number - sheet.height - 1) > _MOST_GAP or (
-                    gap > 20 and not sheet.whole and not sheet.resumes and sheet.rows
-                ):  # the part that was not read
-                    if sheet.resumes or not sheet.rows:
-                        raise ValueError("its rows lie too far apart to look into here")
-                    sheet.resumes, gap = len(sheet.rows), 0
-                sheet.rows += [*([] for _ in range(gap)), cells]
-                if any(map(_sums_its_column, row)):
-                    sheet.sums.append(len(sheet.rows) - 1)
-                sheet.height = number
-                sheet.hidden_rows += row.get("hidden") in ("1", "true")
-        for merged in root.iterfind("{*}mergeCells/{*}mergeCell"):
-            first, _, last = merged.get("ref", "").partition(":")
-            sheet.merged.append((*_place(first), *_place(last or first)))
-
-    def _cells(self, sheet: Sheet, row: Element) -> list[str]:
-        cells: list[str] = []
-        for cell in row:
-            column = _place(cell.get("r", ""))[1] if cell.get("r") else len(cells)
-            parts = {child.tag.rpartition("}")[2]: child for child in cell}
-            text, sort = (parts["v"].text or "") if "v" in parts else "", cell.get("t", "n")
-            if "f" in parts and not text and sort != "str":
-                sheet.unsolved.append(f"{cell.get('r')} (={(parts['f'].text or '...')[:40]})")
-            elif sort == "s" and text:
-                text = self._string(int(text))
-            elif "is" in parts:
-                text = _text_of(parts["is"])
-            elif sort == "b":
-                text = "TRUE" if text == "1" else "FALSE"
-            elif sort == "e":
-                text = ""  # as pandas reads it
-            elif sort == "n" and text:
-                text = self._number(text, int(cell.get("s", 0)))
-            if column < _MOST_COLUMNS:
-                cells += [*[""] * (column - len(cells)), text]
-        while cells and not cells[-1]:
-            cells.pop()
-        return cells
-
-    def _string(self, index: int) -> str:
-        if index + 1 > len(self._strings):
-            return "..."
-        body = re.sub(rb"(</?)\w+:", rb"\1", self._strings[index]).partition(b"</si>")[0]
-        return "" if body.startswith(b"/>") else _text_of(fromstring(b"<si" + body + b"</si>"))
-
-    def _number(self, text: str, style: int) -> str:
-        number = float(text)
-        if style in self._dates and 0 <= number < 2_900_000:
-            return str(self._epoch + timedelta(seconds=round(number * 86400))).removesuffix(" 00:00:00")
-        return str(int(number)) if number.is_integer() else repr(number)
+        if not (starts := list(_ROW.finditer(head))):
+            raise ValueError("a sheet has no rows where they should be")
+        head, stopped = head[: starts[-1].start()], _REFERENCE.search(head, starts[-2:][0].start())
+        resumed = _ROW.search(tail)
+        if stopped and resumed and (first := _REFERENCE.search(tail, resumed.start())):
+            tail, missing = tail[resumed.start() :], int(first[2]) - int(stopped[2]) - 1
+            markup.cut = int(stopped[2]), missing
+            # Moved up, since calamine takes memory for every cell of a gap.
+            moved = _REFERENCE.sub(lambda found: b"%b%d" % (found[1], int(found[2]) - missing), tail)
+        else:
+            markup.has_end, prefix = False, starts[-1][1] or b""
+            moved = tail = b"</%bsheetData></%bworksheet>" % (prefix, prefix)
+        self._copy.writestr(member.filename, head + moved)
+        return head + tail
 
 
-def _without_the_middle(sheet: Sheet, head: bytes, tail: bytes) -> bytes:
-    """Well-formed XML again, of the first rows and the last."""
-    starts = list(re.finditer(rb"<(\w+:)?row[ >]", head))
-    if not starts:
-        raise ValueError("a sheet has no rows where they should be")
-    if resumed := re.search(rb"<(\w+:)?row[ >]", tail):
-        return head[: starts[-1].start()] + tail[resumed.start() :]
-    sheet.has_end, prefix = False, starts[-1][1] or b""
-    return head[: starts[-1].start()] + b"</%bsheetData></%bworksheet>" % (prefix, prefix)
+def _is_set(book: Element, tag: str, attribute: str) -> bool:
+    return any(each.get(attribute) in ("1", "true") for each in book.iterfind(f"{{*}}{tag}"))
 
 
-def _sums_its_column(cell: Element) -> bool:
-    if not (len(cell) and cell[0].tag.endswith("}f") and (formula := cell[0].text)):
-        return False
-    column = cell.get("r", "").rstrip("0123456789")
-    found = re.fullmatch(r"(?:SUM\(|SUBTOTAL\(\d+,)([A-Z]+)(\d+):\1(\d+)\)", formula.replace("$", ""))
-    return bool(found and found[1] == column)
+def _read_formulas(xml: bytes, markup: Markup, awaits_calculation: bool) -> None:
+    formulas = _FORMULA.findall(xml) if re.search(rb"f[ >/](?<=[<:]f.)", xml) else []
+    # XlsxWriter stores 0 for each, and asks the program that opens the file to work them out.
+    markup.unsolved_are_zero = awaits_calculation and {value for *_, value in formulas} == {b"0"}
+    for attributes, formula, value in formulas:
+        is_unsolved = markup.unsolved_are_zero or not (value or b't="str"' in attributes)
+        summed = _SUM.fullmatch(formula.replace(b"$", b""))
+        if (is_unsolved or summed) and (place := re.search(rb'\br="(([A-Z]+)(\d+))"', attributes)):
+            if is_unsolved:
+                written = html.unescape(formula.decode(errors="replace"))[:40] or "..."
+                markup.unsolved.append(f"{place[1].decode()} (={written})")
+            if summed and summed[1] == place[2]:
+                markup.sums.add(int(place[3]) - 1)
 
 
-def _text_of(string: Element) -> str:
-    """Without the hints at pronunciation that Japanese workbooks hold."""
-    return "".join(each.text or "" for path in ("{*}t", "{*}r/{*}t") for each in string.iterfind(path))
+def _hidden_rows(xml: bytes) -> int:
+    """Those that hold a cell."""
+    return len(re.findall(rb'row [^<>]*hidden="(?:1|true)"[^<>/]*>\s*<(?!/)', xml))
 
 
-def _place(reference: str) -> tuple[int, int]:
-    """The row and the column, from 0."""
-    letters, column = reference.rstrip("0123456789"), 0
-    for letter in letters:
-        column = column * 26 + ord(letter) - 64
-    return int(reference[len(letters) :] or 1) - 1, column - 1
+def _padded_styles(styles: Element) -> dict[int, int]:
+    codes = {each.get("numFmtId"): each.get("formatCode", "") for each in styles.iterfind("{*}numFmts/*")}
+    used = (padded_digits(codes.get(each.get("numFmtId"), "")) for each in styles.iterfind("{*}cellXfs/*"))
+    return {style: digits for style, digits in enumerate(used) if digits}
 
 
-def _date_styles(styles: Element) -> set[int]:
-    formats = set(_DATE_FORMATS)
-    for each in styles.iterfind("{*}numFmts/{*}numFmt"):
-        if re.search("[dmyhs]", re.sub(r'"[^"]*"|\[[^]]*]|[\\_].', "", each.get("formatCode", "")).lower()):
-            formats.add(int(each.get("numFmtId", 0)))
-    used = styles.iterfind("{*}cellXfs/{*}xf")
-    return {index for index, style in enumerate(used) if int(style.get("numFmtId", 0)) in formats}
+def _padded_columns(xml: bytes, styles: dict[int, int]) -> dict[int, int]:
+    if not styles:
+        return {}
+    wanted = b"|".join(b"%d" % style for style in styles)
+    cells = set(re.findall(rb' r="([A-Z]+)\d+"[^<>]* s="(%b)"[^<>/]*>' % wanted, xml))
+    return {_column(letters): styles[int(style)] for letters, style in sorted(cells)}
+
+
+def _column(letters: bytes) -> int:
+    return sum((letter - 64) * 26**power for power, letter in enumerate(reversed(letters))) - 1

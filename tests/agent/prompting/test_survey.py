@@ -1,9 +1,11 @@
 """What the briefing says of each kind of file, and that its `Load it with` line is right when it is run."""
 
 import ast
+import bz2
 import gzip
 import io
 import json
+import lzma
 import sqlite3
 import time
 import zipfile
@@ -19,6 +21,7 @@ CASES = [
     json.loads(line)
     for line in (Path(__file__).parents[2] / "cases/tables.jsonl").read_text("utf-8").splitlines()
 ]
+WORKBOOKS = Path(__file__).parents[2] / "cases/workbooks"
 # In each, the amounts add up to 1244.5.
 LAYOUTS = {
     "plain": "item,amount\na,1234.5\nb,10\n",
@@ -36,6 +39,8 @@ LAYOUTS = {
     "remark": "item,amount\na,1234.5\nb,10\nMade by the till\n",
     "trailing separator": "amount,year\n1234.5,2024,\n10,2025,\n",
     "spaces": "item, amount\na, 1234.5\nb, 10\n",
+    "units": "item,amount\n,kg\na,1234.5\nb,10\nTotal,1244.5\n",
+    "signature": "item,amount,who\na,1234.5,x\nb,10,y\nChecked by,,Dee\n",
     "empty cells": "item,amount,note\na,1234.5,\nb,10,\n",
 }
 NUMBERS = {
@@ -48,7 +53,7 @@ NUMBERS = {
 @pytest.fixture(scope="module")
 def shared_box(any_backend):
     with Sandbox(any_backend) as box:
-        box.python("import csv, gzip, os, pandas as pd", timeout=120)
+        box.python("import bz2, csv, gzip, lzma, os, pandas as pd", timeout=120)
         yield box
 
 
@@ -126,6 +131,20 @@ def test_a_row_of_totals_far_below_the_preview_is_found_or_warned_of(brief, valu
     told = brief(b"item,amount\n" + (b"paper" * 50 + b",1\n") * 130_000 + b"Total,130000\n")
     assert value(told, "len(df), int(df['amount'].sum())") == "(130000, 130000)"
     assert "look for a row of totals" in brief(gzip.compress(b"a,b\n" + b"x,1\n" * 600_000), "t.csv.gz")
+
+
+@pytest.mark.parametrize(("ending", "module"), [("gz", gzip), ("bz2", bz2), ("xz", lzma)])
+def test_a_compressed_table_gets_its_line(ending, module, brief, value):
+    content, name = module.compress(LAYOUTS["totals"].encode()), f"t.csv.{ending}"
+    assert value(brief(content, name), "float(df['amount'].sum())") == "1244.5"
+    assert value(brief(content, name, packages=()), "[row['item'] for row in rows]") == "['a', 'b']"
+
+
+def test_ordinary_numbers_are_not_taken_for_dates_or_remarks(brief):
+    told = brief("salary,sales to date,day\n45000,45001,3\n52000,46000,4\n41000,47000,5\n")
+    assert [line for line in told.splitlines()[2:] if ">" not in line] == [
+        "  Load it with: df = pd.read_csv('t.csv')"
+    ]
 
 
 def test_a_file_name_stays_text_in_the_suggested_call(brief):
@@ -219,6 +238,117 @@ def test_an_old_workbook_is_briefed(brief, value):
     assert value(brief(data.getvalue(), "b.xls"), "int(df['units'].sum())") == "3"
 
 
+# XlsxWriter saved sheets.xlsx, and LibreOffice made the .xls and the .ods of it.
+# For each sheet: an expression, its value, and what must be said.
+SHEETS = {
+    "note": ("list(df)", "['shop', 'units', 'who']", "'All in EUR' is over 'units', 'who'"),
+    "groups": ("list(df)", "['shop', 'Q1 in', 'Q1 out', 'Q2 in', 'Q2 out']", ""),
+    "signed": ("df['units'].tolist()", "[10, 25, 7]", "from 'Checked by, Dee'"),
+    "units": (
+        "df['mass'].tolist(), df['day'].dt.day.sum().item()",
+        "([1.5, 2.0, 2.0], 4.0)",
+        "'mass' in 'kg'",
+    ),
+    "lone": ("df.shape", "(1, 3)", "looks like data"),
+    "wide": ("df['2031-01-01'].tolist()", "['007', '008']", ""),
+    "text": (
+        "df.iloc[0].tolist()[:2], df['c'].sum().item(), df['d'].tolist(), df['e'][0].split()",
+        "(['12.500', '1.'], 35, [1.5, '12.500'], ['x', 'y'])",
+        "Kept as text",
+    ),
+    "odd": ("df['rate'].sum().item()", "3.5", "#DIV/0! in B2"),
+}
+
+
+def strict(content):
+    """The same workbook as Strict Open XML, which has other namespaces."""
+    source = zipfile.ZipFile(io.BytesIO(content))
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as target:
+        for name in source.namelist():
+            part = source.read(name)
+            for old, new in (
+                (b"spreadsheetml/2006", b"spreadsheetml"),
+                (b"officeDocument/2006", b"officeDocument"),
+            ):
+                part = part.replace(b"schemas.openxmlformats.org/" + old, b"purl.oclc.org/ooxml/" + new)
+            target.writestr(name, part)
+    return data.getvalue()
+
+
+@pytest.mark.parametrize("ending", ["xlsx", "strict.xlsx", "xls", "ods"])
+def test_every_format_of_workbook_gives_the_same_frames(ending, brief, value):
+    content = (WORKBOOKS / f"sheets.{ending.removeprefix('strict.')}").read_bytes()
+    told = brief(strict(content) if "strict" in ending else content, f"b.{ending}")
+    parts = dict(zip(SHEETS, told.split("\n  Sheet ")[1:], strict=True))
+    for name, (expression, expected, said) in SHEETS.items():
+        assert value(parts[name], expression) == expected and said in parts[name], parts[name]
+    assert "1 rows are hidden" in parts["signed"]
+    assert "shows 02118, which loads as 2118" in parts["odd"] and "45000, may be Excel's date" in parts["odd"]
+
+
+def test_a_binary_workbook_is_briefed(brief, value):
+    told = brief((WORKBOOKS / "sheet.xlsb").read_bytes(), "b.xlsb")
+    assert value(told, "df['t'].tolist(), df['d'].dt.year.max().item()") == "(['12.500', '1.'], 2031.0)"
+
+
+def test_formulas_that_their_writer_left_unsolved_are_pointed_out(brief):
+    import xlwt
+
+    told = brief((WORKBOOKS / "zeros.xlsx").read_bytes(), "b.xlsx")
+    assert "2 formulas were never worked out and load as 0, such as B2 (=A2*2)" in told
+    page = (book := xlwt.Workbook()).add_sheet("Old")
+    for number, row in enumerate([["a", "b"], [1, xlwt.Formula("A2*2")], [2, xlwt.Formula("A3*2")]]):
+        for column, cell in enumerate(row):
+            page.write(number, column, cell)
+    book.save(data := io.BytesIO())
+    assert "2 formulas have no stored value" in brief(data.getvalue(), "b.xls")
+
+
+def test_an_odd_cell_in_the_middle_of_a_long_sheet_is_seen(brief, value):
+    rows = [["shop", "zip"], *[["a" * 3000, 10440]] * 1000]
+    rows[800] = ["b", "02118"]
+    told = brief(workbook(lambda sheet: sheet("S", rows)), "b.xlsx")
+    assert "sample" in told and value(told, "len(df), df['zip'][799]") == "(1000, '02118')"
+
+
+@pytest.mark.parametrize(
+    ("padding", "said"), [(20, "Left out: the row 'Total'"), (110, "end was not examined")]
+)
+def test_a_sheet_too_long_to_read_whole_is_shortened(padding, said, brief, value):
+    rows = [["shop", "units"], *[["a", 1]] * 1000, ["Total", "=SUM(B2:B1001)"], [], ["Source: us"]]
+    small = zipfile.ZipFile(io.BytesIO(workbook(lambda sheet: sheet("S", rows))))
+    with zipfile.ZipFile(data := io.BytesIO(), "w", zipfile.ZIP_DEFLATED, compresslevel=1) as padded:
+        for name in small.namelist():
+            padded.writestr(name, small.read(name).replace(b"</row>", b"</row>" + b" " * padding * 1000))
+    told = brief(data.getvalue(), "b.xlsx")
+    assert said in told and value(told, "len(df)") == ("1000" if "Total" in said else "1003")
+
+
+def test_a_workbook_that_would_take_all_memory_costs_only_its_own_lines(shared_box, brief):
+    def fill(sheet):
+        sheet("S", [["a"], [1]]).cell(1_000_000, 90, "far")
+
+    brief(workbook(fill), "b.xlsx")
+    shared_box.write_file("t.csv", "zip\n01\n")
+    told = briefing.files(shared_box, ["pandas"])
+    assert "too large to look into" in told and "dtype={'zip': 'str'}" in told
+
+
+def test_a_step_is_told_of_formulas_with_no_values(shared_box):
+    shared_box.write_file("b.xlsx", (WORKBOOKS / "sheets.xlsx").read_bytes())
+    read = "pd.read_excel('b.xlsx', 'odd')['rate'].sum().item()"
+    assert shared_box.python(read).observation == "3.5"
+    saved = shared_box.python("import openpyxl; openpyxl.load_workbook('b.xlsx').save('b.xlsx')")
+    assert saved.ok and "saved 3 formulas with no stored value, such as signed!B5" in saved.observation
+    assert shared_box.python(read).observation.count("formulas with no stored value, such as B2") == 1
+    appended = shared_box.python(
+        "with pd.ExcelWriter('b.xlsx', mode='a') as book: pd.DataFrame([1]).to_excel(book, sheet_name='new')"
+    )
+    assert "saved 3 formulas" in appended.observation
+    plain = shared_box.python("pd.DataFrame([1]).to_excel('c.xlsx'); len(pd.read_excel('c.xlsx'))")
+    assert plain.ok and not plain.stderr
+
+
 def test_parquet_has_its_schema_and_keeps_long_ids(brief, value):
     import pyarrow.parquet
 
@@ -268,6 +398,31 @@ def test_documents_have_their_size_and_first_words(brief):
     document.add_table(1, 1)
     document.save(data := io.BytesIO())
     assert "> Fish & chips\n  Word, 3 words and 1 tables" in brief(data.getvalue(), "t.docx")
+
+
+def pages(*kinds):
+    """A PDF whose pages each hold text, a small logo, a picture of a page, several of those, or nothing."""
+    from matplotlib.backends.backend_pdf import PdfPages
+    from matplotlib.figure import Figure
+
+    with PdfPages(data := io.BytesIO()) as file:
+        for kind in kinds:
+            figure = Figure(dpi=10)
+            for name, box in ("scan", (0, 0, 1, 1)), ("logo", (0, 0, 0.2, 0.2)):
+                if name in kind:
+                    figure.add_axes(box).imshow([[0, 1], [1, 0]], aspect="auto").axes.set_axis_off()
+            if "text" in kind:
+                figure.text(0.1, 0.5, "Annual report")
+            file.savefig(figure)
+    return data.getvalue()
+
+
+def test_the_scanned_pages_of_a_pdf_are_named(brief):
+    told = brief(pages("text", "", "text and logo", "scan", "scan and text", "text", "scan"), "t.pdf")
+    assert "> Annual report" in told and "3 of the pages (4-5, 7) are pictures" in told
+    assert "> Annual report" in brief(pages("scan", "scan", "scan", "text"), "t.pdf")
+    assert "with no text: it may be a scan" in brief(pages("scan"), "t.pdf")
+    assert "scan" not in brief(pages("text", ""), "t.pdf")
 
 
 def zipped(name, megabytes):
