@@ -4,7 +4,9 @@ calamine takes memory for every cell up to a sheet's furthest, heeds no signal m
 if it gets none. That must cost only the one file its lines.
 """
 
+import contextlib
 import json
+import mmap
 import os
 import resource
 import signal
@@ -20,7 +22,7 @@ def run_apart(describe: Callable[[], list[str]]) -> list[str]:
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
-            resource.setrlimit(resource.RLIMIT_DATA, (_MOST_BYTES, _MOST_BYTES))
+            _limit_memory()
             resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
             signal.signal(signal.SIGPROF, signal.SIG_DFL)
             signal.setitimer(signal.ITIMER_PROF, FILE_SECONDS)
@@ -39,3 +41,17 @@ def run_apart(describe: Callable[[], list[str]]) -> list[str]:
     if code := os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]):
         return [TOO_SLOW if code == -signal.SIGPROF else TOO_LARGE]
     return list(json.loads(answer))
+
+
+def _limit_memory() -> None:
+    """Allows `_MOST_BYTES` more than the process has now.
+
+    Libraries such as pyarrow reserve gigabytes that count too. A sandbox may have no /proc to say how many,
+    so the limit rises until there is that much room.
+    """
+    _, hard = resource.getrlimit(resource.RLIMIT_DATA)
+    for limit in range(_MOST_BYTES, 1000 * _MOST_BYTES, _MOST_BYTES // 4):
+        with contextlib.suppress(OSError, ValueError):
+            resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
+            mmap.mmap(-1, _MOST_BYTES, mmap.MAP_PRIVATE).close()
+            return

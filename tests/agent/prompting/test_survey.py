@@ -334,6 +334,15 @@ def test_a_workbook_that_would_take_all_memory_costs_only_its_own_lines(shared_b
     assert "too large to look into" in told and "dtype={'zip': 'str'}" in told
 
 
+def test_memory_that_another_reader_reserved_is_not_held_against_a_workbook(shared_box, brief):
+    import pyarrow.parquet
+
+    pyarrow.parquet.write_table(pyarrow.table({"id": [1, None]}), data := io.BytesIO())
+    brief(data.getvalue(), "a.parquet")
+    shared_box.write_file("b.xlsx", workbook(lambda sheet: sheet("S", [["a"], [1]]).cell(50_000, 9, "far")))
+    assert "read_excel('b.xlsx'" in briefing.files(shared_box, ["pandas"])
+
+
 def test_a_step_is_told_of_formulas_with_no_values(shared_box):
     shared_box.write_file("b.xlsx", (WORKBOOKS / "sheets.xlsx").read_bytes())
     read = "pd.read_excel('b.xlsx', 'odd')['rate'].sum().item()"
