@@ -14,14 +14,13 @@ from pathlib import Path
 
 from sandbox import Sandbox
 from sandbox.host import replacing, sharing
-from sandbox.host.replacing import EXECUTABLE, Entry, digest_of
+from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
 
 from ..prompting import withheld
 from .record import Share
 from .report import note
 
 _MOST_DIFF_BYTES = 1 << 20
-_CACHES = {"__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"}
 # With the other spellings that Windows takes for it.
 _GIT = re.compile(r"(\.git|git~\d)[. ]*(:.*)?", re.IGNORECASE)
 
@@ -240,7 +239,7 @@ def _folder_of(path: str, shares: list[Share]) -> Share | None:
 
 
 def _is_ignored(path: str) -> bool:
-    return any(step in _CACHES or _GIT.fullmatch(step) for step in path.split("/"))
+    return any(step in CACHES or _GIT.fullmatch(step) for step in path.split("/"))
 
 
 def _lines(data: bytes) -> list[str] | None:

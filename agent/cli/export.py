@@ -44,7 +44,7 @@ def _parts(record: Record, present: Boundary) -> Iterator[Cell | str]:
     yield f"{_IMPORTS}\n\nchat = Replay(\n{arguments})"
     additions = _additions(record)
     for index, cell in enumerate(record.cells):
-        yield from additions.get(index, [])
+        yield from (f"chat.add({sources!r})" for sources in additions.get(index, []))
         if _runs(cell) and (cell.boundary or present) != boundary:
             boundary = cell.boundary or present
             yield f"chat.move({', '.join(_arguments(boundary))})"
@@ -58,17 +58,16 @@ def _arguments(boundary: Boundary) -> list[str]:
     return [*place, f"policy=Policy({policy})", f"approve_all={boundary.approve_all!r}"]
 
 
-def _additions(record: Record) -> dict[int, list[str]]:
-    """The lines that copy in what was shared, by the index of the cell that came next."""
-    placed: dict[tuple[int, str], str] = {}
+def _additions(record: Record) -> dict[int, list[dict[str, str]]]:
+    """What to copy in before each cell, by its index. Paths go in together, as links may join them."""
+    additions: dict[int, list[dict[str, str]]] = {}
     for number, share in enumerate(record.shares):
         index = max((point.cells for point in record.points if point.shares <= number), default=0)
-        key = index, share.name or share.source  # of two with one name and no step between, the later counts
-        placed[key] = f"chat.add({share.source!r}, name={share.name!r})"
-    lines: dict[int, list[str]] = {}
-    for (index, _), line in placed.items():
-        lines.setdefault(index, []).append(line)
-    return lines
+        groups = additions.setdefault(index, [])
+        if not groups or not share.name or groups[-1].keys() & {share.name, ""}:  # names may clash
+            groups.append({})
+        groups[-1][share.name] = share.source
+    return additions
 
 
 def _runs(cell: Cell) -> bool:

@@ -7,7 +7,7 @@ import contextlib
 import sys
 import tempfile
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -25,17 +25,16 @@ class Replay:
         self.folder = Path(tempfile.mkdtemp(prefix="sandcell-"))
         self._shell: Any = None  # IPython's, in a notebook
 
-    def add(self, source: str, name: str) -> None:
-        """Copies in a file or folder under this name, or with no name, what the folder holds."""
-        if not name:
-            with contextlib.chdir(source):
-                self.box.add(".", replace=True)
-        elif name == Path(source).name:
-            self.box.add(source, replace=True)
-        else:  # it was shared through a link
-            with tempfile.TemporaryDirectory() as folder:
-                (link := Path(folder, name)).symlink_to(source)
-                self.box.add(link, replace=True)
+    def add(self, sources: Mapping[str, str]) -> None:
+        """Copies in files and folders, each under its name. Of one with no name, what it holds is copied."""
+        with tempfile.TemporaryDirectory() as links, contextlib.chdir(sources.get("", ".")):
+            paths = []
+            for name, source in sources.items():
+                path = Path(source) if name else Path()
+                if path.name != name:  # it was shared through a link
+                    (path := Path(links, name)).symlink_to(source)
+                paths.append(path)
+            self.box.add(*paths, replace=True)
 
     def move(self, **options: Unpack[SandboxOptions]) -> None:
         """Goes on in a sandbox with other options, as the chat did when it was resumed with other flags."""

@@ -12,6 +12,7 @@ from ..text import printable
 from .sharing import Item
 
 EXECUTABLE = 0o111
+CACHES = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
 _ASKED_AT_ONCE = 2000
 _CLOCK_TICK = 0.01  # files that are written within one may get the same time
 
@@ -89,7 +90,11 @@ def unchanged_copies(shared: Sequence[Item]) -> Callable[[Item, Entry], bool]:
 
     def is_refresh(item: Item, entry: Entry) -> bool:
         found = _stamp(entry.mode, entry.size, entry.modified_ns)
-        if sources.get(item.name) != item.source or (item.name, item.source, found) not in stamps:
+        if sources.get(item.name) != item.source:
+            return False
+        if _changes_by_itself(item.name):
+            return True
+        if (item.name, item.source, found) not in stamps:
             return False
         # If the source has that stamp still, the two must be alike, and their content can tell.
         return found != _stamp(item.status.st_mode, item.status.st_size, item.status.st_mtime_ns)
@@ -102,6 +107,12 @@ def wait_out_clock_tick(items: Iterable[Item]) -> None:
     now = time.time()
     if any(abs(now - item.status.st_mtime) < _CLOCK_TICK for item in items):
         time.sleep(_CLOCK_TICK)
+
+
+def _changes_by_itself(name: str) -> bool:
+    """Whether merely running the code, or `git status`, rewrites the file."""
+    steps = name.split("/")
+    return not CACHES.isdisjoint(steps) or steps[-2:] == [".git", "index"]
 
 
 def _stamp(mode: int, size: int, modified_ns: int) -> tuple[int, ...]:
