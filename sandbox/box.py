@@ -259,7 +259,7 @@ class Sandbox:
                     replacing.unchanged_copies(self._guest.shared),
                     "Rename one of them, or pass replace=True.",
                 )
-            replacing.wait_out_clock_tick(share.items)
+            replacing.prepare(self.call_isolated, share.items)
             return self._copy_in(share)
 
     def list_files(self) -> dict[str, int]:

@@ -1,5 +1,6 @@
 """Finds what a copy into the workspace would replace, and refuses to lose any of it."""
 
+import contextlib
 import hashlib
 import os
 import stat
@@ -102,8 +103,13 @@ def unchanged_copies(shared: Sequence[Item]) -> Callable[[Item, Entry], bool]:
     return is_refresh
 
 
-def wait_out_clock_tick(items: Iterable[Item]) -> None:
-    """Waits, if a source is brand new, until a change to its copy would get a later time."""
+def prepare(call_isolated: Callable[..., Any], items: Sequence[Item]) -> None:
+    """Lets the items be written over earlier copies that are read-only, as git's objects are."""
+    read_only = [item.name for item in items if not item.status.st_mode & stat.S_IWUSR]
+    for start in range(0, len(read_only), _ASKED_AT_ONCE):
+        with contextlib.suppress(OSError):  # the copy then names what it cannot write
+            call_isolated(_make_writable, read_only[start : start + _ASKED_AT_ONCE])
+    # A copy has its source's time. If that is this very moment, a change to the copy could get the same.
     now = time.time()
     if any(abs(now - item.status.st_mtime) < _CLOCK_TICK for item in items):
         time.sleep(_CLOCK_TICK)
@@ -126,6 +132,16 @@ def _is_same(item: Item, entry: Entry) -> bool:
     if stat.S_ISREG(mode) and mode & EXECUTABLE != entry.mode & EXECUTABLE:
         return False
     return stat.S_ISDIR(mode) or content_of(item) == entry.content
+
+
+def _make_writable(paths: list[str]) -> None:
+    """Runs in the sandbox."""
+    import os
+    import stat
+
+    for path in paths:
+        if os.path.exists(path) and os.path.realpath(path) == os.path.abspath(path):
+            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IWUSR)
 
 
 def _describe(paths: list[str], most_bytes: int) -> list[tuple[int, int, int, str] | None]:

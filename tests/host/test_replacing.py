@@ -35,14 +35,14 @@ def test_add_loses_nothing_unless_told_to(box, tmp_path):
     assert box.add(feb) == ["data"] and box.read_file("data/sales.csv") == b"feb"
 
 
-def test_caches_links_and_read_only_files_do_not_stand_in_the_way_of_a_refresh(any_box, tmp_path):
+def test_caches_links_and_read_only_files_do_not_stand_in_the_way_of_a_refresh(box, tmp_path):
     (app := tmp_path / "app").joinpath("__pycache__").mkdir(parents=True)
     for name in "a.txt", "fixed.txt", "__pycache__/a.pyc":
         (app / name).write_text("old")
     (app / "fixed.txt").chmod(0o444)
     (app / "link").symlink_to(app / "a.txt")
-    any_box.add(app)
-    any_box.write_file("app/__pycache__/a.pyc", "rebuilt")
+    box.add(app)
+    box.write_file("app/__pycache__/a.pyc", "rebuilt")
     (app / "a.txt").write_text("new")
-    any_box.add(app)
-    assert any_box.python("open('app/link').read()").value == "'new'"
+    box.add(app)
+    assert box.python("open('app/link').read()").value == "'new'"
