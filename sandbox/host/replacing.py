@@ -47,7 +47,9 @@ def look_up(call_isolated: Callable[..., Any], disk_mb: int, paths: Iterable[str
 
 def content_of(item: Item) -> str:
     """The `Entry.content` that a copy of this file or link has. Raises OSError."""
-    return os.readlink(item.source) if stat.S_ISLNK(item.status.st_mode) else digest_of(item.source)
+    if item.name in item.made:
+        return hashlib.sha256(item.made[item.name]).hexdigest()
+    return digest_of(item.source) if item.target is None else item.target
 
 
 def digest_of(path: str | os.PathLike[str]) -> str:
@@ -69,7 +71,9 @@ def refuse_losses(
         lost = [
             item.name
             for item in items
-            if (entry := present.get(item.name)) and not (is_refresh(item, entry) or _is_same(item, entry))
+            if (entry := present.get(item.name))
+            and (item.target is not None or not stat.S_ISLNK(entry.mode))  # no file is written over a link
+            and not (is_refresh(item, entry) or _is_same(item, entry))
         ]
     except OSError as error:
         raise SandboxError(f"Cannot tell what the files would replace: {error}") from None

@@ -130,3 +130,27 @@ def test_executable_bits_are_shown_and_applied_and_no_others(any_box):
     assert [change.path for change in changes(any_box, shares, [])] == ["app/both"]
     shares[0].executable.clear()  # as an earlier release kept it
     assert changes(any_box, shares, []) == []
+
+
+def test_shared_links_are_no_change_and_come_along_in_an_export(chat, tmp_path, monkeypatch):
+    write("app/real/a.txt", "old\n")
+    write("lib/b.txt", "lib\n")
+    links = {"near": "real/a.txt", "far": tmp_path / "app/real", "across": "../lib/b.txt", "dead": "none"}
+    for name, target in links.items():
+        Path("app", name).symlink_to(target)
+    run = chat(
+        "/add app",
+        "/diff",
+        "/python import os; open('app/far/a.txt', 'w').write(open('app/across').read()); os.remove('app/near')",
+        "/diff",
+        "/export e.py",
+        flags=["-f", "app", "-f", "lib"],
+    )
+    assert run.status == 0 and "Nothing has changed." in run.out, run.err
+    assert run.out.endswith(
+        "changed: app/real/a.txt\n@@ -1 +1 @@\n-old\n+lib\nWrote e.py. It runs the steps in a sandbox like this one.\n"
+    )
+    assert run.err.count("left out") == 1 and "left out app/near" in run.err
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    run_script("e.py")
+    assert [path.read_text() for path in tmp_path.glob("sandcell-*/app/real/a.txt")] == ["lib\n"] * 2
