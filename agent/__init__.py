@@ -4,6 +4,8 @@ import importlib
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from sandbox import Store as Store
+
     from .graph import create_sandbox_agent as create_sandbox_agent
     from .integrations.dataframes import create_csv_agent as create_csv_agent
     from .integrations.dataframes import create_pandas_dataframe_agent as create_pandas_dataframe_agent
@@ -15,7 +17,6 @@ if TYPE_CHECKING:
     from .models import load_model as load_model
     from .models.errors import ModelError as ModelError
     from .sessions.middleware import SandboxMiddleware as SandboxMiddleware
-    from .sessions.store import Store as Store
     from .sessions.tools import PythonTool as PythonTool
     from .sessions.tools import TerminalTool as TerminalTool
 
@@ -28,7 +29,7 @@ _HOMES = {
     "SandboxMiddleware": "sessions.middleware",
     "SandcellBackend": "integrations.deepagents",
     "ShellTool": "integrations.dropins",
-    "Store": "sessions.store",
+    "Store": ".state.store",
     "TerminalTool": "sessions.tools",
     "create_csv_agent": "integrations.dataframes",
     "create_pandas_dataframe_agent": "integrations.dataframes",

@@ -10,7 +10,7 @@ from langchain_core.tools import BaseTool
 from langgraph.graph.state import CompiledStateGraph
 from langgraph.types import Checkpointer
 
-from sandbox import Pool, Sandbox, SandboxOptions
+from sandbox import Pool, Sandbox, SandboxOptions, Store
 from sandbox.host.sharing import HostPath
 
 from .models import load_model, with_context
@@ -22,7 +22,6 @@ from .sessions.decisions import with_binding_decisions
 from .sessions.middleware import IDLE_SECONDS, SandboxMiddleware
 from .sessions.ordering import TOOL_NAMES
 from .sessions.registry import current_session
-from .sessions.store import Store
 
 
 def create_sandbox_agent(

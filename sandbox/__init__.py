@@ -1,5 +1,7 @@
 """Runs Python and shell commands inside a boundary. Knows nothing of models."""
 
+from typing import TYPE_CHECKING
+
 from .approval import Approval
 from .box import Sandbox
 from .errors import SandboxBusy, SandboxError, StateDamaged, StoreFull
@@ -9,6 +11,9 @@ from .options import SandboxOptions
 from .policy import Policy, PolicyError
 from .pool import Pool
 from .result import Result, State, Status
+
+if TYPE_CHECKING:
+    from .state.store import Store
 
 __all__ = [
     "Approval",
@@ -25,5 +30,15 @@ __all__ = [
     "State",
     "StateDamaged",
     "Status",
+    "Store",
     "StoreFull",
 ]
+
+
+def __getattr__(name: str) -> object:
+    """Imports the store only when it is used, as its locks' library is slow to load."""
+    if name != "Store":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    from .state.store import Store
+
+    return Store

@@ -16,10 +16,11 @@ from .errors import SandboxError
 from .host import helpers, history, sharing
 from .host.audit import AuditLog
 from .host.call import MOST_WRITTEN, Call
-from .host.connection import Connection
+from .host.connection import Change, Connection
 from .host.decision import Rules
 from .host.functions import by_name
 from .host.installed import missing_programs
+from .host.losses import Untold, label_of
 from .host.observation import is_plain_path
 from .host.sharing import HostPath
 from .host.transfer import Reply
@@ -34,9 +35,12 @@ from .wire import messages as wire
 if TYPE_CHECKING:
     from concurrent.futures import ThreadPoolExecutor
 
+    from .backends.remote.address import Address
+    from .host.contents import Contents
     from .host.remote import Remote
     from .host.saved import Blocks, SavedState
-    from .host.saver import Saver
+    from .state.named import NamedSession
+    from .state.store import Store
 
 OnOutput = Callable[[str], object]
 OnStream = Callable[[wire.Stream, str], object]
@@ -63,8 +67,12 @@ class Sandbox:
         url: a `sandcell serve` to run at, whose policy, limits and packages are ceilings. Or SANDCELL_URL.
         token: that server's. Or SANDCELL_TOKEN.
         launcher: makes the jail. With one, SANDCELL_URL is not looked at.
+        name: with `store`, the session to open, or to make. Each change to it is saved behind the caller.
+        store: the folder or `Store` that keeps it.
 
     Raises:
+        SandboxBusy: the named session is open elsewhere.
+        StateDamaged: its latest state cannot be read.
         SandboxError: no backend works, a path cannot be shared, or the audit log cannot be written.
         TypeError, ValueError: an argument is wrong.
     """
@@ -88,16 +96,16 @@ class Sandbox:
         url: str | None = None,
         token: str | None = None,
         launcher: Launcher | None = None,
+        name: str | None = None,
+        store: "Store | HostPath | None" = None,
     ) -> None:
         if not isinstance(limits, Limits | None) or not isinstance(policy, Policy | None):
             raise TypeError("limits takes Limits(...), and policy Policy(...) or Policy.from_file(path).")
         self.limits = limits or Limits()
         self.policy = policy or Policy()
-        self.withheld: list[str] = []
         self._written: dict[str, None] = {}
-        self.missing: dict[str, str] = {}  # the variables that `load` or `fork` could not bring, and why
         self._approve = approve
-        self._saver: Saver | None = None
+        self._contents: Contents | None = None
         self._after_close: list[Callable[[], object]] = []
         self._worker: ThreadPoolExecutor | None = None
 
@@ -121,17 +129,21 @@ class Sandbox:
         spec = Spec(self.limits, mounted, image, runtime, list(imports), docs, wanted)
         self._mounted = [mount.name for mount in mounted]
         self._remote: Remote | None = None
-        if address:
-            from .host import remote as dealings
+        self._named: NamedSession | None = None
+        if name is not None or store is not None:
+            from .state import named
 
-            self._remote = server = dealings.Remote(address, spec, self.policy)
-            self.limits, self.policy, self.withheld = server.limits, server.policy, server.withheld
-            self._guest = Connection(
-                remote.NAME, dataclasses.replace(spec, limits=self.limits), server.launch
-            )
-        else:
-            launcher = launch = launcher or backends.launch
-            self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launch))
+            self._named = named.NamedSession(name, store)
+            self._after_close.append(self._named.release)
+        try:
+            if address:
+                self._guest = self._connect(address, spec)
+            else:
+                launcher = launch = launcher or backends.launch
+                self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launch))
+        except BaseException:
+            self._finish_closing()
+            raise
         self.backend = self._guest.backend
         self._rules = Rules(
             self.backend, self.limits, self.policy, log, host_functions, approve_all, bool(address)
@@ -155,9 +167,11 @@ class Sandbox:
         )
         try:
             share.withheld += [f"{mount.name}/{path}" for mount in mounted for path in mount.hidden]
+            if self._named:
+                self._wake(self._named, share)
             self._copy_in(share)
         except BaseException:
-            self.close()
+            self.close(save=False)
             raise
 
     @property
@@ -170,9 +184,24 @@ class Sandbox:
         return self._guest.closed
 
     @property
+    def withheld(self) -> list[str]:
+        """The files that were not shared: secrets, special files and links that lead out."""
+        return self._guest.withheld
+
+    @property
+    def missing(self) -> dict[str, str]:
+        """The variables that the last restore could not bring, and why."""
+        return self._guest.missing
+
+    @property
     def revision(self) -> int:
         """Changes with everything that the host does which may change the variables or the files."""
         return self._guest.revision
+
+    @property
+    def restarts(self) -> int:
+        """How often the sandbox has ended and been started anew."""
+        return self._guest.restarts
 
     def python(
         self,
@@ -224,13 +253,14 @@ class Sandbox:
 
     def reset(self) -> None:
         """Drops the variables and ends every process. Files stay."""
-        with self._guest.change():
+        with self._guest.change(Change("a reset")):
             self._ask(wire.Reset(), wire.Done)
+            self._guest.untold.missing.clear()
 
     def write_file(self, path: HostPath, data: bytes | str) -> None:
         """Raises OSError if the path is outside the workspace, is a link, or there is no room."""
         content = data.encode() if isinstance(data, str) else data
-        with self._guest.change():
+        with self._guest.change(Change(label_of("the writing of", str(path)))):
             self._guest.persist(lambda: self._guest.files.write(_inside(path), content))
 
     def read_file(self, path: HostPath, *, head: int | None = None) -> bytes:
@@ -337,7 +367,7 @@ class Sandbox:
         Raises:
             SandboxError: the mark is gone, or its files do not fit beside the other marks' copies.
         """
-        with self._guest.change():
+        with self._guest.change(Change("a rewind")):
             history.rewind(self._guest, self.limits, mark)
 
     def save(self, path: HostPath) -> dict[str, str]:
@@ -388,13 +418,38 @@ class Sandbox:
     def save_to(self, blocks: "Blocks") -> "SavedState":
         """Like `save`, for a store of many states. Only blocks that it lacks are put in."""
         with self._guest.turn():
-            if self._guest.loss_is_untold:  # an empty session must not replace a good one unnoticed
-                raise SandboxError("The sandbox ended, with its variables and files, since the last call.")
-            return self._history_saver().save(blocks, self.withheld)
+            self._require_no_untold_loss()
+            state = self._get_contents().save(blocks)
+            self._require_no_untold_loss()  # a server tells of one only now
+            return state
 
     def restore(self, state: "SavedState", blocks: "Blocks") -> dict[str, str]:
-        """Replaces every variable and file with what `save_to` kept. Returns why any variable is missing."""
-        return self._restore(state, blocks, keep_files=False)
+        """Replaces every variable and file with what `save_to` kept. Returns why any variable is missing.
+
+        Raises:
+            StateDamaged: a block is missing or changed. The session is as it was.
+        """
+        contents = self._get_contents()
+        contents.check(state, blocks)
+        with self._guest.change(Change("a restore")):
+            contents.restore(state, blocks)
+        return self.missing
+
+    def flush(self) -> None:
+        """Waits until every change so far is in the store.
+
+        Raises:
+            StoreFull, SandboxError: it is not. The session is still live, and is tried again.
+        """
+        with self._guest.turn():
+            if not self._guest.keeper:
+                raise SandboxError("This sandbox has no store. Make it with name= and store=, or use save.")
+            self._guest.keeper.flush()
+
+    def take_notes(self) -> list[str]:
+        """Gives what the next result would say of a restart or a restore. That result then does not."""
+        with self._guest.look():
+            return [printable(note) for note in self._guest.take_untold().in_words()]
 
     def describe_terminal(self) -> str:
         """The policy in words for a model, without the programs that this sandbox lacks. Raises OSError."""
@@ -404,13 +459,24 @@ class Sandbox:
     def describe_functions(self) -> str:
         return "\n".join(f"{f.name}{f.signature}: {f.doc}" for f in self._rules.functions.values())
 
-    def close(self) -> None:
-        """Stops any call, and removes the sandbox with all its files."""
+    def close(self, *, save: bool = True) -> None:
+        """Stops any call, and removes the sandbox with all its files. A stored session is saved first.
+
+        Raises:
+            StoreFull, SandboxError: it could not be saved, and is still open. `save=False` closes it anyway.
+        """
+        if keeper := self._guest.keeper:
+            keeper.close(save)
         self._guest.close()
-        if self._worker:
-            self._worker.shutdown(wait=False)
-        while self._after_close:
-            self._after_close.pop()()
+        self._finish_closing()
+
+    def delete(self) -> None:
+        """Closes the sandbox, and removes its session from the store, if it has one."""
+        if keeper := self._guest.keeper:
+            keeper.delete()
+        elif self._named:
+            self._named.store.delete(self._named.name)
+        self.close()
 
     def __enter__(self) -> Self:
         return self
@@ -418,24 +484,49 @@ class Sandbox:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _history_saver(self) -> "Saver":
-        from .host.saver import Saver
+    def _connect(self, address: "Address", spec: Spec) -> Connection:
+        from .host import remote as dealings
 
-        self._saver = self._saver or Saver(self._guest, self.limits)
-        return self._saver
+        self._remote = server = dealings.Remote(address, spec, self.policy)
+        self.limits, self.policy = server.limits, server.policy
+        guest = Connection(remote.NAME, dataclasses.replace(spec, limits=self.limits), server.launch)
+        guest.withheld = server.withheld
+        return guest
 
-    def _restore(self, state: "SavedState", blocks: "Blocks", keep_files: bool) -> dict[str, str]:
-        with self._guest.change():
-            self.missing = self._history_saver().restore(state, blocks, keep_files).missing
-            self._guest.loss_is_untold = False
-        self.withheld = sorted({*self.withheld, *state.withheld})
-        return self.missing
+    def _wake(self, named: "NamedSession", share: sharing.Share) -> None:
+        """Brings the named session back, and leaves in `share` only the files that are new to it."""
+        from .state.session import StoredSession
+
+        StoredSession[Sandbox](named.stored, falls_back=False, after_save=named.write_record).wake(self)
+        if share.items and (changed := named.narrow(share, self.list_files())):
+            note = "These have changed on the host since they were shared: " + ", ".join(changed)
+            self._guest.untold.add(Untold(notes=[note[:1000]]))
+
+    def _finish_closing(self) -> None:
+        if self._worker:
+            self._worker.shutdown(wait=False)
+        while self._after_close:
+            self._after_close.pop()()
+
+    def _get_contents(self) -> "Contents":
+        from .host.contents import Contents
+
+        self._contents = self._contents or Contents(self._guest, self.limits)
+        return self._contents
+
+    def _require_no_untold_loss(self) -> None:
+        """An empty or older session must not replace a good one unnoticed."""
+        if self._guest.untold.loss != "none":
+            raise SandboxError("The sandbox ended, with its variables and files, since the last call.")
 
     def _filled(self, state: "SavedState", blocks: "Blocks") -> Self:
         try:
-            self._restore(state, blocks, keep_files=True)
+            if self._named and self._named.had_a_state:
+                raise SandboxError(f"There is a session named {self._named.name!r} already. Delete it first.")
+            with self._guest.change(Change("the loading of a saved session")):
+                self._get_contents().restore(state, blocks, keep_files=True)
         except BaseException:
-            self.close()
+            self.close(save=False)
             raise
         return self
 
@@ -443,10 +534,11 @@ class Sandbox:
         return self._guest.persist(lambda: self._guest.ask(request, expected))
 
     def _copy_in(self, share: sharing.Share) -> list[str]:
-        with self._guest.change():
-            self._guest.persist(lambda: self._guest.files.copy_in(share.items))
-            self._guest.shared += share.items
-        self.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
+        if share.items:
+            with self._guest.change(Change(label_of("the sharing of", ", ".join(share.names)))):
+                self._guest.persist(lambda: self._guest.files.copy_in(share.items))
+                self._guest.shared += share.items
+        self._guest.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
         if left_out := sorted(share.withheld):
             names = printable(", ".join(left_out[:10])) + (
                 f" and {len(left_out) - 10} more" * (len(left_out) > 10)
@@ -470,7 +562,7 @@ class Sandbox:
         seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
         if self._remote:
             seconds = min(seconds, self._remote.most_seconds)
-        with self._guest.change():
+        with self._guest.change(Change(label_of(tool, text), "call")):
             try:
                 self._guest.running = stop = threading.Event()
                 cancels, approve = [stop, cancel or stop], approve or self._approve

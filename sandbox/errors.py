@@ -20,4 +20,4 @@ class StateDamaged(SandboxError):
 
 
 class StoreFull(SandboxError):
-    """The store has reached `max_mb`. The session is still live, and a retry works once there is room."""
+    """The store or its disk is full. The session is still live, and a retry works once there is room."""

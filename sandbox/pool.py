@@ -73,6 +73,11 @@ class Pool:
     def warm(self) -> int:
         return len(self._warm)
 
+    @property
+    def is_exhausted(self) -> bool:
+        """Whether all of its `most` sandboxes are taken, so that `take` would wait for one to be closed."""
+        return not self._warm and not self._starting and self._alive >= self._most
+
     def take(self, timeout: float | None = None) -> Sandbox:
         """A sandbox that nobody has used. Close it when done; it never comes back to the pool.
 

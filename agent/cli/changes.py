@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sandbox import Sandbox
+from sandbox import Sandbox, SandboxError
 from sandbox.host import replacing, sharing
 from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
 
@@ -204,6 +204,37 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
             change.executable = None if bits == before else bits
         found.append(change)
     return found
+
+
+def changed_on_the_host(shares: list[Share], disk_mb: int) -> list[str]:
+    """Gives the workspace's name of each shared file that the host has since changed, deleted or added."""
+    owners, changed = _owners(shares), set[str]()
+    for share in {(each.name, each.source): each for each in shares}.values():
+        try:
+            items = sharing.plan_copy([Path(share.source)], disk_mb).items
+        except SandboxError:  # it is gone, or has outgrown the workspace
+            changed.add(share.name or ".")
+            continue
+        now = {}
+        for item in items:
+            path = "/".join(filter(None, [share.name, item.name.partition("/")[2]]))
+            if not (stat.S_ISDIR(item.status.st_mode) or _is_ignored(path)):
+                now[path] = replacing.content_of(item)
+        then = {
+            path: content for path, content in (share.digests | share.links).items() if owners[path] is share
+        }
+        changed.update(path for path, content in then.items() if now.get(path) != content)
+        changed.update(now.keys() - owners.keys())
+    return sorted(changed)
+
+
+def forget_absent(box: Sandbox, shares: list[Share]) -> None:
+    """Takes the files that the sandbox lacks out of the shares, when a loss and not a step removed them."""
+    present = _look_up(box, _owners(shares))
+    for share in shares:
+        for known in share.digests, share.executable, share.links:
+            for path in known.keys() - present.keys():
+                del known[path]
 
 
 def _look_up(box: Sandbox, paths: Iterable[str]) -> dict[str, Entry]:

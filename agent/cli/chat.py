@@ -48,11 +48,25 @@ def chat(arguments: Namespace) -> int:
                 if more_files:
                     commands.add(as_paths(more_files))
                 lines = _typed_lines(keep=not arguments.no_save) if has_terminal() else _piped_lines()
-                return _follow(lines, commands, workspace)
+                status = _follow(lines, commands, workspace)
+                if has_terminal() and not _is_kept(history):
+                    note("the chat is still open. Make room and leave again, or leave again to give that up")
+                    _follow(_typed_lines(keep=True), commands, workspace)
             finally:
-                history.wait()
+                is_kept = _is_kept(history)
+                history.close()
                 if stored and has_terminal() and stored.read_record():
                     note(f"to go on later: sandcell chat --resume {shlex.quote(record.name)}")
+            return status if is_kept else 1
+
+
+def _is_kept(history: History) -> bool:
+    try:
+        history.flush()
+    except SandboxError as error:
+        note(f"the chat's latest turn is not kept: {describe(error)}")
+        return False
+    return True
 
 
 def _follow(lines: Iterator[str], commands: Commands, workspace: Workspace) -> int:

@@ -110,6 +110,9 @@ class Commands:
     def _changes(self, typed: str) -> list[Change]:
         mounts = [os.path.basename(path) for path in self._record.mounts]
         found = changes(self._workspace.box, self._record.shares, mounts)
+        if self._history.tell_of_losses():
+            self._history.keep()
+            found = changes(self._workspace.box, self._record.shares, mounts)
         if not typed:
             return found
         words = [typed] if any(_is_chosen(change.path, typed) for change in found) else shlex.split(typed)

@@ -5,19 +5,21 @@ import itertools
 import os
 import uuid
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
-from concurrent.futures import Future
+from collections.abc import Iterator
 from dataclasses import asdict
 from datetime import datetime
 from typing import TYPE_CHECKING, Unpack
 
-from sandbox import Limits, Mark, SandboxError, SandboxOptions
+from sandbox import Limits, Mark, Sandbox, SandboxError, SandboxOptions, StateDamaged, Store
+from sandbox.state.conversation import StoredConversation
+from sandbox.state.layout import Head
+from sandbox.state.session import StoredSession
 
-from ..sessions.background import in_background
-from ..sessions.store import Store, StoredConversation
+from ..prompting.names import listed
 from .arguments import LIMITS
+from .changes import changed_on_the_host, forget_absent
 from .record import Point, Record, chat_store, newest_first, no_such_chat
-from .report import CommandError, describe, note
+from .report import CommandError, note
 from .workspace import Workspace
 
 if TYPE_CHECKING:
@@ -96,32 +98,37 @@ class History:
         workspace: Workspace,
         conversation: "Conversation",
     ) -> None:
-        self.record, self._stored = record, stored
+        self.record = record
         self._workspace, self._conversation = workspace, conversation
+        self._life = stored and StoredSession[Sandbox](stored, falls_back=True, after_save=self._write_record)
         self._marks: dict[str, Mark] = {}
-        self._saving: Future[None] | None = None
+        self._unwritten: dict[str, bytes] = {}  # the record, by the id of the state that must be saved first
+        self._restarts = 0  # of the sandbox, as of the last look at what they cost
 
     def begin(self) -> None:
-        """Brings a kept chat back. Raises SandboxError if its state does not fit the limits."""
-        record, missing = self.record, dict[str, str]()
+        """Brings a kept chat back. Raises SandboxError if that cannot be done now, or within the limits."""
+        record, life, notes = self.record, self._life, list[str]()
         is_resumed = bool(record.state)
-        if self._stored and (found := self._stored.find(record.state)) and self._stored.is_whole(found):
-            missing |= self._stored.restore(self._workspace.box, found)
-            self._workspace.box.take_written()
-        elif is_resumed:
-            note("the chat's variables and files are gone from the store; only its messages are back")
-            record.sandbox_id, record.shares, record.points = uuid.uuid4().hex, [], []
+        if life:
+            life.watches_helpers = False  # the chat's own only look
+            notes = self._resume(life) if is_resumed else []
+            if not life.box:
+                life.start_anew(self._workspace.box)
         self._conversation.go_on_from(record.messages, record.sandbox_id)
-        self._tell_of(missing)
+        if is_resumed and (changed := changed_on_the_host(record.shares, self._workspace.box.limits.disk_mb)):
+            notes.append(
+                "These files have changed on the user's machine since they were shared, and the sandbox has "
+                f"them as they were: {listed(changed)}. The user's /add brings in the new ones."
+            )
+        self._tell(notes)
         self.keep(with_record=is_resumed)
 
     @contextlib.contextmanager
     def turn(self, label: str) -> Iterator[None]:
         """Around whatever changes the messages or the sandbox, so that `undo` can take it back."""
-        self.wait()
         record = self.record
         point = Point(label, record.state, len(record.messages), len(record.cells), len(record.shares))
-        while len(self._marks) >= (_MARKS if self._stored else _MARKS_WITHOUT_STORE):
+        while len(self._marks) >= (_MARKS if self._life else _MARKS_WITHOUT_STORE):
             self._marks.pop(next(iter(self._marks))).release()
         with contextlib.suppress(SandboxError):  # no room for one
             self._marks[point.state] = self._workspace.box.checkpoint()
@@ -141,21 +148,18 @@ class History:
 
     def undo(self) -> str:
         """Gives the label of what was taken back."""
-        self.wait()
         if not self.record.points:
             raise CommandError("there is nothing to undo")
         record, point, box = self.record, self.record.points[-1], self._workspace.box
         self._workspace.save()
-        missing = self._go_back_to(point.state)
+        self._go_back_to(point.state)
         box.take_written()  # each was saved when it was made
         del record.points[-1], record.cells[point.cells :], record.shares[point.shares :]
         self._conversation.go_on_from(record.messages[: point.messages], record.sandbox_id)
-        self._tell_of(missing)
         self.keep()
         return point.label
 
     def reset(self) -> None:
-        self.wait()
         self._workspace.box.reset()
         self._conversation.go_on_from([], self.record.sandbox_id)
         self.record.cells, self.record.points = [], []
@@ -165,53 +169,106 @@ class History:
 
     def move(self, **options: Unpack[SandboxOptions]) -> None:
         """Goes on in a new sandbox with other options. If that fails, the old one stays."""
-        self.wait()
         self._workspace.save()
+        self.tell_of_losses()
         twin = self._workspace.box.fork(**options)
         twin.take_written()
+        if self._life:
+            self._life.move_to(twin)
         self._workspace.lease.renew(twin)
+        self._restarts = 0
         self._marks.clear()
         self.record.packages = list(options.get("packages", self.record.packages))
         self._conversation.go_on_from(self.record.messages, self.record.sandbox_id)
-        self._tell_of(twin.missing)
         self.keep()
 
     def keep(self, with_record: bool = True) -> None:
         """Saves the chat as it is now, while the person reads and types."""
-        self.wait()
-        record, box, stored = self.record, self._workspace.box, self._stored
+        self.tell_of_losses()
+        record, box = self.record, self._workspace.box
         record.state, record.messages = uuid.uuid4().hex, self._conversation.messages()
         defaults = asdict(Limits())
         record.limits = {name: value for name, value in asdict(box.limits).items() if value != defaults[name]}
-        if stored:
-            state, data = record.state, record.to_bytes()
+        if self._life:
+            self._unwritten = {record.state: record.to_bytes()} if with_record else {}
+            self._life.name_state(record.state)
 
-            def save() -> None:
-                stored.save(box, state)
-                if with_record:  # after its state, so that a kill leaves the turn before whole
-                    stored.write_record(data)
+    def flush(self) -> None:
+        """Waits until the chat is kept. Raises SandboxError if it cannot be."""
+        if self._life and self._life.box:
+            self._life.flush()
+            if self._unwritten:  # the sandbox ended before that state was saved
+                self.keep()
+                self._life.flush()
 
-            self._saving = in_background(save)
+    def close(self) -> None:
+        """Ends the keeping, so that the sandbox closes whether or not its state was saved."""
+        if self._life:
+            self._life.let_go()
 
-    def wait(self) -> None:
-        if self._saving and (error := self._saving.exception()):
-            note(f"the chat's latest turn was not kept: {describe(error)}")
-        self._saving = None
+    def tell_of_losses(self) -> bool:
+        """Tells the person and the model what the sandbox has lost. Returns whether it was started anew."""
+        box = self._workspace.box
+        self._tell(box.take_notes())
+        if self._restarts == box.restarts:
+            return False
+        self._restarts = box.restarts
+        forget_absent(box, self.record.shares)  # or /apply would take them for deleted
+        return True
 
-    def _go_back_to(self, state: str) -> Mapping[str, str]:
+    def _resume(self, life: StoredSession[Sandbox]) -> list[str]:
+        """Wakes at the chat's state, or at the latest whole one before it. Gives notes on what differs."""
+        record, stored = self.record, life.stored
+        head, exact = stored.head_if_readable(), stored.find(record.state)
+        if self._wake(life, exact or life.find(record.state)):
+            if not exact:
+                forget_absent(self._workspace.box, record.shares)
+                return ["The chat ended while it was being saved, so the sandbox may be a step ahead of it."]
+            return [] if head in (None, exact) else ["What an unfinished turn did after this one is gone."]
+        for count, point in reversed(list(enumerate(record.points))):
+            if self._wake(life, stored.find(point.state)):
+                del record.points[count:], record.shares[point.shares :]
+                forget_absent(self._workspace.box, record.shares)
+                return [
+                    "The chat's latest state is damaged, so the variables and files are as they were before "
+                    f"this turn: {point.label[:200]!r}. What that and later turns did is gone."
+                ]
+        note("the chat's variables and files are gone from the store; only its messages are back")
+        record.sandbox_id, record.shares, record.points = uuid.uuid4().hex, [], []
+        return []
+
+    def _wake(self, life: StoredSession[Sandbox], state: Head | None) -> bool:
+        if not (state and life.stored.is_whole(state)):
+            return False
+        try:
+            life.wake(self._workspace.box, state)
+        except StateDamaged:
+            self._workspace.lease.renew()
+            return False
+        self._workspace.box.take_written()
+        return True
+
+    def _write_record(self) -> None:
+        """Runs after each save, so that a kill leaves the turn before whole."""
+        assert self._life
+        unwritten = self._unwritten
+        if data := unwritten.get(self._life.state):
+            self._life.stored.write_record(data)
+            unwritten.clear()
+
+    def _go_back_to(self, state: str) -> None:
         if mark := self._marks.pop(state, None):
             try:
                 with contextlib.suppress(SandboxError):  # the sandbox was started anew since
-                    self._workspace.box.rewind(mark)
-                    return {}
+                    return self._workspace.box.rewind(mark)
             finally:
                 mark.release()
-        if not (self._stored and (found := self._stored.find(state))):
+        if not (self._life and (found := self._life.stored.find(state))):
             raise CommandError("the state before that is no longer kept, so nothing was undone")
-        return self._stored.restore(self._workspace.box, found)
+        self._life.go_to(found, discards=True)
 
-    def _tell_of(self, missing: Mapping[str, str]) -> None:
-        for name, reason in missing.items():
-            note(f"the variable {name} did not come along: {reason}")
-        if missing:
-            self._conversation.tell_of_lost(missing)
+    def _tell(self, notes: list[str]) -> None:
+        for each in notes:
+            note(each)
+        if notes:
+            self._conversation.tell("\n".join(f"[sandcell] {each}" for each in notes))

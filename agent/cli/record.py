@@ -11,9 +11,10 @@ from typing import Any, Literal
 
 from pydantic import TypeAdapter
 
+from sandbox import Store
+from sandbox.state.conversation import StoredConversation
 from sandbox.text import printable
 
-from ..sessions.store import Store, StoredConversation
 from .report import CommandError, note, print_json
 
 _FORMAT = 1

@@ -10,12 +10,11 @@ import ssl
 import sys
 from argparse import Namespace
 
-from sandbox import Limits
+from sandbox import Limits, Store
 from sandbox.extras import require
 
 from ..server.caps import Caps
 from ..server.tokens import DEFAULT_NAME, Tokens, read_tokens
-from ..sessions.store import Store
 from .report import CommandError, note
 from .workspace import sandbox_options
 

@@ -73,7 +73,6 @@ class Desk:
         self._writing = asyncio.Lock()  # a read waits for a write that is under way, and for no step
         self._reminder, self._asker = withheld.Reminder(), Asker()
         self.outbox: _Outbox | None = None
-        self.untold: list[str] = []  # notes for the next result
 
     async def step(
         self, context: Context[Any, Any], run: Callable[..., Awaitable[Result]], text: str
@@ -85,7 +84,7 @@ class Desk:
                 more = []
                 if result.files or self.outbox:
                     more = await asyncio.to_thread(lambda: self._made(box, result, said))
-            return self._result([said, *more], is_error=not result.ok)
+            return types.CallToolResult(content=[said, *more], is_error=not result.ok)
 
         return await self._asker.run(context, work)
 
@@ -96,11 +95,11 @@ class Desk:
 
         self._asker.move_on()
         async with self._sandbox() as box, self._in_order, self._writing:
-            return self._result(await asyncio.to_thread(put, box))
+            return await asyncio.to_thread(_with_notes, put, box)
 
     async def look(self, read: Callable[[Sandbox], list[types.ContentBlock]]) -> types.CallToolResult:
         async with self._sandbox() as box, self._writing:
-            return self._result(await asyncio.to_thread(read, box))
+            return await asyncio.to_thread(_with_notes, read, box)
 
     def close(self) -> None:
         self._asker.move_on()
@@ -113,13 +112,6 @@ class Desk:
         )
         return [*_figures(box, pictures.made_by(result)[:_MOST_FIGURES], room), *saved]
 
-    def _result(self, content: list[types.ContentBlock], is_error: bool = False) -> types.CallToolResult:
-        return types.CallToolResult(content=[*content, *map(_text, self._take_untold())], is_error=is_error)
-
-    def _take_untold(self) -> list[str]:
-        notes, self.untold = self.untold, []
-        return [f"[sandcell] {note}" for note in notes]
-
     def _save(self, *more: str) -> list[types.ContentBlock]:
         return self.outbox.save(*more) if self.outbox else []
 
@@ -130,7 +122,18 @@ class Desk:
             async with self._use() as box:
                 yield box
         except (OSError, ValueError, SandboxError) as error:
-            raise ToolError("\n".join([printable(str(error)), *self._take_untold()])) from None
+            raise ToolError("\n".join([printable(str(error)), *getattr(error, "__notes__", ())])) from None
+
+
+def _with_notes(work: Callable[[Sandbox], list[types.ContentBlock]], box: Sandbox) -> types.CallToolResult:
+    """Does work that has no Result of its own to tell what a restart or a restore has lost."""
+    try:
+        content = work(box)
+    except (OSError, ValueError) as error:
+        for note in box.take_notes():
+            error.add_note(f"[sandcell] {note}")
+        raise
+    return types.CallToolResult(content=[*content, *(_text(f"[sandcell] {n}") for n in box.take_notes())])
 
 
 def with_tools(description: Description, desk_of: Callable[[Context[Any, Any]], Desk]) -> MCPServer:

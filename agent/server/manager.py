@@ -9,9 +9,8 @@ from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from sandbox import SandboxError, SandboxOptions
+from sandbox import SandboxError, SandboxOptions, Store
 
-from ..sessions.store import Store
 from . import records
 from .caps import SLEEPERS_FOR_EACH_AWAKE, Caps
 from .metrics import Metrics
@@ -87,8 +86,12 @@ class Manager:
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    def take_place(self, owner: str) -> None:
-        """For one more sandbox. Raises TooMany."""
+    async def take_place(self, owner: str) -> None:
+        """Counts one more sandbox as awake, in a spared one's place if need be. Raises TooMany."""
+        while not self._has_room(owner) and (spared := self._longest_spared(owner)):
+            spared.is_spared = False
+            with contextlib.suppress(SandboxError):
+                await spared.sleep()
         if self._awake[owner] >= (most := self.caps.token_sessions):
             raise TooMany(f"This token has {most} sessions open (--token-sessions). Close one first.")
         if self._awake.total() >= self.caps.sessions:
@@ -137,11 +140,19 @@ class Manager:
     def _all(self) -> "tuple[Session, ...]":
         return tuple(session for owned in self._sessions.values() for session in owned.values())
 
+    def _has_room(self, owner: str) -> bool:
+        return self._awake[owner] < self.caps.token_sessions and self._awake.total() < self.caps.sessions
+
+    def _longest_spared(self, owner: str) -> Session | None:
+        """Gives the spared session that has been idle longest, of those whose place this token could take."""
+        needs_its_own = self._awake[owner] >= self.caps.token_sessions
+        spared = (s for s in self._all() if s.is_spared and (s.owner == owner or not needs_its_own))
+        return min((s for s in spared if not s.stays_awake), key=lambda s: s.last_used, default=None)
+
     def _find_sleepers(self) -> None:
         for conversation in self.store.conversations():
-            if (record := records.read(conversation)) and record.outdated:
-                conversation.delete()
-            elif record:
+            if record := records.read(conversation):
+                records.migrate(conversation, record)
                 session = Session.asleep_from(self, record)
                 self._sessions.setdefault(record.owner, {})[record.kind, record.id] = session
 
@@ -191,6 +202,8 @@ class Manager:
         return not session.busy and time.time() > max(session.last_used, self._started) + kept_for
 
     def _is_due(self, session: Session) -> bool:
+        if session.is_spared:  # until its place is wanted
+            return self._has_expired(session)
         due = min(session.last_used + self.caps.idle_seconds, session.sleeps_at or float("inf"))
         may_sleep = not (session.busy or session.asleep or session.stays_awake)
         is_deserted = session.deserted_at is not None and not session.busy
@@ -202,10 +215,10 @@ class Manager:
                 if self._has_expired(session):
                     await self.end(session)
                 elif self._is_due(session):
-                    await session.sleep()
+                    await session.sleep(only_if_exact=self._has_room(session.owner))
         except (SandboxError, OSError) as error:
             _log.warning("A session of %s stays awake, as it cannot be saved: %s", session.owner, error)
-            await asyncio.sleep(_RETRY_SECONDS)
+            await asyncio.sleep(min(_RETRY_SECONDS, self.caps.idle_seconds))
         finally:
             self._tended.discard(session)
 

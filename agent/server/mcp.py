@@ -28,8 +28,6 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 from starlette.types import Message, Receive, Scope, Send
 
-from sandbox import Sandbox
-
 from ..integrations.elicitation import can_ask
 from ..integrations.mcp import Description, Desk, with_tools
 from .guard import owner_of
@@ -236,15 +234,8 @@ class _Front:
 
 
 def _desk(session: Session) -> Desk:
-    @contextlib.asynccontextmanager
-    async def use() -> AsyncIterator[Sandbox]:
-        async with session.use() as box:
-            if waking := session.take_waking():
-                desk.untold.append(waking.note)
-            yield box
-
     if not session.attachment:
-        session.attachment = Desk(use)
+        session.attachment = Desk(session.use)
         session.on_end.append(session.attachment.close)
     desk: Desk = session.attachment
     return desk

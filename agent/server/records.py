@@ -1,4 +1,4 @@
-"""What the store keeps with a sleeping session's state, as the record of its conversation.
+"""What the store keeps with a session's state, as the record of its conversation.
 
 It is one JSON object with the fields of `SessionRecord`. A change to them needs a new VERSION.
 """
@@ -6,13 +6,13 @@ It is one JSON object with the fields of `SessionRecord`. A change to them needs
 import json
 from typing import Any
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from sandbox import Limits, SandboxError
+from sandbox.state import unsaved
+from sandbox.state.conversation import StoredConversation
 
-from ..sessions.store import StoredConversation
-
-VERSION = 1
+VERSION = 2
 SMALL = 64 << 10  # bytes; only replies that a client has yet to read make a record much larger
 _VERSION_KEY = "server_session"
 
@@ -22,6 +22,7 @@ class Shape(BaseModel):
 
     limits: Limits
     functions: dict[str, str] = {}  # each one's docstring
+    time_zone: str | None = None
 
 
 class SessionRecord(BaseModel):
@@ -34,13 +35,14 @@ class SessionRecord(BaseModel):
     shape: Shape | None
     front: dict[str, Any]
     written: list[str]
-    missing: dict[str, str]  # variables that an earlier waking lost, of which nobody has been told
-    lost: bool  # likewise, everything
-    outdated: bool = False  # the session has woken since, so the state is not its latest
+    outdated: bool = False  # it was written while the session was awake, so `front` may be behind
+    # Only in format 1. What a waking has lost is now in the store's own account of the session.
+    missing: dict[str, str] = Field(default={}, exclude=True)
+    lost: bool = Field(default=False, exclude=True)
 
 
 def write(conversation: StoredConversation, record: SessionRecord) -> None:
-    """Raises OSError, or SandboxError if the store is full."""
+    """Raises SandboxError."""
     conversation.write_record(json.dumps(record.model_dump()).encode(), most_unreserved=SMALL)
 
 
@@ -52,9 +54,22 @@ def read(conversation: StoredConversation) -> SessionRecord | None:
         return None
     if not isinstance(document, dict) or _VERSION_KEY not in document:
         return None
-    if document[_VERSION_KEY] != VERSION:
+    if document[_VERSION_KEY] not in (1, VERSION):
         raise SandboxError(f"{conversation.store.folder} holds sessions of a newer Sandcell. Upgrade.")
     try:
         return SessionRecord.model_validate(document)
     except ValidationError:
         raise SandboxError(f"The session in {conversation.folder} is damaged. Delete that folder.") from None
+
+
+def migrate(conversation: StoredConversation, record: SessionRecord) -> None:
+    """Moves what a record of format 1 says of losses to where format 2 keeps it. Raises SandboxError."""
+    if record.server_session == VERSION:
+        return
+    is_lost = record.lost or not (record.never_used or conversation.head_if_readable())
+    account = unsaved.Unsaved(loss="all" if is_lost else "none", missing=record.missing)
+    if record.outdated:
+        account.count = -1
+    unsaved.write(conversation.folder, account)
+    record.server_session = VERSION
+    write(conversation, record)

@@ -6,38 +6,17 @@ import copy
 import json
 import time
 from collections.abc import AsyncIterator, Callable
-from dataclasses import dataclass
 from typing import Any, Protocol
 
-from sandbox import Sandbox
-from sandbox.text import printable
+from sandbox import Sandbox, Store
+from sandbox.state.session import StoredSession
 
-from ..sessions.store import Store
 from . import records
 from .caps import Caps
 from .metrics import Metrics
 from .records import SessionRecord, Shape
 from .refusals import NoSuchSession, Refusal, Stopping, TooMany
 from .supply import Supply
-
-_STATE = "asleep"  # its id in the store
-
-
-@dataclass(frozen=True)
-class Waking:
-    """What did not come back from the store."""
-
-    missing: dict[str, str]
-    lost: bool  # every variable and file
-
-    @property
-    def note(self) -> str:
-        if self.lost:
-            return (
-                "The session ended while it was idle, and was started anew. Its variables and files are gone."
-            )
-        names = printable(", ".join(list(self.missing)[:20]))[:500]
-        return f"The session slept while it was idle, and these did not come back. Make them again: {names}"
 
 
 class Keeper(Protocol):
@@ -49,7 +28,7 @@ class Keeper(Protocol):
     supply: Supply
     stopping: bool
 
-    def take_place(self, owner: str) -> None: ...
+    async def take_place(self, owner: str) -> None: ...
 
     def give_place_back(self, owner: str) -> None: ...
 
@@ -68,23 +47,23 @@ class Session:
         # When its client was given up. It sleeps, its attachment ends, and only the store has its record.
         self.deserted_at: float | None = None
         self.stays_awake = False  # however idle it is, until it expires
+        self.is_spared = False  # it is idle, and awake only because its save leaves something out
+        self.was_killed = False  # the last server ended while it was awake, so its record may be behind
         self.ended = False
         self.never_used = True  # so it has had no sandbox
-        self._box: Sandbox | None = None
-        self._is_stored = False
-        self._waking: Waking | None = None
+        self._box: Sandbox | None = None  # while it has one, it holds a place
         self._written: list[str] = []  # what `take_written` had yet to give when it fell asleep
         self._users = 0
         self._moving = asyncio.Lock()  # between awake, asleep and ended
         self._stored = keeper.store.conversation(f"server\0{owner}\0{kind}\0{id}")
+        self._life = StoredSession[Sandbox](self._stored, falls_back=True, after_save=self._note_awake)
 
     @classmethod
     def asleep_from(cls, keeper: Keeper, record: SessionRecord) -> "Session":
         session = cls(keeper, record.owner, record.kind, record.id, record.shape)
         session._record = record.front if len(json.dumps(record.front)) <= records.SMALL else None
-        session.last_used, session._is_stored = record.last_used, True
+        session.last_used, session.was_killed = record.last_used, record.outdated
         session.never_used, session._written = record.never_used, record.written
-        session._lose(record.missing, record.lost)
         return session
 
     @property
@@ -102,6 +81,11 @@ class Session:
         return self._box is None and not self._moving.locked()
 
     @property
+    def has_a_state(self) -> bool:
+        """Whether the store has anything that it could come back at."""
+        return self._stored.head_if_readable() is not None
+
+    @property
     def busy(self) -> bool:
         return self._users > 0
 
@@ -114,6 +98,7 @@ class Session:
             SandboxError: no sandbox starts. The session sleeps on.
         """
         self._users += 1
+        self.is_spared = False
         try:
             try:
                 self.check_room(self._users)
@@ -141,50 +126,51 @@ class Session:
         if self._box:
             self._box.interrupt()
 
-    def take_waking(self) -> Waking | None:
-        waking, self._waking = self._waking, None
-        return waking
+    async def sleep(self, for_good: bool = False, only_if_exact: bool = False) -> None:
+        """Saves it and closes its sandbox, unless it is in use and the server is not stopping `for_good`.
 
-    async def sleep(self, for_good: bool = False) -> None:
-        """`for_good`: the server is stopping. Raises SandboxError or OSError, and is then still awake."""
+        Raises:
+            SandboxError: it is still awake.
+        """
         async with self._moving:
             deserted_at = self.deserted_at
             is_due = for_good or ((self._box or deserted_at) and not self.busy)
             if self.ended or not is_due or (self._record is None and not self._box):
                 return
             front = self.make_record() if self.make_record else copy.deepcopy(self.record)
-            await asyncio.to_thread(self._save, self._box, front)
+            # Replies that a vanished client has left unread must not stay in memory.
+            only_if_exact = only_if_exact and not (deserted_at and len(json.dumps(front)) > records.SMALL)
+            if not await asyncio.to_thread(self._put_away, front, only_if_exact):
+                self.is_spared = not self.busy
+                return
             await self._close_box()
             if deserted_at and deserted_at == self.deserted_at:  # or its client has been back meanwhile
                 self._record = self.deserted_at = None
-                self._detach()
+                self.detach()
 
     async def end(self, delete: bool) -> None:
         was_ended, self.ended = self.ended, True
         async with self._moving:
             await self._close_box()
-            if delete and self._is_stored:
-                self._is_stored = False
-                await asyncio.to_thread(self._stored.delete)
+            if delete:
+                await asyncio.to_thread(self._stored.delete, collect_now=False)
         if not was_ended:
-            self._detach()
+            self.detach()
 
-    def _detach(self) -> None:
+    def detach(self) -> None:
+        """Ends what a front keeps of it in memory."""
         while self.on_end:
             self.on_end.pop()()
         self.attachment = self.make_record = None
 
     def _is_ready(self) -> bool:
-        return self._box is not None and not self._box.closed and not self._moving.locked()
+        return self._box is not None and not self._moving.locked()
 
     async def _wake(self) -> Sandbox:
         async with self._moving:
             self.check_room(0)
-            if self._box and self._box.closed:  # it ended, and could not be started again
-                await self._close_box()
-                self._lose({}, lost=True)
             if not self._box:
-                self._keeper.take_place(self.owner)
+                await self._keeper.take_place(self.owner)
                 try:
                     self._box = await asyncio.to_thread(self._open_box)
                 except BaseException:
@@ -195,9 +181,9 @@ class Session:
 
     async def _close_box(self) -> None:
         if box := self._box:
-            self._box = None
+            self._box, self.is_spared = None, False
             try:
-                await asyncio.to_thread(box.close)
+                await asyncio.to_thread(box.close, save=False)
             finally:
                 self._keeper.give_place_back(self.owner)
 
@@ -206,51 +192,45 @@ class Session:
         box = self._keeper.supply.take(
             self.shape, owner, lambda status, seconds: metrics.count_call(owner, kind, status, seconds)
         )
+        self._life.wake(box)
         try:
-            if self._is_stored:
-                self._restore(box)
+            self._note_awake()  # before any request, as the record's counts of them are behind from now on
         except BaseException:
-            box.close()
+            box.close(save=False)
             raise
+        box._written.update(dict.fromkeys(self._written))
+        self._written = []
         return box
 
-    def _restore(self, box: Sandbox) -> None:
-        with self._stored.locked():
-            record, head = records.read(self._stored), self._stored.head()
-            if record and not record.outdated and head and self._stored.is_whole(head):
-                self._lose(dict(self._stored.restore(box, head)), lost=False)
-                box._written.update(dict.fromkeys(self._written))
-            elif not self.never_used:
-                self._lose({}, lost=True)
-            if record:
-                record.outdated = True  # or, after a kill, this state would pass for the latest
-                records.write(self._stored, record)
-        self._written = []
+    def _put_away(self, front: dict[str, Any], only_if_exact: bool) -> bool:
+        def write_record() -> None:
+            if box := self._box:
+                if not box._guest.is_down:
+                    box._written.update(dict.fromkeys(box.take_written()))
+                self._written = list(box._written)
+            self._write_record(front, is_awake=False)
 
-    def _save(self, box: Sandbox | None, front: dict[str, Any]) -> None:
-        with self._stored.locked():
-            self._is_stored = True
-            if box and box._guest.is_alive() and not box._guest.loss_is_untold:
-                self._stored.save(box, _STATE)
-                self._written = box.take_written()
-            elif box or ((earlier := records.read(self._stored)) and earlier.outdated):
-                self._stored.delete()  # so that waking tells of the loss
-            waking = self._waking or Waking({}, lost=False)
-            record = SessionRecord(
-                owner=self.owner,
-                kind=self.kind,
-                id=self.id,
-                last_used=self.last_used,
-                never_used=self.never_used,
-                shape=self.shape,
-                front=front,
-                written=self._written,
-                missing=waking.missing,
-                lost=waking.lost,
-            )
-            records.write(self._stored, record)
+        if self._box:
+            return self._life.sleep(only_if_exact, before_closing=write_record)
+        write_record()
+        return True
 
-    def _lose(self, missing: dict[str, str], lost: bool) -> None:
-        if missing or lost:
-            earlier = self._waking or Waking({}, lost=False)
-            self._waking = Waking(earlier.missing | missing, earlier.lost or lost)
+    def _note_awake(self) -> None:
+        """Writes the record by which the next server finds this session, should this one be killed."""
+        if self._keeper.store.lasting:
+            # Through JSON, which copies it in one step while the event loop may be changing it.
+            self._write_record(json.loads(json.dumps(self.record)), is_awake=True)
+
+    def _write_record(self, front: dict[str, Any], is_awake: bool) -> None:
+        record = SessionRecord(
+            owner=self.owner,
+            kind=self.kind,
+            id=self.id,
+            last_used=self.last_used,
+            never_used=self.never_used and not is_awake,
+            shape=self.shape,
+            front=front,
+            written=self._written,
+            outdated=is_awake or (self.was_killed and not self.attachment),
+        )
+        records.write(self._stored, record)

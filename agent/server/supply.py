@@ -1,11 +1,15 @@
 """Where the server's sandboxes come from: a pool for the usual kind, and a start of its own for any other."""
 
 import dataclasses
+import functools
 from collections.abc import Callable
 
 from sandbox import Limits, Policy, Pool, Sandbox, SandboxOptions, backends
+from sandbox.backends.jail import Jail, Spec
+from sandbox.backends.zones import host_zone
 from sandbox.host.audit import AuditLog, OnCall
 from sandbox.host.remote import lowest
+from sandbox.wire.messages import GuestConfig
 
 from .records import Shape
 
@@ -22,7 +26,8 @@ class Supply:
         self.imports = list(options.get("imports", ()))
         self._audit = AuditLog(options.get("audit")).path
         # With a launcher named, SANDCELL_URL cannot make the server a client.
-        self._options = options | {"audit": None, "launcher": options.get("launcher") or backends.launch}
+        self._launcher = options.get("launcher") or backends.launch
+        self._options = options | {"audit": None, "launcher": self._launcher}
         self._pool = Pool(min(_WARM, most), most=most + _WARM, **self._options)
         with self._pool.take() as first:
             self.backend = self._options["backend"] = first.backend
@@ -31,10 +36,12 @@ class Supply:
         """Raises SandboxError."""
         limits = lowest(shape.limits, self.limits) if shape else self.limits
         functions = [_stand_in(name, doc) for name, doc in shape.functions.items()] if shape else []
-        if limits == self.limits and not functions and self._pool.warm:
+        zone = shape.time_zone if shape and shape.time_zone != host_zone() else None
+        if limits == self.limits and not functions and not zone and self._pool.warm:
             box = self._pool.take()
         else:
-            box = Sandbox(**self._options | {"limits": limits, "functions": functions})
+            launcher = functools.partial(self._launch_in, zone)
+            box = Sandbox(**self._options | {"limits": limits, "functions": functions, "launcher": launcher})
         try:
             box._rules = dataclasses.replace(box._rules, audit=AuditLog(self._audit, owner, on_call))
         except BaseException:
@@ -44,6 +51,9 @@ class Supply:
 
     def close(self) -> None:
         self._pool.close()
+
+    def _launch_in(self, zone: str | None, backend: str, spec: Spec) -> tuple[Jail, GuestConfig]:
+        return self._launcher(backend, dataclasses.replace(spec, time_zone=zone))
 
 
 def _stand_in(name: str, doc: str) -> Callable[[], None]:

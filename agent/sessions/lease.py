@@ -39,6 +39,11 @@ class Lease:
         """False if someone else has closed our sandbox, so that `renew` would help."""
         return self.borrowed or self.box is None or not self.box.closed
 
+    @property
+    def is_wanted(self) -> bool:
+        """Says whether our sandbox takes a place in a pool that has no other to give."""
+        return self._pool is not None and self._pool.is_exhausted
+
     def renew(self, successor: Sandbox | None = None) -> None:
         """Closes our own sandbox. `successor` takes its place, or else the next `open` starts one."""
         box, self.box = self.box, successor

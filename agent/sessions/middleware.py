@@ -14,7 +14,7 @@ from langchain_core.messages import SystemMessage, ToolMessage
 from langgraph.config import get_config
 from langgraph.types import Command
 
-from sandbox import Pool, Sandbox, SandboxOptions
+from sandbox import Pool, Sandbox, SandboxOptions, Store
 from sandbox.host.sharing import HostPath
 
 from ..prompting.messages import noted, result_for, suffixed
@@ -26,7 +26,6 @@ from .control import Control
 from .lease import Lease
 from .registry import Key, Sessions
 from .session import Session
-from .store import Store
 from .tools import conversation_tools
 
 ToolResult = ToolMessage | Command[Any]
@@ -84,7 +83,11 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             return session.sandbox()
 
     def close(self, thread_id: object = None) -> None:
-        """Closes one conversation's sandbox, or all. With `store=` their state stays; without, it goes."""
+        """Closes one conversation's sandbox, or all. With `store=` their state stays; without, it goes.
+
+        Raises:
+            StoreFull, SandboxError: one could not be saved, and is still open. `delete` gives it up.
+        """
         self._sessions.end(None if thread_id is None else str(thread_id))
 
     def delete(self, thread_id: object) -> None:

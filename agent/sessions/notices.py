@@ -19,7 +19,7 @@ def question_to_brief(messages: Sequence[AnyMessage], session: Session) -> int |
     if not messages or not is_question(messages[start := turn_start(messages)]):
         return None
     notes = notes_of(messages[start])
-    is_stale = notes.get("sandbox_id") != session.id or session.notice not in notes.get("preface", "")
+    is_stale = notes.get("sandbox_id") != session.id or session.warning not in notes.get("preface", "")
     return start if "preface" not in notes or (is_stale and start == len(messages) - 1) else None
 
 
@@ -32,7 +32,7 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     told = told_in(earlier[compaction.latest(earlier)[0] :])
     date = briefing.today()
     files, cells = session.briefing.before(question_text(messages[index]))
-    lines = [session.notice] if session.notice else []
+    lines = [session.warning]
     notes = Notes(sandbox_id=session.id)
     if date != told.get("date"):
         notes["date"] = date

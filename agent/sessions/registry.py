@@ -8,10 +8,13 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from .lease import Lease
-from .session import Session, StoredSession
-from .store import Store
+from sandbox import SandboxError, Store
 
+from .lease import Lease
+from .session import FollowingSession, Session
+
+_MOST_SPARED = 32  # idle sandboxes that stay awake, because their saves leave something out
+_ROOM_CHECK, _RETRY_SECONDS = 1, 30
 _current: ContextVar[Session] = ContextVar("sandcell_session")
 _log = logging.getLogger("sandcell")
 
@@ -36,6 +39,7 @@ class Sessions:
         self._idle_timeout = None if source.borrowed else idle_timeout
         self._store = store
         self._open: dict[Key, Session] = {}
+        self._spared: dict[Key, Session] = {}  # the longest idle first
         self._lock = threading.Lock()
 
     @contextlib.contextmanager
@@ -44,6 +48,7 @@ class Sessions:
         with self._lock:
             session = self._open[key] = self._open.get(key) or self._new(key)
             session.users += 1
+            self._spared.pop(key, None)
         token = _current.set(session)
         try:
             yield session
@@ -55,27 +60,24 @@ class Sessions:
                 if not session.timer and self._idle_timeout is not None and self._open.get(key) is session:
                     self._check_in(self._idle_timeout, key, session)
 
-    def close(self, key: Key, idle: bool = False) -> None:
+    def close(self, key: Key, save: bool = True) -> None:
+        """Raises SandboxError if the state cannot be saved, and the session is then still open."""
         with self._lock:
-            session = self._open.get(key)
-            if not session or (idle and not self._has_idled(key, session)):
+            if not (session := self._open.get(key)):
                 return
             if session.timer:
                 session.timer.cancel()
                 session.timer = None
-            session.turn_away()
-            if not isinstance(session, StoredSession):
-                del self._open[key]
-        _log.debug("Closing the sandbox of %s%s", key, ", which is idle" * idle)
-        session.close(idle)
-        with self._lock:  # it stayed listed, so that a message that came meanwhile waited for the save
-            if self._open.get(key) is session and not (session.users or session.lease.box):
-                del self._open[key]
+            self._turn_away(key, session)
+        _log.debug("Closing the sandbox of %s", key)
+        session.close(save)
+        self._forget(key, session)
 
     def end(self, thread: str | None) -> None:
         """Closes one conversation or all, asleep or not. Only a lasting store keeps them."""
-        for key in list(self._open) if thread is None else [Key(thread)]:
-            self.close(key)
+        with contextlib.ExitStack() as closing:  # one that fails does not keep the others open
+            for key in list(self._open) if thread is None else [Key(thread)]:
+                closing.callback(self.close, key)
         if self._store and not self._store.lasting:
             for stored in (
                 self._store.conversations() if thread is None else [self._store.conversation(thread)]
@@ -83,13 +85,54 @@ class Sessions:
                 stored.delete()
 
     def delete(self, thread: str) -> None:
-        self.close(Key(thread))
+        self.close(Key(thread), save=False)
         if self._store:
             self._store.delete(thread)
 
+    def _put_to_sleep(self, key: Key, session: Session) -> None:
+        """Runs on a session's timer."""
+        with self._lock:
+            if self._open.get(key) is not session or not self._has_idled(key, session):
+                return
+            has_room = self._has_room_for(key, session)
+            if has_room and key in self._spared:
+                return self._check_in(_ROOM_CHECK, key, session)
+            self._turn_away(key, session)
+        try:
+            if session.sleep(only_if_exact=has_room):
+                _log.debug("Closed the sandbox of %s, which is idle", key)
+                return self._forget(key, session)
+            wait, is_spared = _ROOM_CHECK, True
+        except SandboxError as error:
+            _log.warning("An idle conversation stays awake, as it cannot be saved. %s", error)
+            wait, is_spared = _RETRY_SECONDS, False
+        with self._lock:
+            if not (session.users or session.timer) and self._open.get(key) is session:
+                self._check_in(wait, key, session)
+                if is_spared:
+                    self._spared[key] = session
+
+    def _has_room_for(self, key: Key, session: Session) -> bool:
+        is_pushed_out = key in list(self._spared)[:-_MOST_SPARED]
+        return not (is_pushed_out or session.lease.is_wanted)
+
+    def _turn_away(self, key: Key, session: Session) -> None:
+        """Call it with the lock. A stored session stays listed, so that a new message waits for its save."""
+        self._spared.pop(key, None)
+        session.turn_away()
+        if not session.is_stored:
+            del self._open[key]
+
+    def _forget(self, key: Key, session: Session) -> None:
+        with self._lock:
+            if self._open.get(key) is session and not (session.users or session.lease.box):
+                del self._open[key]
+
     def _check_in(self, seconds: float, key: Key, session: Session) -> None:
         """One timer serves a whole spell of use, as a thread for each hook would slow every step."""
-        session.timer = threading.Timer(seconds, self.close, [key, True])
+        session.timer = threading.Timer(
+            min(seconds, self._idle_timeout or 0), self._put_to_sleep, [key, session]
+        )
         session.timer.daemon = True
         session.timer.start()
 
@@ -107,4 +150,4 @@ class Sessions:
         if key.thread is None or self._source.borrowed:
             return Session(self._source.another())
         self._store = self._store or Store.temporary()
-        return StoredSession(self._source.another(), self._store.conversation(key.thread))
+        return FollowingSession(self._source.another(), self._store.conversation(key.thread))

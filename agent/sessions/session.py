@@ -10,14 +10,14 @@ from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
 from sandbox import Sandbox, SandboxError
+from sandbox.state.conversation import StoredConversation
+from sandbox.text import printable
 
 from ..prompting.briefing import Briefing
-from ..prompting.sizes import shortened
 from . import marks
 from .lease import Lease
 from .runs import Run
-from .store import StoredConversation
-from .timeline import Timeline
+from .timeline import LOCK_SECONDS, Timeline
 
 STATE_GONE = "[sandcell] This is a new sandbox: the variables, imports and files of earlier steps are gone."
 STATE_DIFFERS = (
@@ -27,13 +27,6 @@ STATE_DIFFERS = (
 # So long may a step wait for a lasting store, so that a kill right after it finds a small state saved.
 _SAVE_SECONDS = 0.3
 sandbox_ids: weakref.WeakKeyDictionary[Sandbox, str] = weakref.WeakKeyDictionary()
-
-
-def lost_variables(missing: Mapping[str, str]) -> str:
-    reasons = "; ".join(f"{name} ({reason[:100]})" for name, reason in missing.items())
-    return f"[sandcell] The session was restored without these variables: {shortened(reasons, 1000)}" * bool(
-        missing
-    )
 
 
 class Session:
@@ -55,6 +48,11 @@ class Session:
     def id(self) -> str:
         box = self.lease.open()
         return sandbox_ids.get(box) or sandbox_ids.setdefault(box, uuid.uuid4().hex)
+
+    @property
+    def warning(self) -> str:
+        """What the model should know of its sandbox before it writes a step."""
+        return self.notice
 
     @property
     def has_briefing(self) -> bool:
@@ -84,7 +82,7 @@ class Session:
         self._runs.discard(run)
 
     def sandbox(self) -> Sandbox:
-        """For the conversation's owner."""
+        """Gives the conversation's owner the sandbox, at the latest state."""
         return self.lease.open()
 
     def begin_step(self) -> None:
@@ -103,11 +101,16 @@ class Session:
         """Does not block. Each run has to join again, and so waits for the `close` that follows."""
         self._runs.clear()
 
-    def close(self, idle: bool) -> None:
+    def sleep(self, only_if_exact: bool) -> bool:
+        """Closes a sandbox that is idle. Returns False if it was spared. Raises SandboxError."""
+        self.close()
+        return True
+
+    def close(self, save: bool = True) -> None:
         self.lease.close()
 
 
-class StoredSession(Session):
+class FollowingSession(Session):
     """With a sandbox that follows the conversation, and sleeps in a store when it is idle."""
 
     is_stored = True
@@ -116,11 +119,20 @@ class StoredSession(Session):
         super().__init__(lease)
         self._stored = stored
         self._timeline = Timeline(lease, stored)
+        self._life = self._timeline.life
         self._holders: set[Run] = set()  # the runs that hold the conversation's lock
         self._busy = threading.RLock()
 
+    @property
+    def warning(self) -> str:
+        untold = (f"[sandcell] {printable(note)}" for note in self._life.untold())
+        return self.notice or "\n".join(untold)
+
+    def has_joined(self, run: Run) -> bool:
+        return super().has_joined(run) and self._life.box is not None
+
     def join(self, run: Run, state: Mapping[str, Any]) -> None:
-        """Raises SandboxError if another worker is advancing the conversation."""
+        """Raises SandboxError if another worker has the conversation, or its state cannot be had now."""
         if self.lease.is_usable:
             self.lease.open()  # a wait for a pool must not keep `close` waiting
         with self._busy:
@@ -135,25 +147,30 @@ class StoredSession(Session):
         with self._busy:
             self._runs.discard(run)
             if run in self._holders:
-                self._timeline.wait()
                 self._holders.remove(run)
-                self._stored.unlock()
+                try:
+                    if not self._runs:  # a step that never reported back is taken back
+                        self._life.abandon_trial()
+                    self._life.wait()
+                finally:
+                    self._life.watches_helpers = not self._holders
+                    self._stored.unlock()
 
     def sandbox(self) -> Sandbox:
         with self._busy:
-            if not (self._runs and self.lease.is_usable):
-                with self._stored.locked():
-                    self._go_to(None)
+            if not (self._runs and self._life.box):
+                with self._stored.locked(LOCK_SECONDS):
+                    self._timeline.go_to(None)
             return self.lease.open()
 
     def begin_step(self) -> None:
         with self._busy:
-            self._timeline.begin_step()
+            self._life.begin_trial()
 
     def end_step(self) -> str:
         with self._busy:
             state = self._timeline.record()
-            self._timeline.wait(_SAVE_SECONDS if self._stored.store.lasting else 0)
+            self._life.wait(_SAVE_SECONDS if self._stored.store.lasting else 0)
             return state
 
     def record(self, state: Mapping[str, Any]) -> marks.GraphMark:
@@ -161,19 +178,28 @@ class StoredSession(Session):
             after = marks.latest_state(state["messages"], self._is_known)
             return marks.GraphMark(state=self._timeline.record(), after=after)
 
-    def close(self, idle: bool) -> None:
+    def sleep(self, only_if_exact: bool) -> bool:
         with self._busy:
-            self._runs.clear()
-            if idle or self._stored.store.lasting:
-                self._timeline.keep_changes()
-            self._forget_sandbox()
-            for run in list(self._holders):
-                self.leave(run)
+            if is_asleep := self._life.sleep(only_if_exact):
+                self._let_go()
+            return is_asleep
+
+    def close(self, save: bool = True) -> None:
+        with self._busy:
+            self._life.close(save=save and self._stored.store.lasting)
+            self._let_go()
+
+    def _let_go(self) -> None:
+        self._runs.clear()
+        self.lease.renew()
+        for run in list(self._holders):
+            self.leave(run)
 
     def _hold(self, run: Run) -> None:
         if run not in self._holders:
-            self._stored.lock()
+            self._stored.lock(LOCK_SECONDS)
             self._holders.add(run)
+            self._life.watches_helpers = False  # the agent's own only look
         if _has_checkpoints() and not marks.graph_path():
             # It may be a stream that was dropped and not closed, which must not block its conversation.
             for earlier in self._holders - {run}:
@@ -182,35 +208,20 @@ class StoredSession(Session):
 
     def _follow(self, state: Mapping[str, Any]) -> None:
         expected = marks.expected_state(state, self._is_known)
-        if self._runs and marks.MARK_KEY not in state and self.lease.is_usable:
+        if self._runs and marks.MARK_KEY not in state and self._life.box:
             return  # a subagent, or a run beside another, takes the sandbox as it finds it
         if expected is None and _has_checkpoints() and not marks.graph_path():
-            self._revive()
             self._timeline.go_to_start()
             self.notice = ""
-        else:
-            self._go_to(expected)
-
-    def _go_to(self, state: str | None) -> None:
-        self._revive()
-        before = self._timeline.state
-        missing = self._timeline.go_to(state)
-        if missing is None:
+            return
+        before = self._life.state
+        if not self._timeline.go_to(expected):
             self.notice = STATE_GONE
-        elif missing or self._timeline.state != before:
-            self.notice = lost_variables(missing)
-
-    def _revive(self) -> None:
-        if not self.lease.is_usable:
-            self._forget_sandbox()
-
-    def _forget_sandbox(self) -> None:
-        self.lease.renew()
-        self._timeline.wait()
-        self._timeline = Timeline(self.lease, self._stored)
+        elif self._life.state != before:
+            self.notice = ""
 
     def _is_known(self, state: str) -> bool:
-        return state == self._timeline.state or self._stored.find(state) is not None
+        return state == self._life.state or self._life.find(state) is not None
 
 
 def _has_checkpoints() -> bool:

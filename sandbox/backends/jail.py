@@ -35,6 +35,14 @@ class NoMounts(SandboxError):
     """This backend cannot mount here."""
 
 
+class NeverSent(EOFError):
+    """The guest has ended, and these requests are known not to have reached it."""
+
+    def __init__(self, request_ids: Sequence[int]) -> None:
+        super().__init__("the session has ended")
+        self.request_ids = request_ids
+
+
 class Jail(Protocol):
     def send(self, data: bytes, seconds: float) -> None:
         """Raises OSError."""

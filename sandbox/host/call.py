@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 
 from ..approval import Approval, Approver
 from ..backends.remote.protocol import Noted
-from ..errors import NotServed
+from ..errors import NotServed, SandboxError
 from ..result import Result
 from ..text import printable
 from ..wire import messages as wire
@@ -17,6 +17,7 @@ from . import observation
 from .channel import Channel, ChannelClosed
 from .connection import Connection
 from .decision import Decision, Rules
+from .losses import Untold
 from .questions import Questions
 
 MOST_WRITTEN = 1_000_000  # paths that are remembered until someone takes them
@@ -42,6 +43,7 @@ class Call:
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
     _deadline: float = field(default=0.0, init=False)
+    _request_id: int = field(default=0, init=False)
     _heard: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
 
     def run(self, guest: Connection, tool: str, text: str) -> Result:
@@ -52,26 +54,23 @@ class Call:
                 log("denied")
                 self._count("denied", 0)
                 return observation.refused(decision.refusal, limits)
-            started, is_dead = time.monotonic(), False
+            started = time.monotonic()
             if decision.verdict == "edited":
                 self.notes.append(observation.edit_note(decision.text))
             try:
-                ended = self._exchange(guest.channel, tool, decision)
-                if isinstance(ended, wire.Stranded):
-                    ended = self._after_a_move(guest, decision)
-            except ChannelClosed as error:
-                stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
-                ended, is_dead = wire.CallEnded(stop=stop), True
-            if guest.loss_is_untold:
-                guest.loss_is_untold, ended.earlier_stop = False, wire.Stop(cause="gone", state="lost")
+                ended = self._run_to_the_end(guest, tool, decision)
+            except SandboxError:
+                if guest.is_down:
+                    log("crashed")
+                raise
+            if guest.untold:
+                self._tell(guest.take_untold(), ended)
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
             self.ended, seconds = ended, time.monotonic() - started
             result = observation.result_of(ended, limits, self.timeout, seconds, self.notes)
             log(result.status)
             self._count(result.status, result.duration)
-            if is_dead:
-                guest.restart()
             if self.on_stream:
                 for (name, heard), clip in zip(
                     self._heard.items(), (ended.stdout, ended.stderr), strict=True
@@ -79,6 +78,48 @@ class Call:
                     if rest := observation.unheard(clip, heard, limits.output_chars):
                         self.on_stream(name, rest)
             return result
+
+    def _run_to_the_end(
+        self, guest: Connection, tool: str, decision: Decision, may_try_again: bool = True
+    ) -> wire.CallEnded:
+        """Runs the call, and brings back whatever its end has cost the session that a store still has."""
+        channel = guest.channel
+        try:
+            ended = self._exchange(channel, tool, decision)
+            if isinstance(ended, wire.Stranded):
+                ended = self._after_a_move(guest, decision)
+        except ChannelClosed as error:
+            stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
+            if not guest.restart():
+                guest.untold = Untold(notes=guest.untold.notes)  # the stop says that all is gone
+            elif may_try_again and self._request_id in channel.never_sent:
+                return self._run_to_the_end(guest, tool, decision, may_try_again=False)
+            else:
+                _mark_restored(stop, guest)
+            return wire.CallEnded(stop=stop)
+        for stop in filter(None, (ended.stop, ended.earlier_stop)):
+            if (
+                stop.state == "lost"
+                and not stop.restored
+                and self._refill_variables(guest, stop is ended.stop)
+            ):
+                _mark_restored(stop, guest)
+        return ended
+
+    def _refill_variables(self, guest: Connection, has_stopped: bool) -> bool:
+        running, guest.running = guest.running, None  # the call is over, and a guest that dies is restarted
+        try:
+            return bool(guest.keeper and guest.keeper.refill_variables(with_this_call=not has_stopped))
+        except SandboxError as error:  # the call's own result must not be lost to this
+            _log.warning("The stored variables are not back yet. %s", error)
+            return False
+        finally:
+            guest.running = running
+
+    def _tell(self, untold: Untold, ended: wire.CallEnded) -> None:
+        self.notes[:0] = untold.sentences()
+        if untold.loss == "all" or (untold.loss == "some" and not ended.earlier_stop):
+            ended.earlier_stop = wire.Stop(cause="gone", state="lost", restored=untold.loss == "some")
 
     def _count(self, status: str, seconds: float) -> None:
         if on_call := self.rules.audit.on_call:
@@ -125,6 +166,7 @@ class Call:
             request.is_last = True
         self._deadline = time.monotonic() + timeout
         with channel.expecting(request):
+            self._request_id = request.id
             try:
                 channel.send(request)
                 return self._await_end(channel, request.id)
@@ -161,7 +203,7 @@ class Call:
                     if answer := self._answer(channel, questions, message):
                         self._send_answer(channel, message.ticket, answer)
                 case Noted():
-                    self.notes += [printable(note[:1000]) for note in message.notes[:10]]
+                    self.notes += [printable(note[:2000]) for note in message.notes[:12]]
         raise Silent
 
     def _wants_output(self) -> bool:
@@ -197,3 +239,8 @@ class Call:
         finally:
             self._deadline += time.monotonic() - began
             channel.send(wire.ResumeClock())
+
+
+def _mark_restored(stop: wire.Stop, guest: Connection) -> None:
+    stop.restored = True
+    stop.state = "rolled_back" if guest.untold.loss == "none" else "lost"

@@ -8,11 +8,11 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
-from ..backends.jail import START_SECONDS, Jail, NoMounts
+from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
 from ..errors import NotServed, SandboxError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
-from ..wire.messages import VERSION, GuestConfig, Message, Ready, StartFailed, Unserved
+from ..wire.messages import VERSION, Call, GuestConfig, Message, Ready, StartFailed, Unserved
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
@@ -55,6 +55,7 @@ class Channel:
         self._ids = itertools.count(1)
         self._inboxes: dict[int, deque[Message]] = {0: deque()}
         self._broken = ""
+        self.never_sent: set[int] = set()  # the requests that the guest had ended too early to get
         self.is_for_one_call = False  # so the guest may spare itself the work for a next one
         # One thread at a time uses the jail. The next in line holds the gate, so none can keep it out.
         self._in_use, self._gate = threading.Lock(), threading.Lock()
@@ -66,6 +67,10 @@ class Channel:
             if isinstance(error, ChannelClosed):
                 raise SandboxError(f"The sandbox did not start: {jail.error_output() or error}") from None
             raise
+
+    @property
+    def has_ended(self) -> bool:
+        return bool(self._broken)
 
     @contextlib.contextmanager
     def expecting(self, request: Message) -> Iterator[None]:
@@ -79,9 +84,14 @@ class Channel:
 
     def send(self, message: Message) -> None:
         """Raises ChannelClosed."""
-        if len(message.payload) > _WORTH_A_WRITE:
-            return self._write(head_of(message), message.payload)
-        self._write(encode(message))
+        try:
+            if len(message.payload) > _WORTH_A_WRITE:
+                return self._write(head_of(message), message.payload)
+            self._write(encode(message))
+        except ChannelClosed:
+            if isinstance(message, Call):
+                self.never_sent.add(message.id)
+            raise
 
     def receive(self, request_id: int) -> Message | None:
         """That request's next message, or None within about one TICK. Raises ChannelClosed or NotServed."""
@@ -117,6 +127,7 @@ class Channel:
             raise error(f"The sandbox did not start: {printable(first.reason[:500])}")
         if not isinstance(first, Ready) or first.version != VERSION:
             raise SandboxError(f"The sandbox did not start: it does not speak version {VERSION} of the wire.")
+        self.ready = first
 
     def _take_turn(self) -> None:
         with self._gate:
@@ -132,6 +143,8 @@ class Channel:
             pass
         except (OSError, EOFError, FrameError) as error:
             self._broken = str(error) or type(error).__name__
+            if isinstance(error, NeverSent):
+                self.never_sent.update(error.request_ids)
 
     def _write(self, *parts: bytes) -> None:
         with _ctrl_c_held_back():

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import functools
 import logging
 import os
 import threading
@@ -10,13 +9,15 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import TypeVar
+from typing import Literal, NamedTuple, Protocol, TypeVar
 
 from ..backends.jail import Launcher, Spec
-from ..errors import SandboxError
+from ..backends.remote.protocol import Noted, Reopened
+from ..errors import SandboxError, StateDamaged
 from ..text import printable
-from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question
+from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
+from .losses import Untold
 from .sharing import Item
 from .transfer import Reply, Transfer, only
 
@@ -31,6 +32,34 @@ class Restarted(SandboxError):
     """The guest was found dead, and a new one has been started."""
 
 
+class Change(NamedTuple):
+    """Something that the host does which may change the variables or the files."""
+
+    label: str  # for the note that tells of its loss
+    # A helper may well only look. A part goes on with the change before it, as the frames of a transfer do.
+    kind: Literal["call", "edit", "helper", "part"] = "edit"
+
+
+class Keeper(Protocol):
+    """What keeps a sandbox in a store. The connection calls the first four during a turn."""
+
+    def before_change(self, change: Change) -> None: ...
+
+    def after_change(self) -> None: ...
+
+    def refill(self) -> bool:
+        """Puts the last stored state into a new guest. Returns False if there is none."""
+
+    def refill_variables(self, with_this_call: bool) -> bool:
+        """Likewise, for a guest that has lost only its variables."""
+
+    def flush(self) -> None: ...
+
+    def close(self, save: bool = True) -> None: ...
+
+    def delete(self) -> None: ...
+
+
 class Connection:
     """Raises SandboxError if the guest does not start."""
 
@@ -39,7 +68,13 @@ class Connection:
         self.shared: list[Item] = []  # what a new guest gets again
         self.closed = False
         self.revision = 0
-        self.loss_is_untold = False  # a guest was replaced outside a call, so the next call must say so
+        self.restarts = 0
+        self.is_down = False  # it must be started anew before it is used, which has failed so far
+        self.keeper: Keeper | None = None
+        self.untold = Untold()
+        self.withheld: list[str] = []
+        self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why
+        self._is_restarting = False
         self.running: threading.Event | None = None  # set it to stop the call in progress
         self._lock = threading.RLock()
         self._start()
@@ -48,19 +83,46 @@ class Connection:
     def files(self) -> Transfer:
         return Transfer(self.ask_all, self._spec.limits.disk_mb)
 
+    def exclusive(self) -> contextlib.AbstractContextManager[object]:
+        """Keeps every other thread from taking a turn, whatever state the sandbox is in."""
+        return self._lock
+
     @contextlib.contextmanager
-    def turn(self, changes: bool = False) -> Iterator[None]:
-        """For whatever must have the sandbox to itself. Raises SandboxError."""
+    def turn(self) -> Iterator[None]:
+        """Gives the caller the sandbox to itself. Raises SandboxError."""
         with self._lock:
             self._require_open()
-            if self.running:  # only the calling thread can get here meanwhile
-                raise SandboxError("A callback cannot change the sandbox whose call is waiting for it.")
-            self.revision += changes
+            self._require_no_call()
+            if self.is_down:
+                self.restart()
             yield
 
-    def change(self) -> contextlib.AbstractContextManager[None]:
-        """A turn for what may change the variables or the files."""
-        return self.turn(changes=True)
+    @contextlib.contextmanager
+    def change(self, change: Change) -> Iterator[None]:
+        """Takes a turn for what may change the variables or the files."""
+        with self.turn():
+            if keeper := self.keeper:
+                keeper.before_change(change)
+            if change.kind != "helper":
+                self.revision += 1
+            try:
+                yield
+            finally:
+                if keeper and not self.closed:
+                    keeper.after_change()
+
+    @contextlib.contextmanager
+    def closing(self) -> Iterator[None]:
+        """Like `exclusive`, but stops whichever call is in the way."""
+        while not self._lock.acquire(timeout=0 if self.running else TICK):
+            if running := self.running:
+                running.set()
+                time.sleep(TICK / 10)
+        try:
+            self._require_no_call()
+            yield
+        finally:
+            self._lock.release()
 
     @contextlib.contextmanager
     def look(self) -> Iterator[None]:
@@ -70,6 +132,8 @@ class Connection:
             while not (self.running or has_turn):
                 has_turn = self._lock.acquire(timeout=TICK)
             self._require_open()
+            if has_turn and self.is_down:
+                self.restart()
             yield
         finally:
             if has_turn:
@@ -87,11 +151,12 @@ class Connection:
         try:
             return (yield from self._exchange(channel, requests, expected, on_question))
         except ChannelClosed:
+            if self._is_restarting:
+                raise
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
-                    _log.warning("The sandbox ended, and is started anew with only the shared files.")
                     self.restart()
-                    self.loss_is_untold = True
+                    _log.warning("The sandbox ended, and was started anew.")
         raise Restarted("The sandbox ended, with its variables and files, and was started anew.")
 
     def persist(self, work: Callable[[], Value]) -> Value:
@@ -110,19 +175,49 @@ class Connection:
                     return isinstance(reply, Done)
         return False
 
-    def restart(self) -> None:
-        """Raises SandboxError, and is then closed."""
-        self.running = None
+    def restart(self) -> bool:
+        """Starts a new guest. Returns whether it has a stored state, and not just the shared files.
+
+        Raises:
+            SandboxError: it is then closed, unless a store has the session. Then its next use tries again.
+        """
+        running, self.running = self.running, None
         self.revision += 1
+        self.restarts += 1
+        self.is_down = False
+        self._is_restarting = True
         try:
             self._finalizer()
-            if not self.closed:
-                self._start()
-                files = Transfer(functools.partial(self._exchange, self.channel), self._spec.limits.disk_mb)
-                files.copy_in([item for item in self.shared if os.path.exists(item.source)])
-        except (SandboxError, ChannelClosed) as error:
+            self._require_open()
+            self._start()
+            return self._refill()
+        except BaseException as error:
+            self.is_down = True
+            if not isinstance(error, SandboxError | ChannelClosed) or isinstance(error, StateDamaged):
+                raise
+            if self.keeper and not self.closed:
+                raise SandboxError(f"The sandbox ended, and is not back yet; try again. {error}") from None
             self.close()
             raise SandboxError(f"The sandbox ended, with its variables and files. {error}") from None
+        finally:
+            self._is_restarting = False
+            self.running = running
+
+    def clear(self) -> None:
+        """Leaves the guest as a new one would be, with only the shared files."""
+        self.revision += 1
+        self.persist(lambda: self.ask(Reset(files=True), Done))
+        self.untold, self.missing = Untold(), {}
+        self._share_again()
+
+    def drop_variables(self) -> None:
+        """Takes over from a guest that has lost its variables the duty of telling so."""
+        self.ask(Reset(), Done)
+        self.untold.add(Untold("some", ["The interpreter was lost, and with it all variables and imports."]))
+
+    def take_untold(self) -> Untold:
+        untold, self.untold = self.untold, Untold()
+        return untold
 
     def close(self) -> None:
         self.closed = True
@@ -138,6 +233,27 @@ class Connection:
         self._finalizer = weakref.finalize(self, _close_if_ours, self.channel, self.backend, os.getpid())
         self.workspace = config.workspace
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)
+
+    def _refill(self) -> bool:
+        if self.keeper and self.keeper.refill():
+            return True
+        if isinstance(ready := self.channel.ready, Reopened):  # the server has kept the session
+            self._hear(ready.noted)
+            return True
+        self._share_again()
+        self.untold.add(Untold("all"))
+        return False
+
+    def _share_again(self) -> None:
+        self.files.copy_in([item for item in self.shared if os.path.exists(item.source)])
+
+    def _hear(self, noted: Noted) -> None:
+        notes = [printable(note[:2000]) for note in noted.notes[:12]]
+        self.untold.add(Untold("some" if noted.is_loss else "none", notes))
+
+    def _require_no_call(self) -> None:
+        if self.running:  # only the calling thread can get here meanwhile
+            raise SandboxError("A callback cannot change the sandbox whose call is waiting for it.")
 
     def _require_open(self) -> None:
         if self.closed:
@@ -175,9 +291,11 @@ class Connection:
     ) -> Reply | OSError:
         deadline = time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, Call) else 0)
         try:
-            while (reply := channel.receive(request.id)) is None or isinstance(reply, Question):
+            while (reply := channel.receive(request.id)) is None or isinstance(reply, Question | Noted):
                 self._require_open()
-                if reply and on_question:
+                if isinstance(reply, Noted):
+                    self._hear(reply)
+                elif reply and on_question:
                     on_question(reply)
                 if time.monotonic() > deadline:
                     raise ChannelClosed("it stopped answering")

@@ -33,6 +33,10 @@ _STOPS: dict[Cause, tuple[Status, str]] = {
         "The sandbox stopped answering and was started anew, with only the shared files.",
     ),
 }
+_RESTORED: dict[Cause, str] = {  # in place of the above, when a note tells which stored state came back
+    "gone": "The sandbox itself ended, and what this call did is gone. It was not run again.",
+    "silent": "The sandbox stopped answering, and what this call did is gone.",
+}
 _STATES = {
     State.ROLLED_BACK: "Variables are as they were before this call; files are not rolled back.",
     State.LOST: "All variables and imports are lost; define them again.",
@@ -115,6 +119,8 @@ def refused(reason: str, limits: Limits) -> Result:
 
 
 def describe_stop(stop: Stop, limits: Limits, timeout: float) -> str:
+    if stop.restored and stop.cause in _RESTORED:
+        return _RESTORED[stop.cause]
     facts = {**vars(limits), "timeout": timeout, "ending": _one_line(stop.ending) or "ended"}
     return _STOPS[stop.cause][1].format_map(facts)
 
@@ -138,11 +144,11 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
             if abs(each.size or 0) < 1 << 62
         ]
         notes.append(f"To get back under the disk limit: {_listed(names, ended.cleaned_count)}")
-    if stop and stop.state != "kept":
+    if stop and stop.state != "kept" and not stop.restored:
         notes.append(_STATES[State(stop.state)])
         if stop.fragile:
             notes.append("Earlier threads, processes and pipes are gone; make pools and queues again.")
-    if earlier := ended.earlier_stop:
+    if (earlier := ended.earlier_stop) and not earlier.restored:
         opening = (
             "Before this call:"
             if earlier.cause == "gone"
@@ -192,7 +198,7 @@ def result_of(
             f"Background work reached the limit of {limits.background_seconds:g} s of processor time between "
             "calls, and was paused for a time. That ended no thread or process."
         )
-    costs += preface
+    costs += map(_as_text, preface)
     if stop:
         notes.append(reason + " Variables are kept." * (stop.state == "kept"))
     notes += costs

@@ -10,6 +10,7 @@ from ..backends.remote import protocol
 from ..backends.remote.address import Address
 from ..backends.remote.line import Line
 from ..backends.requirements import checked
+from ..backends.zones import host_zone
 from ..errors import SandboxError
 from ..limits import Limits, checked_timeout
 from ..policy import Policy
@@ -30,9 +31,11 @@ class Remote:
             functions=spec.functions,
             packages=checked(spec.packages),
             imports=spec.imports,
+            time_zone=host_zone(),
         )
         line = Line(address, self._request)
         self._unused, opened = [line], line.opened
+        self._request.session = opened.session
         try:
             self.limits = lowest(spec.limits, limits_from(opened.limits))
             self.most_seconds = checked_timeout(opened.most_seconds)
@@ -48,6 +51,7 @@ class Remote:
 
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         line = self._unused.pop() if self._unused else Line(self.address, self._request)
+        self._request.session = line.opened.session
         config = spec.config()
         config.workspace = printable(line.opened.workspace)
         return line, config

@@ -11,7 +11,7 @@ gaps, started = memoryview(mmap.mmap(-1, 24)).cast('d'), time.monotonic()
 
 def work(number, step):
     last = time.monotonic()
-    while last < started + 3:
+    while last < started + 4:
         step()
         now = time.monotonic()
         gaps[number], last = max(gaps[number], now - last), now
@@ -36,7 +36,7 @@ def background_limit(target: Target) -> None:
     """Threads and processes that outlast their call are paused when their processor time is spent."""
     with target.open(background_seconds=0.02) as box:
         evaluate(box, _WORKERS)
-        time.sleep(1.5)
+        time.sleep(2.5 if box.backend == "remote" else 1.5)  # a server saves it once meanwhile
         told = "was paused" in box.python("time.sleep(0.1)").observation
         gaps = evaluate(box, "list(gaps)")
         ran_on = [kind for kind, gap in zip(_KINDS, gaps, strict=True) if gap < 0.4]

@@ -24,6 +24,7 @@ def run(box, code):
 
 def assert_whole(box):
     assert set(box.missing) == MISSING, box.missing
+    assert all("without these variables: numbers" in note for note in box.take_notes())
     assert {code: box.python(code).observation for code in CHECKS} == CHECKS
     assert "cannot pickle 'generator'" in box.python("holder").error
 

@@ -87,8 +87,7 @@ class Kernel:
         self.interrupt()
         async with self._turn, self.session.use() as box:
             await asyncio.to_thread(box.reset)
-            waking = self.session.take_waking()
-            self._record.update(count=0, untold=[waking.note] if waking and waking.lost else [])
+            self._record.update(count=0, untold=[])
             self._author = Author()
 
     def _close(self) -> None:
@@ -160,8 +159,7 @@ class Kernel:
         self._cell = cell = Cell(code, expressions, record["count"], relay.put if relay else None)
         try:
             async with self.session.use() as box:
-                waking = self.session.take_waking()
-                cell.untold = [*record["untold"], *([waking.note] if waking else [])]
+                cell.untold = list(record["untold"])
                 try:
                     return await asyncio.to_thread(cell.run, box)
                 finally:

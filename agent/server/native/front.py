@@ -11,6 +11,7 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 from sandbox import Policy, SandboxError
 from sandbox.backends import requirements
 from sandbox.backends.remote import protocol
+from sandbox.backends.zones import checked_zone
 from sandbox.host.remote import fields_of, limits_from, lowest, policy_from
 from sandbox.wire.frames import FrameError, encode
 from sandbox.wire.messages import Message
@@ -19,7 +20,9 @@ from ..guard import owner_of, response_to
 from ..manager import Manager
 from ..records import Shape
 from ..refusals import NoSuchSession, Refusal, Stopping
+from ..session import Session
 from .line import Line
+from .relay import take_untold
 
 KIND = "sandbox"
 _GREETING_SECONDS = 10
@@ -59,12 +62,14 @@ async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[Line, Mess
             return await _open(manager, owner, request)
         case protocol.Resume():
             session = manager.get(owner, KIND, request.session)
-            line: Line = session.attachment or Line.from_record(manager, session)
-            try:
-                return line, protocol.Resumed(received=line.resume(request.received))
-            except FrameError:  # going on might run a call twice
+            if line := session.attachment or Line.from_record(manager, session):
+                try:
+                    return line, protocol.Resumed(received=line.resume(request.received))
+                except FrameError:  # going on might run a call twice
+                    line.end()
+            if request.to_end:
                 await manager.end(session)
-                raise NoSuchSession from None
+            raise NoSuchSession  # the client's next Open names the session, and gets it if it has a state
     raise Refusal("A client begins with Open or Resume.")
 
 
@@ -81,7 +86,10 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[L
     if not all(name.isidentifier() and not keyword.iskeyword(name) for name in request.functions):
         raise Refusal("A host function needs a name that Python can call.")
     limits = lowest(limits_from(request.limits), manager.limits)
-    session = await manager.create(owner, KIND, Shape(limits=limits, functions=dict(request.functions)))
+    zone = checked_zone(request.time_zone) if request.time_zone else None
+    session, reopened = await _kept(manager, owner, request.session)
+    shape = Shape(limits=limits, functions=dict(request.functions), time_zone=zone)
+    session = session or await manager.create(owner, KIND, shape)
     async with session.use() as box:
         return Line(manager, session, policy, box.workspace, protocol.Outbox()), protocol.Opened(
             session=session.id,
@@ -92,4 +100,23 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[L
             most_bytes=manager.caps.request_bytes,
             policy=fields_of(manager.policy),
             withheld=box.withheld,
+            reopened=reopened,
         )
+
+
+async def _kept(manager: Manager, owner: str, id: str | None) -> tuple[Session | None, protocol.Noted | None]:
+    """Gives a session whose line has ended, with what it has lost, unless that is everything."""
+    try:
+        session = manager.get(owner, KIND, id or "")
+    except NoSuchSession:
+        return None, None
+    if session.attachment:
+        session.attachment.end()
+    if session.has_a_state:
+        async with session.use() as box:
+            untold = await asyncio.to_thread(take_untold, box)
+        if untold.loss != "all":
+            notes = untold.sentences() or ["The session came back at its last stored state."]
+            return session, protocol.Noted(notes=notes, is_loss=untold.loss == "some")
+    await manager.end(session)
+    return None, None

@@ -47,17 +47,22 @@ class Line:
         self._farewell: asyncio.TimerHandle | None = None
         self._is_over = self._is_given_up = False
         session.attachment, session.make_record = self, self._record
+        session.was_killed = False
+        session.record.clear()  # it is this line's to make, and may hold a second copy of every frame
         session.on_end.append(self._ended)
         self._lost_client()  # until it is seen to be there
 
     @classmethod
-    def from_record(cls, manager: Manager, session: Session) -> "Line":
+    def from_record(cls, manager: Manager, session: Session) -> "Line | None":
+        """Gives the line as the store has it, or None if its counts of frames are not known."""
         record = session.record
+        if session.was_killed or not record:
+            return None
         frames = map(base64.b64decode, record["unconfirmed"])
         outbox = protocol.Outbox(record["received"], record["confirmed"], frames)
+        notes = record.get("notes", [])
         line = cls(manager, session, Policy(**record["policy"]), record["workspace"], outbox)
-        line._relay.notes = record.get("notes", [])
-        record.clear()  # a second copy of every frame
+        line._relay.notes = notes
         return line
 
     def resume(self, theirs: int) -> int:
@@ -65,6 +70,14 @@ class Line:
         self._outbox.resume(theirs)
         self._switch_to(None)
         return self._outbox.received
+
+    def end(self) -> None:
+        """Ends the line, and leaves the session for its client to open again."""
+        for errand in self._errands:
+            errand.cancel()
+        if self._session.attachment is self:
+            self._session.detach()
+            self._session.stays_awake, self._session.deserted_at = False, None
 
     async def carry(self, websocket: WebSocket, greeting: bytes) -> None:
         """Until this connection breaks, another takes its place, or the session ends."""
@@ -86,9 +99,10 @@ class Line:
         self._connection, self._changed = connection, asyncio.Event()
         if self._farewell:
             self._farewell.cancel()
-        self._farewell = self._session.deserted_at = None
-        self._is_given_up = False
-        self._keep_awake_for_marks()
+        self._farewell, self._is_given_up = None, False
+        if not self._is_over:
+            self._session.deserted_at = None
+            self._keep_awake_for_marks()
         if not connection and self._is_over:
             self._outbox = protocol.Outbox()  # or its frames would wait for the collector of cycles
         elif not connection:
@@ -96,7 +110,8 @@ class Line:
 
     def _keep_awake_for_marks(self) -> None:
         """They are processes, which no store can hold."""
-        self._session.stays_awake = self._connection is not None and self._relay.has_marks
+        if not self._is_over:
+            self._session.stays_awake = self._connection is not None and self._relay.has_marks
 
     def _lost_client(self) -> None:
         def give_up() -> None:
@@ -109,7 +124,7 @@ class Line:
 
     def _leave_if_deserted(self) -> None:
         """Not before the last reply is in the outbox, which the store then keeps in place of this line."""
-        if self._is_given_up and not self._errands:
+        if self._is_given_up and not (self._errands or self._is_over):
             self._session.deserted_at = time.monotonic()
 
     def _ended(self) -> None:
@@ -152,7 +167,9 @@ class Line:
             if self._connection is not websocket:
                 return
             try:
-                if not self._session.ended and not self._take(event.pop("bytes", None) or b""):
+                if not (self._session.ended or self._is_over) and not self._take(
+                    event.pop("bytes", None) or b""
+                ):
                     return
             except FrameError as error:
                 _log.warning(
@@ -199,27 +216,23 @@ class Line:
         try:
             async with self._looking if isinstance(errand.request, LOOKS) else self._in_order:
                 await self._await_confirmation(errand)
+                if self._is_over:
+                    return
                 async with self._session.use() as box:
-                    self._note_waking()
                     reply = await self._loop.run_in_executor(None, self._relay.serve, box, errand)
                     self._post(reply)
             self._keep_awake_for_marks()
         except SandboxError as error:
             if not self._session.ended:
                 self._post(encode(wire.Unserved(id=errand.id, reason=str(error))))
+        except ChannelClosed:
+            self.end()  # the client opens it again, as after any guest's death
         except Exception as error:
-            if not isinstance(error, ChannelClosed):
-                _log.error("Ending a session of %s: %r", self._session.owner, error)
-            self._end()  # the client starts another, as after any guest's death
+            _log.error("Ending a session of %s: %r", self._session.owner, error)
+            self._end()
         finally:
             self._errands.remove(errand)
             self._leave_if_deserted()
-
-    def _note_waking(self) -> None:
-        if waking := self._session.take_waking():
-            if waking.lost:
-                raise ChannelClosed("its state is not in the store")
-            self._relay.notes.append(waking.note)
 
     async def _await_confirmation(self, errand: Errand) -> None:
         deadline = time.monotonic() + _CONFIRM_SECONDS

@@ -13,6 +13,8 @@ from sandbox import Policy, Sandbox, SandboxError
 from sandbox.backends.remote import protocol
 from sandbox.host.call import Call
 from sandbox.host.channel import Channel, ChannelClosed
+from sandbox.host.connection import Change
+from sandbox.host.losses import Untold, label_of
 from sandbox.host.questions import Questions
 from sandbox.host.saver import _library as pickling_library
 from sandbox.limits import MOST_INPUT_CHARS
@@ -48,11 +50,11 @@ class Relay:
         self._allows_all = EVERYTHING in (ceiling.allow or ())
         self.notes: list[str] = []  # for the next call's observation
         # By each guest: our numbers for its marks, and its own. After a sleep, its own would be used again.
-        self._marks: weakref.WeakKeyDictionary[Sandbox, dict[int, int]] = weakref.WeakKeyDictionary()
+        self._marks: weakref.WeakKeyDictionary[Channel, dict[int, int]] = weakref.WeakKeyDictionary()
 
     @property
     def has_marks(self) -> bool:
-        return any(marks and not box.closed for box, marks in list(self._marks.items()))
+        return any(marks and not channel.has_ended for channel, marks in list(self._marks.items()))
 
     def serve(self, box: Sandbox, errand: Errand) -> bytes:
         """On a thread. Gives the reply's frame.
@@ -63,13 +65,31 @@ class Relay:
         """
         guest = box._guest
         if isinstance(errand.request, LOOKS):
-            return errand.frame_of(self._reply(box, errand))
-        with guest.change():
+            with guest.look():
+                return self._frame_of_reply(box, errand)
+        change = _change_by(errand.request)
+        with guest.change(change) if change else guest.turn():
             try:
                 guest.running = errand.cancelled
-                return errand.frame_of(self._reply(box, errand))
+                return self._frame_of_reply(box, errand)
             finally:
                 guest.running = None
+
+    def _frame_of_reply(self, box: Sandbox, errand: Errand) -> bytes:
+        guest, request = box._guest, errand.request
+        if guest.untold.loss == "all":  # the client must share its own files again
+            raise ChannelClosed("its state is not in the store")
+        is_restore = isinstance(request, wire.Reset) and request.files
+        if guest.untold and (is_restore or isinstance(request, wire.SaveVariables)):
+            untold = guest.take_untold()  # it belongs with the state, which the client is taking over
+            errand.tell(protocol.Noted(notes=untold.sentences(), is_loss=untold.loss == "some"))
+        channel = guest.channel
+        try:
+            return errand.frame_of(self._reply(box, errand))
+        except ChannelClosed:
+            if guest.channel is channel:
+                guest.is_down = True
+            raise
 
     def _reply(self, box: Sandbox, errand: Errand) -> wire.Message:
         channel = box._guest.channel
@@ -124,22 +144,20 @@ class Relay:
                 piece.path = piece.path.replace(self._first_workspace, workspace)
 
     def _call(self, box: Sandbox, errand: Errand, request: wire.Call, tool: str, text: str) -> wire.Message:
-        guest, channel = box._guest, box._guest.channel
+        guest = box._guest
         if box._rules.policy is not self._policy:
             box._rules = dataclasses.replace(box._rules, policy=self._policy)
         timeout = _capped(request.timeout, self._most_seconds)
         call = _RelayedCall(box._rules, timeout, None, _yes, [errand.cancelled], {}, request.payload)
         call.errand, call.is_streamed = errand, request.stream
-        try:
-            result = call.run(guest, tool, text)
-        except SandboxError:
-            if not box.closed:
-                raise
-        if box.closed or guest.channel is not channel:
-            raise ChannelClosed("the guest ended")
+        result = call.run(guest, tool, text)
         if not call.ended:
             hint = f"Refused, and nothing ran: {result.error}"
             return wire.CallEnded(finished=wire.Finished(status="denied", hint=hint))
+        stops = filter(None, (call.ended.stop, call.ended.earlier_stop))
+        if any(stop.cause in ("gone", "silent") and not stop.restored for stop in stops):
+            guest.untold.add(Untold("all"))
+            raise ChannelClosed("the guest ended")
         if notes := self.notes + call.notes:
             self.notes = []
             errand.tell(protocol.Noted(notes=notes))
@@ -161,7 +179,7 @@ class Relay:
         errand: Errand,
         request: wire.MakeCheckpoint | wire.Rewind | wire.ReleaseCheckpoint,
     ) -> wire.Message:
-        marks = self._marks.setdefault(box, {})
+        marks = self._marks.setdefault(box._guest.channel, {})
         if isinstance(request, wire.MakeCheckpoint):
             request.timeout, request.regions = _capped(request.timeout, _SILENCE), ()
             if isinstance(reply := _pass_on(box._guest.channel, errand), wire.CheckpointMade):
@@ -203,6 +221,31 @@ class _RelayedCall(Call):
             case (wire.CallFunction(), wire.Returned() | wire.Raised()) | (_, wire.Refused()):
                 return answer.body
         return wire.Refused(reason="The client's answer does not fit the question.")
+
+
+def take_untold(box: Sandbox) -> Untold:
+    """Gives what the session has lost, once a guest that has ended is back. Raises SandboxError."""
+    with box._guest.turn():
+        return box._guest.take_untold()
+
+
+def _change_by(request: wire.Message) -> Change | None:
+    match request:
+        case wire.RunPython():
+            return Change(label_of("python", request.code), "call")
+        case wire.RunShell():
+            return Change(label_of("terminal", request.script), "call")
+        case wire.RunHelper():
+            return Change(label_of("the client's function", request.name), "helper")
+        case wire.WriteFiles(pieces=[first, *_]):
+            return Change(label_of("the writing of", first.path), "edit" if request.needs else "part")
+        case wire.Reset():
+            return Change("a reset")
+        case wire.Rewind():
+            return Change("a rewind")
+        case wire.SetTerminal() | wire.LoadVariables():
+            return Change("a restore", "part")
+    return None
 
 
 def _yes(approval: object) -> bool:

@@ -13,7 +13,7 @@ from ...errors import NotServed, SandboxError
 from ...text import printable
 from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME, FrameError, encode
-from ..jail import START_SECONDS
+from ..jail import START_SECONDS, NeverSent
 from . import protocol
 from .address import Address
 
@@ -42,6 +42,7 @@ class Line:
         self._failing_since: float | None = None
         self._last_try = 0.0
         self._given_up = 0  # how many frames had been made when their callers were told of a failure
+        self._handed_over = 0  # how many frames some connection has taken, so that they may have arrived
         self._is_over = self._is_configured = False
         self._own_reply = self._begun = b""  # the second is a frame whose payload is still to come
         opened = self._greet(request, START_SECONDS)
@@ -57,7 +58,7 @@ class Line:
             return
         self._begun = b""
         if not self._is_configured:  # that is the server's to do, and it has
-            self._is_configured, self._own_reply = True, encode(wire.Ready(version=wire.VERSION))
+            self._is_configured, self._own_reply = True, encode(self._ready())
             return
         if len(frame) + len(self._outbox.receipt()) > (most := self.opened.most_bytes):
             raise NotServed(f"The server takes {most >> 20} MB in one request (--request-mb).")
@@ -72,7 +73,7 @@ class Line:
             return reply
         with self._lock:
             if self._is_over:
-                raise EOFError("the session has ended")
+                raise self._ending()
             if not self._connection:
                 self._try_again(seconds)
             if frame := self._read(seconds):
@@ -87,7 +88,7 @@ class Line:
                 while not self._is_over and time.monotonic() < deadline:
                     if not self._connection:
                         self._given_up, is_told = self._outbox.confirmed + len(self._outbox.frames), False
-                        self._resume()
+                        self._resume(to_end=True)
                     if not is_told:
                         self._outbox.add(encode(protocol.End()))
                         is_told = True
@@ -100,10 +101,20 @@ class Line:
     def error_output(self) -> str:
         return ""
 
+    def _ready(self) -> wire.Ready:
+        if noted := self.opened.reopened:
+            return protocol.Reopened(version=wire.VERSION, noted=noted)
+        return wire.Ready(version=wire.VERSION)
+
+    def _ending(self) -> EOFError:
+        unsent = list(self._outbox.frames)[max(0, self._handed_over - self._outbox.confirmed) :]
+        return NeverSent([each.id for each in map(protocol.decode, unsent) if isinstance(each, wire.Call)])
+
     def _flush(self) -> None:
         try:
             while self._connection and (message := self._outbox.next_message()):
                 self._connection.send(message)
+                self._handed_over = max(self._handed_over, self._outbox.sent)
                 self._unreceipted = self._unreceipted_frames = 0
         except ConnectionClosed as closed:
             self._broke(closed)
@@ -159,15 +170,15 @@ class Line:
         finally:
             self._last_try = time.monotonic()
 
-    def _resume(self) -> None:
-        """Raises SandboxError, or EOFError if the session is gone."""
-        request = protocol.Resume(session=self.opened.session, received=self._outbox.received)
+    def _resume(self, to_end: bool = False) -> None:
+        """Raises SandboxError, or EOFError if the line has ended."""
+        request = protocol.Resume(session=self.opened.session, received=self._outbox.received, to_end=to_end)
         answer = self._greet(request, _CONNECT_SECONDS)
         if not isinstance(answer, protocol.Resumed):
             self._hang_up()
             if isinstance(answer, protocol.Rejected) and answer.is_gone:
                 self._is_over = True
-                raise EOFError("the session has ended")
+                raise self._ending()
             raise _Unreached(self._refusal(answer))
         self._outbox.resume(answer.received)
         self._outbox.withdraw(max(0, self._given_up - answer.received))

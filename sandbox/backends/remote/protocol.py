@@ -17,7 +17,7 @@ from ...wire.records import Record
 
 FOLDER = "/sandbox"
 PATH = f"{FOLDER}/1.{wire.VERSION}"  # the first number is this protocol's own version
-ENDED = 4000  # a WebSocket's closing code: the session is no more
+ENDED = 4000  # a WebSocket's closing code: the line is no more
 _COUNT = struct.Struct(">Q")
 _OVERHEAD = 100  # bytes of memory that a frame costs beside its own
 
@@ -35,6 +35,21 @@ class Open(wire.Message):
     functions: Mapping[str, str]
     packages: Sequence[str]
     imports: Sequence[str]
+    time_zone: str | None = None
+    session: str | None = None  # one whose line has ended; if the server has kept it, it is opened again
+
+
+class Noted(wire.Message):
+    """Before a reply: what the server did first, or what the session has lost."""
+
+    notes: Sequence[str]
+    is_loss: bool = False  # changes that the client was told of are gone
+
+
+class Reopened(wire.Ready):
+    """What the client's own channel is told in place of Ready, when the server had kept the session."""
+
+    noted: Noted
 
 
 class Opened(wire.Message):
@@ -46,11 +61,13 @@ class Opened(wire.Message):
     most_bytes: int  # of one message
     policy: PolicyFields  # the server's
     withheld: Sequence[str]
+    reopened: Noted | None = None  # for a session that the server had kept
 
 
 class Resume(wire.Message):
     session: str
     received: int
+    to_end: bool = False  # the client is closing, so a session whose line has ended is not to be kept
 
 
 class Resumed(wire.Message):
@@ -59,17 +76,11 @@ class Resumed(wire.Message):
 
 class Rejected(wire.Message):
     reason: str
-    is_gone: bool = False  # there is no such session
+    is_gone: bool = False  # there is no such session, or its line has ended
 
 
 class End(wire.Message):
     """The server removes the session, and then closes with ENDED."""
-
-
-class Noted(wire.Message):
-    """Before a CallEnded: what the server did first."""
-
-    notes: Sequence[str]
 
 
 class Outbox:
@@ -77,7 +88,7 @@ class Outbox:
 
     def __init__(self, received: int = 0, confirmed: int = 0, frames: Iterable[bytes] = ()) -> None:
         self.received = received  # frames from the other end
-        self.confirmed = self._sent = confirmed  # frames of ours that it is known to have
+        self.confirmed = self.sent = confirmed  # frames of ours that it is known to have
         self.frames = deque(frames)  # the rest
         self.size = sum(len(frame) + _OVERHEAD for frame in self.frames)
 
@@ -86,9 +97,9 @@ class Outbox:
         self.size += len(frame) + _OVERHEAD
 
     def next_message(self) -> bytes | None:
-        if (index := self._sent - self.confirmed) == len(self.frames):
+        if (index := self.sent - self.confirmed) == len(self.frames):
             return None
-        self._sent += 1
+        self.sent += 1
         return self.receipt() + self.frames[index]
 
     def receipt(self) -> bytes:
@@ -96,7 +107,7 @@ class Outbox:
 
     def frame_in(self, message: bytes) -> bytes:
         """Empty for a mere receipt. The caller counts it as `received`. Raises FrameError."""
-        if len(message) < _COUNT.size or (count := _COUNT.unpack_from(message)[0]) > self._sent:
+        if len(message) < _COUNT.size or (count := _COUNT.unpack_from(message)[0]) > self.sent:
             raise FrameError("a message does not begin with a possible count")
         self._confirm(count)
         return message[_COUNT.size :]
@@ -106,7 +117,7 @@ class Outbox:
         if not self.confirmed <= theirs <= self.confirmed + len(self.frames):
             raise FrameError("the two ends disagree on what was sent")
         self._confirm(theirs)
-        self._sent = theirs
+        self.sent = theirs
 
     def withdraw(self, count: int) -> None:
         """Straight after `resume`: the first frames are never to be sent."""

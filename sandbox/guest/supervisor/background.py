@@ -47,6 +47,10 @@ class _Meter:
     def reset(self) -> None:
         self._totals, self._sampled, self._family, self._group = None, 0.0, 0.0, 0.0
 
+    def skip(self) -> None:
+        """Keeps the count, and leaves out the time until the next reading."""
+        self._totals = None
+
     def stands_still(self) -> bool:
         return all(processes.cpu_seconds(pid) == clock for pid, clock in self._clocks.items())
 
@@ -116,7 +120,8 @@ class Background:
 
     def postpone(self) -> None:
         """A call has just checked the limits, and the standby that it retired may still hold its pages."""
-        self._due = time.monotonic() + IDLE_CHECK
+        is_spent = self._paused_at is not None  # the call was a save, and the pause goes on at once
+        self._due = time.monotonic() + (0 if is_spent else IDLE_CHECK)
 
     def watch_until(self, requests: Sized) -> None:
         while not requests:
@@ -131,6 +136,12 @@ class Background:
         """Lets everything go on, with a fresh allowance."""
         self._is_wanted = False
         self._meter.reset()
+        self.let_run()
+        self._paused_at, self._rolled_back = None, False
+
+    def let_run(self) -> None:
+        """Lets everything go on for a save, which the host makes by itself and so earns no allowance."""
+        self._meter.skip()
         if self._stopped_until:
             session = self._calls.session
             is_doomed = waits.alarm_has_rung(session.pid)
@@ -138,7 +149,6 @@ class Background:
             self._due = time.monotonic() + IDLE_CHECK
             if is_doomed:  # or its end would be taken for the next call's doing
                 self._loop.until(lambda: session.exit_code is not None, IDLE_CHECK)
-        self._paused_at, self._rolled_back = None, False
 
     def _release(self) -> None:
         self._freezer.release()

@@ -19,6 +19,9 @@ from .terminal import Terminal
 if TYPE_CHECKING:
     from .checkpoints import Checkpoints
 
+# The host sends these by itself, to see that we live or to save us, so they leave paused work paused.
+_NO_USE = (wire.Ping, wire.ListTree, wire.ReadPieces)
+
 
 class Supervisor:
     """Raises CannotStart."""
@@ -43,7 +46,9 @@ class Supervisor:
         background.postpone()
         while True:
             background.watch_until(requests)
-            if type(request := requests.popleft()) is not wire.Ping:  # which only asks whether we live
+            if isinstance(request := requests.popleft(), wire.SaveVariables):
+                background.let_run()
+            elif not isinstance(request, _NO_USE):
                 background.resume()
             self._answer(request)
             self._calls.commit()  # only now, with the reply on its way

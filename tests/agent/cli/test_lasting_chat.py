@@ -154,7 +154,7 @@ def test_a_limit_changes_and_the_variables_stay(chat, model):
         "/limits disk_mb 0",
     )
     assert "time limit of 0.2" in run.out and "│ 5" in run.out
-    assert "the variable g did not come along" in run.err and run.err.count("error:") == 2
+    assert "without these variables: g (TypeError" in run.err and run.err.count("error:") == 2
 
 
 def test_ones_own_line_needs_no_second_yes_and_still_meets_the_policy(chat, model):

@@ -319,6 +319,6 @@ def test_a_kernel_outlasts_the_server(tight):
         with Channels(tight.start(), kernel.id) as again:
             answer = again.run("x")
             assert (answer.value, answer.reply["execution_count"]) == ("1", 2)
-            assert "Make them again: lost" in answer.text("stderr")
+            assert "without these variables: lost" in answer.text("stderr")
             assert "not run again" in again.run(code, msg_id="before").reply["evalue"]
     assert "Traceback" not in tight.log()

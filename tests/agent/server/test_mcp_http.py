@@ -219,6 +219,6 @@ async def test_a_session_outlasts_the_server(tight):
         with httpx2.stream("GET", f"{tight.url}/mcp", headers=client.headers, verify=False):
             assert tight.stop() == 0
         tight.start()
-        value, note = client.call("x").json()["result"]["content"]
-        assert value["text"] == "1" and note["text"].endswith("Make them again: lost")
+        value, note = client.said("x").split("\n")
+        assert value == "1" and "without these variables: lost" in note
     assert tight.log().count("\n") == tight.log().count("serving"), tight.log()

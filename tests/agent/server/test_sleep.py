@@ -53,7 +53,7 @@ def test_an_idle_session_sleeps_and_says_what_did_not_come_back(sleepy):
             threading.Event().wait(1)
             other.rewind(mark)  # a mark keeps it awake
         result = box.python("double(x), open('a').read()")
-        assert result.value == "(42, 'hi')" and "Make them again: numbers" in result.observation
+        assert result.value == "(42, 'hi')" and "without these variables: numbers" in result.observation
         assert box.python("x").observation == "21"
     assert sleepy.sessions("asleep") == sleepy.sessions("awake") == 0
 
@@ -177,12 +177,18 @@ def test_sessions_outlast_sigterm_and_after_a_kill_nothing_is_left(any_backend, 
         with pytest.raises(SandboxError, match="mark is gone"):
             idle.rewind(mark)
 
+        idle.python("x = 3")
+        threading.Event().wait(2)  # by when a change is saved
         left = [process.pid for process in processes.descendants(server.process.pid)]
         assert len(left) >= 4 and server.stop(signal.SIGKILL) == -signal.SIGKILL
         assert eventually(lambda: not any(map(processes.living_parent, left)))
         server.start()
-        assert idle.python("x").state == "lost"  # and not the older state, as if it were the latest
-        assert idle.python("'x' in globals()").value == "False"
+        result = idle.python("x, open('a').read()")
+        assert (result.value, result.state) == (
+            "(3, 'hi')",
+            "kept",
+        ) and "last stored state" in result.observation
+        busy.close()
         assert server.sessions("asleep") == 0 and "Traceback" not in server.log()
 
 

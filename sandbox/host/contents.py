@@ -1,0 +1,48 @@
+"""Saves and restores all that a sandbox holds, and notes for the next result how a restore differs."""
+
+from ..limits import Limits
+from ..wire import messages as wire
+from . import saved
+from .connection import Connection
+from .losses import Untold
+from .saved import Blocks, SavedState
+from .saver import Saver, verify
+
+
+class Contents:
+    """One sandbox's variables and files. Use it during a turn. Its methods raise SandboxError."""
+
+    def __init__(self, guest: Connection, limits: Limits) -> None:
+        self._guest, self._limits = guest, limits
+        self._saver = Saver(guest, limits)
+
+    def save(self, blocks: Blocks) -> SavedState:
+        return self._saver.save(blocks, self._guest.withheld)
+
+    def check(self, state: SavedState, blocks: Blocks) -> None:
+        """Raises unless the state is whole and fits the limits. It reads every block."""
+        saved.require_room(state, self._limits)
+        verify(state, blocks)
+
+    def restore(self, state: SavedState, blocks: Blocks, keep_files: bool = False) -> None:
+        """Replaces the variables and the files. Call `check` first if there is anything to lose."""
+        restored = self._saver.restore(state, blocks, keep_files)
+        self._guest.untold = Untold()  # it was about what has just been replaced
+        self._guest.withheld = sorted({*self._guest.withheld, *state.withheld})
+        self._note(state, restored.missing, restored.left_out)
+
+    def restore_variables(self, state: SavedState, blocks: Blocks) -> None:
+        """Replaces the variables and the terminal's state, and leaves the files as they are."""
+        self._guest.ask(wire.Reset(), wire.Done)
+        self._guest.ask(wire.SetTerminal(state=state.terminal), wire.Done)
+        restored = self._saver.load_variables(state, blocks)
+        self._note(state, restored.missing, restored.left_out)
+
+    def _note(self, state: SavedState, missing: dict[str, str], left_out: list[str]) -> None:
+        self._guest.missing = missing
+        known = set(state.already_missing)
+        untold = Untold(missing={name: reason for name, reason in missing.items() if name not in known})
+        if left_out:
+            listed = " ".join("; ".join(left_out).split())
+            untold.notes.append(f"The session was restored without: {listed}.")
+        self._guest.untold.add(untold)

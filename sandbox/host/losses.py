@@ -1,0 +1,49 @@
+"""What a session has lost outside a call, kept until a result can tell of it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Literal
+
+Loss = Literal["none", "some", "all"]  # of the changes that earlier calls reported as made
+_ORDER: Sequence[Loss] = ("none", "some", "all")
+_MOST_NOTES, _MOST_NAMES, _MOST_REASONS = 10, 50, 5
+EVERYTHING_GONE = "The sandbox ended and was started anew, with only the shared files and no variables."
+
+
+@dataclass
+class Untold:
+    """What the next result must say."""
+
+    loss: Loss = "none"
+    notes: list[str] = field(default_factory=list)
+    missing: dict[str, str] = field(default_factory=dict)  # why each variable did not come back
+
+    def __bool__(self) -> bool:
+        return bool(self.loss != "none" or self.notes or self.missing)
+
+    def add(self, other: "Untold") -> None:
+        self.loss = max(self.loss, other.loss, key=_ORDER.index)
+        self.notes = list(dict.fromkeys([*self.notes, *other.notes]))[-_MOST_NOTES:]
+        self.missing = self.missing | other.missing
+
+    def sentences(self) -> list[str]:
+        """The notes, and one on the variables. A loss of everything is left for the caller to word."""
+        if not self.missing:
+            return list(self.notes)
+        names = [name[:60] for name in self.missing]
+        for index, reason in enumerate(list(self.missing.values())[:_MOST_REASONS]):
+            names[index] += f" ({' '.join(reason.split())[:100]})"
+        listed = "; ".join(names[:_MOST_NAMES])
+        if len(names) > _MOST_NAMES:
+            listed += f" and {len(names) - _MOST_NAMES:,} more"
+        return [*self.notes, f"The session was restored without these variables: {listed}. Make them again."]
+
+    def in_words(self) -> list[str]:
+        """Everything, for a reader that gets no Result."""
+        return [EVERYTHING_GONE, *self.sentences()] if self.loss == "all" else self.sentences()
+
+
+def label_of(what: str, text: str) -> str:
+    """Names a change in a few words, by its kind and the start of its input."""
+    start = " ".join(text[:200].split())
+    return f"{what} `{start[:60]}{'...' if len(start) > 60 else ''}`"

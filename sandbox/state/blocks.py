@@ -1,0 +1,123 @@
+"""A store's blocks: reading them, counting their size, and collecting those that no state needs."""
+
+import contextlib
+import errno
+from collections import Counter
+from pathlib import Path
+
+from ..errors import SandboxError, StateDamaged, StoreFull
+from ..host import saved
+from ..host.sharing import disk_cost
+from . import layout
+from .locks import ConversationLock, StoreLock
+
+_WORTH_COLLECTING = 128 << 20  # bytes
+
+
+class BlockStore:
+    """The part of a Store that its conversations share."""
+
+    def __init__(self, folder: Path, max_mb: float) -> None:
+        self.folder, self.max_mb = folder, max_mb
+        self.lasting = True  # other processes may use it, now or later
+        self.keeps_latest = True  # of every conversation, even when it is full
+        self.lock = StoreLock(folder)
+        self._uncollected = 0  # conversations deleted since blocks were last collected
+
+    def read_block(self, name: str) -> bytes:
+        """Raises KeyError if it is absent or damaged, and OSError if it cannot be read now."""
+        path = self.folder / "blocks" / name
+        if not layout.NAME.fullmatch(name) or (data := layout.read(path)) is None:
+            raise KeyError(name)
+        if saved.name_of(data) != name:
+            path.unlink(missing_ok=True)  # or every later state that has these bytes would share the damage
+            raise KeyError(name)
+        return data
+
+    def names_in(self, index_name: str) -> set[str]:
+        """Gives the blocks that a state needs: none if its index is damaged, as it cannot be had again."""
+        try:
+            return {index_name, *saved.block_names(saved.from_bytes(self.read_block(index_name)))}
+        except (KeyError, SandboxError):
+            return set()
+
+    def reserve(self, size: int) -> None:
+        """Counts that many more bytes as used. Call it with the lock. Raises StoreFull."""
+        most = self.max_mb * 2**20
+        counts = (layout.read(self.folder / "size") or b"").split()
+        if counts and all(count.isdigit() for count in counts):
+            used, collected = int(counts[0]), int(counts[-1])
+        else:
+            used = collected = self._collect()
+        if used + size > most:
+            used = collected = self._collect(most * 0.9 - size)  # with some to spare, as collecting is slow
+        elif used > max(2 * collected, _WORTH_COLLECTING):  # a session that is saved often leaves much behind
+            used = collected = self._collect()
+        if used + size > most:
+            raise StoreFull(
+                f"The store in {self.folder} is full at {self.max_mb:g} MB. "
+                "Delete conversations, or raise max_mb (--store-mb)."
+            )
+        self._write_size(used + size, collected)
+
+    def note_deletion(self, collect_now: bool) -> None:
+        """Collects a deleted conversation's blocks, now or once that is worth reading the whole store."""
+        self._uncollected += 1
+        if collect_now or self._uncollected * 4 >= len(layout.named(self.folder / "conversations")):
+            self._collect()
+
+    def refusal(self, error: OSError) -> SandboxError:
+        """Gives the error for a write that failed. On a full disk, it first makes what room it can."""
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            return SandboxError(f"The store in {self.folder} cannot be written: {error.strerror or error}.")
+        with contextlib.suppress(OSError), self.lock.held():
+            self._collect()
+        return StoreFull(f"The disk of the store in {self.folder} is full. Make room, and try again.")
+
+    def _collect(self, down_to: float = float("inf")) -> int:
+        """Removes the blocks that nothing needs, then old states until `down_to`. Gives the size left."""
+        sizes = {path.name: disk_cost(layout.size_of(path)) for path in layout.named(self.folder / "blocks")}
+        needs: Counter[str] = Counter()
+        expendable: list[tuple[bool, float, Path, set[str]]] = []
+        used = 0
+        for folder in layout.named(self.folder / "conversations"):
+            used += layout.size_of(folder / "record")
+            needs.update((layout.read(folder / "pins") or b"").decode(errors="replace").split())
+            for path, index_name, is_latest in _states_of(folder):
+                needs.update(names := self.names_in(index_name))
+                if is_latest and (self.keeps_latest or ConversationLock(folder, self.lock).is_taken()):
+                    continue
+                with contextlib.suppress(FileNotFoundError):
+                    expendable.append((is_latest, path.stat().st_mtime, path, names))
+        used += sum(size for name, size in sizes.items() if needs[name])
+        for _, _, path, names in sorted(expendable):
+            if used <= down_to:
+                break
+            path.unlink(missing_ok=True)
+            needs.subtract(names)
+            used -= sum(sizes.get(name, 0) for name in names if not needs[name])
+        for name in sizes:
+            if not needs[name]:
+                (self.folder / "blocks" / name).unlink(missing_ok=True)
+        self._write_size(used, used)
+        self._uncollected = 0
+        return used
+
+    def _write_size(self, used: int, collected: int) -> None:
+        # In place, as ext4 goes to the disk for a rename over a file, and this follows every block.
+        layout.overwrite(self.folder / "size", b"%020d %020d" % (used, collected))
+
+
+def _states_of(folder: Path) -> list[tuple[Path, str, bool]]:
+    """Gives each file of a conversation that names a state, its index, and whether it is the latest."""
+    paths = layout.named(folder / "states")
+    indexes = {path: (layout.read(path) or b"").decode(errors="replace") for path in paths}
+    try:
+        head = layout.read_head(folder)
+    except StateDamaged:  # any of them may be the latest
+        return [(path, index_name, True) for path, index_name in indexes.items()]
+    if not head:
+        return [(path, index_name, False) for path, index_name in indexes.items()]
+    indexes[folder / "head"] = head.index_name
+    latest = ("head", layout.digest(head.state))
+    return [(path, index_name, path.name in latest) for path, index_name in indexes.items()]

@@ -1,0 +1,111 @@
+"""When a stored session is saved, and the thread that saves it behind its caller."""
+
+import threading
+import time
+from collections.abc import Callable
+
+from ..host.connection import Change
+
+_DELAY = 0.5  # seconds from a change to its save, so that a burst of changes is saved once
+_FIRST_RETRY, _LAST_RETRY = 0.5, 30
+# A save cannot start while a call runs, and a call may be long. So it goes ahead of the next call, for as
+# long as that costs the caller no more than this share of the time, beyond an allowance.
+_SHARE, _ALLOWANCE = 0.03, 0.2
+_EXIT_CHECK = 0.2
+
+
+class Schedule:
+    """Calls `save` when it is due, on a thread that lives only while a save is awaited.
+
+    With `finishes_at_exit`, the end of the program waits for one last try.
+    """
+
+    def __init__(self, save: Callable[[], None], finishes_at_exit: bool) -> None:
+        self._save, self._finishes_at_exit = save, finishes_at_exit
+        self._changed = threading.Condition()
+        self._due: float | None = None
+        self._has_thread = False
+        self._retry_seconds = self._last_seconds = 0.0
+        self._allowance, self._allowance_at = _ALLOWANCE, time.monotonic()
+        self._caller_waits = False
+
+    @property
+    def is_failing(self) -> bool:
+        return self._retry_seconds > 0
+
+    def is_due(self) -> bool:
+        due = self._due
+        return due is not None and (time.monotonic() >= due or self._is_exiting())
+
+    def goes_first(self, change: Change) -> bool:
+        """Says whether the caller should save earlier changes before it makes this one."""
+        if change.kind == "part":
+            return False
+        if self.is_due():
+            return True
+        now = time.monotonic()
+        self._allowance = min(self._allowance + (now - self._allowance_at) * _SHARE, _ALLOWANCE)
+        self._allowance_at = now
+        is_wanted = change.kind == "call" and self._finishes_at_exit and not self.is_failing
+        self._caller_waits = is_wanted and self._allowance > 0
+        return self._caller_waits
+
+    def note_change(self, postpone: bool = False) -> None:
+        if self._due is None or postpone:
+            # A state that is slow to save still leaves its caller half of the time.
+            self._set(time.monotonic() + max(_DELAY, self._last_seconds, self._retry_seconds))
+
+    def note_save(self, seconds: float) -> None:
+        if self._caller_waits:
+            self._allowance -= seconds
+        self._retry_seconds, self._last_seconds, self._caller_waits = 0, seconds, False
+
+    def note_failure(self) -> None:
+        self._retry_seconds = min(max(2 * self._retry_seconds, _FIRST_RETRY), _LAST_RETRY)
+        self._set(None if self._is_exiting() else time.monotonic() + self._retry_seconds)
+
+    def save_now(self) -> None:
+        self._set(time.monotonic())
+
+    def cancel(self) -> None:
+        self._set(None)
+
+    def wait(self, seconds: float | None) -> None:
+        """Waits until no save is due."""
+        with self._changed:
+            self._changed.wait_for(lambda: not self.is_due(), seconds)
+
+    def _is_exiting(self) -> bool:
+        return self._finishes_at_exit and not threading.main_thread().is_alive()
+
+    def _set(self, due: float | None) -> None:
+        with self._changed:
+            self._due = due
+            self._changed.notify_all()
+            if due is None or self._has_thread:
+                return
+            self._has_thread = True
+        if self._is_exiting():  # no new thread would be waited for
+            self._run()
+        else:
+            threading.Thread(
+                target=self._run, name="sandcell-save", daemon=not self._finishes_at_exit
+            ).start()
+
+    def _run(self) -> None:
+        while self._await_due():
+            try:
+                self._save()
+            except BaseException:
+                with self._changed:
+                    self._has_thread, self._due = False, None
+                    self._changed.notify_all()
+                raise
+
+    def _await_due(self) -> bool:
+        """Returns False, as the thread's last act, once no save is awaited."""
+        with self._changed:
+            while self._due is not None and not self.is_due():
+                self._changed.wait(min(self._due - time.monotonic(), _EXIT_CHECK))
+            self._has_thread = self._due is not None
+            return self._has_thread
