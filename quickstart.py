@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> None:
     if arguments[:1] == ["test"]:
         install("test")
         os.chdir(ROOT)
-        command = [PYTHON, "-m", "pytest", "--numprocesses=3", *arguments[1:]]
+        command = [PYTHON, "-m", "pytest", "--numprocesses=3", "--dist=worksteal", *arguments[1:]]
     else:
         install("local,data")
         command = [str(PROGRAMS / "sandcell"), *arguments]

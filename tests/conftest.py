@@ -1,3 +1,4 @@
+import gc
 import os
 import signal
 
@@ -25,6 +26,12 @@ def pytest_collection_modifyitems(items):
         return is_remote and ("mount" in item.name or item.originalname in ONLY_LOCAL.split())
 
     items[:] = [item for item in items if not is_left_out(item)]
+
+
+def pytest_collection_finish():
+    """What is imported by now stays, and each later collection would spend a large part of a second on it."""
+    gc.collect()
+    gc.freeze()
 
 
 def pytest_addoption(parser):

@@ -16,7 +16,7 @@ import pytest
 from support import eventually, need
 
 from sandbox import Sandbox, SandboxError
-from sandbox.backends import launch
+from sandbox.backends import end_unused_templates, launch
 from sandbox.guest.linux import processes
 from sandbox.host import call
 
@@ -95,10 +95,13 @@ def test_opening_and_closing_leaks_nothing(backend):
             assert asyncio.run(box.apython("1")).ok and box.shell("ls").ok
         return box
 
+    earlier = threading.enumerate()
     round_trip()
-    eventually(lambda: not any(thread.name.startswith("sandcell") for thread in threading.enumerate()))
+    end_unused_templates()
+    eventually(lambda: all(t in earlier for t in threading.enumerate() if t.name.startswith("sandcell")))
     before = held()
     kept = [round_trip() for _ in range(5 if backend == "docker" else 15)]
+    end_unused_templates()
     assert eventually(lambda: all(now <= was for now, was in zip(held(), before, strict=True))) and kept
 
 

@@ -17,6 +17,9 @@ from sandbox.guest.linux import processes
 @pytest.fixture(params=["bubblewrap", "restricted", "restricted with no namespaces"])
 def local(request, monkeypatch):
     backends.end_unused_templates()
+    monkeypatch.setenv(
+        "TZ", "Pacific/Chatham"
+    )  # a template of its own, which no earlier test's sandbox holds
     name = need(request.param.split()[0])
     if name != request.param:
         machines.forbid_namespaces(monkeypatch)
