@@ -12,6 +12,7 @@ from langgraph.types import Checkpointer
 
 from sandbox import Pool, Sandbox, SandboxOptions, Store
 from sandbox.host.sharing import HostPath
+from sandbox.lists import as_list
 
 from .models import load_model, with_context
 from .prompting.prompt import INSTRUCTIONS
@@ -61,6 +62,10 @@ def create_sandbox_agent(
         raise ValueError(f"protocol must be 'auto', 'native' or 'text', and is {protocol!r}.")
     if max_steps < 1 or (context_tokens is not None and context_tokens < 1):
         raise ValueError("max_steps and context_tokens must be at least 1.")
+    tools = as_list("tools", tools)
+    if odd := [tool for tool in tools if not (isinstance(tool, BaseTool) or callable(tool))]:
+        raise TypeError(f"tools takes LangChain tools and functions, and holds {odd[0]!r:.100}.")
+    middleware = as_list("middleware", middleware, AgentMiddleware)
     names = [tool.name if isinstance(tool, BaseTool) else tool.__name__ for tool in tools]
     if taken := set(TOOL_NAMES).intersection(names):  # it would replace ours, and run on the host
         raise ValueError(f"The tool name {min(taken)!r} belongs to the sandbox. Rename your tool.")

@@ -3,12 +3,13 @@
 import contextvars
 import dataclasses
 import logging
+import os
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import backends
+from . import backends, interrupts
 from .approval import Approver
 from .backends import remote
 from .backends.jail import Launcher, Spec
@@ -25,6 +26,7 @@ from .host.observation import is_plain_path
 from .host.sharing import HostPath
 from .host.transfer import Reply
 from .limits import Limits, checked_timeout
+from .lists import as_list, module_names
 from .mark import Mark
 from .options import SandboxOptions
 from .policy import Policy
@@ -49,6 +51,8 @@ _MOST_STDIN = 32 << 20  # it travels in one frame
 
 class Sandbox:
     """Starts when it is made. Safe to share between threads: its calls run one at a time.
+
+    It belongs to the process that made it. In a fork of that, every use raises, and `close` does nothing.
 
     Args:
         backend: "docker", "bubblewrap", "restricted", or "auto" for the first of them that starts.
@@ -109,7 +113,10 @@ class Sandbox:
         self._after_close: list[Callable[[], object]] = []
         self._worker: ThreadPoolExecutor | None = None
 
-        functions, imports, mounts = list(functions), list(imports), sharing.as_paths(mounts)
+        functions = as_list("functions", functions)
+        imports = module_names("imports", imports)
+        wanted = as_list("packages", packages, str)
+        mounts = sharing.as_paths(mounts, "mounts")
         address = remote.address_for(
             backend=backend,
             url=url,
@@ -125,31 +132,11 @@ class Sandbox:
             sharing.as_paths(files), self.limits.disk_mb, (mount.name for mount in mounted)
         )
         docs = {name: function.doc for name, function in host_functions.items()}
-        wanted = [packages] if isinstance(packages, str) else list(packages)
         spec = Spec(self.limits, mounted, image, runtime, list(imports), docs, wanted)
         self._mounted = [mount.name for mount in mounted]
         self._remote: Remote | None = None
         self._named: NamedSession | None = None
-        if name is not None or store is not None:
-            from .state import named
-
-            self._named = named.NamedSession(name, store)
-            self._after_close.append(self._named.release)
-        try:
-            if address:
-                self._guest = self._connect(address, spec)
-            else:
-                launcher = launch = launcher or backends.launch
-                self._guest = backends.choose(backend, spec, lambda name: Connection(name, spec, launch))
-        except BaseException:
-            self._finish_closing()
-            raise
-        self.backend = self._guest.backend
-        self._rules = Rules(
-            self.backend, self.limits, self.policy, log, host_functions, approve_all, bool(address)
-        )
         self._options = SandboxOptions(
-            backend=self.backend,
             mounts=[path.absolute() for path in mounts],
             limits=limits,
             policy=policy,
@@ -163,15 +150,24 @@ class Sandbox:
             approve_all=approve_all,
             url=address.url if address else None,
             token=address.token if address else None,
-            launcher=launcher,
+            launcher=None if address else launcher or backends.launch,
         )
         try:
+            with interrupts.held_back(interrupts.BRIEFLY):  # until there is something to close
+                self._hold_name(name, store)
+                self._guest = self._connect(address, spec) if address else self._launch(backend, spec)
+            self.backend = self._options["backend"] = self._guest.backend
+            self._rules = Rules(
+                self.backend, self.limits, self.policy, log, host_functions, approve_all, bool(address)
+            )
             share.withheld += [f"{mount.name}/{path}" for mount in mounted for path in mount.hidden]
             if self._named:
                 self._wake(self._named, share)
             self._copy_in(share)
         except BaseException:
-            self.close(save=False)
+            if hasattr(self, "_guest"):
+                self.close(save=False)
+            self._finish_closing()
             raise
 
     @property
@@ -248,6 +244,7 @@ class Sandbox:
 
     def interrupt(self) -> None:
         """Stops the call in progress, from any thread."""
+        self._guest.require_own()
         if running := self._guest.running:
             running.set()
 
@@ -280,7 +277,7 @@ class Sandbox:
         """
         from .host import replacing
 
-        share = sharing.plan_copy(sharing.as_paths(paths), self.limits.disk_mb, self._mounted)
+        share = sharing.plan_copy(sharing.as_paths(paths, "add"), self.limits.disk_mb, self._mounted)
         with self._guest.turn():
             if not replace:
                 replacing.refuse_losses(
@@ -300,6 +297,7 @@ class Sandbox:
 
     def take_written(self) -> list[str]:
         """Every file that code has made or changed since this was last asked, caches aside."""
+        self._guest.require_own()
         while not self.closed and len(self._written) < MOST_WRITTEN:
             with self._guest.turn():
                 page = self._ask(wire.TakeUnreported(), wire.Unreported)
@@ -311,11 +309,12 @@ class Sandbox:
             self._written.pop(path, None)
         return paths
 
-    def save_files(self, paths: Iterable[str], folder: HostPath) -> list[Path]:
+    def save_files(self, paths: HostPath | Iterable[HostPath], folder: HostPath) -> list[Path]:
         """Copies files out, numbering any name that is taken. Files that are gone are passed over."""
+        wanted = [_inside(path) for path in as_list("paths", paths, str, os.PathLike)]
         with self._guest.turn():
             self._ask(wire.Ping(), wire.Done)  # a death after this raises, as some files would be missing
-            return self._guest.files.save(paths, Path(folder).expanduser())
+            return self._guest.files.save(wanted, Path(folder).expanduser())
 
     def packages(self) -> list[str]:
         """The libraries that a snippet can import: the well-known ones, and those of `packages=`."""
@@ -465,6 +464,8 @@ class Sandbox:
         Raises:
             StoreFull, SandboxError: it could not be saved, and is still open. `save=False` closes it anyway.
         """
+        if self._guest.is_inherited:
+            return
         if keeper := self._guest.keeper:
             keeper.close(save)
         self._guest.close()
@@ -472,6 +473,7 @@ class Sandbox:
 
     def delete(self) -> None:
         """Closes the sandbox, and removes its session from the store, if it has one."""
+        self._guest.require_own()
         if keeper := self._guest.keeper:
             keeper.delete()
         elif self._named:
@@ -483,6 +485,18 @@ class Sandbox:
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _hold_name(self, name: str | None, store: "Store | HostPath | None") -> None:
+        if name is not None or store is not None:
+            from .state import named
+
+            self._named = named.NamedSession(name, store)
+            self._after_close.append(self._named.release)
+
+    def _launch(self, backend: str, spec: Spec) -> Connection:
+        launcher = self._options["launcher"]
+        assert launcher
+        return backends.choose(backend, spec, lambda name: Connection(name, spec, launcher))
 
     def _connect(self, address: "Address", spec: Spec) -> Connection:
         from .host import remote as dealings
@@ -577,8 +591,7 @@ class Sandbox:
         import asyncio
         from concurrent.futures import ThreadPoolExecutor
 
-        if self.closed:
-            raise SandboxError("The sandbox is closed.")
+        self._guest.require_open()
         self._worker = self._worker or ThreadPoolExecutor(1, "sandcell")  # one thread keeps the order
         cancel = options["cancel"] = options.get("cancel") or threading.Event()
         context = contextvars.copy_context()

@@ -1,7 +1,7 @@
 """The one typed configuration of a sandbox, for whatever passes it on."""
 
-from collections.abc import Iterable
-from typing import Any, TypedDict
+from collections.abc import Iterable, Iterator
+from typing import Any, TypedDict, cast
 
 from .approval import Approver
 from .backends.jail import Launcher
@@ -29,3 +29,10 @@ class SandboxOptions(TypedDict, total=False):
     url: str | None
     token: str | None
     launcher: Launcher | None
+
+
+def reusable(options: SandboxOptions) -> SandboxOptions:
+    """Returns a copy for many sandboxes. An iterator would serve only the first."""
+    return cast(
+        SandboxOptions, {name: list(v) if isinstance(v, Iterator) else v for name, v in options.items()}
+    )

@@ -2,10 +2,9 @@
 
 import contextlib
 import dataclasses
+import os
 import threading
-import time
 import weakref
-from collections import deque
 from collections.abc import Iterable
 from typing import Self, Unpack
 
@@ -15,20 +14,19 @@ from .backends.jail import PRELOAD_SECONDS, Jail, Spec
 from .box import Sandbox
 from .errors import SandboxError
 from .host import observation
-from .options import SandboxOptions
+from .lists import module_names
+from .options import SandboxOptions, reusable
 from .result import Result
+from .stock import Stock
 from .wire.messages import CallEnded, GuestConfig, Stop
-
-_STARTERS = 4
-_PING_SECONDS = 1  # Ray takes far longer to report a lost machine
-_HEAD_START = 0.05  # a new sandbox's first call goes before the work of replacing it
 
 
 class Pool:
     """Keeps `size` sandboxes warm, and at most `most` alive, taken ones included.
 
     `preload` names modules to import ahead. With `ray`, the sandboxes run on the nodes of the Ray cluster
-    that this process has joined. Other options are Sandbox's.
+    that this process has joined. Other options are Sandbox's. Each fork of the host gets its own sandboxes.
+    A pool that is dropped closes those that nobody has taken.
 
     Raises:
         SandboxError: the first sandbox does not start, or a module cannot be preloaded.
@@ -43,40 +41,34 @@ class Pool:
         ray: bool = False,
         **options: Unpack[SandboxOptions],
     ) -> None:
-        self._preload = [preload] if isinstance(preload, str) else list(preload)
+        modules = module_names("preload", preload)
         if not 1 <= size <= most:
             raise ValueError(f"size must be from 1 to most ({most}), not {size}")
-        if not all(part.isidentifier() for name in self._preload for part in name.split(".")):
-            raise ValueError(f"preload takes the names of modules, not {self._preload}")
+        self._ray_process = os.getpid() if ray else None
         if ray:
             from .backends.cluster import Cluster
 
             options["launcher"] = Cluster().launch
-        self._launcher = options.get("launcher") or backends.launch
-        if not remote.is_wanted(options):
-            options["launcher"] = self._launch
-        self._in_template = self._preload
-        self.size, self._most, self._options = size, most, options
-        self._changed = threading.Condition()
-        self._warm: deque[Sandbox] = deque()
-        self._taken: weakref.WeakSet[Sandbox] = weakref.WeakSet()
-        self._alive, self._starting, self._closed = 1, 0, False
-        self._failure: Exception | None = None
-        self._warm.append(self._start_the_first())
-        self._starters = [
-            threading.Thread(target=self._refill, daemon=True) for _ in range(min(size, _STARTERS))
-        ]
-        for thread in self._starters:
-            thread.start()
+        self.size = size
+        self._maker = _Maker(reusable(options), modules)
+        self._stock = Stock(self._maker.start, size, most)
+        weakref.finalize(self, self._stock.abandon)
+        try:
+            self._stock.add(self._maker.start_the_first())
+            self._stock.fill()
+        except BaseException:
+            self.close()
+            raise
 
     @property
     def warm(self) -> int:
-        return len(self._warm)
+        """How many sandboxes are ready to be taken."""
+        return len(self._own_stock().warm)
 
     @property
     def is_exhausted(self) -> bool:
         """Whether all of its `most` sandboxes are taken, so that `take` would wait for one to be closed."""
-        return not self._warm and not self._starting and self._alive >= self._most
+        return self._stock.is_exhausted
 
     def take(self, timeout: float | None = None) -> Sandbox:
         """A sandbox that nobody has used. Close it when done; it never comes back to the pool.
@@ -84,20 +76,7 @@ class Pool:
         Raises:
             SandboxError: the pool is closed, a sandbox did not start, or none was free within `timeout`.
         """
-        while True:
-            with self._changed:
-                if not self._changed.wait_for(lambda: self._warm or self._closed or self._failure, timeout):
-                    raise SandboxError(f"No sandbox was free in {timeout} s. Close some, or raise most.")
-                if self._closed:
-                    raise SandboxError("The pool is closed.")
-                self._changed.notify_all()
-                if not self._warm:
-                    failure, self._failure = self._failure, None
-                    raise SandboxError(str(failure)) from failure
-                self._taken.add(box := self._warm.popleft())
-            if box._guest.is_alive(_PING_SECONDS):
-                return box
-            box.close()  # it died while it waited, so nothing is lost by taking another
+        return self._own_stock().take(timeout)
 
     async def atake(self, timeout: float | None = None) -> Sandbox:
         import asyncio
@@ -123,22 +102,27 @@ class Pool:
             cancel.set()
 
     def close(self) -> None:
-        """Closes every sandbox, taken ones too."""
-        with self._changed:
-            self._closed = True
-            self._changed.notify_all()
-        for thread in self._starters:
-            thread.join()
-        for box in (*self._warm, *self._taken):
-            box.close()
-        self._warm.clear()
-        backends.end_unused_templates()
+        """Closes every sandbox, taken ones too. In a fork of the host, those are the fork's own.
+
+        Raises:
+            SandboxError: a stored one could not be saved. It is still open, and all the others are closed.
+        """
+        self._stock.close()
 
     def __enter__(self) -> Self:
         return self
 
     def __exit__(self, *exception: object) -> None:
         self.close()
+
+    def _own_stock(self) -> Stock:
+        """In a fork of the host, the first use starts to fill it."""
+        if self._ray_process not in (None, os.getpid()):
+            raise SandboxError(
+                "Ray does not work in a forked process. Join it and make the Pool after the fork."
+            )
+        self._stock.fill()
+        return self._stock
 
     def _map(
         self, snippets: Iterable[str], timeout: float | None, progress: bool, cancel: threading.Event
@@ -148,7 +132,7 @@ class Pool:
         from rich.console import Console
         from rich.progress import Progress
 
-        if isinstance(snippets, str):
+        if isinstance(snippets, str | bytes):
             raise TypeError("map takes a list of snippets, not one string.")
 
         def run(code: str) -> Result:
@@ -176,31 +160,39 @@ class Pool:
             finally:
                 cancel.set()
 
+
+class _Maker:
+    """Starts sandboxes with a pool's options and modules. Its methods raise SandboxError."""
+
+    def __init__(self, options: SandboxOptions, preload: list[str]) -> None:
+        self._options = options
+        self._in_template = self.in_each = preload
+        self._launcher = options.get("launcher") or backends.launch
+        if not remote.is_wanted(options):
+            options["launcher"] = self._launch
+
     def _launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         return self._launcher(name, dataclasses.replace(spec, preload=self._in_template))
 
-    def _start_the_first(self) -> Sandbox:
+    def start_the_first(self) -> Sandbox:
         """Also learns which modules each sandbox must import for itself."""
-        box = Sandbox(**self._options)
-        self._options["backend"] = box.backend  # "auto" would try the others each time
-        if self._preload:
-            with contextlib.ExitStack() as on_failure:
-                on_failure.enter_context(box)
-                lacking = box.call_in_session(_not_imported, self._preload)
+        with contextlib.ExitStack() as on_failure:
+            box = on_failure.enter_context(Sandbox(**self._options))
+            self._options["backend"] = box.backend  # "auto" would try the others each time
+            if self.in_each:
+                lacking = box.call_in_session(_not_imported, self.in_each)
                 if lacking is None and self._in_template:
                     self._in_template = []
-                    return self._start_the_first()
-                self._import(box, self._preload)  # which the backend may refuse, loaded or not
-                self._preload = [name for name in self._preload if lacking is None or name in lacking]
-                on_failure.pop_all()
-        box._after_close.append(weakref.finalize(box, self._release))
+                    return self.start_the_first()
+                self._import(box, self.in_each)  # which the backend may refuse, loaded or not
+                self.in_each = [name for name in self.in_each if lacking is None or name in lacking]
+            on_failure.pop_all()
         return box
 
-    def _start(self) -> Sandbox:
+    def start(self) -> Sandbox:
         box = Sandbox(**self._options)
-        if self._preload:
-            self._import(box, self._preload)
-        box._after_close.append(weakref.finalize(box, self._release))
+        if self.in_each:
+            self._import(box, self.in_each)
         return box
 
     @staticmethod
@@ -211,38 +203,6 @@ class Pool:
         if not result.ok:
             box.close()
             raise SandboxError(f"Cannot preload {', '.join(names)}: {result.observation}")
-
-    def _start_or_try_again(self) -> Sandbox:
-        for pause in (0.1, 1):  # a node may have died under it; nothing of a user's has run yet
-            with contextlib.suppress(SandboxError):
-                return self._start()
-            time.sleep(pause)
-        return self._start()
-
-    def _release(self) -> None:
-        with self._changed:
-            self._alive -= 1
-            self._changed.notify_all()
-
-    def _is_short(self) -> bool:
-        return len(self._warm) + self._starting < self.size and self._alive < self._most and not self._failure
-
-    def _refill(self) -> None:
-        while True:
-            with self._changed:
-                self._changed.wait_for(lambda: self._closed or self._is_short())
-                if self._closed:
-                    return
-                self._starting, self._alive = self._starting + 1, self._alive + 1
-                self._changed.wait_for(lambda: self._closed or not self._warm, _HEAD_START)
-            try:
-                self._warm.append(self._start_or_try_again())
-            except Exception as error:  # handed to the next taker, who would otherwise wait for ever
-                self._failure = error
-                self._release()
-            with self._changed:
-                self._starting -= 1
-                self._changed.notify_all()
 
 
 def _not_imported(names: list[str]) -> list[str] | None:

@@ -1,7 +1,11 @@
+import gc
+import threading
+import time
+
 import pytest
 from support import eventually
 
-from sandbox import Pool, SandboxError
+from sandbox import Pool, SandboxError, backends
 
 
 def test_each_taker_gets_a_fresh_preloaded_sandbox_with_its_own_seed(backend):
@@ -44,10 +48,76 @@ def test_no_more_than_most_are_alive(any_backend):
 def test_a_sandbox_that_died_while_warm_is_not_handed_out(any_backend):
     with Pool(2, backend=any_backend) as pool:
         assert eventually(lambda: pool.warm == 2)
-        pool._warm[0]._guest._finalizer()
+        pool._stock.warm[0]._guest._finalizer()
         assert pool.take().python("1").observation == "1"
 
 
 def test_a_module_that_cannot_be_preloaded_is_named(any_backend):
     with pytest.raises(SandboxError, match="no_such_module"):
         Pool(preload=["no_such_module"], backend=any_backend)
+
+
+class Launcher:
+    """This machine's, with a switch."""
+
+    def __init__(self):
+        self.works, self.tries, self.jails = True, 0, []
+
+    def __call__(self, name, spec):
+        self.tries += 1
+        if not self.works:
+            raise SandboxError("out of order")
+        jail, config = backends.launch(name, spec)
+        self.jails.append(jail)
+        return jail, config
+
+
+def test_a_pool_recovers_from_failed_launches_with_nobody_asking(any_backend, monkeypatch):
+    monkeypatch.setattr("sandbox.stock._QUICK_RETRIES", (0.01,))
+    with Pool(1, backend=any_backend, launcher=(launcher := Launcher())) as pool:
+        launcher.works = False
+        pool.take().close()
+        with pytest.raises(SandboxError, match="out of order"):
+            pool.take()
+        time.sleep(0.7)
+        assert launcher.tries < 12  # it rests between tries
+        launcher.works = True
+        assert eventually(lambda: pool.warm == 1)
+        assert [pool.take().python("1").value for _ in range(2)] == ["1", "1"]  # and no old failure is told
+
+
+def test_a_dropped_pool_ends_its_threads_and_all_but_the_taken_sandboxes(any_backend):
+    threads = set(threading.enumerate())
+    pool = Pool(3, backend=any_backend)
+    taken = pool.take()
+    stock = pool._stock
+    assert eventually(lambda: len(stock.warm) == 3)
+    warm = list(stock.warm)
+    del pool
+    gc.collect()
+    assert all(box.closed for box in warm)
+    assert eventually(lambda: all(t.name != "sandcell-pool" for t in set(threading.enumerate()) - threads))
+    with taken:
+        assert taken.python("1").value == "1"
+
+
+def test_close_goes_on_past_a_sandbox_that_cannot_be_closed(any_backend, monkeypatch):
+    def refuse():
+        raise SandboxError("cannot be saved")
+
+    pool = Pool(1, backend=any_backend)
+    boxes = [pool.take() for _ in range(3)]
+    assert eventually(lambda: pool.warm == 1)
+    boxes += pool._stock.warm
+    with monkeypatch.context() as patch, pytest.raises(SandboxError, match="cannot be saved"):
+        patch.setattr(boxes[1], "close", refuse)
+        pool.close()
+    assert [box.closed for box in boxes] == [True, False, True, True]
+    pool.close()
+    assert boxes[1].closed
+
+
+def test_an_iterator_serves_every_sandbox(any_backend, tmp_path):
+    (tmp_path / "a.txt").write_text("1")
+    with Pool(1, backend=any_backend, files=tmp_path.glob("*.txt"), preload="decimal") as pool:
+        assert [pool.take().list_files() for _ in range(2)] == [{"a.txt": 1}] * 2

@@ -9,6 +9,7 @@ from sandbox.backends.jail import Jail, Spec
 from sandbox.backends.zones import host_zone
 from sandbox.host.audit import AuditLog, OnCall
 from sandbox.host.remote import lowest
+from sandbox.lists import as_list
 from sandbox.wire.messages import GuestConfig
 
 from .records import Shape
@@ -22,8 +23,8 @@ class Supply:
     def __init__(self, options: SandboxOptions, most: int) -> None:
         self.limits = options.get("limits") or Limits()
         self.policy = options.get("policy") or Policy()
-        self.packages = list(options.get("packages", ()))
-        self.imports = list(options.get("imports", ()))
+        self.packages = as_list("packages", options.get("packages", ()), str)
+        self.imports = as_list("imports", options.get("imports", ()), str)
         self._audit = AuditLog(options.get("audit")).path
         # With a launcher named, SANDCELL_URL cannot make the server a client.
         self._launcher = options.get("launcher") or backends.launch

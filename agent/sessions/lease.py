@@ -1,10 +1,10 @@
 """The one way to come by a sandbox, and the one rule for who closes it."""
 
 import threading
-from collections.abc import Iterator
-from typing import Self, Unpack, cast
+from typing import Self, Unpack
 
-from sandbox import Pool, Sandbox, SandboxError, SandboxOptions
+from sandbox import Pool, Sandbox, SandboxError, SandboxOptions, forks
+from sandbox.options import reusable
 
 
 class Lease:
@@ -28,10 +28,12 @@ class Lease:
         self.box = sandbox
         self.borrowed = sandbox is not None
         self._pool = pool
-        # An iterator would serve only the first sandbox.
-        lasting = {name: list(v) if isinstance(v, Iterator) else v for name, v in options.items()}
-        self.options = cast(SandboxOptions, lasting)
+        self.options = reusable(options)
         self._closed = False
+        self._starting = threading.Lock()
+        forks.renew_in_children(self)
+
+    def after_fork(self) -> None:
         self._starting = threading.Lock()
 
     @property

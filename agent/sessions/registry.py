@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextvars import ContextVar
 from typing import NamedTuple
 
-from sandbox import SandboxError, Store
+from sandbox import SandboxError, Store, forks
 
 from .lease import Lease
 from .session import FollowingSession, Session
@@ -41,6 +41,14 @@ class Sessions:
         self._open: dict[Key, Session] = {}
         self._spared: dict[Key, Session] = {}  # the longest idle first
         self._lock = threading.Lock()
+        forks.renew_in_children(self)
+
+    def after_fork(self) -> None:
+        """Leaves the open sessions, and a temporary store, to the parent."""
+        self._open, self._spared = {}, {}
+        self._lock = threading.Lock()
+        if self._store and not self._store.lasting:
+            self._store = None
 
     @contextlib.contextmanager
     def hold(self, key: Key) -> Iterator[Session]:

@@ -2,10 +2,12 @@
 
 import contextlib
 import queue
+import socket
 import struct
 import threading
 from typing import Any
 
+from .. import forks
 from .engine import Engine
 
 _HEADER = struct.Struct(">BxxxI")  # which stream, and how many bytes
@@ -17,8 +19,12 @@ class Attachment:
 
     def __init__(self, engine: Engine, container: str) -> None:
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
-        self._handle: Any = engine.api.attach_socket(container, streams)
-        self._socket = getattr(self._handle, "_sock", self._handle)
+        with forks.postponed():
+            self._handle: Any = engine.api.attach_socket(container, streams)
+            self._socket: Any = getattr(self._handle, "_sock", self._handle)
+            over_ssh = getattr(self._socket, "transport", None)
+            if isinstance(carrier := over_ssh.sock if over_ssh else self._socket, socket.socket):
+                forks.keep_from_children(carrier)
         if engine.is_named_pipe:
             self._socket = _NamedPipe(self._socket)
         self._header = b""  # one that has come only in part

@@ -1,6 +1,7 @@
 """A hardened container, spoken to through its attached standard streams."""
 
 import contextlib
+import os
 import time
 
 from ..errors import SandboxError
@@ -18,7 +19,11 @@ _recent: dict[tuple[str, str | None], tuple[float, container.Abilities]] = {}  #
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     jail = _Container(spec)
-    bytecode.boot(jail, jail.address, jail.image_id)
+    try:
+        bytecode.boot(jail, jail.address, jail.image_id)
+    except BaseException:
+        jail.discard()
+        raise
     config = spec.config()
     config.cgroup = True
     if spec.packages:
@@ -49,8 +54,7 @@ class _Container:
                 self._api.start(self._id)
                 _recent[key] = known
         except BaseException:
-            with contextlib.suppress(SandboxError):
-                self.close()
+            self.discard()
             raise
 
     def send(self, data: bytes, seconds: float) -> None:
@@ -65,12 +69,18 @@ class _Container:
         self._api.timeout = 10
         with self._closing, engine.explained("reach the Docker engine"), contextlib.suppress(NotFound):
             try:
-                if self._id:
-                    self._api.remove_container(self._id, force=True, v=True)
+                if name := self._id:
+                    self._id = ""
+                    self._api.remove_container(name, force=True, v=True)
             except APIError as error:
                 if error.status_code != 409:  # it is being removed already
                     raise
-                self._api.wait(self._id, timeout=10, condition="removed")
+                self._api.wait(name, timeout=10, condition="removed")
+
+    def discard(self) -> None:
+        """Closes it after another failure, which is the one to tell."""
+        with contextlib.suppress(SandboxError):
+            self.close()
 
     def error_output(self) -> str:
         words = printable(self._streams.stderr.decode(errors="replace").strip().rpartition("\n")[2])
@@ -89,7 +99,9 @@ class _Container:
 
                 image = image_with(self._engine, image, spec.packages)
             request = container.request(self._engine, self.abilities, spec, image)
-            created = self._api.create_container_from_config(request)  # type: ignore[no-untyped-call]
+            # By its name it can be removed even if the engine's answer never comes.
+            self._id = f"sandcell-{os.urandom(8).hex()}"
+            created = self._api.create_container_from_config(request, self._id)  # type: ignore[no-untyped-call]
         except ImageNotFound:
             if spec.image:
                 raise SandboxError(f"The engine has no image {image}. Pull or build it first.") from None

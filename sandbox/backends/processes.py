@@ -8,6 +8,7 @@ import socket
 import subprocess
 from collections.abc import Callable
 
+from .. import forks
 from ..errors import SandboxError
 from ..guest.linux import processes
 from ..text import printable
@@ -27,7 +28,8 @@ class LocalJail:
     def confine(self, config: GuestConfig) -> None:
         """Gives it a cgroup, where there is one to give. Raises SandboxError, and is then closed."""
         try:
-            self._cgroup = cgroups.confine(self.channel, config)
+            with forks.postponed():
+                self._cgroup = cgroups.confine(self.channel, config)
         except BaseException:
             self.close()
             raise
@@ -86,8 +88,9 @@ class StartedJail(LocalJail):
 
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         self._stderr = b""
-        ours, theirs = socket.socketpair()
-        with theirs:
+        with forks.postponed():  # Popen, too, waits until every copy of a pipe of its own is closed
+            ours, theirs = socket.socketpair()
+            forks.keep_from_children(ours)
             try:
                 # A session of its own: Ctrl-C at the terminal is the host's to pass on.
                 self._process = subprocess.Popen(
@@ -99,9 +102,13 @@ class StartedJail(LocalJail):
                     cwd="/",
                     start_new_session=True,
                 )
-            except OSError as error:
+            except BaseException as error:
                 ours.close()
-                raise SandboxError(f"Cannot start {command[0]}: {error.strerror}.") from None
+                if isinstance(error, OSError):
+                    raise SandboxError(f"Cannot start {command[0]}: {error.strerror}.") from None
+                raise
+            finally:
+                theirs.close()
         assert self._process.stderr
         super().__init__(ours, self._process.pid, self._process.stderr.fileno(), 0)
 

@@ -10,6 +10,7 @@ import threading
 import time
 from collections.abc import Callable, Hashable
 
+from .. import forks
 from ..errors import SandboxError
 from ..guest.linux import descriptors, processes
 from ..guest.linux.trees import remove_tree
@@ -81,8 +82,11 @@ class _Process:
 
     def fork(self) -> ForkedJail:
         """Raises NoBoundary, or else OSError if there was no answer."""
-        ours, theirs = socket.socketpair()
         with contextlib.ExitStack() as on_failure:
+            with forks.postponed():
+                ours, theirs = socket.socketpair()
+                forks.keep_from_children(ours)
+                forks.keep_from_children(theirs)
             on_failure.enter_context(ours).settimeout(_ANSWER_SECONDS)
             with theirs:
                 descriptors.send(self.jail.channel, theirs.fileno())
@@ -219,9 +223,6 @@ def _tend() -> None:
 
 def _forget_the_parents() -> None:
     global _changed, _is_tending
-    for template in _templates.values():
-        if template.process:  # or it would outlive a parent that is killed
-            template.process.jail.channel.close()
     _templates.clear()
     _changed, _is_tending = threading.Condition(), False
 

@@ -1,6 +1,5 @@
 """The host's end of the one channel to a guest."""
 
-import _signal  # type: ignore[import-not-found]  # `signal` tries an enum on each handler, which is slow
 import contextlib
 import itertools
 import threading
@@ -8,6 +7,7 @@ import time
 from collections import deque
 from collections.abc import Iterator
 
+from .. import interrupts
 from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
 from ..errors import NotServed, SandboxError
 from ..text import printable
@@ -21,25 +21,6 @@ _WORTH_A_WRITE = 1 << 18  # a larger payload is slower to copy than to send by i
 
 class ChannelClosed(Exception):
     """The guest ended, stopped reading, or sent something that is not a frame."""
-
-
-@contextlib.contextmanager
-def _ctrl_c_held_back() -> Iterator[None]:
-    """Half a frame sent or read would cost the session."""
-    handler = (
-        _signal.getsignal(_signal.SIGINT) if threading.current_thread() is threading.main_thread() else None
-    )
-    if not callable(handler):
-        yield
-        return
-    pressed = []
-    _signal.signal(_signal.SIGINT, lambda *event: pressed.append(event))
-    try:
-        yield
-    finally:
-        _signal.signal(_signal.SIGINT, handler)
-        if pressed:
-            handler(*pressed[0])
 
 
 class Channel:
@@ -97,7 +78,7 @@ class Channel:
         """That request's next message, or None within about one TICK. Raises ChannelClosed or NotServed."""
         inbox = self._inboxes[request_id]
         if not inbox:
-            with _ctrl_c_held_back():
+            with interrupts.held_back():  # half a frame would cost the session
                 self._take_turn()
                 try:
                     if not inbox and not self._broken:
@@ -147,7 +128,7 @@ class Channel:
                 self.never_sent.update(error.request_ids)
 
     def _write(self, *parts: bytes) -> None:
-        with _ctrl_c_held_back():
+        with interrupts.held_back():  # half a frame would cost the session
             self._take_turn()
             try:
                 if self._broken:

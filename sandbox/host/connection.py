@@ -11,6 +11,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import Literal, NamedTuple, Protocol, TypeVar
 
+from .. import forks, interrupts
 from ..backends.jail import Launcher, Spec
 from ..backends.remote.protocol import Noted, Reopened
 from ..errors import SandboxError, StateDamaged
@@ -76,7 +77,9 @@ class Connection:
         self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why
         self._is_restarting = False
         self.running: threading.Event | None = None  # set it to stop the call in progress
+        self.is_inherited = False  # this process is a fork of the one that it belongs to
         self._lock = threading.RLock()
+        forks.renew_in_children(self)
         self._start()
 
     @property
@@ -91,7 +94,7 @@ class Connection:
     def turn(self) -> Iterator[None]:
         """Gives the caller the sandbox to itself. Raises SandboxError."""
         with self._lock:
-            self._require_open()
+            self.require_open()
             self._require_no_call()
             if self.is_down:
                 self.restart()
@@ -131,7 +134,7 @@ class Connection:
         try:
             while not (self.running or has_turn):
                 has_turn = self._lock.acquire(timeout=TICK)
-            self._require_open()
+            self.require_open()
             if has_turn and self.is_down:
                 self.restart()
             yield
@@ -188,7 +191,7 @@ class Connection:
         self._is_restarting = True
         try:
             self._finalizer()
-            self._require_open()
+            self.require_open()
             self._start()
             return self._refill()
         except BaseException as error:
@@ -226,11 +229,29 @@ class Connection:
         with self._lock, contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
             self._finalizer()
 
+    def require_open(self) -> None:
+        if self.closed:
+            self.require_own()
+            raise SandboxError("The sandbox is closed.")
+
+    def require_own(self) -> None:
+        if self.is_inherited:
+            raise SandboxError(
+                "This sandbox belongs to the process that this one was forked from. "
+                "Make a Sandbox after the fork, or take one from a Pool."
+            )
+
+    def after_fork(self) -> None:
+        self.is_inherited = self.closed = True
+        self.keeper = self.running = None
+        self._lock = threading.RLock()
+
     def _start(self) -> None:
         started = time.monotonic()
-        jail, config = self._launcher(self.backend, self._spec)
-        self.channel = Channel(jail, config)
-        self._finalizer = weakref.finalize(self, _close_if_ours, self.channel, self.backend, os.getpid())
+        with interrupts.held_back(interrupts.BRIEFLY):
+            jail, config = self._launcher(self.backend, self._spec)
+            self.channel = Channel(jail, config)
+            self._finalizer = weakref.finalize(self, _close_if_ours, self.channel, self.backend, os.getpid())
         self.workspace = config.workspace
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)
 
@@ -254,10 +275,6 @@ class Connection:
     def _require_no_call(self) -> None:
         if self.running:  # only the calling thread can get here meanwhile
             raise SandboxError("A callback cannot change the sandbox whose call is waiting for it.")
-
-    def _require_open(self) -> None:
-        if self.closed:
-            raise SandboxError("The sandbox is closed.")
 
     def _exchange(
         self,
@@ -292,7 +309,7 @@ class Connection:
         deadline = time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, Call) else 0)
         try:
             while (reply := channel.receive(request.id)) is None or isinstance(reply, Question | Noted):
-                self._require_open()
+                self.require_open()
                 if isinstance(reply, Noted):
                     self._hear(reply)
                 elif reply and on_question:
@@ -318,5 +335,6 @@ class Connection:
 
 def _close_if_ours(channel: Channel, backend: str, owner: int) -> None:
     if os.getpid() == owner:  # a forked copy of the host must not end its parent's sandbox
-        channel.close()
+        with interrupts.held_back(interrupts.BRIEFLY):
+            channel.close()
         _log.debug("Ended a %s sandbox.", backend)

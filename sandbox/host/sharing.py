@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import SandboxError
+from ..lists import as_list
 from ..wire.messages import Mount
 from .folders import Found, closed_paths, walk
 from .items import MOST_FILES, Tree, list_tree, settle_links, too_many
@@ -39,8 +40,8 @@ class _Room:
         return fits
 
 
-def as_paths(paths: HostPath | Iterable[HostPath]) -> list[Path]:
-    listed = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+def as_paths(paths: HostPath | Iterable[HostPath], option: str = "files") -> list[Path]:
+    listed = as_list(option, paths, str, os.PathLike)
     if "" in listed:  # Path reads it as ".", so a variable that is not set would share the whole folder
         raise SandboxError('Cannot share an empty path. For the current folder, write ".".')
     return [Path(path).expanduser() for path in listed]

@@ -142,7 +142,7 @@ plt.plot([1, 2]); plt.title('销量'); plt.show()
 assert tempfile.mkdtemp().startswith(os.environ['HOME'])
 print(pd.Series([0.1 + 0.2]).to_frame() @ pd.DataFrame([[1.0]]))"""
     with Pool(1, backend=local, preload=["pandas", "matplotlib.pyplot"]) as pool:
-        assert not pool._preload  # the template holds both
+        assert not pool._maker.in_each  # the template holds both
         for result in pool.map([code] * 2):
             if "font is installed" in result.stderr:
                 missing("needs fonts-wqy-microhei")

@@ -9,6 +9,7 @@ import time
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 from websockets.sync.client import ClientConnection, connect
 
+from ... import forks
 from ...errors import NotServed, SandboxError
 from ...text import printable
 from ...wire import messages as wire
@@ -189,20 +190,9 @@ class Line:
         """Makes a new connection. Raises SandboxError."""
         address = self._address
         try:
-            self._connection = connection = self._open_connection.enter_context(
-                connect(
-                    "ws" + address.url[len("http") :] + protocol.PATH,
-                    additional_headers={"Authorization": f"Bearer {address.token}"},
-                    # Without TLS a proxy would see the token, and its loopback is not ours.
-                    proxy=True if address.is_secure and not address.is_loopback else None,
-                    compression=None,
-                    open_timeout=_CONNECT_SECONDS,
-                    close_timeout=1,
-                    max_size=MAX_FRAME + 1024,
-                    max_queue=None,  # a full queue would leave pings unanswered while a person is asked
-                    logger=_unheard,
-                )
-            )
+            with forks.postponed():
+                self._connection = connection = self._open_connection.enter_context(self._dial())
+                forks.keep_from_children(connection.socket)
             connection.send(encode(request))
             return protocol.decode(connection.recv(seconds))
         except InvalidStatus as error:
@@ -218,6 +208,21 @@ class Line:
         except BaseException:
             self._hang_up()
             raise
+
+    def _dial(self) -> contextlib.AbstractContextManager[ClientConnection]:
+        address = self._address
+        return connect(
+            "ws" + address.url[len("http") :] + protocol.PATH,
+            additional_headers={"Authorization": f"Bearer {address.token}"},
+            # Without TLS a proxy would see the token, and its loopback is not ours.
+            proxy=True if address.is_secure and not address.is_loopback else None,
+            compression=None,
+            open_timeout=_CONNECT_SECONDS,
+            close_timeout=1,
+            max_size=MAX_FRAME + 1024,
+            max_queue=None,  # a full queue would leave pings unanswered while a person is asked
+            logger=_unheard,
+        )
 
     def _refusal(self, answer: wire.Message) -> str:
         reason = answer.reason if isinstance(answer, protocol.Rejected) else "Its answer makes no sense."
