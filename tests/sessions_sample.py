@@ -1,5 +1,7 @@
 """A session with one of each kind of thing that is saved, and what must hold once it is loaded."""
 
+from sandbox.host.saver import Saver
+
 SETUP = """
 import abc, collections, dataclasses, enum, functools, os, random, sys, xml.etree.ElementTree, xml
 from random import random as draw
@@ -55,3 +57,15 @@ CHECKS = {
     "sorted(os.listdir()), os.readlink('../link'), oct((s := os.stat('mine.py')).st_mode), s.st_mtime_ns": "(['empty', 'mine.py'], 'lib/mine.py', '0o100440', 7)",
     "open('../销量.bin', 'rb').read() == bytes(range(256))": "True",
 }  # fmt: skip
+
+
+class Memory(dict):
+    """Blocks in a dict."""
+
+    has, put, get = dict.__contains__, dict.__setitem__, dict.__getitem__
+
+
+def restore(box, state, blocks):
+    """Loads a state into a new sandbox, and returns how it differs."""
+    with box._guest.turn():
+        return Saver(box._guest, box.limits).restore(state, blocks, keep_files=True)

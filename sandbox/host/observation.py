@@ -158,6 +158,8 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
             _STATES[State.LOST] if earlier.state == "lost" else "Variables are as the last snippet left them."
         )
         notes.append(f"{opening} {describe_stop(earlier, limits, timeout)} {outcome}")
+    if left_out := [phrase for each in (earlier, stop) if each for phrase in each.left_out]:
+        notes.append(f"The rollback did not bring back: {_listed(left_out, len(left_out))}")
     handles = [handle for each in (earlier, stop) if each for handle in each.handles]
     for fate, meaning in _HANDLES.items():
         if paths := [handle.path for handle in handles if handle.fate == fate]:

@@ -16,7 +16,7 @@ from ..wire.records import Record, as_json, checked
 from .observation import is_plain_path
 from .sharing import disk_cost
 
-VERSION = 1
+VERSION = 2
 MOST_INDEX_BYTES = 128 << 20
 _LONGEST_PATH = 3000
 
@@ -39,24 +39,27 @@ class SavedBytes(Record):
 
 
 class SavedEntry(Record):
-    path: str  # relative to the workspace
+    path: str  # relative to its folder
     mode: int  # with its kind: a file, a folder or a symbolic link
     modified_ns: int
     content: SavedBytes | None = None
     target: str | None = None
+    same_as: str | None = None  # an earlier file, to which this one is a hard link
 
 
 class SavedState(Record):
     version: int
     entries: Sequence[SavedEntry]
-    names: Sequence[str]  # of the variables, in the order of their pickles
-    streams: Sequence[SavedBytes]  # the pickles, then each buffer that they refer to
+    names: Sequence[str]  # of the variables
+    streams: Sequence[SavedBytes]  # the pickles, their plan, then each buffer that they refer to
     missing: Mapping[str, str]
-    path: Sequence[str]  # what snippets added to sys.path
+    path: Sequence[str]  # in format 1: what snippets added to sys.path
     terminal: TerminalState
     withheld: Sequence[str]
     already_missing: Sequence[str] = ()  # those of `missing` that an earlier restore had lost
     left_out: Sequence[str] = ()  # what else the session had and this state lacks, such as "2 threads"
+    temporary: Sequence[SavedEntry] = ()  # as `entries`, of /tmp
+    shared_memory: Sequence[SavedEntry] = ()  # of /dev/shm
 
 
 def is_exact(state: SavedState) -> bool:
@@ -96,20 +99,11 @@ def damaged(how: str) -> StateDamaged:
 
 
 def check(state: SavedState) -> None:
-    """Raises SandboxError unless every path stays in the workspace, and every size and name is possible."""
-    if state.version != VERSION:
+    """Raises SandboxError unless every path stays in its folder, and every size and name is possible."""
+    if not 1 <= state.version <= VERSION:
         raise damaged("its format is not known")
-    folders, paths = {""}, set()
-    for entry in state.entries:
-        plain = is_plain_path(entry.path) and len(entry.path) <= _LONGEST_PATH and entry.path not in paths
-        if not plain or entry.path.rpartition("/")[0] not in folders:
-            raise damaged(f"the path {entry.path[:100]!a} does not lie in the workspace")
-        kind = stat.S_IFREG if entry.content else stat.S_IFDIR if entry.target is None else stat.S_IFLNK
-        sound = "\0" not in (entry.target or "") and abs(entry.modified_ns) < 1 << 63
-        if not (sound and 0 <= entry.mode < 1 << 16 and stat.S_IFMT(entry.mode) == kind):
-            raise damaged(f"{entry.path[:100]!a} is no file, folder or link")
-        paths.add(entry.path)
-        folders.update([entry.path] if kind == stat.S_IFDIR else [])
+    for tree in trees(state):
+        _check_tree(tree)
     for content in contents(state):
         if not len(content.blocks) <= content.size <= len(content.blocks) * BLOCK_SIZE:
             raise damaged("a size does not fit its blocks")
@@ -119,8 +113,27 @@ def check(state: SavedState) -> None:
         raise damaged("its variables are not listed rightly")
 
 
+def _check_tree(entries: Sequence[SavedEntry]) -> None:
+    folders, paths = {""}, set()
+    files: dict[str | None, SavedBytes] = {}
+    for entry in entries:
+        plain = is_plain_path(entry.path) and len(entry.path) <= _LONGEST_PATH and entry.path not in paths
+        if not plain or entry.path.rpartition("/")[0] not in folders:
+            raise damaged(f"the path {entry.path[:100]!a} does not lie in the workspace")
+        kind = stat.S_IFREG if entry.content else stat.S_IFDIR if entry.target is None else stat.S_IFLNK
+        sound = "\0" not in (entry.target or "") and abs(entry.modified_ns) < 1 << 63
+        if not (sound and 0 <= entry.mode < 1 << 16 and stat.S_IFMT(entry.mode) == kind):
+            raise damaged(f"{entry.path[:100]!a} is no file, folder or link")
+        if entry.same_as is not None and (not entry.content or files.get(entry.same_as) != entry.content):
+            raise damaged(f"{entry.path[:100]!a} is linked to no file like it")
+        if entry.content:
+            files[entry.path] = entry.content
+        paths.add(entry.path)
+        folders.update([entry.path] if kind == stat.S_IFDIR else [])
+
+
 def require_room(state: SavedState, limits: Limits) -> None:
-    disk = sum(disk_cost(entry.content.size if entry.content else 0) for entry in state.entries)
+    disk = sum(disk_cost(entry.content.size if entry.content else 0) for entry in all_entries(state))
     memory = sum(stream.size for stream in state.streams)
     for what, size, name in ("files", disk, "disk_mb"), ("variables", memory, "memory_mb"):
         if size > (limit := getattr(limits, name)) << 20:
@@ -129,5 +142,14 @@ def require_room(state: SavedState, limits: Limits) -> None:
             )
 
 
+def trees(state: SavedState) -> list[Sequence[SavedEntry]]:
+    """Returns the entries of each writable folder, in the guest's order."""
+    return [state.entries, state.temporary, state.shared_memory]
+
+
+def all_entries(state: SavedState) -> list[SavedEntry]:
+    return [entry for tree in trees(state) for entry in tree]
+
+
 def contents(state: SavedState) -> list[SavedBytes]:
-    return [*state.streams, *(entry.content for entry in state.entries if entry.content)]
+    return [*state.streams, *(entry.content for entry in all_entries(state) if entry.content)]

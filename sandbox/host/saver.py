@@ -15,11 +15,13 @@ from ..text import printable
 from ..wire import messages as wire
 from ..wire.records import checked
 from . import saved
-from .connection import Connection
+from .connection import Connection, OnQuestion
 from .observation import describe_stop
 from .saved import Blocks, SavedBytes, SavedEntry, SavedState
 from .sharing import disk_cost
 from .transfer import framefuls, sound
+
+_MOST_PHRASES = 20
 
 
 class _NotDone(SandboxError):
@@ -28,6 +30,14 @@ class _NotDone(SandboxError):
 
 class VariablesLost(_NotDone):
     """The interpreter ended with no standby to take over, so there are no variables to save."""
+
+
+class _DoesNotFit(_NotDone):
+    """The interpreter met the memory limit."""
+
+
+class _FilesChanged(Exception):
+    """The guest's files could not be read as they were listed."""
 
 
 class Restored(NamedTuple):
@@ -75,19 +85,25 @@ def _reasons(given: Any) -> dict[str, str]:
     return {name: printable(reason[:300]) for name, reason in reasons.items() if name.isidentifier()}
 
 
+def _phrases(given: Any) -> list[str]:
+    phrases = list(dict.fromkeys(printable(each[:300]) for each in checked(list(given), Sequence[str])))
+    more = len(phrases) - _MOST_PHRASES
+    return [*phrases[:_MOST_PHRASES], f"{more:,} more"] if more > 1 else phrases
+
+
 class Saver:
-    """Use it during a turn. Its methods raise SandboxError."""
+    """Use it during a turn. Its methods raise SandboxError, or whatever the blocks raise."""
 
     def __init__(self, guest: Connection, limits: Limits, seconds: float = 300) -> None:
         self._guest, self._limits = guest, limits
         self._seconds = max(limits.timeout, seconds)
-        self._read_before: dict[tuple[str, str], SavedBytes] = {}  # by path and stamp
+        self._read_before: dict[tuple[int, str, str], SavedBytes] = {}  # by root, path and stamp
 
     def save(self, blocks: Blocks, withheld: Sequence[str]) -> SavedState:
         state = self.save_variables(blocks)
         try:
-            state.entries, state.terminal = self._save_files(blocks)
-        except OSError as error:
+            self._save_files(state, blocks)
+        except _FilesChanged as error:
             raise SandboxError(
                 f"The files changed while they were being saved ({error}). Save again."
             ) from None
@@ -102,29 +118,48 @@ class Saver:
             raise saved.damaged("a block is missing")
         if not keep_files:
             self._guest.persist(lambda: self._guest.ask(wire.Reset(files=True), wire.Done))
-        sizes = {entry.path: entry.content.size if entry.content else 0 for entry in state.entries}
         try:
-            self._guest.files.send(_pieces(state.entries, blocks), sizes)
+            for root, tree in enumerate(saved.trees(state)):
+                # Only in the workspace can a file replace another, and so free its room.
+                start = f"/{root}/" if root else ""
+                sizes = {start + entry.path: entry.content.size if entry.content else 0 for entry in tree}
+                self._guest.files.send(_pieces(tree, root, blocks), sizes)
         except OSError as error:
             raise SandboxError(f"Cannot restore {error.filename or 'the files'}: {error.strerror}.") from None
         self._guest.ask(wire.SetTerminal(state=state.terminal), wire.Done)
         return self.load_variables(state, blocks)
 
     def save_variables(self, blocks: Blocks) -> SavedState:
-        kept: list[tuple[str, int]] = []
-        room = 2 * self._limits.memory_mb << 20  # a first attempt may fail part of the way
+        kept: dict[int, tuple[str, int]] = {}
+        names: set[str] = set()
+        failures: list[Exception] = []
+        room = 4 * self._limits.memory_mb << 20  # an attempt may fail part of the way
 
         def take(question: wire.Question) -> None:
             nonlocal room
             self._guest.channel.send(wire.Answer(ticket=question.ticket, body=wire.Done()))
-            room -= disk_cost(len(question.payload))
-            if room < 0 or not 0 < len(question.payload) <= wire.BLOCK_SIZE:
+            size = len(question.payload)
+            if room < 0 or not isinstance(question.body, wire.PutBlock) or not 0 < size <= wire.BLOCK_SIZE:
                 raise _NotDone("The variables are too large to save. Delete some, or raise memory_mb.")
-            kept.append((_keep(blocks, question.payload), len(question.payload)))
+            try:
+                name = "" if failures else _keep(blocks, question.payload)
+            except Exception as error:  # raised once the guest has finished, so that it need not be stopped
+                failures.append(error)
+                name = ""
+            room -= disk_cost(0 if name in names else size)
+            names.add(name)
+            kept[question.body.number] = name, size
 
-        said = self._run(wire.SaveVariables(payload=_library(), timeout=self._seconds), take, "saved")
+        try:
+            said, ended = self._run(
+                wire.SaveVariables(payload=_library(), timeout=self._seconds), take, "saved"
+            )
+        finally:
+            if failures:
+                raise failures[0]
         try:
             streams = [[kept[number] for number in stream] for stream in said["streams"]]
+            programs = [f"the child process {name}" for name in ended.programs]
             return SavedState(
                 version=saved.VERSION,
                 entries=[],
@@ -133,10 +168,11 @@ class Saver:
                     SavedBytes(size=sum(n for _, n in s), blocks=[name for name, _ in s]) for s in streams
                 ],
                 missing=_reasons(said["missing"]),
-                path=checked(said["path"], Sequence[str]),
+                path=[],
                 terminal=wire.TerminalState(),
                 withheld=[],
                 already_missing=checked(said["already_missing"], Sequence[str]),
+                left_out=_phrases([*programs, *said["left_out"]]),
             )
         except (LookupError, TypeError, ValueError):
             raise _NotDone(
@@ -156,93 +192,148 @@ class Saver:
             data = _fetch(blocks, names[number])
             self._guest.channel.send(wire.Answer(ticket=question.ticket, body=wire.Done(), payload=data))
 
-        missing = _reasons(dict(state.missing))
-        left_out = [printable(each[:300]) for each in state.left_out[:20]]
         request = wire.LoadVariables(
             payload=_library(),
             names=state.names,
             streams=streams,
-            missing=missing,
+            missing=_reasons(dict(state.missing)),
             path=state.path,
+            version=state.version,
             timeout=self._seconds,
         )
-        try:
-            return Restored(_reasons(self._run(request, give, "loaded")), left_out)
-        except (_NotDone, ValueError) as error:  # the files are there all the same
-            request.missing = missing = missing | dict.fromkeys(state.names, str(error))
-        request.names, request.streams = [], []
-        self._guest.ask(wire.Reset(terminal=False), wire.Done)
-        self._run(request, give, "loaded")
-        return Restored(missing, left_out)
+        while True:
+            try:
+                return self._load(request, give, state)
+            except _NotDone as error:  # the files are there all the same
+                if not request.streams:
+                    raise
+                is_worth_a_try = state.version > 1 and request.without_largest < len(state.names)
+                if isinstance(error, _DoesNotFit) and is_worth_a_try:
+                    request.without_largest = 2 * request.without_largest or 1
+                else:
+                    request.missing = {**request.missing, **dict.fromkeys(state.names, str(error))}
+                    request.names, request.streams = [], []
+            self._guest.ask(wire.Reset(terminal=False), wire.Done)
 
-    def _run(self, request: wire.Call, on_question: Any, done: str) -> Any:
+    def _load(self, request: wire.LoadVariables, give: OnQuestion, state: SavedState) -> Restored:
+        said, _ = self._run(request, give, "loaded")
+        try:
+            left_out = [*state.left_out, *said["left_out"]]
+            if state.streams and not request.streams:
+                left_out.append("the imports and the libraries' settings")
+            return Restored(_reasons(said["missing"]), _phrases(left_out))
+        except (LookupError, TypeError, ValueError):
+            raise _NotDone(
+                "The variables could not be loaded: the interpreter's account makes no sense."
+            ) from None
+
+    def _run(self, request: wire.Call, on_question: OnQuestion, done: str) -> tuple[Any, wire.HelperEnded]:
         ended = self._guest.ask(request, wire.HelperEnded, on_question)
         reason = "It gave no result."
-        if ended.stop:
-            reason = describe_stop(ended.stop, self._limits, request.timeout)
+        failure: type[SandboxError] = _NotDone
+        if stop := ended.stop:
+            reason = describe_stop(stop, self._limits, request.timeout)
+            if stop.state == "lost" and isinstance(request, wire.SaveVariables):
+                failure = VariablesLost
+            elif stop.cause == "memory":
+                failure = _DoesNotFit
+            elif stop.cause == "interrupted":  # by a server, which is no fault of the variables
+                failure = SandboxError
         elif ended.finished and ended.finished.error:
             reason = printable(ended.finished.error.head[:300])
         else:
             with contextlib.suppress(ValueError, RecursionError):
-                return json.loads(ended.payload)
-        failure = VariablesLost if ended.stop and ended.stop.state == "lost" else _NotDone
+                return json.loads(ended.payload), ended
         raise failure(f"The variables could not be {done}. {reason}")
 
-    def _save_files(self, blocks: Blocks) -> tuple[list[SavedEntry], wire.TerminalState]:
-        entries: list[SavedEntry] = []
+    def _save_files(self, state: SavedState, blocks: Blocks) -> None:
+        trees: list[list[SavedEntry]] = [[] for _ in saved.trees(state)]
         wanted: list[tuple[wire.Piece, list[str]]] = []
-        known: dict[tuple[str, str], SavedBytes] = {}
-        room, page = self._limits.disk_mb << 20, None
-        while not page or (page.more and page.entries):
-            page = self._guest.ask(wire.ListTree(after=page.entries[-1].path if page else ""), wire.TreeList)
-            for each in page.entries:
-                entry = SavedEntry(path=each.path, mode=each.mode, modified_ns=each.modified_ns)
-                kind = each.mode & 0o170000
-                if (room := room - disk_cost(max(each.size, 0) * (kind == stat.S_IFREG))) < 0:
-                    raise OSError("they have outgrown disk_mb")
-                if kind == stat.S_IFLNK:
-                    entry.target = each.target
-                elif kind == stat.S_IFREG:
-                    entry.content = self._read_before.get((each.path, each.stamp))
-                    if not (entry.content and all(map(blocks.has, entry.content.blocks))):
-                        entry.content = SavedBytes(size=each.size, blocks=(names := list[str]()))
-                        for offset in range(0, each.size, wire.BLOCK_SIZE):
-                            size = min(wire.BLOCK_SIZE, each.size - offset)
-                            wanted.append((wire.Piece(path=each.path, offset=offset, size=size), names))
-                    if each.stamp:
-                        known[each.path, each.stamp] = entry.content
-                elif kind != stat.S_IFDIR:  # a pipe or a socket holds nothing
-                    continue
-                entries.append(entry)
+        known: dict[tuple[int, str, str], SavedBytes] = {}
+        linked: dict[tuple[int, int], SavedEntry] = {}  # by root and inode
+        pipes = []
+        room = self._limits.disk_mb << 20
+        for root, each in self._listing(state):
+            entry = SavedEntry(path=each.path, mode=each.mode, modified_ns=each.modified_ns)
+            kind = each.mode & 0o170000
+            if (room := room - disk_cost(max(each.size, 0) if kind == stat.S_IFREG else 0)) < 0:
+                raise _FilesChanged("they have outgrown disk_mb")
+            if kind == stat.S_IFLNK:
+                entry.target = each.target
+            elif kind == stat.S_IFREG and (first := linked.get((root, each.inode))):
+                entry.content, entry.same_as = first.content, first.path
+            elif kind == stat.S_IFREG:
+                entry.content = self._read_before.get((root, each.path, each.stamp))
+                if not (entry.content and all(map(blocks.has, entry.content.blocks))):
+                    entry.content = SavedBytes(size=each.size, blocks=(names := list[str]()))
+                    for offset in range(0, each.size, wire.BLOCK_SIZE):
+                        size = min(wire.BLOCK_SIZE, each.size - offset)
+                        wanted.append(
+                            (wire.Piece(path=each.path, root=root, offset=offset, size=size), names)
+                        )
+                if each.stamp:
+                    known[root, each.path, each.stamp] = entry.content
+                if each.inode:
+                    linked[root, each.inode] = entry
+            elif kind != stat.S_IFDIR:
+                pipes += [f"the pipe or socket {each.path}"] if not root else []
+                continue
+            trees[root].append(entry)
         self._read(wanted, blocks)
         self._read_before = known
-        return entries, page.terminal
+        state.entries, state.temporary, state.shared_memory = trees
+        state.left_out = _phrases([*state.left_out, *pipes])
+
+    def _listing(self, state: SavedState) -> Iterator[tuple[int, wire.TreeEntry]]:
+        """Yields each writable folder's entries with its number, and notes the terminal's state."""
+        roots = range(len(saved.trees(state)))
+        firsts = list(
+            self._guest.ask_all([wire.ListTree(after="", root=root) for root in roots], wire.TreeList)
+        )
+        try:
+            for root, page in enumerate(map(sound, firsts)):
+                state.terminal = page.terminal
+                yield from ((root, each) for each in page.entries)
+                while page.more and page.entries:
+                    page = self._guest.ask(
+                        wire.ListTree(after=page.entries[-1].path, root=root), wire.TreeList
+                    )
+                    yield from ((root, each) for each in page.entries)
+        except OSError as error:
+            raise _FilesChanged(error) from None
 
     def _read(self, wanted: list[tuple[wire.Piece, list[str]]], blocks: Blocks) -> None:
         batches = list(framefuls(wanted, lambda each: each[0].size))
         requests = (wire.ReadPieces(pieces=[piece for piece, _ in batch]) for batch in batches)
         for batch, reply in zip(batches, self._guest.ask_all(requests, wire.FileData), strict=True):
-            if len(data := sound(reply).payload) != sum(piece.size for piece, _ in batch):
-                raise OSError("one has become shorter")
+            if isinstance(reply, OSError):
+                raise _FilesChanged(reply)
+            if len(data := reply.payload) != sum(piece.size for piece, _ in batch):
+                raise _FilesChanged("one has become shorter")
             offset = 0
             for piece, names in batch:
                 names.append(_keep(blocks, data[offset : (offset := offset + piece.size)]))
 
 
-def _pieces(entries: Sequence[SavedEntry], blocks: Blocks) -> Iterator[tuple[wire.Piece, bytes]]:
+def _pieces(entries: Sequence[SavedEntry], root: int, blocks: Blocks) -> Iterator[tuple[wire.Piece, bytes]]:
     # Folders come last: a file put into one would change its time, and it may be read-only.
     folders = [entry for entry in entries if stat.S_ISDIR(entry.mode)]
     for entry in [entry for entry in entries if not stat.S_ISDIR(entry.mode)] + folders[::-1]:
+        if entry.same_as is not None:
+            yield wire.Piece(path=entry.path, root=root, same_as=entry.same_as), b""
+            continue
         content, offset = entry.content or SavedBytes(size=0, blocks=[]), 0
         for name in content.blocks:
             data = _fetch(blocks, name)
             if offset + len(data) > content.size:
                 break
-            yield wire.Piece(path=entry.path, offset=offset, size=len(data)), data
+            yield wire.Piece(path=entry.path, root=root, offset=offset, size=len(data)), data
             offset += len(data)
         if offset != content.size:
             raise saved.damaged("a size does not fit its blocks")
-        last = wire.Piece(path=entry.path, offset=offset, mode=entry.mode & 0o777, target=entry.target)
+        last = wire.Piece(
+            path=entry.path, root=root, offset=offset, mode=entry.mode & 0o777, target=entry.target
+        )
         last.is_folder, last.accessed_ns = stat.S_ISDIR(entry.mode), entry.modified_ns
         last.modified_ns = entry.modified_ns
         yield last, b""

@@ -5,7 +5,7 @@ from typing import Literal
 
 from .records import Record
 
-VERSION = 3  # a change that an older peer would misread needs a new one
+VERSION = 4  # a change that an older peer would misread needs a new one
 
 Status = Literal["ok", "error", "denied", "out_of_memory"]
 Trust = Literal["rules", "programs", "all"]
@@ -215,6 +215,7 @@ class Stop(Record):
     ending: str = ""  # the same, in words
     fragile: bool = False  # the state that came back had threads, processes or pipes
     handles: Sequence[Handle] = ()
+    left_out: Sequence[str] = ()  # what else a rollback could not bring back, each as a noun phrase
     restored: bool = False  # the host's own finding: a stored state was put in place of what was lost
 
 
@@ -243,6 +244,7 @@ class HelperEnded(Message):
 
     finished: Finished | None
     stop: Stop | None
+    programs: Sequence[str] = ()  # after a save: the names of the snippets' processes that are running
 
 
 # A snippet's questions to the host
@@ -282,6 +284,8 @@ class Done(Message):
 
 class PutBlock(Message):
     """Its payload is the next block of the variables that are being saved."""
+
+    number: int  # from 0. If the save begins again, so do the numbers
 
 
 class GetBlock(Message):
@@ -340,6 +344,8 @@ class Piece(Record):
     size: int = 0
     is_folder: bool = False
     target: str | None = None  # with one, it is a symbolic link
+    same_as: str | None = None  # with one, it is a hard link to that path
+    root: int = 0  # which of the writable folders the paths start from; the first is the workspace
     mode: int | None = None
     accessed_ns: int = 0
     modified_ns: int = 0
@@ -436,6 +442,8 @@ class LoadVariables(Call):
     streams: Sequence[Sequence[int]]  # each one's blocks
     missing: Mapping[str, str]
     path: Sequence[str]
+    version: int  # of the saved format
+    without_largest: int = 0  # how many pickles to leave out, after a load that did not fit
 
 
 class Stranded(Message):
@@ -444,6 +452,7 @@ class Stranded(Message):
 
 class ListTree(Message):
     after: str
+    root: int = 0  # as in a Piece
 
 
 class TreeEntry(Record):
@@ -452,6 +461,7 @@ class TreeEntry(Record):
     size: int
     modified_ns: int
     target: str | None = None
+    inode: int = 0  # only of a file that has several names
     stamp: str = ""  # while it stays the same, so does the content; empty if that cannot be said
 
 
@@ -483,6 +493,7 @@ class StandbyMade(Message):
     fragile: bool = False
     handles: Sequence[Handle] = ()  # from an interpreter that has just taken over
     is_stranded: bool = False  # likewise
+    left_out: Sequence[str] = ()  # likewise
 
 
 MOST_REPLAYED, LONGEST_REPLAYED = 1000, 1000  # snippets, and characters in each
@@ -507,7 +518,10 @@ class ForkStandby(Message):
 
 
 class Forked(Message):
-    """On a mark's line: the mark, then each standby that it forks. Also a template's new sandbox."""
+    """On a mark's line: the mark, then each standby that it forks. Also a template's new sandbox.
+
+    And the fork that saves the variables, on its own line.
+    """
 
     pid: int
 

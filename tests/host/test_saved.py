@@ -9,7 +9,7 @@ import time
 import zipfile
 
 import pytest
-from sessions_sample import CHECKS, MISSING, SETUP
+from sessions_sample import CHECKS, MISSING, SETUP, Memory
 from support import CASES, eventually, kill_supervisor
 
 from sandbox import Limits, Policy, Sandbox, SandboxError
@@ -128,12 +128,12 @@ def test_a_crash_while_unpickling_costs_the_variables_and_not_the_files(any_box,
         assert later.list_files() == {"f": 0}
 
 
-def test_a_crash_while_pickling_leaves_the_old_file_and_the_session(any_box, path):
-    path.write_bytes(b"old")
+def test_a_crash_while_pickling_costs_only_that_variable(any_box, path):
     run(any_box, trap("os._exit(1)"))
-    with pytest.raises(SandboxError, match="could not be saved"):
-        any_box.save(path)
-    assert path.read_bytes() == b"old" and os.listdir(path.parent) == [path.name] and run(any_box, "x") == "1"
+    assert any_box.save(path) == {"trap": "RuntimeError: pickling it crashed the process"}
+    assert any_box.python("x, type(trap).__name__").observation == "(1, 'Trap')"
+    with Sandbox.load(path, backend=any_box.backend) as later:
+        assert (run(later, "x"), later.list_files()) == ("1", {"f": 0})
 
 
 def test_a_sandbox_that_has_died_is_not_saved_over_a_good_file(any_box, path):
@@ -183,7 +183,7 @@ def rewritten(path, change):
 
 
 DAMAGE = {
-    "newer": (lambda index, blocks, file: index.update(version=2, more=1), "Upgrade Sandcell"),
+    "newer": (lambda index, blocks, file: index.update(version=saved.VERSION + 1, more=1), "Upgrade Sandcell"),
     "brings_a_policy": (lambda index, blocks, file: index.update(policy={"allow": ["rm"]}), "index cannot be read"),
     "parent": (lambda index, blocks, file: file.update(path="../x"), "does not lie in the workspace"),
     "absolute": (lambda index, blocks, file: file.update(path="/tmp/x"), "does not lie in the workspace"),
@@ -213,10 +213,6 @@ def test_a_file_that_is_cut_short_is_a_clear_error(path, kept):
     path.write_bytes((CASES / "version-1.sandcell").read_bytes()[:kept])
     with pytest.raises(SandboxError, match="not a saved session"):
         Sandbox.load(path)
-
-
-class Memory(dict):
-    has, put, get = dict.__contains__, dict.__setitem__, dict.__getitem__
 
 
 def test_saving_again_adds_only_what_changed_and_any_state_can_be_restored(box):

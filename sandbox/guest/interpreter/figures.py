@@ -12,11 +12,11 @@ from .fonts import tell_of_missing
 
 _WORKSPACE = os.environ["SANDCELL_WORKSPACE"]
 _savefig = Figure.savefig
+shown: list[Figure] = []  # the last one that `show` closed
 
 
 def install(pyplot: Any) -> None:
     """Patches, because snippets so often pick a backend of their own."""
-    shown: list[Figure] = []
     save_current = pyplot.savefig
 
     def show(*args: object, **kwargs: object) -> None:

@@ -1,5 +1,7 @@
 """Has the data libraries show true values. Loaded when one of them is imported."""
 
+import functools
+import operator
 import re
 from importlib.machinery import PathFinder
 from typing import Any
@@ -7,6 +9,7 @@ from typing import Any
 _ROWS = 60  # beyond that, both libraries show the two ends and the table's size
 _ITEMS = 1000  # of a list in a cell, or of an index
 _USUAL_PRECISION = 6
+FIRST_OPTIONS: dict[str, object] = {}  # pandas', as they were before a snippet could change them
 
 
 def fit_numpy(numpy: Any) -> None:
@@ -28,6 +31,16 @@ def fit_pandas(pandas: Any, output_chars: int) -> None:
         pandas.set_option(f"io.excel.{ending}.reader", "openpyxl")
     if PathFinder.find_spec("python_calamine"):
         pandas.set_option("io.excel.xls.reader", "calamine")
+    FIRST_OPTIONS.update(pandas_options(pandas))
+
+
+def pandas_options(pandas: Any) -> dict[str, object]:
+    """Reads them where they are stored, as asking for a deprecated one would warn."""
+    config = pandas._config.config
+    return {
+        name: functools.reduce(operator.getitem, name.split("."), config._global_config)
+        for name in config._registered_options
+    }
 
 
 def fit_polars(polars: Any, output_chars: int) -> None:

@@ -27,6 +27,7 @@ _LOCK = struct.Struct("hhqqi4x")  # struct flock: kind, whence, start, length, o
 _HEADER = 96  # databases count their commits here; a file's time may not move within one clock tick
 _WITNESS, _LONGEST_REST = 4096, 1 << 20
 _STUCK_SECONDS = 0.5
+_HAVE_POSITIONS = (stat.S_IFREG, stat.S_IFDIR)  # `os.scandir` holds a folder open
 
 
 class OpenFiles:
@@ -69,7 +70,8 @@ class OpenFiles:
                 if stat.S_ISFIFO(status.st_mode) or stat.S_ISSOCK(status.st_mode):
                     channels[fd] = status.st_ino
                 elif (
-                    not stat.S_ISREG(status.st_mode) or (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_PATH
+                    stat.S_IFMT(status.st_mode) not in _HAVE_POSITIONS
+                    or (flags := fcntl.fcntl(fd, fcntl.F_GETFL)) & os.O_PATH
                 ):
                     continue
                 elif flags & os.O_ACCMODE == os.O_RDONLY:

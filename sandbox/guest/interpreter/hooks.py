@@ -11,7 +11,7 @@ from typing import Any
 
 from ...wire.messages import GuestConfig, Layout
 from ..linux import kernel
-from . import programs
+from . import programs, sharing
 from .questions import Denied
 from .shelter import without_workspace
 from .sources import Sources
@@ -60,12 +60,14 @@ def install(config: GuestConfig, sources: Sources) -> None:
     vars(builtins)["display"] = _later("displays", "display")
     site.sethelper()
     programs.check_os()
+    sources.follow_imports(config.writable)
     set_environment(config)
     sys.set_int_max_str_digits(0)  # the time limit already bounds what a long number can cost
     hooks = {
         "subprocess": programs.check_subprocess,
         "multiprocessing": _prefer_fork,
         "linecache": sources.hand_to,
+        "mmap": sharing.follow_mappings,
     }
     hooks |= {
         "numpy": _later("frames", "fit_numpy"),
@@ -83,6 +85,8 @@ def install(config: GuestConfig, sources: Sources) -> None:
         hooks["multiprocessing.heap"] = lambda heap: setattr(heap.Arena, "_dir_candidates", [])
     if config.socket_families is not None and _socket.AF_UNIX not in config.socket_families:
         hooks["multiprocessing.managers"] = _refuse_managers
+    if "mmap" in sys.builtin_module_names:  # no hook sees its import
+        __import__("mmap")
     for name in filter(sys.modules.__contains__, hooks):
         hooks[name](sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(hooks, config.workspace))

@@ -1,13 +1,17 @@
 """Sends every way in which a snippet can start a program through the host's policy."""
 
+import contextlib
 import os
 import posix
 import signal
 import sys
+from _weakref import ReferenceType, ref
 from typing import Any
 
 _spawn = posix.posix_spawn
 _OWN_ENVIRONMENT: dict[str, str] = {}  # before any snippet can change it
+_waitid = os.waitid
+_STARTED: list[ReferenceType[Any]] = []  # Popen objects
 REPLACED = ("system", "execv", "execve", "posix_spawn", "posix_spawnp")
 
 
@@ -72,6 +76,7 @@ def check_subprocess(subprocess: Any) -> None:
                 elif not call["start_new_session"]:
                     call["preexec_fn"] = _then_own_group(call["preexec_fn"])
             execute(popen, **call)
+        _STARTED.append(ref(popen))
 
     def wait_checked(popen: Any, timeout: float | None = None) -> Any:
         code = wait(popen, timeout)
@@ -84,6 +89,35 @@ def check_subprocess(subprocess: Any) -> None:
     # A Python that a library starts, as joblib does, is not told the package folders as we were.
     flags = subprocess._args_from_interpreter_flags
     subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag != "-S"]
+
+
+def note_children() -> list[tuple[Any, int]]:
+    """Returns each object that waits for a child, with the exit code that it must give after a rollback.
+
+    A standby is not their parent, so its wait would fail, and `subprocess` takes that for a success.
+    """
+    multiprocessing = sys.modules.get("multiprocessing.process")
+    if not _STARTED and not multiprocessing:
+        return []
+    waiting = [popen for each in list(_STARTED) if (popen := each()) and popen.returncode is None]
+    _STARTED[:] = [each for each in _STARTED if (popen := each()) and popen.returncode is None]
+    waiting += [each._popen for each in list(getattr(multiprocessing, "_children", ())) if each._popen]
+    return [(popen, _exit_code(popen.pid)) for popen in waiting if popen.returncode is None]
+
+
+def _exit_code(pid: int) -> int:
+    with contextlib.suppress(OSError):
+        if ended := _waitid(os.P_PID, pid, os.WEXITED | os.WNOHANG | os.WNOWAIT):
+            return ended.si_status if ended.si_code == os.CLD_EXITED else -ended.si_status
+    return -signal.SIGKILL
+
+
+def end_children(noted: list[tuple[Any, int]]) -> None:
+    """In a standby that has taken over."""
+    for popen, code in noted:
+        popen.returncode = code
+    for process in getattr(sys.modules.get("multiprocessing.process"), "_children", ()):
+        process._parent_pid = os.getpid()  # or it refuses to say whether it is alive
 
 
 def _then_own_group(prepare: Any) -> Any:

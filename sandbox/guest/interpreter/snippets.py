@@ -12,7 +12,7 @@ from _ast import AST, Expr, Expression, Module, PyCF_ALLOW_TOP_LEVEL_AWAIT, PyCF
 from collections.abc import Sequence
 from os import _exit, dup2, getpid
 from types import CodeType, FrameType, ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ...wire.frames import FrameReader, encode
 from ...wire.messages import (
@@ -35,9 +35,12 @@ from .handles import OpenFiles
 from .journal import Journal
 from .link import receive, send
 from .questions import host_function
-from .shelter import without_workspace
+from .shelter import unpatched_builtins, with_room, without_workspace
 from .sources import Sources
 from .standby import Standby
+
+if TYPE_CHECKING:
+    from .state.keeper import Keeper
 
 _CO_COROUTINE = 0x80
 _IDLE_MILLISECONDS, _FIRST_IDLE_MILLISECONDS, _LAST_MILLISECONDS = 3, 40, 100
@@ -57,6 +60,7 @@ class Interpreter:
         self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
         hooks.install(config, self._sources)
         self._first_path, self._first_environment = sys.path, dict(os.environ._data)  # type: ignore[attr-defined]
+        self._known_keeper: Keeper | None = None
         if config.guards_folder:
             from .guards import Guards
 
@@ -98,8 +102,15 @@ class Interpreter:
                         woken = standby.mark(request.regions)
                     if not woken:
                         send(LINK_FD, Finished())
-                case SaveVariables() | LoadVariables():
-                    send(LINK_FD, self._save_or_load(request))
+                case SaveVariables():
+                    finished = self._save(request)
+                    finished.is_replayable = standby.is_there()  # nothing has changed, so that one will do
+                    send(LINK_FD, finished)
+                    if finished.is_replayable:
+                        warm_up_after = None
+                        continue
+                case LoadVariables():
+                    send(LINK_FD, self._keeper().load(request))
                 case SaveAgain():
                     standby.reap(request.killed)
                 case CloseFiles():
@@ -111,6 +122,7 @@ class Interpreter:
                 self._journal.start(nothing_is_open=not moment.has_open_files)
                 woken = standby.save(moment)
             if woken:
+                standby.tell_of(self._pending_tasks())
                 self._abandoned.append(self._runner)
                 reader, self._runner = FrameReader(), None
 
@@ -129,14 +141,34 @@ class Interpreter:
         sys.modules["__main__"] = self._module
         vars(self._module)["__builtins__"] = self._builtins
 
-    def _save_or_load(self, request: SaveVariables | LoadVariables) -> Finished:
-        from .surroundings import Surroundings
-
+    def _keeper(self) -> "Keeper":
         self._own_main()
         self._open_files.flush()
-        return Surroundings(self._config, self._sources, self._first_path, self._first_environment).run(
-            request
-        )
+        if not self._known_keeper:
+            with unpatched_builtins(), with_room(), without_workspace():
+                from .state.keeper import Keeper
+            self._known_keeper = Keeper(
+                self._config, self._sources, self._first_path, self._first_environment
+            )
+        return self._known_keeper
+
+    def _save(self, request: SaveVariables) -> Finished:
+        keeper = self._keeper()
+        _signal.signal(_signal.SIGINT, self._interrupt)
+        _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
+        try:
+            try:
+                self._running = True
+                return keeper.save(request, list(self._open_files.descriptors()), self._pending_tasks())
+            finally:
+                self._running = False
+        except KeyboardInterrupt:
+            return Finished(status="error")
+
+    def _pending_tasks(self) -> list[str]:
+        """Returns a phrase for those that top-level `await` has left in its loop, if there are any."""
+        count = len(sys.modules["asyncio"].all_tasks(self._runner.get_loop())) if self._runner else 0
+        return [f"{count} pending asyncio tasks" if count > 1 else "a pending asyncio task"] if count else []
 
     def _warm_up(self) -> None:
         """After a fork, the first touch of each page copies it. This touches most while nobody is waiting."""

@@ -23,6 +23,7 @@ from ...wire.messages import (
     StandbyMoved,
 )
 from ..linux import kernel
+from . import programs, sharing
 from .handles import OpenFiles
 from .link import receive, send
 from .questions import own_line
@@ -40,6 +41,8 @@ class Moment:
         self.random = random = sys.modules.get("random")
         self.random_state = random.getstate() if random and hasattr(random, "getstate") else None
         self.has_open_files = not open_files.none_open
+        self.children = programs.note_children()
+        self.shared = sharing.note_contents()
 
 
 class Standby:
@@ -65,7 +68,7 @@ class Standby:
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
         self._has_forked = True
         try:
-            self._pid = _fork_quietly()
+            self._pid = fork_quietly()
         except OSError:
             self._pid = -1
         woken = self._pid == 0
@@ -100,6 +103,11 @@ class Standby:
         finally:
             close(line)
 
+    def tell_of(self, left_out: list[str]) -> None:
+        """After waking: adds to what the rollback could not bring back."""
+        if self._news and left_out:
+            self._news.left_out = [*self._news.left_out, *left_out]
+
     def reap(self, killed: Sequence[int]) -> None:
         """Frees the places of children that the supervisor killed, keeping each status for a later wait."""
         for pid in killed:
@@ -116,6 +124,9 @@ class Standby:
             self._news.is_stranded = threads.recover(lost_threads)
         if moment.files:
             self._news.handles = moment.files.restore(moment.has_threads)
+        programs.end_children(moment.children)
+        if moment.shared:
+            self.tell_of(moment.shared.restore())
         if moment.random and moment.random_state:  # fork reseeds it
             moment.random.setstate(moment.random_state)
 
@@ -139,7 +150,7 @@ class Standby:
         return wrapper
 
 
-def _fork_quietly() -> int:
+def fork_quietly() -> int:
     if sys.version_info < (3, 12):
         return fork()
     with warnings.catch_warnings(action="ignore"):  # of threads: this fork is not the snippet's doing
@@ -150,9 +161,9 @@ def _fork_orphan() -> int:
     """Like fork, but the supervisor has adopted the child. Raises OSError."""
     told, teller = pipe()
     try:
-        if not (parent := _fork_quietly()):
+        if not (parent := fork_quietly()):
             try:
-                if not (pid := _fork_quietly()):
+                if not (pid := fork_quietly()):
                     setpgid(0, 0)
                     return 0
                 write(teller, pid.to_bytes(4))
@@ -167,6 +178,14 @@ def _fork_orphan() -> int:
     finally:
         close(told)
         close(teller)
+
+
+def reap(pid: int) -> int:
+    """Waits for a child of the guest's own. Returns its status, or 0 if a snippet's thread took that."""
+    try:
+        return waitpid(pid, 0)[1]
+    except ChildProcessError:
+        return 0
 
 
 def _reaped(pid: int, options: int) -> bool:
@@ -190,7 +209,7 @@ def _sleep(moment: Moment, marks_line: int | None = None) -> int:
                 pid = 0
             send(marks_line, Forked(pid=pid))
         while (order := read(ORDERS_FD, 2)) == DETACH:
-            if pid := _fork_quietly():
+            if pid := fork_quietly():
                 send(LINK_FD, StandbyMoved(pid=pid))
                 break
         if order.startswith(TAKE_OVER):

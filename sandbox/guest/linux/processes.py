@@ -132,6 +132,11 @@ def stat_of(pid: int) -> list[bytes]:
     return read(f"{procfs.root}/{pid}/stat").rpartition(b")")[2].split()
 
 
+def command_of(pid: int) -> list[str]:
+    """Its program and arguments; one empty word if it is gone."""
+    return os.fsdecode(read(f"{procfs.root}/{pid}/cmdline")).split("\0")
+
+
 def tasks(pid: int) -> list[int]:
     return list(map(int, _listing(f"{procfs.root}/{pid}/task")))
 

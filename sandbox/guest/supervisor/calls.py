@@ -15,6 +15,7 @@ from ...wire.messages import (
     GuestConfig,
     Handle,
     HelperEnded,
+    LoadVariables,
     Message,
     RunHelper,
     RunPython,
@@ -37,6 +38,7 @@ from .watchdog import Watchdog
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
 _BUSY_CHECK, IDLE_CHECK = 0.01, 0.25
 _MOST_NAMED = 100
+_LIBRARY_WORKERS = ("joblib.externals.loky", "multiprocessing.resource_tracker")  # they start again on need
 
 
 class Calls:
@@ -95,7 +97,23 @@ class Calls:
         if stop and stop.state != "kept":
             self._tell_later(stop)
         payload = vars(finished).pop("payload", b"") if finished else b""
-        return HelperEnded(finished=finished, stop=stop, payload=payload)
+        ended = HelperEnded(finished=finished, stop=stop, payload=payload)
+        if isinstance(request, SaveVariables):
+            ended.programs = self._programs_running()
+        return ended
+
+    def _programs_running(self) -> list[str]:
+        """Returns the name of each process that snippets have started, but for libraries' idle workers."""
+        session = self.session
+        session.await_standby()
+        ours = {session.pid, *session.rollback.standbys, *self.starter.pids, *self.children.protected}
+        found = [each for each in processes.descendants(os.getpid()) if each.pid not in ours]
+        commands = [processes.command_of(each.pid) for each in found if each.alive and each.resident_pages]
+        return [
+            os.path.basename(words[0])[:60]
+            for words in commands[:_MOST_NAMED]
+            if words[0] and not any(sign in word for word in words for sign in _LIBRARY_WORKERS)
+        ]
 
     def reset(self, forget: bool) -> None:
         """`forget`: also what was still to be told of the old interpreter."""
@@ -237,7 +255,9 @@ class Calls:
             if now >= next_check:
                 if not processes.SUMS_SHARES:  # a standby that is not yet known would be counted in full
                     self.session.await_standby()
-                if breach := self._watchdog.breach():
+                # Saving and loading hold a second form of the variables for a time.
+                copies = 2 if isinstance(request, SaveVariables | LoadVariables) else 1
+                if (breach := self._watchdog.breach(copies=copies)) and not self.session.end_saver():
                     return breach
                 next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), IDLE_CHECK)
             self._loop.turn(min(next_check, self._host.deadline) - time.monotonic())
@@ -299,6 +319,7 @@ class Calls:
                     for each in self.session.handles[:_MOST_NAMED]
                 ],
             )
+            stop.left_out = [each[:100] for each in self.session.left_out[:_MOST_NAMED]]
             stop.fragile = self.session.was_fragile or had_processes
         else:
             stop.state = "lost"

@@ -54,6 +54,8 @@ class Files:
                     name, ns=(piece.accessed_ns, piece.modified_ns), dir_fd=folder, follow_symlinks=False
                 )
             return
+        if piece.same_as is not None:
+            return self._link(piece.same_as, piece.path)
         flags = os.O_WRONLY | os.O_CREAT | (0 if piece.offset else os.O_TRUNC)
         with self._open(piece.path, os.O_DIRECTORY if piece.is_folder else flags) as fd:
             written = 0
@@ -81,6 +83,15 @@ class Files:
 
     def listing(self) -> dict[str, int]:
         return dict(itertools.islice(self._walk(), MOST_LISTED))
+
+    def _link(self, existing: str, path: str) -> None:
+        with (
+            self._parent(existing, writing=True) as (its_folder, its_name),
+            self._parent(path, writing=True) as (folder, name),
+        ):
+            with contextlib.suppress(FileNotFoundError):
+                os.unlink(name, dir_fd=folder)
+            os.link(its_name, name, src_dir_fd=its_folder, dst_dir_fd=folder, follow_symlinks=False)
 
     def _is_writable(self, path: str) -> bool:
         return any(path.startswith(f"{root}/") for root in self._writable)

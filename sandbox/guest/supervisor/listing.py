@@ -1,9 +1,10 @@
-"""The workspace as a saved session needs it: every entry, and many small files to a message."""
+"""The writable folders as a saved session needs them: every entry, and many small files to a message."""
 
 import contextlib
 import os
 import stat
 import time
+from collections.abc import Sequence
 
 from ...wire import messages as wire
 from ..linux import processes
@@ -16,22 +17,33 @@ _PAGE = 3000  # of paths up to 3,000 bytes, which JSON may make six times as lon
 _CLOCK_TICK_NS = 20_000_000
 
 
-def list_tree(ledger: Ledger, workspace: str, after: str) -> tuple[list[wire.TreeEntry], bool]:
-    """The entries whose paths sort after `after`, and whether there are more."""
+def list_tree(
+    ledger: Ledger, config: wire.GuestConfig, request: wire.ListTree
+) -> tuple[list[wire.TreeEntry], bool]:
+    """The folder's entries whose paths sort after the request's, and whether there are more."""
     ledger.refresh()
-    start, settled = f"{workspace}/{after}", time.time_ns() - _CLOCK_TICK_NS
-    paths = sorted(path for path in ledger.entries if path > start and path.startswith(f"{workspace}/"))
-    mapped = mapped_files(each.pid for each in processes.descendants(os.getpid()))
+    if not 0 <= request.root < len(config.writable):
+        return [], False
+    top = f"{config.writable[request.root]}/"
+    start, settled = top + request.after, time.time_ns() - _CLOCK_TICK_NS
+    paths = sorted(path for path in ledger.entries if path > start and path.startswith(top))
+    if request.root:
+        passed_over = _not_the_sessions(top, config)
+        paths = [path for path in paths if not f"{path}/".startswith(passed_over)]
+    has_files = any(ledger.entries[path].kind == stat.S_IFREG for path in paths)
+    mapped = mapped_files(each.pid for each in processes.descendants(os.getpid())) if has_files else set()
     entries = []
     for path in paths[:_PAGE]:
         with contextlib.suppress(FileNotFoundError):
             status = os.lstat(path)
             entry = wire.TreeEntry(
-                path=ledger.short(path),
+                path=path.removeprefix(top),
                 mode=status.st_mode,
                 size=status.st_size,
                 modified_ns=status.st_mtime_ns,
             )
+            if stat.S_ISREG(status.st_mode) and status.st_nlink > 1:
+                entry.inode = status.st_ino
             if stat.S_ISLNK(status.st_mode):
                 entry.target = os.readlink(path)
             elif status.st_ctime_ns < settled and path not in mapped:  # or it could change and look the same
@@ -40,6 +52,21 @@ def list_tree(ledger: Ledger, workspace: str, after: str) -> tuple[list[wire.Tre
                 )
             entries.append(entry)
     return entries, len(paths) > _PAGE
+
+
+def _not_the_sessions(top: str, config: wire.GuestConfig) -> tuple[str, ...]:
+    """In a temporary folder: the way to what the host shows there, and lists of this machine's fonts."""
+    shown = (path.removeprefix(top).partition("/")[0] for path in config.foreign if path.startswith(top))
+    return tuple(f"{top}{name}/" for name in (*shown, ".cache/matplotlib", ".cache/fontconfig"))
+
+
+def place_pieces(pieces: Sequence[wire.Piece], config: wire.GuestConfig) -> None:
+    """Gives those of a temporary folder their whole path. Where there are fewer, the last takes the rest."""
+    for piece in pieces:
+        if piece.root > 0:
+            top = config.writable[min(piece.root, len(config.writable) - 1)]
+            piece.path = f"{top}/{piece.path}"
+            piece.same_as = piece.same_as and f"{top}/{piece.same_as}"
 
 
 def read_pieces(files: Files, request: wire.ReadPieces) -> wire.FileData:

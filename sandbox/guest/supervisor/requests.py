@@ -113,9 +113,10 @@ class Supervisor:
                 self._checkpoints.release(request.number)
                 return wire.Done()
             case wire.ListTree():
-                entries, more = listing.list_tree(self._ledger, self._config.workspace, request.after)
+                entries, more = listing.list_tree(self._ledger, self._config, request)
                 return wire.TreeList(entries=entries, more=more, terminal=self._terminal.state)
             case wire.ReadPieces():
+                listing.place_pieces(request.pieces, self._config)
                 return listing.read_pieces(self._files, request)
             case wire.SetTerminal():
                 self._terminal.state = request.state
@@ -142,6 +143,10 @@ class Supervisor:
         def whole(path: str) -> str:
             return os.path.normpath(os.path.join(self._config.workspace, path))
 
+        if any(piece.root for piece in request.pieces):
+            from . import listing
+
+            listing.place_pieces(request.pieces, self._config)
         self._ledger.refresh()
         freed = sum(self._ledger.cost(whole(path)) for path in request.replaces)
         if self._ledger.used - freed + request.needs > self._config.disk:

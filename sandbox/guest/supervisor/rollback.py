@@ -10,6 +10,7 @@ docs/architecture.md has the diagram.
 from enum import StrEnum, auto
 
 NOBODY = 0
+NO_CHANGE = "\0"  # in place of a snippet to replay, after a call that has left the interpreter as it was
 
 
 class Phase(StrEnum):
@@ -106,7 +107,8 @@ class Rollback:
         if not self._take(Step.COMMIT):
             return NOBODY
         if self._replayable is not None:
-            self.journal.append(self._replayable)
+            if self._replayable != NO_CHANGE:
+                self.journal.append(self._replayable)
             return NOBODY
         self._retired = self.accepted
         self._accept(self.candidate, self._candidate_fragile)

@@ -4,6 +4,7 @@ import _socket
 import contextlib
 import os
 import select
+import time
 from collections.abc import Callable, Sequence
 
 from ...wire.messages import (
@@ -23,6 +24,7 @@ from ...wire.messages import (
     RunHelper,
     RunPython,
     SaveAgain,
+    SaveVariables,
     StandbyMade,
     StandbyMoved,
 )
@@ -30,7 +32,7 @@ from ..linux import descriptors, processes
 from .capture import Capture
 from .children import Children
 from .loop import Link, Loop
-from .rollback import Rollback
+from .rollback import NO_CHANGE, Rollback
 
 _MOST_CALLERS = 256
 _FORK_SECONDS, _WAKE_SECONDS, _CLOSE_SECONDS = 2, 10, 2
@@ -89,6 +91,7 @@ class Session:
         self.finished: Finished | None = None
         # What the last rollback could not bring back:
         self.handles: Sequence[Handle] = ()
+        self.left_out: Sequence[str] = ()
         self.was_fragile = False
         fds = [*(capture.write_fd for capture in output), theirs.fileno(), their_questions.fileno()]
         self._spawn: Callable[[], int] = lambda: children.spawn(
@@ -100,6 +103,19 @@ class Session:
     @property
     def exit_code(self) -> int | None:
         return self._children.exit_code(self.pid)
+
+    def end_saver(self) -> bool:
+        """Kills the fork that saves the variables, and waits until its memory is free. False if none runs."""
+        if not isinstance(self._request, SaveVariables) or self.finished or not self._forked:
+            return False
+        pid, self._forked = self._forked[1], None
+        if processes.living_parent(pid) != self.pid or pid in self.rollback.standbys:
+            return False
+        processes.kill([pid])
+        deadline = time.monotonic() + _WAKE_SECONDS
+        while processes.living_parent(pid) and time.monotonic() < deadline:
+            self._loop.turn(0.005)
+        return True
 
     def has_ended(self) -> bool:
         """Whether the last thing sent to the interpreter has."""
@@ -146,7 +162,8 @@ class Session:
         if self.rollback.has_forked and not self._is_standby(heir):
             return False
         self._disconnect()
-        self.handles, self.was_fragile = (), self.rollback.fragile
+        self.handles = self.left_out = ()
+        self.was_fragile = self.rollback.fragile
         if self.rollback.has_forked:
             self.pid = heir
             self._children.follow(heir)
@@ -208,7 +225,10 @@ class Session:
     def _replayable(self, finished: Finished) -> str | None:
         """The bounds hold against a snippet that forges its reply."""
         request, has_room = self._request, len(self.rollback.journal) < MOST_REPLAYED
-        if vars(finished).pop("is_replayable", False) and has_room and isinstance(request, RunPython):
+        is_replayable = vars(finished).pop("is_replayable", False)
+        if is_replayable and isinstance(request, SaveVariables):
+            return NO_CHANGE
+        if is_replayable and has_room and isinstance(request, RunPython):
             return request.code if len(request.code) <= LONGEST_REPLAYED else None
         return None
 
@@ -249,6 +269,7 @@ class Session:
             case StandbyMade():
                 self.rollback.saved(message.pid, message.fragile)
                 self.handles = message.handles or self.handles
+                self.left_out = message.left_out or self.left_out
                 self.is_stranded |= message.is_stranded
             case StandbyMoved():
                 self.rollback.moved(message.pid)

@@ -43,12 +43,13 @@ class Watchdog:
         self._refusals_told = self._refusals + self._counters.refused_forks()
         return self._refusals_told > told
 
-    def breach(self, call_ended: bool = False, nameless_files: bool = True) -> Cause | None:
-        """The limit that is exceeded, if any."""
+    def breach(self, call_ended: bool = False, nameless_files: bool = True, copies: int = 1) -> Cause | None:
+        """The limit that is exceeded, if any. `copies`: how many times the memory limit is allowed."""
+        memory = copies * self._config.memory
         # At a call's end, one standby is about to go and the other shares every page.
         found = self._count(skip=self._standbys() if call_ended else ())
         # The quick sum counts a shared page once for each process. The exact figure is slower to get.
-        if self._pages > self._most_pages and processes.memory(found, self._standbys()) > self._config.memory:
+        if self._pages > self._most_pages and processes.memory(found, self._standbys()) > memory:
             return "memory"
         self._ledger.refresh()
         if (
@@ -57,7 +58,7 @@ class Watchdog:
         ):
             return "disk"
         # Not at a call's end, where the standby that is about to go would count.
-        if not call_ended and self._counters.holds_more_than(self._config.memory, self._config.disk_backstop):
+        if not call_ended and self._counters.holds_more_than(memory, self._config.disk_backstop):
             return "memory"
         if self._full_since is not None and time.monotonic() - self._full_since > _PATIENCE:
             return "processes"

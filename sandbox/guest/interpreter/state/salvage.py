@@ -7,34 +7,34 @@ import collections
 import dataclasses
 import gc
 import pickle
-from collections.abc import Callable
+from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO
 
-from .makers import OtherPython
+from .definitions import OtherPython
+from .makers import SETTERS, current_load
 
-_SETTERS = (
-    "fill_function",
-    "fill_cell",
-    "_function_setstate",
-    "_class_setstate",
-)  # called as setter(object, state)
 # How many items each opcode that builds an object takes from the stack.
 _BUILDING = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
 _FILLING = {pickle.BUILD: 1, pickle.APPEND: 1, pickle.SETITEM: 2}
 _FILLING_TO_MARK = (pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)
+_MOST_ITEMS = 10_000
 _METHODS = "init repr eq lt le gt ge hash setattr delattr replace getstate setstate dataclass_params"
 _GENERATED = {f"__{name}__" for name in _METHODS.split()}
 _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "metadata", "kw_only")
 
 
-def salvage(file: BinaryIO, buffers: list[bytearray], count: int) -> tuple[list[Any], list[str | None]]:
-    """The next `count` pickles' values, and for each why it is of no use, if so."""
-    unpickler = _Unpickler(file, buffers)
+def salvage(
+    file: BinaryIO, buffers: Iterable[bytearray], count: int, too_large: Container[int]
+) -> tuple[list[Any], list[str | None]]:
+    """Returns the next `count` pickles' values, and for each why it is of no use, if so."""
+    unpickler, streams = _Unpickler(file, buffers), current_load().streams
     values: list[Any] = []
     try:
         while len(values) < count:
+            refusal = MemoryError("it does not fit in memory_mb beside the others")
+            unpickler.refusal = streams.refusal = refusal if len(values) in too_large else None
             values.append(unpickler.load())
     except Exception as error:  # the stream itself is bad
         values += [unpickler.stand_in(_reason(error))] * (count - len(values))
@@ -54,17 +54,22 @@ class _Unpickler(pickle._Unpickler):
     stack: list[Any]
     metastack: list[list[Any]]
 
-    def __init__(self, file: BinaryIO, buffers: list[bytearray]) -> None:
+    def __init__(self, file: BinaryIO, buffers: Iterable[bytearray]) -> None:
         super().__init__(file, buffers=buffers)
         # By id, with the object itself so that the id stays its own.
         self._failed: dict[int, tuple[object, str]] = {}
         self.sound: dict[int, object] = {}
+        self.refusal: Exception | None = None  # while there is one, nothing large is built
         plain = pickle._Unpickler.dispatch
         self.dispatch = dict(plain)  # type: ignore[misc]
         for opcode, taken in _BUILDING.items():
             self.dispatch[opcode[0]] = self._building(plain[opcode[0]], taken)
+        self.dispatch[pickle.NEXT_BUFFER[0]] = self._building(plain[pickle.NEXT_BUFFER[0]], 0)
         for opcode in (*_FILLING, *_FILLING_TO_MARK):
             self.dispatch[opcode[0]] = self._filling(plain[opcode[0]], _FILLING.get(opcode))
+
+    def persistent_load(self, made: object) -> object:
+        return made
 
     def stand_in(self, reason: str) -> object:
         return self._fail(_StandIn(), reason)
@@ -87,17 +92,17 @@ class _Unpickler(pickle._Unpickler):
 
     def _building(self, plain: Callable[[Any], None], taken: int) -> Callable[[Any], None]:
         def build(_: object) -> None:
-            depth, parts = len(self.stack) - taken, self.stack[-taken:]
-            setter = parts[0].__name__ if isinstance(parts[0], FunctionType) else ""
+            parts = self.stack[(depth := len(self.stack) - taken) :]
+            setter = parts[0].__name__ if parts and isinstance(parts[0], FunctionType) else ""
             try:
-                if setter == "_class_setstate" and self._regenerate(*parts[1]):
+                if setter and self._mends_class(setter, parts[1]):
                     self.stack[depth:] = [None]
                     return
                 if not (fault := self.fault_in(parts)):
                     return plain(self)
             except Exception as error:
                 fault = _reason(error)
-            if setter in _SETTERS:
+            if setter in SETTERS:
                 self._fail(parts[1][0], fault)
             self.stack[depth:] = [self.stand_in(fault)]
 
@@ -111,6 +116,8 @@ class _Unpickler(pickle._Unpickler):
             try:
                 # A plain container takes a stand-in, so that a class's other members can still be told apart.
                 is_plain = type(target) in (list, dict)
+                if self.refusal and is_plain and len(target) > _MOST_ITEMS:
+                    raise self.refusal
                 if not (fault := None if is_plain else self.fault_in([target, parts])):
                     self.sound.pop(id(target), None)
                     return plain(self)
@@ -122,9 +129,17 @@ class _Unpickler(pickle._Unpickler):
 
         return fill
 
-    def _regenerate(self, made: Any, state: tuple[dict[str, Any], object]) -> bool:
+    def _mends_class(self, function: str, arguments: Any) -> bool:
+        """Returns whether the call needs making no longer."""
+        if function == "add_methods":  # `fill_class` is given them again
+            return bool(self.fault_in(arguments))
+        if function in ("fill_class", "_class_setstate"):
+            made, state = arguments
+            return self._regenerate(made, state[1] if function == "fill_class" else state[0])
+        return False
+
+    def _regenerate(self, made: Any, members: dict[str, Any]) -> bool:
         """Makes anew the methods of a dataclass or a named tuple, which have no text to compile again."""
-        members = state[0]
         lost = {name for name, member in members.items() if self.fault_in(member)}
         if lost and issubclass(made, tuple) and "_fields" in members:
             defaults = members["_field_defaults"].values()
@@ -145,6 +160,7 @@ class _Unpickler(pickle._Unpickler):
 
 
 def _make_dataclass(made: Any, kept: dict[str, Any], members: dict[str, Any]) -> None:
+    slots = {name: vars(made)[name] for name in vars(made).get("__slots__", ()) if name in vars(made)}
     for name, member in kept.items():
         if not name.startswith(("__dataclass_", "_abc_impl")):
             setattr(made, name, member)
@@ -156,6 +172,8 @@ def _make_dataclass(made: Any, kept: dict[str, Any], members: dict[str, Any]) ->
             )
     options = members["__dataclass_params__"]
     dataclasses.dataclass(**{option: getattr(options, option) for option in _CLASS_OPTIONS})(made)
+    for name, slot in slots.items():
+        setattr(made, name, slot)
 
 
 def _is_saved_by_value(value: object) -> bool:
@@ -163,5 +181,5 @@ def _is_saved_by_value(value: object) -> bool:
     if isinstance(value, ModuleType) or (type(value) is dict and "__builtins__" in value):
         return False
     if isinstance(value, type):
-        return value.__module__ == "__main__"
+        return value.__module__ == "__main__" or id(value) in current_load().classes
     return gc.is_tracked(value) or type(value) in (tuple, dict)

@@ -1,0 +1,1 @@
+"""Saving and loading a session. `keeper.py` is the way in."""

@@ -1,0 +1,46 @@
+"""Names what is going on in the session, which no saved state can hold."""
+
+import _signal  # type: ignore[import-not-found]
+import _thread
+import sys
+from types import FrameType
+
+from .homes import GUEST, Homes
+
+# Threads that run only these modules' code wait for work, and their libraries start new ones on need.
+_IDLE_WORKERS = (
+    GUEST,
+    "threading",
+    "queue",
+    "selectors",
+    "concurrent.futures",
+    "multiprocessing",
+    "joblib",
+    "tqdm",
+)
+
+
+def describe(homes: Homes) -> list[str]:
+    """Returns noun phrases. Call it in the session's own process."""
+    frames = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
+    count = sum(not _is_idle_worker(frame) for frame in frames)
+    found = [f"{count} running threads" if count > 1 else "a running thread"] if count else []
+    if any(_signal.getitimer(timer)[0] for timer in (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL)):
+        found.append("a timer that was to send a signal")
+    if sys.gettrace() or sys.getprofile():
+        found.append("a trace or profile function")
+    return found + sorted(homes.patches.hooks)
+
+
+def _is_idle_worker(innermost: FrameType) -> bool:
+    modules = []
+    frame: FrameType | None = innermost
+    while frame:
+        modules.append(str(frame.f_globals.get("__name__")))
+        frame = frame.f_back
+    is_a_librarys = any(not module.startswith(("threading", "queue")) for module in modules)  # not a Timer
+    is_waiting = (
+        innermost.f_code.co_name != "run"
+        or innermost.f_globals.get("__name__") != "concurrent.futures.thread"
+    )
+    return is_a_librarys and is_waiting and all(module.startswith(_IDLE_WORKERS) for module in modules)

@@ -1,0 +1,219 @@
+"""Saves memory once, and each array or view as a place in it, wherever they are met."""
+
+import contextlib
+import ctypes
+import os
+import sys
+from typing import Any
+
+from .. import sharing
+from .blocks import SMALL
+from .makers import attribute, current_load, filled, imported, maker, same, setter
+from .scope import Reduction, Scope, reduces
+
+_BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
+_FULL_READ_ONLY = 0x11C  # PyBUF_FULL_RO
+
+
+@reduces("numpy", "ndarray")
+def _array(value: Any, scope: Scope) -> Reduction:
+    numpy = sys.modules["numpy"]
+    kind, plain = type(value), numpy.ndarray.view(value, numpy.ndarray)
+    if kind.__name__ == "MaskedConstant":
+        return attribute, ("numpy.ma", "masked")
+    root = _root_of(value, numpy)
+    layout = plain.shape, plain.strides, plain.dtype, plain.flags.writeable
+    members = getattr(value, "__dict__", None) or {}
+    if root is not value and plain.size:
+        start = _address(root if isinstance(root, numpy.ndarray) else memoryview(root))
+        return filled(array_over, (kind, root, _address(plain) - start, *layout), fill_array, (members, None))
+    if not _is_dense(plain):
+        plain = plain.copy()
+        layout = plain.shape, plain.strides, plain.dtype, value.flags.writeable
+    flat, content, items = plain.ravel("K"), None, None
+    if plain.dtype.hasobject:  # of any kind of object, or texts that lie elsewhere
+        items = flat.tolist()
+    elif flat.nbytes:
+        raw = memoryview(flat.view("u1"))
+        content = scope.stream_for(raw) if flat.nbytes >= SMALL else bytes(raw)
+    return filled(new_array, (kind, content, *layout), fill_array, (members, items))
+
+
+def _root_of(array: Any, numpy: Any) -> Any:
+    """Returns the last object that leads to the array's memory and can be saved as one piece."""
+    root = owner = array
+    while owner is not None:
+        if isinstance(owner, numpy.ndarray):
+            root = owner if _is_dense(owner) and _holds(owner, array) else root
+        elif f"{type(owner).__module__}.{type(owner).__name__}" in _BUFFERS:
+            return owner
+        is_view = isinstance(owner, numpy.ndarray) or type(owner).__name__ == "DummyArray"
+        owner = owner.base if is_view else owner.obj if type(owner) is memoryview else None
+    return root
+
+
+def _is_dense(array: Any) -> bool:
+    """Says whether it fills one stretch of memory, with its axes in any order."""
+    if array.flags.c_contiguous or array.flags.f_contiguous:
+        return True
+    size = array.itemsize
+    for stride, length in sorted(zip(array.strides, array.shape, strict=True)):
+        if length > 1 and stride != size:
+            return False
+        size *= length
+    return True
+
+
+def _holds(root: Any, array: Any) -> bool:
+    if root is array:
+        return True
+    reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
+    start = _address(array) - _address(root)
+    first, last = start + sum(min(each, 0) for each in reaches), start + sum(max(each, 0) for each in reaches)
+    # Texts of numpy's own kind lie in an arena that belongs to their dtype.
+    return first >= 0 and last + array.itemsize <= root.nbytes and root.dtype.kind != "T"
+
+
+def _address(memory: Any) -> int:
+    """Returns where the first item of an array or a memoryview lies."""
+    if type(memory) is not memoryview:
+        return int(sys.modules["numpy"].ndarray.ctypes.__get__(memory).data)
+    description = (ctypes.c_void_p * 16)()  # room for a Py_buffer, which starts with the address
+    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(memory), description, _FULL_READ_ONLY)
+    address = description[0] or 0
+    ctypes.pythonapi.PyBuffer_Release(description)
+    return address
+
+
+def _flat(array: Any) -> Any:
+    numpy = sys.modules["numpy"]
+    return numpy.ndarray.view(array, numpy.ndarray).ravel("K")
+
+
+@maker
+def new_array(
+    kind: type, content: bytes | int | None, shape: Any, strides: Any, dtype: Any, is_writable: bool
+) -> object:
+    """It owns its memory, as the old one did. `content` is its bytes, or the number of their stream."""
+    made = imported("numpy").ndarray.__new__(kind, shape, dtype, strides=strides if all(shape) else None)
+    if isinstance(content, int):
+        current_load().streams.read_into(content, memoryview(_flat(made).view("u1")))
+    elif content:
+        memoryview(_flat(made).view("u1"))[:] = content
+    made.flags.writeable = is_writable
+    return made
+
+
+@maker
+def array_over(
+    kind: type, root: Any, offset: int, shape: Any, strides: Any, dtype: Any, is_writable: bool
+) -> object:
+    numpy = imported("numpy")
+    with contextlib.ExitStack() as stack:
+        if isinstance(root, numpy.ndarray):
+            if is_writable and not root.flags.writeable:  # it was locked after the view was taken
+                root.flags.writeable = True
+                stack.callback(setattr, root.flags, "writeable", False)
+            root = root if root.flags.c_contiguous or root.flags.f_contiguous else _flat(root)
+        made = numpy.ndarray.__new__(kind, shape, dtype, root, offset, strides)
+    if not is_writable:
+        made.flags.writeable = False
+    return made
+
+
+@setter
+def fill_array(made: Any, state: tuple[dict[str, Any], list[Any] | None]) -> None:
+    members, items = state
+    if members:
+        vars(made).update(members)
+    if items:
+        is_writable, made.flags.writeable = made.flags.writeable, True
+        numpy, dtype = sys.modules["numpy"], made.dtype
+        _flat(made)[:] = numpy.fromiter(items, dtype, len(items)) if dtype.kind == "O" else items
+        made.flags.writeable = is_writable
+
+
+@maker
+def view(base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> object:
+    """Only format 1 calls this."""
+    return type(base)(shape, dtype, base, offset, strides)
+
+
+@reduces("builtins", "memoryview")
+def _memoryview(value: memoryview, scope: Scope) -> Reduction:
+    owner = value.obj
+    with memoryview(owner) as whole:
+        layouts = [(each.shape, each.strides, each.format) for each in (whole, value)]
+        offset = _address(value) - _address(whole) if value.nbytes else 0
+        if layouts[0] == layouts[1] and not offset:
+            return memory_over, (owner, None, value.readonly)
+        if not whole.c_contiguous or not (value.c_contiguous or value.ndim == 1):
+            raise TypeError("a memoryview with gaps in several dimensions cannot be saved")
+    return memory_over, (owner, (offset, value.itemsize, value.nbytes, *layouts[1]), value.readonly)
+
+
+@maker
+def memory_over(owner: Any, layout: tuple[Any, ...] | None, is_read_only: bool) -> memoryview:
+    made: Any = memoryview(owner)
+    if layout:
+        offset, item_size, size, shape, strides, form = layout
+        made = made.cast("B")
+        if len(shape) == 1:
+            made = made[offset % item_size :]
+            made = made[: len(made) // item_size * item_size].cast(form)
+            made = made[offset // item_size :: strides[0] // item_size][: shape[0]]
+        else:
+            made = made[offset : offset + size].cast(form, shape)
+    result: memoryview = made.toreadonly() if is_read_only else made
+    return result
+
+
+@reduces("mmap", "mmap")
+def _mapping(value: Any, scope: Scope) -> Reduction:
+    if value.closed:
+        return closed_mapping, ()
+    origin = sharing.origin_of(value)
+    is_read_only = memoryview(value).readonly
+    if origin.is_shared and origin.has_its_file():
+        return mapping_of_file, (origin.path, origin.offset, len(value), is_read_only, value.tell())
+    return mapping_of_memory, (
+        scope.stream_for(memoryview(value)),
+        len(value),
+        origin.is_shared,
+        value.tell(),
+    )
+
+
+@maker
+def closed_mapping() -> object:
+    (made := imported("mmap").mmap(-1, 1)).close()
+    return made
+
+
+@maker
+def mapping_of_file(path: str, offset: int, size: int, is_read_only: bool, position: int) -> object:
+    mmap = imported("mmap")
+    fd = os.open(path, os.O_RDONLY if is_read_only else os.O_RDWR)
+    try:
+        access = mmap.ACCESS_READ if is_read_only else mmap.ACCESS_WRITE
+        made = mmap.mmap(fd, size, access=access, offset=offset)
+    finally:
+        os.close(fd)
+    made.seek(position)
+    return made
+
+
+@maker
+def mapping_of_memory(stream: int, size: int, is_shared: bool, position: int) -> object:
+    mmap = imported("mmap")
+    made = mmap.mmap(-1, size, mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE)
+    current_load().streams.read_into(stream, memoryview(made))
+    made.seek(position)
+    return made
+
+
+@reduces("pyarrow.lib", "Buffer")
+def _arrow_buffer(value: Any, scope: Scope) -> Reduction:
+    """Each array that shares a buffer gives a new object for it."""
+    first = scope.seen.setdefault(("arrow", value.address, value.size), value)
+    return NotImplemented if first is value else (same, (first,))

@@ -1,0 +1,127 @@
+"""Moves a saved session's streams to and from the host, a block at a time."""
+
+import io
+from collections.abc import Generator, Iterator, Sequence
+from typing import Any
+
+from ....wire.frames import FrameReader
+from ....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock
+from ..link import exchange, receive, send
+from ..questions import own_line
+
+SMALL = 1 << 16  # less than this is not worth a block of its own
+
+
+class BlockWriter:
+    """A file that sends what is written to it. The host numbers the blocks of one save as they come."""
+
+    def __init__(self, line: int) -> None:
+        self._line = line
+        self._sent = 0
+        self._numbers: list[int] = []
+        self._pending = bytearray()
+
+    def write(self, data: memoryview) -> None:
+        while len(self._pending) + len(data) >= BLOCK_SIZE:
+            room = BLOCK_SIZE - len(self._pending)
+            self._send(b"".join([self._pending, data[:room]]) if self._pending else data[:room])
+            data = data[room:]
+        self._pending += data
+
+    def cut(self, least: int) -> None:
+        """Ends the block, if it has that many bytes."""
+        if len(self._pending) >= least:
+            self._send(bytes(self._pending))
+
+    def end_stream(self) -> list[int]:
+        """Returns the numbers of its blocks."""
+        self.cut(1)
+        numbers, self._numbers = self._numbers, []
+        return numbers
+
+    def drop_stream(self) -> None:
+        self._pending.clear()
+        self._numbers.clear()
+
+    def _send(self, block: Any) -> None:
+        if not isinstance(exchange(self._line, PutBlock(payload=block, number=self._sent)), Done):
+            raise SystemExit("The call has ended.")
+        self._numbers.append(self._sent)
+        self._sent += 1
+        self._pending.clear()
+
+
+class Streams:
+    """Reads the streams. They are fetched ahead, so it is quickest to ask for them in order."""
+
+    def __init__(self, streams: Sequence[Sequence[int]]) -> None:
+        self._streams = streams
+        self._next = -1  # the stream that `_ahead` has come to
+        self._ahead: Generator[bytes, None, None] = _fetched(())
+        self._file: Generator[bytes, None, None] = _fetched(())
+        self.refusal: Exception | None = None  # while there is one, asking for a buffer raises it
+
+    def __len__(self) -> int:
+        return len(self._streams)
+
+    def file(self, number: int) -> io.BufferedReader:
+        self._file.close()
+        self._file = _fetched(self._streams[number])
+        return io.BufferedReader(_Reader(self._file), SMALL)
+
+    def read(self, number: int) -> bytearray:
+        whole = bytearray()
+        for block in self.blocks(number):
+            whole += block
+        return whole
+
+    def read_into(self, number: int, target: memoryview) -> None:
+        for block in self.blocks(number):
+            target[: len(block)] = block
+            target = target[len(block) :]
+        if len(target):
+            raise EOFError("a buffer is shorter than its array")
+
+    def blocks(self, number: int) -> Iterator[bytes]:
+        if self.refusal:
+            raise self.refusal
+        if number != self._next:
+            self._ahead.close()
+            self._ahead = _fetched([block for stream in self._streams[number:] for block in stream])
+        self._next = -1
+        for _ in self._streams[number]:
+            yield next(self._ahead)
+        self._next = number + 1
+
+    def close(self) -> None:
+        self._ahead.close()
+        self._file.close()
+
+
+def _fetched(numbers: Sequence[int]) -> Generator[bytes, None, None]:
+    """A line takes one question at a time, so a second has the host check a block while one travels."""
+    with open(own_line(), "rb", buffering=0) as even, open(own_line(), "rb", buffering=0) as odd:
+        lines = even.fileno(), odd.fileno()
+        for line, number in zip(lines, numbers, strict=False):
+            send(line, GetBlock(number=number))
+        for at in range(len(numbers)):
+            block = receive(lines[at % 2], FrameReader()).payload
+            if at + 2 < len(numbers):
+                send(lines[at % 2], GetBlock(number=numbers[at + 2]))
+            yield block
+
+
+class _Reader(io.RawIOBase):
+    def __init__(self, blocks: Iterator[bytes]) -> None:
+        self._blocks = blocks
+        self._rest = memoryview(b"")
+
+    def readable(self) -> bool:
+        return True
+
+    def readinto(self, buffer: Any) -> int:
+        self._rest = self._rest or memoryview(next(self._blocks, b""))
+        size = min(len(buffer), len(self._rest))
+        buffer[:size] = self._rest[:size]
+        self._rest = self._rest[size:]
+        return size

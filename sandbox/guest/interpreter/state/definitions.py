@@ -1,0 +1,387 @@
+"""Saves modules, functions and classes: the session's own whole, and the libraries' by name."""
+
+import _abc  # type: ignore[import-not-found]
+import abc
+import builtins
+import contextlib
+import enum
+import functools
+import marshal
+import sys
+from collections.abc import Callable, Iterator
+from importlib.machinery import ModuleSpec, SourceFileLoader
+from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
+from typing import Any
+
+from .homes import GUEST
+from .instances import is_pure_python
+from .makers import Call, attribute, builtin, cloudpickle, current_load, filled, imported, maker, setter
+from .scope import Reduction, Scope, reduces
+
+Place = tuple[str, int, tuple[str, ...], tuple[str, ...], object]
+_MAGIC: bytes = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER  # importlib.util is slow to load
+_HEAP_TYPE = 1 << 9
+_FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
+_AT_CREATION = ("__module__", "__slots__", "__orig_bases__", "__type_params__")
+_MADE_BY_PYTHON = ("__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__slotnames__")
+
+
+class OtherPython(Exception):
+    """Bytecode is of no use to another version, and there is no text to compile in its place."""
+
+
+# Modules
+
+
+@reduces("types", "ModuleType")
+def _module(value: ModuleType, scope: Scope) -> Reduction:
+    members = vars(value)
+    name = members.get("__name__")
+    if value is members_of_main()["__builtins__"]:
+        return sessions_builtins, ()
+    if not isinstance(name, str) or sys.modules.get(name) is not value:
+        state = {key: each for key, each in members.items() if key not in ("__loader__", "__spec__")}
+        return ModuleType, (str(name),), state
+    return imported, (name,)  # each global of one that is the user's is a pickle of its own
+
+
+def members_of_main() -> dict[str, Any]:
+    return vars(sys.modules["__main__"])
+
+
+def namespaces(scope: Scope) -> dict[int, Call]:
+    """Returns what stands for each module's globals, by their id."""
+    found = {key: Call(vars, module) for key, module in scope.homes.namespaces.items()}
+    theirs = members_of_main()["__builtins__"]
+    found[id(vars(theirs))] = Call(vars, theirs)
+    found[id(globals()["__builtins__"])] = Call(vars, builtins)
+    found[id(sys.modules)] = Call(attribute, "sys", "modules")
+    return found
+
+
+@maker
+def sessions_builtins() -> ModuleType:
+    theirs: ModuleType = members_of_main()["__builtins__"]
+    return theirs
+
+
+def empty_module(name: str, file: str | None, folders: list[str] | None) -> ModuleType:
+    """Makes one of the user's modules. Its code does not run again: what that does has been done."""
+    module = sys.modules[name] = ModuleType(name)
+    loader = SourceFileLoader(name, file) if file else None
+    spec = ModuleSpec(name, loader, origin=file)
+    spec.submodule_search_locations, spec.has_location = folders, bool(file)
+    vars(module).update(__spec__=spec, __loader__=loader, __package__=spec.parent)
+    vars(module)["__builtins__"] = vars(members_of_main()["__builtins__"])
+    if file:
+        module.__file__ = file
+    if folders is not None:
+        module.__path__ = folders
+    return module
+
+
+# Functions
+
+
+def is_found_by_name(value: Any, scope: Scope) -> bool:
+    module = getattr(value, "__module__", None)
+    if not isinstance(module, str) or module in scope.homes.own_modules:
+        return False
+    found = sys.modules.get(module)
+    with contextlib.suppress(AttributeError):
+        return functools.reduce(getattr, value.__qualname__.split("."), found) is value
+    return False
+
+
+@reduces("types", "FunctionType")
+def _function(value: FunctionType, scope: Scope) -> Reduction:
+    is_ours = str(value.__globals__.get("__name__")).startswith(GUEST)
+    if not scope.is_own(value):
+        if is_found_by_name(value, scope):
+            return NotImplemented
+        if is_ours:
+            return _guests_function(value)
+        if place := _place_before_a_patch(value, scope) or next(scope.homes.places(value), None):
+            return dotted_attribute, place
+    fields = {name: getattr(value, name) for name in _FUNCTION_FIELDS} | vars(value)
+    with contextlib.suppress(NameError):  # from 3.14, they are only worked out now
+        fields["__annotations__"] = value.__annotations__
+    return filled(function_in, (value.__code__, value.__closure__, value.__globals__), fill_function, fields)
+
+
+def _place_before_a_patch(value: FunctionType, scope: Scope) -> tuple[str, str] | None:
+    """A snippet has put another function in its place. A load does that last, so it is still there then."""
+    is_patched = any(value.__name__ == name for _, name in scope.homes.patched)
+    is_named = "<" not in value.__qualname__ and value.__module__ in sys.modules
+    return (value.__module__, value.__qualname__) if is_patched and is_named else None
+
+
+def _guests_function(value: FunctionType) -> Reduction:
+    """A host function, or one that the guest has put into a library. The new sandbox offers its own."""
+    for name, found in vars(members_of_main()["__builtins__"]).items():
+        if found is value and name != "_":
+            return builtin, (name,)
+    for module in "os", "matplotlib.pyplot", "plotly.io":
+        for name, found in getattr(sys.modules.get(module), "__dict__", {}).items():
+            if found is value:
+                return attribute, (module, name)
+    raise TypeError(f"the sandbox's own function {value.__name__} cannot be saved")
+
+
+@reduces("types", "BuiltinFunctionType")
+def _builtin_function(value: Any, scope: Scope) -> Reduction:
+    if (id(value.__self__), value.__name__) in scope.homes.patched and value.__module__ in sys.modules:
+        return attribute, (value.__module__, value.__name__)
+    return NotImplemented
+
+
+@reduces("types", "MethodType")
+def _method(value: MethodType, scope: Scope) -> Reduction:
+    owner, function = value.__self__, value.__func__
+    if type(function) is FunctionType and not scope.is_own(function):
+        for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
+            for name, member in vars(kind).items():
+                is_it = member is function or (type(member) is classmethod and member.__func__ is function)
+                if is_it and is_found_by_name(kind, scope):
+                    return bound_method, (kind, name, owner)
+    return bound, (function, owner)
+
+
+@reduces("types", "CellType")
+def _cell(value: CellType, scope: Scope) -> Reduction:
+    try:
+        return filled(cell, (), fill_cell, (value.cell_contents,))
+    except ValueError:
+        return cell, ()
+
+
+@reduces("types", "CodeType")
+def _code(value: CodeType, scope: Scope) -> Reduction:
+    key = "source", value.co_filename
+    if key not in scope.seen:  # the memo then keeps one text for all its functions
+        scope.seen[key] = scope.sources.text_of(value.co_filename)
+    marshalled = marshal.dumps(value, 2)  # later versions write what depends on reference counts
+    return code, (_MAGIC, marshalled, value.co_filename, scope.seen[key], _place_of(value))
+
+
+def _place_of(compiled: CodeType) -> Place:
+    """Returns what tells a function from the others of its snippet, under any Python."""
+    end = None
+    if compiled.co_name == "<lambda>":
+        ends = [(line, column) for _, line, _, column in compiled.co_positions() if line and column]
+        end = max(ends, default=None)
+    arguments = compiled.co_varnames[: compiled.co_argcount]
+    return compiled.co_name, compiled.co_firstlineno, arguments, compiled.co_freevars, end
+
+
+@maker
+def code(magic: bytes, marshalled: bytes, filename: str, source: str | None, place: Place) -> CodeType:
+    if source is not None:
+        current_load().sources.put(filename, source)
+    if magic == _MAGIC:
+        loaded: CodeType = marshal.loads(marshalled)
+        is_there = loaded.co_filename == filename
+        return loaded if is_there else loaded.replace(co_filename=filename)
+    matches = _compiled(filename, source or "").get(place, ())
+    if len(matches) != 1:
+        raise OtherPython(f"{place[0]} was compiled by another version of Python, from no snippet's text")
+    return matches[0]
+
+
+@functools.lru_cache(64)
+def _compiled(filename: str, source: str) -> dict[Place, list[CodeType]]:
+    from _ast import PyCF_ALLOW_TOP_LEVEL_AWAIT
+
+    def within(outer: CodeType) -> Iterator[CodeType]:
+        for constant in outer.co_consts:
+            if isinstance(constant, CodeType):
+                yield constant
+                yield from within(constant)
+
+    found: dict[Place, list[CodeType]] = {}
+    for each in within(compile(source.removeprefix("\ufeff"), filename, "exec", PyCF_ALLOW_TOP_LEVEL_AWAIT)):
+        found.setdefault(_place_of(each), []).append(each)
+    return found
+
+
+@maker
+def function(compiled: CodeType, cells: tuple[CellType, ...] | None) -> FunctionType:
+    """Only format 1 calls this."""
+    return function_in(compiled, cells, members_of_main())
+
+
+@maker
+def function_in(
+    compiled: CodeType, cells: tuple[CellType, ...] | None, space: dict[str, Any]
+) -> FunctionType:
+    """With its module's own globals, so that it sees later changes to them."""
+    space.setdefault("__builtins__", vars(members_of_main()["__builtins__"]))
+    return FunctionType(compiled, space, closure=cells)
+
+
+@setter
+def fill_function(made: FunctionType, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        setattr(made, name, value)
+
+
+@maker
+def cell() -> CellType:
+    return CellType()
+
+
+@setter
+def fill_cell(made: CellType, contents: tuple[object, ...]) -> None:
+    if contents:
+        made.cell_contents = contents[0]
+
+
+@maker
+def dotted_attribute(module: str, names: str) -> object:
+    return functools.reduce(getattr, names.split("."), imported(module))
+
+
+@maker
+def bound(function: Callable[..., object], owner: object) -> MethodType:
+    return MethodType(function, owner)
+
+
+@maker
+def bound_method(kind: type, name: str, owner: object) -> MethodType:
+    member = getattr(kind, name)
+    return MethodType(getattr(member, "__func__", member), owner)
+
+
+@reduces("builtins", "classmethod", "staticmethod")
+def _wrapped_function(value: Any, scope: Scope) -> Reduction:
+    return type(value), (value.__func__,)
+
+
+@reduces("builtins", "property")
+def _property(value: property, scope: Scope) -> Reduction:
+    parts = value.fget, value.fset, value.fdel, value.__doc__
+    return new_property, (type(value), *parts), getattr(value, "__dict__", None) or None
+
+
+@maker
+def new_property(kind: type[property], *parts: Any) -> property:
+    property.__init__(made := property.__new__(kind), *parts)
+    return made
+
+
+@reduces("types", "GetSetDescriptorType")
+def _descriptor(value: Any, scope: Scope) -> Reduction:
+    return getattr, (value.__objclass__, value.__name__)
+
+
+@reduces("typing", "TypeVar")
+def _type_variable(value: Any, scope: Scope) -> Reduction:
+    library = cloudpickle()
+    if value.__module__ in scope.homes.own_modules:
+        return library._make_typevar, library._decompose_typevar(value)
+    return library._typevar_reduce(value)
+
+
+@reduces("typing", "NewType")
+def _new_type(value: Any, scope: Scope) -> Reduction:
+    if is_found_by_name(value, scope):
+        return NotImplemented
+    return type(value), (value.__name__, value.__supertype__), vars(value)
+
+
+# Classes
+
+
+@reduces("builtins", "type")
+def _class(value: type, scope: Scope) -> Reduction:
+    """cloudpickle would lose slots, and run a metaclass and `__init_subclass__` a second time."""
+    if is_found_by_name(value, scope):
+        return NotImplemented
+    if not value.__flags__ & _HEAP_TYPE:
+        return cloudpickle()._class_reduce(value)
+    if place := next(scope.homes.places(value), None):
+        return attribute, place
+    if isinstance(value, enum.EnumType):
+        return _enum(value)
+    if not is_pure_python(type(value), type):  # such as a ctypes structure
+        return cloudpickle()._dynamic_class_reduce(value)
+    members = {
+        name: member
+        for name, member in vars(value).items()
+        if name not in _MADE_BY_PYTHON and not _is_slot(member, value)
+    }
+    first = {name: members[name] for name in _AT_CREATION if name in members}
+    first["__qualname__"] = value.__qualname__
+    registered = [each() for each in _abc._get_dump(value)[0]] if "_abc_impl" in vars(value) else []
+    # Its attributes may hold its instances, in a set for one, and those need its methods.
+    methods = {name: member for name, member in members.items() if type(member) is FunctionType}
+    state = Call(add_methods, value, methods), members, registered
+    return filled(blank_class, (type(value), value.__name__, value.__bases__, first), fill_class, state)
+
+
+def _is_slot(member: object, kind: type) -> bool:
+    return type(member) is MemberDescriptorType and member.__objclass__ is kind
+
+
+@maker
+def blank_class(metaclass: type, name: str, bases: tuple[type, ...], first: dict[str, Any]) -> type:
+    made_here = current_load().classes
+    ancestors = {kind for base in bases for kind in base.__mro__ if id(kind) in made_here}
+    hooks = {kind: vars(kind)["__init_subclass__"] for kind in ancestors if "__init_subclass__" in vars(kind)}
+    for kind in hooks:
+        type.__delattr__(kind, "__init_subclass__")
+    try:
+        made: type = type.__new__(metaclass, name, bases, dict(first))
+    finally:
+        for kind, hook in hooks.items():
+            type.__setattr__(kind, "__init_subclass__", hook)
+    if isinstance(made, abc.ABCMeta):
+        _abc._abc_init(made)
+    made_here[id(made)] = made
+    return made
+
+
+@maker
+def add_methods(made: type, methods: dict[str, Any]) -> None:
+    for name, method in methods.items():
+        type.__setattr__(made, name, method)
+
+
+@setter
+def fill_class(made: Any, state: tuple[None, dict[str, Any], list[type]]) -> None:
+    _, members, registered = state
+    for name in members.keys() & vars(made).keys() - {*_AT_CREATION, "__doc__", "__abstractmethods__"}:
+        type.__delattr__(made, name)  # so that they come in their old order
+    add_methods(made, members)
+    for subclass in filter(None, registered):
+        made.register(subclass)
+
+
+def _enum(value: Any) -> Reduction:
+    """cloudpickle's way, which suits any Python, with the aliases and attributes that it leaves out."""
+    library = cloudpickle()
+    bases, name, qualname, _, *rest = library._enum_getnewargs(value)
+    values = {key: member._value_ for key, member in value.__members__.items()}
+    members = {
+        key: member
+        for key, member in library._class_getstate(value)[0].items()
+        if key not in values and (key == "_missing_" or not _is_enums_own(key))
+    }
+    attributes = {
+        key: {field: each for field, each in vars(member).items() if not _is_enums_own(field)}
+        for key, member in value.__members__.items()
+    }
+    arguments = bases, name, qualname, values, *rest
+    return filled(library._make_skeleton_enum, arguments, fill_enum, (members, attributes))
+
+
+def _is_enums_own(name: str) -> bool:
+    return name in ("__objclass__", "__new__") or (name[0] == name[-1] == "_" and not name.startswith("__"))
+
+
+@setter
+def fill_enum(made: Any, state: tuple[dict[str, Any], dict[str, dict[str, Any]]]) -> None:
+    members, attributes = state
+    add_methods(made, members)
+    for name, fields in attributes.items():
+        vars(made[name]).update(fields)

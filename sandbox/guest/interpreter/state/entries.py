@@ -1,0 +1,139 @@
+"""What a session consists of: an entry for each thing that is pickled, and how each is put back.
+
+One entry that fails costs only itself.
+"""
+
+import builtins
+import functools
+import gc
+import itertools
+import sys
+from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
+from typing import Any
+
+from ..shelter import BUILTINS
+from . import settings
+from .definitions import sessions_builtins
+from .homes import GUEST
+from .makers import imported
+from .scope import Key, Scope
+
+_MODULES_OWN = "name package loader spec builtins file cached path warningregistry"
+_PYTHONS_OWN = frozenset(f"__{name}__" for name in _MODULES_OWN.split())
+_PLAIN = (int, float, complex, str, bytes, bool, type(None), tuple, frozenset, list, dict, set)
+_STREAMS = ("stdin", "stdout", "stderr", "path", "modules")  # of `sys`, which are kept in other ways
+_MOST_SEARCHED, _ITEMS_COMPARED = 2000, 50
+
+
+def is_variable(name: object) -> bool:
+    return isinstance(name, str) and name.isidentifier() and not (name[:2] == name[-2:] == "__")
+
+
+def gather(scope: Scope) -> dict[Key, Callable[[], object]]:
+    """Returns a function that gives each entry's value. A setting gives None if there is nothing to keep."""
+    values = dict(itertools.chain(_globals(scope), _changes_to_libraries(scope)))
+    if "_" in (theirs := vars(scope.main.__builtins__)):
+        values[Key("last", "", "_")] = theirs["_"]
+    values |= _orders({key.name: value for key, value in values.items() if key.kind == "variable"}, scope)
+    return {key: functools.partial(values.get, key) for key in values} | settings.readers(scope)
+
+
+def _globals(scope: Scope) -> Iterator[tuple[Key, object]]:
+    modules = scope.homes.own_modules
+    for module in sorted(modules, key=lambda name: name == "__main__"):  # variables may need the others
+        for name, value in vars(modules[module]).items():
+            if module == "__main__" and is_variable(name):
+                yield Key("variable", "", name), value
+            elif type(name) is str and name not in _PYTHONS_OWN and (name != "__doc__" or value):
+                yield Key("global", module, name), value
+    for module, mounted in scope.homes.mounted_modules.items():  # these are imported again, and put right
+        for name, value in vars(mounted).items():
+            if type(value) in _PLAIN and is_variable(name):
+                yield Key("global", module, name), value
+            elif type(value).__module__ in scope.homes.mounted_modules and scope.homes.place_of_singleton(
+                value
+            ):
+                for field in getattr(value, "__dict__", ()):
+                    yield Key("attribute", f"{module}.{name}", field), (value, vars(value)[field])
+
+
+def _changes_to_libraries(scope: Scope) -> Iterator[tuple[Key, object]]:
+    """An attribute's value is its object and what it holds, or only its object if it was deleted."""
+    homes = scope.homes
+    targets = set(homes.patches.assigned)
+    for name, value in vars(scope.main).items():  # such as in a loop, which the text does not show
+        if type(value) is ModuleType and homes.library_object(name):
+            members = vars(value).items()
+            targets.update(
+                (name, key) for key, each in members if type(each) is FunctionType and scope.is_own(each)
+            )
+    for expression, name in sorted(targets):
+        owner = homes.library_object(expression)
+        if owner is None or owner is builtins or (owner is sys and name in _STREAMS):
+            continue
+        if name in getattr(owner, "__dict__", ()):
+            yield Key("attribute", expression, name), (owner, vars(owner)[name])
+        elif not hasattr(owner, name):
+            yield Key("attribute", expression, name), (owner,)
+        elif not isinstance(owner, type | ModuleType):  # a property
+            yield Key("attribute", expression, name), (owner, getattr(owner, name))
+    for name, value in scope.before.builtins.items():
+        is_ours = type(value) is FunctionType and str(value.__globals__.get("__name__")).startswith(GUEST)
+        is_usual = value is BUILTINS.get(name, builtins) or name in ("_", "exit", "quit", "help")
+        if not is_usual and not is_ours:
+            yield Key("attribute", "builtins", name), (builtins, value)
+    for (expression, name), container in sorted(homes.mutated_containers().items()):
+        yield Key("items", expression, name), (homes.library_object(expression), container.copy())
+
+
+def _orders(variables: dict[str, object], scope: Scope) -> dict[Key, object]:
+    """A set's order follows its items' hashes, which differ in another process. A load compares it."""
+    found: dict[Key, object] = {}
+    seen: set[int] = set()
+    for name, value in variables.items():
+        sets, pending = [], [value]
+        for each in itertools.islice(pending, _MOST_SEARCHED):
+            kind = type(each)
+            if kind in (int, float, str) or id(each) in seen:
+                continue
+            seen.add(id(each))
+            if issubclass(kind, set | frozenset):
+                sets.append((each, _first_items(each)))
+            elif kind in (list, tuple):
+                pending += each[:_ITEMS_COMPARED]  # type: ignore[index]
+            elif issubclass(kind, dict):
+                pending += itertools.islice(dict.values(each), _ITEMS_COMPARED)  # type: ignore[arg-type]
+            elif kind not in (FunctionType, ModuleType) and not isinstance(each, type) and scope.is_own(each):
+                pending += gc.get_referents(each)[:_ITEMS_COMPARED]
+        if sets := [pair for pair in sets if len(pair[1]) > 1]:
+            found[Key("order", "", name)] = sets
+    return found
+
+
+def _first_items(items: Any) -> list[object]:
+    base: Any = set if isinstance(items, set) else frozenset
+    return list(itertools.islice(base.__iter__(items), _ITEMS_COMPARED))
+
+
+def namespace_of(key: Key) -> dict[str, Any] | None:
+    """Returns where an entry is bound to its name, or None if it is put back by `apply`."""
+    if key.kind == "last":
+        return vars(sessions_builtins())
+    return vars(imported(key.owner or "__main__")) if key.kind in ("variable", "global") else None
+
+
+def apply(key: Key, value: Any) -> bool:
+    """Puts back an entry that no name holds. Returns whether it is as it was."""
+    if key.kind == "setting":
+        settings.write(key, value)
+    elif key.kind == "order":
+        return all(_first_items(each) == first for each, first in value)
+    elif key.kind == "items":
+        (container := getattr(value[0], key.name)).clear()
+        (container.extend if type(container) is list else container.update)(value[1])
+    elif len(value) == 2:
+        setattr(value[0], key.name, value[1])
+    elif key.name in getattr(value[0], "__dict__", ()):
+        delattr(value[0], key.name)
+    return True

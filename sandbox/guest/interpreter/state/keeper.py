@@ -1,0 +1,45 @@
+"""Answers the requests to save and to load."""
+
+from collections.abc import Callable
+
+from ....wire import jsontext
+from ....wire.messages import Clip, Finished, GuestConfig, LoadVariables, SaveVariables
+from ..shelter import unpatched_builtins, with_room
+from ..sources import Sources
+from . import makers
+from .loading import Loading
+from .saving import Saving
+from .scope import Before
+from .surroundings import Surroundings
+
+
+class Keeper:
+    """`path` and `environment` are as they were before any snippet."""
+
+    def __init__(
+        self, config: GuestConfig, sources: Sources, path: list[str], environment: dict[bytes, bytes]
+    ) -> None:
+        self._surroundings = Surroundings(config, sources, path, environment)
+        self._saving = Saving(self._surroundings)
+
+    def save(self, request: SaveVariables, fds: list[int], left_out: list[str]) -> Finished:
+        """`fds` are the snippets' open descriptors. `left_out` names what the caller knows to be lost."""
+
+        def work() -> object:
+            before = Before()
+            with unpatched_builtins(), with_room():
+                return self._saving.run(before, fds, left_out)
+
+        makers.install(request.payload)
+        return _reply(work)
+
+    def load(self, request: LoadVariables) -> Finished:
+        makers.install(request.payload)
+        return _reply(Loading(request, self._surroundings).run)
+
+
+def _reply(work: Callable[[], object]) -> Finished:
+    try:
+        return Finished(payload=jsontext.writer()(work()).encode())
+    except BaseException as error:
+        return Finished(status="error", error=Clip.of(f"{type(error).__name__}: {error}", 300))

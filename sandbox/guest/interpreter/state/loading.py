@@ -1,0 +1,170 @@
+"""Unpickles a saved session. An entry that cannot come back here does not stop the others."""
+
+import contextlib
+import gc
+import os
+import sys
+from _pickle import Unpickler
+from collections.abc import Iterator, Sequence
+from types import ModuleType
+from typing import Any
+
+from ....wire.messages import LoadVariables
+from .. import errors
+from ..shelter import unpatched_builtins, with_room, without_workspace
+from . import entries, makers
+from .blocks import Streams
+from .makers import Load
+from .scope import Key
+from .surroundings import Surroundings
+
+_FIRST_SURROUNDINGS = Key("surroundings", "", "")  # the last pickle of format 1
+_ABANDONED: list[object] = []  # made by a pass that failed. Their finalizers would act on the session's files
+
+
+class _Unpickler(Unpickler):
+    def persistent_load(self, made: object) -> object:
+        return made
+
+
+class Loading:
+    """One load, into an interpreter that has run nothing."""
+
+    def __init__(self, request: LoadVariables, surroundings: Surroundings) -> None:
+        self._request, self._surroundings = request, surroundings
+        self._streams = Streams(request.streams)
+        self._missing = dict(request.missing)
+        self._left_out: list[str] = []
+
+    def run(self) -> dict[str, object]:
+        """Returns why any variable is missing, and what else is."""
+        if self._request.streams:
+            gc.disable()  # it would look through the new objects again and again
+            try:
+                with unpatched_builtins(), with_room():
+                    rest = self._load_first_format() if self._request.version == 1 else self._load()
+            finally:
+                gc.enable()
+                self._streams.close()
+                makers.set_load(None)
+            for key, value in rest.items():  # these may change what the lines above rely on
+                with self._noting(key):
+                    if not entries.apply(key, value):
+                        self._left_out.append(key.phrase())
+        errors.MISSING.update(self._missing)
+        return {"missing": self._missing, "left_out": self._left_out}
+
+    def _begin(self) -> Load:
+        surroundings = self._surroundings
+        makers.set_load(load := Load(surroundings.sources, surroundings.config.writable, self._streams))
+        return load
+
+    def _load(self) -> dict[Key, Any]:
+        """Returns the entries that are still to be applied."""
+        self._begin()
+        plan = _Unpickler(self._streams.file(1)).load()
+        self._surroundings.prepare(plan["surroundings"])
+        keys = [Key(*key) for key in plan["keys"]]
+        largest = sorted(range(len(keys)), key=lambda at: -plan["sizes"][at])[: self._request.without_largest]
+        values = self._unpickle(keys, plan["buffers"], largest)
+        self._surroundings.import_submodules(plan["surroundings"])
+        if plan["lost_last"]:
+            errors.MISSING["_"] = plan["lost_last"]
+            self._left_out.append(Key("last", "", "_").phrase())
+        return self._bind({key: values[key] for each in plan["order"] if (key := Key(*each)) in values})
+
+    def _load_first_format(self) -> dict[Key, Any]:
+        workspace = self._surroundings.config.workspace
+        sys.path += [os.path.normpath(os.path.join(workspace, each)) for each in self._request.path]
+        keys = [*(Key("variable", "", name) for name in self._request.names), _FIRST_SURROUNDINGS]
+        values = self._unpickle(keys, range(1, len(self._streams)), [])
+        facts = values.pop(_FIRST_SURROUNDINGS, {})
+        self._surroundings.prepare(facts)
+        self._surroundings.import_submodules(facts)
+        if helpers := sys.modules.get("matplotlib._pylab_helpers"):  # their pictures came with the files
+            for manager in helpers.Gcf.get_all_fig_managers():
+                manager.canvas.figure.stale = False
+        for module in facts.keys() & {"random", "numpy.random"}:
+            values[Key("setting", module, f"the state of {module}")] = facts[module]
+        return self._bind(values)
+
+    def _unpickle(self, keys: list[Key], buffers: Sequence[int], too_large: list[int]) -> dict[Key, Any]:
+        """Returns the entries that came back, and notes the others."""
+        load, values = self._begin(), {}
+        if not too_large:
+            with contextlib.suppress(Exception):
+                unpickler = _Unpickler(self._streams.file(0), buffers=map(self._streams.read, buffers))
+                for key in keys:
+                    values[key] = unpickler.load()
+                    self._bind_early(key, values[key])
+            unpickler = None  # type: ignore[assignment]
+        if len(values) < len(keys):
+            self._undo(load, values)
+            load = self._begin()
+            values = self._salvage(keys, buffers, too_large)
+        for finish in load.afterwards:
+            try:
+                finish()
+            except Exception as error:
+                self._left_out.append(f"a part of an object ({type(error).__name__}: {error})")
+        self._left_out += load.notes
+        self._left_out += [
+            f"the folder {old} (paths in it now start with {new})" for old, new in load.moved.items()
+        ]
+        return values
+
+    def _bind_early(self, key: Key, value: object) -> None:
+        """For the session's own code that later pickles run, such as a `__hash__`."""
+        if (space := self._own_namespace(key)) is not None:
+            space[key.name] = value
+
+    def _own_namespace(self, key: Key) -> dict[str, Any] | None:
+        is_own = key.kind == "variable" or key.owner in self._surroundings.homes.own_modules
+        return entries.namespace_of(key) if is_own else None
+
+    def _undo(self, load: Load, values: dict[Key, Any]) -> None:
+        _ABANDONED.extend(load.with_finalizers)
+        for key in values:
+            if type(values[key]) is not ModuleType and (space := self._own_namespace(key)):
+                space.pop(key.name, None)
+        values.clear()
+        load.afterwards.clear()
+        if pyplot := sys.modules.get("matplotlib.pyplot"):  # or each figure of format 1 would be open twice
+            pyplot.close("all")
+        gc.collect()
+
+    def _salvage(self, keys: list[Key], buffers: Sequence[int], too_large: list[int]) -> dict[Key, Any]:
+        with without_workspace():
+            from .salvage import salvage
+
+        found = salvage(self._streams.file(0), map(self._streams.read, buffers), len(keys), too_large)
+        values = {}
+        for key, value, fault in zip(keys, *found, strict=True):
+            if not fault:
+                values[key] = value
+            elif key.kind == "variable":
+                self._missing[key.name] = fault
+            elif key == _FIRST_SURROUNDINGS:
+                self._left_out.append("the working directory, the environment and the state of random")
+            elif key.kind != "order" and not (key.kind == "setting" and "No module named" in fault):
+                self._left_out.append(key.phrase())
+        return values
+
+    def _bind(self, values: dict[Key, Any]) -> dict[Key, Any]:
+        """Binds the names in their old order, and returns the other entries."""
+        rest = {}
+        for key, value in values.items():
+            with self._noting(key):
+                if (space := entries.namespace_of(key)) is None:
+                    rest[key] = value
+                else:
+                    space.pop(key.name, None)
+                    space[key.name] = value
+        return rest
+
+    @contextlib.contextmanager
+    def _noting(self, key: Key) -> Iterator[None]:
+        try:
+            yield
+        except Exception:
+            self._left_out.append(key.phrase())

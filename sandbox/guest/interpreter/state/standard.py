@@ -1,0 +1,396 @@
+"""Saves the standard library's objects that pickle refuses, or would part from what they belong to."""
+
+import _thread
+import collections
+import contextlib
+import copyreg
+import functools
+import gc
+import itertools
+import operator
+import re
+import struct
+import sys
+from collections.abc import Callable
+from types import MappingProxyType
+from typing import Any
+
+from .definitions import is_found_by_name
+from .instances import attributes_of, blank, fill_instance
+from .makers import Call, attribute, current_load, filled, imported, maker, noted, setter
+from .scope import Reduction, Scope, reduces
+
+_VIEWS = {
+    type(getattr(mapping(), name)()): (mapping, name)
+    for mapping in (dict, collections.OrderedDict)
+    for name in ("keys", "values", "items")
+}
+_ITERATORS = {type(iter(getattr({}, name)())): name for name in ("keys", "values", "items")}
+# The registry finds classes by name, and these have none in any module.
+vars(sys.modules[__name__]).update({kind.__name__: kind for kind in (*_VIEWS, *_ITERATORS)})
+_MOST_REPLAYED_CALLS = 2_000_000
+
+
+# Views and iterators
+
+
+@reduces(__name__, *(kind.__name__ for kind in _VIEWS))
+def _view(value: object, scope: Scope) -> Reduction:
+    mapping, name = _VIEWS[type(value)]
+    return getattr(mapping, name), (gc.get_referents(value)[0],)
+
+
+@reduces(__name__, *(kind.__name__ for kind in _ITERATORS))
+def _dict_iterator(value: Any, scope: Scope) -> Reduction:
+    """pickle would keep a list of the remaining items, and not the dict that they come from."""
+    mapping = next((each for each in gc.get_referents(value) if isinstance(each, dict)), None)
+    if mapping is None or not (left := operator.length_hint(value)):
+        return NotImplemented
+    return dict_iterator, (mapping, _ITERATORS[type(value)], len(mapping), left)
+
+
+@maker
+def dict_iterator(mapping: dict[Any, Any], name: str, size: int, left: int) -> object:
+    if len(mapping) != size:
+        raise ValueError("it is an iterator over a dict that holds it")
+    made = iter(getattr(dict, name)(mapping))
+    collections.deque(itertools.islice(made, size - left), 0)
+    return made
+
+
+@reduces("types", "MappingProxyType")
+def _proxy(value: object, scope: Scope) -> Reduction:
+    return mapping_proxy, (gc.get_referents(value)[0],)
+
+
+@maker
+def mapping_proxy(mapping: Any) -> object:
+    return MappingProxyType(mapping)
+
+
+def library_container(place: tuple[str, str], value: Any) -> Call:
+    """Returns what stands for a library's own list, dict or set, with its present contents."""
+    stand_in = Call(attribute, *place)
+    if place != ("sys", "path"):  # that is put right before anything is loaded
+        stand_in.reduced = filled(attribute, place, refill, value.copy())
+    return stand_in
+
+
+@setter
+def refill(made: Any, contents: Any) -> None:
+    made.clear()
+    (made.extend if isinstance(made, list) else made.update)(contents)
+
+
+# Locks, and what belongs to a thread or a process
+
+
+@reduces("_thread", "LockType")
+def _lock(value: Any, scope: Scope) -> Reduction:
+    return new_lock, (False, int(value.locked()))
+
+
+@reduces("_thread", "RLock")
+def _reentrant_lock(value: Any, scope: Scope) -> Reduction:
+    count = re.search(r"count=(\d+)", repr(value))
+    return new_lock, (True, int(count[1]) if count and value._is_owned() else 0)
+
+
+@maker
+def new_lock(is_reentrant: bool, times_held: int) -> object:
+    made = _thread.RLock() if is_reentrant else _thread.allocate_lock()
+    for _ in range(times_held):
+        made.acquire()
+    return made
+
+
+@reduces("_thread", "_local")
+def _thread_local(value: Any, scope: Scope) -> Reduction:
+    return filled(new_local, (type(value),), fill_local, dict(value.__dict__))
+
+
+@maker
+def new_local(kind: Any) -> object:
+    return _thread._local.__new__(kind)
+
+
+@setter
+def fill_local(made: Any, members: dict[str, Any]) -> None:
+    made.__dict__.update(members)
+
+
+@reduces("_queue", "SimpleQueue")
+def _simple_queue(value: Any, scope: Scope) -> Reduction:
+    items = [value.get() for _ in range(value.qsize())]
+    fill_queue(value, items)
+    return filled(type(value), (), fill_queue, items)
+
+
+@setter
+def fill_queue(made: Any, items: list[object]) -> None:
+    for item in items:
+        made.put(item)
+
+
+@reduces("threading", "Thread")
+@reduces("multiprocessing.process", "BaseProcess")
+@reduces("multiprocessing.heap", "BufferWrapper")
+@reduces("multiprocessing.connection", "Connection")
+@reduces("multiprocessing.shared_memory", "SharedMemory")
+def _refuse(value: object, scope: Scope) -> Reduction:
+    raise TypeError(f"a {type(value).__name__} belongs to its process, and cannot be saved")
+
+
+@reduces("subprocess", "Popen")
+def _program(value: Any, scope: Scope) -> Reduction:
+    if value.returncode is None:
+        raise TypeError("a Popen whose program has not been waited for cannot be saved")
+    vars(value).pop("_launch", None)
+    return filled(blank, (type(value), object), fill_instance, attributes_of(value, [], scope))
+
+
+@reduces("_contextvars", "ContextVar")
+def _context_variable(value: Any, scope: Scope) -> Reduction:
+    contextvars = sys.modules["_contextvars"]
+    default = {}
+    with contextlib.suppress(LookupError):
+        default["default"] = contextvars.Context().run(value.get)
+    setting = (value.get(),) if value in contextvars.copy_context() else ()
+    return filled(context_variable, (value.name, default), set_context_variable, setting)
+
+
+@maker
+def context_variable(name: str, default: dict[str, object]) -> object:
+    return imported("contextvars").ContextVar(name, **default)
+
+
+@setter
+def set_context_variable(made: Any, setting: tuple[object, ...]) -> None:
+    if setting:
+        made.set(setting[0])
+
+
+# Weak references
+
+
+@reduces("_weakref", "ref")
+def _weak_reference(value: Any, scope: Scope) -> Reduction:
+    if (target := value()) is None:
+        return dead_reference, ()
+    if type(value).__name__ == "WeakMethod":
+        return type(value), (target,)
+    if type(value) is not sys.modules["_weakref"].ref:
+        raise TypeError(f"a weak reference of the class {type(value).__name__} cannot be saved")
+    return type(value), (target, value.__callback__)
+
+
+@maker
+def dead_reference() -> object:
+    return imported("weakref").ref(set())
+
+
+@reduces("weakref", "WeakValueDictionary", "WeakKeyDictionary")
+@reduces("_weakrefset", "WeakSet")
+def _weak_container(value: Any, scope: Scope) -> Reduction:
+    return filled(type(value), (), refill, list(value.items() if hasattr(value, "items") else value))
+
+
+@reduces("weakref", "finalize")
+def _finalizer(value: Any, scope: Scope) -> Reduction:
+    return filled(blank, (type(value), object), arm_finalizer, (value.peek(), value.atexit))
+
+
+@setter
+def arm_finalizer(made: Any, state: tuple[Any, bool]) -> None:
+    """Not before the load has succeeded: a TemporaryDirectory that was dropped would remove its files."""
+
+    def arm() -> None:
+        target, function, arguments, options = state[0]
+        made.__init__(target, function, *arguments, **options)
+        made.atexit = state[1]
+
+    if state[0]:
+        current_load().afterwards.append(arm)
+
+
+# Caches
+
+
+@reduces("functools", "_lru_cache_wrapper")
+def _cached_function(value: Any, scope: Scope) -> Reduction:
+    if is_found_by_name(value, scope):
+        return NotImplemented
+    members = {name: member for name, member in vars(value).items() if name != "cache_parameters"}
+    state = members, _cached_calls(value), tuple(value.cache_info())[:2]
+    return filled(empty_cache, (value.cache_parameters(),), fill_cache, state)
+
+
+def _cached_calls(cached: Any) -> list[tuple[tuple[Any, ...], dict[str, Any], object]]:
+    """Returns each call's arguments, options and result, the oldest first. Only the collector shows them."""
+    options, parts = cached.cache_parameters(), gc.get_referents(cached)
+    size = cached.cache_info().currsize
+    if options["maxsize"] is None:
+        pairs = list(next(part for part in parts if type(part) is dict).items())
+    else:  # after its class, each entry's key, result and class
+        pairs = list(zip(parts[1 : 3 * size + 1 : 3], parts[2 : 3 * size + 1 : 3], strict=True))
+    mark = next(part for part in reversed(parts) if type(part) is object)  # it comes before the options
+    calls: list[tuple[tuple[Any, ...], dict[str, Any], object]] = []
+    for key, result in pairs:
+        key = key if type(key) is tuple else (key,)
+        count = next((at for at, each in enumerate(key) if each is mark), None)
+        if count is None:
+            calls.append((key[: len(key) // 2] if options["typed"] else key, {}, result))
+        else:
+            named = key[count + 1 :]
+            named = named[: (len(named) - count) // 3 * 2] if options["typed"] else named
+            calls.append((key[:count], dict(zip(named[::2], named[1::2], strict=True)), result))
+    return calls
+
+
+@maker
+def empty_cache(options: dict[str, Any]) -> object:
+    """It calls a `partial`, which is pointed at the saved results first, and then at the function."""
+    return functools.lru_cache(**options)(functools.partial(print))
+
+
+@setter
+def fill_cache(made: Any, state: tuple[dict[str, Any], list[Any], tuple[int, int]]) -> None:
+    members, calls, (hits, misses) = state
+    switch = made.__wrapped__
+    vars(made).update(members)
+
+    def point_at(function: Callable[..., object]) -> None:
+        switch.__setstate__((function, (), None, None))
+
+    def miss(*arguments: object) -> None:
+        raise LookupError
+
+    def replay() -> None:
+        results = (result for _, _, result in calls)
+        point_at(lambda *arguments, **options: next(results))
+        for arguments, options, _ in calls:
+            made(*arguments, **options)
+        for _ in range(min(hits, _MOST_REPLAYED_CALLS) if calls else 0):
+            made(*calls[-1][0], **calls[-1][1])
+        point_at(miss)
+        for _ in range(min(misses - len(calls), _MOST_REPLAYED_CALLS)):
+            with contextlib.suppress(LookupError):
+                made(made)
+        point_at(members["__wrapped__"])
+        if tuple(made.cache_info())[:2] != (hits, misses):
+            notes.append(f"the counts in {members.get('__name__')}.cache_info()")
+
+    notes = current_load().notes
+    point_at(members["__wrapped__"])
+    current_load().afterwards.append(replay)  # the arguments may not be whole yet
+
+
+@reduces("functools", "cached_property")
+def _cached_property(value: Any, scope: Scope) -> Reduction:
+    return cached, (value.func, None), {"attrname": value.attrname}
+
+
+@maker
+def cached(wrapped: Callable[..., Any], options: dict[str, Any] | None) -> object:
+    return functools.cached_property(wrapped) if options is None else functools.lru_cache(**options)(wrapped)
+
+
+# Others
+
+
+@reduces("builtins", "BaseException")
+def _exception(value: BaseException, scope: Scope) -> Reduction:
+    """pickle would call the class with `args`, which need not be its arguments, and would drop the cause."""
+    kind: Any = type(value)
+    builtin = next(each for each in kind.__mro__ if each.__module__ == "builtins")
+    if kind.__reduce__ is not builtin.__reduce__ and not scope.is_own(value):
+        return NotImplemented
+    names = ["args", "__cause__", "__context__", "__suppress_context__"]
+    names += ["name"] if isinstance(value, NameError | AttributeError) else []
+    _, arguments, *members = builtin.__reduce__(value)
+    fields = {name: getattr(value, name) for name in names} | (members[0] if members else {})
+    if value.__traceback__:
+        fields["args"] = Call(noted, value.args, f"the traceback of a {kind.__name__} that was kept")
+    return filled(new_exception, (kind, builtin, arguments), fill_exception, fields)
+
+
+@maker
+def new_exception(kind: type, builtin: Any, arguments: tuple[Any, ...]) -> object:
+    builtin.__init__(made := builtin.__new__(kind, *arguments), *arguments)
+    return made
+
+
+@setter
+def fill_exception(made: BaseException, fields: dict[str, Any]) -> None:
+    for name, value in fields.items():
+        try:
+            BaseException.__setattr__(made, name, value)
+        except AttributeError:  # a property of its class has the name
+            vars(made)[name] = value
+
+
+@reduces("dataclasses", "_DataclassParams")
+def _dataclass_options(value: Any, scope: Scope) -> Reduction:
+    return dataclass_options, ({name: getattr(value, name) for name in value.__slots__},)
+
+
+@maker
+def dataclass_options(options: dict[str, bool]) -> object:
+    """Each version of Python has its own set of them."""
+    kind = imported("dataclasses")._DataclassParams
+    return kind(*(options.get(name, name == "match_args") for name in kind.__slots__))
+
+
+@reduces("re", "Match")
+def _match(value: re.Match[Any], scope: Scope) -> Reduction:
+    parts = value.re, value.string, value.pos, value.endpos, value.regs
+    found_match(*parts)
+    return found_match, parts
+
+
+@maker
+def found_match(pattern: re.Pattern[Any], text: Any, start: int, end: int, spans: object) -> object:
+    matches = itertools.chain([pattern.fullmatch(text, start, end)], pattern.finditer(text, start, end))
+    for each in filter(None, matches):
+        if each.regs == spans:
+            return each
+    raise ValueError("the text of a match has changed since")
+
+
+@reduces("struct", "Struct")
+def _struct(value: struct.Struct, scope: Scope) -> Reduction:
+    return type(value), (value.format,)
+
+
+@reduces("pathlib", "PurePath")
+def _path(value: Any, scope: Scope) -> Reduction:
+    """As one text, which can follow its file to another sandbox, and by a name that every Python has."""
+    kind = type(value)
+    return (
+        (new_path, (kind.__name__, str(value))) if kind.__module__.startswith("pathlib") else NotImplemented
+    )
+
+
+@maker
+def new_path(kind: str, text: str) -> object:
+    return getattr(imported("pathlib"), kind)(text)
+
+
+@reduces("random", "Random")
+def _generator(value: Any, scope: Scope) -> Reduction:
+    if type(value).__name__ == "SystemRandom":
+        return type(value), ()
+    return NotImplemented
+
+
+@reduces("logging", "Handler")
+def _log_handler(value: Any, scope: Scope) -> Reduction:
+    members = {name: member for name, member in vars(value).items() if name != "lock"}
+    return filled(copyreg.__newobj__, (type(value),), fill_handler, members)  # type: ignore[attr-defined]
+
+
+@setter
+def fill_handler(made: Any, members: dict[str, Any]) -> None:
+    imported("logging").Handler.__init__(made)  # which makes it known, so that it is flushed
+    vars(made).update(members)
+    made.name = members.get("_name")

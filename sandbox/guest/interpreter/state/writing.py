@@ -1,0 +1,181 @@
+"""The work of the fork that saves: it pickles the entries, and sends the host their bytes.
+
+The first stream is a run of pickles that share one memo. The second is their plan: the surroundings, and
+which pickle is which. Each large buffer, such as an array's data, is a further stream, and is never copied.
+"""
+
+import _signal  # type: ignore[import-not-found]
+import sys
+from collections.abc import Callable, Iterable
+from typing import Any
+
+from . import entries
+from .blocks import SMALL, BlockWriter
+from .pickling import Pickler
+from .scope import Key, Scope
+from .surroundings import Surroundings
+
+PATIENCE = 10.0  # seconds in which an entry must give some bytes
+_PATIENCE_AFTER_A_HANG = 0.5
+_TOO_LARGE = "it would be larger than the memory limit"
+
+
+class Experience:
+    """What earlier saves have found, so that the usual one takes a single pass."""
+
+    def __init__(self) -> None:
+        self.failed: set[Key] = set()
+        self.large: set[Key] = set()
+        self.hung: dict[Key, int] = {}  # with the id of the value
+
+
+class _Sink:
+    """The pickler's file. Without `blocks`, it only counts."""
+
+    def __init__(self, blocks: BlockWriter | None, most: int) -> None:
+        self._blocks, self._most = blocks, most
+        self.size = 0  # of the present pickle
+        self.patience = PATIENCE
+
+    def write(self, data: Any) -> None:
+        view = data.raw() if hasattr(data, "raw") else memoryview(data)
+        self.size += view.nbytes
+        if self.size > self._most:
+            raise MemoryError(_TOO_LARGE)
+        if self._blocks:
+            _watch(0)  # the host may take its time
+            self._blocks.write(view)
+        _watch(self.patience)
+
+
+def _watch(seconds: float) -> None:
+    """Has the kernel end this process unless it is called again within that time. 0 is for ever."""
+    _signal.setitimer(_signal.ITIMER_REAL, seconds)
+
+
+class Writer:
+    """`announce` is told each entry before any of its code runs, and None when none does."""
+
+    def __init__(
+        self,
+        scope: Scope,
+        experience: Experience,
+        failures: dict[Key, str],
+        announce: Callable[[Key | None], None],
+    ) -> None:
+        self._scope, self._experience, self._announce = scope, experience, announce
+        self.failures = failures  # with the reasons
+        self._values: dict[Key, object] = {}
+        self._sizes: dict[Key, int] = {}  # with its buffers
+        self._retried: set[Key] = set()
+        self.large: list[Key] = []
+        self.lost_last: str | None = None  # why `_` is not saved
+
+    def write(self, blocks: BlockWriter, surroundings: Surroundings) -> tuple[list[list[int]], list[Key]]:
+        """Returns each stream's block numbers, and the entries that are in them."""
+        self._read_entries()
+        self._try(key for key in self._values if key in self._experience.failed)
+        while not (pickler := self._attempt(blocks)):
+            blocks.drop_stream()
+        self._announce(None)
+        _watch(0)
+        streams = [blocks.end_stream()]
+        keys = list(self._sizes)
+        self.lost_last = self.failures.pop(Key("last", "", "_"), None)  # it is told, and keeps nobody awake
+        plan = {
+            "surroundings": surroundings.describe(),
+            "keys": [tuple(key) for key in keys],
+            "order": [tuple(key) for key in self._values if key in self._sizes],
+            "sizes": list(self._sizes.values()),
+            "buffers": pickler.buffer_streams,
+            "lost_last": self.lost_last,
+        }
+        Pickler(_Sink(blocks, self._scope.config.memory), self._scope).dump(plan)
+        _watch(0)
+        streams.append(blocks.end_stream())
+        for buffer in self._scope.buffers:
+            blocks.write(buffer)
+            streams.append(blocks.end_stream())
+        return streams, keys
+
+    def _read_entries(self) -> None:
+        for key, read in entries.gather(self._scope).items():
+            if key in self.failures:
+                continue
+            if key.kind == "setting":
+                self._announce(key)
+                _watch(PATIENCE)
+            try:
+                if (value := read()) is not None or key.kind != "setting":
+                    self._values[key] = value
+            except Exception as error:
+                self.failures[key] = _reason(error)
+
+    def _attempt(self, blocks: BlockWriter) -> Pickler | None:
+        """Returns None if an entry has failed. The memo then holds half-made objects, so all begins again."""
+        scope = self._scope
+        scope.begin()
+        self._sizes, self.large = {}, []
+        pickler = Pickler(sink := _Sink(blocks, scope.config.memory), scope)
+        # The large go first. A change in the others then leaves their blocks as the store has them.
+        keys = sorted((key for key in self._values if key not in self.failures), key=self._is_small)
+        for at, key in enumerate(keys):
+            buffers = len(scope.buffers)
+            if reason := self._dump(key, pickler, sink):
+                if key in self._retried or not scope.overruled - scope.trusted:
+                    self.failures[key] = reason
+                self._retried.add(key)
+                self._try(keys[at:])
+                return None
+            self._sizes[key] = sink.size + sum(buffer.nbytes for buffer in scope.buffers[buffers:])
+            if sink.size >= SMALL:
+                self.large.append(key)
+                _watch(0)
+                blocks.cut(1)
+        if sum(self._sizes.values()) + (1 << 20) > scope.config.memory:  # with room for the plan
+            self.failures[max(self._sizes, key=self._sizes.__getitem__)] = f"MemoryError: {_TOO_LARGE}"
+            return None
+        return pickler
+
+    def _is_small(self, key: Key) -> bool:
+        value = self._values[key]
+        is_long = type(value) in (list, tuple, dict, set, str, bytearray) and sys.getsizeof(value) >= SMALL
+        return not (is_long or key in self._experience.large)
+
+    def _try(self, keys: Iterable[Key]) -> None:
+        """Finds out which fail, and sends nothing."""
+        scope, sink = self._scope, _Sink(None, self._scope.config.memory)
+        pickler = None
+        for key in keys:
+            trusted = set(scope.trusted)
+            while key not in self.failures:
+                if not pickler:
+                    scope.begin()
+                    pickler = Pickler(sink, scope)
+                if not (reason := self._dump(key, pickler, sink)):
+                    break
+                pickler = None
+                if scope.overruled - scope.trusted:  # what its classes leave out may be why
+                    scope.trusted |= scope.overruled
+                else:
+                    scope.trusted, self.failures[key] = trusted, reason
+
+    def _dump(self, key: Key, pickler: Pickler, sink: _Sink) -> str | None:
+        """Returns why it failed."""
+        has_hung = self._experience.hung.get(key) == id(self._values[key])
+        sink.size, sink.patience = 0, _PATIENCE_AFTER_A_HANG if has_hung else PATIENCE
+        self._scope.overruled = set()
+        self._announce(key)
+        _watch(sink.patience)
+        try:
+            pickler.dump(self._values[key])
+        except BaseException as error:  # an object's own code may raise anything
+            return _reason(error)
+        return None
+
+
+def _reason(error: BaseException) -> str:
+    try:
+        return f"{type(error).__name__}: {error}"[:300]
+    except Exception:
+        return type(error).__name__
