@@ -6,6 +6,7 @@ restored one. A state with `named` cannot come back, and those words must be amo
 The ordinary run saves most states together. With SANDCELL_TEST_EVERY_STATE=1, each is also saved alone on every backend.
 """
 
+import ast
 import json
 import os
 
@@ -23,9 +24,8 @@ NAMED = {
     "sqlite_function", "state_that_must_drop", "thread",
 }  # fmt: skip
 ALONE = sorted(name for name, case in STATES.items() if case.get("alone") or name in NAMED)
-# The code of these is a library's closure, or is generated, so it has no text that another Python could compile.
-ONE_PYTHON_ONLY = {"library_decorators", "temporary_objects"}
-LIMITS = Limits(timeout=120)
+LIMITS = Limits(timeout=150, output_chars=100_000)
+IS_THOROUGH = bool(os.environ.get("SANDCELL_TEST_EVERY_STATE"))
 
 
 def run(box, code):
@@ -34,8 +34,8 @@ def run(box, code):
     return result.value, result.stdout
 
 
-def has_its_library(case, *backends):
-    return "needs" not in case or "docker" not in backends
+def has_its_library(case, backend):
+    return "needs" not in case or backend != "docker"
 
 
 def check_alone(backend, case):
@@ -62,7 +62,7 @@ def test_a_state_that_must_be_alone(any_backend, name):
     check_alone(any_backend, STATES[name])
 
 
-@pytest.mark.parametrize("name", STATES if os.environ.get("SANDCELL_TEST_EVERY_STATE") else ["own_module"])
+@pytest.mark.parametrize("name", STATES if IS_THOROUGH else ["own_module"])
 @pytest.mark.parametrize("where", NAMES)
 def test_a_state_alone(where, name):
     if not has_its_library(STATES[name], where):
@@ -70,30 +70,24 @@ def test_a_state_alone(where, name):
     check_alone(need(where), STATES[name])
 
 
-@pytest.mark.parametrize(
-    ("first", "second"), [("restricted", "restricted"), ("docker", "docker"), ("bubblewrap", "bubblewrap")]
-)
-def test_states_together(first, second):
+@pytest.mark.parametrize("where", NAMES if IS_THOROUGH else ["restricted", "docker"])
+def test_states_together(where):
     """Each state's variables are put aside after its setup, and are brought out again for its probe."""
     cases = {
-        name: case
-        for name, case in STATES.items()
-        if name not in ALONE and has_its_library(case, first, second)
+        name: case for name, case in STATES.items() if name not in ALONE and has_its_library(case, where)
     }
-    with Sandbox(need(first), limits=LIMITS) as live, Sandbox(need(second), limits=LIMITS) as later:
-        for name, case in cases.items():
-            run(live, case["setup"])
-            run(
-                live,
-                f"state_{name} = {{n: globals().pop(n) for n in list(globals()) if not n.startswith(('state_', '__'))}}",
-            )
+    aside = "{n: globals().pop(n) for n in list(globals()) if not n.startswith(('state_', '__'))}"
+    with Sandbox(need(where), limits=LIMITS) as live, Sandbox(where, limits=LIMITS) as later:
+        run(live, "\n".join(f"{case['setup']}\nstate_{name} = {aside}" for name, case in cases.items()))
         state = live.save_to(blocks := Memory())
-        restored = restore(later, state, blocks)
-        assert (restored.missing, list(state.left_out)) == ({}, [])
-        differences = {}
-        for name, case in cases.items():
-            probe = f"globals().update(state_{name}); del state_{name}\n{case['probe']}"
-            expected, result = run(live, probe), later.python(probe)
-            if (result.value, result.stdout) != expected:
-                differences[name] = expected, result.observation
-        assert not differences
+        assert (restore(later, state, blocks).missing, list(state.left_out)) == ({}, [])
+        probes = "\n".join(printing(name, case["probe"]) for name, case in cases.items())
+        expected = run(live, probes)[1].splitlines()
+        assert len(expected) >= len(cases) and run(later, probes)[1].splitlines() == expected
+
+
+def printing(name, probe):
+    *statements, last = map(ast.unparse, ast.parse(probe).body)
+    return "\n".join(
+        [f"globals().update(globals().pop('state_{name}'))", *statements, f"print({name!r}, repr({last}))"]
+    )

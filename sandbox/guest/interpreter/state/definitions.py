@@ -56,6 +56,7 @@ def namespaces(scope: Scope) -> dict[int, Call]:
     found[id(vars(theirs))] = Call(vars, theirs)
     found[id(globals()["__builtins__"])] = Call(vars, builtins)
     found[id(sys.modules)] = Call(attribute, "sys", "modules")
+    found[id(sys.path)] = Call(attribute, "sys", "path")  # which is put right before anything is loaded
     return found
 
 

@@ -23,37 +23,49 @@ class Patches:
         self.assigned: set[Target] = set()  # or deleted
         self.mutated: set[Target] = set()  # the attribute is a container, and its items were changed
         self.hooks: set[str] = set()  # each a noun phrase
+        self._imported: dict[str, str] = {}  # what each name was imported as, since it may be local or gone
 
     def read(self, text: str) -> None:
         try:
             tree = compile(text.removeprefix("\ufeff"), "", "exec", _ast.PyCF_ONLY_AST)
         except (SyntaxError, ValueError, RecursionError, MemoryError):  # then it never ran
             return
-        for node in _walk(tree):
+        nodes = list(_walk(tree))
+        for node in nodes:
+            if type(node) is _ast.Import:
+                self._imported.update((each.asname, each.name) for each in node.names if each.asname)
+            elif type(node) is _ast.ImportFrom:
+                self._imported.update(
+                    (each.asname or each.name, f"{node.module}.{each.name}") for each in node.names
+                )
+        for node in nodes:
             if type(node) is _ast.Call:
                 self._read_call(node)
             elif type(node) in (_ast.Attribute, _ast.Subscript) and type(node.ctx) is not _ast.Load:
                 is_item = type(node) is _ast.Subscript
-                _add(self.mutated if is_item else self.assigned, _dotted(node.value if is_item else node))
+                self._add(
+                    self.mutated if is_item else self.assigned, _dotted(node.value if is_item else node)
+                )
 
     def _read_call(self, call: _ast.Call) -> None:
         called = _dotted(call.func)
         owner, _, name = called.rpartition(".")
         texts = [each.value if type(each) is _ast.Constant else None for each in call.args[:2]] + [None, None]
         if name in _CHANGING:
-            _add(self.mutated, owner)
+            self._add(self.mutated, owner)
         elif (name in ("setattr", "delattr") or called.endswith("patch.object")) and type(texts[1]) is str:
-            _add(self.assigned, f"{_dotted(call.args[0])}.{texts[1]}")
+            self._add(self.assigned, f"{_dotted(call.args[0])}.{texts[1]}")
         elif name == "patch" and type(texts[0]) is str:
-            _add(self.assigned, texts[0])
+            self._add(self.assigned, texts[0])
         elif hook := _HOOKS.get(called) or _HOOKS.get(name):
             self.hooks.add(hook)
 
-
-def _add(targets: set[Target], dotted: str) -> None:
-    owner, _, name = dotted.rpartition(".")
-    if owner and not owner.startswith("."):
-        targets.add((owner, name))
+    def _add(self, targets: set[Target], dotted: str) -> None:
+        first, dot, rest = dotted.partition(".")
+        for each in {dotted, self._imported.get(first, first) + dot + rest}:
+            owner, _, name = each.rpartition(".")
+            if owner and not owner.startswith("."):
+                targets.add((owner, name))
 
 
 def _dotted(node: Any) -> str:

@@ -71,8 +71,7 @@ def mapping_proxy(mapping: Any) -> object:
 def library_container(place: tuple[str, str], value: Any) -> Call:
     """Returns what stands for a library's own list, dict or set, with its present contents."""
     stand_in = Call(attribute, *place)
-    if place != ("sys", "path"):  # that is put right before anything is loaded
-        stand_in.reduced = filled(attribute, place, refill, value.copy())
+    stand_in.reduced = filled(attribute, place, refill, value.copy())
     return stand_in
 
 
