@@ -1,7 +1,7 @@
 """The one way to come by a sandbox, and the one rule for who closes it."""
 
 import threading
-from typing import Self, Unpack
+from typing import Self, Unpack, cast
 
 from sandbox import Pool, Sandbox, SandboxError, SandboxOptions, forks
 from sandbox.options import reusable
@@ -28,7 +28,9 @@ class Lease:
         self.box = sandbox
         self.borrowed = sandbox is not None
         self._pool = pool
-        self.options = reusable(options)
+        # Copies, so that a list which is filled anew for another agent gives this one nothing more.
+        copies = {name: v.copy() if isinstance(v, list | set | dict) else v for name, v in options.items()}
+        self.options = reusable(cast(SandboxOptions, copies))
         self._closed = False
         self._starting = threading.Lock()
         forks.renew_in_children(self)

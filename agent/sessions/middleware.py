@@ -12,6 +12,7 @@ from langchain.agents.middleware import AgentMiddleware, AgentState, ModelReques
 from langchain.agents.middleware.types import PrivateStateAttr, ToolCallRequest
 from langchain_core.messages import SystemMessage, ToolMessage
 from langgraph.config import get_config
+from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 from langgraph.types import Command
 
 from sandbox import Pool, Sandbox, SandboxOptions, Store
@@ -20,12 +21,13 @@ from sandbox.host.sharing import HostPath
 from ..prompting.messages import noted, result_for, suffixed
 from ..prompting.views import Briefed
 from ..protocol.corrections import vetted
-from . import decisions, marks, notices, ordering, runs
+from . import decisions, factories, marks, notices, ordering, runs
 from .background import in_background
 from .control import Control
 from .lease import Lease
-from .registry import Key, Sessions
+from .registry import FactorySessions, Key, Sessions
 from .session import Session
+from .storage import SharedStorage, Storage
 from .tools import conversation_tools
 
 ToolResult = ToolMessage | Command[Any]
@@ -70,16 +72,21 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
                 "Give only one of sandbox= and store=: a sandbox of yours is never saved or rewound."
             )
         lease = Lease(sandbox, pool, **options)
-        self._sessions = Sessions(
-            lease, idle_timeout, store if isinstance(store, Store | None) else Store(store)
-        )
+        arguments = {"pool": pool, "store": store, "idle_timeout": idle_timeout, **lease.options}
+        if not lease.borrowed and (origin := factories.origin_of(arguments)):
+            storage = SharedStorage(origin.kind) if store is None else Storage(store)
+            self._sessions = FactorySessions.of(origin, lease, idle_timeout, storage)
+        else:
+            self._sessions = Sessions(lease, idle_timeout, Storage(store))
         self._show_figures = show_figures
         self._briefed_last: WeakKeyDictionary[Session, Briefed] = WeakKeyDictionary()
         self.tools = conversation_tools()
 
     def sandbox_for(self, thread_id: object) -> Sandbox:
         """The conversation's sandbox, to put files in or take them out. Starts or wakes it if need be."""
-        with self._sessions.hold(Key(str(thread_id))) as session:
+        with self._sessions.hold(key := Key(str(thread_id))) as session:
+            if not session.lease.box:
+                self._sessions.take_over(key, session)
             return session.sandbox()
 
     def close(self, thread_id: object = None) -> None:
@@ -171,6 +178,8 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
 
     @contextlib.asynccontextmanager
     async def _asession(self, state: Mapping[str, Any]) -> AsyncIterator[Session]:
+        if not self._sessions.is_prepared(_key(state)):
+            await asyncio.to_thread(self._sessions.prepare)
         with self._held(state) as (session, join):
             if join:  # on the loop's executor, a wait for a pool would starve the runs that have sandboxes
                 await asyncio.wrap_future(in_background(join))
@@ -179,14 +188,19 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     @contextlib.contextmanager
     def _held(self, state: Mapping[str, Any]) -> Iterator[tuple[Session, Callable[[], None] | None]]:
         """The conversation's session, and what this run must do before it first uses it."""
-        run = runs.current_graph()
-        with self._sessions.hold(_key(state)) as session:
+        run, key = runs.current_graph(), _key(state)
+
+        def join() -> None:
+            self._sessions.take_over(key, session)
+            session.join(run, state)
+
+        with self._sessions.hold(key) as session:
             if session.has_joined(run):
                 yield session, None
                 return
             run.clean_ups.append(partial(session.leave, run))
             try:
-                yield session, partial(session.join, run, state)
+                yield session, join
             finally:
                 if not run.watched:
                     session.leave(run)
@@ -226,7 +240,10 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
 
 
 def _thread_id() -> str | None:
-    thread = get_config().get("configurable", {}).get("thread_id")
+    configurable = get_config().get("configurable", {})
+    if factories.served_graph() and not configurable.get(CONFIG_KEY_CHECKPOINTER) and runs.is_outermost():
+        return None  # the server gives a stateless run a thread, which no other run ever has
+    thread = configurable.get("thread_id")
     return None if thread in (None, "") else str(thread)
 
 

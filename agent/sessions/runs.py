@@ -93,6 +93,12 @@ def current_graph() -> Run:
     return next(itertools.islice(_enclosing(), 1, None), Run(None, watched=False))
 
 
+def is_outermost() -> bool:
+    """Call it from a node: whether its graph is known to run inside no other."""
+    graph = current_graph()
+    return graph.watched and graph.parent is None
+
+
 def _enclosing() -> Iterator[Run]:
     run = _watcher.runs.get(getattr(get_config().get("callbacks"), "parent_run_id", None))
     while run:

@@ -118,6 +118,7 @@ class FollowingSession(Session):
     def __init__(self, lease: Lease, stored: StoredConversation) -> None:
         super().__init__(lease)
         self._stored = stored
+        self.folder = stored.folder
         self._timeline = Timeline(lease, stored)
         self._life = self._timeline.life
         self._holders: set[Run] = set()  # the runs that hold the conversation's lock
@@ -183,6 +184,13 @@ class FollowingSession(Session):
             if is_asleep := self._life.sleep(only_if_exact):
                 self._let_go()
             return is_asleep
+
+    def give_way(self) -> bool:
+        """Sleeps, unless a run has the conversation. Raises SandboxError if it cannot be saved."""
+        if self.users:  # its step may hold the lock for long
+            return False
+        with self._busy:
+            return all(run.ended for run in self._holders) and self.sleep(only_if_exact=False)
 
     def close(self, save: bool = True) -> None:
         with self._busy:

@@ -145,6 +145,15 @@ def test_a_conversation_moves_between_workers_also_in_a_pause(worker):
     assert not Path("ada").exists()
 
 
+def test_agents_made_for_each_message_leave_one_sandbox_of_a_stored_conversation(worker):
+    saver, boxes = InMemorySaver(), []
+    for number in range(1, 4):
+        chat = worker(store="store", saver=saver)
+        assert chat.say("x = globals().get('x', 0) + 1; x") == str(number)
+        boxes.append(chat.sandboxes.sandbox_for("../ada"))
+    assert [box.closed for box in boxes] == [True, True, False]
+
+
 def test_two_workers_never_both_advance_a_conversation(worker):
     first = worker(store="store")
     second = worker(store="store", saver=first.saver)
