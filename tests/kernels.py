@@ -58,7 +58,9 @@ class Channels:
     def until(self, msg_id, kind="idle"):
         while (
             kind
-            not in (answer := Answer(m for m in self.heard if m["parent_header"]["msg_id"] == msg_id)).kinds
+            not in (
+                answer := Answer(m for m in self.heard if m["parent_header"].get("msg_id") == msg_id)
+            ).kinds
         ):
             self.heard.append(json.loads(self.socket.recv(60)))
         return answer

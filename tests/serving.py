@@ -40,8 +40,9 @@ def port_to_keep():
 class Served:
     """`constants` replace the server's own, such as {"guard._BODY_SECONDS": 1}, to shorten a wait."""
 
-    def __init__(self, *flags, tokens=TOKENS, env=None, constants=None):
+    def __init__(self, *flags, tokens=TOKENS, env=None, constants=None, open_files=None):
         self.program = ["-c", WITH_CONSTANTS, repr(constants)] if constants else ["-m", "sandbox.agent.cli"]
+        self._limited = ["sh", "-c", f'ulimit -n {open_files} && exec "$@"', "sh"] if open_files else []
         self.flags, self.tokens, self.env = [*map(str, flags)], tokens or {}, env or {}
         self.token = next(iter(self.tokens.values()), None)
         self.port, self.process = port_to_keep() if "--store" in self.flags else 0, None
@@ -54,7 +55,15 @@ class Served:
             self.flags += ["--tokens", str(self.folder / "tokens")]
 
     def start(self):
-        command = [sys.executable, *self.program, "serve", "--port", str(self.port), *self.flags]
+        command = [
+            *self._limited,
+            sys.executable,
+            *self.program,
+            "serve",
+            "--port",
+            str(self.port),
+            *self.flags,
+        ]
         env = {**os.environ, "TMPDIR": str(self.folder), **self.env}
         with open(self.folder / "log", "a") as log:
             self.process = subprocess.Popen(command, stdout=subprocess.PIPE, stderr=log, text=True, env=env)

@@ -26,6 +26,7 @@ def serve(arguments: Namespace) -> int:
         raise CommandError("the server needs Linux; its clients run anywhere")
     for module in "starlette", "uvicorn", "prometheus_client", "mcp":
         require(module, extra="serve")
+    from ..server import descriptors
     from ..server.guard import Door
     from ..server.listening import Server, bind
     from ..server.manager import Manager
@@ -48,7 +49,9 @@ def serve(arguments: Namespace) -> int:
         origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
         door = Door(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
         _prepare_process()
-        caps = Caps(**{field.name: getattr(arguments, field.name) for field in dataclasses.fields(Caps)})
+        open_files = descriptors.raise_limit()
+        flags = [field.name for field in dataclasses.fields(Caps) if not field.kw_only]
+        caps = Caps(**{name: getattr(arguments, name) for name in flags})
         store = Store(arguments.store) if arguments.store else Store.temporary()
         store.max_mb, store.keeps_latest = arguments.store_mb, True  # or one client could push out another's
         options = sandbox_options(arguments)
@@ -56,10 +59,16 @@ def serve(arguments: Namespace) -> int:
             options["limits"] or Limits(), function_calls=arguments.function_calls
         )
         manager = Manager(options, caps, store)
+        manager.caps = caps = descriptors.fitted(
+            caps, open_files, manager.supply.backend, bool(options.get("audit"))
+        )
 
         def announce() -> None:
             url = f"{'https' if tls else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
-            note(f"serving {manager.supply.backend} sandboxes at {url}")
+            most = (
+                f"; sessions awake are capped at {caps.what_caps_sessions}" if caps.is_short_of_files else ""
+            )
+            note(f"serving {manager.supply.backend} sandboxes at {url}{most}")
             print(f"SANDCELL_URL={url}", *([f"SANDCELL_TOKEN={made}"] if made else []), sep="\n", flush=True)
 
         Server(manager, door, tls, announce).run([listener])
@@ -91,11 +100,7 @@ def _check_public(arguments: Namespace, tokens: Tokens) -> None:
 
 
 def _prepare_process() -> None:
-    import resource
-
     from ..server.workers import share_one_heap
 
     share_one_heap()
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
-    resource.setrlimit(resource.RLIMIT_NOFILE, (min(most, 1 << 16), most))  # each session takes several
     logging.getLogger("sandcell").propagate = False  # a library may give the root logger a handler

@@ -12,7 +12,7 @@ from starlette.types import ASGIApp
 from sandbox import SandboxError
 
 from . import jupyter, mcp
-from .guard import HEALTH_PATH, Door, Guard, owner_of, response_to
+from .guard import HEALTH_PATH, METRICS_PATH, Door, Guard, owner_of, response_to
 from .manager import Manager
 from .native import front as native
 from .refusals import Refusal
@@ -20,7 +20,9 @@ from .refusals import Refusal
 FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
 
 
-def create_app(manager: Manager, door: Door) -> ASGIApp:
+def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> ASGIApp:
+    """`check_room` raises a Refusal when the server has no connection to spare."""
+
     async def health(request: Request) -> Response:
         return (
             JSONResponse({"status": "stopping"}, 503) if manager.stopping else JSONResponse({"status": "ok"})
@@ -35,10 +37,10 @@ def create_app(manager: Manager, door: Door) -> ASGIApp:
             return response_to(error)
         return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
 
-    routes = [Route(HEALTH_PATH, health), Route("/metrics", metrics)]
+    routes = [Route(HEALTH_PATH, health), Route(METRICS_PATH, metrics)]
     app = Starlette(
         routes=[*routes, *(route for front in FRONTS for route in front(manager))],
         exception_handlers={SandboxError: failed},
         lifespan=lambda app: manager.running(),
     )
-    return Guard(app, door, manager.caps.request_bytes, manager.metrics)
+    return Guard(app, door, manager.caps.request_bytes, manager.metrics, check_room)

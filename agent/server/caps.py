@@ -1,6 +1,6 @@
 """How much of the server its clients may hold, and for how long."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 SLEEPERS_FOR_EACH_AWAKE = 10
 
@@ -13,6 +13,16 @@ class Caps:
     request_mb: int = 40
     idle_seconds: float = 600  # until a session sleeps
     keep_hours: float = 24  # until one that sleeps is deleted
+    # No flag sets these: they follow from the process's limit on open files.
+    open_files: int = field(default=1 << 16, kw_only=True)
+    connections: int = field(default=1 << 15, kw_only=True)
+    is_short_of_files: bool = field(default=False, kw_only=True)  # so `sessions` is below its flag
+
+    @property
+    def what_caps_sessions(self) -> str:
+        if self.is_short_of_files:
+            return f"{self.sessions}, as ulimit -n allows it {self.open_files} open files"
+        return "--sessions"
 
     @property
     def request_bytes(self) -> int:

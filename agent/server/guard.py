@@ -2,10 +2,11 @@
 
 import asyncio
 import ipaddress
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from urllib.parse import unquote_to_bytes, urlsplit
 
+from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
@@ -13,7 +14,7 @@ from .metrics import Metrics
 from .refusals import Forbidden, Refusal, TooLarge, TooSlow, Unauthorized
 from .tokens import Tokens
 
-HEALTH_PATH = "/healthz"
+HEALTH_PATH, METRICS_PATH = "/healthz", "/metrics"
 _OWNER = "sandcell.owner"
 _BODY_SECONDS = 60
 
@@ -56,33 +57,60 @@ class Door:
 
 
 class Guard:
-    def __init__(self, app: ASGIApp, door: Door, most_bytes: int, metrics: Metrics) -> None:
+    """CORS comes after the Host and the Origin and before the token, which a browser's preflight lacks."""
+
+    def __init__(
+        self, app: ASGIApp, door: Door, most_bytes: int, metrics: Metrics, check_room: Callable[[], None]
+    ) -> None:
         self._app, self._door, self._most_bytes, self._metrics = app, door, most_bytes, metrics
+        self._check_room = check_room
+        self._with_cors = CORSMiddleware(
+            self._admit,
+            allow_origins=door.origins,
+            allow_methods=["GET", "POST", "DELETE"],
+            allow_headers=["*"],
+            allow_private_network=True,
+            expose_headers=["Mcp-Session-Id", "Location", "WWW-Authenticate"],
+        )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
-            try:
-                self._admit(scope)
-                if scope["type"] == "http" and _OWNER in scope:
-                    receive = await self._with_whole_body(scope, receive)
-            except Refusal as refusal:
-                self._metrics.count_refusal(scope.get(_OWNER, ""), refusal)
-                response = response_to(refusal)
+        if scope["type"] == "lifespan":
+            return await self._app(scope, receive, send)
+        host = ",".join(_headers(scope, b"host")).lower()
+        origins = [origin.lower() for origin in _headers(scope, b"origin")]
+        try:
+            self._door.check_host(host)
+            for origin in origins:
+                self._door.check_origin(origin, host)
+        except Refusal as refusal:
+            _take_token(scope)
+            return await self._refuse(refusal, scope, receive, send)
+        is_a_page = any(origin in self._door.origins for origin in origins)
+        await (self._with_cors if is_a_page else self._admit)(scope, receive, send)
+
+    async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
+        token = _take_token(scope)
+        try:
+            if scope["path"] != HEALTH_PATH:
+                if (name := self._door.tokens.name_of(token)) is None:
+                    raise Unauthorized("The token is missing or wrong.")
+                scope[_OWNER] = name
+                if (
+                    scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH
+                ):  # brief, and needed then
+                    self._check_room()
                 if scope["type"] == "http":
-                    response.headers["Connection"] = "close"  # or the rest of its body would be read
-                return await response(scope, receive, send)
+                    receive = await self._with_whole_body(scope, receive)
+        except Refusal as refusal:
+            return await self._refuse(refusal, scope, receive, send)
         await self._app(scope, receive, send)
 
-    def _admit(self, scope: Scope) -> None:
-        token = _take_token(scope)
-        host = ",".join(_headers(scope, b"host")).lower()
-        self._door.check_host(host)
-        for origin in _headers(scope, b"origin"):
-            self._door.check_origin(origin.lower(), host)
-        if scope["path"] != HEALTH_PATH:
-            if (name := self._door.tokens.name_of(token)) is None:
-                raise Unauthorized("The token is missing or wrong.")
-            scope[_OWNER] = name
+    async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+        self._metrics.count_refusal(scope.get(_OWNER, ""), refusal)
+        response = response_to(refusal)
+        if scope["type"] == "http":
+            response.headers["Connection"] = "close"  # or the rest of its body would be read
+        await response(scope, receive, send)
 
     async def _with_whole_body(self, scope: Scope, receive: Receive) -> Receive:
         """Read here, so that no front has begun on a request that turns out too large or too slow."""

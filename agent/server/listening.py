@@ -5,17 +5,18 @@ import contextlib
 import logging
 import signal
 import socket
+from collections import Counter
 from collections.abc import Callable, Iterator
 
 import uvicorn
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from .app import create_app
+from .connections import Connections, WebSocket
 from .guard import Door
 from .manager import Manager
 
 _PING_SECONDS, _PONG_SECONDS = 10, 20
-_SILENT_SECONDS = 10
+_LOGGED_A_MINUTE = 5
 # Each connection inherits these: the kernel drops one whose other end has gone, or reads nothing, for 30 s.
 _TCP_OPTIONS = {socket.TCP_USER_TIMEOUT: 30_000, socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 10}
 
@@ -37,27 +38,19 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _Http(H11Protocol):
-    """uvicorn would wait for ever for a request's headers, before the guard has seen any token."""
+class _FewOfEach(logging.Filter):
+    """Lets each of a library's messages through a few times a minute, as a client can cause it at will."""
 
-    def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
-        super().connection_made(transport)
-        self._watch(self.cycle)
+    def __init__(self) -> None:
+        super().__init__()
+        self._minute = 0
+        self._counts: Counter[tuple[str, int]] = Counter()
 
-    def connection_lost(self, exc: Exception | None) -> None:
-        self._timer.cancel()
-        super().connection_lost(exc)
-
-    def _watch(self, request: object) -> None:
-        self._timer = self.loop.call_later(_SILENT_SECONDS, self._drop_if_silent, request)
-
-    def _drop_if_silent(self, earlier: object) -> None:
-        if self.transport.is_closing() or self.transport.get_protocol() is not self:  # it became a WebSocket
-            return
-        if self.cycle is earlier and (not self.cycle or self.cycle.response_complete):
-            self.transport.close()
-        else:
-            self._watch(self.cycle)
+    def filter(self, record: logging.LogRecord) -> bool:
+        if (minute := int(record.created // 60)) != self._minute:
+            self._minute, self._counts = minute, Counter()
+        self._counts[source := (record.pathname, record.lineno)] += 1
+        return self._counts[source] <= _LOGGED_A_MINUTE
 
 
 class Server(uvicorn.Server):
@@ -67,15 +60,18 @@ class Server(uvicorn.Server):
         self, manager: Manager, door: Door, tls: tuple[str, str | None] | None, on_ready: Callable[[], object]
     ) -> None:
         self._manager, self._on_ready = manager, on_ready
+        self._connections = Connections(manager.caps)
+        for library in "uvicorn.error", "asyncio":
+            logging.getLogger(library).addFilter(_FewOfEach())
         # Below this level, uvicorn logs each address with its query, where Jupyter's clients put the token.
         config = uvicorn.Config(
-            create_app(manager, door),
+            create_app(manager, door, self._connections.check_room),
             log_config=None,
             log_level=logging.WARNING,
             access_log=False,
             lifespan="on",
-            http=_Http,
-            ws="websockets-sansio",
+            loop="asyncio",  # the same whatever else is installed
+            ws=WebSocket,
             ws_max_size=manager.caps.request_bytes,
             ws_per_message_deflate=False,
             ws_ping_interval=_PING_SECONDS,
@@ -87,15 +83,24 @@ class Server(uvicorn.Server):
         )
         config.load()
         super().__init__(config)
+        self.server_state = self._connections.state
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
-        await super().startup(sockets)
-        if self.started:
-            self._on_ready()
+        assert sockets
+        (listener,) = sockets
+        await super().startup([])
+        listener.setblocking(False)
+        listener.listen(self.config.backlog)
+        self._accepting = asyncio.create_task(
+            self._connections.accept(listener, self.config, self.lifespan.state)
+        )
+        self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
         await self._manager.stop_calls()  # while their clients can still be told
         await asyncio.sleep(0.1)  # for those last replies to leave
+        self._accepting.cancel()
+        await asyncio.wait([self._accepting])
         await super().shutdown(sockets)
 
     @contextlib.contextmanager

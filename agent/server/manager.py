@@ -95,7 +95,8 @@ class Manager:
         if self._awake[owner] >= (most := self.caps.token_sessions):
             raise TooMany(f"This token has {most} sessions open (--token-sessions). Close one first.")
         if self._awake.total() >= self.caps.sessions:
-            raise TooMany("The server has all the sessions that it may (--sessions). Try again later.")
+            cap = self.caps.what_caps_sessions
+            raise TooMany(f"The server has all the sessions that it may ({cap}). Try again later.")
         self._awake[owner] += 1
 
     def give_place_back(self, owner: str) -> None:

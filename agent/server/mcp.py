@@ -2,6 +2,9 @@
 
 Revision 2026-07-28 has no sessions, so nothing in its requests tells one client from another. It is served
 at /mcp/NAME, a named sandbox. Elsewhere the client is offered the earlier revisions, and falls back.
+
+A client sends DELETE with its session's id whenever it closes, and a named sandbox is meant to outlast that.
+So only a DELETE that names no session ends one.
 """
 
 import asyncio
@@ -43,6 +46,7 @@ _LINK_SECONDS = 60  # with no request; the next one makes another link
 _PING_SECONDS = 15
 _PATIENCE = 1 / 20  # of the idle time: from the end of a client's stream until its sandbox sleeps
 _MOST_UNANSWERED = 64
+_LEAVING_SECONDS = 60  # from a refused DELETE until that client's session, which has no sandbox, is dropped
 
 
 def routes(manager: Manager) -> list[BaseRoute]:
@@ -95,6 +99,7 @@ class _Front:
         self._manager = manager
         self._links: dict[Session, _Link] = {}
         self._streams: dict[Session, asyncio.Event] = {}  # setting it ends the stream
+        self._leaving: dict[Session, asyncio.TimerHandle] = {}
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -131,6 +136,8 @@ class _Front:
         if (name := request.path_params.get("name")) is not None:
             if not _NAME.fullmatch(name):
                 raise Refusal("A sandbox's name has 1 to 64 letters, digits, dots, dashes or underscores.")
+            if request.method == "DELETE":
+                return await self._delete_named(owner, name, request.headers.get(MCP_SESSION_ID_HEADER))
             named = await self._manager.named(owner, _NAMED, name, start=False)
             request.scope[_DESK] = _desk(named)
         version = request.headers.get(MCP_PROTOCOL_VERSION_HEADER, LATEST_HANDSHAKE_VERSION)
@@ -147,6 +154,24 @@ class _Front:
         else:
             raise Refusal("Begin with an initialize request, and then send its Mcp-Session-Id header.")
         return None
+
+    async def _delete_named(self, owner: str, name: str, session_id: str | None) -> Response:
+        if session_id is None:
+            await self._manager.end(self._manager.get(owner, _NAMED, name))
+            return Response()
+        session = self._manager.get(owner, _KIND, session_id)
+        if session.never_used and session not in self._leaving:
+            loop = asyncio.get_running_loop()
+            self._leaving[session] = loop.call_later(_LEAVING_SECONDS, self._drop, session)
+        text = "A named sandbox outlasts its clients. To end it, send DELETE with no Mcp-Session-Id header."
+        response = _error({}, 405, text)  # the protocol's own answer, which clients take in silence
+        response.headers["Allow"] = "GET, POST"
+        return response
+
+    def _drop(self, session: Session) -> None:
+        del self._leaving[session]
+        if session not in self._streams:
+            self._manager.spawn(self._manager.end(session))
 
     async def _begin(self, owner: str, request: Request, message: dict[str, Any], send: Send) -> None:
         try:
@@ -167,6 +192,8 @@ class _Front:
     async def _continue(
         self, session: Session, request: Request, message: dict[str, Any], send: Send
     ) -> Response | None:
+        if leaving := self._leaving.pop(session, None):
+            leaving.cancel()
         if request.method == "DELETE":
             await self._manager.end(session)
             return Response()

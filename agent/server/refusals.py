@@ -37,6 +37,10 @@ class TooMany(Refusal):
     status, reason = 429, "too_many"
 
 
+class NoOpenFiles(Refusal):
+    status, reason = 503, "open_files"
+
+
 class Stopping(Refusal):
     status, reason = 503, "stopping"
 

@@ -1,10 +1,12 @@
 """Where the server's sandboxes come from: a pool for the usual kind, and a start of its own for any other."""
 
+import contextlib
 import dataclasses
 import functools
+import threading
 from collections.abc import Callable
 
-from sandbox import Limits, Policy, Pool, Sandbox, SandboxOptions, backends
+from sandbox import Limits, Policy, Pool, Sandbox, SandboxError, SandboxOptions, backends
 from sandbox.backends.jail import Jail, Spec
 from sandbox.backends.zones import host_zone
 from sandbox.host.audit import AuditLog, OnCall
@@ -14,7 +16,8 @@ from sandbox.wire.messages import GuestConfig
 
 from .records import Shape
 
-_WARM = 4
+WARM = 4
+_STARTS_AT_ONCE = 16  # each takes several open files for a moment
 
 
 class Supply:
@@ -29,7 +32,8 @@ class Supply:
         # With a launcher named, SANDCELL_URL cannot make the server a client.
         self._launcher = options.get("launcher") or backends.launch
         self._options = options | {"audit": None, "launcher": self._launcher}
-        self._pool = Pool(min(_WARM, most), most=most + _WARM, **self._options)
+        self._starting = threading.Semaphore(_STARTS_AT_ONCE)
+        self._pool = Pool(min(WARM, most), most=most + WARM, **self._options)
         with self._pool.take() as first:
             self.backend = self._options["backend"] = first.backend
 
@@ -38,11 +42,16 @@ class Supply:
         limits = lowest(shape.limits, self.limits) if shape else self.limits
         functions = [_stand_in(name, doc) for name, doc in shape.functions.items()] if shape else []
         zone = shape.time_zone if shape and shape.time_zone != host_zone() else None
-        if limits == self.limits and not functions and not zone and self._pool.warm:
-            box = self._pool.take()
-        else:
+        box = None
+        if limits == self.limits and not functions and not zone:
+            with contextlib.suppress(SandboxError):  # none is warm, and its last failure may be long past
+                box = self._pool.take(timeout=0)
+        if box is None:
             launcher = functools.partial(self._launch_in, zone)
-            box = Sandbox(**self._options | {"limits": limits, "functions": functions, "launcher": launcher})
+            with self._starting:
+                box = Sandbox(
+                    **self._options | {"limits": limits, "functions": functions, "launcher": launcher}
+                )
         try:
             box._rules = dataclasses.replace(box._rules, audit=AuditLog(self._audit, owner, on_call))
         except BaseException:

@@ -81,14 +81,29 @@ class Kernel:
         if self._cell:
             self._cell.cancel.set()
 
-    async def restart(self) -> None:
-        """Files stay, as they do for any kernel. Raises SandboxError."""
+    async def restart(self, by_message: bool = False) -> None:
+        """Tells every client, in the messages that jupyter_server's would get. Files stay.
+
+        Raises:
+            SandboxError: it was not restarted.
+        """
         self._abort(self._take_cells())
         self.interrupt()
         async with self._turn, self.session.use() as box:
             await asyncio.to_thread(box.reset)
             self._record.update(count=0, untold=[])
+            if by_message:
+                self._announce("status", {"execution_state": "restarting"})
+            else:  # at "restarting", JupyterLab would say that the kernel has died
+                request = self._author.request("shutdown_request")
+                self._announce("status", {"execution_state": "busy"}, request)
+                self._announce("shutdown_reply", {"status": "ok", "restart": True}, request)
+                self._announce("status", {"execution_state": "idle"}, request)
             self._author = Author()
+            self._announce("status", {"execution_state": "starting"})
+            request = self._author.request("kernel_info_request")
+            for state in "busy", "idle":
+                self._announce("status", {"execution_state": state}, request)
 
     def _close(self) -> None:
         self._abort(self._take_cells())
@@ -184,7 +199,6 @@ class Kernel:
                 return {}
             case "shutdown_request":
                 again = bool(content.get("restart"))
-                self._publish(job, "shutdown_reply", {"status": "ok", "restart": again})
                 self._manager.spawn(self._shut_down(again))
                 return {"restart": again}
             case "comm_open":  # no target is known, and the protocol then wants the comm closed
@@ -198,7 +212,7 @@ class Kernel:
 
     async def _shut_down(self, again: bool) -> None:
         try:
-            await (self.restart() if again else self._manager.end(self.session))
+            await (self.restart(by_message=True) if again else self._manager.end(self.session))
         except SandboxError as error:
             self._record["untold"] = [f"The kernel was not restarted: {error}"]
 
@@ -241,11 +255,16 @@ class Kernel:
             kind = request.kind.removesuffix("_request") + "_reply"
             message = self._author.write(request.channel, kind, {"status": "ok", **reply, **more}, request)
             job.mailbox.put(self._kept(job, message))
+            if kind == "shutdown_reply":  # for the other clients
+                self._publish(job, kind, {"status": "ok", **reply})
         self._publish(job, "status", {"execution_state": "idle"})
         job.mailbox.unanswered -= 1
 
     def _publish(self, job: _Job, kind: str, content: Content) -> None:
         self.mailboxes.publish(self._kept(job, self._author.write("iopub", kind, content, job.request)))
+
+    def _announce(self, kind: str, content: Content, parent: Request | None = None) -> None:
+        self.mailboxes.publish(self._author.write("iopub", kind, content, parent))
 
     def _kept(self, job: _Job, message: Message) -> Message:
         job.size += message.size

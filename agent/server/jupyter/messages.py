@@ -64,13 +64,18 @@ class Author:
     def __init__(self) -> None:
         self._session, self._numbers = secrets.token_hex(16), itertools.count()
 
-    def write(self, channel: str, kind: str, content: Content, parent: Request) -> Message:
+    def write(self, channel: str, kind: str, content: Content, parent: Request | None) -> Message:
         name = f"{self._session}_{next(self._numbers)}"
         header = (
             f'{{"msg_id":"{name}","msg_type":"{kind}","session":"{self._session}","username":"sandcell",'
             f'"date":"{timestamp(datetime.now(UTC))}","version":"{PROTOCOL}"}}'
         )
-        return Message(channel, name, kind, header, parent.header, json.dumps(content))
+        return Message(channel, name, kind, header, parent.header if parent else "{}", json.dumps(content))
+
+    def request(self, kind: str) -> Request:
+        """One of the server's own, for what a client asked for by REST."""
+        message = self.write("control", kind, {}, None)
+        return Request(message.channel, message.id, kind, message.header, {}, 0)
 
 
 def read(frame: str | bytes, is_v1: bool) -> Request:

@@ -5,6 +5,7 @@ import json
 import socket
 import ssl
 
+import httpx
 import pytest
 from serving import TOKENS, ByHand, Served
 from websockets.exceptions import InvalidStatus
@@ -150,3 +151,28 @@ def test_with_no_token_it_makes_one_and_tls_is_verified(any_backend, tmp_path, m
         with server.box(url=url, token=token) as box:
             assert box.python("6 * 7").value == "42"
         assert token not in server.log()
+
+
+@pytest.mark.parametrize("path, method", [("/mcp", "POST"), ("/mcp/a", "DELETE"), ("/api/kernels", "GET")])
+def test_only_an_allowed_page_gets_cors_and_it_still_needs_the_token(strict, path, method):
+    def answer(method, origin="https://app.example", **headers):
+        return httpx.request(
+            method, strict.url + path, headers={"Origin": origin, **headers}, trust_env=False
+        )
+
+    wanted = "authorization,content-type,mcp-session-id,mcp-protocol-version"
+    preflight = {"Access-Control-Request-Method": method, "Access-Control-Request-Headers": wanted}
+    allowed = answer("OPTIONS", **preflight)
+    assert allowed.is_success and allowed.headers["Access-Control-Allow-Headers"] == wanted
+    assert method in allowed.headers["Access-Control-Allow-Methods"]
+    without, with_token = answer(method), answer(method, **AS_ANN)
+    assert without.status_code == answer("OPTIONS").status_code == 401 != with_token.status_code
+    assert "Mcp-Session-Id" in with_token.headers["Access-Control-Expose-Headers"]
+    for each in allowed, without, with_token:
+        assert each.headers["Access-Control-Allow-Origin"] == "https://app.example"
+    for refused in (
+        answer("OPTIONS", "https://app.example.evil.example", **preflight),
+        answer("OPTIONS", Host="evil.example", **preflight),
+        answer(method, "null", **AS_ANN),
+    ):
+        assert refused.status_code == 403 and "access-control" not in " ".join(refused.headers)

@@ -6,7 +6,7 @@ import json
 import socket
 
 import pytest
-from kernels import Channels, api
+from kernels import Answer, Channels, api
 from serving import Served
 from support import eventually
 from websockets.exceptions import ConnectionClosed, InvalidStatus
@@ -115,6 +115,20 @@ def test_a_restart_drops_the_variables_and_keeps_the_files(server, kernel):
     assert (answer.value, answer.reply["execution_count"]) == ("(False, '1')", 1)
     assert kernel.ask("shutdown", channel="control", restart=True)["restart"] is True
     assert kernel.run("1").reply["execution_count"] == 1
+
+
+@pytest.mark.parametrize("way", ["rest", "message"])
+def test_other_clients_hear_of_a_restart_as_from_jupyter_server(server, kernel, way):
+    with Channels(server, kernel.id, "second") as other:
+        if way == "rest":
+            api(server, "POST", f"/{kernel.id}/restart")
+        else:
+            kernel.ask("shutdown", channel="control", restart=True)
+        old = ["busy", "shutdown_reply", "idle", *(["restarting"] if way == "message" else [])]
+        heard = Answer(json.loads(other.socket.recv(60)) for _ in range(len(old) + 3))
+    assert heard.kinds == [*old, "starting", "busy", "idle"]
+    assert heard.all("shutdown_reply") == [{"status": "ok", "restart": True}]
+    assert heard[0]["header"]["session"] != heard[-1]["header"]["session"]
 
 
 @pytest.mark.parametrize("way", ["rest", "message"])

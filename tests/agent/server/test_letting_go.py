@@ -1,10 +1,13 @@
 """What a crowd or a slow client took, the server gets back."""
 
 import contextlib
+import ctypes
 import json
 import os
 import socket
+import struct
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -21,7 +24,9 @@ def hasty(any_backend):
     constants = {
         "workers._SHIFT_SECONDS": 0.2,
         "guard._BODY_SECONDS": 1,
-        "listening._SILENT_SECONDS": 1,
+        "connections._SILENT_SECONDS": 1,
+        "listening._PING_SECONDS": 0.1,
+        "listening._PONG_SECONDS": 1.5,
         "listening._TCP_OPTIONS": {socket.TCP_USER_TIMEOUT: 1000},
     }
     with Served("--backend", any_backend, constants=constants) as server:
@@ -77,3 +82,20 @@ def test_a_client_that_stops_reading_is_dropped_and_holds_up_nobody(hasty):
         assert other.python("6 * 7").value == "42"
         assert eventually(lambda: connections() == 0)
     assert api(hasty, "DELETE", f"/{kernel_id}").status_code == 204
+
+
+def test_an_idle_jupyter_client_that_answers_no_ping_stays_and_a_dead_one_goes(hasty):
+    kernel_id = api(hasty, "POST").json()["id"]
+    url = f"ws://127.0.0.1:{hasty.port}/api/kernels/{kernel_id}/channels?token={hasty.token}"
+    idle, dead = (websocket.create_connection(url, http_no_proxy=["*"], timeout=30) for _ in range(2))
+    with contextlib.closing(idle.sock), contextlib.closing(dead.sock):
+        # A filter that drops each packet for this socket, as if its machine were off.
+        drop_all, attach_filter = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0)), 26
+        dead.sock.setsockopt(
+            socket.SOL_SOCKET, attach_filter, struct.pack("HP", 1, ctypes.addressof(drop_all))
+        )
+        time.sleep(2)
+        assert eventually(lambda: api(hasty, "GET", f"/{kernel_id}").json()["connections"] == 1)
+        idle.send(json.dumps({"header": {"msg_id": "1", "msg_type": "kernel_info_request"}}))
+        assert [json.loads(idle.recv())["msg_type"] for _ in range(2)] == ["status", "kernel_info_reply"]
+    api(hasty, "DELETE", f"/{kernel_id}")

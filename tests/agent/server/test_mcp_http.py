@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+from pathlib import Path
 
 import httpx2
 import pytest
@@ -27,7 +28,8 @@ def tight(any_backend, tmp_path_factory):
         "--waiting-calls",
         2,
     ]
-    with Served("--backend", any_backend, "--idle-seconds", 60, *flags) as server:
+    constants = {"mcp._LEAVING_SECONDS": 0.5}
+    with Served("--backend", any_backend, "--idle-seconds", 60, *flags, constants=constants) as server:
         yield server
 
 
@@ -116,6 +118,34 @@ async def test_a_named_sandbox_lasts_across_clients_and_revisions_of_one_token(s
     for path, token, value in ("notes", "ann", "2"), ("other", "ann", "0"), ("notes", "bob", "0"):
         async with connected(server, f"/{path}", server.tokens[token]) as client:
             assert await said(client, "globals().get('x', 0)") == value
+
+
+@pytest.mark.parametrize("version", [None, "2025-03-26", "2025-11-25", "2026-07-28"])
+async def test_a_named_sandbox_is_deleted_only_on_purpose_and_then_for_good(server, version):
+    def delete(token="ann", **more):
+        given = headers(server.tokens[token]) | ({"MCP-Protocol-Version": version} if version else {}) | more
+        return httpx2.delete(f"{server.url}/mcp/doomed", headers=given, verify=False, timeout=60)
+
+    async with connected(server, "/doomed") as client:
+        await said(client, "x = open('a', 'w').write('1')")
+        with ByHand(server) as closing:
+            refused = delete(**{"Mcp-Session-Id": closing.headers["Mcp-Session-Id"]})
+        assert refused.status_code == 405 and "no Mcp-Session-Id" in refused.text
+        assert delete("bob").status_code == 404 and await said(client, "x") == "1"
+        assert [delete().status_code for _ in range(2)] == [200, 404]
+        assert await said(client, "import os; 'x' in globals(), os.listdir()") == "(False, [])"
+    assert delete().status_code == 200
+
+
+async def test_a_deleted_name_leaves_the_store_and_so_does_a_closed_clients_session(tight):
+    conversations = Path(tight.flags[tight.flags.index("--store") + 1], "conversations")
+    before, sleepers = set(conversations.iterdir()), tight.sessions("asleep")
+    async with connected(tight, "/kept", mode="legacy") as client:
+        await said(client, "x = 1")
+    (folder,) = set(conversations.iterdir()) - before
+    assert eventually(lambda: tight.sessions("asleep") == sleepers) and folder.exists()
+    assert httpx2.delete(f"{tight.url}/mcp/kept", headers=headers(tight.token), verify=False).is_success
+    assert not folder.exists()
 
 
 def test_a_session_belongs_to_its_token_and_ends_when_deleted(server):

@@ -112,7 +112,7 @@ def never_has_an_earlier_agents_rights_or_files(dev):
     thread = dev.thread()
     assert dev.say(thread, "factory", "!echo 1 > f; cat f", writes=True).startswith("1")
     refused = dev.say(thread, "factory", "!echo 2 > g")
-    assert refused.startswith(STATE_GONE) and "writes" in refused
+    assert refused.startswith(STATE_GONE) and "Refused" in refused
     assert dev.say(thread, "factory", "import os; os.listdir()") == "[]"
     assert "limit of 0.2 s" in dev.say(thread, "factory", "import time; time.sleep(5)", seconds=0.2)
 
