@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ..host.connection import Change
 
 _DELAY = 0.5  # seconds from a change to its save, so that a burst of changes is saved once
-_FIRST_RETRY, _LAST_RETRY = 0.5, 30
+_FIRST_RETRY, _LAST_RETRY = 0.5, 5
 # A save cannot start while a call runs, and a call may be long. So it goes ahead of the next call, for as
 # long as that costs the caller no more than this share of the time, beyond an allowance.
 _SHARE, _ALLOWANCE = 0.03, 0.2
@@ -51,17 +51,20 @@ class Schedule:
         return self._caller_waits
 
     def note_change(self, postpone: bool = False) -> None:
-        if self._due is None or postpone:
-            # A state that is slow to save still leaves its caller half of the time.
-            self._set(time.monotonic() + max(_DELAY, self._last_seconds, self._retry_seconds))
+        # A state that is slow to save, or to fail, still leaves its caller half of the time.
+        due = time.monotonic() + max(_DELAY, self._last_seconds)
+        if self._due is None or postpone or due < self._due:
+            self._set(due)
 
     def note_save(self, seconds: float) -> None:
         if self._caller_waits:
             self._allowance -= seconds
         self._retry_seconds, self._last_seconds, self._caller_waits = 0, seconds, False
 
-    def note_failure(self) -> None:
-        self._retry_seconds = min(max(2 * self._retry_seconds, _FIRST_RETRY), _LAST_RETRY)
+    def note_failure(self, seconds: float) -> None:
+        longest = max(_LAST_RETRY, seconds / _SHARE)
+        self._retry_seconds = min(max(2 * self._retry_seconds, _FIRST_RETRY), longest)
+        self._last_seconds = seconds
         self._set(None if self._is_exiting() else time.monotonic() + self._retry_seconds)
 
     def save_now(self) -> None:

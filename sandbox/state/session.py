@@ -482,7 +482,7 @@ class StoredSession(Generic[Box]):
         except Restarted:  # it has come back at its stored state, so there is nothing more to save
             return
         except BaseException as error:
-            self._schedule.note_failure()
+            self._schedule.note_failure(time.monotonic() - started)
             if isinstance(error, OSError):
                 raise self.stored.store.refusal(error) from None
             raise

@@ -18,6 +18,7 @@ from hypothesis import HealthCheck, Phase, seed, settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, rule, run_state_machine_as_test
 from stateful import model as m
+from stateful.guests import containers, descendants, parents
 from support import eventually
 
 from sandbox import Limits, Sandbox, SandboxError
@@ -37,35 +38,6 @@ METHODS = {
 }
 
 
-def parents():
-    """The parent of each live process."""
-    found = {}
-    for pid in filter(str.isdigit, os.listdir("/proc")):
-        with contextlib.suppress(OSError, ValueError):
-            state, parent, *_ = Path(f"/proc/{pid}/stat").read_bytes().rpartition(b")")[2].split()
-            found |= {} if state == b"Z" else {int(pid): int(parent)}
-    return found
-
-
-def descendants():
-    table, found = parents(), {os.getpid()}
-    while more := {pid for pid, parent in table.items() if parent in found} - found:
-        found |= more
-    return found - {os.getpid()}
-
-
-@contextlib.contextmanager
-def containers(backend):
-    """This process's containers."""
-    if backend != "docker":
-        yield []
-        return
-    import docker
-
-    with contextlib.closing(docker.from_env()) as client:
-        yield client.containers.list(all=True, filters={"label": f"sandcell={os.getpid()}"}, sparse=True)
-
-
 def descriptors():
     gc.collect()
     return len(os.listdir("/proc/self/fd"))
@@ -77,8 +49,8 @@ class Machine(RuleBasedStateMachine):
         self.backend, self.model = backend, m.Model(dict(SHARED))
         self.folder = tempfile.TemporaryDirectory()
         (shared := Path(self.folder.name, "shared")).write_bytes(SHARED["shared"])
-        self.earlier_processes, self.earlier_descriptors = descendants(), descriptors()
-        with containers(backend) as found:
+        self.earlier_processes, self.earlier_descriptors = descendants(os.getpid()), descriptors()
+        with containers(backend, os.getpid()) as found:
             self.earlier_containers = found
         limits = Limits(timeout=60, memory_mb=m.MEMORY_MB, disk_mb=m.DISK_MB)
         self.options = {"backend": backend, "files": [shared], "limits": limits}
@@ -300,8 +272,8 @@ class Machine(RuleBasedStateMachine):
     def kill(self):
         import docker
 
-        pids = descendants() - self.earlier_processes
-        with containers(self.backend) as found:
+        pids = descendants(os.getpid()) - self.earlier_processes
+        with containers(self.backend, os.getpid()) as found:
             for container in set(found) - set(self.earlier_containers):
                 with contextlib.suppress(docker.errors.APIError):  # it has ended, or not yet started
                     container.kill()
@@ -329,11 +301,13 @@ class Machine(RuleBasedStateMachine):
         assert {path: m.content(path, data) for path, data in found.items()} == self.model.files
 
     def teardown(self):
-        pids = descendants() - self.earlier_processes
+        pids = descendants(os.getpid()) - self.earlier_processes
         self.box.close()
         self.folder.cleanup()
-        assert eventually(lambda: not pids & set(parents()) and descendants() <= self.earlier_processes)
-        with containers(self.backend) as found:
+        assert eventually(
+            lambda: not pids & set(parents()) and descendants(os.getpid()) <= self.earlier_processes
+        )
+        with containers(self.backend, os.getpid()) as found:
             assert set(found) <= set(self.earlier_containers)
         assert eventually(lambda: descriptors() <= self.earlier_descriptors)
 
