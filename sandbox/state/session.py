@@ -120,7 +120,7 @@ class StoredSession(Generic[Box]):
         try:
             with self._guest.turn(), self.stored.locked(self._lock_seconds), self._waking():
                 if state:
-                    self._restore(state)
+                    self._wake_at(state)
                 else:
                     self._restore_latest()
         except BaseException:
@@ -382,6 +382,17 @@ class StoredSession(Generic[Box]):
         except BaseException:
             self._guest.is_down = True
             raise
+
+    def _wake_at(self, state: Head) -> None:
+        notes = []
+        try:
+            self.stored.head()
+        except StateDamaged as damage:
+            notes.append(
+                f"{damage} It came back as its last step left it, without any change made after that."
+            )
+        self._restore(state)
+        self._guest.untold.add(Untold(notes=notes))
 
     def _restore_latest(self, has_died: bool = False) -> bool:
         """Returns False if there is no state to be had, and the sandbox is then as it was or cleared."""

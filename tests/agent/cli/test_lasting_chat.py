@@ -3,17 +3,21 @@ import os
 import shutil
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
+from disks import damage_block
 from scripted import Fault, call
-from support import CASES
+from stateful.guests import descendants, parents
+from support import CASES, eventually
 from wheels import make_wheel
 
 from sandbox import Policy
 from sandbox.agent.cli.arguments import parse
 from sandbox.agent.cli.changes import changes, shares_of
 from sandbox.agent.cli.workspace import boundary_options
+from sandbox.guest.linux import processes
 
 
 def python(code):
@@ -323,3 +327,55 @@ def test_install_keeps_the_variables_and_lasts_and_a_failure_changes_nothing(
     run = chat("/python x = 5", "/install absent", "/install --index-url x", "/install demo", use)
     assert "│ 5 1.5" in run.out and run.err.count("sandcell: error:") == 2
     assert "│ 5 1.5" in chat(use, flags=["--resume"]).out
+
+
+def kill_the_guest(chat_process):
+    pids = descendants(chat_process.pid)
+    processes.kill(pids)
+    assert eventually(lambda: not pids & set(parents()))
+
+
+@pytest.mark.parametrize("is_damaged", [False, True])
+def test_a_guest_that_dies_in_a_resumed_chat_deletes_nothing(
+    project, chat, spawn, model, is_damaged, any_backend
+):
+    if any_backend == "docker":
+        pytest.skip("it finds the guest among the chat's processes")
+    chat("/python x = 5", flags=["-f", "app"])
+    process = spawn("chat", "--resume")
+    print("/files", file=process.stdin, flush=True)
+    assert any("in all" in line for line in process.stdout)
+    if is_damaged:
+        time.sleep(0.5)
+        for block in Path("state/sandcell/chats/blocks").iterdir():
+            block.write_bytes(b"rot")
+    kill_the_guest(process)
+    out, err = process.communicate("/diff\n/apply\n/python x\n")
+    assert "Nothing has changed" in out and "nothing to apply" in out, out
+    assert "damaged" in err if is_damaged else "came back" in err and "│ 5" in out
+
+
+def test_a_resumed_chat_tells_of_files_that_changed_on_the_host(project, chat, model):
+    model.script.append("Hm.")
+    chat("/python 1", flags=["-f", "app"])
+    assert "changed" not in chat("/files", flags=["--resume"]).err
+    Path("app/edited.txt").write_text("newer\n")
+    Path("app/gone.txt").unlink()
+    Path("app/sub/new.txt").write_text("")
+    named = '"app/edited.txt", "app/gone.txt", "app/sub/new.txt".'
+    assert named in chat("and?", flags=["--resume"]).err
+    assert any(named in message["content"] for message in model.requests[0]["messages"])
+
+
+def test_a_chat_whose_latest_state_is_damaged_goes_on_from_the_one_before_and_says_so(chat, model):
+    chat("/python x = 1", "/python x = 2; open('f', 'w').write('latest')")
+    damage_block("state/sandcell/chats", b"latest")
+    run = chat("/python x", flags=["--resume"])
+    assert "│ 1" in run.out and 'as they were before this turn: "/python x = 2' in run.err
+
+
+def test_a_chat_that_cannot_be_kept_says_so_and_fails(chat, model):
+    run = chat("/python x = 1", "/python import os; x = os.urandom(2 << 20)", flags=["--store-mb", "1"])
+    assert run.status == 1 and "latest turn is not kept" in run.err
+    run = chat("/python x", flags=["--resume"])
+    assert "│ 1" in run.out and "gone: python `import os" in run.err

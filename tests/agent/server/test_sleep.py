@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
+from disks import damage_block
 from serving import ByHand, Relay, Served
 from support import CASES, eventually
 
@@ -205,3 +206,38 @@ def test_the_first_format_still_opens(any_backend, tmp_path):
         client.send(wire.RunPython(code="x, open('a.txt').read(), lookup.__doc__", timeout=30))
         assert "numbers" in client.receive().notes[0]
         assert client.receive().finished.value.head == "([1, 2], 'kept', 'Looks up.')"
+
+
+def test_a_session_that_cannot_be_saved_whole_is_spared_until_its_place_is_wanted(any_backend):
+    with (
+        Served("--backend", any_backend, "--idle-seconds", 0.2, "--sessions", 2) as server,
+        server.box() as box,
+    ):
+        box.python("numbers = (n for n in range(9))")
+        threading.Event().wait(1)
+        assert box.python("next(numbers)").observation == "0"
+        threading.Event().wait(1)
+        with server.box() as second, second.checkpoint(), server.box(token=server.tokens["bob"]):
+            pass
+        assert "without these variables: numbers" in box.python("1").observation
+
+
+def test_a_session_whose_latest_state_is_damaged_goes_on_from_an_older_one_and_says_so(sleepy):
+    with sleepy.box() as box:
+        for text in "older", "latest":
+            box.write_file("f", text)
+            assert falls_asleep(sleepy)
+        damage_block(next(sleepy.folder.glob("sandcell-store-*")), b"latest")
+        result = box.shell("cat f")
+        assert (result.stdout, result.state) == ("older", "lost") and "damaged" in result.observation
+
+
+def test_a_record_of_the_second_format_opens(any_backend, tmp_path):
+    """Its server was killed, and it must never be made anew."""
+    shutil.unpack_archive(CASES / "server-store-2.tar.gz", tmp_path, filter="data")
+    with (
+        Served("--backend", any_backend, "--store", tmp_path / "store") as server,
+        ByHand(server, session=(tmp_path / "session").read_text()) as client,
+    ):
+        assert client.greeting.reopened.is_loss and "`late`" in client.greeting.reopened.notes[0]
+        assert client.ask(wire.RunPython(code="x", timeout=30)).finished.value.head == "[1, 2]"

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+from disks import damage_block, damage_heads
 from langchain.agents import create_agent
 from langchain.agents.middleware import HumanInTheLoopMiddleware, before_model
 from langchain_core.messages import RemoveMessage
@@ -20,7 +21,7 @@ from langgraph.types import Command
 from scripted import Reply, ScriptedModel, call
 from support import eventually
 
-from sandbox import Pool, SandboxError
+from sandbox import Pool, SandboxError, Store, StoreFull
 from sandbox.agent import SandboxMiddleware, create_sandbox_agent
 from sandbox.agent.sessions.session import STATE_DIFFERS, STATE_GONE
 
@@ -300,3 +301,95 @@ with SqliteSaver.from_conn_string("messages.db") as saver:
             agent.invoke({"messages": "look"}, {"configurable": {"thread_id": "kept"}})["messages"][-2].text
             == "[7] 7"
         )
+
+
+def test_what_the_owner_changes_reaches_another_worker_with_no_close(worker):
+    first = worker(store="store")
+    second = worker(store="store", saver=first.saver)
+    first.say("x = [1]")
+    (box := first.sandboxes.sandbox_for("../ada")).write_file("f", "put")
+    assert second.say(f"x.append(2); {LOOK}") == "[1, 2] put"
+    box.python("x.append(3)")  # on what the other worker left
+    assert second.say(LOOK) == "[1, 2, 3] put"
+
+
+def test_a_conversation_that_cannot_be_saved_stays_awake_until_it_can(worker):
+    chat = worker(store=(store := Store("store", max_mb=1)), idle_timeout=0.1)
+    chat.say("x = [1]")
+    earlier = chat.here()
+    chat.say("import os; x = [2]; ballast = os.urandom(2 << 20)")
+    box, latest = chat.sandboxes.sandbox_for("../ada"), chat.here()
+    time.sleep(0.5)
+    for would_discard_it in chat.sandboxes.close, lambda: chat.say("x", earlier):
+        with pytest.raises(StoreFull):
+            would_discard_it()
+    assert not box.closed and chat.say("x", latest) == "[2]"
+    store.max_mb = 10
+    assert eventually(lambda: box.closed) and chat.say("x, len(ballast)") == "([2], 2097152)"
+
+
+def test_an_idle_sandbox_that_cannot_be_saved_whole_is_spared_while_there_is_room(worker, any_backend):
+    with Pool(1, most=2, backend=any_backend) as pool:
+        chat = worker(pool=pool, idle_timeout=0.1)
+        chat.say("numbers = (n for n in range(9))")
+        time.sleep(0.6)
+        assert chat.say("next(numbers)") == "0"
+        box = chat.sandboxes.sandbox_for("../ada")
+        with pool.take():
+            assert eventually(lambda: box.closed)
+        assert "without these variables: numbers" in chat.say("1")
+
+
+def test_the_longest_idle_of_too_many_spared_sandboxes_sleeps(worker, monkeypatch):
+    monkeypatch.setattr("sandbox.agent.sessions.registry._MOST_SPARED", 1)
+    chat, boxes = worker(idle_timeout=0.1), []
+    for name in "ab":
+        chat.say("numbers = (n for n in range(9))", {"configurable": {"thread_id": name}})
+        boxes.append(chat.sandboxes.sandbox_for(name))
+        time.sleep(0.4)
+    assert eventually(lambda: any(box.closed for box in boxes)) and not all(box.closed for box in boxes)
+
+
+def test_a_waking_that_fails_for_now_can_be_tried_again(worker, monkeypatch):
+    def unreadable(store, name):
+        raise OSError(24, "Too many open files")
+
+    chat = worker(store="store")
+    chat.say("x = 1")
+    chat.sandboxes.close()
+    with monkeypatch.context() as patch, pytest.raises(SandboxError, match="try again"):
+        patch.setattr(Store, "read_block", unreadable)
+        chat.say("x")
+    assert chat.say("x") == "1"
+
+
+@pytest.mark.parametrize("saver", [None, False])
+def test_a_damaged_head_never_starts_a_conversation_empty_or_unsaid(worker, saver):
+    chat = worker(store="store", saver=saver)
+    chat.say("x = 1")
+    chat.sandboxes.sandbox_for("../ada").write_file("f", "")
+    chat.sandboxes.close()
+    damage_heads("store")
+    result = chat.say("x")
+    assert result.startswith("1\n") and "damaged" in result
+
+
+def test_a_damaged_state_is_told_and_the_live_one_can_be_had_again(worker):
+    chat = worker(store="store")
+    chat.say(SET.format(1))
+    damaged = chat.here()
+    chat.say(SET.format(2))
+    latest = chat.here()
+    damage_block("store", b"1")
+    assert chat.say("'x' in globals()", damaged) == f"{STATE_GONE}\nFalse"
+    assert chat.say(LOOK, latest) == "[2] 2"
+
+
+def test_the_model_is_told_before_it_writes_that_a_kill_took_a_step(worker):
+    first = worker(store=Store("store", max_mb=1))
+    first.say("x = [1]")
+    first.say("import os; x = os.urandom(2 << 20)")
+    first.sandboxes.sandbox_for("../ada").close(save=False)
+    second = worker(store="store", saver=first.saver)
+    assert second.say("x").startswith("[1]\n")
+    assert "What came after it is gone: python `import os; x = os" in second.model.seen[0][-1].text
