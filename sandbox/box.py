@@ -255,9 +255,13 @@ class Sandbox:
             self._guest.untold.missing.clear()
 
     def write_file(self, path: HostPath, data: bytes | str) -> None:
-        """Raises OSError if the path is outside the workspace, is a link, or there is no room."""
+        """Writes all of the file, or else leaves it as it was.
+
+        Raises:
+            OSError: the path is outside the workspace, too long or a link, or there is no room.
+        """
         content = data.encode() if isinstance(data, str) else data
-        with self._guest.change(Change(label_of("the writing of", str(path)))):
+        with self._guest.writing(Change(label_of("the writing of", str(path)))):
             self._guest.persist(lambda: self._guest.files.write(_inside(path), content))
 
     def read_file(self, path: HostPath, *, head: int | None = None) -> bytes:
@@ -278,6 +282,8 @@ class Sandbox:
         from .host import replacing
 
         share = sharing.plan_copy(sharing.as_paths(paths, "add"), self.limits.disk_mb, self._mounted)
+        if self._guest.loan.is_callers and (replace or not any(map(self._has, share.names))):
+            return self._copy_in(share)  # comparing with what is there would need a turn
         with self._guest.turn():
             if not replace:
                 replacing.refuse_losses(
@@ -312,6 +318,8 @@ class Sandbox:
     def save_files(self, paths: HostPath | Iterable[HostPath], folder: HostPath) -> list[Path]:
         """Copies files out, numbering any name that is taken. Files that are gone are passed over."""
         wanted = [_inside(path) for path in as_list("paths", paths, str, os.PathLike)]
+        if self._guest.loan.is_callers:
+            return self._guest.files.save(wanted, Path(folder).expanduser())
         with self._guest.turn():
             self._ask(wire.Ping(), wire.Done)  # a death after this raises, as some files would be missing
             return self._guest.files.save(wanted, Path(folder).expanduser())
@@ -547,9 +555,16 @@ class Sandbox:
     def _ask(self, request: wire.Message, expected: type[Reply]) -> Reply:
         return self._guest.persist(lambda: self._guest.ask(request, expected))
 
+    def _has(self, path: str) -> bool:
+        try:
+            self.read_file(path, head=0)
+        except OSError as error:
+            return not isinstance(error, FileNotFoundError)
+        return True
+
     def _copy_in(self, share: sharing.Share) -> list[str]:
         if share.items:
-            with self._guest.change(Change(label_of("the sharing of", ", ".join(share.names)))):
+            with self._guest.writing(Change(label_of("the sharing of", ", ".join(share.names)))):
                 self._guest.persist(lambda: self._guest.files.copy_in(share.items))
                 self._guest.shared += share.items
         self._guest.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
@@ -592,6 +607,7 @@ class Sandbox:
         from concurrent.futures import ThreadPoolExecutor
 
         self._guest.require_open()
+        self._guest.require_no_host_function()  # the one worker may be running its call
         self._worker = self._worker or ThreadPoolExecutor(1, "sandcell")  # one thread keeps the order
         cancel = options["cancel"] = options.get("cancel") or threading.Event()
         context = contextvars.copy_context()
@@ -606,6 +622,6 @@ class Sandbox:
 
 def _inside(path: HostPath) -> str:
     text = path if isinstance(path, str) else Path(path).as_posix()
-    if "\0" in text or len(text) > 2000:
-        raise ValueError("A path holds no NUL character, and at most 2,000 characters.")
+    if "\0" in text or len(text) > 4096:
+        raise ValueError("The path is too long, or holds a NUL character.")
     return text

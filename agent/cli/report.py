@@ -6,6 +6,7 @@ import sys
 from collections import Counter
 
 from sandbox import SandboxError
+from sandbox.host.observation import LIVE_CUT
 from sandbox.text import printable
 
 CANNOT_RUN = 125  # As for `docker run` and `timeout`: our own failure, not the input's.
@@ -54,11 +55,15 @@ def unseen_lines(text: str, cut: int | None, shown: str) -> list[str]:
     `cut` is where the text's line about a gap starts, if it has one.
     """
     head, tail = (printable(part).removesuffix("\n") for part in (text[:cut], text[cut:] if cut else ""))
+    shown = shown.replace(LIVE_CUT, "")
     spare = Counter(shown.removesuffix("\n").split("\n") if shown else ())
+    whole_lines, ending = head.split("\n") if text else [], tail.split("\n") if tail else []
+    if shown and ending[1:] and whole_lines[-1] in shown and ending[1] in shown:
+        # The gap is in what was printed, whose end has been shown too. The lines beside it are only parts.
+        whole_lines, ending = whole_lines[:-1] + ending[2:], []
     lines = []
-    if text and not (tail and head in shown):  # A cut head ends in mid-line, which no whole line matches.
-        for line in head.split("\n"):
-            spare[line] -= 1
-            if spare[line] < 0:
-                lines.append(line)
-    return lines + (tail.split("\n") if tail else [])
+    for line in whole_lines:
+        spare[line] -= 1
+        if spare[line] < 0:
+            lines.append(line)
+    return lines + ending

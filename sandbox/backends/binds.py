@@ -57,11 +57,14 @@ def reader(spec: Spec, rootless: bool) -> Reader:
 
 def _require_open_folders(source: str, hidden: set[str], who: Reader) -> None:
     """Root sees more than the reader, whose walks and globs would pass a closed folder by in silence."""
-    for folder, folders, files in os.walk(source):
-        folders[:] = [name for name in folders if os.path.join(folder, name) not in hidden]
+    pending = [source] if os.path.isdir(source) else []  # os.walk recurses in Python 3.11
+    while pending:
+        with os.scandir(folder := pending.pop()) as found:
+            entries = [entry for entry in found if not (entry.path in hidden and entry.is_dir())]
+        pending += [entry.path for entry in entries if entry.is_dir(follow_symlinks=False)]
         status = os.stat(folder)
         shift = 6 if status.st_uid == who.user else 3 if status.st_gid == who.group else 0
-        if (folders or files) and status.st_mode >> shift & 0o5 != 0o5:
+        if entries and status.st_mode >> shift & 0o5 != 0o5:
             raise NoMounts(
                 f"The sandbox's user may not read the mount's folder {printable(folder)}. "
                 "Let other users read it, or share it with files= (--file)."

@@ -45,8 +45,11 @@ class Call:
     _deadline: float = field(default=0.0, init=False)
     _request_id: int = field(default=0, init=False)
     _heard: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
+    _cut: set[wire.Stream] = field(default_factory=set, init=False)
+    _guest: Connection = field(init=False)
 
     def run(self, guest: Connection, tool: str, text: str) -> Result:
+        self._guest = guest
         limits = self.rules.limits
         decision = self.rules.decide(tool, text, self.approve)
         with self.rules.audit.record(self.rules.backend, tool, decision.text, decision.verdict) as log:
@@ -71,13 +74,14 @@ class Call:
             result = observation.result_of(ended, limits, self.timeout, seconds, self.notes)
             log(result.status)
             self._count(result.status, result.duration)
-            if self.on_stream:
-                for (name, heard), clip in zip(
-                    self._heard.items(), (ended.stdout, ended.stderr), strict=True
-                ):
-                    if rest := observation.unheard(clip, heard, limits.output_chars):
-                        self.on_stream(name, rest)
+            if self.on_output or self.on_stream:
+                self._show_the_rest(ended)
             return result
+
+    def _show_the_rest(self, ended: wire.CallEnded) -> None:
+        for (name, heard), clip in zip(self._heard.items(), (ended.stdout, ended.stderr), strict=True):
+            if rest := observation.unheard(clip, heard, self.rules.limits.output_chars):
+                self._show(name, rest)
 
     def _run_to_the_end(
         self, guest: Connection, tool: str, decision: Decision, may_try_again: bool = True
@@ -195,6 +199,10 @@ class Call:
                     return message
                 case wire.Failed():
                     raise ChannelClosed(message.reason)
+                case wire.Output(text="", stream=name):
+                    if name not in self._cut:
+                        self._cut.add(name)
+                        self._show(name, "")
                 case wire.Output(text=text, stream=name):
                     if text := text[: self.rules.limits.output_chars - self._heard[name]]:
                         self._heard[name] += len(text)
@@ -210,9 +218,10 @@ class Call:
         return bool(self.on_output or self.on_stream)
 
     def _show(self, name: wire.Stream, text: str) -> None:
+        """No text means that the stream goes on unseen."""
         if self.on_output:
-            self.on_output(printable(text))
-        if self.on_stream:
+            self.on_output(printable(text) or observation.LIVE_CUT)
+        if self.on_stream and text:
             self.on_stream(name, text)
 
     def _answer(self, channel: Channel, questions: Questions, question: wire.Question) -> wire.Verdict | None:
@@ -222,7 +231,9 @@ class Call:
             with self._paused(channel):
                 return approve(approval) if approve else False
 
-        return questions.answer(question.body, ask if approve else None, self._in_time)
+        is_function = isinstance(question.body, wire.CallFunction)
+        with self._guest.loan.given() if is_function else contextlib.nullcontext():
+            return questions.answer(question.body, ask if approve else None, self._in_time)
 
     def _send_answer(self, channel: Channel, ticket: int, answer: wire.Verdict) -> None:
         try:

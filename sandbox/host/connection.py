@@ -18,6 +18,7 @@ from ..errors import SandboxError, StateDamaged
 from ..text import printable
 from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
+from .loan import Loan
 from .losses import Untold
 from .sharing import Item
 from .transfer import Reply, Transfer, only
@@ -79,12 +80,13 @@ class Connection:
         self.running: threading.Event | None = None  # set it to stop the call in progress
         self.is_inherited = False  # this process is a fork of the one that it belongs to
         self._lock = threading.RLock()
+        self.loan = Loan()
         forks.renew_in_children(self)
         self._start()
 
     @property
     def files(self) -> Transfer:
-        return Transfer(self.ask_all, self._spec.limits.disk_mb)
+        return Transfer(self.ask_all, self._spec.limits.disk_mb, at_once=self.loan.is_writing)
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
         """Keeps every other thread from taking a turn, whatever state the sandbox is in."""
@@ -93,6 +95,7 @@ class Connection:
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
         """Gives the caller the sandbox to itself. Raises SandboxError."""
+        self.require_no_host_function()
         with self._lock:
             self.require_open()
             self._require_no_call()
@@ -111,8 +114,21 @@ class Connection:
             try:
                 yield
             finally:
+                self.loan.await_writer()
                 if keeper and not self.closed:
                     keeper.after_change()
+
+    @contextlib.contextmanager
+    def writing(self, change: Change) -> Iterator[None]:
+        """Like `change`, for files alone. While a call waits for a host function, it is part of that call."""
+        with self.loan.writing() as is_lent:
+            if is_lent:
+                self.require_open()
+                self.revision += 1
+                yield
+                return
+        with self.change(change):
+            yield
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
@@ -156,6 +172,8 @@ class Connection:
         except ChannelClosed:
             if self._is_restarting:
                 raise
+            if self.loan.is_callers:  # the call finds that out too, and starts another
+                raise SandboxError("The sandbox has ended.") from None
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
                     self.restart()
@@ -241,7 +259,15 @@ class Connection:
                 "Make a Sandbox after the fork, or take one from a Pool."
             )
 
+    def require_no_host_function(self) -> None:
+        if self.loan.is_callers:
+            raise SandboxError(
+                "A host function cannot do this with the sandbox whose call is waiting for it. "
+                "It can read, list, write and save files, and add new ones."
+            )
+
     def after_fork(self) -> None:
+        self.loan = Loan()
         self.is_inherited = self.closed = True
         self.keeper = self.running = None
         self._lock = threading.RLock()

@@ -10,9 +10,10 @@ from typing import NamedTuple
 from ..limits import Limits
 from ..result import Result, State, Status
 from ..text import printable
-from ..wire.messages import CallEnded, Cause, Clip, Finished, Redrawn, Stop
+from ..wire.messages import LONGEST_PATH, CallEnded, Cause, Clip, Finished, Redrawn, StaleModules, Stop
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
+LIVE_CUT = "\n[... live output is cut here; the end follows when the call is over ...]\n"
 _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
 _FILES_NAMED = 10
 _STOPS: dict[Cause, tuple[Status, str]] = {
@@ -21,6 +22,7 @@ _STOPS: dict[Cause, tuple[Status, str]] = {
     "memory": (Status.OUT_OF_MEMORY, "Stopped at the memory limit of {memory_mb} MB."),
     "processes": (Status.ERROR, "Stopped at the limit of {processes} processes and threads."),
     "disk": (Status.ERROR, "Stopped at the disk limit of {disk_mb} MB."),
+    "path": (Status.ERROR, f"Stopped, as a path is too long: over {LONGEST_PATH:,} bytes. It was removed."),
     "cpu": (
         Status.ERROR,
         "Stopped at the limit of {background_seconds:g} s of processor time between calls.",
@@ -143,7 +145,9 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
             for each in ended.cleaned[:_FILES_NAMED]
             if abs(each.size or 0) < 1 << 62
         ]
-        notes.append(f"To get back under the disk limit: {_listed(names, ended.cleaned_count)}")
+        is_for_a_path = any(each and each.cause == "path" for each in (stop, ended.earlier_stop))
+        why = "Lost with the path that was too long" if is_for_a_path else "To get back under the disk limit"
+        notes.append(f"{why}: {_listed(names, ended.cleaned_count)}")
     if stop and stop.state != "kept" and not stop.restored:
         notes.append(_STATES[State(stop.state)])
         if stop.fragile:
@@ -165,6 +169,17 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
         if paths := [handle.path for handle in handles if handle.fate == fate]:
             notes.append(f"{meaning}: {_listed(paths, len(paths))}")
     return notes
+
+
+def _stale_note(stale: StaleModules) -> str:
+    names = [name for name in stale.to_reload[:20] if all(map(str.isidentifier, name[:200].split(".")))]
+    reloads = "".join(f"; importlib.reload(importlib.import_module({name[:200]!r}))" for name in names)
+    files = _listed(list(stale.paths), len(stale.paths))
+    what = "has changed since it was" if len(stale.paths) == 1 else "have changed since they were"
+    return (
+        f"{files} {what} imported, and `import` keeps the old code. "
+        f"To reload, run `import importlib{_as_text(reloads)}`, and then repeat any `from ... import`."
+    )
 
 
 def edit_note(text: str) -> str:
@@ -201,6 +216,8 @@ def result_of(
             "calls, and was paused for a time. That ended no thread or process."
         )
     costs += map(_as_text, preface)
+    if said.stale and state is State.KEPT:
+        costs.append(_stale_note(said.stale))
     if stop:
         notes.append(reason + " Variables are kept." * (stop.state == "kept"))
     notes += costs

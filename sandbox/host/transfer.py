@@ -1,5 +1,6 @@
 """Moves files through the channel, in pieces, so that size costs no memory."""
 
+import contextlib
 import errno
 import functools
 import io
@@ -59,8 +60,9 @@ def framefuls(items: Iterable[Sized], size_of: Callable[[Sized], int]) -> Iterat
 
 
 class Transfer:
-    def __init__(self, ask_all: AskAll, disk_mb: int) -> None:
-        self._ask_all, self._disk_mb = ask_all, disk_mb
+    def __init__(self, ask_all: AskAll, disk_mb: int, at_once: bool = False) -> None:
+        """`at_once`: what it writes does not wait for the running call."""
+        self._ask_all, self._disk_mb, self._at_once = ask_all, disk_mb, at_once
 
     def write(self, path: str, data: bytes) -> None:
         self.send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
@@ -132,14 +134,24 @@ class Transfer:
         needs = sum(map(disk_cost, sizes.values()))
         replaces = list(sizes) if len(sizes) <= _MOST_REPLACED else []
         frames = (
-            WriteFiles(pieces=[piece for piece, _ in batch], payload=b"".join(data for _, data in batch))
+            self._frame([piece for piece, _ in batch], b"".join(data for _, data in batch))
             for batch in framefuls(pieces, lambda each: len(each[1]))
         )
-        if first := next(frames, None):
-            first.needs, first.replaces = needs, replaces
+        if not (first := next(frames, None)):
+            return
+        first.needs, first.replaces = needs, replaces
+        try:
             only(self._ask_all([first], Done))
             for reply in self._ask_all(frames, Done):
                 sound(reply)
+        except (OSError, KeyboardInterrupt):
+            # Frames may be on their way still, and a read must not see the file change under it.
+            with contextlib.suppress(OSError, SandboxError):
+                only(self._ask_all([self._frame([], b"")], Done))
+            raise
+
+    def _frame(self, pieces: list[Piece], payload: bytes) -> WriteFiles:
+        return WriteFiles(pieces=pieces, at_once=self._at_once, payload=payload)
 
     def _request(self, path: str, offset: int, head: int | None = None) -> ReadFile:
         return ReadFile(path=path, offset=offset, size=min(_PIECE, self._end(head) - offset))
@@ -161,13 +173,20 @@ class Transfer:
 
 
 def _pieces(path: str, file: BinaryIO, status: os.stat_result | None) -> Iterator[tuple[Piece, bytes]]:
-    for offset in itertools.count(0, _PIECE):
-        data = file.read(_PIECE)
+    """A file of many pieces is sent at the size that it has when it is begun."""
+    data, offset = file.read(_PIECE), 0
+    whole_size = max(file.seek(0, os.SEEK_END), _PIECE) if len(data) == _PIECE else 0
+    while True:
         piece = Piece(path=path, offset=offset, size=len(data))
-        if len(data) < _PIECE:
+        if whole_size:
+            piece.whole_size = whole_size
+        if (offset := offset + len(data)) >= whole_size:
             yield _stamped(piece, status) if status else piece, data
             return
         yield piece, data
+        file.seek(offset)
+        if not (data := file.read(min(_PIECE, whole_size - offset))):
+            raise OSError(errno.EIO, "It became shorter while it was read", path)
 
 
 def _stamped(piece: Piece, status: os.stat_result) -> Piece:
@@ -184,6 +203,7 @@ def _numbered(path: Path) -> Iterator[Path]:
 
 def _make_folder(folder: Path, inner: str) -> Path:
     """No link is followed, and no file of the user's is taken for a folder."""
+    folder.mkdir(parents=True, exist_ok=True)
     for step in filter(None, inner.split("/")):
         fit = (
             p
@@ -191,7 +211,7 @@ def _make_folder(folder: Path, inner: str) -> Path:
             if not os.path.lexists(p) or (p.is_dir() and not p.is_symlink())
         )
         folder = next(fit)
-    folder.mkdir(parents=True, exist_ok=True)
+        folder.mkdir(exist_ok=True)  # a step at a time, as `parents` recurses
     return folder
 
 

@@ -7,13 +7,25 @@ from .records import Record
 
 VERSION = 4  # a change that an older peer would misread needs a new one
 
+LONGEST_PATH = 3000  # bytes from the root, so that there is room to name what lies just below it
+
 Status = Literal["ok", "error", "denied", "out_of_memory"]
 Trust = Literal["rules", "programs", "all"]
 Stream = Literal["stdout", "stderr"]
 State = Literal["kept", "rolled_back", "lost"]
 # Why a call was stopped. The last three are the host's own findings, when no reply comes.
 Cause = Literal[
-    "timeout", "interrupted", "memory", "processes", "disk", "cpu", "crashed", "gone", "silent", "lost"
+    "timeout",
+    "interrupted",
+    "memory",
+    "processes",
+    "disk",
+    "path",
+    "cpu",
+    "crashed",
+    "gone",
+    "silent",
+    "lost",
 ]
 
 
@@ -155,7 +167,7 @@ class ResumeClock(Message):
 
 
 class Output(Message):
-    """The next piece of a stream's head."""
+    """The next piece of a stream's head. With no text, the head is full and more has been printed."""
 
     text: str
     stream: Stream = "stdout"
@@ -181,6 +193,13 @@ class Redrawn(Clip):
     folded: Clip  # as a terminal would leave it
 
 
+class StaleModules(Record):
+    """The user's modules that a snippet imported, and whose files are newer than what is loaded."""
+
+    paths: Sequence[str]
+    to_reload: Sequence[str]  # their names and those of their importers, in the order to reload them
+
+
 class Finished(Message):
     """How the code ended. From the interpreter, this is only the snippet's word."""
 
@@ -193,6 +212,7 @@ class Finished(Message):
     undefined_name: str | None = None
     errno: int | None = None  # of a helper's OSError
     hint: str = ""
+    stale: StaleModules | None = None
     redirected: bool = False  # sys.stdout leads nowhere
     new_threads: bool = False
     is_replayable: bool = False  # no standby follows, as the last one can run this snippet again
@@ -342,6 +362,7 @@ class Piece(Record):
     path: str
     offset: int = 0
     size: int = 0
+    whole_size: int = 0  # with one, the file changes only when that many bytes have come
     is_folder: bool = False
     target: str | None = None  # with one, it is a symbolic link
     same_as: str | None = None  # with one, it is a hard link to that path
@@ -352,9 +373,10 @@ class Piece(Record):
 
 
 class WriteFiles(Message):
-    """Its payload is the pieces' bytes, one after another."""
+    """Its payload is the pieces' bytes, one after another. With no pieces, it gives up a transfer."""
 
     pieces: Sequence[Piece]
+    at_once: bool = False  # the running call waits for a host function, which is the writer
     needs: int = 0  # the room for the whole transfer, which its first frame claims
     replaces: Sequence[str] = ()
 

@@ -75,6 +75,10 @@ def test_threads_count_as_processes(backend):
         assert box.python("import threading\nthreading.active_count()").value == "1"
 
 
+def _reason_for(case):
+    return "path is too long" if case in ("deep_folder", "moved_out_of_sight") else "disk limit of 4 MB"
+
+
 FILLERS = {
     "one_file": "open('big', 'wb').write(bytes(20 << 20))",
     "append": "open('old', 'ab').write(bytes(20 << 20))",
@@ -93,7 +97,7 @@ def test_filling_the_disk_is_stopped_and_older_data_is_whole(backend, name):
         box.write_file("old", old)
         box.python("x = 41")
         result = box.python(FILLERS[name])
-        assert result.status == "error" and "disk limit of 4 MB" in result.observation
+        assert result.status == "error" and _reason_for(name) in result.observation
         assert box.read_file("x" if name == "rename_and_append" else "old") == old
         assert box.python("x + 1").value == "42"
 
@@ -137,7 +141,7 @@ def test_an_overrun_names_each_older_file_that_it_cuts_and_leaves_the_session_us
         box.write_file("other", b"1" * (3 << 19))
         box.python("import os\nx = 41")
         result = box.python(REPLACERS[name])
-        assert result.status == "error" and "disk limit of 4 MB" in result.observation
+        assert result.status == "error" and _reason_for(name) in result.observation
         files = box.list_files()
         assert box.read_file("other") == b"1" * (3 << 19) and sum(files.values()) < 2 << 20
         if name == "moved_out_of_sight":

@@ -1,11 +1,14 @@
+import asyncio
 import json
+import queue
 import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import Annotated
 
 import pytest
 from langchain_core.tools import InjectedToolArg, tool
 
-from sandbox import Limits, Policy, Sandbox
+from sandbox import Limits, Policy, Sandbox, SandboxError
 
 
 def get_weather(city: str, days: int = 1) -> dict:
@@ -92,3 +95,44 @@ def test_a_function_that_hangs_meets_the_timeout(any_backend):
         assert (result.status, result.state, release.is_set()) == ("timeout", "kept", False)
         release.set()
         assert box.python("x").observation == "1"
+
+
+def test_a_function_uses_the_files_of_its_own_sandbox_and_is_refused_the_rest(backend, tmp_path):
+    big = bytes(range(256)) * 10_000
+    (tmp_path / "new.txt").write_text("added")
+
+    def fetch():
+        box.write_file("small.txt", box.read_file("asked.txt") + b"!")
+        with ThreadPoolExecutor() as threads:
+            threads.submit(box.write_file, "in/big", big).result()
+        box.save_files("asked.txt", tmp_path)
+        return box.add(tmp_path / "new.txt") + sorted(box.list_files())
+
+    def misuse():
+        uses = [box.reset, box.checkpoint, box.variables, box.fork, box.take_written, mark.release]
+        uses += [lambda: box.python("1"), lambda: asyncio.run(box.ashell("ls")), lambda: box.rewind(mark)]
+        for use in uses:
+            with pytest.raises(SandboxError, match="host function cannot"):
+                use()
+
+    with Sandbox(backend, functions=[fetch, misuse], limits=Limits(timeout=10)) as box:
+        code = "open('asked.txt', 'w').write('hi')\nprint(*fetch(), open('small.txt').read(), open('new.txt').read())"
+        result = box.python(code)
+        assert result.stdout == "new.txt asked.txt in/big new.txt small.txt hi! added\n"
+        assert result.files == ["asked.txt"] and (tmp_path / "asked.txt").read_text() == "hi"
+        assert box.read_file("in/big") == big
+        mark = box.checkpoint()
+        assert asyncio.run(box.apython("misuse()")).error is None
+
+
+def test_a_function_that_outlasts_its_call_then_waits_for_a_turn(any_backend):
+    call_is_over, results = threading.Event(), queue.Queue()
+
+    def late():
+        call_is_over.wait(30)
+        results.put(box.python("2").value)
+
+    with Sandbox(any_backend, functions=[late]) as box:
+        assert box.python("late()", timeout=0.1).status == "timeout"
+        call_is_over.set()
+        assert results.get(timeout=30) == "2"

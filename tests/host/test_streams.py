@@ -1,6 +1,7 @@
 """`on_stream`, and the parts of a result that a notebook shows apart."""
 
 from sandbox import Limits, Sandbox
+from sandbox.host.observation import LIVE_CUT
 
 
 def heard(run, text):
@@ -37,3 +38,23 @@ def test_a_result_has_the_message_and_the_cost_apart(any_box):
     assert (result.exception_message, result.notes) == ("two\nValueError: lines", [])
     (note,) = any_box.python("import os; os._exit(1)").notes
     assert "as they were before this call" in note
+
+
+def test_on_output_is_told_of_a_cut_while_the_call_runs_and_then_gets_the_end(box):
+    def hear(text):
+        heard.append(text)
+        if text == LIVE_CUT:
+            box.interrupt()
+
+    heard, lines = [], "".join(f"{n}\n" for n in range(9000))
+    result = box.python("import time\nprint(*range(9000), sep='\\n')\ntime.sleep(20)", on_output=hear)
+    head, _ = "".join(heard).split(LIVE_CUT)
+    assert "Interrupted" in result.observation and head == lines[:10_000]
+    heard = []
+    box.python("print(*range(9000), sep='\\n')", on_output=heard.append)
+    gap = f"\n[... {len(lines) - 20_000:,} characters left out ...]\n"
+    assert "".join(heard) == lines[:10_000] + LIVE_CUT + gap + lines[-10_000:]
+    for size, expected in ((10_000, "x" * 10_000), (10_001, "x" * 10_000 + LIVE_CUT + "x")):
+        heard = []
+        box.python(f"print(end='x' * {size})", on_output=heard.append)
+        assert "".join(heard) == expected

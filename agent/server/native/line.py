@@ -20,7 +20,7 @@ from ..manager import Manager
 from ..refusals import Refusal, TooMany
 from ..session import Session
 from .errand import Errand
-from .relay import LOOKS, Relay
+from .relay import Relay, is_prompt
 
 _GRACE_SECONDS = 20  # for which a call runs on, and the session stays awake, after its client has gone
 _MOST_UNCONFIRMED = 16 << 20  # bytes of replies, past which no request is begun
@@ -214,7 +214,7 @@ class Line:
 
     async def _run(self, errand: Errand) -> None:
         try:
-            async with self._looking if isinstance(errand.request, LOOKS) else self._in_order:
+            async with self._looking if is_prompt(errand.request) else self._in_order:
                 await self._await_confirmation(errand)
                 if self._is_over:
                     return

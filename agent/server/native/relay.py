@@ -25,7 +25,7 @@ from sandbox.wire.frames import MAX_FRAME
 
 from .errand import Errand
 
-LOOKS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)  # they need not wait for a running call
+_LOOKS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)
 # The guest checks these itself, as it does for a saved session, which is no more trusted.
 _AS_THEY_ARE = (wire.ListFiles, wire.ListLibraries, wire.ListTree, wire.Ping, wire.Reset, wire.SetTerminal)
 _SAVE_SECONDS = 300
@@ -64,7 +64,7 @@ class Relay:
             SandboxError: the request was not begun.
         """
         guest = box._guest
-        if isinstance(errand.request, LOOKS):
+        if isinstance(errand.request, _LOOKS) or (guest.running and is_prompt(errand.request)):
             with guest.look():
                 return self._frame_of_reply(box, errand)
         change = _change_by(errand.request)
@@ -221,6 +221,11 @@ class _RelayedCall(Call):
             case (wire.CallFunction(), wire.Returned() | wire.Raised()) | (_, wire.Refused()):
                 return answer.body
         return wire.Refused(reason="The client's answer does not fit the question.")
+
+
+def is_prompt(request: wire.Message) -> bool:
+    """Says whether it is served beside a running call: a look, or a write by the call's host function."""
+    return isinstance(request, _LOOKS) or (isinstance(request, wire.WriteFiles) and request.at_once)
 
 
 def take_untold(box: Sandbox) -> Untold:

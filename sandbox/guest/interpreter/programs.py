@@ -66,6 +66,8 @@ def check_subprocess(subprocess: Any) -> None:
         call = dict(zip(names, values, strict=True))
         words = [call["args"]] if isinstance(call["args"], str | bytes | os.PathLike) else list(call["args"])
         command = words[0] if call["shell"] else [call["executable"] or words[0], *words[1:]]
+        if words[:1] == ["fc-list"] and _is_matplotlibs_font_search():
+            raise FileNotFoundError("fc-list")  # it then looks in the font folders itself
         with _prepared(command, call["env"], call["shell"]) as launch:
             call.update(args=launch.arguments, env=launch.environment, shell=False, executable=None)
             if launch.fds:
@@ -118,6 +120,14 @@ def end_children(noted: list[tuple[Any, int]]) -> None:
         popen.returncode = code
     for process in getattr(sys.modules.get("multiprocessing.process"), "_children", ()):
         process._parent_pid = os.getpid()  # or it refuses to say whether it is alive
+
+
+def _is_matplotlibs_font_search() -> bool:
+    """That runs during an import, ahead of any hook, and is no command of the snippet's to log or approve."""
+    frame = sys._getframe(2)
+    while frame.f_back and frame.f_globals.get("__name__") == "subprocess":
+        frame = frame.f_back
+    return frame.f_globals.get("__name__") == "matplotlib.font_manager"
 
 
 def _then_own_group(prepare: Any) -> Any:

@@ -181,7 +181,7 @@ class Calls:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
         cause = cause or ("processes" if refused_a_fork else None)
         # Threads of an interrupted snippet are its work going on.
-        if cause and (cause in ("memory", "disk") or finished.new_threads):
+        if cause and (cause in ("memory", "disk", "path") or finished.new_threads):
             return finished, self._roll_back(Stop(cause=cause), others)
         if cause or self._trouble():
             has_standby = session.await_standby()  # until it is known, it may be what looks like trouble

@@ -23,13 +23,11 @@ class _Ends:
         self.head = self.tail = ""
         self.total = 0
 
-    def add(self, text: str) -> str:
-        """Returns what of it went into the head."""
+    def add(self, text: str) -> None:
         self.total += len(text)
         room = self._limit - len(self.head)
-        self.head += (first := text[:room])
+        self.head += text[:room]
         self.tail = (self.tail + text[room:][-self._limit :])[-self._limit :]
-        return first
 
     def clip(self) -> Clip:
         taken = Clip(head=self.head)
@@ -39,7 +37,10 @@ class _Ends:
 
 
 class Capture:
-    """A pipe of which the first and last `limit` characters are kept."""
+    """A pipe of which the first and last `limit` characters are kept.
+
+    `on_head` gets the first as they come, and "" if more follow. It returns whether anyone listens.
+    """
 
     def __init__(self, loop: Loop, limit: int, on_head: Callable[[str], bool]) -> None:
         self._loop, self._limit, self._on_head = loop, limit, on_head
@@ -47,6 +48,7 @@ class Capture:
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
         self._exact = _Ends(limit)
         self._heard = 0  # of the head; what was printed between calls goes ahead of the next call's output
+        self._is_cut_told = False
         # Folded as it comes, or a progress bar would push what is printed around it out of both ends.
         self._folding: tuple[Screen, _Ends] | None = None
         os.set_blocking(self._read_fd, False)
@@ -70,6 +72,7 @@ class Capture:
             self._folding[0].finish()
             taken = Redrawn(**vars(taken), folded=self._folding[1].clip())
         self._exact, self._folding, self._heard = _Ends(self._limit), None, 0
+        self._is_cut_told = False
         return taken
 
     def close(self) -> None:
@@ -89,8 +92,12 @@ class Capture:
             self._folding = self._start_folding()
         if self._folding:
             self._folding[0].write(text)
-        if self._exact.add(text) and self._on_head(self._exact.head[self._heard :]):
-            self._heard = len(self._exact.head)
+        self._exact.add(text)
+        head = self._exact.head
+        if self._heard < len(head) and self._on_head(head[self._heard :]):
+            self._heard = len(head)
+        if self._exact.tail and not self._is_cut_told:
+            self._is_cut_told = self._on_head("")
 
     def _start_folding(self) -> tuple["Screen", _Ends]:
         from .screen import Screen

@@ -149,7 +149,7 @@ class Copies:
     def _make_way(self, path: str, node: Node | None) -> bool:
         """Removes what cannot become `node` in place, and makes the rest writable. True if it is gone."""
         # What lies behind a link that has taken a folder's place is not this path.
-        if os.path.realpath(folder := os.path.dirname(path)) != folder or not (status := _status(path)):
+        if not _has_no_link(os.path.dirname(path)) or not (status := _status(path)):
             return True
         kind = stat.S_IFMT(status.st_mode)
         if (
@@ -180,6 +180,18 @@ def _make(path: str, node: Node, first_names: dict[Node, str], exists: bool) -> 
         os.mkdir(path, 0o700)
     elif not exists:
         os.mknod(path, node.kind | 0o600)
+
+
+def _has_no_link(folder: str) -> bool:
+    """Asks the kernel: realpath recurses through a chain of links, and is slow in a deep folder."""
+    try:
+        fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
+    except OSError:
+        return False
+    try:
+        return os.readlink(f"/dev/fd/{fd}") == folder
+    finally:
+        os.close(fd)
 
 
 def _status(path: str) -> os.stat_result | None:

@@ -56,14 +56,45 @@ class Files:
             return
         if piece.same_as is not None:
             return self._link(piece.same_as, piece.path)
-        flags = os.O_WRONLY | os.O_CREAT | (0 if piece.offset else os.O_TRUNC)
-        with self._open(piece.path, os.O_DIRECTORY if piece.is_folder else flags) as fd:
-            written = 0
-            while written < len(data):
-                written += os.pwrite(fd, data[written:], piece.offset + written)
-            if piece.mode is not None:
-                os.fchmod(fd, piece.mode)
-                os.utime(fd, ns=(piece.accessed_ns, piece.modified_ns))
+        if piece.is_folder or piece.offset:
+            flags = os.O_DIRECTORY if piece.is_folder else os.O_WRONLY | os.O_CREAT
+            with self._open(piece.path, flags) as fd:
+                write_at(fd, data, piece.offset)
+                _stamp(fd, piece)
+            return
+        try:
+            self._make(piece, data)
+        except FileExistsError:
+            with self._open(piece.path, os.O_WRONLY) as fd:
+                _overwrite(fd, data)
+                _stamp(fd, piece)
+
+    def open_draft(self, path: str) -> int | None:
+        """Opens a file with no name, for `put_in_place`. None if only writing in place would do."""
+        old = None
+        with contextlib.suppress(FileNotFoundError), self._open(path, os.O_WRONLY) as fd:
+            old = os.fstat(fd)
+        if old and old.st_nlink > 1:  # its other names must get the new content too
+            return None
+        with self._parent(path, writing=True) as (folder, _):
+            try:
+                draft = os.open(".", os.O_TMPFILE | os.O_WRONLY, 0o644, dir_fd=folder)
+            except OSError:  # the file system has no such files, or the folder is read-only
+                return None
+        if old:
+            os.fchmod(draft, stat.S_IMODE(old.st_mode))
+        return draft
+
+    def put_in_place(self, draft: int, last: Piece) -> None:
+        _stamp(draft, last)
+        with self._parent(last.path, writing=True) as (folder, name):
+            passing = f".sandcell-{os.urandom(8).hex()}"  # a link cannot replace a file
+            os.link(f"/dev/fd/{draft}", passing, dst_dir_fd=folder)
+            try:
+                os.rename(passing, name, src_dir_fd=folder, dst_dir_fd=folder)
+            except OSError:
+                os.unlink(passing, dir_fd=folder)
+                raise
 
     def truncate(self, path: str, size: int) -> None:
         """Even a file that is read-only."""
@@ -96,13 +127,29 @@ class Files:
     def _is_writable(self, path: str) -> bool:
         return any(path.startswith(f"{root}/") for root in self._writable)
 
+    def _make(self, piece: Piece, data: memoryview) -> None:
+        with self._open(piece.path, os.O_WRONLY | os.O_CREAT | os.O_EXCL) as fd:
+            try:
+                write_at(fd, data, 0)
+            except OSError:
+                self.remove(piece.path, whole_tree=False)
+                raise
+            _stamp(fd, piece)
+
     def _walk(self) -> Iterator[tuple[str, int]]:
-        for folder, folders, names in os.walk(self._workspace):
-            folders.sort()
-            for path in (f"{folder}/{name}" for name in sorted(names)):
+        """Not os.walk, which recurses in Python 3.11."""
+        pending = [self._workspace]
+        while pending:
+            folder, folders, names = pending.pop(), [], []
+            with contextlib.suppress(OSError):
+                names = sorted(os.listdir(folder))
+            for path in (f"{folder}/{name}" for name in names):
                 with contextlib.suppress(OSError):
                     if stat.S_ISREG((status := os.lstat(path)).st_mode):
                         yield path[len(self._workspace) + 1 :], status.st_size
+                    elif stat.S_ISDIR(status.st_mode):
+                        folders.append(path)
+            pending += reversed(folders)
 
     @contextlib.contextmanager
     def _open(self, path: str, flags: int, writing: bool = True) -> Iterator[int]:
@@ -144,6 +191,31 @@ class Files:
             raise
         finally:
             os.close(folder)
+
+
+def write_at(fd: int, data: memoryview, offset: int) -> None:
+    written = 0
+    while written < len(data):
+        written += os.pwrite(fd, data[written:], offset + written)
+
+
+def _overwrite(fd: int, data: memoryview) -> None:
+    """Claims the room first, so that a full disk is met while the old content is still whole."""
+    old_size = os.fstat(fd).st_size
+    try:
+        if data:
+            os.posix_fallocate(fd, 0, len(data))
+    except OSError:
+        os.ftruncate(fd, old_size)
+        raise
+    write_at(fd, data, 0)
+    os.ftruncate(fd, len(data))
+
+
+def _stamp(fd: int, piece: Piece) -> None:
+    if piece.mode is not None:
+        os.fchmod(fd, piece.mode)
+        os.utime(fd, ns=(piece.accessed_ns, piece.modified_ns))
 
 
 @contextlib.contextmanager

@@ -31,6 +31,7 @@ from ...wire.messages import (
     RunPython,
     SaveVariables,
     Stream,
+    WriteFiles,
 )
 from .loop import Link, Loop
 
@@ -42,7 +43,7 @@ _QUESTIONS: dict[type, tuple[type, ...]] = {
 
 
 class Host:
-    """`answer_now` gets the requests that only look, which need not wait for a running call."""
+    """`answer_now` gets the requests that need not wait for a running call."""
 
     def __init__(self, loop: Loop, answer_now: Callable[[Message], None]) -> None:
         self._link = Link(loop, os.dup(0), os.dup(1), self._hear, sys.exit)
@@ -112,7 +113,7 @@ class Host:
                 if caller := self._callers.pop(message.ticket, None):
                     message.body.payload = message.payload
                     caller(message.body)
-            case ReadFile() | ListFiles() | ListLibraries():
+            case ReadFile() | ListFiles() | ListLibraries() | WriteFiles(at_once=True):
                 self._answer_now(message)
             case _:
                 self.requests.append(message)

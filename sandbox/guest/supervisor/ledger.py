@@ -12,6 +12,7 @@ import struct
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from ...wire.messages import LONGEST_PATH
 from ..linux import kernel
 
 _IN_MODIFY, _IN_CLOSE_WRITE, _IN_MOVE, _IN_CREATE, _IN_DELETE = 0x2, 0x8, 0xC0, 0x100, 0x200
@@ -20,7 +21,6 @@ _IN_IGNORED = 0x8000  # the watch has gone with its folder
 _WATCH = _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
 BLOCK = 4096
 TOO_DEEP = 1 << 60  # the cost of a path below which nothing can be seen, so that it is never kept
-_LONGEST_PATH = 3000
 _MOST_NAMED, _MOST_NAMED_CHARS = 10_000, 3_000_000  # in one message
 # Tools make these for themselves, and again when they are missing, so they are nobody's results.
 _CACHE_FOLDERS = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
@@ -36,7 +36,7 @@ class Entry(NamedTuple):
 def cost_of(path: str, entry: Entry | None) -> int:
     if entry is None:
         return 0
-    if len(os.fsencode(path)) > _LONGEST_PATH:
+    if len(os.fsencode(path)) > LONGEST_PATH:
         return TOO_DEEP
     return max(BLOCK, -(-entry.size // BLOCK) * BLOCK)
 

@@ -2,7 +2,6 @@
 
 import errno
 import functools
-import os
 from typing import TYPE_CHECKING
 
 from ...wire import messages as wire
@@ -15,12 +14,15 @@ from .ledger import Ledger
 from .loop import Loop
 from .session import Programs
 from .terminal import Terminal
+from .uploads import Uploads
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoints
 
 # The host sends these by itself, to see that we live or to save us, so they leave paused work paused.
 _NO_USE = (wire.Ping, wire.ListTree, wire.ReadPieces)
+# Whoever was sending a file has gone, if one of these comes before its end.
+_AFTER_A_TRANSFER = (wire.RunPython, wire.RunShell, wire.Reset, wire.Rewind)
 
 
 class Supervisor:
@@ -33,6 +35,7 @@ class Supervisor:
         mounts = [f"{config.workspace}/{mount.name}" for mount in config.mounts]
         self._files = Files(config.workspace, config.writable, mounts)
         self._ledger = Ledger(config.writable, [*mounts, *config.foreign], config.workspace)
+        self._uploads = Uploads(self._files, self._ledger, config)
         self._calls = Calls(
             self._loop, self._host, config, self._files, self._ledger, programs, in_hosts_root
         )
@@ -50,6 +53,8 @@ class Supervisor:
                 background.let_run()
             elif not isinstance(request, _NO_USE):
                 background.resume()
+            if isinstance(request, _AFTER_A_TRANSFER):
+                self._uploads.drop_draft()
             self._answer(request)
             self._calls.commit()  # only now, with the reply on its way
             if isinstance(request, wire.Call):
@@ -140,9 +145,10 @@ class Supervisor:
             listing.clear(self._config)
 
     def _write(self, request: wire.WriteFiles) -> wire.Message:
-        def whole(path: str) -> str:
-            return os.path.normpath(os.path.join(self._config.workspace, path))
-
+        if not request.pieces:
+            self._uploads.drop_draft()
+            return wire.Done()
+        whole = self._uploads.whole_path
         if any(piece.root for piece in request.pieces):
             from . import listing
 
@@ -154,7 +160,7 @@ class Supervisor:
         data, written = memoryview(request.payload), []
         try:
             for piece in request.pieces:
-                self._files.write(piece, data[: piece.size])
+                self._uploads.write(piece, data[: piece.size])
                 written.append(piece.path)
                 data = data[piece.size :]
         except OSError as error:

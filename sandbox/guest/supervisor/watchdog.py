@@ -7,7 +7,7 @@ from collections.abc import Callable
 from ...wire.messages import Cause, GuestConfig
 from ..linux import processes
 from ..linux.cgroups import Counters
-from .ledger import Ledger
+from .ledger import TOO_DEEP, Ledger
 
 _PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
 
@@ -52,6 +52,8 @@ class Watchdog:
         if self._pages > self._most_pages and processes.memory(found, self._standbys()) > memory:
             return "memory"
         self._ledger.refresh()
+        if self._ledger.used >= TOO_DEEP:
+            return "path"
         if (
             self._ledger.used + (processes.deleted_file_bytes(found) if nameless_files else 0)
             > self._config.disk

@@ -1,0 +1,53 @@
+"""Lends a running call's sandbox to the host function that it waits for, which could never get a turn."""
+
+import contextlib
+import threading
+from collections.abc import Iterator
+from contextvars import ContextVar
+
+_serving: ContextVar[tuple[object, ...]] = ContextVar("sandcell_loans", default=())
+
+
+class Loan:
+    def __init__(self) -> None:
+        self._given: object | None = None  # stands for the host function's call
+        self._writer: int | None = None  # a thread
+        self._writing = threading.RLock()
+
+    @property
+    def is_callers(self) -> bool:
+        """Whether the running call waits for this very code."""
+        return self.is_writing or (self._given is not None and self._given in _serving.get())
+
+    @property
+    def is_writing(self) -> bool:
+        """Whether this thread writes files beside a call."""
+        return self._writer == threading.get_ident()
+
+    @contextlib.contextmanager
+    def given(self) -> Iterator[None]:
+        """Around a host function, which must run in a copy of this context."""
+        self._given = object()
+        token = _serving.set((*_serving.get(), self._given))
+        try:
+            yield
+        finally:
+            _serving.reset(token)
+            self._given = None
+
+    @contextlib.contextmanager
+    def writing(self) -> Iterator[bool]:
+        """Yields whether the caller may write with no turn. Any thread may: it could be the function's."""
+        with self._writing:
+            outer = self._writer
+            if self._given or outer:
+                self._writer = threading.get_ident()
+            try:
+                yield self.is_writing
+            finally:
+                self._writer = outer
+
+    def await_writer(self) -> None:
+        """Before the call gives up its turn. A function may outlast it."""
+        with self._writing:
+            pass
