@@ -30,3 +30,14 @@ def test_a_rewritten_module_is_named_with_the_code_that_reloads_it(box):
 
     twice = "for n in (1, 2):\n    open('quick.py', 'w').write(f'n = {n}')\n    import quick"
     assert note_of(box, twice).startswith("quick.py has changed")
+
+
+def test_a_restored_module_is_still_known_to_be_stale(any_box):
+    any_box.write_file("early.py", "x = 1")
+    any_box.write_file("late.py", "x = 1")
+    any_box.python("import early, late")
+    any_box.write_file("early.py", "x = 2")
+    with any_box.fork() as twin:
+        assert note_of(twin, "import early, late").startswith("early.py has changed")
+        twin.write_file("late.py", "x = 2")
+        assert note_of(twin, "import late").startswith("late.py has changed")

@@ -30,14 +30,13 @@ from ...wire.messages import (
     SaveAgain,
     SaveVariables,
 )
-from . import errors, helpers, hooks
+from . import errors, helpers, hooks, stale
 from .handles import OpenFiles
 from .journal import Journal
 from .link import receive, send
 from .questions import host_function
 from .shelter import unpatched_builtins, with_room, without_workspace
 from .sources import Sources
-from .stale import UserModules
 from .standby import Standby
 
 if TYPE_CHECKING:
@@ -60,7 +59,7 @@ class Interpreter:
         self._open_files = OpenFiles(max(self._output) + 1)
         self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
         hooks.install(config, self._sources)
-        self._user_modules = UserModules(config.writable, [*config.site_packages, *config.foreign])
+        stale.follow_imports(config.writable, [*config.site_packages, *config.foreign])
         self._first_path, self._first_environment = sys.path, dict(os.environ._data)  # type: ignore[attr-defined]
         self._known_keeper: Keeper | None = None
         if config.guards_folder:
@@ -210,8 +209,8 @@ class Interpreter:
                 os.write(2, (text.head + text.tail).encode(errors="replace"))
             _exit(finished.exit_code or int(finished.status != "ok"))
         hooks.save_figures()
-        if stale := self._user_modules.stale_for(source, vars(self._module)):
-            finished.stale = stale
+        if modules := stale.find(source, vars(self._module), self._config.workspace):
+            finished.stale = modules
         for stream in (sys.stdout, sys.stderr):
             try:  # noqa: SIM105 - `suppress` would be more pages to copy in every call
                 stream.flush()

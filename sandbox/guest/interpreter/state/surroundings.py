@@ -7,6 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
+from .. import stale
 from ..sources import Sources
 from .definitions import empty_module
 from .entries import is_variable
@@ -39,6 +40,7 @@ class Surroundings:
             "unset": [name for name in first if name not in os.environ],
             "path": [os.fspath(each) for each in sys.path if isinstance(each, str | os.PathLike)],
             "first_path": self._path,
+            "imported_from": stale.digests(),
             "own_modules": [
                 (name, vars(module).get("__file__"), _package_folders(module))
                 for name, module in self.homes.own_modules.items()
@@ -65,6 +67,7 @@ class Surroundings:
             sys.path[:] = self._path_here(facts["path"], facts["first_path"])
         for name, file, folders in facts.get("own_modules", ()):
             self.homes.own_modules[name] = empty_module(name, file, folders)
+        stale.adopt(facts.get("imported_from", {}))
         self.homes.patches.assigned.update(facts.get("assigned", ()))
         self.homes.patches.mutated.update(facts.get("mutated", ()))
         for name, module in facts.get("modules", {}).items():  # for the session's code that unpickling runs
