@@ -7,7 +7,7 @@ from typing import Any
 
 from ..errors import SandboxError
 from ..text import printable
-from . import binds
+from . import binds, zones
 from .engine import Engine
 from .jail import BOOT, CPUS, PYTHON_OPTIONS, WORKSPACE, NoMounts, Spec
 
@@ -88,13 +88,14 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
     }
     if spec.mounts and able.selinux:  # the other way to read a mount is to relabel the user's files
         settings["SecurityOpt"].append("label=disable")
+    environment = spec.environment()
     body = {
         "Image": image,
-        "Entrypoint": ["python3", *PYTHON_OPTIONS, "-c", BOOT],
+        "Entrypoint": ["python3", *PYTHON_OPTIONS, "-c", _zone_fallback(environment["TZ"]) + BOOT],
         "User": f"{user}:{group}",
         "Hostname": "sandbox",
         "WorkingDir": "/",
-        "Env": [f"{name}={value}" for name, value in spec.environment().items()],
+        "Env": [f"{name}={value}" for name, value in environment.items()],
         # Standard input closes when the host goes, which ends the guest.
         **dict.fromkeys(("OpenStdin", "StdinOnce", "AttachStdin", "AttachStdout", "AttachStderr"), True),
         "Healthcheck": {"Test": ["NONE"]},
@@ -118,6 +119,12 @@ def require_limits(able: Abilities, asked: Json, created: Json, inspected: Json)
     dropped = [name for name, field, _ in _LIMITS if not 0 < (granted.get(field) or 0) <= wanted[field]]
     if dropped or warnings:
         raise _unlimited(able, dropped, warnings)
+
+
+def _zone_fallback(zone: str) -> str:
+    """Code that takes the zone's rule for its name, in an image that has no file of that name."""
+    file, rule = f"{zones.SYSTEM_ZONES}/{zone}", zones.as_rule(zone)
+    return f"import os,time;os.path.exists({file!r}) or os.environ.update(TZ={rule!r});time.tzset();"
 
 
 def _unlimited(able: Abilities, dropped: list[str], warnings: list[str]) -> SandboxError:

@@ -82,12 +82,14 @@ def test_an_old_name_gives_the_hosts_time(name, monkeypatch):
         assert box.python(code).stdout == "1970-01-01 05:30:00+05:30 US/Pacific\n"
 
 
-def test_a_given_zone_wins_even_where_the_system_has_no_zone_files(any_backend, tmp_path, monkeypatch):
+@pytest.mark.parametrize("backend", ["docker", "restricted"])
+def test_a_given_zone_wins_even_where_the_system_has_no_zone_files(backend, tmp_path, monkeypatch):
     monkeypatch.setenv("TZ", "Asia/Tokyo")
     monkeypatch.setattr(zones, "SYSTEM_ZONES", str(tmp_path))
 
     def launch(name, spec):
         return backends.launch(name, dataclasses.replace(spec, time_zone="US/Pacific"))
 
-    with Sandbox(any_backend, launcher=launch) as box:
+    with Sandbox(need(backend), launcher=launch) as box:
+        assert box.shell("printenv TZ").stdout == "PST8PDT,M3.2.0,M11.1.0\n"
         assert_pacific_time(box)
