@@ -139,11 +139,16 @@ def test_nothing_is_ever_built(wanted, index, tmp_path):
 
 @pytest.mark.parametrize(
     "wanted",
-    ["-e.", "--index-url=x", ".", "./a", "a/b", "a.whl", "a-1.tar.gz", "a @ file:///a", "https://a", "a\n-r b", "a b", "", "a; x", 1],
+    ["-e.", "--index-url=x", ".", "./a", "a/b", "a.whl", "a-1.tar.gz", "a @ file:///a", "https://a", "a\n-r b", "a b", "", "a; x"],
 )  # fmt: skip
 def test_only_a_name_is_taken(wanted):
     with pytest.raises(ValueError, match="not a package's name"):
         Sandbox(packages=[wanted], launcher=None)
+
+
+def test_a_name_is_text():
+    with pytest.raises(TypeError, match="list of str"):
+        Sandbox(packages=[1])
 
 
 @pytest.mark.parametrize(
@@ -158,7 +163,8 @@ def test_the_image_and_the_extra_hold_the_same_libraries():
     recipe = (ROOT / "Dockerfile.sandbox").read_text()
     extra = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]["data"]
     in_image = re.search(":all:(.*?)&&", recipe, re.DOTALL)[1].replace("\\", "").split()
-    assert sorted(in_image) == sorted(each.partition(">")[0] for each in extra)
+    with_only_caps = [re.sub(r">=[\d.]+,?", "", each) for each in extra]
+    assert sorted(each.strip("'") for each in in_image) == sorted(with_only_caps)
     steps = [line for line in recipe.splitlines() if line and not line.startswith(("#", "LABEL"))]
     assert (
         recipe.splitlines()[-1]
