@@ -10,6 +10,7 @@ import nbclient
 import nbformat
 import pytest
 from scripted import call
+from support import need
 
 from sandbox.agent.cli import conversation
 from sandbox.agent.cli.changes import changes, shares_of
@@ -39,6 +40,7 @@ def run_script(name):
 
 
 def test_an_export_is_refused_all_that_the_chat_was(chat, tmp_path, monkeypatch):
+    need("bubblewrap")  # restricted would refuse the imports first
     write("lake/raw.csv", "raw")
     write("outside.txt", "mine")
     write("project/in.txt", "shared")

@@ -13,7 +13,7 @@ from pathlib import Path
 import pytest
 from disks import damage_block
 from serving import ByHand, Relay, Served
-from support import CASES, eventually
+from support import CASES, eventually, need
 
 from sandbox import SandboxError
 from sandbox.backends.remote import protocol
@@ -195,6 +195,7 @@ def test_sessions_outlast_sigterm_and_after_a_kill_nothing_is_left(any_backend, 
 
 def test_the_first_format_still_opens(any_backend, tmp_path):
     """The store was saved under Python 3.11, and must never be made anew."""
+    need("bubblewrap")  # restricted has another working directory, and tells of that first
     shutil.unpack_archive(CASES / "server-store-1.tar.gz", tmp_path, filter="data")
     resume = protocol.Resume(session=(tmp_path / "session").read_text(), received=0)
     with (
