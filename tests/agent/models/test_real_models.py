@@ -64,7 +64,7 @@ while not model.generator.num_active_batches: time.sleep(0.01)"""
 
 
 @pytest.mark.model
-@pytest.mark.timeout(900)  # the first run downloads and converts
+@pytest.mark.timeout(1400)  # the first run downloads and converts
 def test_the_embedded_model_totals_a_column_through_the_command(any_backend):
     Path("sales.csv").write_text("product;amount\npen;1207\nink;3581\npad;964\n")
     question = "What is the total of the amount column in sales.csv?"
@@ -100,7 +100,7 @@ def llama_server(tmp_path):
 
     with subprocess.Popen([program, "-m", weights, "--port", str(port), "-c", "2048", "-np", "1"]) as server:
         try:
-            assert eventually(is_ready, 120)
+            assert eventually(is_ready, 400)
             yield f"http://127.0.0.1:{port}/v1"
         finally:
             server.kill()
@@ -108,8 +108,11 @@ def llama_server(tmp_path):
 
 
 @pytest.mark.model
-@pytest.mark.timeout(900)
-def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(llama_server, any_backend):
+@pytest.mark.timeout(1400)
+def test_llama_cpp_drops_the_tools_and_the_agent_still_answers_by_running_code(
+    llama_server, any_backend, monkeypatch
+):
+    monkeypatch.setenv("SANDCELL_MODEL_TIMEOUT", "1200")  # it may have only part of one core
     model = load_model("smollm2", base_url=llama_server, extra_body={"temperature": 0})
     model.max_tokens = 48
     agent = create_sandbox_agent(model, backend=any_backend, policy=Policy(allow=["ls"]))  # a shorter prompt
