@@ -1,5 +1,6 @@
 """The ASGI application: the guard, then the fronts."""
 
+import logging
 from collections.abc import Callable
 
 from prometheus_client import CONTENT_TYPE_LATEST
@@ -18,6 +19,7 @@ from .native import front as native
 from .refusals import Refusal
 
 FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
+_log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 
 def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> ASGIApp:
@@ -35,12 +37,15 @@ def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> 
     async def failed(request: Request, error: Exception) -> Response:
         if isinstance(error, Refusal):
             return response_to(error)
+        if isinstance(error, OSError):  # such as a full disk; its paths are not for clients
+            _log.warning("A request failed: %s", error)
+            error = SandboxError(f"The server failed: {error.strerror or 'see its log'}.")
         return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
 
     routes = [Route(HEALTH_PATH, health), Route(METRICS_PATH, metrics)]
     app = Starlette(
         routes=[*routes, *(route for front in FRONTS for route in front(manager))],
-        exception_handlers={SandboxError: failed},
+        exception_handlers={SandboxError: failed, OSError: failed},
         lifespan=lambda app: manager.running(),
     )
     return Guard(app, door, manager.caps.request_bytes, manager.metrics, check_room)

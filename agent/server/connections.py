@@ -19,7 +19,7 @@ _SILENT_SECONDS = 10
 _SILENT_IN_A_CROWD = 1  # seconds, when others wait to come in
 _RETRY_SECONDS = 0.05
 _LAST_DATA = struct.Struct("52xI")  # tcpi_last_data_recv: milliseconds since any came, or since it connected
-_log = logging.getLogger("uvicorn.error")
+_log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 
 class Http(H11Protocol):

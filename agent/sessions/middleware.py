@@ -108,7 +108,6 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         return {"sandbox_run": run}
 
     def after_agent(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
-        # Here the async graph can wait for these, as it cannot when the run fails.
         if _thread_id() is None:
             self._sessions.close(_key(state))
             return None
@@ -116,6 +115,10 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             mark = session.record(state)
             session.leave(runs.current_graph())
         return {marks.MARK_KEY: mark} if mark else None
+
+    async def aafter_agent(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
+        # Without this, LangGraph would run the other in the event loop, where it waits for a save or a close.
+        return await asyncio.wrap_future(in_background(partial(self.after_agent, state, runtime)))
 
     @hook_config(can_jump_to=["tools"])
     def before_model(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:

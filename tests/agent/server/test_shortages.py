@@ -3,18 +3,19 @@
 import contextlib
 import http.client
 import os
+import resource
 import socket
-import threading
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 import websocket
 from kernels import api
 from serving import Served
 from support import eventually
 
-from sandbox import SandboxError, backends
-from sandbox.agent.server.supply import WARM, Supply
+from sandbox import SandboxError
+from sandbox.agent.server.supply import WARM
 
 OPEN_FILES = 128
 
@@ -81,27 +82,24 @@ def test_what_is_no_request_does_not_flood_the_log(short):
 
 
 def test_the_warm_sandboxes_come_back_after_launches_have_failed(any_backend):
-    broken, failures = threading.Event(), []
+    if any_backend == "docker":
+        pytest.skip("it counts the server's handles on local processes")
 
-    def launch(name, spec):
-        if broken.is_set():
-            failures.append(name)
-            raise SandboxError("the engine is away")
-        return backends.launch(name, spec)
+    def sandboxes():
+        with os.scandir(f"/proc/{server.process.pid}/fd") as entries, contextlib.suppress(FileNotFoundError):
+            return sum("pidfd" in os.readlink(entry) for entry in entries)
 
-    def take():
-        return supply.take(None, "ann", lambda status, seconds: None)
-
-    with contextlib.closing(Supply({"backend": any_backend, "launcher": launch}, 8)) as supply:
-        assert eventually(lambda: supply._pool.warm == WARM, 60)
-        broken.set()
-        with pytest.raises(SandboxError, match="the engine is away"):
-            for _ in range(WARM + 1):
-                take().close()
-        assert eventually(lambda: len(failures) > 3 * WARM)
-        broken.clear()
-        take().close()
-        assert eventually(lambda: supply._pool.warm == WARM, 60)
-        broken.set()  # so only a warm one can be had
-        with take() as box:
+    with Served("--backend", any_backend) as server, httpx.Client(trust_env=False, timeout=60) as client:
+        kernels = f"{server.url}/api/kernels?token={server.token}"
+        assert eventually(lambda: sandboxes() == WARM, 60) and client.get(kernels).is_success
+        usual = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))  # no launch can work
+        assert "Too many open files" in [client.post(kernels).text for _ in range(WARM + 1)][-1]
+        with socket.create_connection(("127.0.0.1", server.port)):  # nor can this be accepted
+            assert eventually(lambda: "cannot start a sandbox" in server.log())
+        resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, usual)
+        taken = server.sessions("awake")
+        assert eventually(lambda: sandboxes() == taken + WARM, 60)
+        with server.box() as box:
             assert box.python("6 * 7").value == "42"
+        assert len(server.log().splitlines()) < 20, server.log()

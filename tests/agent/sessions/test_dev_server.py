@@ -125,7 +125,7 @@ def keeps_two_agents_of_one_call_apart(dev):
 
 
 def runs_with_no_thread(dev):
-    assert dev.say("", "factory", "1 + 1") == "2"
+    assert [dev.say("", graph, "1 + 1") for graph in ("default", "factory")] == ["2", "2"]
 
 
 def test_each_conversation_keeps_its_state_in_one_sandbox(dev):

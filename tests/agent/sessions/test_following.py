@@ -393,3 +393,14 @@ def test_the_model_is_told_before_it_writes_that_a_kill_took_a_step(worker):
     second = worker(store="store", saver=first.saver)
     assert second.say("x").startswith("[1]\n")
     assert "What came after it is gone: python `import os; x = os" in second.model.seen[0][-1].text
+
+
+async def test_the_event_loop_goes_on_while_a_run_waits_for_its_last_save(worker):
+    chat, pauses = worker(), []
+    slow = "import time; s = type('S', (), {'__reduce__': lambda _: (time.sleep(1.5), (int, ()))[1]})()"
+    running = asyncio.create_task(chat.agent.ainvoke({"messages": slow}, THREAD))
+    while not running.done():
+        began = time.monotonic()
+        await asyncio.sleep(0.01)
+        pauses.append(time.monotonic() - began)
+    assert running.result()["messages"][-1].text == "done" and max(pauses) < 1 < sum(pauses)
