@@ -138,7 +138,9 @@ class Sessions:
             _process().registries.add(self)
 
     def _succeeds(self, other: "Sessions", earlier: FollowingSession, session: Session) -> bool:
-        return isinstance(session, FollowingSession) and session.folder == earlier.folder
+        return (
+            isinstance(session, FollowingSession) and session.folder == earlier.folder and not earlier.is_lent
+        )
 
     def _give_up(self, key: Key, session: FollowingSession) -> None:
         if session.give_way():

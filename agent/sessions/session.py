@@ -119,6 +119,7 @@ class FollowingSession(Session):
         super().__init__(lease)
         self._stored = stored
         self.folder = stored.folder
+        self.is_lent = False  # its owner has asked for the sandbox, and may still be using it
         self._timeline = Timeline(lease, stored)
         self._life = self._timeline.life
         self._holders: set[Run] = set()  # the runs that hold the conversation's lock
@@ -159,6 +160,7 @@ class FollowingSession(Session):
 
     def sandbox(self) -> Sandbox:
         with self._busy:
+            self.is_lent = True
             if not (self._runs and self._life.box):
                 with self._stored.locked(LOCK_SECONDS):
                     self._timeline.go_to(None)

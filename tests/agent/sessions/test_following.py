@@ -151,7 +151,7 @@ def test_agents_made_for_each_message_leave_one_sandbox_of_a_stored_conversation
     for number in range(1, 4):
         chat = worker(store="store", saver=saver)
         assert chat.say("x = globals().get('x', 0) + 1; x") == str(number)
-        boxes.append(chat.sandboxes.sandbox_for("../ada"))
+        boxes += [session.lease.box for session in chat.sandboxes._sessions._open.values()]
     assert [box.closed for box in boxes] == [True, True, False]
 
 
