@@ -58,6 +58,22 @@ CHECKS = {
     "open('../销量.bin', 'rb').read() == bytes(range(256))": "True",
 }  # fmt: skip
 
+# What the second format added.
+SECOND_SETUP = """
+import decimal, sqlite3, tempfile, numpy as np, pandas as pd
+decimal.getcontext().prec = 3; mine.LIMIT = 5; pd.set_option("display.precision", 2)
+grid = np.zeros((100, 100), order="F"); columns = [grid[:, 1]]
+df = pd.DataFrame({"x": [1.0, 2.0], "kind": pd.Categorical(["a", "b"])}); kind = df["kind"]
+db = sqlite3.connect(":memory:"); db.execute("create table t(a)"); cursor = db.execute("insert into t values (1)")
+log = open(path := tempfile.mkdtemp() + "/log", "w"); log.write("a"); os.link(path, path + "2")
+"""
+SECOND_CHECKS = {
+    "str(decimal.Decimal(1) / 3), mine.LIMIT, pd.get_option('display.precision')": "('0.333', 5, 2)",
+    "columns[0][:] = 1; df.loc[0, 'kind'] = 'b'; int(grid.sum()), kind[0]": "(100, 'a')",
+    "rows = cursor.execute('select a from t').fetchall(); db.rollback(); rows, db.execute('select a from t').fetchall()": "([(1,)], [])",
+    "log.write('b'); log.close(); open(path + '2').read()": "'ab'",
+}  # fmt: skip
+
 
 class Memory(dict):
     """Blocks in a dict."""

@@ -9,7 +9,7 @@ import time
 import zipfile
 
 import pytest
-from sessions_sample import CHECKS, MISSING, SETUP, Memory
+from sessions_sample import CHECKS, MISSING, SECOND_CHECKS, SETUP, Memory
 from support import CASES, eventually, kill_supervisor
 
 from sandbox import Limits, Policy, Sandbox, SandboxError
@@ -51,6 +51,13 @@ def test_the_first_format_still_opens(backend):
     """The file was saved under Python 3.11, and must never be made anew."""
     with Sandbox.load(CASES / "version-1.sandcell", backend=backend) as box:
         assert_whole(box)
+
+
+def test_the_second_format_still_opens(backend):
+    """The file was saved under Python 3.11 from SETUP and SECOND_SETUP, and must never be made anew."""
+    with Sandbox.load(CASES / "version-2.sandcell", backend=backend) as box:
+        assert_whole(box)
+        assert {code: run(box, code) for code in SECOND_CHECKS} == SECOND_CHECKS
 
 
 def test_frames_arrays_their_views_and_their_generators_come_back(box):
@@ -188,6 +195,8 @@ DAMAGE = {
     "parent": (lambda index, blocks, file: file.update(path="../x"), "does not lie in the workspace"),
     "absolute": (lambda index, blocks, file: file.update(path="/tmp/x"), "does not lie in the workspace"),
     "through_a_link": (lambda index, blocks, file: file.update(path="link/x"), "does not lie in the workspace"),
+    "temporary_parent": (lambda index, blocks, file: index.update(temporary=[file | {"path": "../x"}]), "does not lie in"),
+    "hard_link_out": (lambda index, blocks, file: file.update(same_as="../x"), "linked to no file like it"),
     "device": (lambda index, blocks, file: file.update(mode=0o020666), "no file, folder or link"),
     "block_name": (lambda index, blocks, file: file["content"].update(blocks=["../x"]), "no hash"),
     "understated": (lambda index, blocks, file: file["content"].update(size=1), "size does not fit"),

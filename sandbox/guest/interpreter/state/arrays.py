@@ -12,6 +12,7 @@ from .makers import attribute, current_load, filled, imported, maker, same, sett
 from .scope import Reduction, Scope, reduces
 
 _BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
+_MOST_ROOTS = 200  # arrays in which memory with no known owner is looked for
 _FULL_READ_ONLY = 0x11C  # PyBUF_FULL_RO
 
 
@@ -22,11 +23,17 @@ def _array(value: Any, scope: Scope) -> Reduction:
     if kind.__name__ == "MaskedConstant":
         return attribute, ("numpy.ma", "masked")
     root = _root_of(value, numpy)
+    if root is value and value.base is not None and _is_dense(plain):  # another library lends the memory
+        root = _array_around(_address(plain), plain.nbytes, scope, otherwise=value)
     layout = plain.shape, plain.strides, plain.dtype, plain.flags.writeable
     members = getattr(value, "__dict__", None) or {}
     if root is not value and plain.size:
         start = _address(root if isinstance(root, numpy.ndarray) else memoryview(root))
         return filled(array_over, (kind, root, _address(plain) - start, *layout), fill_array, (members, None))
+    if plain.dtype.kind == "T" and value.base is not None:
+        scope.left_out.append("the link between an array of numpy's StringDType and its view")
+    if len(roots := scope.seen.setdefault("roots", [])) < _MOST_ROOTS and _is_dense(plain):
+        roots.append((_address(plain), value))
     if not _is_dense(plain):
         plain = plain.copy()
         layout = plain.shape, plain.strides, plain.dtype, value.flags.writeable
@@ -39,17 +46,45 @@ def _array(value: Any, scope: Scope) -> Reduction:
     return filled(new_array, (kind, content, *layout), fill_array, (members, items))
 
 
+@reduces("numpy", "void")
+def _record(value: Any, scope: Scope) -> Reduction:
+    """An item of a structured array is a view of it."""
+    numpy = sys.modules["numpy"]
+    if not isinstance(value.base, numpy.ndarray):
+        return NotImplemented
+    root = _root_of(value.base, numpy)
+    offset = _address(memoryview(value)) - _address(
+        root if isinstance(root, numpy.ndarray) else memoryview(root)
+    )
+    return record_in, (root, offset, value.dtype, value.base.flags.writeable)
+
+
+@maker
+def record_in(root: Any, offset: int, dtype: Any, is_writable: bool) -> object:
+    return array_over(imported("numpy").ndarray, root, offset, (1,), None, dtype, is_writable)[0]
+
+
 def _root_of(array: Any, numpy: Any) -> Any:
     """Returns the last object that leads to the array's memory and can be saved as one piece."""
     root = owner = array
     while owner is not None:
         if isinstance(owner, numpy.ndarray):
             root = owner if _is_dense(owner) and _holds(owner, array) else root
-        elif f"{type(owner).__module__}.{type(owner).__name__}" in _BUFFERS:
+        elif f"{type(owner).__module__}.{type(owner).__name__}" in _BUFFERS or isinstance(
+            owner, ctypes.Array
+        ):
             return owner
         is_view = isinstance(owner, numpy.ndarray) or type(owner).__name__ == "DummyArray"
         owner = owner.base if is_view else owner.obj if type(owner) is memoryview else None
     return root
+
+
+def _array_around(address: int, size: int, scope: Scope, otherwise: object) -> Any:
+    """Returns an array that has been saved, and in whose memory those bytes lie."""
+    for start, array in scope.seen.get("roots", ()) if size else ():
+        if start <= address <= start + array.nbytes - size:
+            return array
+    return otherwise
 
 
 def _is_dense(array: Any) -> bool:
@@ -107,7 +142,7 @@ def new_array(
 @maker
 def array_over(
     kind: type, root: Any, offset: int, shape: Any, strides: Any, dtype: Any, is_writable: bool
-) -> object:
+) -> Any:
     numpy = imported("numpy")
     with contextlib.ExitStack() as stack:
         if isinstance(root, numpy.ndarray):
@@ -216,4 +251,16 @@ def mapping_of_memory(stream: int, size: int, is_shared: bool, position: int) ->
 def _arrow_buffer(value: Any, scope: Scope) -> Reduction:
     """Each array that shares a buffer gives a new object for it."""
     first = scope.seen.setdefault(("arrow", value.address, value.size), value)
-    return NotImplemented if first is value else (same, (first,))
+    if first is not value:
+        return same, (first,)
+    array = _array_around(
+        value.address, value.size, scope, otherwise=None
+    )  # Arrow takes numpy's memory as it is
+    if array is None:
+        return NotImplemented
+    return arrow_buffer_over, (array, value.address - _address(array), value.size)
+
+
+@maker
+def arrow_buffer_over(array: Any, offset: int, size: int) -> object:
+    return imported("pyarrow").py_buffer(_flat(array).view("u1")[offset : offset + size])

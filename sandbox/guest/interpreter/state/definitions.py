@@ -7,6 +7,7 @@ import contextlib
 import enum
 import functools
 import marshal
+import operator
 import sys
 from collections.abc import Callable, Iterator
 from importlib.machinery import ModuleSpec, SourceFileLoader
@@ -21,6 +22,7 @@ from .scope import Reduction, Scope, reduces
 Place = tuple[str, int, tuple[str, ...], tuple[str, ...], object]
 _MAGIC: bytes = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER  # importlib.util is slow to load
 _HEAP_TYPE = 1 << 9
+_METHODS_IN_C = (type(str.join), type(object.__init__))
 _FUNCTION_FIELDS = ("__name__", "__qualname__", "__module__", "__doc__", "__defaults__", "__kwdefaults__")
 _AT_CREATION = ("__module__", "__slots__", "__orig_bases__", "__type_params__")
 _MADE_BY_PYTHON = ("__dict__", "__weakref__", "_abc_impl", "__annotate_func__", "__slotnames__")
@@ -52,6 +54,8 @@ def members_of_main() -> dict[str, Any]:
 def namespaces(scope: Scope) -> dict[int, Call]:
     """Returns what stands for each module's globals, by their id."""
     found = {key: Call(vars, module) for key, module in scope.homes.namespaces.items()}
+    loose = [each for each in members_of_main().values() if type(each) is ModuleType]  # some are in no table
+    found |= {id(vars(module)): Call(vars, module) for module in loose}
     theirs = members_of_main()["__builtins__"]
     found[id(vars(theirs))] = Call(vars, theirs)
     found[id(globals()["__builtins__"])] = Call(vars, builtins)
@@ -302,6 +306,10 @@ def _class(value: type, scope: Scope) -> Reduction:
         return cloudpickle()._class_reduce(value)
     if place := next(scope.homes.places(value), None):
         return attribute, place
+    if any(type(each) in _METHODS_IN_C and each.__objclass__ is value for each in vars(value).values()):
+        return NotImplemented  # pickle says that it cannot find it
+    if type(value).__name__ == "PyCArrayType" and "_Array_" in value.__name__:  # as in `ctypes.c_int * 2`
+        return operator.mul, (vars(value)["_type_"], vars(value)["_length_"])
     if isinstance(value, enum.EnumType):
         return _enum(value)
     if not is_pure_python(type(value), type):  # such as a ctypes structure

@@ -102,3 +102,13 @@ def fill_image(made: Any, parts: tuple[object, dict[str, Any]]) -> None:
     made.__setstate__(parts[0])
     vars(made).update(parts[1])
     vars(made).setdefault("fp", None)  # as in one whose file has been read
+
+
+# plotly
+
+
+@reduces("plotly.basedatatypes", "BasePlotlyType")
+def _part_of_a_chart(value: Any, scope: Scope) -> Reduction:
+    if value.parent is not None:
+        scope.left_out.append(f"the link between a plotly {type(value).__name__} and its figure")
+    return NotImplemented

@@ -37,8 +37,11 @@ def reducer_for(value: object, scope: Scope) -> Reducer:
     if kind is Call or kind in copyreg.dispatch_table or not kind.__flags__ & _HEAP_TYPE:
         return _as_pickle_does
     base = next(each for each in kind.__mro__ if each in (*_CONTAINERS, *_VALUES, object))
+    # A library's way of pickling knows nothing of the attributes that the session's subclass adds.
+    has_additions = scope.is_own(value) and kind.__dictoffset__ and kind not in scope.trusted
+    by_its_library = _reduced_with_attributes if has_additions else _as_pickle_does
     if kind is base or not is_pure_python(kind, base):
-        return _as_pickle_does
+        return by_its_library
     # Who defines how it is pickled: the session, or a library?
     authors = [each for each in kind.__mro__[: kind.__mro__.index(base)] if _has_a_say(each)]
     is_libraries = not all(map(scope.is_own, authors))
@@ -47,7 +50,7 @@ def reducer_for(value: object, scope: Scope) -> Reducer:
     if not is_libraries and any(vars(each).keys() & _REDUCING for each in authors):
         return _reduced_with_attributes
     if is_libraries and base not in _CONTAINERS:
-        return _as_pickle_does
+        return by_its_library
     is_overruled = any(vars(each).keys() & {*_REDUCING, "__getstate__"} for each in authors)
     return functools.partial(_part_by_part, base, _slots_of(kind), is_overruled)
 
@@ -100,6 +103,10 @@ def _part_by_part(base: Any, slots: list[Any], is_overruled: bool, value: Any, s
     if is_overruled:
         scope.overruled.add(kind)
     state = attributes_of(value, slots, scope)
+    if base is object and type(kind.__hash__) is FunctionType:
+        # It may be in a set that it holds itself, so what its hash is likely to need comes first.
+        first = {name: each for name, each in zip(state[0], state[1:], strict=True) if _is_constant(each)}
+        return filled(hashable, (kind, (_shared(tuple(first), scope), *first.values())), fill_instance, state)
     if base is object:
         return filled(blank, (kind, object), fill_instance, state)
     if base in _VALUES:
@@ -123,8 +130,23 @@ def attributes_of(value: object, slots: list[Any], scope: Scope) -> tuple[Any, .
         for slot in slots:
             with contextlib.suppress(AttributeError):
                 members[slot.__name__] = slot.__get__(value)
-    names = tuple(members)
-    return scope.seen.setdefault(names, names), *members.values()
+    return _shared(tuple(members), scope), *members.values()
+
+
+def _shared(names: tuple[str, ...], scope: Scope) -> object:
+    return scope.seen.setdefault(names, names)
+
+
+def _is_constant(value: object) -> bool:
+    if type(value) in (tuple, frozenset):
+        return all(map(_is_constant, value))  # type: ignore[call-overload]
+    return value is None or type(value) in (str, int, float, bool, bytes)
+
+
+@maker
+def hashable(kind: type, state: tuple[Any, ...]) -> object:
+    fill_instance(made := blank(kind, object), state)
+    return made
 
 
 @maker
@@ -139,7 +161,7 @@ def blank(kind: type, base: Any, *arguments: object) -> object:
 def fill_instance(made: object, state: tuple[Any, ...]) -> None:
     guarded = _guarded_names(type(made), state[0])
     for name, value in zip(state[0], state[1:], strict=True):
-        if name in guarded:
+        if guarded and name in guarded:
             object.__getattribute__(made, "__dict__")[name] = value
         else:  # this leaves the instance as small as it was, with no dict of its own
             object.__setattr__(made, name, value)
@@ -176,7 +198,7 @@ def fill_container(made: Any, state: tuple[Any, list[Any], Any, tuple[Any, ...]]
 
 
 def _reduced_with_attributes(value: Any, scope: Scope) -> Reduction:
-    """For a class of the session's with a `__reduce__`, which is followed. What it leaves out is put back."""
+    """Follows the way in which a class of the session's is pickled, and puts back what that leaves out."""
     kind, slots = type(value), _slots_of(type(value))
     if isinstance(reduced := value.__reduce_ex__(5), str):  # a name in a module that is not loaded yet
         return filled(blank, (kind, object), fill_instance, attributes_of(value, slots, scope))

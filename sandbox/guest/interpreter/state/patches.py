@@ -15,6 +15,8 @@ _HOOKS = {
     "register_at_fork": "a function registered with os.register_at_fork",
     "register_error": "an error handler registered with codecs",
     "codecs.register": "a codec",
+    "mimetypes.add_type": "a type added to mimetypes",
+    "resource.setrlimit": "a limit set with resource.setrlimit",
 }
 
 

@@ -4,6 +4,7 @@ import functools
 import io
 import os
 import struct
+import sys
 from _pickle import PickleBuffer
 from _pickle import Pickler as PlainPickler
 from collections.abc import Callable
@@ -19,6 +20,7 @@ from .scope import Reducer, Reduction, Scope, reducers
 _OFTEN = 20  # references to one number. pickle would make a new object for each
 _LARGE_BYTES = 1 << 20
 _MOST_PATHS_TRIED = 1000
+_SUPPRESS = "==SUPPRESS=="  # a text that argparse compares with `is`
 
 
 class Pickler(PlainPickler):
@@ -53,12 +55,12 @@ class Pickler(PlainPickler):
 
     def _stand_in_finder(self) -> Callable[[Any], Call | None]:
         """pickle asks no reducer about its own types, but asks this about every object. It must be quick."""
-        folders, stand_ins = tuple(self._scope.config.writable), self._stand_ins
+        starts, stand_ins = (*self._scope.config.writable, _SUPPRESS), self._stand_ins
 
         def find(value: Any) -> Call | None:
             kind = type(value)
             if kind is str:
-                return self._path(value) if value.startswith(folders) else None
+                return self._path(value) if value.startswith(starts) else None
             if kind is int:
                 return self._number(value) if not -6 < value < 257 and getrefcount(value) > _OFTEN else None
             if kind is float:
@@ -94,6 +96,8 @@ class Pickler(PlainPickler):
     def _path(self, text: str) -> Call | None:
         """The writable folders may have other paths in another sandbox. A file's path follows the file."""
         config = self._scope.config
+        if text is getattr(sys.modules.get("argparse"), "SUPPRESS", None):
+            return Call(attribute, "argparse", "SUPPRESS")
         if text in self._stand_ins:
             return self._stand_ins[text]
         for number, folder in enumerate(config.writable):

@@ -118,6 +118,39 @@ def _streams(module: Any, scope: Scope) -> object:
     return {name: each for name, each in found.items() if each is not getattr(sys, f"__{name}__")} or None
 
 
+def _reconfigure(module: Any, streams: dict[str, dict[str, str]]) -> None:
+    for name, options in streams.items():
+        getattr(module, name).reconfigure(**options)
+
+
+@_reads("sys", "the encodings of the standard streams", _reconfigure)
+def _encodings(module: Any, scope: Scope) -> object:
+    streams = {name: getattr(sys, name) for name in ("__stdout__", "__stderr__")}
+    return {name: {"encoding": each.encoding, "errors": each.errors} for name, each in streams.items()}
+
+
+def _register_subclasses(module: Any, pairs: list[tuple[Any, type]]) -> None:
+    for base, kind in pairs:
+        base.register(kind)
+
+
+@_reads("abc", "the classes registered with collections.abc and numbers", _register_subclasses)
+def _registered_subclasses(abc: Any, scope: Scope) -> object:
+    members = [*vars(sys.modules["_collections_abc"]).values()]
+    members += getattr(sys.modules.get("numbers"), "__dict__", {}).values()
+    pairs = [
+        (base, each()) for base in members if type(base) is abc.ABCMeta for each in abc._get_dump(base)[0]
+    ]
+    return [(base, kind) for base, kind in pairs if kind and scope.is_own(kind)] or None
+
+
+@_reads(
+    "xml.etree.ElementTree", "ElementTree's namespaces", lambda tree, known: tree._namespace_map.update(known)
+)
+def _namespaces(tree: Any, scope: Scope) -> object:
+    return dict(tree._namespace_map)
+
+
 def _set_handlers(module: Any, handlers: dict[int, object]) -> None:
     for number, handler in handlers.items():
         module.signal(number, handler)
@@ -235,7 +268,16 @@ def _temporary_folder(tempfile: Any, scope: Scope) -> object:
 
 _options("numpy", "numpy's print options", "get_printoptions", "set_printoptions")
 _options("numpy", "numpy's handling of errors", "geterr", "seterr")
-_options("sklearn", "scikit-learn's configuration", "get_config", "set_config")
+
+
+def _configure_sklearn(sklearn: Any, options: dict[str, object]) -> None:
+    sklearn.set_config(**options)
+
+
+@_reads("sklearn", "scikit-learn's configuration", _configure_sklearn)
+def _sklearn_configuration(sklearn: Any, scope: Scope) -> object:
+    usual = sklearn._config._global_config
+    return {name: value for name, value in sklearn.get_config().items() if value != usual.get(name)} or None
 
 
 @_reads("numpy.random", "the state of numpy.random", lambda module, state: module.set_state(state))

@@ -21,6 +21,7 @@ _PRAGMAS = """
     trusted_schema ignore_check_constraints legacy_alter_table reverse_unordered_selects secure_delete
     locking_mode query_only
 """
+_MOST_COUNTED = 5_000_000
 _ATTRIBUTES = ("row_factory", "text_factory")
 _CREATE = re.compile(r"CREATE (UNIQUE )?(TABLE|INDEX|VIEW|TRIGGER) ")
 
@@ -61,7 +62,7 @@ def _describe(value: Any, scope: Scope) -> tuple[Reduction, list[str]] | Excepti
         for cursor in [each() for each in _cursors_of(value)]:
             if cursor is not None and id(cursor) not in scope.reductions:
                 scope.reductions[id(cursor)] = cursor, _cursor_state(cursor)
-        left_out = _callbacks(value)
+        left_out = _callbacks(value) + _unreadable(value, scope)
         arguments = _contents(value, scope)
     except Exception as error:
         return error
@@ -91,12 +92,26 @@ def _callbacks(connection: Any) -> list[str]:
     return found
 
 
+def _unreadable(connection: Any, scope: Scope) -> list[str]:
+    """Names what SQLite does not tell of, where the session's code mentions it."""
+    texts = [text.lower() for _, text in scope.sources.texts()]
+    signs = {"cache=shared": "the cache that SQLite connections share"}
+    if connection.in_transaction:
+        signs["savepoint "] = "the savepoints of an SQLite transaction"
+    return [phrase for sign, phrase in signs.items() if any(sign in text for text in texts)]
+
+
 def _contents(connection: Any, scope: Scope) -> tuple[Any, ...]:
     pragmas = {name: _rows(connection, f"PRAGMA {name}")[0][0] for name in _PRAGMAS.split()}
+    ((ignores_case, last_row),) = _rows(connection, "SELECT 'a' LIKE 'A', last_insert_rowid()")
+    pragmas = ({} if ignores_case else {"case_sensitive_like": 1}) | pragmas
+    counts = connection.total_changes, last_row
     _rows(connection, "PRAGMA cache_spill = 0")  # this fork cannot write to the files
     _rows(connection, "PRAGMA query_only = 0")
     paths = {name: path for _, name, path in _rows(connection, "PRAGMA database_list")}
     paths = {name: path if os.path.isabs(path) else "" for name, path in paths.items()}
+    if "temp" in paths and not _schema(connection, "temp"):
+        del paths["temp"]
     changed = None
     if connection.in_transaction:
         changed = {name: _image(connection, name) for name in paths}
@@ -110,7 +125,7 @@ def _contents(connection: Any, scope: Scope) -> tuple[Any, ...]:
     is_read_only = bool(paths["main"]) and paths["main"] not in written
     options = {"isolation_level": connection.isolation_level, "detect_types": _detected_types(connection)}
     autocommit = getattr(connection, "autocommit", -1)
-    return type(connection), paths, images, changed, pragmas, options, autocommit, is_read_only
+    return type(connection), paths, images, changed, pragmas, options, autocommit, is_read_only, counts
 
 
 def _roll_back(connection: Any, has_files: bool) -> None:
@@ -166,6 +181,7 @@ def sqlite_connection(
     options: dict[str, Any],
     autocommit: object,
     is_read_only: bool,
+    counts: tuple[int, int],
 ) -> object:
     made = kind.__new__(kind)
     address = paths["main"] or ":memory:"
@@ -183,6 +199,7 @@ def sqlite_connection(
             _opened(image).backup(made)
         elif image:
             _replace_contents(made, name, _opened(image))
+    _catch_up(made, *counts)
     *before, last = [f"PRAGMA {name} = {setting}" for name, setting in pragmas.items()]
     for statement in before:
         run(statement)
@@ -198,6 +215,16 @@ def sqlite_connection(
     if autocommit != -1:
         made.autocommit = autocommit
     return made
+
+
+def _catch_up(connection: Any, changes: int, last_row: int) -> None:
+    """Brings `total_changes` and `last_insert_rowid()` to where they were, by rows that it throws away."""
+    if count := min(max(changes - connection.total_changes, 0), _MOST_COUNTED):
+        _rows(connection, "ATTACH ':memory:' AS sandcell")
+        _rows(connection, "CREATE TABLE sandcell.counter (a)")
+        numbers = f"WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {count})"
+        _rows(connection, f"{numbers} REPLACE INTO sandcell.counter (rowid) SELECT {last_row} FROM n")
+        _rows(connection, "DETACH sandcell")
 
 
 def _schema(connection: Any, name: str) -> list[tuple[Any, ...]]:

@@ -379,7 +379,15 @@ def new_path(kind: str, text: str) -> object:
 def _generator(value: Any, scope: Scope) -> Reduction:
     if type(value).__name__ == "SystemRandom":
         return type(value), ()
-    return NotImplemented
+    return filled(
+        blank, (type(value), sys.modules["random"].Random), fill_generator, (value.getstate(), vars(value))
+    )
+
+
+@setter
+def fill_generator(made: Any, state: tuple[object, dict[str, Any]]) -> None:
+    vars(made).update(state[1])
+    made.setstate(state[0])
 
 
 @reduces("logging", "Handler")
