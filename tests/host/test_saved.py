@@ -54,8 +54,10 @@ def test_the_first_format_still_opens(backend):
 
 
 def test_the_second_format_still_opens(backend):
-    """The file was saved under Python 3.11 from SETUP and SECOND_SETUP, and must never be made anew."""
+    """The file was saved in the image, under Python 3.13, from SETUP and SECOND_SETUP, and must never be made anew."""
     with Sandbox.load(CASES / "version-2.sandcell", backend=backend) as box:
+        moved = ["the folder /tmp (paths in it now start with" in note for note in box.take_notes()]
+        assert any(moved) == (box.workspace != "/workspace")
         assert_whole(box)
         assert {code: run(box, code) for code in SECOND_CHECKS} == SECOND_CHECKS
 
