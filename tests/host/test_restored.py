@@ -21,7 +21,7 @@ from sandbox.host import saved
 STATES = {case["id"]: case for case in map(json.loads, (CASES / "restored.jsonl").read_text().splitlines())}
 NAMED = {
     "asyncio_task", "bare_descriptor", "chunks_of_a_csv", "generator", "gzip_writer", "hash", "shared_value",
-    "sqlite_function", "state_that_must_drop", "thread",
+    "sqlite_function", "state_that_must_drop", "thread", "weak_proxy",
 }  # fmt: skip
 ALONE = sorted(name for name, case in STATES.items() if case.get("alone") or name in NAMED)
 LIMITS = Limits(timeout=150, output_chars=100_000)

@@ -4,6 +4,7 @@ import contextlib
 import ctypes
 import os
 import sys
+from collections import deque
 from typing import Any
 
 from .. import sharing
@@ -12,7 +13,7 @@ from .makers import attribute, current_load, filled, imported, maker, same, sett
 from .scope import Reduction, Scope, reduces
 
 _BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
-_MOST_ROOTS = 200  # arrays in which memory with no known owner is looked for
+_MOST_ROOTS = 100  # arrays in which memory with no known owner is looked for
 _FULL_READ_ONLY = 0x11C  # PyBUF_FULL_RO
 
 
@@ -32,9 +33,9 @@ def _array(value: Any, scope: Scope) -> Reduction:
         return filled(array_over, (kind, root, _address(plain) - start, *layout), fill_array, (members, None))
     if plain.dtype.kind == "T" and value.base is not None:
         scope.left_out.append("the link between an array of numpy's StringDType and its view")
-    if len(roots := scope.seen.setdefault("roots", [])) < _MOST_ROOTS and _is_dense(plain):
-        roots.append((_address(plain), value))
-    if not _is_dense(plain):
+    if _is_dense(plain):
+        _recent(scope, is_large=plain.nbytes >= SMALL).append((_address(plain), value))
+    else:
         plain = plain.copy()
         layout = plain.shape, plain.strides, plain.dtype, value.flags.writeable
     flat, content, items = plain.ravel("K"), None, None
@@ -79,9 +80,15 @@ def _root_of(array: Any, numpy: Any) -> Any:
     return root
 
 
+def _recent(scope: Scope, is_large: bool) -> deque[tuple[int, Any]]:
+    """Returns the last arrays that were saved with their memory, each after its address."""
+    found: deque[tuple[int, Any]] = scope.seen.setdefault(("arrays", is_large), deque(maxlen=_MOST_ROOTS))
+    return found
+
+
 def _array_around(address: int, size: int, scope: Scope, otherwise: object) -> Any:
     """Returns an array that has been saved, and in whose memory those bytes lie."""
-    for start, array in scope.seen.get("roots", ()) if size else ():
+    for start, array in (*_recent(scope, is_large=True), *_recent(scope, is_large=False)) if size else ():
         if start <= address <= start + array.nbytes - size:
             return array
     return otherwise

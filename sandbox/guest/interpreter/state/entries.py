@@ -23,6 +23,7 @@ _MODULES_OWN = "name package loader spec builtins file cached path warningregist
 _PYTHONS_OWN = frozenset(f"__{name}__" for name in _MODULES_OWN.split())
 _PLAIN = (int, float, complex, str, bytes, bool, type(None), tuple, frozenset, list, dict, set)
 _STREAMS = ("stdin", "stdout", "stderr", "path", "modules")  # of `sys`, which are kept in other ways
+_WITHOUT_SETS = (int, float, str, FunctionType, ModuleType)
 _MOST_SEARCHED, _ITEMS_COMPARED = 2000, 50
 
 
@@ -31,12 +32,24 @@ def is_variable(name: object) -> bool:
 
 
 def gather(scope: Scope) -> dict[Key, Callable[[], object]]:
-    """Returns a function that gives each entry's value. A setting gives None if there is nothing to keep."""
-    values = dict(itertools.chain(_globals(scope), _changes_to_libraries(scope)))
+    """Returns a function that gives each entry's value. Only those functions may run an object's own code.
+
+    One that is not `is_named` gives None if there is nothing to keep.
+    """
+    values = dict(_globals(scope))
     if "_" in (theirs := vars(scope.main.__builtins__)):
         values[Key("last", "", "_")] = theirs["_"]
-    values |= _orders({key.name: value for key, value in values.items() if key.kind == "variable"}, scope)
-    return {key: functools.partial(values.get, key) for key in values} | settings.readers(scope)
+    readers: dict[Key, Callable[[], object]] = {key: functools.partial(values.get, key) for key in values}
+    readers |= _changes_to_libraries(scope)
+    seen: set[int] = set()
+    for key, value in values.items():
+        if key.kind == "variable" and type(value) not in _WITHOUT_SETS:
+            readers[Key("order", "", key.name)] = functools.partial(_orders, value, seen, scope)
+    return readers | settings.readers(scope)
+
+
+def is_named(key: Key) -> bool:
+    return key.kind in ("variable", "global", "last")
 
 
 def _globals(scope: Scope) -> Iterator[tuple[Key, object]]:
@@ -58,57 +71,59 @@ def _globals(scope: Scope) -> Iterator[tuple[Key, object]]:
                     yield Key("attribute", f"{module}.{name}", field), (value, vars(value)[field])
 
 
-def _changes_to_libraries(scope: Scope) -> Iterator[tuple[Key, object]]:
-    """An attribute's value is its object and what it holds, or only its object if it was deleted."""
+def _changes_to_libraries(scope: Scope) -> dict[Key, Callable[[], object]]:
     homes = scope.homes
     targets = set(homes.patches.assigned)
     for name, value in vars(scope.main).items():  # such as in a loop, which the text does not show
-        if type(value) is ModuleType and homes.library_object(name):
-            members = vars(value).items()
-            targets.update(
-                (name, key) for key, each in members if type(each) is FunctionType and scope.is_own(each)
-            )
+        if type(value) is ModuleType and is_variable(name) and homes.library_object(name):
+            functions = {key: each for key, each in vars(value).items() if type(each) is FunctionType}
+            targets.update((name, key) for key, each in functions.items() if scope.is_own(each))
+    found: dict[Key, Callable[[], object]] = {}
     for expression, name in sorted(targets):
         owner = homes.library_object(expression)
-        if owner is None or owner is builtins or (owner is sys and name in _STREAMS):
-            continue
-        if name in getattr(owner, "__dict__", ()):
-            yield Key("attribute", expression, name), (owner, vars(owner)[name])
-        elif not hasattr(owner, name):
-            yield Key("attribute", expression, name), (owner,)
-        elif not isinstance(owner, type | ModuleType):  # a property
-            yield Key("attribute", expression, name), (owner, getattr(owner, name))
+        if not (owner is None or owner is builtins or (owner is sys and name in _STREAMS)):
+            found[Key("attribute", expression, name)] = functools.partial(_attribute, owner, name)
     for name, value in scope.before.builtins.items():
         is_ours = type(value) is FunctionType and str(value.__globals__.get("__name__")).startswith(GUEST)
         is_usual = value is BUILTINS.get(name, builtins) or name in ("_", "exit", "quit", "help")
         if not is_usual and not is_ours:
-            yield Key("attribute", "builtins", name), (builtins, value)
+            found[Key("attribute", "builtins", name)] = functools.partial(tuple, (builtins, value))
     for (expression, name), container in sorted(homes.mutated_containers().items()):
-        yield Key("items", expression, name), (homes.library_object(expression), container.copy())
-
-
-def _orders(variables: dict[str, object], scope: Scope) -> dict[Key, object]:
-    """A set's order follows its items' hashes, which differ in another process. A load compares it."""
-    found: dict[Key, object] = {}
-    seen: set[int] = set()
-    for name, value in variables.items():
-        sets, pending = [], [value]
-        for each in itertools.islice(pending, _MOST_SEARCHED):
-            kind = type(each)
-            if kind in (int, float, str) or id(each) in seen:
-                continue
-            seen.add(id(each))
-            if issubclass(kind, set | frozenset):
-                sets.append((each, _first_items(each)))
-            elif kind in (list, tuple):
-                pending += each[:_ITEMS_COMPARED]  # type: ignore[index]
-            elif issubclass(kind, dict):
-                pending += itertools.islice(dict.values(each), _ITEMS_COMPARED)  # type: ignore[arg-type]
-            elif kind not in (FunctionType, ModuleType) and not isinstance(each, type) and scope.is_own(each):
-                pending += gc.get_referents(each)[:_ITEMS_COMPARED]
-        if sets := [pair for pair in sets if len(pair[1]) > 1]:
-            found[Key("order", "", name)] = sets
+        pair = homes.library_object(expression), container.copy()
+        found[Key("items", expression, name)] = functools.partial(tuple, pair)
     return found
+
+
+def _attribute(owner: object, name: str) -> tuple[object, ...] | None:
+    """Returns the object and what its attribute holds, or only the object if that was deleted."""
+    if name in getattr(owner, "__dict__", ()):
+        return owner, vars(owner)[name]
+    if not hasattr(owner, name):
+        return (owner,)
+    return None if isinstance(owner, type | ModuleType) else (owner, getattr(owner, name))
+
+
+def _orders(value: object, seen: set[int], scope: Scope) -> object:
+    """Returns the sets near the top of a variable, each with its first items, for a load to compare.
+
+    A set's order follows its items' hashes, which differ in another process.
+    """
+    sets: list[tuple[object, list[object]]] = []
+    pending: list[Any] = [value]
+    for each in itertools.islice(pending, _MOST_SEARCHED):
+        kind = type(each)
+        if kind in _WITHOUT_SETS or id(each) in seen:
+            continue
+        seen.add(id(each))
+        if issubclass(kind, set | frozenset):
+            sets.append((each, _first_items(each)))
+        elif kind in (list, tuple):
+            pending += each[:_ITEMS_COMPARED]
+        elif issubclass(kind, dict):
+            pending += itertools.islice(dict.values(each), _ITEMS_COMPARED)
+        elif not issubclass(kind, type) and scope.is_own(each):
+            pending += gc.get_referents(each)[:_ITEMS_COMPARED]
+    return [pair for pair in sets if len(pair[1]) > 1] or None
 
 
 def _first_items(items: Any) -> list[object]:

@@ -85,7 +85,7 @@ class Scope:
         """Says whether a snippet or a module of the user's defined the function, class or object's class."""
         if type(value) is FunctionType:
             return value.__globals__.get("__name__") in self.homes.own_modules
-        kind = value if isinstance(value, type) else type(value)
+        kind = value if issubclass(type(value), type) else type(value)  # a proxy could raise at isinstance
         return isinstance(home := vars(kind).get("__module__"), str) and home in self.homes.own_modules
 
 

@@ -188,6 +188,11 @@ def dead_reference() -> object:
     return imported("weakref").ref(set())
 
 
+@reduces("_weakref", "ProxyType", "CallableProxyType")
+def _weak_proxy(value: object, scope: Scope) -> Reduction:
+    raise TypeError("a weak proxy cannot be saved")  # pickle would put a copy of its object in its place
+
+
 @reduces("weakref", "WeakValueDictionary", "WeakKeyDictionary")
 @reduces("_weakrefset", "WeakSet")
 def _weak_container(value: Any, scope: Scope) -> Reduction:

@@ -102,11 +102,11 @@ class Writer:
         for key, read in entries.gather(self._scope).items():
             if key in self.failures:
                 continue
-            if key.kind == "setting":
+            if not entries.is_named(key):
                 self._announce(key)
                 _watch(PATIENCE)
             try:
-                if (value := read()) is not None or key.kind != "setting":
+                if (value := read()) is not None or entries.is_named(key):
                     self._values[key] = value
             except Exception as error:
                 self.failures[key] = _reason(error)
