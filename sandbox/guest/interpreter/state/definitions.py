@@ -6,6 +6,7 @@ import builtins
 import contextlib
 import enum
 import functools
+import gc
 import marshal
 import operator
 import sys
@@ -54,8 +55,6 @@ def members_of_main() -> dict[str, Any]:
 def namespaces(scope: Scope) -> dict[int, Call]:
     """Returns what stands for each module's globals, by their id."""
     found = {key: Call(vars, module) for key, module in scope.homes.namespaces.items()}
-    loose = [each for each in members_of_main().values() if type(each) is ModuleType]  # some are in no table
-    found |= {id(vars(module)): Call(vars, module) for module in loose}
     theirs = members_of_main()["__builtins__"]
     found[id(vars(theirs))] = Call(vars, theirs)
     found[id(globals()["__builtins__"])] = Call(vars, builtins)
@@ -111,7 +110,20 @@ def _function(value: FunctionType, scope: Scope) -> Reduction:
     fields = {name: getattr(value, name) for name in _FUNCTION_FIELDS} | vars(value)
     with contextlib.suppress(NameError):  # from 3.14, they are only worked out now
         fields["__annotations__"] = value.__annotations__
-    return filled(function_in, (value.__code__, value.__closure__, value.__globals__), fill_function, fields)
+    return filled(
+        function_in, (value.__code__, value.__closure__, _globals_of(value, scope)), fill_function, fields
+    )
+
+
+def _globals_of(value: FunctionType, scope: Scope) -> object:
+    """They may be those of a module that is not in `sys.modules`, and then only the collector knows it."""
+    space = value.__globals__
+    if id(space) in scope.homes.namespaces or "__loader__" not in space:
+        return space
+    if ("globals", id(space)) not in scope.seen:
+        modules = (each for each in gc.get_referrers(space) if type(each) is ModuleType)
+        scope.seen["globals", id(space)] = next(modules, None)
+    return Call(vars, module) if (module := scope.seen["globals", id(space)]) else space
 
 
 def _place_before_a_patch(value: FunctionType, scope: Scope) -> tuple[str, str] | None:
