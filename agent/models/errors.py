@@ -1,6 +1,7 @@
 """A model's failure, as one line with the remedy."""
 
 import re
+import traceback
 from urllib.parse import urlsplit
 
 from sandbox.text import printable
@@ -25,6 +26,13 @@ _TOO_LONG = re.compile(
     re.IGNORECASE,
 )
 _RATE_LIMIT = re.compile(r"rate.?limit|quota|per min", re.IGNORECASE)
+_NOT_OF_THE_MESSAGES = re.compile(
+    r"rate.?limit|too many requests|quota|API.key|(credit|insufficient).balance|billing|arrearage"
+    r"|temporarily|overloaded",
+    re.IGNORECASE,
+)
+# The functions in which LangChain's packages for providers do so.
+_WRITES_A_REQUEST = re.compile("get_request_payload|prepare_request|chat_params|create_message_dicts")
 _REASONING = re.compile(
     r"thinking|thought|reasoning|signature|(encrypted|extra).content|(call|tool.use).{0,6}id\b", re.IGNORECASE
 )
@@ -42,7 +50,9 @@ class ModelError(Exception):
 def _status(error: BaseException | None) -> int:
     """The HTTP status, or 0. Google's package has it in `code`, and often only on the cause."""
     while error:
-        for value in (getattr(error, "status_code", None), getattr(error, "code", None)):
+        # A gateway may send its error with a status of 200, and LangChain raises that body as it is.
+        body = next((each for each in error.args if isinstance(each, dict)), {})
+        for value in (getattr(error, "status_code", None), getattr(error, "code", None), body.get("code")):
             if isinstance(value, int) and value >= 400:
                 return value
         error = error.__cause__
@@ -72,7 +82,9 @@ def is_refusal(error: Exception) -> bool:
     """Whether the server will not take something that the request holds, other than its length."""
     if overflows_context(error):
         return False
-    return _status(error) in (400, 422, 451) or _is_filtered(error) or _cannot_be_written(error)
+    if _status(error) in (400, 422, 451) or _cannot_be_written(error):
+        return _is_filtered(error) or not _NOT_OF_THE_MESSAGES.search(str(error))
+    return _is_filtered(error)
 
 
 def refuses_reasoning(error: Exception) -> bool:
@@ -91,12 +103,18 @@ def refuses_pictures(error: Exception) -> bool:
 
 
 def _is_filtered(error: Exception) -> bool:
+    if isinstance(error, TypeError | LookupError):  # of a garbled reply, whose fields include "moderation"
+        return False
     return _status(error) in (0, 400, 403, 422, 451, 500) and bool(_FILTER.search(str(error)))
 
 
 def _cannot_be_written(error: Exception) -> bool:
-    """Whether the provider's package may have met a message that it cannot put in its format."""
-    return isinstance(error, ValueError | LookupError | TypeError) and not _status(error)
+    """Whether the provider's package met a message that it cannot put in its format.
+
+    A garbled reply raises the same types, so only the place tells them apart.
+    """
+    places = (frame.f_code.co_name for frame, _ in traceback.walk_tb(error.__traceback__))
+    return isinstance(error, UnicodeEncodeError) or any(map(_WRITES_A_REQUEST.search, places))
 
 
 def is_passing(error: Exception) -> bool:

@@ -1,14 +1,9 @@
-"""One step of the agent, which can take several requests: a summary, a probe, another try.
-
-It is written once, as generators that yield what they need done, for the sync and the async graph alike.
-"""
+"""One step of the agent, which can take several requests: a summary, a probe, another try."""
 
 import logging
-from collections.abc import Callable, Generator
-from dataclasses import dataclass
-from typing import Any, Literal, TypeVar
+from dataclasses import dataclass, replace
+from typing import Literal
 
-from langchain.agents.middleware import ModelRequest
 from langchain.agents.structured_output import StructuredOutputValidationError
 from langchain_core.messages import AIMessage, HumanMessage, SystemMessage
 from pydantic import ValidationError
@@ -26,13 +21,9 @@ from .preamble import Preamble
 from .recovery import Recovery
 from .replies import BAD_JSON, without_reasoning
 from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
+from .steps import Request, Steps
 
 Protocol = Literal["auto", "native", "text"]
-Request = ModelRequest[Any]
-T = TypeVar("T")
-# Yields a request, or a function that blocks. It is sent the outcome, or has the exception thrown in.
-Steps = Generator[Request | Callable[[], object], Any, T]
-_TURNS_LEFT_OUT = "The model's server refused the conversation, so it is no longer shown %d earlier turn(s)."
 _log = logging.getLogger("sandcell")
 
 
@@ -45,6 +36,7 @@ class Exchange:
     briefing: Briefing
     preamble: Preamble
     view: View
+    may_lose: bool = True  # whether pictures and turns may be left out
 
     def __post_init__(self) -> None:
         self._format, self._messages = self.preamble.format, self.view.messages
@@ -52,10 +44,18 @@ class Exchange:
         self._compaction: Compaction | None = None  # one that this step made
         self._context = self.evidence.context
         self._in_text = self._starts_in_text()
-        self._recovery = Recovery(self._messages)
+        self._recovery = Recovery(self._messages, self.may_lose)
 
     def run(self) -> Steps[Response]:
         response = yield from self._response()
+        try:
+            was_needless = yield from self._recovery.was_needless(response)
+        except ModelError:
+            raise
+        except Exception as error:
+            raise explain(error, self.request.model) from None
+        if was_needless:
+            return (yield from replace(self, may_lose=False).run())
         self.evidence.context = min(self.evidence.context, self._context)
         if self._format:
             response = self._format.applied(response, self._in_text)
@@ -67,13 +67,7 @@ class Exchange:
         if self._in_text:
             response.result[0] = noted(response.result[0], in_text_with=self.evidence.name)
         response.result[0] = noted(response.result[0], written_by=self.evidence.author)
-        if omissions := self._recovery.omissions:
-            if endings(reply_of(response)) & FILTERED:  # so leaving things out did not help
-                return response
-            response.result[0] = noted(response.result[0], omissions=omissions)
-            if "turns" in omissions:
-                _log.warning(_TURNS_LEFT_OUT, len(omissions["turns"]))
-        if self._compaction:
+        if self._recovery.keep(response) and self._compaction:
             response.result[0] = noted(response.result[0], compaction=self._compaction)
         return response
 
@@ -102,7 +96,7 @@ class Exchange:
                 if self._adapted_to(error, sent):
                     continue
                 raise explain(error, sent.model) from None  # the cause may quote the key
-            if endings(reply) & FILTERED and self._adapted_to_refusal():
+            if endings(reply) & FILTERED and self._adapted_to_refusal(sent):
                 continue
             if lack_of(reply) == "error" and not (reply.text.strip() or has_calls(reply)):
                 if not may_try_again:
@@ -125,19 +119,19 @@ class Exchange:
             self.evidence.learn(False, "the server refused them")
             self._in_text = True
             return True
-        if self._recovery.adapts_to(error):
+        if self._recovery.adapts_to(error, sent):
             self._show_less()
             return True
         if not overflows_context(error):
-            return False
+            return is_refusal(error) and self._adapted_to_refusal(sent)
         self._context = min(self._context, request_size(sent, self.evidence.count)) * 3 // 4
         if len(sent.messages) > 1 and self._context > self.evidence.stated_context // 32:
             return True
         self._context = self.evidence.context  # so its size explains nothing
-        return self._adapted_to_refusal()
+        return self._adapted_to_refusal(sent)
 
-    def _adapted_to_refusal(self) -> bool:
-        if adapts := self._recovery.adapts_to_refusal():
+    def _adapted_to_refusal(self, sent: Request) -> bool:
+        if adapts := self._recovery.adapts_to_refusal(sent):
             self._show_less()
         return adapts
 

@@ -1,19 +1,19 @@
 """Talks to any model: native tool calls or text, within its context and a limit of steps."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from typing import Any, cast
+from typing import Any
 from weakref import WeakKeyDictionary
 
-from langchain.agents.middleware import AgentMiddleware, ModelRequest
+from langchain.agents.middleware import AgentMiddleware
 
 from ..prompting.briefing import Briefing
 from ..prompting.portable import Portable
 from ..prompting.views import View
 from .evidence import Evidence, identity
-from .exchange import Exchange, Protocol, Request, Steps
+from .exchange import Exchange, Protocol
 from .preamble import Preamble
 from .responses import Response
+from .steps import Request, Steps, arun, run
 
 
 class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -33,36 +33,12 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
         self._latest: WeakKeyDictionary[Briefing, tuple[Evidence, Preamble, View]] = WeakKeyDictionary()
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
-        steps = self._steps(request)
-        try:
-            step = next(steps)
-            while True:
-                try:
-                    outcome = handler(step) if isinstance(step, ModelRequest) else step()
-                except Exception as error:
-                    step = steps.throw(error)
-                else:
-                    step = steps.send(outcome)
-        except StopIteration as end:
-            return cast(Response, end.value)
+        return run(self._steps(request), handler)
 
     async def awrap_model_call(
         self, request: Request, handler: Callable[[Request], Awaitable[Response]]
     ) -> Response:
-        steps = self._steps(request)
-        try:
-            step = next(steps)
-            while True:
-                try:
-                    outcome = await (
-                        handler(step) if isinstance(step, ModelRequest) else asyncio.to_thread(step)
-                    )
-                except Exception as error:
-                    step = steps.throw(error)
-                else:
-                    step = steps.send(outcome)
-        except StopIteration as end:
-            return cast(Response, end.value)
+        return await arun(self._steps(request), handler)
 
     def _steps(self, request: Request) -> Steps[Response]:
         model, briefing = identity(request.model), self._briefing()

@@ -195,12 +195,13 @@ def refusing(word, refusal, *replies):
         ("gpt-oss", Fault(404, "No endpoints found that support image input")),
     ],
 )
-def test_a_refused_picture_costs_only_itself(name, refusal, server, agent_of):
+def test_a_refused_picture_costs_only_itself(name, refusal, server, agent_of, caplog):
     draw = Say(code="open('bad.png', 'wb').write(b'\\x89PNG, and no more')")
     server.script += refusing("image/png", refusal, draw)
     agent = agent_of(name, show_figures=True)
     assert [say(agent, question) for question in "ab"] == ["Fine."] * 2
-    assert len(server.requests) == 4 and "server refused it" in sent(server.requests[-1])
+    assert len(server.requests) == 5 and "server refused it" in sent(server.requests[-1])
+    assert caplog.text.count("no longer shown earlier pictures") == 1
 
 
 def test_a_questions_own_picture_is_never_left_out_of_its_answer(server, agent_of):
@@ -208,6 +209,20 @@ def test_a_questions_own_picture_is_never_left_out_of_its_answer(server, agent_o
     agent, picture = agent_of(CLAUDE), {"type": "image", "base64": "AAAA", "mime_type": "image/png"}
     with pytest.raises(ModelError, match="Could not process image"):
         say(agent, HumanMessage([{"type": "text", "text": "What is this?"}, picture]))
+    assert say(agent, "Never mind.") == "Fine."
+
+
+@pytest.mark.parametrize("name", [CLAUDE, GEMINI, "ollama:qwen3"])
+def test_an_attachment_that_the_client_cannot_write_fails_only_its_own_turn(name, server, agent_of):
+    server.script += [Say("Fine.")] * 3
+    agent = agent_of(name, protocol="native")
+    with pytest.raises(ModelError):
+        say(
+            agent,
+            HumanMessage(
+                [{"type": "text", "text": "See?"}, {"type": "image", "file_id": "x"}, {"type": "image_url"}]
+            ),
+        )
     assert say(agent, "Never mind.") == "Fine."
 
 
@@ -235,7 +250,9 @@ BLOCKED = {"promptFeedback": {"blockReason": "PROHIBITED_CONTENT"}}
     ],
     ids=["400", "403", "unexplained", "ending", "blocked"],
 )
-def test_a_turn_that_a_filter_refuses_is_left_out_and_the_rest_stays(name, refusal, where, server, agent_of):
+def test_a_turn_that_a_filter_refuses_is_left_out_and_the_rest_stays(
+    name, refusal, where, server, agent_of, caplog
+):
     first = {"result": [Say(code="'tab' + 'oo'")], "answer": [Say("It is taboo.")]}.get(where, [])
     server.script += refusing("taboo", refusal, Say("Noted."), *first)
     agent = agent_of(name)
@@ -251,9 +268,10 @@ def test_a_turn_that_a_filter_refuses_is_left_out_and_the_rest_stays(name, refus
     assert answer("Next.") == "Fine."
     count = len(server.requests)
     assert answer("Last.") == "Fine." and len(server.requests) == count + 1
-    before, last = map(history_of, server.requests[-2:])
+    before, _, last = map(history_of, server.requests[-3:])  # the refused one came once more
     assert last[: len(before)] == before and "Use euros." in str(last) and "are left out" in str(last)
     assert "taboo" in str(agent.get_state(THREAD).values["messages"])
+    assert caplog.text.count("earlier turn(s)") == 1
 
 
 def test_a_refusal_that_no_omission_ends_costs_no_message(server, agent_of):
@@ -265,6 +283,39 @@ def test_a_refusal_that_no_omission_ends_costs_no_message(server, agent_of):
     server.script[:] = [Say("Fine.")]
     assert say(agent, "Now?") == "Fine."
     assert all(word in sent(server.requests[-1]) for word in ("euros", "second", "third"))
+
+
+CREDIT, KEY = Fault(400, "Your credit balance is too low."), Fault(400, "API key expired.")
+LIMIT = Raw({"error": {"code": 429, "message": "Slow down."}})  # as a gateway sends it, with a status of 200
+GARBLED, UNEXPLAINED = Raw({"choices": None}), Fault(400, "Upstream error.")
+
+
+@pytest.mark.parametrize(
+    "faults",
+    [
+        *([fault, fault, Say("Fine."), fault] for fault in (CREDIT, KEY, LIMIT, GARBLED)),
+        [UNEXPLAINED] * 2,
+        [UNEXPLAINED] * 3,
+        [Fault(403, "The moderation service cannot be reached.")] * 2,
+        [UNEXPLAINED, UNEXPLAINED, Say("Fine."), Fault(401)],
+    ],
+)
+def test_nor_does_a_fault_that_passes_while_less_is_being_tried(faults, server, agent_of, caplog):
+    server.script += [Say("Noted."), *faults, *[Say("Fine.")] * 9]
+    agent = agent_of("gpt-oss", protocol="native")
+    questions = ["Use euros.", "second", "third", "fourth", "fifth", "Now?"]
+    for question in questions:
+        with contextlib.suppress(ModelError):
+            say(agent, question)
+    assert all(question in sent(server.requests[-1]) for question in questions) and not caplog.records
+
+
+def test_a_picture_outlasts_an_outage_that_speaks_of_pictures(server, agent_of):
+    draw = Say(code="open('fine.png', 'wb').write(b'\\x89PNG, and no more')")
+    server.script += [draw, Fault(400, "Timeout while processing the image."), *[Say("Fine.")] * 4]
+    agent = agent_of(CLAUDE, show_figures=True)
+    assert [say(agent, question) for question in "ab"] == ["Fine."] * 2
+    assert "image/png" in sent(server.requests[-1])
 
 
 def test_nor_does_a_filter_that_cuts_the_reply_whatever_is_left_out(server, agent_of):
