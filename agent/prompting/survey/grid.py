@@ -6,8 +6,6 @@ from collections.abc import Iterable
 from datetime import date
 from typing import Any
 
-from python_calamine import CellError
-
 _WHOLE_CHARS, _CELL_CHARS = 2_000_000, 20  # a cell counts for that many, besides its text
 _HEAD_CELLS = 15_000
 _TAIL_ROWS, _MOST_ODD_ROWS = 100, 500
@@ -16,7 +14,7 @@ Range = tuple[int, int, int, int]  # top, left, bottom and right
 
 
 class Markup:
-    """What calamine does not read. Rows and columns count from 0."""
+    """What a sheet has besides its values. Rows and columns count from 0."""
 
     def __init__(self) -> None:
         self.merged: list[Range] = []
@@ -33,8 +31,11 @@ class Markup:
 class Sheet:
     """All rows from A1. Of a long sheet, only the first, the last, and some of each mix of types."""
 
-    def __init__(self, name: str, hidden: bool, rows: Iterable[list[Any]], markup: Markup) -> None:
+    def __init__(
+        self, name: str, hidden: bool, rows: Iterable[list[Any]], markup: Markup, engine: str
+    ) -> None:
         self.name, self.hidden, self.markup = name, hidden, markup
+        self.engine = engine  # what read the rows
         kept, count = _sample(rows)
         cut_at, cut_rows = markup.cut
         self.values = [row for _, row in kept]
@@ -82,9 +83,12 @@ def text_of(value: object) -> str:
             return str(int(value))
         case date():
             return str(value).removesuffix(" 00:00:00")
-        case CellError():
-            return value.value
-    return str(value)
+    return error_in(value) or str(value)
+
+
+def error_in(cell: object) -> str:
+    """Such as "#DIV/0!", or empty. An engine gives an error as an object with that `value`."""
+    return getattr(cell, "value", "")
 
 
 def padded_digits(number_format: str) -> int:

@@ -2,12 +2,10 @@
 
 from typing import Any
 
-from python_calamine import CellError
-
 from . import headers, loading
 from .cells import show
 from .columns import Columns, names_of
-from .grid import Markup, Sheet, letters, text_of
+from .grid import Markup, Sheet, error_in, letters, text_of
 from .layout import Layout, Rows
 from .lines import preview
 
@@ -31,7 +29,7 @@ class _Table:
         if self.left or self.right < len(texts[0]):
             self.options["usecols"] = f"{letters(self.left)}:{letters(self.right - 1)}"
         self.size = self._choose_rows()
-        self.options["engine"] = "calamine"
+        self.options["engine"] = sheet.engine
         loaded = [[_as_loaded(cell) for cell in self.values[at]] for at in self.body]
         body = [[text_of(cell).strip() for cell in row] for row in loaded]
         self.columns = Columns(self.names, body, "", sheet.whole, stored=loaded, day_zero=markup.day_zero)
@@ -102,10 +100,10 @@ class _Table:
 
     def _errors_note(self) -> str:
         errors = [
-            f"{cell.value} in {letters(self.left + column)}{self.sheet.places[at] + 1}"
+            f"{error_in(cell)} in {letters(self.left + column)}{self.sheet.places[at] + 1}"
             for at in self.body
             for column, cell in enumerate(self.values[at])
-            if isinstance(cell, CellError)
+            if error_in(cell)
         ]
         if not errors:
             return ""
@@ -143,8 +141,8 @@ def describe(path: str, sheet: Sheet, count: int, has_pandas: bool) -> list[str]
 
 
 def _as_loaded(cell: object) -> object:
-    """A cell as pandas takes it from calamine."""
-    if isinstance(cell, CellError):
+    """A cell as pandas takes it."""
+    if error_in(cell):
         return ""
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 

@@ -7,23 +7,25 @@ from .cells import is_blank, is_moment, is_number, kind
 
 _UNIT = (
     r"[kMGcdmµμun]?(?:m|g|s|[lL]|N|Pa|J|Wh?|V|A|Hz|B|mol|bar|cal|eV|Ω|S|T)"
-    r"|[°º] ?[CFK]?|[℃℉%‰$€£¥￥CFK]|(?i:deg(?:rees?)?[ _]?[CFNE]?|rad|sec|min|h|hrs?|d|yrs?|t|ha|ft|in|mi"
+    r"|[°º] ?[CFK]?|[℃℉%‰$€£¥￥CFKhdt]|(?i:deg(?:rees?)?[ _]?[CFNE]?|rad|sec|min|hrs?|yrs?|ha|ft|in|mi"
     r"|lbs?|oz|gal|psi|atm|mmHg|rpm|bpm|mph|kph|kts?|pp[mbt]|dB|pcs|percent|count"
     r"|(?:second|minute|hour|day|year)s|(?:met(?:er|re)|gram|ton(?:ne)?|lit(?:er|re))s?)"
     r"|[kM]?(?:USD|EUR|GBP|JPY|CNY|CHF)|[万亿千]?(?:元|吨|米|人|件|个)|千克"
 )
 _POWER = f"(?:{_UNIT})(?:\\^?-?[123]|[²³])?"
 _is_unit = re.compile(f"(?:1/)?{_POWER}(?: ?[/·* ] ?{_POWER})*").fullmatch
-_is_bracketed = re.compile(r"\[[^]]*]|\([^)]*\)|（.*）").fullmatch
+_in_brackets = re.compile(r"\[([^]]*)]|\(([^)]*)\)|（(.*)）").fullmatch
 # What such a row holds in a column that has no unit.
 _is_filler = re.compile(
     r"[-–—]*|units?:?|单位|einheit|UTC|(?:(?:yy|yyyy|mm|dd|hh|ss)[-/.: T]?)+", re.I
 ).fullmatch
+_SIGNED = (
+    r"(?:check|prepar|approv|review|sign|compil|creat|generat|export|print|verifi|authori[sz]|issu)ed"
+    r" (?:by|on|at)\b|(?:geprüft|erstellt) (?:von|am)\b|(?:制表|审核|填表)人"
+)
+_is_signed = re.compile(_SIGNED, re.IGNORECASE).fullmatch
 _signs_off = re.compile(
-    r"(?:(?:check|prepar|approv|review|sign|compil|creat|generat|export|print|verifi|authori[sz]|issu)ed"
-    r" (?:by|on|at)\b|signature\b|(?:geprüft|erstellt) (?:von|am)\b"
-    r"|(?:制表|审核|填表)人?|(?:sources?|notes?) ?[:：])",
-    re.IGNORECASE,
+    f"{_SIGNED}|signature\\b|制表|审核|填表|(?:sources?|notes?) ?[:：]", re.IGNORECASE
 ).match
 
 
@@ -56,22 +58,42 @@ class Pattern:
 
     def are_units(self, row: list[str]) -> bool:
         """Whether every cell is a unit over a column of numbers, or what stands in for one."""
-        if re.fullmatch("[A-Z]", "".join(row)):  # as likely a grade, or the T of a trace of rain
+        if not self.has_words_for_values(row) or self._repeats_a_value(row):
             return False
-        return self.has_words_for_values(row) and all(
-            _is_filler(cell) or _is_bracketed(cell) or (column in self._kinds and _is_unit(cell))
-            for column, cell in enumerate(row)
-        )
+        bare = list(map(_without_brackets, row))
+        names = {column: name for column, name in enumerate(bare) if not _is_filler(name)}
+        if not names.keys() <= self._kinds.keys():
+            return False
+        # One capital throughout may as well be a grade, or the T of a trace of rain.
+        if len(set(names.values())) == 1 and re.fullmatch("[A-Z]", min(names.values())):
+            return False
+        unknown = [column for column, name in names.items() if not _is_unit(name)]
+        # "[furlongs]" is a unit beside "[kg]" or "[-]". Alone, it could be "[deleted]".
+        has_known = any(cell.strip("-–—") and column not in unknown for column, cell in enumerate(row))
+        return all(has_known and bare[column] != row[column] and len(bare[column]) > 1 for column in unknown)
 
     def is_signature(self, row: list[str]) -> bool:
         """Whether it opens as "Checked by" does, which no other row does, and holds no number."""
         column, opening = next((column, cell) for column, cell in enumerate(row) if cell)
+        label, *signer = re.split(" ?[:：]", opening, maxsplit=1)
         others = (each[column] for each in self._rows if column < len(each))
-        found = _signs_off(opening)
-        # "Approved by the board" may be the state of an order.
-        is_label = bool(found and (found[0] == opening or re.search("[:：]", opening)))
-        is_unique = not any(map(_signs_off, others))
-        return is_label and is_unique and self.is_broken_by(row) and not any(map(is_number, row))
+        if not _signs_off(opening) or any(map(_signs_off, others)):
+            return False
+        # "Approved by the board" may be the state of an order, and "Note: call Bo" a task in some state.
+        is_label = _is_signed(label) or (signer and not (signer[0] and self._repeats_a_value(row)))
+        return bool(is_label) and self.is_broken_by(row) and not any(map(is_number, row))
+
+    def _repeats_a_value(self, row: list[str]) -> bool:
+        return any(
+            cell == other and not _is_filler(cell)
+            for each in self._rows
+            for cell, other in zip(row, each, strict=False)
+        )
+
+
+def _without_brackets(cell: str) -> str:
+    found = _in_brackets(cell)
+    return "".join(found.groups("")).strip() if found else cell
 
 
 def _kind(cell: str) -> str:

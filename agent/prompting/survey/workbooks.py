@@ -1,27 +1,20 @@
-"""Workbooks of Excel and OpenDocument. calamine reads their values, here and in the line that loads them."""
+"""Workbooks of Excel and OpenDocument. The line that loads one names the library that read it here."""
 
 import contextlib
 import os
 import zipfile
-from collections.abc import Iterator
-from typing import Any
-
-from python_calamine import (
-    CalamineWorkbook,
-    MergedCellsNotSupported,
-    PasswordError,
-    SheetTypeEnum,
-    SheetVisibleEnum,
-)
+from importlib.util import find_spec
 
 from . import sheets
 from .apart import run_apart
 from .cells import some
+from .engines import Book, Calamine, Locked, NeedsCalamine, Openpyxl, Xlrd, has_calamine
 from .grid import Markup, Sheet
 
 _MOST_SHEETS = 12
 _MOST_BYTES = 100_000_000  # of a file that is read whole
 _MOST_XLRD_BYTES = 3_000_000
+_CALAMINE_BYTES, _OPENPYXL_BYTES = 15_000_000, 1_500_000  # of sheets' XML that each reads in good time
 _ZIP, _COMPOUND = b"PK\3\4", b"\xd0\xcf\x11\xe0"
 
 
@@ -38,30 +31,34 @@ def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
 def _describe(path: str, magic: bytes, alone: bool, has_pandas: bool) -> list[str]:
     try:
         book, markups = _open_zip(path) if magic == _ZIP else _open_compound(path)
-    except PasswordError:
+    except Locked:
         return ["It is locked with a password."]
-    pages = [each for each in book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
-    count = 4 if alone and len(pages) == 1 else 3 if len(pages) < 5 else 2
+    except NeedsCalamine:
+        return ["Not examined: reading it needs python-calamine 0.12 or later."]
+    names = list(book.sheets)
+    count = 4 if alone and len(names) == 1 else 3 if len(names) < 5 else 2
     lines = []
-    for page in pages[:_MOST_SHEETS]:
-        markup = markups.get(page.name) or Markup()
-        rows = _rows(book, page.name, markup)
-        sheet = Sheet(page.name, page.visible != SheetVisibleEnum.Visible, rows, markup)
+    for name in names[:_MOST_SHEETS]:
+        markup = markups.get(name) or Markup()
+        sheet = Sheet(name, book.sheets[name], book.rows(name), markup, book.engine)
         lines += sheets.describe(path, sheet, count, has_pandas)
-    if rest := [page.name for page in pages[_MOST_SHEETS:]]:
+    if rest := names[_MOST_SHEETS:]:
         lines.append(f"Sheets not examined, which may have titles and totals too: {some(rest, 30)}")
     return lines
 
 
-def _open_zip(path: str) -> tuple[CalamineWorkbook, dict[str, Markup]]:
+def _open_zip(path: str) -> tuple[Book, dict[str, Markup]]:
     with zipfile.ZipFile(path) as archive:
         names = {name.lower().replace("\\", "/") for name in archive.namelist()}
         if "xl/workbook.xml" in names:
             from . import xlsx
 
-            copy, markups = xlsx.read(archive, _MOST_SHEETS)
-            return CalamineWorkbook.from_filelike(copy), markups
-        book = _open_whole(path)
+            is_quick = has_calamine()
+            copy, markups = xlsx.read(archive, _MOST_SHEETS, _CALAMINE_BYTES if is_quick else _OPENPYXL_BYTES)
+            return Calamine(copy) if is_quick else Openpyxl(copy), markups
+        if not has_calamine():
+            raise NeedsCalamine
+        book = _open_whole(path, Calamine)
         if "content.xml" in names:
             from . import ods
 
@@ -69,8 +66,10 @@ def _open_zip(path: str) -> tuple[CalamineWorkbook, dict[str, Markup]]:
     return book, {}
 
 
-def _open_compound(path: str) -> tuple[CalamineWorkbook, dict[str, Markup]]:
-    book = _open_whole(path)
+def _open_compound(path: str) -> tuple[Book, dict[str, Markup]]:
+    if not (has_calamine() or find_spec("xlrd")):
+        raise NeedsCalamine
+    book = _open_whole(path, Calamine if has_calamine() else Xlrd)
     if os.path.getsize(path) <= _MOST_XLRD_BYTES:
         with contextlib.suppress(Exception):  # xlrd refuses some files that calamine reads
             from . import xls
@@ -79,22 +78,9 @@ def _open_compound(path: str) -> tuple[CalamineWorkbook, dict[str, Markup]]:
     return book, {}
 
 
-def _open_whole(path: str) -> CalamineWorkbook:
+def _open_whole(path: str, engine: type[Calamine | Xlrd]) -> Book:
     """By what it holds and not by its name, as pandas does."""
     if os.path.getsize(path) > _MOST_BYTES:
         raise MemoryError
     with open(path, "rb") as file:
-        return CalamineWorkbook.from_filelike(file)
-
-
-def _rows(book: CalamineWorkbook, name: str, markup: Markup) -> Iterator[list[Any]]:
-    """The sheet's rows from A1. Its merged cells are added to `markup`."""
-    try:
-        page = book.get_sheet_by_name(name, load_merged_cells=True)
-        markup.merged = [(*first, *last) for first, last in page.merged_cell_ranges]
-    except MergedCellsNotSupported:
-        page = book.get_sheet_by_name(name, load_merged_cells=False)
-    if not page.start:
-        return iter(())
-    margin = [""] * page.start[1]  # `iter_rows` gives the empty rows above, but not the columns to the left
-    return ([*margin, *row] for row in page.iter_rows(preserve_errors=True))
+        return engine(file)

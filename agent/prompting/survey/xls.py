@@ -18,6 +18,7 @@ def read(path: str, most: int) -> dict[str, Markup]:
     for page in map(book.sheet_by_index, range(min(book.nsheets, most))):
         markup = markups[page.name] = Markup()
         markup.hidden_rows = sum(row.hidden for at, row in page.rowinfo_map.items() if at < page.nrows)
+        markup.merged = [(top, left, low - 1, right - 1) for top, low, left, right in page.merged_cells]
         if book.datemode:
             markup.day_zero = "1904-01-01"
         for column in range(page.ncols):

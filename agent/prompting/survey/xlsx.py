@@ -1,4 +1,4 @@
-"""Reads the markup of an .xlsx file, and makes a copy that is small enough for calamine to read at once.
+"""Reads the markup of an .xlsx file, and makes a copy that is small enough to read at once.
 
 openpyxl knows the markup too, but parses a sheet thirty times more slowly.
 """
@@ -10,10 +10,9 @@ import re
 import zipfile
 from xml.etree.ElementTree import Element, fromstring
 
-from .grid import Markup, padded_digits
+from .grid import Markup, Range, padded_digits
 
-_WHOLE_BYTES = 15_000_000  # of XML, for all the sheets that are read whole
-_HEAD_BYTES, _TAIL_BYTES = 400_000, 100_000  # of any other
+_HEAD_BYTES, _TAIL_BYTES = 400_000, 100_000  # of a sheet that is not read whole
 _MOST_BYTES = 100_000_000  # to unpack from one workbook
 _ROW = re.compile(rb"<(\w+:)?row[ >]")
 _REFERENCE = re.compile(rb'( r="[A-Z]*)(\d+)')
@@ -21,23 +20,30 @@ _REFERENCE = re.compile(rb'( r="[A-Z]*)(\d+)')
 _FORMULA = re.compile(
     rb"<(?:\w+:)?c ([^<>]*)>\s*<(?:\w+:)?f\b[^<>]*?(?:/>|>([^<]*)</[\w:]+>)\s*(?:<(?:\w+:)?v>([^<]*))?"
 )
+_MERGED = re.compile(rb'mergeCell ref="([A-Z]+)(\d+):([A-Z]+)(\d+)"')
+_NO_ROWS = (
+    b'<worksheet xmlns="http://schemas.openxmlformats.org/spreadsheetml/2006/main"><sheetData/></worksheet>'
+)
 _SUM = re.compile(rb"(?:SUM\(|SUBTOTAL\(\d+,)([A-Z]+)\d+:\1\d+\)")
 
 
-def read(archive: zipfile.ZipFile, most: int) -> tuple[io.BytesIO, dict[str, Markup]]:
-    """The copy, and the markup of the first `most` worksheets by their names."""
+def read(archive: zipfile.ZipFile, most: int, whole_bytes: int) -> tuple[io.BytesIO, dict[str, Markup]]:
+    """The copy, and the markup of the first `most` worksheets by their names.
+
+    Sheets are copied whole until their XML comes to `whole_bytes`.
+    """
     data = io.BytesIO()
     with zipfile.ZipFile(data, "w") as copy:
-        markups = _Workbook(archive, copy).read(most)
+        markups = _Workbook(archive, copy, whole_bytes).read(most)
     data.seek(0)
     return data, markups
 
 
 class _Workbook:
-    def __init__(self, archive: zipfile.ZipFile, copy: zipfile.ZipFile) -> None:
+    def __init__(self, archive: zipfile.ZipFile, copy: zipfile.ZipFile, whole_bytes: int) -> None:
         self._archive, self._copy = archive, copy
         self._members = {each.filename.lower().replace("\\", "/"): each for each in archive.infolist()}
-        self._room, self._whole_room = _MOST_BYTES, _WHOLE_BYTES
+        self._room, self._whole_room = _MOST_BYTES, whole_bytes
 
     def read(self, most: int) -> dict[str, Markup]:
         book = fromstring(self._copy_part("xl/workbook.xml"))
@@ -45,7 +51,8 @@ class _Workbook:
         for link in fromstring(self._copy_part("xl/_rels/workbook.xml.rels")):
             name = posixpath.normpath(posixpath.join("xl", link.get("Target", ""))).lstrip("/").lower()
             parts.setdefault(link.get("Type", "").rpartition("/")[2], {})[link.get("Id", "")] = name
-        for name in {"_rels/.rels", *parts.get("sharedStrings", {}).values()} & self._members.keys():
+        needed = {"[content_types].xml", "_rels/.rels", *parts.get("sharedStrings", {}).values()}
+        for name in needed & self._members.keys():
             self._copy_part(name)
         padded: dict[int, int] = {}
         for name in parts.get("styles", {}).values() & self._members.keys():
@@ -54,10 +61,14 @@ class _Workbook:
         markups: dict[str, Markup] = {}
         for entry in book.iterfind("{*}sheets/{*}sheet"):
             link_id = next((value for name, value in entry.items() if name.endswith("}id")), "")
-            if len(markups) < most and (part := parts.get("worksheet", {}).get(link_id)):
+            part = parts.get("worksheet", {}).get(link_id)
+            if part and len(markups) >= most:  # openpyxl names no sheet that the file lacks
+                self._copy.writestr(self._members[part].filename, _NO_ROWS)
+            elif part:
                 markup = markups[entry.get("name", "")] = Markup()
                 xml = self._copy_sheet(self._members[part], markup)
                 _read_formulas(xml, markup, _is_set(book, "calcPr", "fullCalcOnLoad"))
+                markup.merged = _merged_cells(xml)
                 markup.hidden_rows = _hidden_rows(xml)
                 markup.padded = _padded_columns(xml, padded)
                 if _is_set(book, "workbookPr", "date1904"):
@@ -118,6 +129,13 @@ def _read_formulas(xml: bytes, markup: Markup, awaits_calculation: bool) -> None
                 markup.unsolved.append(f"{place[1].decode()} (={written})")
             if summed and summed[1] == place[2]:
                 markup.sums.add(int(place[3]) - 1)
+
+
+def _merged_cells(xml: bytes) -> list[Range]:
+    return [
+        (int(top) - 1, _column(left), int(bottom) - 1, _column(right))
+        for left, top, right, bottom in _MERGED.findall(xml)
+    ]
 
 
 def _hidden_rows(xml: bytes) -> int:

@@ -29,8 +29,8 @@ def fit_pandas(pandas: Any, output_chars: int) -> None:
     # Left to choose, pandas warns at each workbook that its choice is going to change.
     for ending in ("xlsx", "xlsm") if PathFinder.find_spec("openpyxl") else ():
         pandas.set_option(f"io.excel.{ending}.reader", "openpyxl")
-    if PathFinder.find_spec("python_calamine"):
-        pandas.set_option("io.excel.xls.reader", "calamine")
+    for ending in ("xls", "xlsb", "ods") if PathFinder.find_spec("python_calamine") else ():
+        pandas.set_option(f"io.excel.{ending}.reader", "calamine")
     FIRST_OPTIONS.update(pandas_options(pandas))
 
 

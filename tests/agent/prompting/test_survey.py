@@ -275,6 +275,36 @@ def strict(content):
     return data.getvalue()
 
 
+@pytest.fixture
+def without_calamine(monkeypatch):
+    """The survey meets a python-calamine from before 0.12."""
+    old = "import sys, types; sys.modules['python_calamine'] = types.ModuleType('python_calamine')"
+    sources = surveyor._sources() | {"__init__": old}
+    monkeypatch.setattr(surveyor, "_sources", lambda: sources)
+
+
+@pytest.mark.parametrize(("ending", "engine"), [("xlsx", "openpyxl"), ("xls", "xlrd")])
+def test_another_library_gives_the_same_frames(ending, engine, brief, shared_box, without_calamine):
+    told = brief((WORKBOOKS / f"sheets.{ending}").read_bytes(), f"b.{ending}")
+    parts = dict(zip(SHEETS, told.split("\n  Sheet ")[1:], strict=True))
+    for name, (expression, expected, said) in SHEETS.items():
+        load = parts[name].rpartition("Load it with: ")[2]
+        found = shared_box.python(f"{load}\n{expression}").value
+        if "_x000D_" in found:  # openpyxl keeps it
+            assert "Excel's escapes" in parts[name]
+        assert found.replace("_x000D_", "") == expected and said in parts[name] and engine in load
+
+
+def test_a_workbook_that_only_calamine_reads_says_so(brief, without_calamine):
+    assert "needs python-calamine 0.12" in brief((WORKBOOKS / "sheets.ods").read_bytes(), "b.ods")
+
+
+@pytest.mark.parametrize("name", ["sheets.ods", "sheet.xlsb", "sheets.xls"])
+def test_pandas_needs_no_engine_named(name, shared_box):
+    shared_box.write_file(name, (WORKBOOKS / name).read_bytes())
+    assert shared_box.python(f"pd.read_excel({name!r}).empty").observation == "False"
+
+
 @pytest.mark.parametrize("ending", ["xlsx", "strict.xlsx", "xls", "ods"])
 def test_every_format_of_workbook_gives_the_same_frames(ending, brief, value):
     content = (WORKBOOKS / f"sheets.{ending.removeprefix('strict.')}").read_bytes()
