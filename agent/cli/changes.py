@@ -96,7 +96,8 @@ class Change:
             return "it has changed on this machine since it was shared"
         if self._before and self.executable is not None:
             bits = self.target.stat().st_mode & EXECUTABLE
-            if bits not in (self._executable_before, self.executable):
+            # The umask may have narrowed the bits of a file that was applied, which matters not if all go.
+            if self.executable and bits not in (self._executable_before, self.executable):
                 return "its mode has changed on this machine since it was shared"
         return None
 
@@ -145,9 +146,7 @@ class Change:
                 _replace(self.target, self.content, mode & ~(stat.S_ISUID | stat.S_ISGID))
         else:
             self.target.parent.mkdir(parents=True, exist_ok=True)
-            create = partial(os.open, mode=0o666 | (self.executable or 0))  # less the user's umask
-            with open(self.target, "xb", opener=create) as file:
-                file.write(self.content)
+            write_new(self.target, self.content, 0o666 | (self.executable or 0))
             self.share.executable[self.path] = 0
         self.share.digests[self.path] = hashlib.sha256(self.content).hexdigest()
         if self.executable is not None:
@@ -235,6 +234,17 @@ def forget_absent(box: Sandbox, shares: list[Share]) -> None:
         for known in share.digests, share.executable, share.links:
             for path in known.keys() - present.keys():
                 del known[path]
+
+
+def write_new(path: Path, content: bytes, mode: int = 0o666) -> None:
+    """Makes a file, with that mode less the umask. Raises OSError if it exists, and leaves no half of one."""
+    descriptor = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL | getattr(os, "O_BINARY", 0), mode)
+    try:
+        with open(descriptor, "wb") as file:
+            file.write(content)
+    except BaseException:
+        path.unlink()
+        raise
 
 
 def _look_up(box: Sandbox, paths: Iterable[str]) -> dict[str, Entry]:

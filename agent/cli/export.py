@@ -12,6 +12,7 @@ from typing import Any
 from sandbox.text import printable
 
 from ..sessions.tools import source_of
+from .changes import write_new
 from .record import Boundary, Cell, Record
 from .report import CommandError
 
@@ -30,8 +31,7 @@ def export(record: Record, path: Path, boundary: Boundary) -> None:
         raise CommandError("name a notebook (.ipynb) or a script (.py)")
     parts = list(_parts(record, boundary))
     text = json.dumps(_notebook(parts), indent=1) if path.suffix == ".ipynb" else "\n\n".join(_script(parts))
-    with open(path, "x", encoding="utf-8") as file:
-        file.write(f"{text}\n")
+    write_new(path, f"{text}\n".encode())
 
 
 def _parts(record: Record, present: Boundary) -> Iterator[Cell | str]:

@@ -1,6 +1,7 @@
 """A chat harms no file: not by `/add`, `/apply` or what `/export` writes."""
 
 import os
+import resource
 import socket
 import subprocess
 import sys
@@ -13,7 +14,9 @@ from scripted import call
 from support import need
 
 from sandbox.agent.cli import conversation
-from sandbox.agent.cli.changes import changes, shares_of
+from sandbox.agent.cli.changes import Change, changes, shares_of
+from sandbox.agent.cli.export import export
+from sandbox.agent.cli.record import Boundary, Record, Share
 
 
 @pytest.fixture
@@ -132,6 +135,37 @@ def test_executable_bits_are_shown_and_applied_and_no_others(any_box):
     assert [change.path for change in changes(any_box, shares, [])] == ["app/both"]
     shares[0].executable.clear()  # as an earlier release kept it
     assert changes(any_box, shares, []) == []
+
+
+def test_a_file_that_the_umask_narrowed_can_lose_its_executable_bit(any_box):
+    Path("app").mkdir()
+    shares = shares_of(["app"], 10)
+    any_box.add("app")
+    umask = os.umask(0o077)
+    try:
+        for wanted, expected in (0o755, 0o700), (0o644, 0o600):
+            assert any_box.python(
+                f"import os; open('app/run', 'a').close(); os.chmod('app/run', {wanted})"
+            ).ok
+            (change,) = changes(any_box, shares, [])
+            change.apply()
+            assert mode_of("app/run") == expected
+    finally:
+        os.umask(umask)
+
+
+def test_a_write_that_fails_leaves_no_half_of_a_new_file(tmp_path):
+    change = Change("app/new.txt", Share("app", str(tmp_path), True, {}), b"x" * 200)
+    boundary = Boundary("auto", None, None, None, False, None, (), (), False)
+    before, limits = os.listdir(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
+    try:
+        for attempt in change.apply, lambda: export(Record("chat"), tmp_path / "e.py", boundary):
+            with pytest.raises(OSError, match="too large"):
+                attempt()
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
+    assert os.listdir(tmp_path) == before
 
 
 def test_shared_links_are_no_change_and_come_along_in_an_export(chat, tmp_path, monkeypatch):
