@@ -204,9 +204,9 @@ class _Outbox:
         self._unsaved.clear()
         if not (shown := saved[:_MOST_LINKS]):
             return []
-        names = ", ".join(map(str, shown)) + f" and {len(saved) - len(shown):,} more" * (
-            len(saved) > len(shown)
-        )
+        names = ", ".join(map(str, shown))
+        if more_saved := len(saved) - len(shown):
+            names += f" and {more_saved:,} more"
         return [_text(printable(f"[sandcell] Saved for the user: {names}")), *map(_link, shown)]
 
 
@@ -231,7 +231,7 @@ def _read(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock]:
     if not data and withheld.covers(box, path):  # in a mount, an empty file may stand in its place
         raise ValueError(f"{path} is {withheld.REASON}.")
     if (text := _as_text(data, whole=len(data) < head)) is None:
-        if figures.picture_of(data[:8]):
+        if figures.picture_of(data[:8]) or figures.is_oversized(box, path, data):
             return _figures(box, [path], figures.MOST_CHARS)
         if len(data) > MOST_BYTES:
             raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MB. Compress it or split it.")

@@ -1,6 +1,8 @@
 """Pictures at a size that any model takes. Only the sandbox decodes one; the host reads just its header."""
 
 import base64
+import contextlib
+import re
 import struct
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -14,6 +16,9 @@ _MOST_SIDE = 2000  # Anthropic's limit once a request has over 20 pictures, and 
 _REFUSED_SIDE = 8000  # its limit for any request
 _BYTES_A_PIXEL = 16  # while one is scaled, with room for the session beside it
 _KINDS = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg"}
+# GIF, WebP, BMP and TIFF, which are only ever shown as a copy.
+_is_of_another_kind = re.compile(rb"GIF8[79]a|RIFF.{4}WEBP|BM.{4}\0{4}|II[*+]\0|MM\0[*+]", re.DOTALL).match
+_FORMATS = ["PNG", "JPEG", "GIF", "WEBP", "BMP", "TIFF"]  # as Pillow names them
 _JPEG_FRAMES = set(range(0xC0, 0xD0)) - {0xC4, 0xC8, 0xCC}
 
 
@@ -34,6 +39,17 @@ def stored(figure: str) -> Picture | None:
     if max(_sides(start) or (0,)) > _REFUSED_SIDE:
         return None
     return Picture(picture.kind if picture else "image/png", figure)
+
+
+def is_oversized(box: Sandbox, path: str, data: bytes) -> bool:
+    """Whether the file, which starts with `data`, is a GIF, WebP, BMP or TIFF too large to send as it is."""
+    if not _is_of_another_kind(data):
+        return False
+    if len(data) > MOST_CHARS // 4 * 3:
+        return True
+    with contextlib.suppress(OSError):
+        return box.call_isolated(_has_longer_side, path, _FORMATS, _MOST_SIDE) is True
+    return False
 
 
 def fitted(
@@ -72,11 +88,12 @@ def _start_of(box: Sandbox, path: str, room: int) -> bytes | None:
         data = box.read_file(path, head=max(room, 16))
     except (OSError, ValueError):
         return None
-    return data if data.startswith(tuple(_KINDS)) else None
+    return data if data.startswith(tuple(_KINDS)) or _is_of_another_kind(data) else None
 
 
 def _fits(data: bytes, most_bytes: int) -> bool:
-    return len(data) <= most_bytes and max(_sides(data) or (0,)) <= _MOST_SIDE
+    is_light = len(data) <= most_bytes
+    return is_light and data.startswith(tuple(_KINDS)) and max(_sides(data) or (0,)) <= _MOST_SIDE
 
 
 def _sides(data: bytes) -> tuple[int, int] | None:
@@ -96,20 +113,30 @@ def _sides(data: bytes) -> tuple[int, int] | None:
 def _decoded(box: Sandbox, path: str, most_bytes: int | None) -> bytes:
     """What `_scale` makes of the file. Raises OSError."""
     most_pixels = (box.limits.memory_mb << 20) // _BYTES_A_PIXEL
-    answer = box.call_isolated(_scale, path, most_bytes, _MOST_SIDE, most_pixels)
+    answer = box.call_isolated(_scale, path, _FORMATS, most_bytes, _MOST_SIDE, most_pixels)
     try:
         return base64.b64decode(answer)
     except (ValueError, TypeError):
         raise OSError("the sandbox gave no picture") from None
 
 
-def _scale(path: str, most_bytes: int | None, side: int, most_pixels: int) -> str:
+def _has_longer_side(path: str, formats: list[str], side: int) -> bool:
+    """Runs in the sandbox."""
+    from PIL import Image
+
+    Image.MAX_IMAGE_PIXELS = None
+    with Image.open(path, formats=formats) as file:
+        return max(file.size) > side
+
+
+def _scale(path: str, formats: list[str], most_bytes: int | None, side: int, most_pixels: int) -> str:
     """Runs in the sandbox, and gives a copy in base64. With no `most_bytes`, it only decodes the file.
 
     It gives nothing if the sandbox lacks Pillow, which comes with Matplotlib.
     """
     import base64
     import io
+    import typing
 
     try:
         from PIL import Image, ImageOps
@@ -117,15 +144,18 @@ def _scale(path: str, most_bytes: int | None, side: int, most_pixels: int) -> st
         return ""
 
     Image.MAX_IMAGE_PIXELS = None
-    with Image.open(path, formats=["PNG", "JPEG"]) as file:
+    with Image.open(path, formats=formats) as file:
         file.draft(None, (side, side))  # a JPEG can be decoded at a fraction of its size
         if file.width * file.height > most_pixels:
             raise OSError(f"{file.width} by {file.height} pixels are too many to scale")
         picture: Image.Image = ImageOps.exif_transpose(file)
     if most_bytes is None:
         return ""
-    if picture.mode.startswith("I"):  # of 16 bits, which a conversion would clip to white
-        picture = picture.point(lambda value: value / 256)
+    if file.format == "TIFF" and picture.mode in ("I", "F"):  # measurements, on no fixed scale
+        low, high = typing.cast(tuple[float, float], picture.getextrema())
+        picture = picture.point(lambda value: (value - low) * (255 / (high - low or 1)))
+    elif picture.mode.startswith("I"):  # of 16 bits, which a conversion would clip to white
+        picture = picture.convert("I").point(lambda value: value / 256)
     picture = picture.convert("RGBA")
     while side >= 64:
         picture.thumbnail((side, side))

@@ -55,3 +55,21 @@ async def test_an_mcp_result_stays_under_a_megabyte_and_holds_no_broken_picture(
             assert max(opened(image.data).size) <= 2000
             assert opened(image.data).get_format_mimetype() == image.mime_type
     assert len(any_box.read_file("0.png")) > 1_000_000 and "not shown" in broken.content[-1].text
+
+
+async def test_a_large_picture_of_another_format_is_scaled_and_a_small_one_comes_whole(any_box):
+    assert any_box.python(
+        "import os; from PIL import Image\n"
+        "Image.frombytes('RGB', (600, 600), os.urandom(600 * 600 * 3)).save('heavy.bmp')\n"
+        "for name in 'tall.gif', 'tall.webp': Image.new('L', (40, 8100), 128).save(name)\n"
+        "Image.new('I;16B', (40, 4000), 32768).save('deep.tif'); Image.new('L', (9, 9)).save('small.tif')\n"
+        "Image.linear_gradient('L').convert('F').point(lambda v: v / 255).resize((40, 4000)).save('real.tif')"
+    ).ok
+    async with Client(create_server(any_box)) as client:
+        for path in "heavy.bmp", "tall.gif", "tall.webp", "deep.tif", "real.tif":
+            result = await client.call_tool("read_file", {"path": path})
+            shown = opened(result.content[0].data).convert("L")
+            assert max(shown.size) <= 2000 and len(result.model_dump_json()) < 1_000_000
+            assert path == "heavy.bmp" or 120 < shown.getpixel((5, 1000)) < 136
+        small = await client.call_tool("read_file", {"path": "small.tif"})
+    assert base64.b64decode(small.content[0].resource.blob) == any_box.read_file("small.tif")
