@@ -282,8 +282,9 @@ class Sandbox:
         from .host import replacing
 
         share = sharing.plan_copy(sharing.as_paths(paths, "add"), self.limits.disk_mb, self._mounted)
-        if self._guest.loan.is_callers and (replace or not any(map(self._has, share.names))):
-            return self._copy_in(share)  # comparing with what is there would need a turn
+        with self._guest.loan.writing() as is_lent:
+            if is_lent and (replace or not any(map(self._has, share.names))):
+                return self._copy_in(share)  # comparing with what is there would need a turn
         with self._guest.turn():
             if not replace:
                 replacing.refuse_losses(

@@ -68,9 +68,10 @@ class Stock:
         """Closes every sandbox, and then raises what any of them raised."""
         with contextlib.ExitStack() as closing:
             closing.callback(self.abandon)
-            self._stop_starting(None)
+            self._stop_starting(0)
             for box in list(self._taken):
                 closing.callback(box.close)
+            self._stop_starting(None)  # Ctrl-C may end this wait
 
     def abandon(self) -> None:
         """Closes all but the taken ones. It waits for no thread, as the collector may call it on any."""

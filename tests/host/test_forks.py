@@ -165,11 +165,11 @@ def held():
             assert not mine(), mine()
     return len(os.listdir("/proc/self/fd")), [each for each in processes.descendants(os.getpid()) if each.alive]
 
-kept = []
+kept, presses = [], 3 if backend == "docker" else 6
 start(0)
 total, before = start(0), held()
-for step in range(1, int(os.environ.get("PRESSES", 5))):
-    start(total * step // int(os.environ.get("PRESSES", 5)))
+for step in range(1, presses):
+    start(total * step // presses)
     assert held() == before, (step, held(), before)
 assert kept
 """

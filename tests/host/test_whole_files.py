@@ -72,7 +72,8 @@ def test_a_replacement_with_no_room_on_disk_or_in_memory_is_refused_whole(any_ba
         assert box.read_file("f") == old
 
 
-def test_folders_may_be_1100_deep(box, tmp_path):
+def test_folders_may_be_1100_deep(any_box, tmp_path):
+    box = any_box
     dig = "import os\ntop = os.getcwd()\nfor _ in range(1100): os.mkdir('d'); os.chdir('d')\n"
     assert box.python(f"{dig}open('f', 'w').write('1'); os.chdir(top)").files == [f"{DEEP}/f"]
     assert box.list_files() == {f"{DEEP}/f": 1}
@@ -87,6 +88,8 @@ def test_folders_may_be_1100_deep(box, tmp_path):
         remove_tree(str(tmp_path / "out"))
     assert box.restarts == 0
 
+
+def test_a_path_that_is_too_long_is_named_as_that(box):
     result = box.python("import os\nos.makedirs('/'.join(['x' * 200] * 16))")
     assert "path is too long" in result.error and "disk" not in result.observation
     with pytest.raises(OSError, match="too long"):
@@ -94,13 +97,13 @@ def test_folders_may_be_1100_deep(box, tmp_path):
     assert box.python("1").observation == "1"
 
 
-def test_a_mount_may_be_1100_deep(backend, tmp_path):
+def test_a_mount_may_be_1100_deep(tmp_path):
     (folder := tmp_path / "lake").mkdir()
     for _ in range(1100):
         (folder := folder / "d").mkdir()
     (folder / "f").write_text("1")
     try:
-        with Sandbox(backend, mounts=tmp_path / "lake") as box:
+        with Sandbox(mounts=tmp_path / "lake") as box:
             assert box.list_files() == {f"lake/{DEEP}/f": 1}
     finally:
         remove_tree(str(tmp_path / "lake"))

@@ -179,10 +179,7 @@ class Files:
         folder = os.open(self._workspace, os.O_DIRECTORY)
         try:
             for step in folders:
-                if writing and not os.path.isabs(step):
-                    with contextlib.suppress(FileExistsError):
-                        os.mkdir(step, dir_fd=folder)
-                outer, folder = folder, os.open(step, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=folder)
+                outer, folder = folder, _open_folder(step, folder, make=writing)
                 os.close(outer)
             yield folder, name
         except OSError as error:
@@ -191,6 +188,17 @@ class Files:
             raise
         finally:
             os.close(folder)
+
+
+def _open_folder(name: str, parent: int, make: bool) -> int:
+    try:
+        return os.open(name, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=parent)
+    except FileNotFoundError:
+        if not make or os.path.isabs(name):
+            raise
+    with contextlib.suppress(FileExistsError):
+        os.mkdir(name, dir_fd=parent)
+    return os.open(name, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=parent)
 
 
 def write_at(fd: int, data: memoryview, offset: int) -> None:
