@@ -1,6 +1,5 @@
 """Sandboxes that are started ahead of need, each for one user only."""
 
-import contextlib
 import dataclasses
 import os
 import threading
@@ -54,7 +53,7 @@ class Pool:
         self._stock = Stock(self._maker.start, size, most)
         weakref.finalize(self, self._stock.abandon)
         try:
-            self._stock.add(self._maker.start_the_first())
+            self._maker.start_the_first(self._stock)
             self._stock.fill()
         except BaseException:
             self.close()
@@ -174,20 +173,23 @@ class _Maker:
     def _launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         return self._launcher(name, dataclasses.replace(spec, preload=self._in_template))
 
-    def start_the_first(self) -> Sandbox:
+    def start_the_first(self, stock: Stock) -> None:
         """Also learns which modules each sandbox must import for itself."""
-        with contextlib.ExitStack() as on_failure:
-            box = on_failure.enter_context(Sandbox(**self._options))
+        box = Sandbox(**self._options)
+        try:
             self._options["backend"] = box.backend  # "auto" would try the others each time
             if self.in_each:
                 lacking = box.call_in_session(_not_imported, self.in_each)
                 if lacking is None and self._in_template:
                     self._in_template = []
-                    return self.start_the_first()
+                    box.close()
+                    return self.start_the_first(stock)
                 self._import(box, self.in_each)  # which the backend may refuse, loaded or not
                 self.in_each = [name for name in self.in_each if lacking is None or name in lacking]
-            on_failure.pop_all()
-        return box
+            stock.add(box)
+        except BaseException:
+            box.close()
+            raise
 
     def start(self) -> Sandbox:
         box = Sandbox(**self._options)

@@ -95,7 +95,7 @@ def work():
 child = in_a_child(work)
 assert succeeded(child)
 assert sandboxes.sandbox_for("a").python("x").observation == "'parent'"
-assert sandboxes._sessions._store.conversation("a").head()
+assert sandboxes._sessions._storage.conversation("a").head()
 """
 
 
