@@ -60,9 +60,10 @@ def _name_of(path: str, mounts: list[Mount]) -> str | None:
 
 
 def _free_name(work_tree: str, mounts: list[Mount]) -> str:
-    name = f".{work_tree}.git"
+    """A name for git's folder, in a spelling that counts as `.git` where a chat looks for changes."""
+    name = f".git:{work_tree}"
     while any(mount.name == name for mount in mounts):
-        name = f".{name}"
+        name += "+"
     return name
 
 

@@ -8,6 +8,7 @@ import pytest
 from support import need_programs
 
 from sandbox import Limits, Policy, Sandbox
+from sandbox.agent.cli.changes import changes
 from sandbox.host import sharing
 
 # `lfs` makes pointers as Git LFS does, and `rot` stands for any other filter.
@@ -111,6 +112,12 @@ def test_a_change_still_shows(any_backend, home):
         box.write_file("all/windows/a.txt", "two\r\n")
         assert box.shell("git -C all/large diff --name-only").stdout == "a.rot\na.txt\nit's big.bin\n"
         assert box.shell("git -C all/windows status -s").stdout == " M a.txt\n"
+
+
+def test_a_mounted_worktrees_history_is_no_change_to_apply(any_backend, home):
+    with Sandbox(any_backend, mounts=home / "tree") as box:
+        assert ".git:tree/HEAD" in box.list_files()
+        assert changes(box, [], ["tree"]) == []
 
 
 def test_links_stay_links_if_they_lead_to_something_shared(home):
