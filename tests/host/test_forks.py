@@ -165,7 +165,7 @@ def held():
             assert not mine(), mine()
     return len(os.listdir("/proc/self/fd")), [each for each in processes.descendants(os.getpid()) if each.alive]
 
-kept, presses = [], 3 if backend == "docker" else 6
+kept, presses = [], 15 if backend == "bubblewrap" else 3
 start(0)
 total, before = start(0), held()
 for step in range(1, presses):
