@@ -76,7 +76,13 @@ class Xlrd:
     def __init__(self, file: IO[bytes]) -> None:
         import xlrd
 
-        self._book = xlrd.open_workbook(file_contents=file.read(), logfile=io.StringIO())
+        try:
+            self._book = xlrd.open_workbook(file_contents=file.read(), logfile=io.StringIO())
+        except xlrd.XLRDError as error:
+            # A locked .xlsx is a compound file too, with no workbook that xlrd can find.
+            if "encrypted" in str(error) or "find workbook" in str(error):
+                raise Locked from None
+            raise
         self.sheets = {page.name: bool(page.visibility) for page in self._book.sheets()}
 
     def rows(self, name: str) -> Iterator[list[Any]]:

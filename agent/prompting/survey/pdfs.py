@@ -4,6 +4,7 @@ import itertools
 import re
 import time
 from importlib.util import find_spec
+from typing import Any
 
 from pypdf import PageObject, PdfReader
 
@@ -11,7 +12,9 @@ from .lines import preview
 
 _CHECKING_SECONDS = 1  # of processor time
 _FEW_CHARS = 200  # a scan may be stamped with a page number or a heading
+_STAMP_CHARS = 500  # a court's or an archive's, on a picture that fills the page
 _MANY_STRINGS = 30
+_SCAN_PIXELS = 400_000  # a page at 72 dots an inch has more
 _MOST_RANGES = 12
 
 
@@ -53,7 +56,9 @@ def _is_scan(page: PageObject) -> bool:
     content = stream.get_data() if (stream := page.get_contents()) is not None else b""
     strings = len(re.findall(rb"T[jJ]\s", content))
     draws = re.search(rb"\s(?:Do|BI)\s", content + b" ")
-    if strings > _MANY_STRINGS or (strings and not draws):  # extracting the text is slow
+    # Extracting the text is slow. But some programs write a stamp letter by letter.
+    most_strings = _STAMP_CHARS if draws and _has_large_picture(page) else _MANY_STRINGS
+    if strings > most_strings or (strings and not draws):
         return False
     areas = []
 
@@ -63,7 +68,17 @@ def _is_scan(page: PageObject) -> bool:
 
     if not (text := page.extract_text(visitor_operand_before=measure).strip()):
         return bool(draws) or len(content) > 1000  # letters that are drawn as outlines
-    return len(text) < _FEW_CHARS and sum(areas) * 3 > abs(page.mediabox.width * page.mediabox.height)
+    share = sum(areas) / (abs(page.mediabox.width * page.mediabox.height) or 1)
+    return (len(text) < _FEW_CHARS and share > 1 / 3) or (len(text) < _STAMP_CHARS and share > 0.9)
+
+
+def _has_large_picture(page: PageObject) -> bool:
+    def entry(holder: Any, name: str, default: object) -> Any:
+        return holder[name] if name in holder else default  # noqa: SIM401 (`get` follows no reference)
+
+    objects = entry(entry(page, "/Resources", {}), "/XObject", {})
+    sizes = (entry(objects[name], "/Width", 0) * entry(objects[name], "/Height", 0) for name in objects)
+    return any(pixels > _SCAN_PIXELS for pixels in sizes)
 
 
 def _ranges(numbers: list[int]) -> str:

@@ -6,32 +6,38 @@ openpyxl works out no formula, and drops the values that the file had. pandas re
 import functools
 import sys
 from typing import Any
+from weakref import WeakKeyDictionary
 
 _REMEDY = "they read as empty and sum to 0. Work them out in Python."
 
 
 def fit_openpyxl(openpyxl: Any) -> None:
-    _tell_on_saving(openpyxl.Workbook)
+    _tell_on_saving(openpyxl.Workbook, openpyxl.worksheet._writer)
     _tell_on_reading(openpyxl.worksheet._reader.WorkSheetParser)
 
 
-def _tell_on_saving(workbook: Any) -> None:
-    save = workbook.save
+def _tell_on_saving(workbook: Any, writer: Any) -> None:
+    save, write_cell = workbook.save, writer.write_cell
+    # Noted as they are written, since a write-only workbook keeps no cells.
+    written: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
+
+    def write_and_note(file: Any, sheet: Any, cell: Any, *args: Any, **kwargs: Any) -> None:
+        write_cell(file, sheet, cell, *args, **kwargs)
+        if cell.data_type == "f":
+            written.setdefault(sheet.parent, []).append(f"{sheet.title}!{cell.coordinate}")
 
     @functools.wraps(save)
     def save_and_tell(book: Any, *args: Any, **kwargs: Any) -> None:
         save(book, *args, **kwargs)
-        # The public ways to walk a sheet would add a cell for each gap in it.
-        cells = (cell for sheet in book.worksheets for cell in getattr(sheet, "_cells", {}).values())
-        if formulas := [cell for cell in cells if cell.data_type == "f"]:
-            place = f"{formulas[0].parent.title}!{formulas[0].coordinate}"
+        if formulas := written.pop(book, None):
             print(
-                f"openpyxl saved {len(formulas):,} formulas with no stored value, such as {place}. "
+                f"openpyxl saved {len(formulas):,} formulas with no stored value, such as {formulas[0]}. "
                 f"Until a spreadsheet program saves the file again, {_REMEDY}",
                 file=sys.stderr,
             )
 
     workbook.save = save_and_tell
+    writer.write_cell = write_and_note
 
 
 def _tell_on_reading(sheet_parser: Any) -> None:

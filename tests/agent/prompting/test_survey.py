@@ -384,6 +384,8 @@ def test_a_step_is_told_of_formulas_with_no_values(shared_box):
         "with pd.ExcelWriter('b.xlsx', mode='a') as book: pd.DataFrame([1]).to_excel(book, sheet_name='new')"
     )
     assert "saved 3 formulas" in appended.observation
+    streamed = "book = openpyxl.Workbook(write_only=True); book.create_sheet('S').append([1, '=A1']); book.save('d.xlsx')"
+    assert "saved 1 formulas with no stored value, such as S!B1" in shared_box.python(streamed).observation
     plain = shared_box.python("pd.DataFrame([1]).to_excel('c.xlsx'); len(pd.read_excel('c.xlsx'))")
     assert plain.ok and not plain.stderr
 
@@ -462,6 +464,28 @@ def test_the_scanned_pages_of_a_pdf_are_named(brief):
     assert "> Annual report" in brief(pages("scan", "scan", "scan", "text"), "t.pdf")
     assert "with no text: it may be a scan" in brief(pages("scan"), "t.pdf")
     assert "scan" not in brief(pages("text", ""), "t.pdf")
+
+
+def test_a_stamp_hides_no_scan_but_recognised_text_does(brief):
+    from PIL import Image
+    from pypdf import PdfWriter
+    from pypdf.generic import DictionaryObject, NameObject
+
+    Image.new("1", (600, 800), 1).save(scan := io.BytesIO(), "PDF")
+    writer = PdfWriter()
+    for strings in (
+        b"(%b) Tj" % (b"Filed with the court. " * 12),
+        b"(a) Tj " * 60,
+        b"(A line of words) Tj " * 60,
+    ):
+        writer.append(io.BytesIO(scan.getvalue()))
+        page, font = writer.pages[-1], DictionaryObject({NameObject("/Subtype"): NameObject("/Type1")})
+        page["/Resources"][NameObject("/Font")] = DictionaryObject({NameObject("/F"): font})
+        content = page.get_contents()
+        content.set_data(content.get_data() + b" BT /F 8 Tf %b ET" % strings)
+        page.replace_contents(content)
+    writer.write(data := io.BytesIO())
+    assert "2 of the pages (1-2) are pictures" in brief(data.getvalue(), "t.pdf")
 
 
 def zipped(name, megabytes):
