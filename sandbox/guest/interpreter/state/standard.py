@@ -395,6 +395,14 @@ def fill_generator(made: Any, state: tuple[object, dict[str, Any]]) -> None:
     made.setstate(state[0])
 
 
+@reduces("logging", "Logger")
+def _logger(value: Any, scope: Scope) -> Reduction:
+    """One that `getLogger` knows is saved by name, and its configuration as a setting."""
+    if value is value.root or value.manager.loggerDict.get(value.name) is value:
+        return NotImplemented
+    return filled(blank, (type(value), object), fill_instance, attributes_of(value, [], scope))
+
+
 @reduces("logging", "Handler")
 def _log_handler(value: Any, scope: Scope) -> Reduction:
     members = {name: member for name, member in vars(value).items() if name != "lock"}
