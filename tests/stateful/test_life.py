@@ -77,7 +77,7 @@ class Machine(RuleBasedStateMachine):
             assert is_refused or (self.was_killed and "what this call did is gone" in shown), shown
             return
         *seen, last = json.loads(found[1])
-        assert (last, found[2], found[3]) == (number, found[1], found[3]), shown
+        assert (last, found[2], found[3]) == (number, found[1], "5"), shown
         if seen != self.log:
             assert self.was_killed and seen == self.log[: len(seen)] and len(seen) >= self.stored, (
                 self.log,
