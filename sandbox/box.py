@@ -2,6 +2,7 @@
 
 import contextvars
 import dataclasses
+import functools
 import logging
 import os
 import threading
@@ -110,6 +111,7 @@ class Sandbox:
         self._written: dict[str, None] = {}
         self._approve = approve
         self._contents: Contents | None = None
+        self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
         self._after_close: list[Callable[[], object]] = []
         self._worker: ThreadPoolExecutor | None = None
 
@@ -194,6 +196,11 @@ class Sandbox:
         """Changes with everything that the host does which may change the variables or the files."""
         return self._guest.revision
 
+    @functools.cached_property
+    def id(self) -> str:
+        """A random name for the session. A stored one has the same each time that it is opened."""
+        return self._named.id if self._named else os.urandom(16).hex()
+
     @property
     def restarts(self) -> int:
         """How often the sandbox has ended and been started anew."""
@@ -245,7 +252,7 @@ class Sandbox:
     def interrupt(self) -> None:
         """Stops the call in progress, from any thread."""
         self._guest.require_own()
-        if running := self._guest.running:
+        if running := self._guest.running or self._about_to_run:
             running.set()
 
     def reset(self) -> None:
@@ -397,6 +404,10 @@ class Sandbox:
         """
         from .host import archive, saved
 
+        if options.get("name") and options.get("store"):
+            from .state import named
+
+            named.require_free(options["name"], options["store"])
         with archive.opened(Path(path).expanduser()) as (state, blocks):
             if isinstance(limits := options.get("limits") or Limits(), Limits):
                 saved.require_room(state, limits)
@@ -439,8 +450,15 @@ class Sandbox:
         """
         contents = self._get_contents()
         contents.check(state, blocks)
-        with self._guest.change(Change("a restore")):
-            contents.restore(state, blocks)
+        with self._guest.turn():
+            if keeper := self._guest.keeper:
+                keeper.flush()
+            with self._guest.change(Change("a restore")):
+                try:
+                    contents.restore(state, blocks)
+                except BaseException:
+                    self._guest.is_down = bool(keeper)  # the half of a state must not be stored
+                    raise
         return self.missing
 
     def flush(self) -> None:
@@ -520,7 +538,10 @@ class Sandbox:
         """Brings the named session back, and leaves in `share` only the files that are new to it."""
         from .state.session import StoredSession
 
-        StoredSession[Sandbox](named.stored, falls_back=False, after_save=named.write_record).wake(self)
+        def write_record() -> None:
+            named.write_record(self.restarts)
+
+        StoredSession[Sandbox](named.stored, falls_back=False, after_save=write_record).wake(self)
         if share.items and (changed := named.narrow(share, self.list_files())):
             note = "These have changed on the host since they were shared: " + ", ".join(changed)
             self._guest.untold.add(Untold(notes=[note[:1000]]))
@@ -545,7 +566,7 @@ class Sandbox:
     def _filled(self, state: "SavedState", blocks: "Blocks") -> Self:
         try:
             if self._named and self._named.had_a_state:
-                raise SandboxError(f"There is a session named {self._named.name!r} already. Delete it first.")
+                raise self._named.taken()
             with self._guest.change(Change("the loading of a saved session")):
                 self._get_contents().restore(state, blocks, keep_files=True)
         except BaseException:
@@ -568,6 +589,8 @@ class Sandbox:
             with self._guest.writing(Change(label_of("the sharing of", ", ".join(share.names)))):
                 self._guest.persist(lambda: self._guest.files.copy_in(share.items))
                 self._guest.shared += share.items
+                if self._named:
+                    self._named.note_shared(share, self.restarts)
         self._guest.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
         if left_out := sorted(share.withheld):
             names = printable(", ".join(left_out[:10])) + (
@@ -592,16 +615,20 @@ class Sandbox:
         seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
         if self._remote:
             seconds = min(seconds, self._remote.most_seconds)
-        with self._guest.change(Change(label_of(tool, text), "call")):
-            try:
-                self._guest.running = stop = threading.Event()
-                cancels, approve = [stop, cancel or stop], approve or self._approve
-                call = Call(
-                    self._rules, seconds, on_output, approve, cancels, self._written, stdin, on_stream
-                )
-                return call.run(self._guest, tool, text)
-            finally:
-                self._guest.running = None
+        stop = threading.Event()
+        cancels, approve = [stop, cancel or stop], approve or self._approve
+        call = Call(self._rules, seconds, on_output, approve, cancels, self._written, stdin, on_stream)
+        self._about_to_run = self._about_to_run or stop
+        try:
+            with self._guest.change(Change(label_of(tool, text), "call")):
+                try:
+                    self._guest.running = stop
+                    return call.run(self._guest, tool, text)
+                finally:
+                    self._guest.running = None
+        finally:
+            if self._about_to_run is stop:
+                self._about_to_run = None
 
     async def _on_worker(self, method: Callable[..., Result], text: str, options: dict[str, Any]) -> Result:
         import asyncio

@@ -46,16 +46,22 @@ def eventually(condition, seconds=15):
 
 def kill_supervisor(box):
     """As an out-of-memory killer or an engine's restart would, behind the host's back."""
+    killer_of(box)()
+
+
+def killer_of(box):
+    """Gives a function that does that. Only finding the processes at a server needs the sandbox's turn."""
     jail = box._guest.channel._jail
-    if box.backend == "docker":
-        jail._api.kill(jail._id)
-        return
-    if box.backend == "remote":
-        pids = processes_at_the_server(box)
-    else:
-        pids = [jail.pid, *(process.pid for process in processes.descendants(jail.pid))]
-    processes.kill(pids)
-    assert eventually(lambda: not any(map(processes.living_parent, pids)))
+    at_the_server = processes_at_the_server(box) if box.backend == "remote" else None
+
+    def kill():
+        if box.backend == "docker":
+            return jail._api.kill(jail._id)
+        pids = at_the_server or [jail.pid, *(process.pid for process in processes.descendants(jail.pid))]
+        processes.kill(pids)
+        assert eventually(lambda: not any(map(processes.living_parent, pids)))
+
+    return kill
 
 
 def processes_at_the_server(box):

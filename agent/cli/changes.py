@@ -227,13 +227,18 @@ def changed_on_the_host(shares: list[Share], disk_mb: int) -> list[str]:
     return sorted(changed)
 
 
-def forget_absent(box: Sandbox, shares: list[Share]) -> None:
-    """Takes the files that the sandbox lacks out of the shares, when a loss and not a step removed them."""
-    present = _look_up(box, _owners(shares))
-    for share in shares:
-        for known in share.digests, share.executable, share.links:
-            for path in known.keys() - present.keys():
-                del known[path]
+def forget_lost(box: Sandbox, shares: list[Share], only_absent: bool = False) -> None:
+    """Takes out of the shares each file that differs in the sandbox, when a loss and not a step may be why.
+
+    `/apply` then neither deletes nor overwrites the host's file.
+    """
+    owners = _owners(shares)
+    entries = _look_up(box, owners)
+    for path, owner in owners.items():
+        if path not in entries or not (only_absent or _is_untouched(owner, path, entries[path])):
+            for share in shares:
+                for known in share.digests, share.executable, share.links:
+                    known.pop(path, None)
 
 
 def write_new(path: Path, content: bytes, mode: int = 0o666) -> None:

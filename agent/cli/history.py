@@ -17,7 +17,7 @@ from sandbox.state.session import StoredSession
 
 from ..prompting.names import listed
 from .arguments import LIMITS
-from .changes import changed_on_the_host, forget_absent
+from .changes import changed_on_the_host, forget_lost
 from .record import Point, Record, chat_store, newest_first, no_such_chat
 from .report import CommandError, note
 from .workspace import Workspace
@@ -195,11 +195,14 @@ class History:
 
     def flush(self) -> None:
         """Waits until the chat is kept. Raises SandboxError if it cannot be."""
-        if self._life and self._life.box:
-            self._life.flush()
-            if self._unwritten:  # the sandbox ended before that state was saved
-                self.keep()
-                self._life.flush()
+        if not ((life := self._life) and life.box):
+            return
+        with contextlib.suppress(SandboxError):  # then the record is still unwritten, and is tried once more
+            life.flush()
+        # Whatever a save leaves out, such as a thread, may have changed the rest since.
+        if self._unwritten or (not life.is_exact and life.stored.read_record()):
+            self.keep()
+            life.flush()
 
     def close(self) -> None:
         """Ends the keeping, so that the sandbox closes whether or not its state was saved."""
@@ -213,7 +216,11 @@ class History:
         if self._restarts == box.restarts:
             return False
         self._restarts = box.restarts
-        forget_absent(box, self.record.shares)  # or /apply would take them for deleted
+        # The shares must be those of the state that came back, or /apply would pass its loss on.
+        kept = Record.of(self._life.stored) if self._life and not self._life.has_fallen_back else None
+        if kept:
+            self.record.shares = kept.shares
+        forget_lost(box, self.record.shares, only_absent=kept is not None)
         return True
 
     def _resume(self, life: StoredSession[Sandbox]) -> list[str]:
@@ -222,13 +229,13 @@ class History:
         head, exact = stored.head_if_readable(), stored.find(record.state)
         if self._wake(life, exact or life.find(record.state)):
             if not exact:
-                forget_absent(self._workspace.box, record.shares)
+                forget_lost(self._workspace.box, record.shares)
                 return ["The chat ended while it was being saved, so the sandbox may be a step ahead of it."]
             return [] if head in (None, exact) else ["What an unfinished turn did after this one is gone."]
         for count, point in reversed(list(enumerate(record.points))):
             if self._wake(life, stored.find(point.state)):
                 del record.points[count:], record.shares[point.shares :]
-                forget_absent(self._workspace.box, record.shares)
+                forget_lost(self._workspace.box, record.shares)
                 return [
                     "The chat's latest state is damaged, so the variables and files are as they were before "
                     f"this turn: {point.label[:200]!r}. What that and later turns did is gone."

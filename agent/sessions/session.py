@@ -11,13 +11,14 @@ from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
 from sandbox import Sandbox, SandboxError
 from sandbox.state.conversation import StoredConversation
+from sandbox.state.session import LOCK_SECONDS
 from sandbox.text import printable
 
 from ..prompting.briefing import Briefing
 from . import marks
 from .lease import Lease
 from .runs import Run
-from .timeline import LOCK_SECONDS, Timeline
+from .timeline import Timeline
 
 STATE_GONE = "[sandcell] This is a new sandbox: the variables, imports and files of earlier steps are gone."
 STATE_DIFFERS = (
@@ -47,7 +48,7 @@ class Session:
     @property
     def id(self) -> str:
         box = self.lease.open()
-        return sandbox_ids.get(box) or sandbox_ids.setdefault(box, uuid.uuid4().hex)
+        return sandbox_ids.get(box) or box.id
 
     @property
     def warning(self) -> str:
@@ -122,6 +123,7 @@ class FollowingSession(Session):
         self.is_lent = False  # its owner has asked for the sandbox, and may still be using it
         self._timeline = Timeline(lease, stored)
         self._life = self._timeline.life
+        self._life.has_another_reader = True
         self._holders: set[Run] = set()  # the runs that hold the conversation's lock
         self._busy = threading.RLock()
 
@@ -155,7 +157,7 @@ class FollowingSession(Session):
                         self._life.abandon_trial()
                     self._life.wait()
                 finally:
-                    self._life.watches_helpers = not self._holders
+                    self._note_who_uses_it()
                     self._stored.unlock()
 
     def sandbox(self) -> Sandbox:
@@ -209,12 +211,16 @@ class FollowingSession(Session):
         if run not in self._holders:
             self._stored.lock(LOCK_SECONDS)
             self._holders.add(run)
-            self._life.watches_helpers = False  # the agent's own only look
+            self._note_who_uses_it()
         if _has_checkpoints() and not marks.graph_path():
             # It may be a stream that was dropped and not closed, which must not block its conversation.
             for earlier in self._holders - {run}:
                 earlier.overtaken = True
                 self.leave(earlier)
+
+    def _note_who_uses_it(self) -> None:
+        """Notes that between runs, helpers may change the sandbox, and the model sees no result."""
+        self._life.watches_helpers = self._life.has_another_reader = not self._holders
 
     def _follow(self, state: Mapping[str, Any]) -> None:
         expected = marks.expected_state(state, self._is_known)

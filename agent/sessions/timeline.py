@@ -6,12 +6,10 @@ import uuid
 from sandbox import Sandbox, StateDamaged
 from sandbox.state.conversation import StoredConversation
 from sandbox.state.layout import Head
-from sandbox.state.session import FIRST_STATE, StoredSession
+from sandbox.state.session import FIRST_STATE, Phase, StoredSession
 
 from .lease import Lease
 
-# Another worker holds the lock for a moment after its owner's change, until that is saved.
-LOCK_SECONDS = 2
 _log = logging.getLogger("sandcell")
 
 
@@ -20,7 +18,7 @@ class Timeline:
 
     def __init__(self, lease: Lease, stored: StoredConversation) -> None:
         self._lease = lease
-        self.life = StoredSession[Sandbox](stored, falls_back=True, lock_seconds=LOCK_SECONDS)
+        self.life = StoredSession[Sandbox](stored, falls_back=True, is_shared=True)
         self._revision: int | None = None  # the sandbox's, when it was just as its state's id says
         self._needs_an_id = False  # it was restored with changes that came after its id
 
@@ -32,12 +30,14 @@ class Timeline:
         """
         life = self.life
         life.abandon_trial()
-        if life.box and state in (None, life.state) and not life.is_behind():
+        if state in (None, life.state) and self._is_current():
             return True
         found = life.find(state) if state else None
         if state is None or found:
+            # For the latest state, the life cycle itself falls back to an older one if that is damaged.
+            is_latest = found == life.stored.head_if_readable() and not self._is_current()
             try:
-                self._restore(found)
+                self._restore(None if is_latest else found)
                 return True
             except StateDamaged as error:
                 _log.warning("A conversation's state could not be brought back. %s", error)
@@ -48,9 +48,7 @@ class Timeline:
         """Goes to the state of a conversation with no messages: a new one, or one replayed from its start."""
         life = self.life
         life.abandon_trial()
-        is_prepared = (
-            life.box and life.box.revision != self._revision and not life.is_behind()
-        )  # by its owner
+        is_prepared = self._is_current() and self._lease.open().revision != self._revision  # by its owner
         if not is_prepared:
             self.go_to(FIRST_STATE)
 
@@ -63,6 +61,9 @@ class Timeline:
             life.name_state(uuid.uuid4().hex)
         self._revision, self._needs_an_id = revision, False
         return life.state
+
+    def _is_current(self) -> bool:
+        return self.life.phase not in (Phase.ASLEEP, Phase.BEHIND)
 
     def _restore(self, state: Head | None) -> None:
         life = self.life
@@ -82,7 +83,7 @@ class Timeline:
             life.wake(self._new_sandbox())
         if not life.box:
             life.start_anew(self._new_sandbox())
-        elif life.state != FIRST_STATE or life.is_behind():
+        elif life.state != FIRST_STATE or life.phase is Phase.BEHIND:
             life.start_anew()
         self._revision = self._lease.open().revision
 

@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from ..approval import Approval, Approver
-from ..backends.remote.protocol import Noted
+from ..backends.remote.protocol import NeverRan, Noted
 from ..errors import NotServed, SandboxError
 from ..result import Result
 from ..text import printable
@@ -40,6 +40,7 @@ class Call:
     written: dict[str, None]  # gains the files of this call, even if it ends in an exception
     stdin: bytes = b""
     on_stream: Callable[[wire.Stream, str], object] | None = None
+    restarts_the_guest: bool = True  # or else one that has ended raises ChannelClosed
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
     _deadline: float = field(default=0.0, init=False)
@@ -62,12 +63,14 @@ class Call:
                 self.notes.append(observation.edit_note(decision.text))
             try:
                 ended = self._run_to_the_end(guest, tool, decision)
-            except SandboxError:
+            except (SandboxError, ChannelClosed):
                 if guest.is_down:
                     log("crashed")
+                    self._count("crashed", time.monotonic() - started)
                 raise
             if guest.untold:
-                self._tell(guest.take_untold(), ended)
+                # Nobody may be waiting for a cancelled call's result, so the next one tells it again.
+                self._tell(guest.untold if self._cancelled else guest.take_untold(), ended)
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
             self.ended, seconds = ended, time.monotonic() - started
@@ -93,20 +96,19 @@ class Call:
             if isinstance(ended, wire.Stranded):
                 ended = self._after_a_move(guest, decision)
         except ChannelClosed as error:
+            if not self.restarts_the_guest:
+                guest.is_down = True
+                raise
             stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
             if not guest.restart():
                 guest.untold = Untold(notes=guest.untold.notes)  # the stop says that all is gone
-            elif may_try_again and self._request_id in channel.never_sent:
+            elif may_try_again and self.was_never_sent(channel):
                 return self._run_to_the_end(guest, tool, decision, may_try_again=False)
             else:
                 _mark_restored(stop, guest)
             return wire.CallEnded(stop=stop)
         for stop in filter(None, (ended.stop, ended.earlier_stop)):
-            if (
-                stop.state == "lost"
-                and not stop.restored
-                and self._refill_variables(guest, stop is ended.stop)
-            ):
+            if stop.state == "lost" and self._refill_variables(guest, stop is ended.stop):
                 _mark_restored(stop, guest)
         return ended
 
@@ -124,6 +126,9 @@ class Call:
         self.notes[:0] = untold.sentences()
         if untold.loss == "all" or (untold.loss == "some" and not ended.earlier_stop):
             ended.earlier_stop = wire.Stop(cause="gone", state="lost", restored=untold.loss == "some")
+
+    def was_never_sent(self, channel: Channel) -> bool:
+        return self._request_id in channel.never_sent
 
     def _count(self, status: str, seconds: float) -> None:
         if on_call := self.rules.audit.on_call:
@@ -210,6 +215,8 @@ class Call:
                 case wire.Question() if self._in_time():
                     if answer := self._answer(channel, questions, message):
                         self._send_answer(channel, message.ticket, answer)
+                case NeverRan():
+                    channel.never_sent.add(request_id)
                 case Noted():
                     self.notes += [printable(note[:2000]) for note in message.notes[:12]]
         raise Silent

@@ -42,8 +42,16 @@ class Change(NamedTuple):
     kind: Literal["call", "edit", "helper", "part"] = "edit"
 
 
+HELPER = Change("whatever a function of the host's did in the sandbox", "helper")
+
+
 class Keeper(Protocol):
-    """What keeps a sandbox in a store. The connection calls the first four during a turn."""
+    """What keeps a sandbox in a store. The connection calls all but the last three during a turn."""
+
+    has_another_reader: bool  # a result's notes are also due to someone who will not see that result
+
+    def catch_up(self) -> None:
+        """Goes to the store's latest state, if another worker has gone on to it."""
 
     def before_change(self, change: Change) -> None: ...
 
@@ -153,6 +161,8 @@ class Connection:
             self.require_open()
             if has_turn and self.is_down:
                 self.restart()
+            if has_turn and self.keeper and not self.running:
+                self.keeper.catch_up()
             yield
         finally:
             if has_turn:
@@ -237,7 +247,9 @@ class Connection:
         self.untold.add(Untold("some", ["The interpreter was lost, and with it all variables and imports."]))
 
     def take_untold(self) -> Untold:
-        untold, self.untold = self.untold, Untold()
+        untold = self.untold
+        is_kept = self.keeper and self.keeper.has_another_reader
+        self.untold = Untold(notes=untold.in_words()) if is_kept else Untold()
         return untold
 
     def close(self) -> None:

@@ -12,9 +12,9 @@ from .saver import Saver, verify
 class Contents:
     """One sandbox's variables and files. Use it during a turn. Its methods raise SandboxError."""
 
-    def __init__(self, guest: Connection, limits: Limits) -> None:
+    def __init__(self, guest: Connection, limits: Limits, insists: bool = False) -> None:
         self._guest, self._limits = guest, limits
-        self._saver = Saver(guest, limits)
+        self._saver = Saver(guest, limits, insists=insists)
 
     def save(self, blocks: Blocks) -> SavedState:
         return self._saver.save(blocks, self._guest.withheld)

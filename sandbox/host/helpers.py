@@ -9,7 +9,7 @@ from typing import Any
 from ..limits import Limits
 from ..text import printable
 from ..wire.messages import HelperEnded, RunHelper
-from .connection import Change, Connection
+from .connection import HELPER, Connection
 from .observation import describe_stop
 
 _LEAST_SECONDS = 60
@@ -30,7 +30,7 @@ def run_helper(
         in_session=in_session,
         timeout=max(limits.timeout, _LEAST_SECONDS),
     )
-    with guest.change(Change(f"the host's function {function.__name__}", "helper")):
+    with guest.change(HELPER):
         ended = guest.persist(lambda: guest.ask(request, HelperEnded))
     if ended.stop:
         raise OSError(describe_stop(ended.stop, limits, request.timeout))

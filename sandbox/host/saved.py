@@ -56,6 +56,7 @@ class SavedState(Record):
     path: Sequence[str]  # in format 1: what snippets added to sys.path
     terminal: TerminalState
     withheld: Sequence[str]
+    memory_mb: int = 0  # the limit that it was saved under, if that is known
     already_missing: Sequence[str] = ()  # those of `missing` that an earlier restore had lost
     left_out: Sequence[str] = ()  # what else the session had and this state lacks, such as "2 threads"
     temporary: Sequence[SavedEntry] = ()  # as `entries`, of /tmp

@@ -92,10 +92,16 @@ def _phrases(given: Any) -> list[str]:
 
 
 class Saver:
-    """Use it during a turn. Its methods raise SandboxError, or whatever the blocks raise."""
+    """Use it during a turn. Its methods raise SandboxError, or whatever the blocks raise.
 
-    def __init__(self, guest: Connection, limits: Limits, seconds: float = 300) -> None:
-        self._guest, self._limits = guest, limits
+    If it `insists`, a load that is stopped gives up variables only after a second try with as much memory as
+    the state was saved with. That is for a session whose next save would replace the state.
+    """
+
+    def __init__(
+        self, guest: Connection, limits: Limits, seconds: float = 300, insists: bool = False
+    ) -> None:
+        self._guest, self._limits, self._insists = guest, limits, insists
         self._seconds = max(limits.timeout, seconds)
         self._read_before: dict[tuple[int, str, str], SavedBytes] = {}  # by root, path and stamp
 
@@ -107,7 +113,7 @@ class Saver:
             raise SandboxError(
                 f"The files changed while they were being saved ({error}). Save again."
             ) from None
-        state.withheld = list(withheld)
+        state.withheld, state.memory_mb = list(withheld), self._limits.memory_mb
         saved.check(state)
         return state
 
@@ -201,6 +207,7 @@ class Saver:
             version=state.version,
             timeout=self._seconds,
         )
+        may_give_up = not self._insists
         while True:
             try:
                 return self._load(request, give, state)
@@ -208,7 +215,14 @@ class Saver:
                 if not request.streams:
                     raise
                 is_worth_a_try = state.version > 1 and request.without_largest < len(state.names)
-                if isinstance(error, _DoesNotFit) and is_worth_a_try:
+                if not may_give_up:
+                    if self._limits.memory_mb < (had := state.memory_mb or Limits().memory_mb):
+                        raise SandboxError(
+                            f"{error} The session is whole in the store. "
+                            f"Try again with memory_mb (--memory-mb) at {had:,}, as when it was saved."
+                        ) from None
+                    may_give_up = True
+                elif isinstance(error, _DoesNotFit) and is_worth_a_try:
                     request.without_largest = 2 * request.without_largest or 1
                 else:
                     request.missing = {**request.missing, **dict.fromkeys(state.names, str(error))}

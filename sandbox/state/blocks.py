@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import os
 from collections import Counter
 from pathlib import Path
 
@@ -11,6 +12,7 @@ from ..host.sharing import disk_cost
 from . import layout
 from .locks import ConversationLock, StoreLock
 
+_FOLDERS = ("blocks", "conversations", "locks")
 _WORTH_COLLECTING = 128 << 20  # bytes
 
 
@@ -23,6 +25,29 @@ class BlockStore:
         self.keeps_latest = True  # of every conversation, even when it is full
         self.lock = StoreLock(folder)
         self._uncollected = 0  # conversations deleted since blocks were last collected
+
+    def prepare(self) -> None:
+        """Makes the store's folders, if they are not there. Raises SandboxError or OSError."""
+        self.folder.mkdir(0o700, parents=True, exist_ok=True)
+        marker, ours = self.folder / "sandcell-store", b"%d" % layout.FORMAT
+        if not os.listdir(self.folder):
+            self.folder.chmod(0o700)
+        if any((self.folder / name).exists() for name in (*_FOLDERS, "size")) and not marker.exists():
+            raise SandboxError(f"{self.folder} holds other things under a store's names. Choose another.")
+        if not marker.exists():
+            layout.write(marker, ours)
+        found = marker.read_bytes().strip()
+        if found == b"1":  # an older Sandcell must now keep out: it would collect what it cannot read
+            layout.overwrite(marker, ours)
+        elif found != ours:
+            raise SandboxError(f"The store in {self.folder} is damaged or from a newer Sandcell. Upgrade.")
+        for name in _FOLDERS:
+            (self.folder / name).mkdir(0o700, exist_ok=True)
+
+    @property
+    def is_gone(self) -> bool:
+        """Whether its folder has been removed from under it, as by a cleaner of temporary files."""
+        return not (self.folder / "sandcell-store").exists()
 
     def read_block(self, name: str) -> bytes:
         """Raises KeyError if it is absent or damaged, and OSError if it cannot be read now."""

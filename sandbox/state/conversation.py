@@ -49,11 +49,12 @@ class StoredConversation:
         self._safe: set[str] = set()  # blocks that cannot be collected during this save or restore
         self._pinners = 0
         self._last_saved: tuple[str, set[str]] = "", set()  # an index's name, and the names in it
-        self._unnamed = 0  # how many states with no id of their own it has saved
 
     def lock(self, seconds: float = 0) -> None:
         """Each call needs its `unlock`. Raises SandboxBusy if another worker has the lock for that long."""
         try:
+            if self.store.is_gone:
+                self.store.prepare()
             self._lock.acquire(seconds)
         except OSError as error:
             raise self.store.refusal(error) from None
@@ -84,6 +85,13 @@ class StoredConversation:
             return self.head()
         return None
 
+    def damage_to_head(self) -> StateDamaged | None:
+        try:
+            self.head()
+        except StateDamaged as damage:
+            return damage
+        return None
+
     def find(self, state: str) -> Head | None:
         """Gives the state just as it was when it got this id."""
         index_name = layout.read(self.folder / "states" / layout.digest(state))
@@ -93,6 +101,24 @@ class StoredConversation:
         """Says whether all of its blocks are there. It does not read them."""
         names = self.store.names_in(state.index_name)
         return bool(names) and all(os.path.exists(os.path.join(self._blocks, name)) for name in names)
+
+    def reads_whole(self, state: Head) -> bool:
+        """Reads all of its blocks. Each that is damaged is removed, so that the next save writes it anew."""
+        is_whole = bool(names := self.store.names_in(state.index_name))
+        for name in names:
+            try:
+                self.get(name)
+            except KeyError:
+                is_whole = False
+        return is_whole
+
+    def keep(self, state: Head) -> OlderState:
+        """Gives a state an id that no later save takes over."""
+        self._make_folders()
+        with self.store.lock.held():
+            name = layout.digest(f"kept {state.index_name}")
+            layout.write(self.folder / "states" / name, state.index_name.encode())
+        return OlderState(state, datetime.now().astimezone())
 
     def whole_states(self) -> Iterator[OlderState]:
         """Yields the states whose every block reads right, newest first."""
@@ -117,6 +143,8 @@ class StoredConversation:
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
         """Meanwhile, no block that `has` was asked about or `put` was given is collected."""
+        if self.store.is_gone:
+            self.store.prepare()
         self._safe |= self._names_in_head()
         self._pinners += 1  # a guest that dies during a save is restored within it
         try:
@@ -135,8 +163,7 @@ class StoredConversation:
             self.put(index_name, data)
         new_ids = [each for each in ids if not self.find(each)]
         if not new_ids and index_name != self._last_saved[0]:
-            new_ids = [f"recent {self._unnamed % _RECENT}"]
-            self._unnamed += 1
+            new_ids = [min((f"recent {number}" for number in range(_RECENT)), key=self._saved_at)]
         self._make_folders()
         with self.store.lock.held():
             layout.write_head(self.folder, head := Head(state, index_name))
@@ -204,6 +231,12 @@ class StoredConversation:
             return saved.from_bytes(self.get(index_name))
         except KeyError:
             raise saved.damaged("its index is missing, or is not what was saved") from None
+
+    def _saved_at(self, state: str) -> int:
+        try:
+            return (self.folder / "states" / layout.digest(state)).stat().st_mtime_ns
+        except FileNotFoundError:
+            return 0
 
     def _make_folders(self) -> None:
         for folder in self.folder, self.folder / "states":

@@ -1,14 +1,16 @@
 """What `Sandbox(name=, store=)` adds to the life cycle: one opener at a time, and `files=` on a reopening.
 
-Its record is one JSON object, in format 1: {"named_session": 1, "shared": {NAME: STAMP}}. A name is that of a
-shared file or folder in the workspace, and its stamp changes with the sizes and times of the host's files.
+Its record is one JSON object, in format 1: {"named_session": 1, "id": ID, "shared": {NAME: STAMP}}. A name is
+that of a shared file or folder in the workspace, and its stamp changes with the host's sizes and times.
 """
 
 import contextlib
 import json
+import os
 import stat
 from collections import defaultdict
 from collections.abc import Collection
+from typing import Any
 
 from ..errors import SandboxBusy, SandboxError
 from ..host.sharing import HostPath, Share
@@ -42,11 +44,16 @@ class NamedSession:
             ) from None
         try:
             self.had_a_state = self.stored.head_if_readable() is not None
-            self._stamps = self._read_stamps()
+            self._record = self._read_record()
         except BaseException:
             self.release()
             raise
-        self._written = dict(self._stamps)
+        self.id = str(self._record.get("id") or os.urandom(16).hex())
+        self._stamps: dict[str, str] = dict(self._record.get("shared", {}))
+        self._unsaved_stamps: dict[int, dict[str, str]] = {}  # by the sandbox's restarts, as each loses them
+
+    def taken(self) -> SandboxError:
+        return SandboxError(f"There is a session named {self.name!r} already. Delete it first.")
 
     def release(self) -> None:
         self.stored.unlock()
@@ -63,27 +70,41 @@ class NamedSession:
         ]
         share.names = [name for name in share.names if name not in had]
         share.items = [item for item in share.items if item.name.partition("/")[0] not in had]
-        self._stamps |= stamps
+        self._stamps |= {name: stamps[name] for name in changed}  # so that it is told once
         return sorted(changed)
 
-    def write_record(self) -> None:
-        """Call it after a save, so that no stamp stands for files that a kill has lost."""
-        if self._stamps != self._written:
-            self.stored.write_record(json.dumps({_VERSION_KEY: VERSION, "shared": self._stamps}).encode())
-            self._written = dict(self._stamps)
+    def note_shared(self, share: Share, restarts: int) -> None:
+        self._unsaved_stamps.setdefault(restarts, {}).update(_stamps_of(share))
 
-    def _read_stamps(self) -> dict[str, str]:
+    def write_record(self, restarts: int) -> None:
+        """Call it after a save, so that no stamp stands for files that a kill has lost."""
+        self._stamps |= self._unsaved_stamps.get(restarts, {})
+        self._unsaved_stamps.clear()
+        record = {_VERSION_KEY: VERSION, "id": self.id, "shared": dict(self._stamps)}
+        if record != self._record or self.stored.read_record() is None:
+            self.stored.write_record(json.dumps(record).encode())
+            self._record = record
+
+    def _read_record(self) -> dict[str, Any]:
         if (data := self.stored.read_record()) is None:
             return {}
         with contextlib.suppress(ValueError):
             match json.loads(data):
-                case {"named_session": int(version), "shared": dict(stamps)} if version == VERSION:
-                    return stamps
+                case {"named_session": int(version), "shared": dict()} as record if version == VERSION:
+                    return dict(record)
                 case dict():
                     raise SandboxError(
                         f"{self.name!r} in {self.store.folder} is a chat, or is from a newer Sandcell."
                     )
         return {}  # it is damaged, and only told which files had been shared
+
+
+def require_free(name: str, store: Store | HostPath) -> None:
+    """Raises SandboxError if the store has a session of that name."""
+    session = NamedSession(name, store)
+    session.release()
+    if session.had_a_state:
+        raise session.taken()
 
 
 def _stamps_of(share: Share) -> dict[str, str]:

@@ -1,9 +1,8 @@
 """The one life cycle of a stored session. Its users choose only when it sleeps, and at which state it wakes.
 
-    ASLEEP --wake--> WAKING --> AWAKE <--> SAVING
-       ^               |                     |
-       +--- it fails --+                     |
-       +------------------- sleep -----------+
+    ASLEEP --> WAKING --> SAVED <--> UNSAVED <--> SAVING        and from SAVED, by `sleep`, to ASLEEP
+                 ^          |           |
+                 +------ BEHIND <-------+      another worker went on, or a step was taken back
 
 | failure                              | the session                                                        |
 | ------------------------------------ | ------------------------------------------------------------------ |
@@ -21,7 +20,7 @@ import logging
 import time
 from collections.abc import Callable, Iterator
 from enum import StrEnum, auto
-from typing import Generic, NamedTuple, Protocol, TypeVar
+from typing import Generic, Protocol, TypeVar
 
 from ..errors import SandboxBusy, SandboxError, StateDamaged
 from ..host import saved
@@ -30,29 +29,25 @@ from ..host.contents import Contents
 from ..host.losses import Untold
 from ..host.saver import VariablesLost
 from ..limits import Limits
-from . import unsaved
-from .conversation import OlderState, StoredConversation
+from . import notes, unsaved
+from .changes import Changes
+from .conversation import StoredConversation
 from .layout import Head
 from .schedule import Schedule
 from .unsaved import Unsaved
 
 FIRST_STATE = "start"  # the id of a session's state until its user names one
-_NOT_UNDONE = "What the stopped step changed is still there, as the state before it could not be saved."
+LOCK_SECONDS = 2  # another worker holds the lock for a moment after a change, until that is saved
 _log = logging.getLogger("sandcell")
 
 
 class Phase(StrEnum):
     ASLEEP = auto()  # only the store has it
-    WAKING = auto()  # a state is being put into its sandbox
-    AWAKE = auto()
+    WAKING = auto()  # a stored state is being put into its sandbox
+    SAVED = auto()  # it is awake, and the store has the same
+    UNSAVED = auto()  # it has changes that the store lacks
     SAVING = auto()
-
-
-class _Trial(NamedTuple):
-    """Changes that are not saved until they are accepted."""
-
-    can_be_undone: bool  # the state before it is in the store
-    changes_before: int
+    BEHIND = auto()  # the store's latest state must replace the sandbox's before that is used
 
 
 class Keepable(Protocol):
@@ -74,7 +69,7 @@ class StoredSession(Generic[Box]):
         falls_back: if the latest state is damaged, go on from an older one or from nothing, and say so.
             Otherwise StateDamaged is raised, and the choice is the user's.
         after_save: stores whatever belongs with each state. If it raises, the save has failed.
-        lock_seconds: how long to wait for another worker that has the conversation.
+        is_shared: other workers may go on with the conversation while this one is awake.
     """
 
     def __init__(
@@ -83,30 +78,52 @@ class StoredSession(Generic[Box]):
         *,
         falls_back: bool,
         after_save: Callable[[], object] = lambda: None,
-        lock_seconds: float = 0,
+        is_shared: bool = False,
     ) -> None:
         self.stored = stored
-        self.phase = Phase.ASLEEP
         self.box: Box | None = None
         self.state = FIRST_STATE  # the latest id; the sandbox may have been changed since it was given
         self.is_exact = True  # the last save left nothing out
+        self.has_fallen_back = False  # the last restore had to take an older state than the latest, or none
         self.watches_helpers = True  # whether `call_isolated` and `call_in_session` count as changes
-        self._falls_back, self._after_save, self._lock_seconds = falls_back, after_save, lock_seconds
+        self.has_another_reader = False
+        self._falls_back, self._after_save = falls_back, after_save
+        self._is_shared = is_shared and stored.store.lasting
         self._head: Head | None = None  # the store's, as we last saw it
-        self._unsaved: Unsaved | None = None  # while there is one, we hold the conversation's lock
-        self._running: Change | None = None
         self._new_ids: tuple[str, ...] = ()  # for the next save, if it comes before another change
-        self._trial: _Trial | None = None
-        self._is_abandoned = False  # the sandbox holds changes that were taken back
+        self._changes = Changes(stored)
         self._schedule = Schedule(self._save_behind, finishes_at_exit=stored.store.lasting)
+        self._set_phase: Phase | None = None  # one that cannot be told from the changes and the store
+        self._has_lost_changes = False
+
+    @property
+    def phase(self) -> Phase:
+        if not self.box:
+            return Phase.ASLEEP
+        if self._set_phase:
+            return self._set_phase
+        if self._changes.is_open:
+            return Phase.UNSAVED
+        # If the store is damaged or gone, the live state is the best that there is.
+        with contextlib.suppress(StateDamaged):
+            if self._is_shared and self.stored.head() != self._head and not self.stored.store.is_gone:
+                return Phase.BEHIND
+        return Phase.SAVED
 
     @property
     def is_on_trial(self) -> bool:
-        return self._trial is not None
+        return self._changes.is_on_trial
 
     def untold(self) -> list[str]:
         """Gives what the next result is going to say of a restart or a restore."""
         return self.box._guest.untold.in_words() if self.box else []
+
+    def find(self, state: str) -> Head | None:
+        """Gives what the store has for an id. For the latest id, that includes any later changes."""
+        head = self.stored.head_if_readable()
+        if head and state in (head.state, unsaved.read(self.stored.folder).state):
+            return head
+        return self.stored.find(state)
 
     # Waking
 
@@ -118,13 +135,16 @@ class StoredSession(Generic[Box]):
         """
         self._attach(box)
         try:
-            with self._guest.turn(), self.stored.locked(self._lock_seconds), self._waking():
+            with self._guest.turn(), self._locked(), self._waking():
                 if state:
-                    self._wake_at(state)
+                    damage = self.stored.damage_to_head()
+                    self._restore(
+                        state, Untold(notes=[notes.without_later_changes(damage)] if damage else [])
+                    )
                 else:
                     self._restore_latest()
         except BaseException:
-            self._detach()
+            self.let_go()
             box.close()
             raise
         self._guest.keeper = self
@@ -134,7 +154,7 @@ class StoredSession(Generic[Box]):
         if box:
             self._attach(box)
             self._guest.keeper = self
-        with self._guest.turn(), self.stored.locked(self._lock_seconds):
+        with self._guest.turn(), self._locked():
             if not box:
                 self._save_before_leaving()
                 with self._replacing():
@@ -147,13 +167,22 @@ class StoredSession(Generic[Box]):
         Raises:
             SandboxError: nothing is lost. After StateDamaged, the sandbox is untouched.
         """
-        with self._guest.turn(), self.stored.locked(self._lock_seconds):
+        with self._guest.turn(), self._locked():
             if not discards:
                 self._save_before_leaving()
             with self.stored.reading(state) as index:
                 self._contents.check(index, self.stored)
                 with self._replacing():
-                    self._restore(state)
+                    self._restore(state, Untold())
+
+    def catch_up(self) -> None:
+        """Goes to the store's latest state, if the sandbox is behind it. Raises SandboxError."""
+        with self._guest.turn():
+            if self.phase is Phase.BEHIND:
+                with self._locked(), self._replacing():
+                    if not self._restore_latest():
+                        self._guest.clear()
+                        self._guest.untold.add(Untold("all"))
 
     def move_to(self, twin: Box) -> None:
         """Goes on in another sandbox that holds the same state, and closes its own."""
@@ -165,41 +194,14 @@ class StoredSession(Generic[Box]):
             self._guest.keeper = self
         old.close()
 
-    def find(self, state: str) -> Head | None:
-        """Gives what the store has for an id. For the latest id, that includes any later changes."""
-        head = self.stored.head_if_readable()
-        if head and state in (head.state, unsaved.read(self.stored.folder).state):
-            return head
-        return self.stored.find(state)
-
-    def is_behind(self) -> bool:
-        """Says whether the store's latest state is another than the sandbox went on from."""
-        if self._is_abandoned:
-            return True
-        if self._unsaved or not self.stored.store.lasting:  # no other worker can have come in
-            return False
-        try:
-            return self.stored.head() != self._head
-        except StateDamaged:  # the live state is the best that there is
-            return False
-
-    def catch_up(self) -> None:
-        """Goes to the store's latest state, if the sandbox is behind it. Raises SandboxError."""
-        with self._guest.turn(), self.stored.locked(self._lock_seconds):
-            if self.is_behind():
-                with self._replacing():
-                    if not self._restore_latest():
-                        self._guest.clear()
-                        self._guest.untold.add(Untold("all"))
-
     # Saving
 
     def name_state(self, *ids: str) -> None:
         """Gives the present state ids by which it can be found again, and has it saved at once."""
         with self._guest.turn():
-            self._begin_unsaved()
+            self._open_changes()
+            self._changes.end_trial()
             self.state, self._new_ids = ids[0], ids
-            self._trial = None
             self._write_account()
             self._schedule.save_now()
 
@@ -208,36 +210,34 @@ class StoredSession(Generic[Box]):
         self._schedule.wait(seconds)
 
     def flush(self) -> None:
-        """Stores every change so far. Raises SandboxError, and then tries again by itself."""
+        """Stores every change so far. Raises SandboxError if that fails, or if one has just been lost."""
         with self._guest.turn():
-            if self._unsaved and not self._trial:
+            if self._has_something_to_save():
                 self._save()
+            has_lost, self._has_lost_changes = self._has_lost_changes, False
+            if has_lost and self._guest.untold.loss != "none":
+                raise SandboxError(" ".join(self._guest.untold.in_words()))
 
     def begin_trial(self) -> None:
-        """Saves no change from now on until `name_state` accepts it, or `abandon_trial` takes it back."""
+        """Keeps the next call from being saved until `name_state` accepts it."""
         with self._guest.turn():
-            if self._trial:
+            if self._changes.is_on_trial:
                 return
-            if self._unsaved and not self._schedule.is_failing:
+            if self._changes.is_open and not self._schedule.is_failing:
                 self._try_to_save()
-            account = self._unsaved
-            self._trial = _Trial(bool(self._head and not account), account.count if account else 0)
+            self._changes.begin_trial(is_stored=self._head is not None and not self._changes.is_open)
 
     def abandon_trial(self) -> None:
-        """Takes a trial's changes back, when the sandbox is next used. Does nothing if there is no trial."""
-        if not (self._trial and self.box):
+        """Takes a trial's call back when the sandbox is next used, or else has the next result say so."""
+        if not (self._changes.is_on_trial and (box := self.box)):
             return
-        with self.box._guest.exclusive():
-            trial, self._trial = self._trial, None
-            if not (trial and self._unsaved):
-                return
-            if trial.can_be_undone:
-                self._is_abandoned = True
-                self._end_unsaved()
-                return
-            if self._unsaved.count > trial.changes_before:
-                self._guest.untold.add(Untold(notes=[_NOT_UNDONE]))
-            self._schedule.note_change()
+        with box._guest.exclusive():
+            if self._changes.has_called and self._changes.can_be_taken_back:
+                self._set_phase = Phase.BEHIND
+                self._close_changes()
+            elif self._changes.has_called:
+                box._guest.untold.add(Untold(notes=[notes.NOT_TAKEN_BACK]))
+            self._changes.end_trial()
 
     # Ending
 
@@ -249,16 +249,16 @@ class StoredSession(Generic[Box]):
         """
         if not (box := self.box):
             return True
-        self.abandon_trial()
         with (guest := box._guest).exclusive():
             if self.box is not box:  # another thread came first
                 return True
+            self.abandon_trial()
             is_current = not (guest.is_down or guest.closed) and self._save_for_sleep()
             if is_current and only_if_exact and not self.is_exact:
                 return False
             if before_closing:
                 before_closing()
-            self._detach()
+            self.let_go()
             guest.close()
         box.close()
         return True
@@ -277,13 +277,26 @@ class StoredSession(Generic[Box]):
 
     def let_go(self) -> None:
         """Stops keeping the sandbox, which stays open. The next waking tells of any unsaved change."""
-        if box := self.box:
-            with box._guest.exclusive():
-                self._detach()
+        if not (box := self.box):
+            return
+        with box._guest.exclusive():
+            if self.box is not box:
+                return
+            with contextlib.suppress(
+                SandboxError, OSError
+            ):  # then the account is another worker's, or as it was
+                is_ours = self._changes.is_open or (self._head and self._head == self.stored.head())
+                if box._guest.keeper and is_ours:
+                    with self.stored.locked():
+                        self._write_account()
+            self._changes.close()
+            self._changes = Changes(self.stored)
+            self._schedule.cancel()
+            box._guest.keeper = self.box = self._set_phase = None
 
     def delete(self) -> None:
         """Closes the sandbox, and removes the session from the store."""
-        with self.stored.locked(self._lock_seconds):
+        with self._locked():
             self.close(save=False)
             self.stored.delete()
 
@@ -292,49 +305,51 @@ class StoredSession(Generic[Box]):
     def before_change(self, change: Change) -> None:
         if change.kind == "helper" and not self.watches_helpers:
             return
-        if self._unsaved and not self._trial:
+        if self._has_something_to_save():
             must_be_exact = bool(self._new_ids) and not self._schedule.is_failing
             if must_be_exact or self._schedule.goes_first(change):
                 self._try_to_save()
-        self._begin_unsaved()
-        self._running, self._new_ids = change, ()
+        self._open_changes()
+        self._changes.begin(change)
+        self._new_ids = ()
         if self.stored.store.lasting:  # or nobody could read it after a kill
             self._write_account()
 
     def after_change(self) -> None:
-        change, self._running = self._running, None
-        if not (change and self.box):
+        if not (change := self._changes.running):
             return
-        self._begin_unsaved().add_change(change.label)
+        if self._guest.is_down:  # it has failed, and its caller is told so
+            self._changes.running = None
+            return
+        self._open_changes()  # again, if the guest has died and come back meanwhile
+        self._changes.finish()
         if self.stored.store.lasting and change.kind == "call":  # it has told what was untold
             self._write_account()
-        if not self._trial:
+        if self._has_something_to_save():
             self._schedule.note_change(postpone=change.kind == "part")
 
     def refill(self) -> bool:
-        with self.stored.locked(self._lock_seconds), self._waking():
+        self._has_lost_changes |= self._account(with_running=False).count > 0
+        with self._locked(), self._waking():
             return self._restore_latest(has_died=True)
 
     def refill_variables(self, with_this_call: bool) -> bool:
-        if not self._head or self._is_abandoned:
+        if not self._head or self._set_phase is Phase.BEHIND:
             return False
         gone = self._account(with_running=with_this_call)
         try:
-            with self.stored.locked(self._lock_seconds), self.stored.reading(self._head) as index:
+            with self._locked(), self.stored.reading(self._head) as index:
                 self._contents.check(index, self.stored)
                 with self._replacing():
                     self._contents.restore_variables(index, self.stored)
         except StateDamaged:
             return False
-        note = (
-            "The interpreter was lost, and the variables came back at the last stored state. "
-            f"{gone.describe_changes()} The files are as they were just now."
-        )
-        self._guest.untold.add(Untold("some" if gone.count else "none", [note]))
+        self._guest.untold.add(notes.variables_came_back(gone))
+        self._has_lost_changes |= gone.count > 0
         self._new_ids = ()
         return True
 
-    # The parts
+    # How it restores
 
     @property
     def _guest(self) -> Connection:
@@ -343,35 +358,28 @@ class StoredSession(Generic[Box]):
         return self.box._guest
 
     def _attach(self, box: Box) -> None:
-        self.box, self._contents = box, Contents(box._guest, box.limits)
-        self.phase = Phase.AWAKE
+        self.box, self._contents = box, Contents(box._guest, box.limits, insists=True)
 
-    def _detach(self) -> None:
-        if not self.box:
-            return
-        if self._guest.keeper and not self._unsaved:
-            with contextlib.suppress(SandboxBusy), self.stored.locked():
-                if self._head and self.stored.head_if_readable() == self._head:
-                    self._write_account()
-        elif self._unsaved:  # it is given up, and the next waking tells of that
-            self._write_account()
-            self.stored.unlock()
-        self._schedule.cancel()
-        self._guest.keeper = None
-        self.box, self.phase = None, Phase.ASLEEP
-        self._unsaved = self._trial = self._running = None
+    def _locked(self) -> contextlib.AbstractContextManager[None]:
+        return self.stored.locked(LOCK_SECONDS if self._is_shared else 0)
+
+    @contextlib.contextmanager
+    def _during(self, phase: Phase) -> Iterator[None]:
+        before, self._set_phase = self._set_phase, phase
+        try:
+            yield
+        finally:
+            self._set_phase = None if before is Phase.BEHIND else before
 
     @contextlib.contextmanager
     def _waking(self) -> Iterator[None]:
-        self.phase = Phase.WAKING
         try:
-            yield
+            with self._during(Phase.WAKING):
+                yield
         except OSError as error:
             raise SandboxError(
                 f"The session cannot be restored now ({error}). It is whole in the store; try again."
             ) from None
-        finally:
-            self.phase = Phase.AWAKE
 
     @contextlib.contextmanager
     def _replacing(self) -> Iterator[None]:
@@ -383,113 +391,103 @@ class StoredSession(Generic[Box]):
             self._guest.is_down = True
             raise
 
-    def _wake_at(self, state: Head) -> None:
-        notes = []
-        try:
-            self.stored.head()
-        except StateDamaged as damage:
-            notes.append(
-                f"{damage} It came back as its last step left it, without any change made after that."
-            )
-        self._restore(state)
-        self._guest.untold.add(Untold(notes=notes))
-
     def _restore_latest(self, has_died: bool = False) -> bool:
         """Returns False if there is no state to be had, and the sandbox is then as it was or cleared."""
         try:
-            if not (head := self.stored.head()):
-                account = self._latest_account(None)
-                self._guest.untold.add(account.untold())
-                if account.count and not has_died:  # it was killed before its first save
-                    self._guest.untold.add(Untold("all", [account.describe_changes()]))
-                self._settle(None, FIRST_STATE)
-                return False
-            self._restore(head, has_died)
-            return True
+            if head := self.stored.head():
+                self._restore(head, Untold(), has_died)
+                return True
+            account = self._latest_account(None)
+            self._guest.untold.add(account.untold())
+            if account.count and not has_died:  # it was killed before its first save
+                self._guest.untold.add(Untold("all", [account.describe_changes()]))
         except StateDamaged as damage:
             older = next(self.stored.whole_states(), None)
             if not self._falls_back:
-                raise _with_offer(damage, older) from None
+                raise notes.offer(damage, older) from None
             if older:
-                self._restore(older.head)
-                self._guest.untold.add(Untold("some", [f"{damage} {older.note()}"]))
-                self._write_account()
+                # It takes the latest id, so that messages which name that one find it.
+                stand_in = older.head._replace(
+                    state=self._latest_account(self._head).state or older.head.state
+                )
+                self._restore(stand_in, Untold("some", [f"{damage} {older.note()}"]))
+                self.has_fallen_back = True
                 return True
             self._guest.clear()
             self._guest.untold.add(Untold("all", [str(damage)]))
-            self._settle(self.stored.head_if_readable(), FIRST_STATE)
-            return False
+        self._settle(self.stored.head_if_readable(), FIRST_STATE)
+        self.has_fallen_back = True
+        return False
 
-    def _restore(self, state: Head, has_died: bool = False) -> None:
+    def _restore(self, state: Head, untold: Untold, has_died: bool = False) -> None:
+        """Puts a state into the sandbox, and adds to `untold` all that the next result must say of that."""
         guest, is_latest = self._guest, state == self.stored.head_if_readable()
         account = self._latest_account(state) if is_latest else Unsaved()
-        untold = account.untold()
+        untold.add(account.untold())
         if account.count or has_died:
-            cause = "The sandbox ended" if has_died else "The session ended before it could be saved"
-            note = f"{cause}, and came back at its last stored state. {account.describe_changes()}"
-            untold.add(Untold("some" if account.count else "none", [note]))
+            untold.add(notes.came_back(account, has_died))
         guest.revision += 1
         with self.stored.reading(state) as index:
             self._contents.restore(index, self.stored)
             if not is_latest:
                 self.stored.move_head(state)
+            if guest.missing.keys() - index.missing.keys():  # the next save will lack what this one has
+                untold.notes.append(notes.still_has_them(self.stored.keep(state)))
         untold.add(guest.untold)
         guest.untold = untold
+        self.has_fallen_back = False
+        if self._changes.is_on_trial:  # what its call did, if it has run, is gone with the rest
+            self._changes.can_be_taken_back = True
         self._settle(state, account.state or state.state)
 
     def _settle(self, head: Head | None, state: str) -> None:
         """Records that the sandbox now holds just what the store has."""
         self._head, self.state = head, state
         self._new_ids = ()
-        self._is_abandoned = False
         self.is_exact = True
-        if self._trial:
-            self._trial = _Trial(head is not None, 0)
-        self._end_unsaved()
+        self._close_changes()
 
     def _account(self, with_running: bool = True) -> Unsaved:
-        account = Unsaved(**vars(self._unsaved or Unsaved()) | vars(self._guest.untold))
-        account.state = self.state
-        if self._running and with_running:
-            account.add_change(self._running.label)
-        return account
+        return self._changes.account(self.state, self._guest.untold, with_running)
 
     def _latest_account(self, head: Head | None) -> Unsaved:
         """Gives our own account, or else that of whoever had the session last."""
-        if self._guest.keeper is self and (self._unsaved or head == self._head):
+        if self._guest.keeper is self and (self._changes.is_open or head == self._head):
             return self._account(with_running=False)  # the running change will tell its own outcome
         return unsaved.read(self.stored.folder)
+
+    # How it saves
 
     def _write_account(self) -> None:
         unsaved.write(self.stored.folder, self._account())
 
-    def _begin_unsaved(self) -> Unsaved:
-        if not self._unsaved:
-            with self.stored.locked(self._lock_seconds):
+    def _open_changes(self) -> None:
+        if not self._changes.is_open:
+            with self._locked():
                 self.catch_up()
-                self.stored.lock()
-            self._unsaved = Unsaved()
-        return self._unsaved
+                self._changes.open()
 
-    def _end_unsaved(self) -> None:
-        was_unsaved, self._unsaved = self._unsaved, None
-        self._schedule.cancel()
-        if self._head or self.stored.folder.exists():
-            self._write_account()
-        if was_unsaved:
-            self.stored.unlock()
+    def _close_changes(self) -> None:
+        with self.stored.locked():  # which we hold already
+            self._changes.close()
+            self._schedule.cancel()
+            if self._head or self.stored.folder.exists():
+                self._write_account()
+
+    def _has_something_to_save(self) -> bool:
+        return self._changes.is_open and not self._changes.can_be_taken_back
 
     def _save(self) -> None:
-        self._begin_unsaved()
+        self._open_changes()
         started = time.monotonic()
-        self.phase = Phase.SAVING
         try:
-            try:
-                self._store_contents()
-            except VariablesLost:
-                if not self.refill_variables(with_this_call=False):
-                    self._guest.drop_variables()
-                self._store_contents()
+            with self._during(Phase.SAVING):
+                try:
+                    self._store_contents()
+                except VariablesLost:
+                    if not self.refill_variables(with_this_call=False):
+                        self._guest.drop_variables()
+                    self._store_contents()
         except Restarted:  # it has come back at its stored state, so there is nothing more to save
             return
         except BaseException as error:
@@ -497,17 +495,14 @@ class StoredSession(Generic[Box]):
             if isinstance(error, OSError):
                 raise self.stored.store.refusal(error) from None
             raise
-        finally:
-            self.phase = Phase.AWAKE
         self._schedule.note_save(time.monotonic() - started)
 
     def _store_contents(self) -> None:
         with self.stored.writing():
             index = self._contents.save(self.stored)
-            head = self.stored.commit(index, self.state, self._new_ids)
-        self._head = head
+            self._head = self.stored.commit(index, self.state, self._new_ids)
         self._after_save()
-        self._settle(head, self.state)
+        self._settle(self._head, self.state)
         self.is_exact = saved.is_exact(index)
 
     def _try_to_save(self) -> None:
@@ -524,37 +519,31 @@ class StoredSession(Generic[Box]):
             with box._guest.exclusive():
                 if self.box is not box or not self._schedule.is_due():
                     return
-                if box._guest.is_down or box._guest.closed or self._trial or not self._unsaved:
-                    self._schedule.cancel()
-                else:
+                if self._has_something_to_save() and not (box._guest.is_down or box._guest.closed):
                     self._try_to_save()
+                else:
+                    self._schedule.cancel()
 
     def _save_before_leaving(self) -> None:
         self.abandon_trial()
-        if self._unsaved:
+        if self._changes.is_open:
             self._save()
 
     def _save_for_sleep(self) -> bool:
         """Returns False if the sandbox is out of date, so that nothing in it is worth keeping."""
         try:
             with self.stored.locked():
-                if self.is_behind():
+                if (phase := self.phase) is Phase.BEHIND:
                     return False
                 # Whatever a save leaves out, such as a thread, may have changed the rest since.
+                if phase is Phase.UNSAVED or not self.is_exact:
+                    self._save()
+                # A save trusts the blocks that are there, and this is the last chance to mend one.
                 head = self.stored.head_if_readable()
-                is_stored = head and head == self._head and self.stored.is_whole(head)
-                if self._unsaved or not (self.is_exact and is_stored):
+                if not (head and head == self._head and self.stored.reads_whole(head)):
                     self._save()
                 return True
         except SandboxBusy:  # another worker is going on from what we saved
             return False
-
-
-def _with_offer(damage: StateDamaged, older: OlderState | None) -> StateDamaged:
-    if not older:
-        return StateDamaged(f"{damage} No older state is whole. Store.delete(name) lets it start anew.")
-    offer = StateDamaged(
-        f"{damage} Its state {older}, is whole. Store.revert(name, {older.name!r}) goes back."
-    )
-    offer.older_state = older.name
-    return offer
+        except OSError as error:
+            raise self.stored.store.refusal(error) from None

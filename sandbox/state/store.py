@@ -12,8 +12,6 @@ from . import layout, unsaved
 from .blocks import BlockStore
 from .conversation import StoredConversation
 
-_FOLDERS = ("blocks", "conversations", "locks")
-
 
 class Store(BlockStore):
     """`Store(folder, max_mb=4096)`. When it is full the oldest states go, but no session's latest.
@@ -29,7 +27,7 @@ class Store(BlockStore):
             raise ValueError("The store's folder is an empty path.")
         super().__init__(Path(folder).expanduser().absolute(), max_mb)
         try:
-            self._prepare()
+            self.prepare()
         except OSError as error:
             raise SandboxError(f"Cannot keep a store in {self.folder}: {error.strerror}.") from None
 
@@ -66,23 +64,6 @@ class Store(BlockStore):
                 raise SandboxError(f"The session {str(name)!r} has no whole state named {older_state!r}.")
             unsaved.write(conversation.folder, unsaved.Unsaved(loss="some", notes=[older.note()]))
             conversation.move_head(older.head)
-
-    def _prepare(self) -> None:
-        self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        marker, ours = self.folder / "sandcell-store", b"%d" % layout.FORMAT
-        if not os.listdir(self.folder):
-            self.folder.chmod(0o700)
-        if any((self.folder / name).exists() for name in (*_FOLDERS, "size")) and not marker.exists():
-            raise SandboxError(f"{self.folder} holds other things under a store's names. Choose another.")
-        if not marker.exists():
-            layout.write(marker, ours)
-        found = marker.read_bytes().strip()
-        if found == b"1":  # an older Sandcell must now keep out: it would collect what it cannot read
-            layout.overwrite(marker, ours)
-        elif found != ours:
-            raise SandboxError(f"The store in {self.folder} is damaged or from a newer Sandcell. Upgrade.")
-        for name in _FOLDERS:
-            (self.folder / name).mkdir(0o700, exist_ok=True)
 
 
 def _remove_if_ours(folder: Path, owner: int) -> None:

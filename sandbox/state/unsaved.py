@@ -31,6 +31,8 @@ class Unsaved(Record):
     missing: Mapping[str, str] = MappingProxyType({})
 
     def add_change(self, label: str) -> None:
+        if label in self.changes[-1:] and self.count == len(self.changes):
+            return
         self.count += 1
         if len(self.changes) < _MOST_LISTED:
             self.changes = [*self.changes, label]

@@ -1,6 +1,7 @@
 """`Sandbox(name=, store=)`, and through it each row of the life cycle's table of failures."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -10,7 +11,7 @@ from pathlib import Path
 
 import pytest
 from disks import SmallDisk, damage_block, damage_heads
-from support import CASES, eventually, kill_supervisor
+from support import CASES, eventually, kill_supervisor, killer_of
 
 from sandbox import Limits, Sandbox, SandboxBusy, SandboxError, StateDamaged, Store, StoreFull, backends
 
@@ -139,9 +140,8 @@ def test_a_dead_guest_comes_back_at_the_stored_state(alice, backend):
     result = box.python("x")
     assert result.value == "1" and "came back" in result.observation
     assert result.state == "kept" or backend == "remote"  # where finding the processes counts as a change
-    result = box.python(
-        "x = 2; print(); import time; time.sleep(20)", on_output=lambda _: kill_supervisor(box)
-    )
+    kill = killer_of(box)
+    result = box.python("x = 2; print(); import time; time.sleep(20)", on_output=lambda _: kill())
     assert result.status == "crashed" and "what this call did is gone" in result.observation
     assert "define them again" not in result.observation and box.python("x").observation == "1"
 
@@ -349,3 +349,101 @@ def test_a_named_session_of_the_first_format_opens(alice):
     result = alice(files="shared.txt").python("prices, open('shared.txt').read()")
     assert result.value == "([12, 30], 'shared')"
     assert "gone: the writing of `late.csv`" in result.notes[0] and "shared.txt" in result.notes[1]
+
+
+def test_limits_that_are_too_low_to_load_a_session_cost_it_nothing(alice):
+    with alice() as box:
+        box.python("small = 1; big = [str(n) for n in range(1_500_000)]")
+    with pytest.raises(SandboxError, match=r"whole in the store\. Try again with memory_mb"):
+        alice(limits=Limits(memory_mb=64))
+    assert alice().python("small, len(big)").observation == "(1, 1500000)"
+
+
+def test_a_state_whose_variables_did_not_load_is_kept_by_name(alice):
+    Path("lib").mkdir()
+    Path("lib/rare.py").write_text("class Thing: pass")
+    with alice(mounts="lib") as box:
+        box.python("import sys; sys.path.append('lib'); import rare; thing = rare.Thing(); thing.n = 5")
+    with alice() as box:
+        name = re.search(r"state (\w+) still has them", box.python("1").observation)[1]
+        for number in range(4):
+            box.write_file("f", str(number))
+            box.flush()
+    Store("store").revert("alice", name)
+    assert alice(mounts="lib").python("thing.n").value == "5"
+
+
+@pytest.mark.parametrize("harm", [lambda: damage_block("store", b"text"), lambda: shutil.rmtree("store")])
+def test_closing_mends_a_store_that_was_harmed_under_a_live_session(alice, harm):
+    with alice() as box:
+        box.write_file("f", "text")
+        box.flush()
+        harm()
+        assert box.python("x = 1; open('f').read()").observation == "'text'"
+    assert alice().python("x, open('f').read()").observation == "(1, 'text')"
+
+
+def test_a_restore_that_is_interrupted_stores_no_half(alice):
+    class Interrupting(dict):
+        has, put = dict.__contains__, dict.__setitem__
+
+        def get(self, name):
+            if box.revision != before:
+                raise KeyboardInterrupt
+            return self[name]
+
+    box = alice()
+    box.python("x = 1; open('f', 'w').write('1')")
+    state, before = box.save_to(blocks := Interrupting()), box.revision
+    with pytest.raises(KeyboardInterrupt):
+        box.restore(state, blocks)
+    box.close()
+    assert alice().python("x, open('f').read()").value == "(1, '1')"
+
+
+def test_flush_raises_for_a_change_that_was_lost_and_a_cancelled_call_does_not_use_up_the_note(alice):
+    box = alice(store=Store("store", max_mb=1))
+    box.flush()
+    box.write_file("first", "")
+    box.flush()
+    box.write_file("large", os.urandom(2 << 20))
+    kill_supervisor(box)
+    with pytest.raises(SandboxError, match="gone: the writing of `large`"):
+        box.flush()
+    (cancel := threading.Event()).set()
+    box.python("1", cancel=cancel)
+    assert box.python("1").state == "lost"
+
+
+def test_what_a_client_has_flushed_outlasts_a_guests_death_at_a_server(server):
+    with server.box(name="alice", store="store") as box:
+        box.python("x = 1")
+        time.sleep(1)  # so that the server has a state of its own, which is then behind
+        kill = killer_of(box)
+        box.python("x = 2")
+        box.flush()
+        kill()
+        assert "came back" in box.python("x").observation and box.python("x").observation == "2"
+
+
+def test_a_session_that_is_saved_once_for_each_opening_has_older_states(alice):
+    for text in "older", "latest":
+        with alice() as box:
+            box.write_file("f", text)
+    damage_block("store", b"latest")
+    with pytest.raises(StateDamaged, match="revert"):
+        alice()
+
+
+def test_a_file_that_was_added_is_followed_like_one_of_files(alice):
+    Path("a").write_text("1")
+    with alice() as box:
+        box.add("a")
+    with alice(files="a") as box:
+        assert box.take_notes() == []
+    Path("a").write_text("22")
+    with alice(files="a") as box:
+        assert "changed on the host" in box.take_notes()[0]
+        Path("a").write_text("333")
+        box.add("a", replace=True)
+    assert alice(files="a").shell("cat a").observation == "333"

@@ -287,7 +287,12 @@ class Machine(RuleBasedStateMachine):
         pids, self.marks = self.kill(), []
         assert eventually(lambda: not pids & set(parents()))
         results = METHODS[first](self.box), self.box.python("1")
-        assert first == "reset" or "lost" in [getattr(result, "state", None) for result in results]
+        if self.backend == "remote":  # it may come back at a stored state, which test_life.py follows
+            assert any(" ended" in getattr(result, "observation", "") for result in results)
+            self.box.close()
+            self.box = Sandbox(**self.options)
+        else:
+            assert first == "reset" or "lost" in [getattr(result, "state", None) for result in results]
         self.box.take_written()
         self.model, self.reported = m.Model(dict(SHARED), count=self.model.count), set()
         self.begin_session()

@@ -13,7 +13,7 @@ from sandbox import Policy, Sandbox, SandboxError
 from sandbox.backends.remote import protocol
 from sandbox.host.call import Call
 from sandbox.host.channel import Channel, ChannelClosed
-from sandbox.host.connection import Change
+from sandbox.host.connection import HELPER, Change, Connection
 from sandbox.host.losses import Untold, label_of
 from sandbox.host.questions import Questions
 from sandbox.host.saver import _library as pickling_library
@@ -67,6 +67,8 @@ class Relay:
         if isinstance(errand.request, _LOOKS) or (guest.running and is_prompt(errand.request)):
             with guest.look():
                 return self._frame_of_reply(box, errand)
+        with guest.turn():
+            _require_no_loss(guest, errand)  # so that it is not counted as a change
         change = _change_by(errand.request)
         with guest.change(change) if change else guest.turn():
             try:
@@ -77,12 +79,11 @@ class Relay:
 
     def _frame_of_reply(self, box: Sandbox, errand: Errand) -> bytes:
         guest, request = box._guest, errand.request
-        if guest.untold.loss == "all":  # the client must share its own files again
-            raise ChannelClosed("its state is not in the store")
+        _require_no_loss(guest, errand)
         is_restore = isinstance(request, wire.Reset) and request.files
         if guest.untold and (is_restore or isinstance(request, wire.SaveVariables)):
             untold = guest.take_untold()  # it belongs with the state, which the client is taking over
-            errand.tell(protocol.Noted(notes=untold.sentences(), is_loss=untold.loss == "some"))
+            errand.tell(protocol.Noted(notes=untold.sentences()))
         channel = guest.channel
         try:
             return errand.frame_of(self._reply(box, errand))
@@ -150,14 +151,16 @@ class Relay:
         timeout = _capped(request.timeout, self._most_seconds)
         call = _RelayedCall(box._rules, timeout, None, _yes, [errand.cancelled], {}, request.payload)
         call.errand, call.is_streamed = errand, request.stream
-        result = call.run(guest, tool, text)
+        call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
+        try:
+            result = call.run(guest, tool, text)
+        except ChannelClosed:
+            if call.was_never_sent(guest.channel):
+                errand.tell(protocol.NeverRan())
+            raise
         if not call.ended:
             hint = f"Refused, and nothing ran: {result.error}"
             return wire.CallEnded(finished=wire.Finished(status="denied", hint=hint))
-        stops = filter(None, (call.ended.stop, call.ended.earlier_stop))
-        if any(stop.cause in ("gone", "silent") and not stop.restored for stop in stops):
-            guest.untold.add(Untold("all"))
-            raise ChannelClosed("the guest ended")
         if notes := self.notes + call.notes:
             self.notes = []
             errand.tell(protocol.Noted(notes=notes))
@@ -234,6 +237,14 @@ def take_untold(box: Sandbox) -> Untold:
         return box._guest.take_untold()
 
 
+def _require_no_loss(guest: Connection, errand: Errand) -> None:
+    """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
+    if guest.untold.loss != "none":
+        if isinstance(errand.request, wire.RunPython | wire.RunShell):
+            errand.tell(protocol.NeverRan())
+        raise ChannelClosed("it came back without some changes")
+
+
 def _change_by(request: wire.Message) -> Change | None:
     match request:
         case wire.RunPython():
@@ -241,7 +252,7 @@ def _change_by(request: wire.Message) -> Change | None:
         case wire.RunShell():
             return Change(label_of("terminal", request.script), "call")
         case wire.RunHelper():
-            return Change(label_of("the client's function", request.name), "helper")
+            return HELPER
         case wire.WriteFiles(pieces=[first, *_]):
             return Change(label_of("the writing of", first.path), "edit" if request.needs else "part")
         case wire.Reset():

@@ -46,6 +46,10 @@ class Noted(wire.Message):
     is_loss: bool = False  # changes that the client was told of are gone
 
 
+class NeverRan(wire.Message):
+    """Before the line ends for a guest that has died: this call had not reached it."""
+
+
 class Reopened(wire.Ready):
     """What the client's own channel is told in place of Ready, when the server had kept the session."""
 

@@ -379,3 +379,17 @@ def test_a_chat_that_cannot_be_kept_says_so_and_fails(chat, model):
     assert run.status == 1 and "latest turn is not kept" in run.err
     run = chat("/python x", flags=["--resume"])
     assert "│ 1" in run.out and "gone: python `import os" in run.err
+
+
+def test_a_refresh_that_a_dead_guest_lost_is_not_offered_as_a_change(project, spawn, model, any_backend):
+    if any_backend == "docker":
+        pytest.skip("it finds the guest among the chat's processes")
+    process = spawn("chat", "-f", "app", "--store-mb", "1")
+    print("/python import os\n/python x = os.urandom(2 << 20)\n/files", file=process.stdin, flush=True)
+    assert any("in all" in line for line in process.stdout)
+    Path("app/edited.txt").write_text("my new work\n")
+    print("/add app", file=process.stdin, flush=True)
+    assert any("Added" in line for line in process.stdout)
+    kill_the_guest(process)
+    out, err = process.communicate("/diff\n")
+    assert "Nothing has changed" in out and "gone" in err, out

@@ -21,7 +21,7 @@ from langgraph.types import Command
 from scripted import Reply, ScriptedModel, call
 from support import eventually
 
-from sandbox import Pool, SandboxError, Store, StoreFull
+from sandbox import Pool, Sandbox, SandboxError, Store, StoreFull
 from sandbox.agent import SandboxMiddleware, create_sandbox_agent
 from sandbox.agent.sessions.session import STATE_DIFFERS, STATE_GONE
 
@@ -404,3 +404,59 @@ async def test_the_event_loop_goes_on_while_a_run_waits_for_its_last_save(worker
         await asyncio.sleep(0.01)
         pauses.append(time.monotonic() - began)
     assert running.result()["messages"][-1].text == "done" and max(pauses) < 1 < sum(pauses)
+
+
+async def test_an_upload_during_a_step_that_is_then_cancelled_stays(worker):
+    chat, started = worker(), asyncio.Event()
+    await asyncio.to_thread(chat.say, "x = [0]")
+    box = chat.sandboxes.sandbox_for("../ada")
+
+    async def run():
+        slow = "x.append(1); print(flush=True); import time; time.sleep(25)"
+        async for _ in chat.agent.astream({"messages": slow}, THREAD, stream_mode="custom"):
+            started.set()
+
+    task = asyncio.create_task(run())
+    await started.wait()
+    upload = asyncio.create_task(asyncio.to_thread(box.write_file, "f", "put"))
+    await asyncio.sleep(0.2)
+    task.cancel()
+    await asyncio.gather(task, upload, return_exceptions=True)
+    result = (await chat.agent.ainvoke({"messages": LOOK}, THREAD))["messages"][-2].text
+    assert result == "[0] put" or (result.startswith("[0, 1] put") and "still there" in result)
+
+
+def test_the_model_is_told_of_a_loss_that_the_owner_saw_first(worker):
+    chat = worker(store="store")
+    chat.say("numbers = (n for n in range(9))")
+    chat.sandboxes.close()
+    assert "numbers" in chat.sandboxes.sandbox_for("../ada").shell("ls").observation
+    assert "without these variables: numbers" in chat.say("1") and chat.say("1") == "1"
+
+
+def test_a_handle_that_the_owner_kept_reads_what_another_worker_wrote(worker):
+    first = worker(store="store")
+    first.say(SET.format(1))
+    box = first.sandboxes.sandbox_for("../ada")
+    worker(store="store", saver=first.saver).say(SET.format(2))
+    assert box.read_file("f") == b"2"
+
+
+@pytest.mark.parametrize("owner_comes_first", [False, True])
+def test_a_conversation_whose_latest_state_is_damaged_goes_on_from_the_one_before(worker, owner_comes_first):
+    chat = worker(store="store")
+    chat.say(SET.format(1))
+    chat.say(SET.format(2))
+    chat.sandboxes.close()
+    damage_block("store", b"2")
+    if owner_comes_first:
+        chat.sandboxes.sandbox_for("../ada").write_file("upload", "")
+    result = chat.say(f"import os; {LOOK}; os.path.exists('upload')")
+    assert result.startswith(f"[1] 1\n{owner_comes_first}") and "damaged" in result
+
+
+def test_a_named_sandbox_is_the_same_to_an_agent_when_it_is_opened_again(worker, any_backend):
+    saver = InMemorySaver()
+    for code in "x = 1; x", "x":
+        with Sandbox(any_backend, name="ada", store="store") as box:
+            assert worker(sandbox=box, saver=saver).say(code) == "1"

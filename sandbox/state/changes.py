@@ -1,0 +1,57 @@
+"""The changes that a live session has and its store lacks."""
+
+from ..host.connection import Change
+from ..host.losses import Untold
+from .conversation import StoredConversation
+from .unsaved import Unsaved
+
+
+class Changes:
+    """While it is open it holds the conversation's lock, so that no other worker goes on without them."""
+
+    def __init__(self, stored: StoredConversation) -> None:
+        self._stored = stored
+        self.is_open = False
+        self.running: Change | None = None
+        self._finished = Unsaved()
+        # On trial, the next call is not saved until it is accepted. Only a call by itself can be taken back.
+        self.is_on_trial = self.can_be_taken_back = self.has_called = False
+
+    def open(self) -> None:
+        """Call it with the conversation's lock, which it then keeps."""
+        if not self.is_open:
+            self._stored.lock()
+            self.is_open = True
+
+    def close(self) -> None:
+        """Forgets them, as they have been saved or lost."""
+        self._finished = Unsaved()
+        if self.is_open:
+            self.is_open = False
+            self._stored.unlock()
+
+    def begin(self, change: Change) -> None:
+        self.running = change
+        if change.kind != "call" or self.has_called:
+            self.can_be_taken_back = False
+        self.has_called |= self.is_on_trial and change.kind == "call"
+
+    def finish(self) -> None:
+        if self.running:
+            self._finished.add_change(self.running.label)
+        self.running = None
+
+    def begin_trial(self, is_stored: bool) -> None:
+        """`is_stored`: whether the store has the present state, to go back to."""
+        self.is_on_trial, self.has_called = True, False
+        self.can_be_taken_back = is_stored
+
+    def end_trial(self) -> None:
+        self.is_on_trial = self.can_be_taken_back = self.has_called = False
+
+    def account(self, state: str, untold: Untold, with_running: bool) -> Unsaved:
+        account = Unsaved(**vars(self._finished) | vars(untold))
+        account.state = state
+        if self.running and with_running:
+            account.add_change(self.running.label)
+        return account
