@@ -79,6 +79,7 @@ def create_sandbox_agent(
         show_figures=show_figures,
         **options,
     )
+    sandboxes.recovers = False
     if model is None or isinstance(model, str):
         model = load_model(model)
     model = with_context(model, context_tokens)

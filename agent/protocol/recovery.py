@@ -8,7 +8,7 @@ from langchain_core.messages import AnyMessage
 
 from ..models.errors import is_refusal, overflows_context, refuses_pictures, refuses_reasoning
 from ..prompting import omissions
-from ..prompting.messages import Omissions, noted
+from ..prompting.messages import Omissions, noted, notes_of
 from .corrections import FILTERED, endings
 from .evidence import unstreamed
 from .responses import Response, reply_of
@@ -86,6 +86,28 @@ class Recovery:
             return False
         self.omissions, self.messages, self._refused = candidate, messages, sent
         return True
+
+
+def recovered(request: Request, may_lose: bool = True) -> Steps[Response]:
+    """A step of an agent that has no `ProtocolMiddleware`. Only what a refusal names is left out."""
+    shown: list[AnyMessage] = []
+    for message in request.messages:
+        if earlier := notes_of(message).get("omissions"):
+            shown = omissions.applied(shown, earlier)
+        shown.append(message)
+    recovery = Recovery(shown, may_lose)
+    while True:
+        sent = request.override(messages=list(recovery.messages))
+        try:
+            response: Response = yield sent
+            break
+        except Exception as error:
+            if not recovery.adapts_to(error, sent):
+                raise
+    if (yield from recovery.was_needless(response)):
+        return (yield from recovered(request, may_lose=False))
+    recovery.keep(response)
+    return response
 
 
 def _loses(candidate: Omissions) -> bool:

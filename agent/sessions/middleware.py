@@ -20,7 +20,9 @@ from sandbox.host.sharing import HostPath
 
 from ..prompting.messages import noted, result_for, suffixed
 from ..prompting.views import Briefed
+from ..protocol import steps
 from ..protocol.corrections import vetted
+from ..protocol.recovery import recovered
 from . import decisions, factories, marks, notices, ordering, runs
 from .background import in_background
 from .control import Control
@@ -54,6 +56,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     """
 
     state_schema = SandboxState
+    recovers = True  # from a refused history. `create_sandbox_agent` does that nearer to the model
 
     def __init__(
         self,
@@ -135,7 +138,11 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         with self._session(request.state) as session:
             briefed, control = self._briefed(request, session), Control.of(get_config())
-            response = control.unless_cancelled(lambda: handler(briefed)) if control else handler(briefed)
+
+            def ask() -> Response:
+                return steps.run(recovered(briefed), handler) if self.recovers else handler(briefed)
+
+            response = control.unless_cancelled(ask) if control else ask()
             return self._checked(response, request)
 
     async def awrap_model_call(
@@ -146,7 +153,8 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
                 briefed = self._briefed(request, session)  # nothing in it can block
             else:
                 briefed = await asyncio.to_thread(self._briefed, request, session)
-            return self._checked(await handler(briefed), request)
+            asked = steps.arun(recovered(briefed), handler) if self.recovers else handler(briefed)
+            return self._checked(await asked, request)
 
     # Every tool call holds the session, because a person may edit any call into one of the sandbox's.
 

@@ -12,13 +12,14 @@ import re
 import struct
 
 import pytest
+from langchain.agents import create_agent
 from langchain_core.messages import AIMessage, HumanMessage, ToolMessage, message_to_dict, messages_from_dict
 from langgraph.checkpoint.memory import InMemorySaver
 from scripted import Fault
 from wires import SIGNATURE, Raw, Say, WireServer, completion, completion_chunks
 
 from sandbox import Sandbox
-from sandbox.agent import ModelError, create_sandbox_agent, load_model
+from sandbox.agent import ModelError, SandboxMiddleware, create_sandbox_agent, load_model
 from sandbox.agent.events import run_turn
 from sandbox.agent.prompting.messages import noted
 
@@ -202,6 +203,26 @@ def test_a_refused_picture_costs_only_itself(name, refusal, server, agent_of, ca
     assert [say(agent, question) for question in "ab"] == ["Fine."] * 2
     assert len(server.requests) == 5 and "server refused it" in sent(server.requests[-1])
     assert caplog.text.count("no longer shown earlier pictures") == 1
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+async def test_the_middleware_alone_outlives_a_changed_prompt_and_a_refused_picture(is_async, server, box):
+    model, saver = load_model(CLAUDE, base_url=server.url, api_key="key"), InMemorySaver()
+    middleware = [SandboxMiddleware(sandbox=box, show_figures=True)]
+
+    async def answer(prompt):
+        agent = create_agent(model, middleware=middleware, system_prompt=prompt, checkpointer=saver)
+        given = {"messages": "Go."}
+        state = await agent.ainvoke(given, THREAD) if is_async else agent.invoke(given, THREAD)
+        return state["messages"][-1].text
+
+    server.script += binding(Say(code="1"), Say("One."), Say(code="2"), Say("Two."))
+    assert [await answer(prompt) for prompt in "abb"] == ["One.", "Two.", "Fine."]
+    assert [sent(request).count(SIGNATURE) for request in server.requests] == [0, 1, 2, 0, 1, 2]
+    draw = Say(code="open('bad.png', 'wb').write(b'\\x89PNG, and no more')")
+    server.script[:] = refusing("image/png", Fault(400, "Could not process image"), draw)
+    assert [await answer("b") for _ in "ab"] == ["Fine."] * 2
+    assert len(server.requests) == 6 + 5 and "server refused it" in sent(server.requests[-1])
 
 
 def test_a_questions_own_picture_is_never_left_out_of_its_answer(server, agent_of):
