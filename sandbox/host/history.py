@@ -42,8 +42,8 @@ def rewind(guest: Connection, limits: Limits, mark: Mark) -> None:
         guest.ask(wire.Rewind(number=mark._number), wire.Done)
 
 
-def move_to_new_interpreter(guest: Connection, limits: Limits) -> dict[str, str] | None:
-    """Returns why any variable stayed behind, or None if all did."""
+def move_to_new_interpreter(guest: Connection, limits: Limits) -> list[str] | None:
+    """Returns the variables, and whatever else, that stayed behind, or None if all did."""
     import tempfile
 
     from . import archive
@@ -58,7 +58,8 @@ def move_to_new_interpreter(guest: Connection, limits: Limits) -> dict[str, str]
             return None
         guest.ask(wire.Reset(terminal=False), wire.Done)
         with archive.opened(file) as (state, blocks):
-            return saver.load_variables(state, blocks).missing
+            restored = saver.load_variables(state, blocks)
+    return [*restored.missing, *restored.left_out]
 
 
 def _release(owner: "weakref.ref[Connection]", channel: Channel, number: int) -> None:

@@ -215,13 +215,13 @@ class Machine(RuleBasedStateMachine):
         self.model.changed, self.reported = set(), set()
 
     def move_to(self, box, moment):
-        """Open files cannot be saved."""
+        """Of the open files, only a compressor cannot be saved."""
         self.box.close()
         self.box, self.marks = box, []
         self.go_to(moment)
-        assert {f"open_{kind}" for kind in self.model.session.handles} <= set(box.missing)
-        assert all(name.startswith("open_") for name in box.missing), box.missing
-        self.model.session.handles = {}
+        assert set(box.missing) <= {"open_gzip"}, box.missing
+        if self.model.session.handles.pop("gzip", None):
+            assert "open_gzip" in box.missing
 
     @rule()
     def checkpoint(self):
