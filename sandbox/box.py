@@ -300,7 +300,7 @@ class Sandbox:
                     replacing.unchanged_copies(self._guest.shared),
                     "Rename one of them, or pass replace=True.",
                 )
-            replacing.prepare(self.call_isolated, share.items)
+            replacing.await_a_later_time(share.items)
             return self._copy_in(share)
 
     def list_files(self) -> dict[str, int]:
@@ -326,8 +326,9 @@ class Sandbox:
     def save_files(self, paths: HostPath | Iterable[HostPath], folder: HostPath) -> list[Path]:
         """Copies files out, numbering any name that is taken. Files that are gone are passed over."""
         wanted = [_inside(path) for path in as_list("paths", paths, str, os.PathLike)]
-        if self._guest.loan.is_callers:
-            return self._guest.files.save(wanted, Path(folder).expanduser())
+        with self._guest.loan.writing() as is_lent:
+            if is_lent:
+                return self._guest.files.save(wanted, Path(folder).expanduser())
         with self._guest.turn():
             self._ask(wire.Ping(), wire.Done)  # a death after this raises, as some files would be missing
             return self._guest.files.save(wanted, Path(folder).expanduser())

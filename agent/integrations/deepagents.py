@@ -239,15 +239,25 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
 
 
 def _list(root: str, deep: bool, most: int) -> list[tuple[str, bool, int]]:
+    import contextlib
     import itertools
     import os
+
+    def files_below() -> Any:  # os.walk recurses in Python 3.11
+        folders = [root]
+        while folders:
+            with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.path)
+                    elif entry.is_file(follow_symlinks=False):
+                        yield entry.path
 
     os.stat(root)
     if os.path.isfile(root):
         paths: Any = [root]
     elif deep:
-        paths = (f"{folder}/{name}" for folder, _, names in os.walk(root) for name in names)
-        paths = (path for path in paths if os.path.isfile(path) and not os.path.islink(path))
+        paths = files_below()
     else:
         paths = (f"{root}/{name}" for name in os.listdir(root))
     return sorted(
@@ -273,6 +283,13 @@ def _grep(pattern: str, paths: list[str], most: int) -> list[tuple[str, int, str
 
 def _delete(path: str) -> None:
     import os
-    import shutil
 
-    (shutil.rmtree if os.path.isdir(path) and not os.path.islink(path) else os.remove)(path)
+    pending, folders = [path], []  # shutil.rmtree recurses in Python 3.11
+    while pending:
+        if os.path.isdir(path := pending.pop()) and not os.path.islink(path):
+            folders.append(path)
+            pending += [f"{path}/{name}" for name in os.listdir(path)]
+        else:
+            os.remove(path)
+    for folder in reversed(folders):
+        os.rmdir(folder)

@@ -7,8 +7,11 @@ from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from ..errors import SandboxError
 from ..secret_names import SECRET_NAMES, TEMPLATE_NAMES
+from ..text import printable
 
+_LONGEST_PATH = 3900  # Linux takes 4,095 bytes, and a sandbox puts folders of its own in front
 _SECRET_NAME = re.compile("|".join(map(fnmatch.translate, SECRET_NAMES)), re.IGNORECASE)
 # A remote's address in .git/config often holds a token.
 _SECRET_PLACES = re.compile(
@@ -73,11 +76,17 @@ def _safe_templates(secrets: list[os.DirEntry[str]]) -> dict[str, str]:
 
 
 def walk(source: str) -> Iterator[Found]:
+    """Raises SandboxError for a path so long that it could be neither searched for secrets nor hidden."""
     pending = [(source, "")] if os.path.isdir(source) else []
     while pending:
         folder, prefix = pending.pop()
         with os.scandir(folder) as entries:
             for entry in entries:
+                if len(os.fsencode(entry.path)) > _LONGEST_PATH:
+                    raise SandboxError(
+                        f"Cannot share {printable(source)}: a path in it is too long, over {_LONGEST_PATH:,} "
+                        f"bytes. Shorten it, or share another folder. It starts {printable(prefix[:100])}"
+                    )
                 is_folder = entry.is_dir(follow_symlinks=False)
                 plain = (
                     os.access(entry, os.R_OK | os.X_OK)

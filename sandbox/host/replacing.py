@@ -1,6 +1,5 @@
 """Finds what a copy into the workspace would replace, and refuses to lose any of it."""
 
-import contextlib
 import hashlib
 import os
 import stat
@@ -107,13 +106,8 @@ def unchanged_copies(shared: Sequence[Item]) -> Callable[[Item, Entry], bool]:
     return is_refresh
 
 
-def prepare(call_isolated: Callable[..., Any], items: Sequence[Item]) -> None:
-    """Lets the items be written over earlier copies that are read-only, as git's objects are."""
-    read_only = [item.name for item in items if not item.status.st_mode & stat.S_IWUSR]
-    for start in range(0, len(read_only), _ASKED_AT_ONCE):
-        with contextlib.suppress(OSError):  # the copy then names what it cannot write
-            call_isolated(_make_writable, read_only[start : start + _ASKED_AT_ONCE])
-    # A copy has its source's time. If that is this very moment, a change to the copy could get the same.
+def await_a_later_time(items: Sequence[Item]) -> None:
+    """Waits out the tick in which a source was written, or a change to its copy could keep its time."""
     now = time.time()
     if any(abs(now - item.status.st_mtime) < _CLOCK_TICK for item in items):
         time.sleep(_CLOCK_TICK)
@@ -138,27 +132,20 @@ def _is_same(item: Item, entry: Entry) -> bool:
     return stat.S_ISDIR(mode) or content_of(item) == entry.content
 
 
-def _make_writable(paths: list[str]) -> None:
-    """Runs in the sandbox."""
-    import os
-    import stat
-
-    for path in paths:
-        if os.path.exists(path) and os.path.realpath(path) == os.path.abspath(path):
-            os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) | stat.S_IWUSR)
-
-
 def _describe(paths: list[str], most_bytes: int) -> list[tuple[int, int, int, str] | None]:
     """Runs in the sandbox."""
     import contextlib
     import functools
     import hashlib
+    import itertools
     import os
     import stat
 
+    is_link = functools.cache(os.path.islink)  # realpath would ask again about each folder on the way
+
     @functools.cache
     def has_no_link(folder: str) -> bool:
-        return os.path.realpath(folder) == os.path.abspath(folder)
+        return not any(map(is_link, itertools.accumulate(folder.split("/"), "{}/{}".format)))
 
     def describe(path: str) -> tuple[int, int, int, str] | None:
         if not (has_no_link(os.path.dirname(path)) and os.path.lexists(path)):

@@ -8,6 +8,7 @@ import itertools
 import logging
 import os
 import re
+import stat
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
@@ -72,7 +73,10 @@ class Transfer:
             for item in items:
                 if item.target is not None:
                     yield _stamped(Piece(path=item.name, target=item.target), item.status), b""
-                elif not item.is_folder and item.name not in item.made:
+                elif item.is_folder:
+                    if not item.status.st_mode & stat.S_IWUSR:  # an earlier copy is read-only too
+                        yield Piece(path=item.name, is_folder=True, mode=stat.S_IRWXU), b""
+                elif item.name not in item.made:
                     with open(item.source, "rb") as file:
                         yield from _pieces(item.name, file, item.status)
                 for name, content in item.made.items():
@@ -180,10 +184,9 @@ def _pieces(path: str, file: BinaryIO, status: os.stat_result | None) -> Iterato
         piece = Piece(path=path, offset=offset, size=len(data))
         if whole_size:
             piece.whole_size = whole_size
+        yield _stamped(piece, status) if status else piece, data
         if (offset := offset + len(data)) >= whole_size:
-            yield _stamped(piece, status) if status else piece, data
             return
-        yield piece, data
         file.seek(offset)
         if not (data := file.read(min(_PIECE, whole_size - offset))):
             raise OSError(errno.EIO, "It became shorter while it was read", path)

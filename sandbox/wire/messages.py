@@ -357,7 +357,7 @@ class Reset(Message):
 
 
 class Piece(Record):
-    """A folder, or `size` bytes of a file. A last piece may carry the mode and the times."""
+    """A folder, or `size` bytes of a file. With a mode and times, it may replace a read-only file."""
 
     path: str
     offset: int = 0

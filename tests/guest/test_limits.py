@@ -5,7 +5,7 @@ import tracemalloc
 
 import pytest
 
-from sandbox import Limits, Sandbox
+from sandbox import Limits, Policy, Sandbox
 
 
 @pytest.mark.parametrize(
@@ -160,3 +160,9 @@ def test_an_overrun_takes_new_files_before_an_older_one_that_grew(backend):
         code = "open('old', 'wb').write(bytes(1 << 20))\nfor n in range(8): open(f'n{n}', 'wb').write(bytes(400_000))"
         assert "(removed)" in box.python(code).observation
         assert box.list_files()["old"] == 1 << 20
+
+
+def test_a_child_that_ends_fails_no_fork_of_sh(backend):
+    with Sandbox(backend, policy=Policy(allow=["*"])) as box:
+        script = "for n in $(seq 60); do true | true | true | cat; sleep 0 & done; wait; echo done"
+        assert box.shell(f"sh -c '{script}'").observation == "done"

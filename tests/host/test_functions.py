@@ -100,12 +100,24 @@ def test_a_function_that_hangs_meets_the_timeout(any_backend):
 def test_a_function_uses_the_files_of_its_own_sandbox_and_is_refused_the_rest(backend, tmp_path):
     big = bytes(range(256)) * 10_000
     (tmp_path / "new.txt").write_text("added")
+    (fixed := tmp_path / "fixed").mkdir()
+    for name, data in ("big", big), ("small", b"1"):
+        (fixed / name).write_bytes(data)
+        (fixed / name).chmod(0o444)
+
+    def refresh():
+        fixed.chmod(0o555)
+        box.add(fixed)
+        fixed.chmod(0o755)
+        (fixed / "more").mkdir()
+        fixed.chmod(0o555)
+        box.add(fixed, replace=True)
 
     def fetch():
         box.write_file("small.txt", box.read_file("asked.txt") + b"!")
         with ThreadPoolExecutor() as threads:
             threads.submit(box.write_file, "in/big", big).result()
-        box.save_files("asked.txt", tmp_path)
+            threads.submit(box.save_files, "asked.txt", tmp_path).result()
         return box.add(tmp_path / "new.txt") + sorted(box.list_files())
 
     def misuse():
@@ -115,12 +127,15 @@ def test_a_function_uses_the_files_of_its_own_sandbox_and_is_refused_the_rest(ba
             with pytest.raises(SandboxError, match="host function cannot"):
                 use()
 
-    with Sandbox(backend, functions=[fetch, misuse], limits=Limits(timeout=10)) as box:
+    with Sandbox(backend, functions=[fetch, refresh, misuse], limits=Limits(timeout=10)) as box:
         code = "open('asked.txt', 'w').write('hi')\nprint(*fetch(), open('small.txt').read(), open('new.txt').read())"
         result = box.python(code)
         assert result.stdout == "new.txt asked.txt in/big new.txt small.txt hi! added\n"
         assert result.files == ["asked.txt"] and (tmp_path / "asked.txt").read_text() == "hi"
         assert box.read_file("in/big") == big
+        modes = "[oct(os.stat(f'fixed/{name}').st_mode)[-3:] for name in ('', 'big', 'small')]"
+        result = box.python(f"import os\nrefresh()\nprint(*{modes}, os.path.isdir('fixed/more'))")
+        assert result.observation.startswith("555 444 444 True")
         mark = box.checkpoint()
         assert asyncio.run(box.apython("misuse()")).error is None
 

@@ -6,7 +6,7 @@ import os
 
 import pytest
 
-from sandbox import Limits, Sandbox
+from sandbox import Limits, Sandbox, SandboxError
 from sandbox.guest.linux.trees import remove_tree
 from sandbox.host import transfer
 
@@ -107,6 +107,20 @@ def test_a_mount_may_be_1100_deep(tmp_path):
             assert box.list_files() == {f"lake/{DEEP}/f": 1}
     finally:
         remove_tree(str(tmp_path / "lake"))
+
+
+def test_a_shared_folder_with_too_long_a_path_is_refused_by_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for step in "lake", *["x" * 200] * 22:
+        os.mkdir(step)
+        os.chdir(step)
+    os.chdir(tmp_path)
+    try:
+        for option in "mounts", "files":
+            with pytest.raises(SandboxError, match="lake: a path in it is too long"):
+                Sandbox(**{option: "lake"})
+    finally:
+        remove_tree("lake")
 
 
 def test_a_plain_chart_starts_no_command(any_backend, tmp_path):

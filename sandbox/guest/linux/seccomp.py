@@ -3,6 +3,7 @@
 It is assembled here, not by libseccomp, because it must load with nothing installed, in any image.
 """
 
+import _signal  # type: ignore[import-not-found]
 import _socket
 import ctypes
 import errno
@@ -70,6 +71,12 @@ def _require(argument: int, values: Iterable[int], code: int = errno.EPERM, mask
     return load + _skip_one_if_among(list(values)) + _fail(code)
 
 
+def _allow_unless(argument: int, value: int) -> bytes:
+    """Allows the call at once unless the argument is `value`; otherwise goes on."""
+    load = _instruction(_LOAD_WORD, _AT_ARGUMENTS + 8 * argument)
+    return load + _skip_one_if_among([value]) + _verdict(_ALLOW)
+
+
 def _open_flags(argument: int, hide_paths: bool) -> bytes:
     # Before Linux 6.2, Landlock lets O_RDONLY | O_TRUNC empty a file that may only be read.
     modes = os.O_RDONLY, os.O_WRONLY, os.O_RDWR, os.O_TRUNC | os.O_WRONLY, os.O_TRUNC | os.O_RDWR
@@ -114,6 +121,10 @@ def build(socket_families: tuple[int, ...], brokered: frozenset[str], hide_paths
         "seccomp": _fail(errno.EPERM),  # a second filter could take the broker's calls
         "fallocate": _fail(errno.EOPNOTSUPP),  # reserves space that a file's size does not show
     }
+    if (
+        "rt_sigaction" in brokered
+    ):  # only as dash calls it, with no place for the old action; bash never waits
+        checks["rt_sigaction"] = _allow_unless(0, _signal.SIGCHLD) + _allow_unless(2, 0)
     if not families:  # on one of a pair they can only fail, but their error tells whether a path exists
         checks["bind"] = checks["connect"] = _fail(errno.EPERM)
     program = _instruction(_LOAD_WORD, _AT_ARCHITECTURE)

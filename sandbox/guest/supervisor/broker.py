@@ -9,6 +9,7 @@ import errno
 import os
 import select
 import stat
+import struct
 from collections.abc import Callable, Sequence
 
 from ..linux import kernel, processes, procfs, syscalls
@@ -18,10 +19,12 @@ from .notices import Notice
 _FORKS = ("clone", "fork", "vfork")
 _SIGNALS = ("kill", "tgkill", "tkill")
 _FILE_CHANGES = ("chmod", "fchmod", "fchmodat", "utimensat", "truncate")  # Landlock does not cover these
+_SA_RESTART = 0x10000000
+_AT_FLAGS = 8  # in the kernel's struct sigaction
 
 
 def brokered_calls(hides_paths: bool) -> frozenset[str]:
-    calls = frozenset([*_FORKS, *_SIGNALS, *_FILE_CHANGES])
+    calls = frozenset([*_FORKS, *_SIGNALS, *_FILE_CHANGES, "rt_sigaction"])
     if hides_paths:
         from . import view
 
@@ -71,6 +74,9 @@ class Broker:
             # Done here on the caller's behalf: it could swap the path between our check and its call.
             self._change_file(name, notice)
             return 0
+        elif name == "rt_sigaction":
+            with contextlib.suppress(OSError, OverflowError, struct.error):  # the kernel judges the call
+                _have_dash_restart_calls(notice)
         elif self._view:
             return self._view.decide(name, notice)
         return None
@@ -104,6 +110,18 @@ class Broker:
                 os.chmod(pinned, value & 0o777 | (0o500 if stat.S_ISDIR(os.fstat(fd).st_mode) else 0))
         finally:
             os.close(fd)
+
+
+def _have_dash_restart_calls(notice: Notice) -> None:
+    """Adds SA_RESTART to the handler for SIGCHLD that dash, the usual `sh`, is about to set.
+
+    A signal ends the wait for our answer, and without that flag the call fails with EINTR, as no real fork
+    does. Nothing in dash needs a call to be cut short by SIGCHLD. Other programs may, and are left alone.
+    """
+    if os.path.basename(os.readlink(f"{procfs.root}/{notice.caller}/exe")) == "dash":
+        address = notice.arguments[1] + _AT_FLAGS
+        (flags,) = struct.unpack("Q", notice.read(address, 8))
+        notice.write_word(address, flags | _SA_RESTART)
 
 
 def _is_ours(name: str, caller: int, target: int) -> bool:

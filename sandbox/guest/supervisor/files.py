@@ -96,6 +96,11 @@ class Files:
                 os.unlink(passing, dir_fd=folder)
                 raise
 
+    def make_writable(self, path: str) -> None:
+        """Does nothing unless it is a regular file."""
+        with contextlib.suppress(OSError), self._open(path, os.O_PATH) as fd:
+            os.chmod(f"/dev/fd/{fd}", stat.S_IMODE(os.fstat(fd).st_mode) | stat.S_IWUSR)
+
     def truncate(self, path: str, size: int) -> None:
         """Even a file that is read-only."""
         with self._open(path, os.O_PATH) as fd, _with_right(fd, stat.S_IWUSR):

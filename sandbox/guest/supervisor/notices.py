@@ -52,6 +52,15 @@ class Notice:
         finally:
             os.close(memory)
 
+    def write_word(self, address: int, value: int) -> None:
+        """Unlike `write`, works where /proc is read-only, as on bubblewrap."""
+        word = ctypes.c_uint64(value)
+        ours, theirs = (
+            struct.pack("PN", at, ctypes.sizeof(word)) for at in (ctypes.addressof(word), address)
+        )
+        fcntl.ioctl(self._listener, _IS_VALID, struct.pack("Q", self._token))
+        kernel.call("process_vm_writev", self.caller, ours, 1, theirs, 1, 0)
+
     def answer(self, result: int | None, error: int = 0) -> None:
         """With neither a result nor an error, the kernel carries the call out."""
         if self._memory >= 0:

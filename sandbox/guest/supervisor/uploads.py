@@ -39,13 +39,13 @@ class Uploads:
             raise OSError(errno.ENAMETOOLONG, f"The path is too long: over {LONGEST_PATH:,} bytes")
         if not piece.offset:
             self.drop_draft()
-        if not piece.whole_size:
-            return self._files.write(piece, data)
         try:
-            self._add_to_draft(piece, data)
-        except OSError:
-            self.drop_draft()
-            raise
+            self._write(piece, data)
+        except PermissionError:
+            if piece.mode is None or piece.offset:
+                raise
+            self._files.make_writable(piece.path)  # an earlier copy may be read-only, as git's objects are
+            self._write(piece, data)
 
     def drop_draft(self) -> None:
         """Frees the room of a transfer that was given up."""
@@ -53,6 +53,15 @@ class Uploads:
             self._draft = None
             if isinstance(draft.place, int):  # memory goes with its last view
                 os.close(draft.place)
+
+    def _write(self, piece: Piece, data: memoryview) -> None:
+        if not piece.whole_size:
+            return self._files.write(piece, data)
+        try:
+            self._add_to_draft(piece, data)
+        except OSError:
+            self.drop_draft()
+            raise
 
     def _add_to_draft(self, piece: Piece, data: memoryview) -> None:
         if not piece.offset:

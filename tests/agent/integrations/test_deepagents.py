@@ -95,3 +95,13 @@ def test_the_limits_hold_and_are_reported(any_backend):
         assert shell.execute("sleep 20", timeout=3600).exit_code == 124
         assert [shell.execute(f"seq {n}").truncated for n in (3, 3000)] == [False, True]
         assert shell.execute("eval ls").exit_code == 126
+
+
+def test_folders_may_be_1100_deep(any_box):
+    files, top = SandcellBackend(any_box), f"{any_box.workspace}/top"
+    files.write(path := f"{top}/{'d/' * 1100}a.txt", "one")
+    files.write(kept := f"{any_box.workspace}/kept/b.txt", "one")
+    assert any_box.python("import os\nos.symlink('../kept', 'top/link')").ok
+    assert [each["path"] for each in files.grep("one").matches] == [kept, path]
+    assert files.delete(top).error is None
+    assert [each["path"] for each in files.glob("*.txt").matches] == [kept]
