@@ -7,6 +7,7 @@ from collections.abc import Callable
 from ..host.connection import Change
 
 _DELAY = 0.5  # seconds from a change to its save, so that a burst of changes is saved once
+_IN_TIME = 1.6  # seconds by which a change should be stored, with some to spare of the promised two
 _FIRST_RETRY, _LAST_RETRY = 0.5, 5
 # A save cannot start while a call runs, and a call may be long. So it goes ahead of the next call, for as
 # long as that costs the caller no more than this share of the time, beyond an allowance.
@@ -51,8 +52,9 @@ class Schedule:
         return self._caller_waits
 
     def note_change(self, postpone: bool = False) -> None:
-        # A state that is slow to save, or to fail, still leaves its caller half of the time.
-        due = time.monotonic() + max(_DELAY, self._last_seconds)
+        # A slow save starts as late as lets it end in time, but always leaves its caller half of the time.
+        cost = self._last_seconds
+        due = time.monotonic() + max(_DELAY, cost, min(_IN_TIME - cost, 4 * cost))
         if self._due is None or postpone or due < self._due:
             self._set(due)
 

@@ -94,7 +94,8 @@ class Calls:
                 return HelperEnded(finished=None, stop=untold)
             finished, stop = self._in_session(request)
         self._host.end()
-        if stop and stop.state != "kept":
+        # The host starts over after a load that was stopped, and says itself what did not come.
+        if stop and stop.state != "kept" and not isinstance(request, LoadVariables):
             self._tell_later(stop)
         payload = vars(finished).pop("payload", b"") if finished else b""
         ended = HelperEnded(finished=finished, stop=stop, payload=payload)
