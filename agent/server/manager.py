@@ -49,6 +49,7 @@ class Manager:
             self._claim.lock()
         except SandboxError:
             raise SandboxError(f"Another server is using the store in {store.folder}.") from None
+        store.is_claimed = True
         self._find_sleepers()
         self.supply = Supply(options, caps.sessions)
         self.limits, self.policy = self.supply.limits, self.supply.policy

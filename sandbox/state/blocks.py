@@ -23,6 +23,7 @@ class BlockStore:
         self.folder, self.max_mb = folder, max_mb
         self.lasting = True  # other processes may use it, now or later
         self.keeps_latest = True  # of every conversation, even when it is full
+        self.is_claimed = False  # this process alone uses the conversations that it opens from now on
         self.lock = StoreLock(folder)
         self._uncollected = 0  # conversations deleted since blocks were last collected
 

@@ -44,7 +44,7 @@ class StoredConversation:
 
     def __init__(self, store: BlockStore, folder: Path) -> None:
         self.store, self.folder = store, folder
-        self._lock = ConversationLock(folder, store.lock)
+        self._lock = None if store.is_claimed else ConversationLock(folder, store.lock)
         self._blocks = str(store.folder / "blocks")
         self._safe: set[str] = set()  # blocks that cannot be collected during this save or restore
         self._pinners = 0
@@ -55,12 +55,14 @@ class StoredConversation:
         try:
             if self.store.is_gone:
                 self.store.prepare()
-            self._lock.acquire(seconds)
+            if self._lock:
+                self._lock.acquire(seconds)
         except OSError as error:
             raise self.store.refusal(error) from None
 
     def unlock(self) -> None:
-        self._lock.release()
+        if self._lock:
+            self._lock.release()
 
     @contextlib.contextmanager
     def locked(self, seconds: float = 0) -> Iterator[None]:
@@ -71,7 +73,7 @@ class StoredConversation:
             self.unlock()
 
     def is_in_use(self) -> bool:
-        return self._lock.is_taken()
+        return self._lock is not None and self._lock.is_taken()
 
     def head(self) -> Head | None:
         """Gives the latest state, or None if there is none. Raises StateDamaged."""
@@ -197,7 +199,7 @@ class StoredConversation:
             if self.folder.exists():
                 shutil.rmtree(self.folder)
                 self.store.note_deletion(self.store.lasting if collect_now is None else collect_now)
-            self._lock.is_taken()  # the last to let go of the lock, this or another, removes its file
+            self.is_in_use()  # the last to let go of the lock, this or another, removes its file
 
     def has(self, name: str) -> bool:
         path = os.path.join(self._blocks, name)
