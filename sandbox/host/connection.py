@@ -304,7 +304,7 @@ class Connection:
         return False
 
     def _share_again(self) -> None:
-        self.files.copy_in([item for item in self.shared if os.path.exists(item.source)])
+        self.files.copy_in([item for item in self.shared if item.is_in_place()])
 
     def _hear(self, noted: Noted) -> None:
         notes = [printable(note[:2000]) for note in noted.notes[:12]]

@@ -3,7 +3,7 @@
 import fnmatch
 import os
 import re
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ _TEMPLATE_NAME = re.compile("|".join(map(fnmatch.translate, TEMPLATE_NAMES)), re
 class Found(NamedTuple):
     entry: os.DirEntry[str]
     name: str  # relative to the shared folder
-    unfit: bool  # a secret, a special file or a closed folder
+    unfit: bool  # a secret, a special file, a closed folder or something unwanted
 
 
 def is_secret(path: str) -> bool:
@@ -75,8 +75,12 @@ def _safe_templates(secrets: list[os.DirEntry[str]]) -> dict[str, str]:
     return {path: target for path, target in named.items() if target in safe}
 
 
-def walk(source: str) -> Iterator[Found]:
-    """Raises SandboxError for a path so long that it could be neither searched for secrets nor hidden."""
+def walk(source: str, is_wanted: Callable[[str], bool] | None = None) -> Iterator[Found]:
+    """Gives all below a folder, but enters nothing unfit. `is_wanted` chooses among the names at its top.
+
+    Raises:
+        SandboxError: a path is so long that it could be neither searched for secrets nor hidden.
+    """
     pending = [(source, "")] if os.path.isdir(source) else []
     while pending:
         folder, prefix = pending.pop()
@@ -93,7 +97,8 @@ def walk(source: str) -> Iterator[Found]:
                     if is_folder
                     else entry.is_symlink() or entry.is_file()
                 )
-                unfit = not plain or is_secret(entry.path)
+                is_unwanted = is_wanted is not None and not prefix and not is_wanted(entry.name)
+                unfit = is_unwanted or not plain or is_secret(entry.path)
                 yield Found(entry, prefix + entry.name, unfit)
                 if is_folder and not unfit:
                     pending.append((entry.path, f"{prefix}{entry.name}/"))

@@ -9,11 +9,15 @@ from collections.abc import Callable, Sequence
 
 from ..errors import SandboxError
 from .items import Item, Places, Tree, list_tree, settle_links, way
-from .repositories import PATTERN_FILES, Repository, configuration, read_repository, setting_lines
-
-# What a work tree needs of a folder that it has in common with others, and what it does not need of its own.
-_HISTORY = {"objects", "refs", "packed-refs", "reftable", "shallow", "info", "logs"}
-_OF_OTHERS = {"modules", "worktrees", "gitdir", "commondir", "hooks", "lfs"}
+from .repositories import (
+    PATTERN_FILES,
+    Repository,
+    configuration,
+    is_history,
+    is_history_or_state,
+    read_repository,
+    setting_lines,
+)
 
 
 def complete_repositories(views: Sequence[tuple[Tree, Places]], fits: Callable[[list[Item]], bool]) -> None:
@@ -56,9 +60,9 @@ def _bring_history(
     tree.items.remove(marker)
     common = marker.name if repository.own == repository.common else f"{marker.name}/common"
     try:
-        brought = _part(repository.own, marker.name, lambda name: name not in _OF_OTHERS)
+        brought = _part(repository.own, marker.name, is_history_or_state)
         if common != marker.name:
-            brought += _part(repository.common, common, _HISTORY.__contains__)
+            brought += _part(repository.common, common, is_history)
     except (SandboxError, PermissionError):  # too many files, or none that may be read
         brought = []
     if not brought or not fits(brought):
@@ -69,9 +73,7 @@ def _bring_history(
 
 
 def _part(folder: str, name: str, is_wanted: Callable[[str], bool]) -> list[Item]:
-    tree = list_tree(folder, name)
-    top, *inner = tree.items
-    tree.items = [top, *(item for item in inner if is_wanted(item.name[len(name) + 1 :].partition("/")[0]))]
+    tree = list_tree(folder, name, is_wanted)
     settle_links(tree, tree.places())
     return tree.items
 

@@ -4,23 +4,25 @@ import hashlib
 import os
 import posixpath
 import tempfile
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from pathlib import Path
 
 from ..backends.packages import cache_folder
 from ..errors import SandboxError
 from ..wire.messages import Mount
-from .folders import is_secret
+from .folders import Found, is_secret, walk
 from .items import way
-from .repositories import configuration, read_repository
+from .repositories import configuration, is_history_or_state, read_repository
 
 
-def further_mounts(mounts: list[Mount], noted: list[str], plan: Callable[[str, str], Mount]) -> list[Mount]:
+def further_mounts(
+    mounts: list[Mount], noted: list[str], plan: Callable[[str, str, Iterable[Found]], Mount]
+) -> list[Mount]:
     """What these mounts need beside them and on top of them, in that order.
 
     Args:
         noted: each `.git` and each file of attributes in them, links aside.
-        plan: makes the mount of a folder, given its path and a name.
+        plan: makes the mount of a folder, given its path, a name and what it holds.
     """
     folders, configurations, pointers = list(mounts), dict[str, str](), dict[str, str]()
     for marker in sorted((path for path in noted if os.path.basename(path) == ".git"), key=len):
@@ -29,7 +31,8 @@ def further_mounts(mounts: list[Mount], noted: list[str], plan: Callable[[str, s
             continue
         here = posixpath.dirname(name)
         if not _name_of(repository.common, folders) and repository.is_acknowledged:
-            folders.append(plan(repository.common, _free_name(posixpath.basename(here), folders)))
+            found = walk(repository.common, lambda name: name == "worktrees" or is_history_or_state(name))
+            folders.append(plan(repository.common, _free_name(posixpath.basename(here), folders), found))
         own, common = _name_of(repository.own, folders), _name_of(repository.common, folders)
         if not own or not common:
             continue

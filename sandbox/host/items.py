@@ -5,7 +5,7 @@ import itertools
 import os
 import posixpath
 import stat
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import SandboxError
@@ -31,6 +31,15 @@ class Item:
     def size(self) -> int:
         return self.status.st_size if stat.S_ISREG(self.status.st_mode) else 0
 
+    def is_in_place(self) -> bool:
+        """Whether the host still has it. A new link in its place, or in its folder's, may lead anywhere."""
+        try:
+            mode = os.lstat(self.source).st_mode
+        except OSError:
+            return False
+        folder = os.path.dirname(self.source)
+        return stat.S_IFMT(mode) == stat.S_IFMT(self.status.st_mode) and os.path.realpath(folder) == folder
+
 
 @dataclass
 class Tree:
@@ -46,12 +55,12 @@ class Tree:
         return {self.source: self.name} | {item.source: item.name for item in self.items}
 
 
-def list_tree(source: str, name: str) -> Tree:
+def list_tree(source: str, name: str, is_wanted: Callable[[str], bool] | None = None) -> Tree:
     """Lists all but secrets and special files. Links get their targets from `settle_links`."""
     tree, prefix = Tree(source, name), "" if name == "." else f"{name}/"
     if prefix:
         tree.items.append(Item(name, source, os.stat(source)))
-    found = list(itertools.islice(walk(source), MOST_FILES + 1))
+    found = list(itertools.islice(walk(source, is_wanted), MOST_FILES + 1))
     if len(found) > MOST_FILES:
         raise too_many(source)
     closed = closed_paths(source, [each.entry for each in found if each.unfit])

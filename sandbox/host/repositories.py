@@ -22,6 +22,11 @@ PATTERN_FILES = [
     ("core.attributesfile", "attributes", git_settings.ATTRIBUTES),
 ]
 _NAME_OF_A_PATTERN_FILE = re.compile("ignore|exclude|attributes", re.IGNORECASE)
+# git's folder may hold anything beside these: hooks, notes, and in a bare repository other work trees.
+_HISTORY = {"objects", "refs", "packed-refs", "reftable", "shallow", "info", "logs"}
+_STATE_OF_A_WORK_TREE = re.compile(
+    r"([A-Z_]+_)?HEAD|(MERGE|BISECT)_[A-Z_]+|index|sharedindex\.\w+|rebase-(merge|apply)|sequencer"
+)
 _DEFAULTS = {("core.filemode", "true"), ("core.repositoryformatversion", "0")}
 
 
@@ -34,6 +39,16 @@ class Repository:
     common: str  # holds the objects; another folder only for a linked work tree
     settings: Mapping[str, str]  # those that may be passed on
     is_acknowledged: bool  # whether git's folders name this work tree too, which a stranger cannot arrange
+
+
+def is_history(name: str) -> bool:
+    """Whether a name at the top of git's folder is one that all its work trees need."""
+    return name in _HISTORY
+
+
+def is_history_or_state(name: str) -> bool:
+    """Whether a name at the top of git's folder is one that its own work tree needs."""
+    return is_history(name) or bool(_STATE_OF_A_WORK_TREE.fullmatch(name))
 
 
 def read_repository(top: str) -> Repository | None:

@@ -89,7 +89,7 @@ def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
         return mounts
     from .git_mounts import further_mounts
 
-    return mounts + further_mounts(mounts, noted, lambda source, name: _mount(source, name, walk(source)))
+    return mounts + further_mounts(mounts, noted, _mount)
 
 
 def disk_cost(size: int) -> int:

@@ -48,10 +48,13 @@ git clone -q ../plain windows; grep -q $'\r' windows/a.txt
 git clone -q --bare ../plain bare.git; git -C bare.git config http.extraheader hunter2
 cd ..
 (new outer; git submodule -q add ../plain inner; commit; git -C inner config http.extraheader hunter2
+ echo hunter2 | tee .git/hooks/post-commit .git/modules/inner/NOTES
  git worktree add -q ../tree; cd ../tree; git submodule -q update --init)
+(git clone -q --bare plain hub; cd hub; git worktree add -q one; git worktree add -q two
+ echo hunter2 | tee notes.txt two/private.txt)
 """
 REPOSITORIES = (
-    "all/links all/inside all/windows all/modes all/large all/wide all/sparse tree tree/inner inner"
+    "all/links all/inside all/windows all/modes all/large all/wide all/sparse tree tree/inner inner one"
 )
 
 
@@ -76,7 +79,7 @@ def home(tmp_path_factory):
 
 
 def shared(home):
-    return [home / "all", home / "tree", home / "outer/inner"]
+    return [home / "all", home / "tree", home / "outer/inner", home / "hub/one"]
 
 
 def assert_all_are_clean(box):
@@ -129,6 +132,14 @@ def test_links_stay_links_if_they_lead_to_something_shared(home):
     kept |= {"dangling": "nothing/yet", "absolute": "a.txt"}
     assert targets("all/links") == kept
     assert targets("all/links", "plain") == kept | {"out": "../plain/a.txt"}
+
+
+def test_sharing_again_keeps_a_dangling_link_and_follows_no_new_one(any_backend, tmp_path):
+    on_host("mkdir -p a/in out; echo hunter2 > out/f; touch a/f a/in/f; ln -s nothing a/dangling", tmp_path)
+    with Sandbox(any_backend, files=tmp_path / "a") as box:
+        on_host("rm -r f in; ln -s ../out/f f; ln -s ../out in", tmp_path / "a")
+        box._guest.clear()
+        assert box.shell("ls a; grep -r hunter2 a").stdout == "dangling\n"
 
 
 def test_a_history_that_does_not_fit_stays_out_and_is_named(any_backend, home, tmp_path):
