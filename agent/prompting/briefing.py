@@ -2,8 +2,10 @@
 
 import contextlib
 from datetime import datetime
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from sandbox import Sandbox
+from sandbox.backends.zones import host_zone
 
 from . import mentions, surveyor, withheld
 from .messages import Notes
@@ -61,7 +63,12 @@ class Briefing:
 
 
 def today() -> str:
-    return f"Today is {datetime.now().astimezone():%A, %Y-%m-%d, in time zone %Z (UTC%z)}."
+    """In a sandbox's zone, whose name the C library here may not know."""
+    try:
+        now = datetime.now(ZoneInfo(host_zone()))
+    except ZoneInfoNotFoundError:  # it is a POSIX rule, which the C library needs no file for
+        now = datetime.now().astimezone()
+    return f"Today is {now:%A, %Y-%m-%d, in time zone %Z (UTC%z)}."
 
 
 def libraries(box: Sandbox) -> str:

@@ -36,6 +36,16 @@ def test_code_runs_in_the_zone_that_the_model_is_told_also_after_a_sleep(in_toky
             assert box.python(ZONE).stdout == told
 
 
+def test_the_model_is_told_a_zone_that_the_host_has_no_file_of(zone, tmp_path):
+    told = today()
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TZDIR", str(tmp_path))
+        for each in "UTC0", zone:  # the C library reads it again only once it has changed
+            patch.setenv("TZ", each)
+            time.tzset()
+        assert today().rpartition(", ")[2] == told.rpartition(", ")[2]
+
+
 @pytest.mark.parametrize(
     "bad", ["Mars/Olympus", "../../etc/passwd", ":/etc/hostname", "UTC\nA=1", "A" * 9999]
 )
