@@ -7,7 +7,7 @@ from datetime import date, datetime
 from itertools import zip_longest
 from typing import Any
 
-from . import cells, oddities
+from . import cells, loading, oddities
 from .cells import ERRORS, MISSING, show, some
 
 _ENGLISH = re.compile(f"{cells.PLAIN}|{cells.COMMAS_GROUP}").fullmatch
@@ -82,6 +82,7 @@ class Columns:
         self._keep_codes()
         self._choose_marks()
         self._keep_text_cells()
+        self._keep_decimals()
         dated = self._choose_dates()
         self._choose_missing(dated, whole)
         self._choose_types(dated, is_long)
@@ -156,6 +157,12 @@ class Columns:
             )
         if converted:
             self.notes.append(f"Numbers that are stored as text in {some(converted)} load as numbers.")
+
+    def _keep_decimals(self) -> None:
+        """pandas' quick parser is exact only up to 15 digits, leading zeros among them, with no exponent."""
+        inexact = r"(?=.*[.,]).{17,}|.*[eE].*"
+        if self._separator and any(c.find(inexact) for c in self._numeric()) and loading.has_quick_parser():
+            self.options["float_precision"] = "round_trip"
 
     def _doubt(self, columns: list[_Column]) -> None:
         for column in columns:

@@ -20,6 +20,14 @@ def unpacker(path: str) -> str:
     return _UNPACKERS.get(path.lower().rpartition(".")[2], "")
 
 
+def has_quick_parser() -> bool:
+    """Whether pandas is from before 3.1, which reads every number exactly and warns of `float_precision`."""
+    from importlib.metadata import distributions
+
+    found = next(iter(distributions(name="pandas")), None)
+    return found is not None and tuple(map(int, found.version.split(".")[:2])) < (3, 1)
+
+
 def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "") -> list[str]:
     """The line, after a note if it needs one."""
     notes = []
