@@ -9,8 +9,8 @@ from .caps import Caps
 from .supply import WARM
 
 _MOST_WANTED = 1 << 16
-# A local sandbox has its channel and its process. Docker's SDK keeps a connection for each path that it asks.
-_FOR_A_LOCAL_SANDBOX, _FOR_A_CONTAINER = 2, 8
+# A local sandbox has its channel and its process. A container has its streams, and more while it starts.
+_FOR_A_LOCAL_SANDBOX, _FOR_A_CONTAINER = 2, 4
 _FOR_ITS_LOCK = 1  # in the store, while it has unsaved changes
 _FOR_ITS_AUDIT = 2  # during a call
 _FOR_THE_PROCESS = 32

@@ -53,6 +53,10 @@ class _Container:
                 self._closing.callback(self._streams.close)
                 self._api.start(self._id)
                 _recent[key] = known
+                if (
+                    self._engine.is_local
+                ):  # there, the SDK keeps an idle connection for each path it has asked
+                    self._api.close()  # it connects anew when it is next used
         except BaseException:
             self.discard()
             raise

@@ -33,6 +33,17 @@ with Sandbox(sys.argv[1]) as box:
 """
 
 
+def test_a_container_keeps_one_connection_to_its_engine():
+    def sockets():
+        gc.collect()
+        return {each.name for each in Path("/proc/self/fd").iterdir() if each.is_socket()}
+
+    need("docker")
+    before = sockets()
+    with Sandbox("docker") as box:
+        assert len(sockets() - before) == 1 and box.python("6 * 7").value == "42"
+
+
 def containers(host_pid):
     import docker
 
