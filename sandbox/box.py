@@ -162,7 +162,8 @@ class Sandbox:
             self._rules = Rules(
                 self.backend, self.limits, self.policy, log, host_functions, approve_all, bool(address)
             )
-            share.withheld += [f"{mount.name}/{path}" for mount in mounted for path in mount.hidden]
+            asked_for = mounted[: len(mounts)]  # the rest are what git needs
+            share.withheld += [f"{mount.name}/{path}" for mount in asked_for for path in mount.hidden]
             if self._named:
                 self._wake(self._named, share)
             self._copy_in(share)

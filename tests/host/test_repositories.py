@@ -120,7 +120,7 @@ def test_a_change_still_shows(any_backend, home):
 def test_a_mounted_worktrees_history_is_no_change_to_apply(any_backend, home):
     with Sandbox(any_backend, mounts=home / "tree") as box:
         assert ".git:tree/HEAD" in box.list_files()
-        assert changes(box, [], ["tree"]) == []
+        assert changes(box, [], ["tree"]) == [] and box.withheld == []
 
 
 def test_links_stay_links_if_they_lead_to_something_shared(home):
