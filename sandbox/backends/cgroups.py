@@ -85,7 +85,8 @@ class Cgroup:
 
         At the first, the kernel only slows the processes. To kill, it might pick the standby.
         """
-        slowed = config.memory + config.disk_backstop + 2 * OWN_MEMORY  # a tmpfs counts as memory
+        # A save may use twice the limit, and a tmpfs counts as memory.
+        slowed = 2 * config.memory + config.disk_backstop + 2 * OWN_MEMORY
         caps: dict[str, object] = {
             "memory.high": slowed,
             "memory.max": slowed + slowed // 4,

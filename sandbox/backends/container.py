@@ -66,7 +66,8 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
     user, group, other_groups = binds.reader(spec, able.rootless)
     owner = "U,notmpcopyup" if engine.is_podman else f"uid={user},gid={group}"
     scratch = f"rw,exec,nosuid,nodev,size={spec.disk_backstop},mode=700,{owner}"
-    memory = (spec.limits.memory_mb << 20) + spec.disk_backstop + _OWN_MEMORY  # a tmpfs counts as memory
+    # A save may use twice the limit, and a tmpfs counts as memory.
+    memory = (2 * spec.limits.memory_mb << 20) + spec.disk_backstop + _OWN_MEMORY
     settings: Json = {
         "NetworkMode": "none",
         "IpcMode": "private",

@@ -36,6 +36,10 @@ class _DoesNotFit(_NotDone):
     """The interpreter met the memory limit."""
 
 
+class _Stopped(_NotDone):
+    """The interpreter crashed, or ran out of time."""
+
+
 class _FilesChanged(Exception):
     """The guest's files could not be read as they were listed."""
 
@@ -224,6 +228,8 @@ class Saver:
                     may_give_up = True
                 elif isinstance(error, _DoesNotFit) and is_worth_a_try:
                     request.without_largest = 2 * request.without_largest or 1
+                elif isinstance(error, _Stopped) and not request.with_trials:
+                    request.with_trials = True
                 else:
                     request.missing = {**request.missing, **dict.fromkeys(state.names, str(error))}
                     request.names, request.streams = [], []
@@ -251,6 +257,8 @@ class Saver:
                 failure = VariablesLost
             elif stop.cause == "memory":
                 failure = _DoesNotFit
+            elif stop.cause in ("crashed", "timeout"):
+                failure = _Stopped
             elif stop.cause == "interrupted":  # by a server, which is no fault of the variables
                 failure = SandboxError
         elif ended.finished and ended.finished.error:

@@ -466,6 +466,7 @@ class LoadVariables(Call):
     path: Sequence[str]
     version: int  # of the saved format
     without_largest: int = 0  # how many pickles to leave out, after a load that did not fit
+    with_trials: bool = False  # after one that crashed or hung: forks first find out at which objects
 
 
 class Stranded(Message):

@@ -9,11 +9,12 @@ import time
 import zipfile
 
 import pytest
-from sessions_sample import CHECKS, MISSING, SECOND_CHECKS, SETUP, Memory
-from support import CASES, eventually, kill_supervisor
+from sessions_sample import CHECKS, MISSING, SECOND_CHECKS, SETUP, Memory, restore
+from support import CASES, eventually, kill_supervisor, need
 
 from sandbox import Limits, Policy, Sandbox, SandboxError
 from sandbox.host import saved
+from sandbox.host.saver import Saver
 
 
 def run(box, code):
@@ -128,13 +129,52 @@ def test_unpickling_can_call_no_host_function(backend, path):
         assert (list(later.missing), run(later, "x"), paid) == (["trap"], "1", [])
 
 
-def test_a_crash_while_unpickling_costs_the_variables_and_not_the_files(any_box, path):
-    run(any_box, trap("os._exit, (1,)"))
+def test_a_crash_while_unpickling_costs_only_that_variable(box, path):
+    run(box, trap("os._exit, (0,)") + "\nshared = [1]; holder = [shared, Trap()]; after = [shared]")
+    box.save(path)
+    with Sandbox.load(path, backend=box.backend) as later:
+        reason = "RuntimeError: unpickling it crashed the process"
+        assert later.missing == {"trap": reason, "holder": reason}
+        assert run(later, "x, after[0] is shared, Trap.__name__") == "(1, True, 'Trap')"
+        assert later.list_files() == {"f": 0}
+
+
+def test_a_hang_while_unpickling_costs_only_that_variable(any_backend):
+    with Sandbox(any_backend, limits=Limits(timeout=2)) as box:
+        run(box, "import time\n" + trap("time.sleep, (60,)"))
+        state = box.save_to(blocks := Memory())
+        box.reset()
+        with box._guest.turn():
+            missing = Saver(box._guest, box.limits, seconds=2).load_variables(state, blocks).missing
+        assert missing == {"trap": "TimeoutError: unpickling it made no progress for 0.2 s"}
+        assert run(box, "x") == "1"
+
+
+def test_a_crash_that_no_variable_is_to_blame_for_leaves_the_files(any_box, path):
+    run(any_box, trap("setattr, (os, 'umask', os._exit)"))
     any_box.save(path)
     with Sandbox.load(path, backend=any_box.backend) as later:
         result = later.python("x")
         assert "x" in later.missing and "could not be loaded" in result.error and result.state == "kept"
         assert later.list_files() == {"f": 0}
+
+
+@pytest.mark.parametrize(
+    ("setup", "is_told"),
+    [
+        ("f = open('a', 'w'); db = sqlite3.connect('b'); tempfile.gettempdir(); None", False),
+        ("uri = f'file:{os.getcwd()}/b?mode=ro'", True),
+        ("data = bytes((4 << 20) - 5) + os.getcwdb()", True),
+    ],
+)
+def test_a_folder_that_has_moved_is_told_if_a_variable_holds_its_path(setup, is_told):
+    with Sandbox(need("restricted")) as box, Sandbox(need("bubblewrap")) as later:
+        run(box, f"import os, sqlite3, tempfile; {setup}")
+        left_out = restore(later, box.save_to(blocks := Memory()), blocks).left_out
+        assert box.workspace != later.workspace
+        assert [each.partition(" (")[0] for each in left_out] == (
+            [f"the folder {box.workspace}"] if is_told else []
+        )
 
 
 def test_a_crash_while_pickling_costs_only_that_variable(any_box, path):

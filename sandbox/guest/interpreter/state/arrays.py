@@ -9,7 +9,9 @@ from typing import Any
 
 from .. import sharing
 from .blocks import SMALL
-from .makers import attribute, current_load, filled, imported, maker, same, setter
+from .folders import unseen
+from .instances import blank
+from .makers import Call, attribute, current_load, filled, imported, maker, same, setter
 from .scope import Reduction, Scope, reduces
 
 _BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
@@ -28,6 +30,9 @@ def _array(value: Any, scope: Scope) -> Reduction:
         root = _array_around(_address(plain), plain.nbytes, scope, otherwise=value)
     layout = plain.shape, plain.strides, plain.dtype, plain.flags.writeable
     members = getattr(value, "__dict__", None) or {}
+    if plain.size and (part := _part_of_a_tree(root, scope)):
+        offset = _address(plain) - _address(root)
+        return filled(array_over, (kind, part, offset, *layout), fill_array, (members, None))
     if root is not value and plain.size:
         start = _address(root if isinstance(root, numpy.ndarray) else memoryview(root))
         return filled(array_over, (kind, root, _address(plain) - start, *layout), fill_array, (members, None))
@@ -45,6 +50,26 @@ def _array(value: Any, scope: Scope) -> Reduction:
         raw = memoryview(flat.view("u1"))
         content = scope.stream_for(raw) if flat.nbytes >= SMALL else bytes(raw)
     return filled(new_array, (kind, content, *layout), fill_array, (members, items))
+
+
+@reduces("sklearn.tree._tree", "Tree")
+def _tree(value: Any, scope: Scope) -> Reduction:
+    """A decision tree copies the arrays of its state into memory of its own, and lends that out."""
+    reduced = value.__reduce__()
+    scope.seen.update((("of a tree", id(each)), each) for each in reduced[2].values())
+    return reduced
+
+
+def _part_of_a_tree(root: Any, scope: Scope) -> Call | None:
+    tree = getattr(root, "base", None)
+    if type(tree).__module__ != "sklearn.tree._tree" or ("of a tree", id(root)) in scope.seen:
+        return None
+    return Call(tree_part, tree, "nodes" if root.dtype.names else "values")
+
+
+@maker
+def tree_part(tree: Any, name: str) -> object:
+    return tree.__getstate__()[name]
 
 
 @reduces("numpy", "void")
@@ -181,6 +206,19 @@ def view(base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...
     return type(base)(shape, dtype, base, offset, strides)
 
 
+@reduces("numpy.lib._npyio_impl", "NpzFile")
+def _archive(value: Any, scope: Scope) -> Reduction:
+    """Its attribute `f` holds a weak proxy of it."""
+    members = {name: each for name, each in vars(value).items() if name != "f"}
+    return filled(blank, (type(value), object), fill_archive, (members, vars(value)["f"] is not None))
+
+
+@setter
+def fill_archive(made: Any, state: tuple[dict[str, Any], bool]) -> None:
+    members, is_open = state
+    vars(made).update(members, f=imported("numpy.lib._npyio_impl").BagObj(made) if is_open else None)
+
+
 @reduces("builtins", "memoryview")
 def _memoryview(value: memoryview, scope: Scope) -> Reduction:
     owner = value.obj
@@ -217,7 +255,8 @@ def _mapping(value: Any, scope: Scope) -> Reduction:
     origin = sharing.origin_of(value)
     is_read_only = memoryview(value).readonly
     if origin.is_shared and origin.has_its_file():
-        return mapping_of_file, (origin.path, origin.offset, len(value), is_read_only, value.tell())
+        path = unseen(origin.path, scope.config)
+        return mapping_of_file, (path, origin.offset, len(value), is_read_only, value.tell())
     return mapping_of_memory, (
         scope.stream_for(memoryview(value)),
         len(value),

@@ -1,5 +1,6 @@
 """Moves a saved session's streams to and from the host, a block at a time."""
 
+import contextlib
 import io
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
@@ -10,6 +11,7 @@ from ..link import exchange, receive, send
 from ..questions import own_line
 
 SMALL = 1 << 16  # less than this is not worth a block of its own
+_LONGEST_SOUGHT = 4096  # a path
 
 
 class BlockWriter:
@@ -60,13 +62,15 @@ class Streams:
         self._ahead: Generator[bytes, None, None] = _fetched(())
         self._file: Generator[bytes, None, None] = _fetched(())
         self.refusal: Exception | None = None  # while there is one, asking for a buffer raises it
+        self.sought: set[bytes] = set()  # each moves to `found` once a stream has held it
+        self.found: set[bytes] = set()
 
     def __len__(self) -> int:
         return len(self._streams)
 
     def file(self, number: int) -> io.BufferedReader:
         self._file.close()
-        self._file = _fetched(self._streams[number])
+        self._file = self._searched(self._streams[number])
         return io.BufferedReader(_Reader(self._file), SMALL)
 
     def read(self, number: int) -> bytearray:
@@ -87,7 +91,7 @@ class Streams:
             raise self.refusal
         if number != self._next:
             self._ahead.close()
-            self._ahead = _fetched([block for stream in self._streams[number:] for block in stream])
+            self._ahead = self._searched([block for stream in self._streams[number:] for block in stream])
         self._next = -1
         for _ in self._streams[number]:
             yield next(self._ahead)
@@ -96,6 +100,15 @@ class Streams:
     def close(self) -> None:
         self._ahead.close()
         self._file.close()
+
+    def _searched(self, numbers: Sequence[int]) -> Generator[bytes, None, None]:
+        end = b""  # of the block before
+        with contextlib.closing(_fetched(numbers)) as blocks:
+            for block in blocks:
+                seam, end = end + block[:_LONGEST_SOUGHT], block[-_LONGEST_SOUGHT:]
+                self.found.update(each for each in self.sought if each in block or each in seam)
+                self.sought -= self.found
+                yield block
 
 
 def _fetched(numbers: Sequence[int]) -> Generator[bytes, None, None]:

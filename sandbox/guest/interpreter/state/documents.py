@@ -1,13 +1,17 @@
 """Saves documents, figures and pictures, where their own pickles fail or lose something."""
 
 import copyreg
+import io
 import sys
+from collections.abc import Callable
 from typing import Any
 
+from .instances import fill_attributes, with_attributes
 from .makers import filled, imported, maker, setter
 from .scope import Reduction, Scope, reduces
 
 _new: Any = copyreg.__newobj__  # type: ignore[attr-defined]
+_OF_THE_PIXELS = ("im", "_im", "palette", "pyaccess", "readonly", "_readonly", "map", "fp", "_fp", "_exif")
 
 
 # lxml, and so python-docx
@@ -64,14 +68,25 @@ def xml_tree(root: object) -> object:
 def _figure(value: Any, scope: Scope) -> Reduction:
     state = value.__getstate__()
     state.pop("_restore_to_pylab", None)  # it would get another number; `settings` opens it under its own
-    return filled(_new, (type(value),), fill_figure, (state, type(value.canvas), value.stale))
+    state["_dpi"] = value.dpi  # its pickle goes back to the one that it was made with
+    return filled(_new, (type(value),), fill_figure, (state, value.canvas.__init__, value.stale))
+
+
+@reduces("matplotlib.backend_bases", "FigureCanvasBase")
+def _canvas(value: Any, scope: Scope) -> Reduction:
+    """It stays blank until `fill_figure` puts its figure on it."""
+    if value.figure.canvas is not value:
+        return NotImplemented
+    return _new, (type(value),), {"figure": value.figure}
 
 
 @setter
-def fill_figure(made: Any, parts: tuple[dict[str, Any], type, bool]) -> None:
-    state, canvas, is_stale = parts
-    made.__setstate__(state)
-    canvas(made)
+def fill_figure(made: Any, parts: tuple[dict[str, Any], Callable[[Any], object], bool]) -> None:
+    state, put_on_canvas, is_stale = parts
+    first_dpi = state.get("_original_dpi", state["_dpi"])
+    made.__setstate__(state | {"_original_dpi": state["_dpi"]})  # or it would go back to the first
+    put_on_canvas(made)
+    made._original_dpi = first_dpi
     made.stale = is_stale  # or its picture, which came with the files, would be drawn again
 
 
@@ -93,8 +108,11 @@ def _callbacks(value: Any, scope: Scope) -> Reduction:
 def _image(value: Any, scope: Scope) -> Reduction:
     if getattr(value, "n_frames", 1) > 1:
         raise TypeError("a picture with several frames cannot be saved")
-    members = {name: vars(value)[name] for name in ("format", "filename") if name in vars(value)}
-    return filled(_new, (type(value),), fill_image, (value.__getstate__(), members))
+    if getattr(value, "tile", None) and not value.fp:  # it was closed before its pixels were read
+        return with_attributes(value, scope)
+    state = value.__getstate__()  # which reads the pixels
+    members = {name: each for name, each in vars(value).items() if name not in _OF_THE_PIXELS}
+    return filled(_new, (type(value),), fill_image, (state, members))
 
 
 @setter
@@ -102,6 +120,31 @@ def fill_image(made: Any, parts: tuple[object, dict[str, Any]]) -> None:
     made.__setstate__(parts[0])
     vars(made).update(parts[1])
     vars(made).setdefault("fp", None)  # as in one whose file has been read
+
+
+@reduces("PIL.ImageDraw", "ImageDraw")
+def _drawing(value: Any, scope: Scope) -> Reduction:
+    if value.im is not value._image.im:
+        raise TypeError("an ImageDraw whose picture has been replaced cannot be saved")
+    members = {name: each for name, each in vars(value).items() if name not in ("im", "draw", "palette")}
+    return filled(type(value), (value._image, value.mode), fill_attributes, members)
+
+
+@reduces("PIL.ImageFont", "FreeTypeFont")
+def _font(value: Any, scope: Scope) -> Reduction:
+    """One that came from a stream, as the default one does, would be read again from the stream's end."""
+    if "font_bytes" not in vars(value):
+        return NotImplemented
+    return type(value), (io.BytesIO(value.font_bytes), *value.__getstate__()[1:])
+
+
+# Beautiful Soup
+
+
+@reduces("bs4.element", "Tag")
+def _tag(value: Any, scope: Scope) -> Reduction:
+    """A soup's own pickle is its text, which would part it from the tags that variables hold."""
+    return with_attributes(value, scope)
 
 
 # plotly

@@ -6,6 +6,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .folders import unseen
 from .makers import current_load, imported, maker
 from .scope import Reduction, Scope, reduces
 
@@ -89,7 +90,12 @@ def _describe(connection: Any, scope: Scope) -> tuple[Reduction, list[str]]:
             return (duckdb_cursor, (scope.reductions[int(name[9:])][0], current, settings)), left_out
     temporary = scope.config.writable[1]
     databases = [
-        (name, path, is_read_only, None if path else _image(connection, name, temporary))
+        (
+            name,
+            path and unseen(path, scope.config),
+            is_read_only,
+            None if path else _image(connection, name, temporary),
+        )
         for name, path, is_read_only in catalogs
     ]
     connection.execute(f"ATTACH ':memory:' AS sandcell_{id(connection)}")

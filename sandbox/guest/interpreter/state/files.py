@@ -11,6 +11,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ...linux import descriptors
+from .folders import unseen
 from .makers import current_load, imported, maker
 from .scope import OpenFile, Reduction, Scope, reduces
 
@@ -72,7 +73,8 @@ def _raw_file(value: io.FileIO, scope: Scope) -> Reduction:
     if not file.path:
         size = os.fstat(fd).st_size
         content = b"".join(os.pread(fd, _CHUNK, offset) for offset in range(0, size, _CHUNK))
-    return open_file, (file.path, content, file.flags & _KEPT_FLAGS, value.mode, value.tell(), members)
+    path = unseen(file.path, scope.config)
+    return open_file, (path, content, file.flags & _KEPT_FLAGS, value.mode, value.tell(), members)
 
 
 @maker

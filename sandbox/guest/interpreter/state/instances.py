@@ -133,6 +133,17 @@ def attributes_of(value: object, slots: list[Any], scope: Scope) -> tuple[Any, .
     return _shared(tuple(members), scope), *members.values()
 
 
+def with_attributes(value: object, scope: Scope) -> Reduction:
+    """Reduces an instance to its attributes, whatever its class says of pickling."""
+    kind = type(value)
+    return filled(blank, (kind, object), fill_instance, attributes_of(value, _slots_of(kind), scope))
+
+
+@setter
+def fill_attributes(made: object, members: dict[str, Any]) -> None:
+    vars(made).update(members)
+
+
 def _shared(names: tuple[str, ...], scope: Scope) -> object:
     return scope.seen.setdefault(names, names)
 
@@ -201,7 +212,7 @@ def _reduced_with_attributes(value: Any, scope: Scope) -> Reduction:
     """Follows the way in which a class of the session's is pickled, and puts back what that leaves out."""
     kind, slots = type(value), _slots_of(type(value))
     if isinstance(reduced := value.__reduce_ex__(5), str):  # a name in a module that is not loaded yet
-        return filled(blank, (kind, object), fill_instance, attributes_of(value, slots, scope))
+        return with_attributes(value, scope)
     scope.overruled.add(kind)
     make, arguments, state, items, pairs, fill = (*reduced, None, None, None, None)[:6]
     return (

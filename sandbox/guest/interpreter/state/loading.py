@@ -5,20 +5,26 @@ import gc
 import os
 import sys
 from _pickle import Unpickler
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from ....wire.messages import LoadVariables
 from .. import errors
 from ..shelter import unpatched_builtins, with_room, without_workspace
 from . import entries, makers
 from .blocks import Streams
+from .folders import folder_here
 from .makers import Load
 from .scope import Key
 from .surroundings import Surroundings
 
+if TYPE_CHECKING:
+    from .trials import Steps
+
 _FIRST_SURROUNDINGS = Key("surroundings", "", "")  # the last pickle of format 1
+_MOVED = "paths in it now start with {}; one inside a longer text or a table is still the old one"
+_TRIALS_SHARE = 0.1  # of the time for a load, which one step of a trial may take
 _ABANDONED: list[object] = []  # made by a pass that failed. Their finalizers would act on the session's files
 
 
@@ -35,6 +41,8 @@ class Loading:
         self._streams = Streams(request.streams)
         self._missing = dict(request.missing)
         self._left_out: list[str] = []
+        self._moved: dict[bytes, str] = {}  # the writable folders that lie elsewhere here, old and new
+        self._steps: Steps | None = None
 
     def run(self) -> dict[str, object]:
         """Returns why any variable is missing, and what else is."""
@@ -42,7 +50,10 @@ class Loading:
             gc.disable()  # it would look through the new objects again and again
             try:
                 with unpatched_builtins(), with_room():
-                    rest = self._load_first_format() if self._request.version == 1 else self._load()
+                    load = self._load_first_format if self._request.version == 1 else self._load
+                    if self._request.with_trials:
+                        self._find_fatal_steps(load)
+                    rest = load()
             finally:
                 gc.enable()
                 self._streams.close()
@@ -53,6 +64,13 @@ class Loading:
                         self._left_out.append(key.phrase())
         errors.MISSING.update(self._missing)
         return {"missing": self._missing, "left_out": self._left_out}
+
+    def _find_fatal_steps(self, load: Callable[[], object]) -> None:
+        with without_workspace():
+            from .trials import Steps
+
+        self._steps = Steps()
+        self._steps.find_fatal(load, self._request.timeout * _TRIALS_SHARE)
 
     def _begin(self) -> Load:
         surroundings = self._surroundings
@@ -66,6 +84,12 @@ class Loading:
         self._surroundings.prepare(plan["surroundings"])
         keys = [Key(*key) for key in plan["keys"]]
         largest = sorted(range(len(keys)), key=lambda at: -plan["sizes"][at])[: self._request.without_largest]
+        self._moved = {
+            old: new
+            for number, old in enumerate(plan.get("folders", ()))
+            if (new := folder_here(number)) != old.decode()
+        }
+        self._streams.sought = set(self._moved)
         values = self._unpickle(keys, plan["buffers"], largest)
         self._surroundings.import_submodules(plan["surroundings"])
         if plan["lost_last"]:
@@ -91,7 +115,7 @@ class Loading:
     def _unpickle(self, keys: list[Key], buffers: Sequence[int], too_large: list[int]) -> dict[Key, Any]:
         """Returns the entries that came back, and notes the others."""
         load, values = self._begin(), {}
-        if not too_large:
+        if not too_large and not self._steps:
             with contextlib.suppress(Exception):
                 unpickler = _Unpickler(self._streams.file(0), buffers=map(self._streams.read, buffers))
                 for key in keys:
@@ -108,9 +132,8 @@ class Loading:
             except Exception as error:
                 self._left_out.append(f"a part of an object ({type(error).__name__}: {error})")
         self._left_out += load.notes
-        self._left_out += [
-            f"the folder {old} (paths in it now start with {new})" for old, new in load.moved.items()
-        ]
+        moved = load.moved | {old.decode(): self._moved[old] for old in sorted(self._streams.found)}
+        self._left_out += [f"the folder {old} ({_MOVED.format(new)})" for old, new in moved.items()]
         return values
 
     def _bind_early(self, key: Key, value: object) -> None:
@@ -137,7 +160,8 @@ class Loading:
         with without_workspace():
             from .salvage import salvage
 
-        found = salvage(self._streams.file(0), map(self._streams.read, buffers), len(keys), too_large)
+        file = self._streams.file(0)
+        found = salvage(file, map(self._streams.read, buffers), len(keys), too_large, self._steps)
         values = {}
         for key, value, fault in zip(keys, *found, strict=True):
             if not fault:

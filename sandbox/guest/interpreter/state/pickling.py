@@ -12,8 +12,9 @@ from sys import getrefcount
 from types import FunctionType
 from typing import Any
 
-from . import arrays, definitions, documents, duck, files, instances, sqlite, standard, tables  # noqa: F401
+from . import arrays, definitions, documents, duck, files, finished, instances, sqlite, standard, tables  # noqa: F401
 from .blocks import SMALL
+from .folders import path_in, place_of
 from .makers import Call, attribute, current_load, maker
 from .scope import Reducer, Reduction, Scope, reducers
 
@@ -100,10 +101,8 @@ class Pickler(PlainPickler):
             return Call(attribute, "argparse", "SUPPRESS")
         if text in self._stand_ins:
             return self._stand_ins[text]
-        for number, folder in enumerate(config.writable):
-            if f"{text}/".startswith(f"{folder}/") and (config.own_folder or self._is_a_file(text)):
-                rest = text[len(folder) :].encode(errors="surrogatepass")
-                self._stand_ins[text] = Call(path_in, number, rest, folder.encode())
+        if (place := place_of(text, config)) and (config.own_folder or self._is_a_file(text)):
+            self._stand_ins[text] = Call(path_in, *place, config.writable[place[0]].encode())
         return self._stand_ins.get(text)
 
     def _is_a_file(self, text: str) -> bool:
@@ -144,12 +143,3 @@ def large_bytes(stream: int) -> bytes:
     whole = io.BytesIO()  # it grows in place, where a join would take twice the memory
     whole.writelines(current_load().streams.blocks(stream))
     return whole.getvalue()
-
-
-@maker
-def path_in(number: int, rest: bytes, old_folder: bytes) -> str:
-    load = current_load()
-    folder = load.folders[min(number, len(load.folders) - 1)]
-    if folder != old_folder.decode():
-        load.moved[old_folder.decode()] = folder
-    return folder + rest.decode(errors="surrogatepass")

@@ -13,6 +13,7 @@ from typing import Any, BinaryIO
 
 from .definitions import OtherPython
 from .makers import SETTERS, current_load
+from .trials import Steps
 
 # How many items each opcode that builds an object takes from the stack.
 _BUILDING = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
@@ -26,10 +27,10 @@ _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare
 
 
 def salvage(
-    file: BinaryIO, buffers: Iterable[bytearray], count: int, too_large: Container[int]
+    file: BinaryIO, buffers: Iterable[bytearray], count: int, too_large: Container[int], steps: Steps | None
 ) -> tuple[list[Any], list[str | None]]:
     """Returns the next `count` pickles' values, and for each why it is of no use, if so."""
-    unpickler, streams = _Unpickler(file, buffers), current_load().streams
+    unpickler, streams = _Unpickler(file, buffers, steps), current_load().streams
     values: list[Any] = []
     try:
         while len(values) < count:
@@ -38,6 +39,8 @@ def salvage(
             values.append(unpickler.load())
     except Exception as error:  # the stream itself is bad
         values += [unpickler.stand_in(_reason(error))] * (count - len(values))
+    if steps:
+        steps.end()
     unpickler.sound.clear()  # in a cycle, a part may have failed after the whole was looked at
     return values, [unpickler.fault_in(value) for value in values]
 
@@ -54,8 +57,9 @@ class _Unpickler(pickle._Unpickler):
     stack: list[Any]
     metastack: list[list[Any]]
 
-    def __init__(self, file: BinaryIO, buffers: Iterable[bytearray]) -> None:
+    def __init__(self, file: BinaryIO, buffers: Iterable[bytearray], steps: Steps | None) -> None:
         super().__init__(file, buffers=buffers)
+        self._steps = steps
         # By id, with the object itself so that the id stays its own.
         self._failed: dict[int, tuple[object, str]] = {}
         self.sound: dict[int, object] = {}
@@ -95,6 +99,8 @@ class _Unpickler(pickle._Unpickler):
             parts = self.stack[(depth := len(self.stack) - taken) :]
             setter = parts[0].__name__ if parts and isinstance(parts[0], FunctionType) else ""
             try:
+                if self._steps:
+                    self._steps.begin_next()
                 if setter and self._mends_class(setter, parts[1]):
                     self.stack[depth:] = [None]
                     return
@@ -114,6 +120,8 @@ class _Unpickler(pickle._Unpickler):
             depth, marks = len(stack) - (taken or 0), len(self.metastack) - (not taken)
             target, parts = stack[depth - 1], self.stack[-taken:] if taken else self.stack[:]
             try:
+                if self._steps:
+                    self._steps.begin_next()
                 # A plain container takes a stand-in, so that a class's other members can still be told apart.
                 is_plain = type(target) in (list, dict)
                 if self.refusal and is_plain and len(target) > _MOST_ITEMS:

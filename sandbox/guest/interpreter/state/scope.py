@@ -50,6 +50,7 @@ class Before:
     def __init__(self) -> None:
         self.recursion_limit = sys.getrecursionlimit()
         self.collects = gc.isenabled()
+        self.threads = set(getattr(sys.modules.get("threading"), "_active", {}).values())
         self.builtins = dict(vars(builtins))
         self.handlers = {number: _signal.getsignal(number) for number in _SIGNALS}
         generator = getattr(sys.modules.get("random"), "_inst", None)

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from typing import Any
 
 from . import duck, files
+from .folders import unseen
 from .makers import imported
 from .scope import Key, Scope
 
@@ -261,7 +262,7 @@ def _finders(module: Any, scope: Scope) -> object:
 
 @_reads("tempfile", "the temporary folder", lambda module, path: setattr(module, "tempdir", path))
 def _temporary_folder(tempfile: Any, scope: Scope) -> object:
-    return tempfile.tempdir
+    return unseen(path, scope.config) if type(path := tempfile.tempdir) is str else path
 
 
 # Libraries
@@ -350,9 +351,7 @@ def _open_figures(pyplot: Any, value: tuple[list[tuple[int, Any]], list[object]]
     managers = imported("matplotlib._pylab_helpers").Gcf
     for number, figure in value[0]:  # the current one is the last
         is_stale = figure.stale
-        managers._set_new_active_manager(
-            pyplot._get_backend_mod().new_figure_manager_given_figure(number, figure)
-        )
+        managers._set_new_active_manager(figure.canvas.manager_class(figure.canvas, number))
         figure.stale = is_stale
     sys.modules[f"{_INTERPRETER}.figures"].shown[:] = value[1]
 

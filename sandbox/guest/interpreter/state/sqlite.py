@@ -12,6 +12,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from .folders import unseen
 from .makers import filled, imported, maker, setter
 from .scope import Reduction, Scope, reduces
 
@@ -125,7 +126,8 @@ def _contents(connection: Any, scope: Scope) -> tuple[Any, ...]:
     is_read_only = bool(paths["main"]) and paths["main"] not in written
     options = {"isolation_level": connection.isolation_level, "detect_types": _detected_types(connection)}
     autocommit = getattr(connection, "autocommit", -1)
-    return type(connection), paths, images, changed, pragmas, options, autocommit, is_read_only, counts
+    places = {name: unseen(path, scope.config) for name, path in paths.items()}
+    return type(connection), places, images, changed, pragmas, options, autocommit, is_read_only, counts
 
 
 def _roll_back(connection: Any, has_files: bool) -> None:

@@ -12,11 +12,11 @@ import re
 import struct
 import sys
 from collections.abc import Callable
-from types import MappingProxyType
+from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from .definitions import is_found_by_name
-from .instances import attributes_of, blank, fill_instance
+from .instances import blank, fill_attributes, with_attributes
 from .makers import Call, attribute, current_load, filled, imported, maker, noted, setter
 from .scope import Reduction, Scope, reduces
 
@@ -28,6 +28,7 @@ _VIEWS = {
 _ITERATORS = {type(iter(getattr({}, name)())): name for name in ("keys", "values", "items")}
 # The registry finds classes by name, and these have none in any module.
 vars(sys.modules[__name__]).update({kind.__name__: kind for kind in (*_VIEWS, *_ITERATORS)})
+KeyWrapper = type(functools.cmp_to_key(operator.sub))
 _MOST_REPLAYED_CALLS = 2_000_000
 
 
@@ -131,7 +132,6 @@ def fill_queue(made: Any, items: list[object]) -> None:
         made.put(item)
 
 
-@reduces("threading", "Thread")
 @reduces("multiprocessing.process", "BaseProcess")
 @reduces("multiprocessing.heap", "BufferWrapper")
 @reduces("multiprocessing.connection", "Connection")
@@ -145,7 +145,7 @@ def _program(value: Any, scope: Scope) -> Reduction:
     if value.returncode is None:
         raise TypeError("a Popen whose program has not been waited for cannot be saved")
     vars(value).pop("_launch", None)
-    return filled(blank, (type(value), object), fill_instance, attributes_of(value, [], scope))
+    return with_attributes(value, scope)
 
 
 @reduces("_contextvars", "ContextVar")
@@ -361,6 +361,50 @@ def found_match(pattern: re.Pattern[Any], text: Any, start: int, end: int, spans
     raise ValueError("the text of a match has changed since")
 
 
+@reduces(__name__, "KeyWrapper")
+def _sorting_key(value: Any, scope: Scope) -> Reduction:
+    compare, *compared = (each for each in gc.get_referents(value) if each is not KeyWrapper)
+    return sorting_key, (compare, compared)
+
+
+@maker
+def sorting_key(compare: Callable[[Any, Any], int], compared: list[object]) -> object:
+    made = functools.cmp_to_key(compare)
+    return made(*compared) if compared else made
+
+
+@reduces("dateutil.tz.tz", "tzfile")
+def _time_zone(value: Any, scope: Scope) -> Reduction:
+    """Two times are subtracted by the wall clock only if they have the very same zone, as `gettz` gives."""
+    known = sys.modules["dateutil.tz.tz"].gettz._GettzFunc__instances
+    name = next((name for name, zone in known.items() if zone is value), None)
+    return (named_zone, (name,)) if name else NotImplemented
+
+
+@maker
+def named_zone(name: str) -> object:
+    if (zone := imported("dateutil.tz").gettz(name)) is None:
+        raise LookupError(f"the time zone {name} is not known here")
+    return zone
+
+
+@reduces("_json", "make_scanner")
+def _json_scanner(value: Any, scope: Scope) -> Reduction:
+    names = "strict object_hook object_pairs_hook parse_float parse_int parse_constant"
+    return json_scanner, ({name: getattr(value, name) for name in names.split()},)
+
+
+@maker
+def json_scanner(options: dict[str, object]) -> object:
+    return imported("_json").make_scanner(SimpleNamespace(**options))
+
+
+@reduces("unittest.mock", "_Call")
+def _recorded_call(value: Any, scope: Scope) -> Reduction:
+    """pickle would ask the new one for an attribute, which it answers only once it has its own."""
+    return filled(blank, (type(value), tuple, tuple(value)), fill_attributes, vars(value))
+
+
 @reduces("struct", "Struct")
 def _struct(value: struct.Struct, scope: Scope) -> Reduction:
     return type(value), (value.format,)
@@ -400,7 +444,7 @@ def _logger(value: Any, scope: Scope) -> Reduction:
     """One that `getLogger` knows is saved by name, and its configuration as a setting."""
     if value is value.root or value.manager.loggerDict.get(value.name) is value:
         return NotImplemented
-    return filled(blank, (type(value), object), fill_instance, attributes_of(value, [], scope))
+    return with_attributes(value, scope)
 
 
 @reduces("logging", "Handler")

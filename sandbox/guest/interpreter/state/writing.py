@@ -89,6 +89,7 @@ class Writer:
             "sizes": list(self._sizes.values()),
             "buffers": pickler.buffer_streams,
             "lost_last": self.lost_last,
+            "folders": [folder.encode() for folder in self._scope.config.writable],  # texts are rewritten
         }
         Pickler(_Sink(blocks, self._scope.config.memory), self._scope).dump(plan)
         _watch(0)
