@@ -205,8 +205,11 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
     return found
 
 
-def changed_on_the_host(shares: list[Share], disk_mb: int) -> list[str]:
-    """Gives the workspace's name of each shared file that the host has since changed, deleted or added."""
+def changed_on_the_host(shares: list[Share], disk_mb: int, output: Path) -> list[str]:
+    """Gives the workspace's name of each shared file that the host has since changed, deleted or added.
+
+    What lies in the `output` folder came from the sandbox, and is no news.
+    """
     owners, changed = _owners(shares), set[str]()
     for share in {(each.name, each.source): each for each in shares}.values():
         try:
@@ -217,7 +220,8 @@ def changed_on_the_host(shares: list[Share], disk_mb: int) -> list[str]:
         now = {}
         for item in items:
             path = "/".join(filter(None, [share.name, item.name.partition("/")[2]]))
-            if not (stat.S_ISDIR(item.status.st_mode) or _is_ignored(path)):
+            is_output = path not in owners and Path(item.source).is_relative_to(output)
+            if not (stat.S_ISDIR(item.status.st_mode) or _is_ignored(path) or is_output):
                 now[path] = replacing.content_of(item)
         then = {
             path: content for path, content in (share.digests | share.links).items() if owners[path] is share

@@ -115,7 +115,8 @@ class History:
             if not life.box:
                 life.start_anew(self._workspace.box)
         self._conversation.go_on_from(record.messages, record.sandbox_id)
-        if is_resumed and (changed := changed_on_the_host(record.shares, self._workspace.box.limits.disk_mb)):
+        disk_mb, output = self._workspace.box.limits.disk_mb, self._workspace.folder.resolve()
+        if is_resumed and (changed := changed_on_the_host(record.shares, disk_mb, output)):
             notes.append(
                 "These files have changed on the user's machine since they were shared, and the sandbox has "
                 f"them as they were: {listed(changed)}. The user's /add brings in the new ones."

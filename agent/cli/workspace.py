@@ -79,7 +79,7 @@ class Workspace:
     def __init__(self, lease: Lease, folder: Path) -> None:
         self.lease = lease
         self.saved: list[Path] = []
-        self._folder = folder
+        self.folder = folder
         self._unsaved: list[str] = []  # Outlasts a save that fails or is interrupted.
 
     @property
@@ -110,12 +110,12 @@ class Workspace:
 
     def _save(self, paths: list[str]) -> list[Path]:
         try:
-            return self.box.save_files(paths, self._folder)
+            return self.box.save_files(paths, self.folder)
         except OSError as error:
             # The workspace is about to vanish, and this is the only copy.
-            note(f"cannot save in {self._folder} ({describe(error)}); choose another folder with --output")
-            self._folder = Path(tempfile.mkdtemp(prefix="sandcell-output-"))
-            return self.box.save_files(paths, self._folder)
+            note(f"cannot save in {self.folder} ({describe(error)}); choose another folder with --output")
+            self.folder = Path(tempfile.mkdtemp(prefix="sandcell-output-"))
+            return self.box.save_files(paths, self.folder)
 
 
 @contextmanager

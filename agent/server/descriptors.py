@@ -11,7 +11,7 @@ from .supply import WARM
 _MOST_WANTED = 1 << 16
 # A local sandbox has its channel and its process. A container has its streams, and more while it starts.
 _FOR_A_LOCAL_SANDBOX, _FOR_A_CONTAINER = 2, 4
-_FOR_ITS_LOCK = 1  # in the store, while it has unsaved changes
+_FOR_ITS_SAVE = 1  # the block that it is writing
 _FOR_ITS_AUDIT = 2  # during a call
 _FOR_THE_PROCESS = 32
 
@@ -31,7 +31,7 @@ def fitted(caps: Caps, limit: int, backend: str, is_audited: bool) -> Caps:
         SandboxError: not even one session fits.
     """
     for_a_sandbox = _FOR_A_CONTAINER if backend == "docker" else _FOR_A_LOCAL_SANDBOX
-    for_a_session = for_a_sandbox + _FOR_ITS_LOCK + (_FOR_ITS_AUDIT if is_audited else 0)
+    for_a_session = for_a_sandbox + _FOR_ITS_SAVE + (_FOR_ITS_AUDIT if is_audited else 0)
     for_starts_and_saves, more_connections = limit // 12, limit // 10
     left = limit - _FOR_THE_PROCESS - for_starts_and_saves - WARM * for_a_sandbox
     sessions = min(caps.sessions, (left - more_connections) // (for_a_session + 1))

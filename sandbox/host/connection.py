@@ -14,7 +14,7 @@ from typing import Literal, NamedTuple, Protocol, TypeVar
 from .. import forks, interrupts
 from ..backends.jail import Launcher, Spec
 from ..backends.remote.protocol import Noted, Reopened
-from ..errors import SandboxError, StateDamaged
+from ..errors import NotServed, SandboxError, StateDamaged
 from ..text import printable
 from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
@@ -210,7 +210,7 @@ class Connection:
         """Starts a new guest. Returns whether it has a stored state, and not just the shared files.
 
         Raises:
-            SandboxError: it is then closed, unless a store has the session. Then its next use tries again.
+            SandboxError: it is then closed, unless a store or a server has the session. Then a retry may work.
         """
         running, self.running = self.running, None
         self.revision += 1
@@ -226,7 +226,7 @@ class Connection:
             self.is_down = True
             if not isinstance(error, SandboxError | ChannelClosed) or isinstance(error, StateDamaged):
                 raise
-            if self.keeper and not self.closed:
+            if (self.keeper or isinstance(error, NotServed)) and not self.closed:
                 raise SandboxError(f"The sandbox ended, and is not back yet; try again. {error}") from None
             self.close()
             raise SandboxError(f"The sandbox ended, with its variables and files. {error}") from None

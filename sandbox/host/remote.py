@@ -11,7 +11,7 @@ from ..backends.remote.address import Address
 from ..backends.remote.line import Line
 from ..backends.requirements import checked
 from ..backends.zones import host_zone
-from ..errors import SandboxError
+from ..errors import NotServed, SandboxError
 from ..limits import Limits, checked_timeout
 from ..policy import Policy
 from ..policy.ceiling import within
@@ -50,7 +50,10 @@ class Remote:
                 logging.getLogger("sandcell").warning("The server lowers %s to %g.", name, granted)
 
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
-        line = self._unused.pop() if self._unused else Line(self.address, self._request)
+        try:
+            line = self._unused.pop() if self._unused else Line(self.address, self._request)
+        except SandboxError as error:  # the server may well have kept the session
+            raise NotServed(str(error)) from None
         self._request.session = line.opened.session
         config = spec.config()
         config.workspace = printable(line.opened.workspace)

@@ -144,7 +144,7 @@ def chosen_backend(any_backend):
 TOUR = """
     step fill_or_free_the_disk step sleep step fill_or_free_the_disk wait_for_the_save kill_the_guest step
     grow sleep step kill_the_guest step step wait_for_the_save sleep fill_or_free_the_disk step
-    fill_or_free_the_disk step wait_for_the_save grow kill_the_host step
+    fill_or_free_the_disk step wait_for_the_save grow kill_the_host fill_or_free_the_disk step
 """
 
 

@@ -357,13 +357,13 @@ def test_a_guest_that_dies_in_a_resumed_chat_deletes_nothing(
 
 def test_a_resumed_chat_tells_of_files_that_changed_on_the_host(project, chat, model):
     model.script.append("Hm.")
-    chat("/python 1", flags=["-f", "app"])
-    assert "changed" not in chat("/files", flags=["--resume"]).err
+    chat("/python open('made', 'w').close()", flags=["-f", "app", "--output", "app/out"])
+    assert "changed" not in chat("/files", flags=["--resume", "--output", "app/out"]).err
     Path("app/edited.txt").write_text("newer\n")
     Path("app/gone.txt").unlink()
     Path("app/sub/new.txt").write_text("")
     named = '"app/edited.txt", "app/gone.txt", "app/sub/new.txt".'
-    assert named in chat("and?", flags=["--resume"]).err
+    assert named in chat("and?", flags=["--resume", "--output", "app/out"]).err
     assert any(named in message["content"] for message in model.requests[0]["messages"])
 
 
