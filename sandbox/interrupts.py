@@ -9,6 +9,10 @@ from collections.abc import Iterator
 
 # For starting or ending a sandbox: time enough for either, and little to wait if one hangs.
 BRIEFLY = 3.0
+# Programs raise from handlers of these: for a timeout, to shut down, or at a task's soft time limit.
+_RAISING = [
+    number for name in ("SIGINT", "SIGALRM", "SIGTERM", "SIGUSR1") if (number := vars(_signal).get(name))
+]
 
 
 @contextlib.contextmanager
@@ -45,6 +49,23 @@ def held_back(most_seconds: float | None = None) -> Iterator[None]:
             unfinished.release()
         if pressed:
             handler(*pressed[0])
+
+
+@contextlib.contextmanager
+def handlers_held_back() -> Iterator[None]:
+    """Lets Ctrl-C, and the program's own handlers that may raise, act when the block ends."""
+    numbers = _RAISING if threading.current_thread() is threading.main_thread() else []
+    handlers = {number: handler for number in numbers if callable(handler := _signal.getsignal(number))}
+    heard: dict[int, object] = {}  # the frame that each signal came in
+    try:
+        for number in handlers:
+            _signal.signal(number, heard.setdefault)
+        yield
+    finally:
+        for number, handler in handlers.items():
+            _signal.signal(number, handler)
+        for number, frame in heard.items():
+            handlers[number](number, frame)
 
 
 def _press() -> None:

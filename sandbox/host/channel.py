@@ -78,7 +78,7 @@ class Channel:
         """That request's next message, or None within about one TICK. Raises ChannelClosed or NotServed."""
         inbox = self._inboxes[request_id]
         if not inbox:
-            with interrupts.held_back():  # half a frame would cost the session
+            with interrupts.handlers_held_back():  # half a frame would cost the session
                 self._take_turn()
                 try:
                     if not inbox and not self._broken:
@@ -128,7 +128,7 @@ class Channel:
                 self.never_sent.update(error.request_ids)
 
     def _write(self, *parts: bytes) -> None:
-        with interrupts.held_back():  # half a frame would cost the session
+        with interrupts.handlers_held_back():  # half a frame would cost the session
             self._take_turn()
             try:
                 if self._broken:

@@ -210,7 +210,7 @@ class Connection:
         """Starts a new guest. Returns whether it has a stored state, and not just the shared files.
 
         Raises:
-            SandboxError: it is then closed, unless a store or a server has the session. Then a retry may work.
+            SandboxError: it is then closed, unless a store or a server has the session for a retry.
         """
         running, self.running = self.running, None
         self.revision += 1

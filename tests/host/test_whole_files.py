@@ -3,6 +3,7 @@
 import itertools
 import json
 import os
+import signal
 
 import pytest
 
@@ -70,6 +71,28 @@ def test_a_replacement_with_no_room_on_disk_or_in_memory_is_refused_whole(any_ba
         with pytest.raises(OSError, match="beside the old one"):
             box.write_file("f", b"2" * (33 * MB))
         assert box.read_file("f") == old
+
+
+def test_an_exception_from_a_signal_handler_cuts_no_frame(any_box, monkeypatch):
+    def give_up(number, frame):
+        raise TimeoutError
+
+    def send_and_signal(*arguments):
+        monkeypatch.undo()
+        send(*arguments)
+        signal.raise_signal(signal.SIGUSR1)
+
+    any_box.python("x = 1")
+    any_box.write_file("f", b"old")
+    send = (jail := any_box._guest.channel._jail).send
+    monkeypatch.setattr(jail, "send", send_and_signal)
+    before = signal.signal(signal.SIGUSR1, give_up)
+    try:
+        with pytest.raises(TimeoutError):
+            any_box.write_file("f", bytes(3 * MB))
+    finally:
+        signal.signal(signal.SIGUSR1, before)
+    assert any_box.read_file("f") == b"old" and any_box.python("x").observation == "1"
 
 
 def test_folders_may_be_1100_deep(any_box, tmp_path):
