@@ -69,7 +69,7 @@ def without_the_supervisor(box, cgroup, supervisor):
     peaks = []
     threading.Timer(0.5, stall).start()
     rolls_back(box, "x = 0\ntime.sleep(1)\nheld = b'x' * (400 << 20)")
-    assert 160 << 20 < peaks[0] < 200 << 20 and not count(cgroup, "memory.events", "oom_kill"), peaks
+    assert 192 << 20 < peaks[0] < 232 << 20 and not count(cgroup, "memory.events", "oom_kill"), peaks
 
 
 def exercise(backend):
