@@ -1,9 +1,12 @@
 """When a stored session is saved, and the thread that saves it behind its caller."""
 
+import contextlib
+import os
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
+from .. import forks
 from ..host.connection import Change
 
 _DELAY = 0.5  # seconds from a change to its save, so that a burst of changes is saved once
@@ -13,6 +16,48 @@ _FIRST_RETRY, _LAST_RETRY = 0.5, 5
 # long as that costs the caller no more than this share of the time, beyond an allowance.
 _SHARE, _ALLOWANCE = 0.03, 0.2
 _EXIT_CHECK = 0.2
+_PLACE_SECONDS = 0.5
+
+
+class _Places:
+    """Lets a few of a process's sessions save behind their callers at a time, so that calls keep the rest.
+
+    A save holds its place only for a moment, or one that is slow would keep all the others waiting.
+    """
+
+    def __init__(self) -> None:
+        self.after_fork()
+        forks.renew_in_children(self)
+
+    def after_fork(self) -> None:
+        self._free = threading.Semaphore(max(1, (os.cpu_count() or 1) // 2))
+
+    def is_one_free(self) -> bool:
+        if is_free := self._free.acquire(blocking=False):
+            self._free.release()
+        return is_free
+
+    @contextlib.contextmanager
+    def taken(self) -> Iterator[None]:
+        free, once = self._free, threading.Lock()
+
+        def give_back() -> None:
+            if once.acquire(blocking=False):
+                free.release()
+
+        free.acquire()
+        timer = threading.Timer(_PLACE_SECONDS, give_back)
+        timer.daemon = True
+        try:
+            with contextlib.suppress(RuntimeError):  # no thread starts once the program is ending
+                timer.start()
+            yield
+        finally:
+            timer.cancel()
+            give_back()
+
+
+_places = _Places()
 
 
 class Schedule:
@@ -29,6 +74,7 @@ class Schedule:
         self._retry_seconds = self._last_seconds = 0.0
         self._allowance, self._allowance_at = _ALLOWANCE, time.monotonic()
         self._caller_waits = False
+        self._has_place = False  # so the thread now waits only for the sandbox
 
     @property
     def is_failing(self) -> bool:
@@ -42,13 +88,13 @@ class Schedule:
         """Says whether the caller should save earlier changes before it makes this one."""
         if change.kind == "part":
             return False
-        if self.is_due():
+        if self._has_place and self.is_due():
             return True
         now = time.monotonic()
         self._allowance = min(self._allowance + (now - self._allowance_at) * _SHARE, _ALLOWANCE)
         self._allowance_at = now
         is_wanted = change.kind == "call" and self._finishes_at_exit and not self.is_failing
-        self._caller_waits = is_wanted and self._allowance > 0
+        self._caller_waits = is_wanted and self._allowance > 0 and _places.is_one_free()
         return self._caller_waits
 
     def note_change(self, postpone: bool = False) -> None:
@@ -100,12 +146,16 @@ class Schedule:
     def _run(self) -> None:
         while self._await_due():
             try:
-                self._save()
+                with _places.taken():
+                    self._has_place = True
+                    self._save()
             except BaseException:
                 with self._changed:
                     self._has_thread, self._due = False, None
                     self._changed.notify_all()
                 raise
+            finally:
+                self._has_place = False
 
     def _await_due(self) -> bool:
         """Returns False, as the thread's last act, once no save is awaited."""

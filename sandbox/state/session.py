@@ -293,6 +293,7 @@ class StoredSession(Generic[Box]):
             self._changes = Changes(self.stored)
             self._schedule.cancel()
             box._guest.keeper = self.box = self._set_phase = None
+            del self._contents  # or a sleeping session would keep its old connection in memory
 
     def delete(self) -> None:
         """Closes the sandbox, and removes the session from the store."""

@@ -14,6 +14,7 @@ from disks import SmallDisk, damage_block, damage_heads
 from support import CASES, eventually, kill_supervisor, killer_of
 
 from sandbox import Limits, Sandbox, SandboxBusy, SandboxError, StateDamaged, Store, StoreFull, backends
+from sandbox.state import schedule
 
 
 @pytest.fixture
@@ -447,3 +448,32 @@ def test_a_file_that_was_added_is_followed_like_one_of_files(alice):
         Path("a").write_text("333")
         box.add("a", replace=True)
     assert alice(files="a").shell("cat a").observation == "333"
+
+
+def test_only_a_few_sessions_save_at_a_time_and_a_slow_one_does_not_hold_up_the_rest(monkeypatch):
+    monkeypatch.setattr("os.cpu_count", lambda: 2)
+    monkeypatch.setattr(schedule, "_places", schedule._Places())
+    monkeypatch.setattr(schedule, "_PLACE_SECONDS", 60)
+    saving, may_end = [], threading.Event()
+
+    def start():
+        def save():
+            saving.append(each)
+            may_end.wait(30)
+            each.cancel()
+
+        (each := schedule.Schedule(save, finishes_at_exit=False)).save_now()
+
+    try:
+        for _ in range(3):
+            start()
+        assert eventually(lambda: saving) and not eventually(lambda: len(saving) > 1, 0.2)
+        may_end.set()
+        assert eventually(lambda: len(saving) == 3)
+        may_end.clear()
+        monkeypatch.setattr(schedule, "_PLACE_SECONDS", 0.05)
+        for _ in range(3):
+            start()
+        assert eventually(lambda: len(saving) == 6)
+    finally:
+        may_end.set()
