@@ -14,7 +14,7 @@ import pytest
 import websocket
 from kernels import api
 from serving import TOKENS, Served
-from support import eventually
+from support import eventually, missing
 
 HEAD = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: token %b\r\n" % TOKENS["ann"].encode()
 
@@ -91,9 +91,11 @@ def test_an_idle_jupyter_client_that_answers_no_ping_stays_and_a_dead_one_goes(h
     with contextlib.closing(idle.sock), contextlib.closing(dead.sock):
         # A filter that drops each packet for this socket, as if its machine were off.
         drop_all, attach_filter = ctypes.create_string_buffer(struct.pack("HBBI", 6, 0, 0, 0)), 26
-        dead.sock.setsockopt(
-            socket.SOL_SOCKET, attach_filter, struct.pack("HP", 1, ctypes.addressof(drop_all))
-        )
+        program = struct.pack("HP", 1, ctypes.addressof(drop_all))
+        try:
+            dead.sock.setsockopt(socket.SOL_SOCKET, attach_filter, program)
+        except PermissionError:
+            missing("this kernel lets only root put a filter on a TCP socket")
         time.sleep(2)
         assert eventually(lambda: api(hasty, "GET", f"/{kernel_id}").json()["connections"] == 1)
         idle.send(json.dumps({"header": {"msg_id": "1", "msg_type": "kernel_info_request"}}))
