@@ -82,6 +82,8 @@ class Server(uvicorn.Server):
             ssl_keyfile=tls[1] if tls else None,
         )
         config.load()
+        if config.ssl:  # a session ticket can stall the handshake of websockets' threaded client
+            config.ssl.num_tickets = 0
         super().__init__(config)
         self.server_state = self._connections.state
 
