@@ -112,8 +112,8 @@ LARGE = {
         "len(variants[8]), variants[8].iloc[0].tolist()",
     ),
     "small_dicts": (128, "rows = [{'id': i, 'name': str(i)} for i in range(250_000)]", "len(rows), rows[-1]"),
-    "small_instances": (
-        64,
+    "small_instances": (  # they take 35 MB live, and about 63 MB once loaded
+        96,
         "class P:\n    def __init__(self, n): self.x = n; self.y = None\npoints = [P(n) for n in range(200_000)]",
         "len(points), vars(points[-1])",
     ),
