@@ -218,7 +218,7 @@ class Call:
                 case NeverRan():
                     channel.never_sent.add(request_id)
                 case Noted():
-                    self.notes += [printable(note[:2000]) for note in message.notes[:12]]
+                    self.notes += message.printable_notes()
         raise Silent
 
     def _wants_output(self) -> bool:

@@ -307,8 +307,7 @@ class Connection:
         self.files.copy_in([item for item in self.shared if item.is_in_place()])
 
     def _hear(self, noted: Noted) -> None:
-        notes = [printable(note[:2000]) for note in noted.notes[:12]]
-        self.untold.add(Untold("some" if noted.is_loss else "none", notes))
+        self.untold.add(Untold("some" if noted.is_loss else "none", noted.printable_notes()))
 
     def _require_no_call(self) -> None:
         if self.running:  # only the calling thread can get here meanwhile

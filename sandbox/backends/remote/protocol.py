@@ -11,6 +11,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
+from ...text import printable
 from ...wire import messages as wire
 from ...wire.frames import _LENGTHS, FrameError, FrameReader
 from ...wire.records import Record
@@ -44,6 +45,10 @@ class Noted(wire.Message):
 
     notes: Sequence[str]
     is_loss: bool = False  # changes that the client was told of are gone
+
+    def printable_notes(self) -> list[str]:
+        """Gives the notes bounded and safe to show, as a server's text is not trusted."""
+        return [printable(note[:2000]) for note in self.notes[:12]]
 
 
 class NeverRan(wire.Message):
