@@ -17,7 +17,7 @@ from llm_sandbox import SandboxSession
 from pydantic_monty import Monty
 
 from sandbox import Pool, Sandbox
-from sandbox.backends.engine import DEFAULT_IMAGE
+from sandbox.backends.docker.engine import DEFAULT_IMAGE
 
 Run = Callable[[str], str]
 BARE = [sys.executable, "-I", "-S", "-c"]

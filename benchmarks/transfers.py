@@ -25,7 +25,8 @@ from typing import Any
 from measure import Samples, table
 
 from sandbox import Limits, Pool, Sandbox
-from sandbox.backends import NAMES, container, engine
+from sandbox.backends import NAMES
+from sandbox.backends.docker import container, engine
 from sandbox.backends.jail import Spec
 
 LARGE = 200 << 20

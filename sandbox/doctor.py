@@ -22,7 +22,7 @@ def mechanism(name: str) -> str:
         return "the container's cgroup, and the watchdog"
     if name == remote.NAME:
         return "the server at SANDCELL_URL"
-    from .backends import cgroups
+    from .backends.local import cgroups
 
     try:
         return f"a cgroup v2 in {cgroups.parent()}, and the watchdog"
@@ -34,7 +34,7 @@ def advice(name: str, image: str | None = None) -> str | None:
     """What is worth doing for a backend that works, if anything."""
     if name != "docker":
         return None
-    from .backends.image import is_outdated
+    from .backends.docker.image import is_outdated
 
     if not is_outdated(image):
         return None

@@ -21,3 +21,7 @@ class StateDamaged(SandboxError):
 
 class StoreFull(SandboxError):
     """The store or its disk is full. The session is still live, and a retry works once there is room."""
+
+
+class PackageError(SandboxError):
+    """The packages cannot be fetched, and another backend would do no better."""

@@ -45,7 +45,7 @@ class Pool:
             raise ValueError(f"size must be from 1 to most ({most}), not {size}")
         self._ray_process = os.getpid() if ray else None
         if ray:
-            from .backends.cluster import Cluster
+            from .backends.ray.cluster import Cluster
 
             options["launcher"] = Cluster().launch
         self.size = size

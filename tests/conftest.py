@@ -86,3 +86,12 @@ def server(any_backend):
     limits += " --function-calls 100000"
     with Served("--backend", any_backend, "--shell", "all", *limits.split()) as server:
         yield server
+
+
+@pytest.fixture
+def no_settings(monkeypatch, tmp_path):
+    """No key, address or .env of whoever runs the tests."""
+    for name in list(os.environ):
+        if name.startswith(("OPENAI_", "OLLAMA_", "DEEPSEEK_", "DASHSCOPE_", "ANTHROPIC_", "SANDCELL_")):
+            monkeypatch.delenv(name)
+    monkeypatch.chdir(tmp_path)

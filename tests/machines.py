@@ -5,7 +5,8 @@ import shlex
 import shutil
 import sys
 
-from sandbox.backends import booting, bubblewrap, local
+from sandbox.backends import booting
+from sandbox.backends.local import bubblewrap, host_python
 
 # Each is a real seccomp filter around the whole sandbox.
 _UNDER_FILTER = """
@@ -32,7 +33,7 @@ def _as_bwrap(monkeypatch, folder, script):
 
 def forbid_namespaces(monkeypatch):
     """As in a container, for the restricted backend."""
-    monkeypatch.setattr(local, "COMMAND", [*_under(_NO_NAMESPACES), *local.COMMAND])
+    monkeypatch.setattr(host_python, "COMMAND", [*_under(_NO_NAMESPACES), *host_python.COMMAND])
 
 
 def forbid_nesting(monkeypatch):
@@ -44,7 +45,7 @@ def forbid_nesting(monkeypatch):
 def take_the_listener(monkeypatch, backend, folder):
     """As WSL 2 does with mirrored networking."""
     if backend == "restricted":
-        monkeypatch.setattr(local, "COMMAND", [*_under(_A_LISTENER), *local.COMMAND])
+        monkeypatch.setattr(host_python, "COMMAND", [*_under(_A_LISTENER), *host_python.COMMAND])
     else:
         _as_bwrap(
             monkeypatch, folder, f'exec {shlex.join([*_under(_A_LISTENER), shutil.which("bwrap")])} "$@"'
@@ -63,7 +64,9 @@ def change_guest(monkeypatch, module, more):
     """The guest is sent with `more` at the end of one module."""
     sources = dict(booting.sources())
     sources[module] += f"\n{more}\n"
-    monkeypatch.setattr(local, "COMMAND", [*local.COMMAND, os.urandom(4).hex()])  # so, a new template
+    monkeypatch.setattr(
+        host_python, "COMMAND", [*host_python.COMMAND, os.urandom(4).hex()]
+    )  # so, a new template
     monkeypatch.setattr(booting, "sources", lambda: sources)
     monkeypatch.setattr(booting, "_first_words", lambda: (sources["guest.boot"], {}, "another Python"))
 

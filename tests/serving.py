@@ -24,7 +24,7 @@ TOKENS = {"ann": "ann-0123456789abcdef", "bob": "bob-0123456789abcdef"}
 WITH_CONSTANTS = """
 import ast, sys, unittest.mock, sandbox.agent.cli
 for name, value in ast.literal_eval(sys.argv.pop(1)).items():
-    unittest.mock.patch(f"sandbox.agent.server.{name}", value).start()
+    unittest.mock.patch(f"sandbox.server.{name}", value).start()
 sys.exit(sandbox.agent.cli.main())
 """
 

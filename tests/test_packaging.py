@@ -89,7 +89,7 @@ def test_the_wheel_holds_every_file_of_the_source_and_the_licence(wheel, source)
         if path.is_file()
     }
     assert {name for name in names if ".dist-info/" not in name} == wanted
-    assert {"sandbox/py.typed", "sandbox/backends/Dockerfile.sandbox"} <= names
+    assert {"sandbox/py.typed", "sandbox/backends/docker/Dockerfile.sandbox"} <= names
     assert any(name.startswith("sandbox/policy/") and name.endswith(".toml") for name in names)
     assert any(name.endswith("/licenses/LICENSE") for name in names)
 

@@ -9,8 +9,8 @@ from typing import Any, NoReturn
 
 from sandbox import Limits
 from sandbox.backends import NAMES, remote
+from sandbox.server.caps import Caps
 
-from ..server.caps import Caps
 from .report import note
 
 LIMITS = {

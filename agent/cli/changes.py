@@ -13,10 +13,10 @@ from functools import partial
 from pathlib import Path
 
 from sandbox import Sandbox, SandboxError
+from sandbox.descriptions import withheld
 from sandbox.host import replacing, sharing
 from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
 
-from ..prompting import withheld
 from .record import Share
 from .report import note
 

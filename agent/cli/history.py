@@ -11,11 +11,11 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Unpack
 
 from sandbox import Limits, Mark, Sandbox, SandboxError, SandboxOptions, StateDamaged, Store
+from sandbox.descriptions.names import listed
 from sandbox.state.conversation import StoredConversation
 from sandbox.state.layout import Head
 from sandbox.state.session import StoredSession
 
-from ..prompting.names import listed
 from .arguments import LIMITS
 from .changes import changed_on_the_host, forget_lost
 from .record import Point, Record, chat_store, newest_first, no_such_chat

@@ -21,7 +21,7 @@ def version(arguments: Namespace) -> int:
 
 
 def build(arguments: Namespace) -> int:
-    from sandbox.backends.image import build_image
+    from sandbox.backends.docker.image import build_image
 
     def progress(line: str) -> None:
         print(printable(line.rstrip()), flush=True)
@@ -82,7 +82,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def mcp(arguments: Namespace) -> int:
-    from ..integrations.mcp import serve
+    from sandbox.server.mcp.tools import serve
 
     # The server's reader cannot be interrupted. Dying at once is clean: the guest ends with its channel.
     for number in signal.valid_signals():

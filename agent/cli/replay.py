@@ -12,9 +12,8 @@ from pathlib import Path
 from typing import Any, Unpack
 
 from sandbox import Approval, Result, Sandbox, SandboxOptions
+from sandbox.descriptions import pictures
 from sandbox.text import printable
-
-from ..integrations import pictures
 
 
 class Replay:

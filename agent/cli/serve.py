@@ -12,9 +12,9 @@ from argparse import Namespace
 
 from sandbox import Limits, Store
 from sandbox.extras import require
+from sandbox.server.caps import Caps
+from sandbox.server.tokens import DEFAULT_NAME, Tokens, read_tokens
 
-from ..server.caps import Caps
-from ..server.tokens import DEFAULT_NAME, Tokens, read_tokens
 from .report import CommandError, note
 from .workspace import sandbox_options
 
@@ -26,10 +26,10 @@ def serve(arguments: Namespace) -> int:
         raise CommandError("the server needs Linux; its clients run anywhere")
     for module in "starlette", "uvicorn", "prometheus_client", "mcp":
         require(module, extra="serve")
-    from ..server import descriptors
-    from ..server.guard import Door
-    from ..server.listening import Server, bind
-    from ..server.manager import Manager
+    from sandbox.server import descriptors
+    from sandbox.server.guard import Door
+    from sandbox.server.listening import Server, bind
+    from sandbox.server.manager import Manager
 
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
     made = None if given or arguments.tokens else secrets.token_urlsafe(32)
@@ -100,7 +100,7 @@ def _check_public(arguments: Namespace, tokens: Tokens) -> None:
 
 
 def _prepare_process() -> None:
-    from ..server.workers import share_one_heap
+    from sandbox.server.workers import share_one_heap
 
     share_one_heap()
     logging.getLogger("sandcell").propagate = False  # a library may give the root logger a handler

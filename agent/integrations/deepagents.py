@@ -22,7 +22,8 @@ require("deepagents", extra="deepagents")
 
 from deepagents.backends import protocol, utils
 
-from ..prompting import withheld
+from sandbox.descriptions import withheld
+
 from ..sessions.lease import Lease, Leaseholder
 
 _MOST_MEDIA_BYTES = 500 * 1024  # as in deepagents' own backends

@@ -6,10 +6,12 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 from sandbox import Sandbox
 from sandbox.backends.zones import host_zone
+from sandbox.descriptions import withheld
+from sandbox.descriptions.abilities import libraries
+from sandbox.descriptions.names import FILES_HEADING, listed, quoted
 
-from . import mentions, surveyor, withheld
+from . import mentions, surveyor
 from .messages import Notes
-from .names import FILES_HEADING, listed, quoted
 from .sizes import Count, within
 
 _prepared: dict[Sandbox, "Briefing"] = {}
@@ -69,11 +71,6 @@ def today() -> str:
     except ZoneInfoNotFoundError:  # it is a POSIX rule, which the C library needs no file for
         now = datetime.now().astimezone()
     return f"Today is {now:%A, %Y-%m-%d, in time zone %Z (UTC%z)}."
-
-
-def libraries(box: Sandbox) -> str:
-    named = (f"{name} {version}".strip() for name, version in box.versions().items())
-    return ", ".join(["the standard library", *named])
 
 
 def facts(box: Sandbox) -> str:

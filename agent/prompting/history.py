@@ -11,7 +11,8 @@ from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
 
-from .figures import stored
+from sandbox.descriptions.figures import stored
+
 from .messages import Notes, joined, notes_of, prefixed, result_for, rewritten, suffixed
 from .prompt import LAST_CHANCE, language_reminder, observed
 

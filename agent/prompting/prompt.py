@@ -7,8 +7,9 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage
 
+from sandbox.descriptions.names import FILES_HEADING
+
 from .mentions import MENTIONS_HEADING
-from .names import FILES_HEADING
 
 INSTRUCTIONS = (
     "You answer questions by running code in a sandbox. Never calculate in your head or guess what a file "

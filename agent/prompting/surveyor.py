@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from sandbox import Sandbox
+from sandbox.descriptions.names import MOST_NAMES, top_first
 from sandbox.text import printable
-
-from .names import MOST_NAMES, top_first
 
 _PREVIEW_CHARS = 1800  # no further file is examined once this much is said
 _LINE_CHARS, _FILE_CHARS = 2500, 10_000

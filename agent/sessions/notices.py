@@ -4,7 +4,9 @@ from collections.abc import Sequence
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
-from ..prompting import briefing, compaction, figures, hints
+from sandbox.descriptions import figures
+
+from ..prompting import briefing, compaction, hints
 from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
 from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
 from .marks import mark_for

@@ -12,8 +12,8 @@ from langgraph.config import get_stream_writer
 from pydantic import BaseModel, Field, PrivateAttr
 
 from sandbox import Result, Sandbox
+from sandbox.descriptions.withheld import Reminder
 
-from ..prompting.withheld import Reminder
 from . import decisions
 from .background import in_background
 from .control import Control

@@ -6,25 +6,28 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import SandboxError
+from ..errors import PackageError, SandboxError
+from ..packages.requirements import checked
 from ..wire.messages import GuestConfig
-from .jail import ImageMissing, Jail, PackageError, Spec
-from .requirements import checked
+from .jail import ImageMissing, Jail, Spec
 
-NAMES = ("docker", "bubblewrap", "restricted")  # each a module here, in the order that "auto" tries them
+# The module that has each backend's `launch`, in the order that "auto" tries them.
+_MODULES = {"docker": "docker.launcher", "bubblewrap": "local.bubblewrap", "restricted": "local.restricted"}
+NAMES = tuple(_MODULES)
 Started = TypeVar("Started")
 _log = logging.getLogger("sandcell")
 
 
 def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
     """The Launcher for this machine. Raises SandboxError."""
-    launched: tuple[Jail, GuestConfig] = importlib.import_module(f"{__name__}.{name}").launch(spec)
+    module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
+    launched: tuple[Jail, GuestConfig] = module.launch(spec)
     return launched
 
 
 def end_unused_templates() -> None:
     """Now, and not a moment after their last sandboxes."""
-    if templates := sys.modules.get(f"{__name__}.templates"):
+    if templates := sys.modules.get(f"{__name__}.local.templates"):
         templates.end_unused()
 
 
@@ -53,7 +56,7 @@ def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
             _log.info("Using the %s backend.", candidate)
             return started
     if lacks_only_the_image:
-        from .image import build_image
+        from .docker.image import build_image
 
         _log.warning("Building the sandbox image; this takes a few minutes, once.")
         build_image()

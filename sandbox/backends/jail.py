@@ -27,10 +27,6 @@ class ImageMissing(SandboxError):
     """The engine works, but the default image has not been built."""
 
 
-class PackageError(SandboxError):
-    """The packages cannot be fetched, and another backend would do no better."""
-
-
 class NoMounts(SandboxError):
     """This backend cannot mount here."""
 

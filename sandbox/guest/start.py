@@ -108,7 +108,7 @@ def _load_guards(folder: str) -> None:
     package = sys.modules["RestrictedPython"] = ModuleType("RestrictedPython")
     package.__path__ = [folder]
     sys.modules["textwrap"] = ModuleType("textwrap")  # slow to load, and only for a rewrite that we turn off
-    __import__(f"{__package__}.interpreter.guards")
+    __import__(f"{__package__}.interpreter.restricted.guards")
     del sys.modules["textwrap"]
 
 

@@ -7,8 +7,8 @@ import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..backends.packages import cache_folder
 from ..errors import SandboxError
+from ..packages.cache import cache_folder
 from ..wire.messages import Mount
 from .folders import Found, is_secret, walk
 from .items import way

@@ -9,10 +9,10 @@ from ..backends.jail import Jail, Spec
 from ..backends.remote import protocol
 from ..backends.remote.address import Address
 from ..backends.remote.line import Line
-from ..backends.requirements import checked
 from ..backends.zones import host_zone
 from ..errors import NotServed, SandboxError
 from ..limits import Limits, checked_timeout
+from ..packages.requirements import checked
 from ..policy import Policy
 from ..policy.ceiling import within
 from ..text import printable

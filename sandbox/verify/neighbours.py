@@ -143,7 +143,7 @@ def _pids_around(target: Target) -> dict[str, int]:
     """Of the last sandbox that was opened, as the host numbers them, if it is a template's."""
     if sys.platform != "linux":
         return {}
-    from ..backends.processes import ForkedJail
+    from ..backends.local.processes import ForkedJail
     from ..guest.linux import processes
 
     if not isinstance(jail := target.last_jail, ForkedJail):

@@ -1,17 +1,11 @@
-import os
-
 import pytest
 
 from sandbox.agent import create_sandbox_agent
 
 
 @pytest.fixture(autouse=True)
-def no_settings(monkeypatch, tmp_path):
-    """No key, address or .env of whoever runs the tests."""
-    for name in list(os.environ):
-        if name.startswith(("OPENAI_", "OLLAMA_", "DEEPSEEK_", "DASHSCOPE_", "ANTHROPIC_", "SANDCELL_")):
-            monkeypatch.delenv(name)
-    monkeypatch.chdir(tmp_path)
+def away_from_the_users_settings(no_settings):
+    """An agent of these tests must not find a model of whoever runs them."""
 
 
 @pytest.fixture

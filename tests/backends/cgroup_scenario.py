@@ -10,7 +10,7 @@ import time
 from pathlib import Path
 
 from sandbox import Limits, Sandbox, SandboxError
-from sandbox.backends import bubblewrap, cgroups
+from sandbox.backends.local import bubblewrap, cgroups
 from sandbox.doctor import mechanism
 from sandbox.guest.linux import processes
 from sandbox.verify import Target

@@ -15,7 +15,7 @@ import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
 from sandbox import Pool, Sandbox  # noqa: E402
-from sandbox.backends.cluster import Cluster as Launcher  # noqa: E402
+from sandbox.backends.ray.cluster import Cluster as Launcher  # noqa: E402
 from sandbox.guest.linux import processes  # noqa: E402
 from sandbox.verify import CHECKS, Target  # noqa: E402
 

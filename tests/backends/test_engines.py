@@ -20,9 +20,10 @@ import pytest
 from support import eventually, need
 
 from sandbox import Sandbox, SandboxError
-from sandbox.backends import binds, booting, container, engine
-from sandbox.backends.attachment import Attachment
-from sandbox.backends.image import build_image
+from sandbox.backends import booting
+from sandbox.backends.docker import binds, container, engine
+from sandbox.backends.docker.attachment import Attachment
+from sandbox.backends.docker.image import build_image
 from sandbox.verify import run_checks
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="the scripted engine has a Unix socket")
@@ -321,7 +322,9 @@ def test_podman_builds_under_a_short_name_and_pulls_nothing(podman, monkeypatch,
     with pytest.raises(SandboxError, match="sandcell build"):
         Sandbox("docker")
     (tmp_path / "Dockerfile.sandbox").write_text("ARG BASE_IMAGE\nFROM ${BASE_IMAGE}\nRUN true\n")
-    monkeypatch.setattr("sandbox.backends.image.resources", SimpleNamespace(files=lambda package: tmp_path))
+    monkeypatch.setattr(
+        "sandbox.backends.docker.image.resources", SimpleNamespace(files=lambda package: tmp_path)
+    )
     build_image(base_image="localhost/sandcell-sandbox:latest", network="host")
     try:
         with Sandbox("docker") as box:

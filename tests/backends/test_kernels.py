@@ -28,7 +28,7 @@ def test_auto_moves_on_from_a_backend_whose_calls_would_crash(monkeypatch, tmp_p
 
 
 def test_an_interpreter_that_cannot_fork_is_found_at_the_start(any_backend, monkeypatch):
-    machines.change_guest(monkeypatch, "guest.interpreter.standby", "def fork(): raise OSError")
+    machines.change_guest(monkeypatch, "guest.interpreter.rollback.standby", "def fork(): raise OSError")
     with pytest.raises(SandboxError, match="cannot fork"):
         Sandbox(any_backend)
 

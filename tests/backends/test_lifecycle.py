@@ -199,7 +199,7 @@ def test_auto_prefers_docker_only_once_its_image_exists(monkeypatch):
     need("docker")
     with Sandbox() as box:
         assert box.backend == "docker"
-    monkeypatch.setattr("sandbox.backends.engine.DEFAULT_IMAGE", "sandcell-test-missing")
+    monkeypatch.setattr("sandbox.backends.docker.engine.DEFAULT_IMAGE", "sandcell-test-missing")
     with Sandbox() as box:
         assert box.backend != "docker"
     with pytest.raises(SandboxError, match="sandcell build"):
@@ -217,8 +217,10 @@ def test_auto_builds_the_image_when_docker_is_the_only_choice(monkeypatch):
     need("docker")
     tag = f"sandcell-test-{os.getpid()}"
     with docker.from_env().api as api:
-        monkeypatch.setattr("sandbox.backends.engine.DEFAULT_IMAGE", tag)
-        monkeypatch.setattr("sandbox.backends.image.build_image", lambda: api.tag("sandcell-sandbox", tag))
+        monkeypatch.setattr("sandbox.backends.docker.engine.DEFAULT_IMAGE", tag)
+        monkeypatch.setattr(
+            "sandbox.backends.docker.image.build_image", lambda: api.tag("sandcell-sandbox", tag)
+        )
         with Sandbox(launcher=only_docker) as box:
             assert box.backend == "docker"
         api.remove_image(tag)

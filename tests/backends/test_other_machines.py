@@ -6,7 +6,7 @@ import os
 import pytest
 
 from sandbox import Sandbox, SandboxError
-from sandbox.backends import cgroups
+from sandbox.backends.local import cgroups
 
 # As the kernel's documentation of cgroup v2 gives them: with no limit, and with one.
 LIMIT_FILES = {

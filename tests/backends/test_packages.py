@@ -18,8 +18,9 @@ from support import missing, need
 from wheels import make_wheel
 
 from sandbox import Sandbox, SandboxError, Status
-from sandbox.backends import engine, image, indexes, layers
+from sandbox.backends.docker import engine, image, layers
 from sandbox.doctor import advice
+from sandbox.packages import indexes
 
 ROOT = Path(__file__).parents[2]
 

@@ -10,7 +10,7 @@ import pytest
 from support import eventually, missing, need
 
 from sandbox import Limits, Pool, Sandbox, backends
-from sandbox.backends import templates
+from sandbox.backends.local import templates
 from sandbox.guest.linux import processes
 
 

@@ -6,8 +6,9 @@ import pytest
 from support import need
 
 from sandbox import Sandbox, SandboxError
-from sandbox.backends import launch, restricted
-from sandbox.guest.interpreter import imports
+from sandbox.backends import launch
+from sandbox.backends.local import restricted
+from sandbox.guest.interpreter.restricted import imports
 from sandbox.guest.linux import landlock, syscalls
 
 # The classes of fault in RestrictedPython's changelog that lead to frames or to the real builtins.

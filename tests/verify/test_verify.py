@@ -7,7 +7,8 @@ import pytest
 from open_sandbox import OpenSandbox
 from support import CASES, need
 
-from sandbox.backends import NAMES, container, launch
+from sandbox.backends import NAMES, launch
+from sandbox.backends.docker import container
 from sandbox.verify import CHECKS, Target
 
 each_check = pytest.mark.parametrize("check", CHECKS, ids=lambda check: check.name)

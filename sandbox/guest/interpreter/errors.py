@@ -4,8 +4,8 @@ import errno
 from typing import Any
 
 from ...wire.messages import Clip, Finished, GuestConfig
-from . import handles
 from .questions import Refusal
+from .rollback import handles
 from .shelter import with_room, without_workspace
 
 MISSING: dict[str, str] = {}  # the variables that a saved session could not bring, and why
@@ -60,7 +60,7 @@ def _formatted(error: BaseException, workspace: str) -> str:
             ]
             pending += filter(None, [each.__cause__, each.__context__, *(each.exceptions or ())])
         text = "".join(summary.format())
-    for module in ("questions", "language", "guards"):
+    for module in ("questions", "restricted.language", "restricted.guards"):
         text = text.replace(f"{__package__}.{module}.", "")
     return text.rstrip("\n")
 

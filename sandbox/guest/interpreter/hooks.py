@@ -11,10 +11,11 @@ from typing import Any
 
 from ...wire.messages import GuestConfig, Layout
 from ..linux import kernel
-from . import programs, sharing
+from .commands import programs
+from .modules.sources import Sources
 from .questions import Denied
+from .rollback import shared_memory
 from .shelter import without_workspace
-from .sources import Sources
 
 _RICH_FORMS = ("_repr_png_", "_repr_jpeg_", "_repr_svg_", "_repr_html_", "_repr_mimebundle_")
 
@@ -52,12 +53,12 @@ def set_environment(layout: Layout) -> None:
 def load_ahead() -> None:
     """In a template, so that no sandbox has to."""
     if "numpy" in sys.modules:
-        __import__(f"{__package__}.frames")
+        __import__(f"{__package__}.display.frames")
 
 
 def install(config: GuestConfig, sources: Sources) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
-    vars(builtins)["display"] = _later("displays", "display")
+    vars(builtins)["display"] = _later("values", "display")
     site.sethelper()
     programs.check_os()
     sources.follow_imports(config.writable)
@@ -67,7 +68,7 @@ def install(config: GuestConfig, sources: Sources) -> None:
         "subprocess": programs.check_subprocess,
         "multiprocessing": _prefer_fork,
         "linecache": sources.hand_to,
-        "mmap": sharing.follow_mappings,
+        "mmap": shared_memory.follow_mappings,
     }
     hooks |= {
         "numpy": _later("frames", "fit_numpy"),
@@ -76,9 +77,9 @@ def install(config: GuestConfig, sources: Sources) -> None:
         "openpyxl": _later("workbooks", "fit_openpyxl"),
         "matplotlib.figure": _later("fonts", "install"),
         "matplotlib.pyplot": _later("figures", "install"),
-        "PIL.Image": _later("displays", "fit_pillow"),
-        "plotly.io": _later("displays", "fit_plotly"),
-        "IPython.display": _later("displays", "fit_ipython"),
+        "PIL.Image": _later("values", "fit_pillow"),
+        "plotly.io": _later("values", "fit_plotly"),
+        "IPython.display": _later("values", "fit_ipython"),
     }
     if config.readable is not None:
         hooks["multiprocessing.synchronize"] = _use_private_semaphores
@@ -99,22 +100,22 @@ def keep_rich_form(value: object) -> None:
 
 
 def save_figures() -> None:
-    if figures := sys.modules.get(f"{__package__}.figures"):
+    if figures := sys.modules.get(f"{__package__}.display.figures"):
         figures.save_changed()
 
 
 def _later(module: str, function: str, *more: object) -> Callable[..., None]:
-    """A function of a module beside this one, which is not loaded until then."""
+    """A function of a module in `display`, which is not loaded until then."""
 
     def call(*arguments: object, **options: object) -> None:
         with without_workspace():
-            loaded = __import__(f"{__package__}.{module}", fromlist=[function])
+            loaded = __import__(f"{__package__}.display.{module}", fromlist=[function])
         getattr(loaded, function)(*arguments, *more, **options)
 
     return call
 
 
-_keep_last = _later("displays", "keep_last")
+_keep_last = _later("values", "keep_last")
 
 
 def _prefer_fork(multiprocessing: Any) -> None:

@@ -10,7 +10,9 @@ from typing import Any
 
 from ...wire.messages import TemplateConfig
 from ..linux import descriptors, mappings, procfs
-from . import hooks, programs, standby
+from . import hooks
+from .commands import programs
+from .rollback import standby
 
 _NO_ALLOCATOR_THREAD = "JE_ARROW_MALLOC_CONF"  # a fork loses that thread of pyarrow's anyway
 

@@ -30,14 +30,15 @@ from ...wire.messages import (
     SaveAgain,
     SaveVariables,
 )
-from . import errors, helpers, hooks, stale
-from .handles import OpenFiles
+from . import errors, helpers, hooks
 from .journal import Journal
 from .link import receive, send
+from .modules import stale
+from .modules.sources import Sources
 from .questions import host_function
+from .rollback.handles import OpenFiles
+from .rollback.standby import Standby
 from .shelter import unpatched_builtins, with_room, without_workspace
-from .sources import Sources
-from .standby import Standby
 
 if TYPE_CHECKING:
     from .state.keeper import Keeper
@@ -63,7 +64,7 @@ class Interpreter:
         self._first_path, self._first_environment = sys.path, dict(os.environ._data)  # type: ignore[attr-defined]
         self._known_keeper: Keeper | None = None
         if config.guards_folder:
-            from .guards import Guards
+            from .restricted.guards import Guards
 
             guards = Guards(config)
             self._builtins, self._compile = guards.builtins, guards.compile

@@ -5,8 +5,8 @@ from mcp import Client
 from PIL import Image
 from scripted import ScriptedModel, call
 
-from sandbox.agent.integrations.mcp import create_server
-from sandbox.agent.prompting import figures
+from sandbox.descriptions import figures
+from sandbox.server.mcp.tools import create_server
 
 TALL = "from PIL import Image; Image.new('1', (2400, 9000), 1).save('tall.png')"
 NOISE = """

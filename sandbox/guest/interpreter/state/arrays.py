@@ -7,7 +7,7 @@ import sys
 from collections import deque
 from typing import Any
 
-from .. import sharing
+from ..rollback import shared_memory
 from .blocks import SMALL
 from .folders import unseen
 from .instances import blank
@@ -252,7 +252,7 @@ def memory_over(owner: Any, layout: tuple[Any, ...] | None, is_read_only: bool) 
 def _mapping(value: Any, scope: Scope) -> Reduction:
     if value.closed:
         return closed_mapping, ()
-    origin = sharing.origin_of(value)
+    origin = shared_memory.origin_of(value)
     is_read_only = memoryview(value).readonly
     if origin.is_shared and origin.has_its_file():
         path = unseen(origin.path, scope.config)

@@ -7,7 +7,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
-from ..sources import Sources
+from ..modules.sources import Sources
 from .makers import MODULE
 from .patches import Patches, Target
 

@@ -4,8 +4,8 @@ from collections.abc import Callable
 
 from ....wire import jsontext
 from ....wire.messages import Clip, Finished, GuestConfig, LoadVariables, SaveVariables
+from ..modules.sources import Sources
 from ..shelter import unpatched_builtins, with_room
-from ..sources import Sources
 from . import makers
 from .loading import Loading
 from .saving import Saving

@@ -9,8 +9,8 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
+from ..modules.sources import Sources
 from ..shelter import without_workspace
-from ..sources import Sources
 from .blocks import Streams
 
 MODULE = "sandcell_saved"

@@ -18,7 +18,7 @@ from ...linux import descriptors
 from .. import errors
 from ..link import send
 from ..questions import own_line
-from ..standby import fork_quietly, reap
+from ..rollback.standby import fork_quietly, reap
 from . import activity, duck, files, makers, tables
 from .blocks import BlockWriter
 from .scope import Before, Key, Scope

@@ -9,7 +9,7 @@ from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
 from ....wire.messages import GuestConfig
-from ..sources import Sources
+from ..modules.sources import Sources
 from .homes import Homes
 from .makers import Function
 

@@ -295,7 +295,7 @@ def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
 
 @_reads("pandas", "pandas' options", _set_pandas_options)
 def _pandas_options(pandas: Any, scope: Scope) -> object:
-    frames = sys.modules[f"{_INTERPRETER}.frames"]
+    frames = sys.modules[f"{_INTERPRETER}.display.frames"]
     options, first = frames.pandas_options(pandas), frames.FIRST_OPTIONS
     return {name: value for name, value in options.items() if value is not first.get(name)} or None
 
@@ -353,14 +353,14 @@ def _open_figures(pyplot: Any, value: tuple[list[tuple[int, Any]], list[object]]
         is_stale = figure.stale
         managers._set_new_active_manager(figure.canvas.manager_class(figure.canvas, number))
         figure.stale = is_stale
-    sys.modules[f"{_INTERPRETER}.figures"].shown[:] = value[1]
+    sys.modules[f"{_INTERPRETER}.display.figures"].shown[:] = value[1]
 
 
 @_reads("matplotlib.pyplot", "pyplot's open figures", _open_figures)
 def _figures(pyplot: Any, scope: Scope) -> object:
     managers = sys.modules["matplotlib._pylab_helpers"].Gcf.figs
     figures = [(number, manager.canvas.figure) for number, manager in managers.items()]
-    shown = sys.modules[f"{_INTERPRETER}.figures"].shown
+    shown = sys.modules[f"{_INTERPRETER}.display.figures"].shown
     return (figures, shown) if figures or shown else None
 
 

@@ -7,8 +7,8 @@ from types import ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
-from .. import stale
-from ..sources import Sources
+from ..modules import stale
+from ..modules.sources import Sources
 from .definitions import empty_module
 from .entries import is_variable
 from .homes import Homes

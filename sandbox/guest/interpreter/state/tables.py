@@ -9,7 +9,7 @@ import gc
 import sys
 from typing import Any
 
-from .. import threads
+from ..rollback import threads
 from .makers import filled, imported, maker, setter
 from .scope import Reduction, Scope, reduces
 

@@ -5,7 +5,7 @@ import mmap
 import os
 from collections.abc import Callable
 
-from ..standby import fork_quietly, reap
+from ..rollback.standby import fork_quietly, reap
 
 _FINISHED = -1
 

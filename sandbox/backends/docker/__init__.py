@@ -1,0 +1,1 @@
+"""The docker backend: a hardened container on Docker or Podman."""

@@ -1,0 +1,74 @@
+"""RestrictedPython in a worker process, which the guest locks with Landlock and seccomp."""
+
+import functools
+import importlib.util
+import os
+import sys
+import tempfile
+
+from ...errors import SandboxError
+from ...guest.linux.syscalls import ARCHITECTURES
+from ...wire.messages import GuestConfig
+from ..jail import Jail, Spec
+
+_MACHINE_FACTS = ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu"]
+
+
+def missing_lock() -> str | None:
+    """What the kernel lock needs and does not find here, if anything."""
+    if sys.platform != "linux":
+        return "Linux"
+    from ...guest.linux import landlock
+
+    if os.uname().machine not in ARCHITECTURES or sys.maxsize < 1 << 32:
+        return f"64-bit Python on {' or '.join(ARCHITECTURES)}"
+    if landlock.version() < 2 or not os.path.exists("/proc/self/stat"):
+        return "Linux 5.19 or later, with Landlock and /proc"
+    return None
+
+
+def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
+    if needed := missing_lock():
+        raise SandboxError(
+            f"The restricted backend's kernel lock needs {needed}. "
+            "Install Docker, or on Linux bubblewrap (apt install bubblewrap), and use that backend."
+        )
+    from ...guest.linux.trees import remove_tree
+    from . import host_python, templates
+
+    config, fetched = spec.config(), host_python.fetched(spec)
+    config.imports = [
+        *spec.imports,
+        *(name.partition(".")[0] for each in fetched for name in os.listdir(each) if name[0] != "."),
+    ]
+    config.site_packages = [*fetched, *host_python.site_packages()]
+    config.readable = [*host_python.visible_paths(config.site_packages), *_MACHINE_FACTS]
+    config.guards_folder = _guards_folder()
+    config.socket_families, config.brokered = [], True
+    _place(config, _own_folder(tempfile.gettempdir()))
+    environment = host_python.environment(spec, fetched, config.writable[-1])
+    jail, host_folder = templates.fork(host_python.COMMAND, environment, config, spec)
+    if host_folder:  # the guest makes the folder and removes it, so that a killed host leaves none
+        _place(config, folder := f"{host_folder}/{os.urandom(8).hex()}")
+        jail.after_close.append(lambda: remove_tree(folder) if os.path.exists(folder) else None)
+    jail.confine(config)
+    return jail, config
+
+
+@functools.cache
+def _guards_folder() -> str:
+    if not (guards := importlib.util.find_spec("RestrictedPython")) or not guards.origin:
+        raise SandboxError(
+            "RestrictedPython is not installed. Install Sandcell again, with its dependencies."
+        )
+    return os.path.dirname(guards.origin)
+
+
+@functools.cache
+def _own_folder(temporary: str) -> str:
+    return os.path.join(os.path.realpath(temporary), f"sandcell-{os.urandom(8).hex()}")
+
+
+def _place(config: GuestConfig, folder: str) -> None:
+    config.own_folder, config.workspace = folder, f"{folder}/workspace"
+    config.writable = [config.workspace, f"{folder}/tmp"]

@@ -1,0 +1,230 @@
+"""Keeps the warm processes from which local sandboxes are forked, for as long as they are of use."""
+
+import contextlib
+import errno
+import logging
+import math
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Hashable
+
+from ... import forks
+from ...errors import SandboxError
+from ...guest.linux import descriptors, processes
+from ...guest.linux.trees import remove_tree
+from ...text import printable
+from ...wire.frames import FrameError, FrameReader, encode
+from ...wire.messages import (
+    CannotPreload,
+    Forked,
+    GuestConfig,
+    Layout,
+    StartFailed,
+    TemplateConfig,
+    TemplateReady,
+)
+from ..booting import await_message, boot
+from ..jail import PRELOAD_SECONDS, START_SECONDS, NoMounts, Spec
+from .processes import ForkedJail, StartedJail
+
+_LINGER_SECONDS = 2.0  # after its last sandbox, for a program that opens one after another
+_ANSWER_SECONDS = 20
+_log = logging.getLogger("sandcell")
+
+
+class NoBoundary(SandboxError):
+    """The template works, but the kernel gives its forks no namespaces."""
+
+
+class _Process:
+    """One life of a template. Raises SandboxError."""
+
+    def __init__(self, start: Callable[[], StartedJail], config: TemplateConfig) -> None:
+        while True:
+            boot(jail := start())
+            try:
+                jail.send(encode(config), START_SECONDS)
+                answer = await_message(jail, PRELOAD_SECONDS if config.preload else START_SECONDS)
+            except (OSError, EOFError, FrameError) as error:
+                answer = (
+                    CannotPreload(name=config.preload[-1])
+                    if config.preload
+                    else StartFailed(reason=str(error))
+                )
+            except BaseException:
+                jail.close()
+                raise
+            if isinstance(answer, TemplateReady):
+                break
+            jail.close()
+            if isinstance(answer, StartFailed):
+                kind = NoMounts if answer.for_a_mount else SandboxError
+                raise kind(f"The sandbox did not start: {jail.error_output() or printable(answer.reason)}")
+            assert isinstance(answer, CannotPreload)
+            _log.info("A template cannot hold %s, so each sandbox imports it.", answer.name)
+            config.preload = [name for name in config.preload if name != answer.name]
+        self.jail, self.host_folder, self._pid = jail, answer.host_folder, answer.pid
+        self._forks: set[ForkedJail] = set()
+
+    def end(self) -> None:
+        if not self.jail.has_ended():  # closing a jail that does not answer would end its sandboxes too
+            processes.kill([self._pid])
+        self.jail.close()
+        self._tidy()
+
+    def _tidy(self) -> None:
+        """A sandbox may outlive its template, so whichever ends last removes the folder."""
+        if self.host_folder and self.jail.channel.fileno() < 0 and not self._forks:
+            with contextlib.suppress(FileNotFoundError):
+                remove_tree(self.host_folder)
+
+    def fork(self) -> ForkedJail:
+        """Raises NoBoundary, or else OSError if there was no answer."""
+        with contextlib.ExitStack() as on_failure:
+            with forks.postponed():
+                ours, theirs = socket.socketpair()
+                forks.keep_from_children(ours)
+                forks.keep_from_children(theirs)
+            on_failure.enter_context(ours).settimeout(_ANSWER_SECONDS)
+            with theirs:
+                descriptors.send(self.jail.channel, theirs.fileno())
+            data, handle = descriptors.receive(ours, 4096, socket.MSG_CMSG_CLOEXEC)
+            (reader := FrameReader()).feed(data)
+            match reader.pop():
+                case Forked(pid=pid) if handle is not None:
+                    on_failure.pop_all()
+                    self._forks.add(jail := ForkedJail(ours, pid, handle))
+                    jail.after_close += [self._tidy, lambda: self._forks.discard(jail)]
+                    return jail
+                case Forked():
+                    raise OSError(errno.EMFILE, os.strerror(errno.EMFILE))
+                case StartFailed(reason=reason):
+                    raise NoBoundary(f"The sandbox did not start: {printable(reason)}.")
+            raise ConnectionError("its template ended")
+
+
+class _Template:
+    def __init__(self, key: Hashable) -> None:
+        self.key = key
+        self.users = 0
+        self.ends_at = 0.0
+        self.process: _Process | None = None
+        self._starting = threading.Lock()
+
+    def fork(self, start: Callable[[], _Process]) -> tuple[ForkedJail, str | None]:
+        failed = None
+        while True:
+            with self._starting:
+                if self.process in (None, failed):
+                    self.end()
+                    self.process = start()
+                process = self.process
+            assert process
+            try:
+                return process.fork(), process.host_folder
+            except OSError as error:
+                if failed or error.errno in (errno.EMFILE, errno.ENFILE):
+                    raise
+                _log.debug("A template did not answer (%s), and is replaced.", error)
+                failed = process
+
+    def end(self) -> None:
+        if process := self.process:
+            self.process = None
+            process.end()
+
+
+_templates: dict[Hashable, _Template] = {}
+_changed = threading.Condition()  # the collector may close a sandbox on a thread that holds it
+_is_tending = False
+
+
+def fork(
+    command: list[str], environment: dict[str, str], config: GuestConfig, spec: Spec
+) -> tuple[ForkedJail, str | None]:
+    """A new guest from the template that `command` starts, and the template's folder if that is on the host.
+
+    Raises:
+        SandboxError: also NoBoundary and NoMounts.
+    """
+    # Fetched packages may replace any library, and their code must run only under the whole lock.
+    preload = [] if spec.packages else list(spec.preload)
+    layout = {name: getattr(config, name) for name in Layout._fields if name in vars(config)}
+    owner = os.geteuid(), os.getegid(), *os.getgroups()
+    key = *command, *environment.items(), repr(layout), *preload, owner, _state_of_mounts(spec)
+
+    def start() -> _Process:
+        return _Process(lambda: StartedJail(command, environment), TemplateConfig(**layout, preload=preload))
+
+    with _changed:
+        template = _templates.get(key) or _templates.setdefault(key, _Template(key))
+        template.users += 1
+    try:
+        jail, host_folder = template.fork(start)
+    except BaseException as error:
+        _release(template, linger=False)
+        if isinstance(error, OSError):
+            raise SandboxError(f"The sandbox did not start: {error}.") from None
+        raise
+    jail.after_close.insert(0, lambda: _release(template, linger=True))
+    return jail, host_folder
+
+
+def end_unused() -> None:
+    _end_unused(math.inf)
+
+
+def _state_of_mounts(spec: Spec) -> Hashable:
+    """A template would go on showing a file that has been replaced, or miss a disk that has been mounted."""
+    if not spec.mounts:
+        return None
+    try:
+        sources = [os.stat(mount.source) for mount in spec.mounts]
+    except OSError as error:
+        raise SandboxError(f"Cannot mount {printable(str(error.filename))}: {error.strerror}.") from None
+    return processes.read("/proc/self/mountinfo"), *((each.st_dev, each.st_ino) for each in sources)
+
+
+def _release(template: _Template, linger: bool) -> None:
+    global _is_tending
+    with _changed:
+        template.users -= 1
+        template.ends_at = time.monotonic() + _LINGER_SECONDS * linger
+        if linger and not template.users and not _is_tending:
+            with contextlib.suppress(RuntimeError):  # Python is ending, and so will the template
+                threading.Thread(target=_tend, name="sandcell-templates", daemon=True).start()
+                _is_tending = True
+    if not linger:
+        _end_unused(time.monotonic())
+
+
+def _end_unused(due_by: float) -> None:
+    with _changed:
+        due = [each for each in list(_templates.values()) if not each.users and each.ends_at <= due_by]
+        for template in due:
+            del _templates[template.key]
+        _changed.notify_all()
+    for template in due:
+        template.end()
+
+
+def _tend() -> None:
+    global _is_tending
+    while True:
+        with _changed:
+            if not (ends := [each.ends_at for each in list(_templates.values()) if not each.users]):
+                _is_tending = False
+                return
+            _changed.wait(min(ends) - time.monotonic())
+        _end_unused(time.monotonic())
+
+
+def _forget_the_parents() -> None:
+    global _changed, _is_tending
+    _templates.clear()
+    _changed, _is_tending = threading.Condition(), False
+
+
+os.register_at_fork(after_in_child=_forget_the_parents)

@@ -1,0 +1,1 @@
+"""Sends the programs that a snippet starts through the host's policy."""

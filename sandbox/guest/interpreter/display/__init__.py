@@ -1,0 +1,1 @@
+"""Shows values, figures and data frames. Each module is loaded when it is first needed."""

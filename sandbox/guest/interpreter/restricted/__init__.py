@@ -1,0 +1,1 @@
+"""The language guards of the restricted backend."""

@@ -1,0 +1,224 @@
+"""Sleeping forks of the interpreter: the standby that takes over if it is killed, and checkpoints' marks."""
+
+import _signal  # type: ignore[import-not-found]  # `signal` would wrap each number in an enum, in every call
+import _thread
+import contextlib
+import os
+import sys
+import warnings
+from collections.abc import Callable, Sequence
+from os import _exit, close, fork, getpid, pipe, read, setpgid, waitpid, write
+from typing import Any
+
+from ....wire.frames import FrameReader
+from ....wire.messages import (
+    DETACH,
+    LINK_FD,
+    ORDERS_FD,
+    TAKE_OVER,
+    DetachStandby,
+    Forked,
+    Region,
+    StandbyMade,
+    StandbyMoved,
+)
+from ...linux import kernel
+from ..commands import programs
+from ..link import receive, send
+from ..questions import own_line
+from . import shared_memory
+from .handles import OpenFiles
+
+WAITS = ("wait", "wait3", "wait4", "waitpid", "waitid")
+_ALL_SIGNALS = _signal.valid_signals()
+
+
+class Moment:
+    """What a fork loses or shares, noted just before it."""
+
+    def __init__(self, open_files: OpenFiles, just_flushed: bool) -> None:
+        self.has_threads = _thread._count() > 0
+        self.files = open_files.snapshot(nothing_ran=just_flushed and not self.has_threads)
+        self.random = random = sys.modules.get("random")
+        self.random_state = random.getstate() if random and hasattr(random, "getstate") else None
+        self.has_open_files = not open_files.none_open
+        self.children = programs.note_children()
+        self.shared = shared_memory.note_contents()
+
+
+class Standby:
+    def __init__(self, open_files: OpenFiles) -> None:
+        self._open_files = open_files
+        self._pid, self._has_forked = 0, False
+        self._retired: list[int] = []
+        self._statuses: dict[int, int] = {}  # of children that the supervisor killed
+        self._news: StandbyMade | None = None  # what waking found, until that is told
+        self._owner = getpid()
+        for name in WAITS:
+            setattr(os, name, self._hidden_from(getattr(os, name)))
+
+    def is_there(self) -> bool:
+        """Or is not needed yet: before the first fork, a new interpreter would do as well."""
+        return not self._has_forked or (self._pid != 0 and not _reaped(self._pid, os.WNOHANG))
+
+    def note_moment(self, just_flushed: bool) -> Moment:
+        return Moment(self._open_files, just_flushed)
+
+    def save(self, moment: Moment) -> bool:
+        """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
+        self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
+        self._has_forked = True
+        try:
+            self._pid = fork_quietly()
+        except OSError:
+            self._pid = -1
+        woken = self._pid == 0
+        if woken:
+            self._wake(moment, _sleep(moment))
+        else:
+            self._pid = max(self._pid, 0)
+            if self._pid:  # out of reach of a snippet that kills its own group
+                setpgid(self._pid, self._pid)
+            made, self._news = self._news or StandbyMade(pid=0), None
+            made.pid = self._pid
+            if moment.has_threads or (moment.files and moment.files.channels):
+                made.fragile = True
+            send(LINK_FD, made)
+        return woken
+
+    def mark(self, regions: Sequence[Region]) -> bool:
+        """Forks a mark, which forks a standby for each rewind. Returns True in those, once woken."""
+        from .pinned import Pinned
+
+        moment = Moment(self._open_files, just_flushed=False)
+        pinned = Pinned(self._open_files.descriptors(), regions)
+        line = own_line()
+        try:
+            if pid := _fork_orphan():
+                send(line, Forked(pid=pid))
+                return False
+            lost_threads = _sleep(moment, line)
+            pinned.restore()
+            self._wake(moment, lost_threads)
+            return True
+        finally:
+            close(line)
+
+    def tell_of(self, left_out: list[str]) -> None:
+        """After waking: adds to what the rollback could not bring back."""
+        if self._news and left_out:
+            self._news.left_out = [*self._news.left_out, *left_out]
+
+    def reap(self, killed: Sequence[int]) -> None:
+        """Frees the places of children that the supervisor killed, keeping each status for a later wait."""
+        for pid in killed:
+            with contextlib.suppress(ChildProcessError):
+                if (ended := waitpid(pid, os.WNOHANG))[0]:
+                    self._statuses[pid] = ended[1]
+
+    def _wake(self, moment: Moment, lost_threads: int) -> None:
+        self._pid, self._retired, self._owner = 0, [], getpid()
+        self._news = StandbyMade(pid=0)
+        if lost_threads:
+            from . import threads
+
+            self._news.is_stranded = threads.recover(lost_threads)
+        if moment.files:
+            self._news.handles = moment.files.restore(moment.has_threads)
+        programs.end_children(moment.children)
+        if moment.shared:
+            self.tell_of(moment.shared.restore())
+        if moment.random and moment.random_state:  # fork reseeds it
+            moment.random.setstate(moment.random_state)
+
+    def _hidden_from(self, wait: Callable[..., Any]) -> Callable[..., Any]:
+        """A wait for "any child" must not see the standby. Moving it costs a fork, so it is done on need."""
+
+        def wrapper(*arguments: Any, **options: Any) -> Any:
+            pid = arguments[0] if arguments else options.get("pid", 0)
+            names_one = wait.__name__ in ("waitpid", "wait4") and pid > 0
+            if wait is waitpid and pid in self._statuses:
+                return pid, self._statuses.pop(pid)
+            if not names_one and getpid() == self._owner:
+                while self._retired:
+                    _reaped(self._retired.pop(), 0)
+                if self._pid:
+                    send(LINK_FD, DetachStandby())
+                    _reaped(self._pid, 0)
+                    self._pid = 0
+            return wait(*arguments, **options)
+
+        return wrapper
+
+
+def fork_quietly() -> int:
+    if sys.version_info < (3, 12):
+        return fork()
+    with warnings.catch_warnings(action="ignore"):  # of threads: this fork is not the snippet's doing
+        return fork()
+
+
+def _fork_orphan() -> int:
+    """Like fork, but the supervisor has adopted the child. Raises OSError."""
+    told, teller = pipe()
+    try:
+        if not (parent := fork_quietly()):
+            try:
+                if not (pid := fork_quietly()):
+                    setpgid(0, 0)
+                    return 0
+                write(teller, pid.to_bytes(4))
+            except BaseException:
+                write(teller, bytes(4))
+            _exit(0)
+        _reaped(parent, 0)
+        os.set_blocking(told, False)
+        if not (pid := int.from_bytes(read(told, 4))):
+            raise BlockingIOError("there is no room for another process")
+        return pid
+    finally:
+        close(told)
+        close(teller)
+
+
+def reap(pid: int) -> int:
+    """Waits for a child of the guest's own. Returns its status, or 0 if a snippet's thread took that."""
+    try:
+        return waitpid(pid, 0)[1]
+    except ChildProcessError:
+        return 0
+
+
+def _reaped(pid: int, options: int) -> bool:
+    try:
+        return waitpid(pid, options)[0] != 0
+    except ChildProcessError:
+        return True
+
+
+def _sleep(moment: Moment, marks_line: int | None = None) -> int:
+    """Returns only in a process that is to take over: how many threads its state has had at most."""
+    try:
+        mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
+        if moment.files:
+            moment.files.release_channels()
+        while marks_line is not None and receive(marks_line, FrameReader()):
+            try:
+                if not (pid := _fork_orphan()):
+                    break
+            except OSError:
+                pid = 0
+            send(marks_line, Forked(pid=pid))
+        while (order := read(ORDERS_FD, 2)) == DETACH:
+            if pid := fork_quietly():
+                send(LINK_FD, StandbyMoved(pid=pid))
+                break
+        if order.startswith(TAKE_OVER):
+            kernel.prctl(kernel.PR_SET_PDEATHSIG, _signal.SIGKILL)
+            while _signal.sigtimedwait(_ALL_SIGNALS, 0):  # they were meant for the call that was killed
+                pass
+            _signal.pthread_sigmask(_signal.SIG_SETMASK, mask)
+            return order[1]
+    except BaseException:
+        pass
+    _exit(0)

@@ -1,0 +1,1 @@
+"""Fetches and caches the packages that are added to a sandbox."""

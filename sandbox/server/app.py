@@ -1,0 +1,51 @@
+"""The ASGI application: the guard, then the fronts."""
+
+import logging
+from collections.abc import Callable
+
+from prometheus_client import CONTENT_TYPE_LATEST
+from starlette.applications import Starlette
+from starlette.requests import Request
+from starlette.responses import JSONResponse, Response
+from starlette.routing import BaseRoute, Route
+from starlette.types import ASGIApp
+
+from ..errors import SandboxError
+from . import jupyter
+from .guard import HEALTH_PATH, METRICS_PATH, Door, Guard, owner_of, response_to
+from .manager import Manager
+from .mcp import http as mcp
+from .native import front as native
+from .refusals import Refusal
+
+FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
+_log = logging.getLogger("uvicorn.error")  # on which repeats are held back
+
+
+def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> ASGIApp:
+    """`check_room` raises a Refusal when the server has no connection to spare."""
+
+    async def health(request: Request) -> Response:
+        return (
+            JSONResponse({"status": "stopping"}, 503) if manager.stopping else JSONResponse({"status": "ok"})
+        )
+
+    async def metrics(request: Request) -> Response:
+        text = manager.metrics_for(owner_of(request.scope), is_alone=len(door.tokens) == 1)
+        return Response(text, media_type=CONTENT_TYPE_LATEST)
+
+    async def failed(request: Request, error: Exception) -> Response:
+        if isinstance(error, Refusal):
+            return response_to(error)
+        if isinstance(error, OSError):  # such as a full disk; its paths are not for clients
+            _log.warning("A request failed: %s", error)
+            error = SandboxError(f"The server failed: {error.strerror or 'see its log'}.")
+        return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
+
+    routes = [Route(HEALTH_PATH, health), Route(METRICS_PATH, metrics)]
+    app = Starlette(
+        routes=[*routes, *(route for front in FRONTS for route in front(manager))],
+        exception_handlers={SandboxError: failed, OSError: failed},
+        lifespan=lambda app: manager.running(),
+    )
+    return Guard(app, door, manager.caps.request_bytes, manager.metrics, check_room)

@@ -1,0 +1,135 @@
+"""Runs one cell, on the session's thread, and puts what it did into Jupyter's terms."""
+
+import contextlib
+import re
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from ...box import Sandbox
+from ...descriptions import pictures
+from ...result import Result, Status
+from ...text import printable
+from . import steps
+from .messages import Content
+
+_MOST_PICTURES, _MOST_PICTURE_CHARS = 32, 8 << 20  # for a cell
+_MOST_EXPRESSIONS = 32
+_STOPS = {
+    Status.TIMEOUT: "TimeoutError",
+    Status.OUT_OF_MEMORY: "MemoryError",
+    Status.DENIED: "PermissionError",
+    Status.CRASHED: "SandboxError",
+}
+# A notebook runs the scripts in a cell's HTML with the user's rights: a way out of the sandbox.
+_WITHHELD = re.compile(r"output-\d+\.html|figure-\d+\.svg")
+
+
+def failure(name: str, value: str, traceback: list[str] | None = None) -> Content:
+    return {"status": "error", "ename": name, "evalue": value, "traceback": traceback or [f"{name}: {value}"]}
+
+
+@dataclass
+class Cell:
+    code: str
+    expressions: Content
+    count: int
+    show: Callable[[str, Content], None] | None  # gets each message's type and content; None when silent
+    cancel: threading.Event = field(default_factory=threading.Event)
+    untold: list[str] = field(default_factory=list)  # notes that wait for a cell that is not silent
+
+    def run(self, box: Sandbox) -> Content:
+        """The reply's content."""
+        result = Result(Status.OK)
+        self._tell()
+        for kind, source in steps.split(self.code):
+            run = box.python if kind == "python" else box.shell
+            result = run(source, on_stream=self.show and self._stream, cancel=self.cancel)
+            if kind == "python":
+                self._show_files(box, result)
+            if kind == "line" and result.status in (Status.ERROR, Status.DENIED) and not self.cancel.is_set():
+                self.untold += filter(None, [result.error])
+            elif not result.ok:
+                return self._failure(result, "SystemExit" if kind == "python" else "CalledProcessError")
+            self._tell(*result.notes)
+        last_line = self.code.rstrip().rpartition("\n")[2]
+        if self.show and result.value is not None and not (last_line[-1:] == ";" and "#" not in last_line):
+            self.show("execute_result", {"execution_count": self.count, **_plain(result.value)})
+        answers = {
+            name: self._evaluate(box, source) if index < _MOST_EXPRESSIONS else _TOO_MANY
+            for index, (name, source) in enumerate(self.expressions.items())
+        }
+        return {"status": "ok", "user_expressions": answers, "payload": []}
+
+    def _stream(self, name: str, text: str) -> None:
+        if self.show:
+            self.show("stream", {"name": name, "text": text})
+
+    def _tell(self, *notes: str) -> None:
+        self.untold += notes
+        if self.show and self.untold:
+            self._stream("stderr", "".join(f"[sandcell] {printable(note)}\n" for note in self.untold))
+            self.untold.clear()
+
+    def _show_files(self, box: Sandbox, result: Result) -> None:
+        if not (self.show and result.files):
+            return
+        paths, room, left_out = pictures.made_by(result), _MOST_PICTURE_CHARS, []
+        for path in paths[:_MOST_PICTURES]:
+            if (
+                room > 0
+                and (picture := pictures.read(box, path))
+                and (room := room - len(picture.base64)) > 0
+            ):
+                data = {picture.kind: picture.base64, "text/plain": f"<Picture {printable(path)}>"}
+                self.show("display_data", {"data": data, "metadata": {}, "transient": {}})
+            else:
+                left_out.append(path)
+        if left_out := left_out + paths[_MOST_PICTURES:]:
+            self._tell(f"Too many, too large or not a picture, so not shown: {_some(left_out)}")
+        if withheld := list(filter(_WITHHELD.fullmatch, result.files)):
+            self._tell(f"HTML and SVG can hold scripts, so are saved and not shown: {_some(withheld)}")
+        if paths:
+            with contextlib.suppress(OSError):  # the next cell tells of any loss
+                box.call_in_session(_close_figures)
+
+    def _evaluate(self, box: Sandbox, source: object) -> Content:
+        result = box.python(f"({source}\n)", cancel=self.cancel)
+        if not result.ok:
+            return self._failure(result, "SystemExit")
+        self._tell(*result.notes)
+        return {"status": "ok", **_plain(result.value or "None")}
+
+    def _failure(self, result: Result, name_of_an_exit: str) -> Content:
+        lines = result.error.split("\n") if result.error else []
+        name, value = _STOPS.get(result.status) or result.exception, lines[-1] if lines else ""
+        if name == result.exception != "KeyboardInterrupt" and name:
+            value = result.exception_message or ""
+        elif not name and self.cancel.is_set():
+            name = "KeyboardInterrupt"
+        elif not name and result.exit_code:
+            name, value = name_of_an_exit, value or f"Exit status {result.exit_code}."
+        if not self.show:
+            self.untold += result.notes
+        name = name or "SandboxError"
+        notes = [f"[sandcell] {note}" for note in result.notes]
+        return failure(name, value, [*(lines or [f"{name}: {value}"]), *notes])
+
+
+_TOO_MANY = failure("ValueError", f"A request has at most {_MOST_EXPRESSIONS} user expressions.")
+
+
+def _plain(text: str) -> Content:
+    return {"data": {"text/plain": text}, "metadata": {}}
+
+
+def _some(paths: list[str]) -> str:
+    return ", ".join(path[-120:] for path in paths[:5]) + f" and {len(paths) - 5:,} more" * (len(paths) > 5)
+
+
+def _close_figures() -> None:
+    """Runs in the session. In a notebook each cell starts a new figure, where a script would draw on."""
+    import sys
+
+    if pyplot := sys.modules.get("matplotlib.pyplot"):
+        pyplot.close("all")

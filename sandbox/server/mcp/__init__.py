@@ -1,0 +1,1 @@
+"""The MCP tools, served on standard streams or over HTTP."""

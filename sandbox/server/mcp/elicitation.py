@@ -1,0 +1,107 @@
+"""Puts a sandbox's requests for approval to the person behind an MCP client.
+
+A snippet can ask in mid-run. Since revision 2026-07-28 a server asks by ending the request, and the client
+answers by repeating it, so the step has to outlast its request.
+"""
+
+import asyncio
+import secrets
+from collections.abc import Awaitable, Callable
+from concurrent.futures import Future
+from typing import Any
+
+from mcp import MCPError, types
+from mcp.server.mcpserver import Context
+from mcp.server.mcpserver.exceptions import ToolError
+from mcp.types.version import is_version_at_least
+
+from ...approval import Approval, Approver
+from ...text import printable
+
+Reply = types.CallToolResult | types.InputRequiredResult
+Work = Callable[[Approver | None], Awaitable[types.CallToolResult]]
+_NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}  # accepting the form is the yes
+_PATIENCE = 600  # seconds; the SDK takes no later answer
+
+
+def can_ask(client: types.ClientCapabilities | None) -> bool:
+    asks = client.elicitation if client else None
+    return asks is not None and (asks.form is not None or asks.url is None)
+
+
+class _Step:
+    def __init__(self, work: Work) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._asked = asyncio.Queue[Approval]()
+        self._answer = Future[bool]()
+        self._abandoned = False
+        self.task = asyncio.ensure_future(work(self._approve))
+
+    async def next_question(self) -> str | None:
+        """None when the step has ended."""
+        waiting = asyncio.ensure_future(self._asked.get())
+        try:
+            await asyncio.wait([waiting, self.task], return_when=asyncio.FIRST_COMPLETED)
+        finally:
+            waiting.cancel()
+        if self.task.done():
+            return None
+        request = waiting.result()
+        return printable(f"{request.reason}\nAllow this {request.tool} call?\n\n{request.input}")
+
+    def answer(self, result: object) -> None:
+        if not self._answer.done():
+            self._answer.set_result(isinstance(result, types.ElicitResult) and result.action == "accept")
+
+    def abandon(self) -> None:
+        self._abandoned = True
+        self.answer(None)
+
+    def _approve(self, request: Approval) -> bool:
+        """On the sandbox's thread."""
+        self._answer = answer = Future[bool]()
+        if self._abandoned:
+            return False
+        self._loop.call_soon_threadsafe(self._asked.put_nowait, request)
+        try:
+            return answer.result(_PATIENCE)
+        except TimeoutError:
+            return False
+
+
+class Asker:
+    def __init__(self) -> None:
+        self._paused: dict[str, _Step] = {}
+
+    async def run(self, context: Context[Any, Any], work: Work) -> Reply:
+        """`work` gets None for an approver if the client cannot ask."""
+        if context.request_state is not None:
+            if not (step := self._paused.pop(context.request_state, None)):
+                raise ToolError("That step no longer waits for an answer, and took it for a no.")
+            step.answer((context.input_responses or {}).get("approval"))
+        else:
+            self.move_on()
+            if not can_ask(context.client_capabilities):
+                return await work(None)
+            step = _Step(work)
+        try:
+            while (question := await step.next_question()) is not None:
+                if is_version_at_least(context.protocol_version or "", "2026-07-28"):
+                    self._paused[token := secrets.token_hex()] = step
+                    form = types.ElicitRequestFormParams(message=question, requested_schema=_NO_FIELDS)
+                    requests: types.InputRequests = {"approval": types.ElicitRequest(params=form)}
+                    return types.InputRequiredResult(input_requests=requests, request_state=token)
+                try:
+                    step.answer(await context.session.elicit_form(question, _NO_FIELDS, context.request_id))
+                except MCPError:
+                    step.answer(None)
+            return step.task.result()
+        except BaseException:
+            step.abandon()
+            step.task.cancel()
+            raise
+
+    def move_on(self) -> None:
+        """A client that sends another step has given up on the question, which would hold that step back."""
+        while self._paused:
+            self._paused.popitem()[1].abandon()

@@ -1,0 +1,83 @@
+"""One request of a client's, between the event loop, which hears the client, and the thread at work."""
+
+import queue
+import threading
+import time
+from collections.abc import Callable
+
+from ...host.channel import TICK
+from ...wire import messages as wire
+from ...wire.frames import encode
+
+_MOST_PAUSED = 600  # seconds for which a client may stop one call's clock, to ask a person
+
+
+class Errand:
+    def __init__(self, request: wire.Message, size: int, post: Callable[[bytes], None]) -> None:
+        self.request, self.size, self._post = request, size, post
+        self.id = request.id  # the client's; the guest is given another
+        self.cancelled = threading.Event()
+        self._heard: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
+        self._ticket: int | None = None  # of the question that the client has yet to answer
+        self._awaited: type | None = None  # a question allows one pause, and then its end
+        self._pause_left: float = _MOST_PAUSED
+
+    def cancel(self) -> None:
+        self.cancelled.set()
+
+    def hear(self, message: wire.Answer | wire.PauseClock | wire.ResumeClock) -> None:
+        """On the event loop. What nobody is waiting for is dropped."""
+        if isinstance(message, wire.Answer):
+            if message.ticket != self._ticket:
+                return
+            self._ticket = self._awaited = None
+        elif type(message) is self._awaited:
+            self._awaited = wire.ResumeClock if isinstance(message, wire.PauseClock) else None
+        else:
+            return
+        self._heard.put(message)
+
+    def frame_of(self, message: wire.Message) -> bytes:
+        message.id = self.id
+        return encode(message)
+
+    def tell(self, message: wire.Message) -> None:
+        self._post(self.frame_of(message))
+
+    def ask(
+        self,
+        question: wire.Question,
+        in_time: Callable[[], bool],
+        off_the_clock: Callable[[Callable[[], None]], None] | None = None,
+    ) -> wire.Answer | None:
+        """None if the time ran out first. `off_the_clock` runs its argument with the clock stopped."""
+        self._ticket, self._awaited = question.ticket, wire.PauseClock
+        self.tell(question)
+        early: list[wire.Message] = []  # an answer that came in place of the pause's end
+
+        def await_person() -> None:
+            began = time.monotonic()
+            heard = self._next(lambda: in_pause_time(began))
+            self._pause_left -= time.monotonic() - began
+            early.extend(filter(None, [heard]))
+
+        def in_pause_time(began: float) -> bool:
+            return not self.cancelled.is_set() and time.monotonic() < began + self._pause_left
+
+        try:
+            while message := early.pop() if early else self._next(in_time):
+                if isinstance(message, wire.Answer) and message.ticket == question.ticket:
+                    return message
+                if isinstance(message, wire.PauseClock) and off_the_clock:
+                    off_the_clock(await_person)
+            return None
+        finally:
+            self._ticket = self._awaited = None
+
+    def _next(self, in_time: Callable[[], bool]) -> wire.Message | None:
+        while in_time():
+            try:
+                return self._heard.get(timeout=TICK)
+            except queue.Empty:
+                continue
+        return None

@@ -1,0 +1,300 @@
+"""Passes a client's requests to its guest, within the server's ceilings. Nothing in them is trusted."""
+
+import dataclasses
+import errno
+import itertools
+import secrets
+import shlex
+import time
+import weakref
+from collections.abc import Callable
+
+from ...backends.remote import protocol
+from ...box import Sandbox
+from ...errors import SandboxError
+from ...host.call import Call
+from ...host.channel import Channel, ChannelClosed
+from ...host.connection import HELPER, Change, Connection
+from ...host.losses import Untold, label_of
+from ...host.questions import Questions
+from ...host.saver import _library as pickling_library
+from ...limits import MOST_INPUT_CHARS
+from ...policy import Policy
+from ...policy.ceiling import within
+from ...policy.policy import EVERYTHING
+from ...wire import messages as wire
+from ...wire.frames import MAX_FRAME
+from .errand import Errand
+
+_LOOKS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)
+# The guest checks these itself, as it does for a saved session, which is no more trusted.
+_AS_THEY_ARE = (wire.ListFiles, wire.ListLibraries, wire.ListTree, wire.Ping, wire.Reset, wire.SetTerminal)
+_SAVE_SECONDS = 300
+_SILENCE = 120
+_MOST_READ = MAX_FRAME // 2
+_PATHS_A_PAGE = 1000
+# A helper in the session already finds every start of a program refused. This is for one in a new process.
+_NO_PROGRAMS = """\
+def __refuse(event, arguments):
+    if event in ("subprocess.Popen", "os.system", "os.exec", "os.posix_spawn", "os.spawn"):
+        raise PermissionError(1, "The server's policy lets no program be started from here")
+__import__("sys").addaudithook(__refuse)
+"""
+
+
+class Relay:
+    """One session's. `workspace` is the path that its client was told."""
+
+    def __init__(self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str) -> None:
+        self._policy, self._most_seconds = within(policy, ceiling), most_seconds
+        self._first_workspace = self._last_workspace = workspace
+        self._allows_all = EVERYTHING in (ceiling.allow or ())
+        self.notes: list[str] = []  # for the next call's observation
+        # By each guest: our numbers for its marks, and its own. After a sleep, its own would be used again.
+        self._marks: weakref.WeakKeyDictionary[Channel, dict[int, int]] = weakref.WeakKeyDictionary()
+
+    @property
+    def has_marks(self) -> bool:
+        return any(marks and not channel.has_ended for channel, marks in list(self._marks.items()))
+
+    def serve(self, box: Sandbox, errand: Errand) -> bytes:
+        """On a thread. Gives the reply's frame.
+
+        Raises:
+            ChannelClosed: the guest has ended.
+            SandboxError: the request was not begun.
+        """
+        guest = box._guest
+        if isinstance(errand.request, _LOOKS) or (guest.running and is_prompt(errand.request)):
+            with guest.look():
+                return self._frame_of_reply(box, errand)
+        with guest.turn():
+            _require_no_loss(guest, errand)  # so that it is not counted as a change
+        change = _change_by(errand.request)
+        with guest.change(change) if change else guest.turn():
+            try:
+                guest.running = errand.cancelled
+                return self._frame_of_reply(box, errand)
+            finally:
+                guest.running = None
+
+    def _frame_of_reply(self, box: Sandbox, errand: Errand) -> bytes:
+        guest, request = box._guest, errand.request
+        _require_no_loss(guest, errand)
+        is_restore = isinstance(request, wire.Reset) and request.files
+        if guest.untold and (is_restore or isinstance(request, wire.SaveVariables)):
+            untold = guest.take_untold()  # it belongs with the state, which the client is taking over
+            errand.tell(protocol.Noted(notes=untold.sentences()))
+        channel = guest.channel
+        try:
+            return errand.frame_of(self._reply(box, errand))
+        except ChannelClosed:
+            if guest.channel is channel:
+                guest.is_down = True
+            raise
+
+    def _reply(self, box: Sandbox, errand: Errand) -> wire.Message:
+        channel = box._guest.channel
+        if box.workspace != self._first_workspace:
+            self._follow_workspace(box.workspace, errand.request)
+        match request := errand.request:
+            case wire.RunPython():
+                return self._call(box, errand, request, "python", request.code)
+            case wire.RunShell():
+                return self._call(box, errand, request, "terminal", request.script)
+            case wire.RunHelper():
+                text = f"{request.source}\n{request.name}(*{request.arguments})"
+                if not (request.in_session or self._allows_all):
+                    request.source = _NO_PROGRAMS + request.source
+                return self._run_logged(box, errand, request, text, self._most_seconds)
+            case wire.SaveVariables() | wire.LoadVariables():
+                request.payload = pickling_library()
+                text = type(request).__name__
+                return self._run_logged(box, errand, request, text, max(self._most_seconds, _SAVE_SECONDS))
+            case wire.MakeCheckpoint() | wire.Rewind() | wire.ReleaseCheckpoint():
+                return self._about_a_mark(box, errand, request)
+            case wire.TakeUnreported() if box._written:  # from before a sleep
+                paths = list(itertools.islice(box._written, _PATHS_A_PAGE))
+                for path in paths:
+                    del box._written[path]
+                return wire.Unreported(paths=paths, more=True)
+            case wire.WriteFiles():
+                for piece in request.pieces:
+                    if piece.mode:
+                        piece.mode &= 0o777
+            case wire.ReadFile():
+                _check_sizes([request.size])
+            case wire.ReadPieces():
+                _check_sizes([piece.size for piece in request.pieces])
+            case _ if not isinstance(request, (*_AS_THEY_ARE, wire.TakeUnreported)):
+                raise SandboxError(f"{type(request).__name__} is not a request that the server takes.")
+        return _pass_on(channel, errand)
+
+    def _follow_workspace(self, workspace: str, request: wire.Message) -> None:
+        """With no root of its own, `restricted` wakes in another folder. The client's path must hold."""
+        if workspace != self._last_workspace:
+            self._last_workspace = workspace
+            self.notes.append(
+                f"The session slept while it was idle. The working directory is now {workspace}"
+            )
+        if isinstance(request, wire.RunHelper):
+            request.arguments = request.arguments.replace(self._first_workspace, workspace)
+        elif isinstance(request, wire.ReadFile):
+            request.path = request.path.replace(self._first_workspace, workspace)
+        elif isinstance(request, wire.WriteFiles):
+            for piece in request.pieces:
+                piece.path = piece.path.replace(self._first_workspace, workspace)
+
+    def _call(self, box: Sandbox, errand: Errand, request: wire.Call, tool: str, text: str) -> wire.Message:
+        guest = box._guest
+        if box._rules.policy is not self._policy:
+            box._rules = dataclasses.replace(box._rules, policy=self._policy)
+        timeout = _capped(request.timeout, self._most_seconds)
+        call = _RelayedCall(box._rules, timeout, None, _yes, [errand.cancelled], {}, request.payload)
+        call.errand, call.is_streamed = errand, request.stream
+        call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
+        try:
+            result = call.run(guest, tool, text)
+        except ChannelClosed:
+            if call.was_never_sent(guest.channel):
+                errand.tell(protocol.NeverRan())
+            raise
+        if not call.ended:
+            hint = f"Refused, and nothing ran: {result.error}"
+            return wire.CallEnded(finished=wire.Finished(status="denied", hint=hint))
+        if notes := self.notes + call.notes:
+            self.notes = []
+            errand.tell(protocol.Noted(notes=notes))
+        return call.ended
+
+    def _run_logged(
+        self, box: Sandbox, errand: Errand, request: wire.Call, text: str, most_seconds: float
+    ) -> wire.Message:
+        request.timeout, request.stream = _capped(request.timeout, most_seconds), False
+        with box._rules.audit.record(box.backend, "helper", text[:MOST_INPUT_CHARS], "allowed") as log:
+            reply = _pass_on(box._guest.channel, errand)
+            finished = reply.finished if isinstance(reply, wire.HelperEnded) and not reply.stop else None
+            log(finished.status if finished else "error")
+        return reply
+
+    def _about_a_mark(
+        self,
+        box: Sandbox,
+        errand: Errand,
+        request: wire.MakeCheckpoint | wire.Rewind | wire.ReleaseCheckpoint,
+    ) -> wire.Message:
+        marks = self._marks.setdefault(box._guest.channel, {})
+        if isinstance(request, wire.MakeCheckpoint):
+            request.timeout, request.regions = _capped(request.timeout, _SILENCE), ()
+            if isinstance(reply := _pass_on(box._guest.channel, errand), wire.CheckpointMade):
+                marks[number := secrets.randbits(48)] = reply.number
+                reply.number = number
+            return reply
+        is_release = isinstance(request, wire.ReleaseCheckpoint)
+        if request.number not in marks:
+            gone = "The mark is gone: the session has slept since, or the server was started anew"
+            return wire.Done() if is_release else wire.Failed(errno=errno.ENOENT, reason=gone)
+        request.number = marks.pop(request.number) if is_release else marks[request.number]
+        return _pass_on(box._guest.channel, errand)
+
+
+class _RelayedCall(Call):
+    """The server's own policy, audit and deadline, with the client as the one who watches and is asked."""
+
+    errand: Errand
+    is_streamed: bool
+
+    def _wants_output(self) -> bool:
+        return self.is_streamed
+
+    def _show(self, name: wire.Stream, text: str) -> None:
+        self.errand.tell(wire.Output(text=text, stream=name))
+
+    def _answer(self, channel: Channel, questions: Questions, question: wire.Question) -> wire.Verdict | None:
+        def off_the_clock(wait: Callable[[], None]) -> None:
+            with self._paused(channel):
+                wait()
+
+        if not (answer := self.errand.ask(question, self._in_time, off_the_clock)):
+            return None
+        match question.body, answer.body:
+            case wire.CheckCommand(words=words) as asked, wire.Allowed(script=command):
+                if command != (words if isinstance(words, str) else shlex.join(words)):  # a person's edit
+                    asked = wire.CheckCommand(words=command, expanded=asked.expanded)
+                return questions.answer(asked, _yes, self._in_time)
+            case (wire.CallFunction(), wire.Returned() | wire.Raised()) | (_, wire.Refused()):
+                return answer.body
+        return wire.Refused(reason="The client's answer does not fit the question.")
+
+
+def is_prompt(request: wire.Message) -> bool:
+    """Says whether it is served beside a running call: a look, or a write by the call's host function."""
+    return isinstance(request, _LOOKS) or (isinstance(request, wire.WriteFiles) and request.at_once)
+
+
+def take_untold(box: Sandbox) -> Untold:
+    """Gives what the session has lost, once a guest that has ended is back. Raises SandboxError."""
+    with box._guest.turn():
+        return box._guest.take_untold()
+
+
+def _require_no_loss(guest: Connection, errand: Errand) -> None:
+    """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
+    if guest.untold.loss != "none":
+        if isinstance(errand.request, wire.RunPython | wire.RunShell):
+            errand.tell(protocol.NeverRan())
+        raise ChannelClosed("it came back without some changes")
+
+
+def _change_by(request: wire.Message) -> Change | None:
+    match request:
+        case wire.RunPython():
+            return Change(label_of("python", request.code), "call")
+        case wire.RunShell():
+            return Change(label_of("terminal", request.script), "call")
+        case wire.RunHelper():
+            return HELPER
+        case wire.WriteFiles(pieces=[first, *_]):
+            return Change(label_of("the writing of", first.path), "edit" if request.needs else "part")
+        case wire.Reset():
+            return Change("a reset")
+        case wire.Rewind():
+            return Change("a rewind")
+        case wire.SetTerminal() | wire.LoadVariables():
+            return Change("a restore", "part")
+    return None
+
+
+def _yes(approval: object) -> bool:
+    """The person who approves is at the client, which sends nothing that they declined."""
+    return True
+
+
+def _capped(seconds: float, most: float) -> float:
+    return seconds if 0 < seconds < most else most
+
+
+def _check_sizes(sizes: list[int]) -> None:
+    if min(sizes, default=0) < 0 or sum(sizes) > _MOST_READ:
+        raise SandboxError(f"One request reads at most {_MOST_READ >> 20} MB.")
+
+
+def _pass_on(channel: Channel, errand: Errand) -> wire.Message:
+    """Raises ChannelClosed."""
+    request, told = errand.request, False
+    ends = time.monotonic() + (request.timeout if isinstance(request, wire.Call) else 0)
+
+    def in_time() -> bool:
+        return not errand.cancelled.is_set() and time.monotonic() < ends
+
+    with channel.expecting(request):
+        channel.send(request)
+        while (reply := channel.receive(request.id)) is None or isinstance(reply, wire.Question):
+            if reply and (answer := errand.ask(reply, in_time)):
+                channel.send(wire.Answer(ticket=answer.ticket, body=wire.Done(), payload=answer.payload))
+            if errand.cancelled.is_set() and not told:
+                channel.send(wire.Interrupt(id=request.id))
+                told = True
+            if time.monotonic() > ends + _SILENCE:
+                raise ChannelClosed("it stopped answering")
+    return reply

@@ -1,0 +1,76 @@
+"""What the store keeps with a session's state, as the record of its conversation.
+
+It is one JSON object with the fields of `SessionRecord`. A change to them needs a new VERSION.
+"""
+
+import json
+from typing import Any
+
+from pydantic import BaseModel, Field, ValidationError
+
+from ..errors import SandboxError
+from ..limits import Limits
+from ..state import unsaved
+from ..state.conversation import StoredConversation
+
+VERSION = 2
+SMALL = 64 << 10  # bytes; only replies that a client has yet to read make a record much larger
+_VERSION_KEY = "server_session"
+
+
+class Shape(BaseModel):
+    """What a client chose of its sandbox."""
+
+    limits: Limits
+    functions: dict[str, str] = {}  # each one's docstring
+    time_zone: str | None = None
+
+
+class SessionRecord(BaseModel):
+    server_session: int = VERSION
+    owner: str
+    kind: str
+    id: str
+    last_used: float
+    never_used: bool
+    shape: Shape | None
+    front: dict[str, Any]
+    written: list[str]
+    outdated: bool = False  # it was written while the session was awake, so `front` may be behind
+    # Only in format 1. What a waking has lost is now in the store's own account of the session.
+    missing: dict[str, str] = Field(default={}, exclude=True)
+    lost: bool = Field(default=False, exclude=True)
+
+
+def write(conversation: StoredConversation, record: SessionRecord) -> None:
+    """Raises SandboxError."""
+    conversation.write_record(json.dumps(record.model_dump()).encode(), most_unreserved=SMALL)
+
+
+def read(conversation: StoredConversation) -> SessionRecord | None:
+    """None for a conversation that is not a server's. Raises SandboxError."""
+    try:
+        document = json.loads(conversation.read_record() or b"")
+    except ValueError:
+        return None
+    if not isinstance(document, dict) or _VERSION_KEY not in document:
+        return None
+    if document[_VERSION_KEY] not in (1, VERSION):
+        raise SandboxError(f"{conversation.store.folder} holds sessions of a newer Sandcell. Upgrade.")
+    try:
+        return SessionRecord.model_validate(document)
+    except ValidationError:
+        raise SandboxError(f"The session in {conversation.folder} is damaged. Delete that folder.") from None
+
+
+def migrate(conversation: StoredConversation, record: SessionRecord) -> None:
+    """Moves what a record of format 1 says of losses to where format 2 keeps it. Raises SandboxError."""
+    if record.server_session == VERSION:
+        return
+    is_lost = record.lost or not (record.never_used or conversation.head_if_readable())
+    account = unsaved.Unsaved(loss="all" if is_lost else "none", missing=record.missing)
+    if record.outdated:
+        account.count = -1
+    unsaved.write(conversation.folder, account)
+    record.server_session = VERSION
+    write(conversation, record)

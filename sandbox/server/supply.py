@@ -1,0 +1,81 @@
+"""Where the server's sandboxes come from: a pool for the usual kind, and a start of its own for any other."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+from collections.abc import Callable
+
+from .. import backends
+from ..backends.jail import Jail, Spec
+from ..backends.zones import host_zone
+from ..box import Sandbox
+from ..errors import SandboxError
+from ..host.audit import AuditLog, OnCall
+from ..host.remote import lowest
+from ..limits import Limits
+from ..lists import as_list
+from ..options import SandboxOptions
+from ..policy import Policy
+from ..pool import Pool
+from ..wire.messages import GuestConfig
+from .records import Shape
+
+WARM = 4
+_STARTS_AT_ONCE = 16  # each takes several open files for a moment
+
+
+class Supply:
+    """Raises SandboxError if no sandbox starts with these options."""
+
+    def __init__(self, options: SandboxOptions, most: int) -> None:
+        self.limits = options.get("limits") or Limits()
+        self.policy = options.get("policy") or Policy()
+        self.packages = as_list("packages", options.get("packages", ()), str)
+        self.imports = as_list("imports", options.get("imports", ()), str)
+        self._audit = AuditLog(options.get("audit")).path
+        # With a launcher named, SANDCELL_URL cannot make the server a client.
+        self._launcher = options.get("launcher") or backends.launch
+        self._options = options | {"audit": None, "launcher": self._launcher}
+        self._starting = threading.Semaphore(_STARTS_AT_ONCE)
+        self._pool = Pool(min(WARM, most), most=most + WARM, **self._options)
+        with self._pool.take() as first:
+            self.backend = self._options["backend"] = first.backend
+
+    def take(self, shape: Shape | None, owner: str, on_call: OnCall) -> Sandbox:
+        """Raises SandboxError."""
+        limits = lowest(shape.limits, self.limits) if shape else self.limits
+        functions = [_stand_in(name, doc) for name, doc in shape.functions.items()] if shape else []
+        zone = shape.time_zone if shape and shape.time_zone != host_zone() else None
+        box = None
+        if limits == self.limits and not functions and not zone:
+            with contextlib.suppress(SandboxError):  # none is warm, and its last failure may be long past
+                box = self._pool.take(timeout=0)
+        if box is None:
+            launcher = functools.partial(self._launch_in, zone)
+            with self._starting:
+                box = Sandbox(
+                    **self._options | {"limits": limits, "functions": functions, "launcher": launcher}
+                )
+        try:
+            box._rules = dataclasses.replace(box._rules, audit=AuditLog(self._audit, owner, on_call))
+        except BaseException:
+            box.close()
+            raise
+        return box
+
+    def close(self) -> None:
+        self._pool.close()
+
+    def _launch_in(self, zone: str | None, backend: str, spec: Spec) -> tuple[Jail, GuestConfig]:
+        return self._launcher(backend, dataclasses.replace(spec, time_zone=zone))
+
+
+def _stand_in(name: str, doc: str) -> Callable[[], None]:
+    """It gives snippets the name. Their calls of it are passed on to the client."""
+
+    def function() -> None:
+        raise RuntimeError("It runs at the client.")
+
+    function.__name__, function.__doc__ = name, doc
+    return function
