@@ -8,7 +8,15 @@ from types import ModuleType
 from typing import TYPE_CHECKING
 
 from ..wire.frames import FrameReader, encode
-from ..wire.messages import VERSION, Booted, GuestConfig, Layout, RunHelper, StartFailed, TemplateConfig
+from ..wire.messages import (
+    VERSION,
+    Booted,
+    FilesystemConfig,
+    GuestConfig,
+    RunHelper,
+    StartFailed,
+    TemplateConfig,
+)
 from . import libraries
 from .interpreter import helpers, link, snippets
 from .linux import cgroups, mounts
@@ -60,13 +68,13 @@ def main(compiled: bytes) -> None:
             os._exit(0)
 
 
-def _read_config() -> Layout:
+def _read_config() -> FilesystemConfig:
     cgroups.accept(0)
     try:
         config = link.receive(0, FrameReader())
     except (EOFError, ConnectionError):
         sys.exit()
-    if not isinstance(config, Layout) or config.version != VERSION:
+    if not isinstance(config, FilesystemConfig) or config.version != VERSION:
         raise CannotStart("its launcher is of another release. Install the same Sandcell on every machine.")
     return config
 

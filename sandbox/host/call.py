@@ -204,11 +204,11 @@ class Call:
                     return message
                 case wire.Failed():
                     raise ChannelClosed(message.reason)
-                case wire.Output(text="", stream=name):
+                case wire.OutputChunk(text="", stream=name):
                     if name not in self._cut:
                         self._cut.add(name)
                         self._show(name, "")
-                case wire.Output(text=text, stream=name):
+                case wire.OutputChunk(text=text, stream=name):
                     if text := text[: self.rules.limits.output_chars - self._heard[name]]:
                         self._heard[name] += len(text)
                         self._show(name, text)
@@ -231,7 +231,9 @@ class Call:
         if self.on_stream and text:
             self.on_stream(name, text)
 
-    def _answer(self, channel: Channel, questions: Questions, question: wire.Question) -> wire.Verdict | None:
+    def _answer(
+        self, channel: Channel, questions: Questions, question: wire.Question
+    ) -> wire.AnswerBody | None:
         approve = self.approve
 
         def ask(approval: Approval) -> bool | str:
@@ -242,11 +244,11 @@ class Call:
         with self._guest.loan.given() if is_function else contextlib.nullcontext():
             return questions.answer(question.body, ask if approve else None, self._in_time)
 
-    def _send_answer(self, channel: Channel, ticket: int, answer: wire.Verdict) -> None:
+    def _send_answer(self, channel: Channel, ticket: int, answer: wire.AnswerBody) -> None:
         try:
-            channel.send(wire.Answer(ticket=ticket, body=answer))
+            channel.send(wire.HostAnswer(ticket=ticket, body=answer))
         except NotServed as too_large:
-            channel.send(wire.Answer(ticket=ticket, body=wire.Raised(error=str(too_large))))
+            channel.send(wire.HostAnswer(ticket=ticket, body=wire.Raised(error=str(too_large))))
 
     @contextlib.contextmanager
     def _paused(self, channel: Channel) -> Iterator[None]:

@@ -12,7 +12,7 @@ from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
 from ..errors import NotServed, SandboxError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
-from ..wire.messages import VERSION, Call, GuestConfig, Message, Ready, StartFailed, Unserved
+from ..wire.messages import VERSION, CallRequest, GuestConfig, Message, Ready, StartFailed, Unserved
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
@@ -70,7 +70,7 @@ class Channel:
                 return self._write(head_of(message), message.payload)
             self._write(encode(message))
         except ChannelClosed:
-            if isinstance(message, Call):
+            if isinstance(message, CallRequest):
                 self.never_sent.add(message.id)
             raise
 

@@ -16,7 +16,7 @@ from ..backends.jail import Launcher, Spec
 from ..backends.remote.protocol import Noted, Reopened
 from ..errors import NotServed, SandboxError, StateDamaged
 from ..text import printable
-from ..wire.messages import Call, Done, Failed, Interrupt, Message, Ping, Question, Reset
+from ..wire.messages import CallRequest, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
 from .loan import Loan
 from .losses import Untold
@@ -343,7 +343,9 @@ class Connection:
     def _await(
         self, channel: Channel, request: Message, expected: type[Reply], on_question: OnQuestion | None
     ) -> Reply | OSError:
-        deadline = time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, Call) else 0)
+        deadline = (
+            time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, CallRequest) else 0)
+        )
         try:
             while (reply := channel.receive(request.id)) is None or isinstance(reply, Question | Noted):
                 self.require_open()

@@ -7,7 +7,16 @@ import threading
 from collections.abc import Callable
 
 from ..approval import Approver
-from ..wire.messages import Allowed, Asked, CallFunction, CheckCommand, Raised, Refused, Returned, Verdict
+from ..wire.messages import (
+    Allowed,
+    AnswerBody,
+    CallFunction,
+    CheckCommand,
+    QuestionBody,
+    Raised,
+    Refused,
+    Returned,
+)
 from .channel import TICK
 from .decision import Decision, Rules
 from .functions import HostFunction
@@ -25,8 +34,8 @@ class Questions:
         self._function_calls = self._refusals = self._command_chars = 0
 
     def answer(
-        self, question: Asked, approve: Approver | None, in_time: Callable[[], bool]
-    ) -> Verdict | None:
+        self, question: QuestionBody, approve: Approver | None, in_time: Callable[[], bool]
+    ) -> AnswerBody | None:
         """None if the call's time ran out first."""
         function = None
         if isinstance(question, CheckCommand):

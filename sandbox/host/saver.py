@@ -147,7 +147,7 @@ class Saver:
 
         def take(question: wire.Question) -> None:
             nonlocal room
-            self._guest.channel.send(wire.Answer(ticket=question.ticket, body=wire.Done()))
+            self._guest.channel.send(wire.HostAnswer(ticket=question.ticket, body=wire.Done()))
             size = len(question.payload)
             if room < 0 or not isinstance(question.body, wire.PutBlock) or not 0 < size <= wire.BLOCK_SIZE:
                 raise _NotDone("The variables are too large to save. Delete some, or raise memory_mb.")
@@ -200,7 +200,7 @@ class Saver:
             if not 0 <= number < len(names):
                 raise _NotDone("The variables could not be loaded: the interpreter asked for no known block.")
             data = _fetch(blocks, names[number])
-            self._guest.channel.send(wire.Answer(ticket=question.ticket, body=wire.Done(), payload=data))
+            self._guest.channel.send(wire.HostAnswer(ticket=question.ticket, body=wire.Done(), payload=data))
 
         request = wire.LoadVariables(
             payload=_library(),
@@ -247,7 +247,9 @@ class Saver:
                 "The variables could not be loaded: the interpreter's account makes no sense."
             ) from None
 
-    def _run(self, request: wire.Call, on_question: OnQuestion, done: str) -> tuple[Any, wire.HelperEnded]:
+    def _run(
+        self, request: wire.CallRequest, on_question: OnQuestion, done: str
+    ) -> tuple[Any, wire.HelperEnded]:
         ended = self._guest.ask(request, wire.HelperEnded, on_question)
         reason = "It gave no result."
         failure: type[SandboxError] = _NotDone

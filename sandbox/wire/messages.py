@@ -43,7 +43,7 @@ class Mount(Record):
     hidden: Sequence[str]  # relative to the source
 
 
-class Layout(Message):
+class FilesystemConfig(Message):
     """What a guest sees of files. The sandboxes of one template have all of it in common."""
 
     version: int
@@ -60,7 +60,7 @@ class Layout(Message):
     guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
 
 
-class GuestConfig(Layout):
+class GuestConfig(FilesystemConfig):
     """The host's first message. Answered by Ready or StartFailed. Sizes are in bytes."""
 
     imports: Sequence[str]
@@ -75,7 +75,7 @@ class GuestConfig(Layout):
     cgroup: bool = False
 
 
-class TemplateConfig(Layout):
+class TemplateConfig(FilesystemConfig):
     """In place of GuestConfig, makes the guest a template. Answered by TemplateReady or CannotPreload."""
 
     preload: Sequence[str]
@@ -114,17 +114,17 @@ class StartFailed(Message):
 # Calls
 
 
-class Call(Message):
+class CallRequest(Message):
     timeout: float
     stream: bool = False
 
 
-class RunPython(Call):
+class RunPython(CallRequest):
     code: str
     is_last: bool = False  # the sandbox is closed next, so no standby need follow
 
 
-class RunShell(Call):
+class RunShell(CallRequest):
     """Its payload is the command's standard input. The fields are those of the policy's Verdict."""
 
     script: str
@@ -145,7 +145,7 @@ class TerminalState(Record):
     variables: Sequence[ShellVariable] = ()
 
 
-class RunHelper(Call):
+class RunHelper(CallRequest):
     """One of the product's own functions. It can ask the host nothing. Answered by HelperEnded."""
 
     source: str
@@ -166,7 +166,7 @@ class ResumeClock(Message):
     pass
 
 
-class Output(Message):
+class OutputChunk(Message, sent_as="Output"):
     """The next piece of a stream's head. With no text, the head is full and more has been printed."""
 
     text: str
@@ -314,20 +314,20 @@ class GetBlock(Message):
     number: int
 
 
-Asked = CheckCommand | CallFunction | PutBlock | GetBlock
-Verdict = Allowed | Returned | Raised | Refused | Done
+QuestionBody = CheckCommand | CallFunction | PutBlock | GetBlock
+AnswerBody = Allowed | Returned | Raised | Refused | Done
 
 
 class Question(Message):
-    """It carries its body's payload, as an Answer does."""
+    """It carries its body's payload, as a HostAnswer does."""
 
     ticket: int
-    body: Asked
+    body: QuestionBody
 
 
-class Answer(Message):
+class HostAnswer(Message, sent_as="Answer"):
     ticket: int
-    body: Verdict
+    body: AnswerBody
 
 
 # Requests that run no code. Each is answered by the message after it, or by Done or Failed.
@@ -435,7 +435,7 @@ class Region(Record):
     offset: int
 
 
-class MakeCheckpoint(Call):
+class MakeCheckpoint(CallRequest):
     """Answered by CheckpointMade, or by HelperEnded if the interpreter failed."""
 
     regions: Sequence[Region] = ()  # the supervisor adds them
@@ -453,11 +453,11 @@ class ReleaseCheckpoint(Message):
     number: int
 
 
-class SaveVariables(Call):
+class SaveVariables(CallRequest):
     """Its payload is cloudpickle's source. It may ask PutBlock. Answered by HelperEnded."""
 
 
-class LoadVariables(Call):
+class LoadVariables(CallRequest):
     """Its payload is cloudpickle's source. It may ask GetBlock. Answered by HelperEnded."""
 
     names: Sequence[str]

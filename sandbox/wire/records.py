@@ -17,13 +17,19 @@ class Malformed(ValueError):
 
 @dataclass_transform(kw_only_default=True)
 class Record:
-    """Declare fields as for a dataclass. Defaults must be immutable; those left unset are not sent."""
+    """A typed JSON object. Declare its fields as for a dataclass.
 
+    Defaults must be immutable; fields left unset are not sent. The class's name travels with it, so a class
+    that is renamed gives its first name as `sent_as`, for released clients and stored files.
+    """
+
+    _sent_as: ClassVar[str]
     _fields: ClassVar[dict[str, Any]] = {}
     _required: ClassVar[frozenset[str]] = frozenset()
 
-    def __init_subclass__(cls) -> None:
-        _CLASSES[cls.__name__] = cls
+    def __init_subclass__(cls, sent_as: str | None = None) -> None:
+        cls._sent_as = sent_as or cls.__name__
+        _CLASSES[cls._sent_as] = cls
         cls._fields = cls._fields | cls.__annotations__
         cls._required = frozenset(name for name in cls._fields if not hasattr(cls, name))
 
@@ -38,7 +44,7 @@ class Record:
 
 
 def as_json(record: Record) -> dict[str, object]:
-    return {KIND: type(record).__name__, **vars(record)}
+    return {KIND: record._sent_as, **vars(record)}
 
 
 def checked(value: Any, declared: Any) -> Any:

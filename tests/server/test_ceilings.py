@@ -66,13 +66,13 @@ def test_a_clients_own_verdicts_count_for_nothing(strict):
         ]:
             question = client.ask(wire.RunPython(code=code, timeout=3))
             ended = client.ask(
-                wire.Answer(ticket=question.ticket, body=wire.Allowed(script=script, trust="all"))
+                wire.HostAnswer(ticket=question.ticket, body=wire.Allowed(script=script, trust="all"))
             )
             assert ended.finished.status == "denied"
         question = client.ask(
             wire.RunShell(script="o='-exec touch a ;'; find . $o", checks_later=False, timeout=3)
         )
-        ended = client.ask(wire.Answer(ticket=question.ticket, body=wire.Allowed(script="touch a")))
+        ended = client.ask(wire.HostAnswer(ticket=question.ticket, body=wire.Allowed(script="touch a")))
         assert ended.finished.status == "denied"
         for in_session in False, True:
             for start in "__import__('os').system('touch a')", "__import__('subprocess').run(['touch', 'a'])":

@@ -18,9 +18,9 @@ from ...text import printable
 from ...wire.frames import FrameError, FrameReader, encode
 from ...wire.messages import (
     CannotPreload,
+    FilesystemConfig,
     Forked,
     GuestConfig,
-    Layout,
     StartFailed,
     TemplateConfig,
     TemplateReady,
@@ -151,7 +151,7 @@ def fork(
     """
     # Fetched packages may replace any library, and their code must run only under the whole lock.
     preload = [] if spec.packages else list(spec.preload)
-    layout = {name: getattr(config, name) for name in Layout._fields if name in vars(config)}
+    layout = {name: getattr(config, name) for name in FilesystemConfig._fields if name in vars(config)}
     owner = os.geteuid(), os.getegid(), *os.getgroups()
     key = *command, *environment.items(), repr(layout), *preload, owner, _state_of_mounts(spec)
 

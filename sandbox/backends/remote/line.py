@@ -109,7 +109,9 @@ class Line:
 
     def _ending(self) -> EOFError:
         unsent = list(self._outbox.frames)[max(0, self._handed_over - self._outbox.confirmed) :]
-        return NeverSent([each.id for each in map(protocol.decode, unsent) if isinstance(each, wire.Call)])
+        return NeverSent(
+            [each.id for each in map(protocol.decode, unsent) if isinstance(each, wire.CallRequest)]
+        )
 
     def _flush(self) -> None:
         try:

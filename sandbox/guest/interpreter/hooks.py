@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
-from ...wire.messages import GuestConfig, Layout
+from ...wire.messages import FilesystemConfig, GuestConfig
 from ..linux import kernel
 from .commands import programs
 from .modules.sources import Sources
@@ -42,7 +42,7 @@ class _AfterImport:
         return spec
 
 
-def set_environment(layout: Layout) -> None:
+def set_environment(layout: FilesystemConfig) -> None:
     """Libraries read these as they load."""
     os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = layout.workspace

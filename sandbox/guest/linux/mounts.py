@@ -5,7 +5,7 @@ import os
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 
-from ...wire.messages import Layout, Mount
+from ...wire.messages import FilesystemConfig, Mount
 from . import devices, kernel, namespaces, procfs
 
 _MS_READ_ONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT = 1, 2, 4, 8, 0x20
@@ -14,7 +14,7 @@ _READ_ONLY, _NO_SUID, _NO_DEVICES = 1, 2, 4  # mount_setattr's own flags
 _MNT_DETACH = 2
 
 
-def enter_own_root(layout: Layout) -> None:
+def enter_own_root(layout: FilesystemConfig) -> None:
     """What is not in it cannot even be named.
 
     Raises:
@@ -52,7 +52,7 @@ def enter_own_root(layout: Layout) -> None:
     procfs.root = procfs.ASIDE
 
 
-def renew_folders(layout: Layout) -> None:
+def renew_folders(layout: FilesystemConfig) -> None:
     """Covers a template's writable folders with empty ones, and shows again what was shown in them."""
     folders = [layout.own_folder] if layout.own_folder else layout.writable
     covered = [path for path in layout.foreign if path.startswith(tuple(f"{each}/" for each in folders))]

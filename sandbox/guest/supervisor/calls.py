@@ -7,8 +7,8 @@ import time
 from collections.abc import Callable
 
 from ...wire.messages import (
-    Call,
     CallEnded,
+    CallRequest,
     Cause,
     Cleaned,
     Finished,
@@ -83,7 +83,7 @@ class Calls:
             return Stranded()
         return self.report(*self._in_session(request), self._output)
 
-    def helper(self, request: Call) -> HelperEnded:
+    def helper(self, request: CallRequest) -> HelperEnded:
         """Leaves the output, the changed files and any loss for the next call to tell."""
         if isinstance(request, RunHelper) and not request.in_session:
             finished, stop = self._isolated(request)
@@ -169,7 +169,7 @@ class Calls:
             self.session.restart()
             self._tell_later(Stop(cause=cause, state="lost"))
 
-    def _in_session(self, request: Call) -> tuple[Finished | None, Stop | None]:
+    def _in_session(self, request: CallRequest) -> tuple[Finished | None, Stop | None]:
         session, earlier = self.session, self._watchdog.pids
         session.run(request)
         cause = self._wait(request, session.has_ended)
@@ -196,7 +196,7 @@ class Calls:
         return finished, None
 
     def in_new_process(
-        self, request: Call, start: Callable[[], object], exit_code: Callable[[], int | None]
+        self, request: CallRequest, start: Callable[[], object], exit_code: Callable[[], int | None]
     ) -> tuple[int | None, Stop | None]:
         """Its exit code, and why it was stopped."""
         self._recover_between_calls(None)
@@ -243,7 +243,7 @@ class Calls:
             os.close(silence)
         return said[0] if said and isinstance(said[0], Finished) else None, stop
 
-    def _wait(self, request: Call, ended: Callable[[], bool]) -> Cause | None:
+    def _wait(self, request: CallRequest, ended: Callable[[], bool]) -> Cause | None:
         """Until the call ends, or must be stopped; then says why."""
         self._host.begin(request)
         next_check = time.monotonic() + _BUSY_CHECK

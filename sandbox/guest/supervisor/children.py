@@ -12,7 +12,7 @@ import time
 from collections.abc import Callable, Container
 from typing import NoReturn
 
-from ...wire.messages import GuestConfig, Layout
+from ...wire.messages import FilesystemConfig, GuestConfig
 from ..linux import cgroups, descriptors, devices, kernel, landlock, processes, procfs, seccomp
 from .broker import Broker, brokered_calls
 from .loop import Loop
@@ -24,7 +24,7 @@ class CannotStart(Exception):
     """This machine lacks something that calls need. The message gives the remedy."""
 
 
-def filter_for(layout: Layout, brokered: bool, hide_paths: bool) -> bytes:
+def filter_for(layout: FilesystemConfig, brokered: bool, hide_paths: bool) -> bytes:
     """It is kept, so a template can make it once for all its sandboxes."""
     calls = brokered_calls(hide_paths) if brokered else frozenset()
     return seccomp.build(tuple(layout.socket_families or ()), calls, hide_paths)

@@ -9,22 +9,22 @@ from collections.abc import Callable
 
 from ...wire.frames import FrameError
 from ...wire.messages import (
-    Answer,
-    Asked,
-    Call,
     CallFunction,
+    CallRequest,
     CheckCommand,
     Failed,
     GetBlock,
+    HostAnswer,
     Interrupt,
     ListFiles,
     ListLibraries,
     LoadVariables,
     Message,
-    Output,
+    OutputChunk,
     PauseClock,
     PutBlock,
     Question,
+    QuestionBody,
     ReadFile,
     Refused,
     ResumeClock,
@@ -50,7 +50,7 @@ class Host:
         self._answer_now = answer_now
         self.requests: deque[Message] = deque()
         self.deadline = self._time_left = 0.0
-        self._call: Call | None = None
+        self._call: CallRequest | None = None
         self._interrupted = 0  # the last call that the host gave up on
         self._callers: dict[int, Callable[[Message], None]] = {}
         self._tickets = 0
@@ -65,7 +65,7 @@ class Host:
         except FrameError as error:
             self._link.send(Failed(id=message.id, errno=errno.E2BIG, reason=str(error)))
 
-    def begin(self, call: Call) -> None:
+    def begin(self, call: CallRequest) -> None:
         self._call, self.deadline = call, time.monotonic() + call.timeout
 
     def end(self) -> None:
@@ -78,7 +78,7 @@ class Host:
         """Whether anyone listens."""
         if not (self._call and self._call.stream):
             return False
-        self._link.send(Output(id=self._call.id, text=text, stream=name))
+        self._link.send(OutputChunk(id=self._call.id, text=text, stream=name))
         return True
 
     def ask(self, caller: Link, question: Message) -> None:
@@ -88,10 +88,10 @@ class Host:
             or caller.send in self._callers.values()
         ):
             return caller.send(Refused(reason="This only works while a snippet is running."))
-        assert isinstance(question, Asked)
+        assert isinstance(question, QuestionBody)
         self.forward(question, caller.send)
 
-    def forward(self, question: Asked, on_answer: Callable[[Message], None]) -> None:
+    def forward(self, question: QuestionBody, on_answer: Callable[[Message], None]) -> None:
         if not self._call:
             return on_answer(Refused(reason="The call has ended."))
         self._tickets += 1
@@ -101,7 +101,7 @@ class Host:
 
     def _hear(self, message: Message) -> None:
         match message:
-            case Call():
+            case CallRequest():
                 self.requests.append(message)
             case Interrupt():
                 self._interrupted = message.id
@@ -109,7 +109,7 @@ class Host:
                 self._time_left, self.deadline = self.deadline - time.monotonic(), float("inf")
             case ResumeClock():
                 self.deadline = time.monotonic() + self._time_left
-            case Answer():
+            case HostAnswer():
                 if caller := self._callers.pop(message.ticket, None):
                     message.body.payload = message.payload
                     caller(message.body)

@@ -57,7 +57,7 @@ class Supervisor:
                 self._uploads.drop_draft()
             self._answer(request)
             self._calls.commit()  # only now, with the reply on its way
-            if isinstance(request, wire.Call):
+            if isinstance(request, wire.CallRequest):
                 background.postpone()
 
     def end_children(self) -> None:

@@ -12,7 +12,7 @@ from ...wire.messages import (
     LONGEST_REPLAYED,
     MOST_REPLAYED,
     TAKE_OVER,
-    Call,
+    CallRequest,
     CloseFiles,
     DetachStandby,
     Finished,
@@ -87,7 +87,7 @@ class Session:
         self._forked: tuple[Link, int] | None = None
         self.most_threads: int
         self._prove_once = programs.prove_once
-        self._request: Call | CloseFiles | None = None
+        self._request: CallRequest | CloseFiles | None = None
         self.finished: Finished | None = None
         # What the last rollback could not bring back:
         self.handles: Sequence[Handle] = ()
@@ -121,7 +121,7 @@ class Session:
         """Whether the last thing sent to the interpreter has."""
         return self.finished is not None or self.exit_code is not None
 
-    def run(self, request: Call | CloseFiles) -> None:
+    def run(self, request: CallRequest | CloseFiles) -> None:
         self.finished = self._forked = None
         self._request = request
         self.rollback.run()

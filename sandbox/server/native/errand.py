@@ -25,9 +25,9 @@ class Errand:
     def cancel(self) -> None:
         self.cancelled.set()
 
-    def hear(self, message: wire.Answer | wire.PauseClock | wire.ResumeClock) -> None:
+    def hear(self, message: wire.HostAnswer | wire.PauseClock | wire.ResumeClock) -> None:
         """On the event loop. What nobody is waiting for is dropped."""
-        if isinstance(message, wire.Answer):
+        if isinstance(message, wire.HostAnswer):
             if message.ticket != self._ticket:
                 return
             self._ticket = self._awaited = None
@@ -49,7 +49,7 @@ class Errand:
         question: wire.Question,
         in_time: Callable[[], bool],
         off_the_clock: Callable[[Callable[[], None]], None] | None = None,
-    ) -> wire.Answer | None:
+    ) -> wire.HostAnswer | None:
         """None if the time ran out first. `off_the_clock` runs its argument with the clock stopped."""
         self._ticket, self._awaited = question.ticket, wire.PauseClock
         self.tell(question)
@@ -66,7 +66,7 @@ class Errand:
 
         try:
             while message := early.pop() if early else self._next(in_time):
-                if isinstance(message, wire.Answer) and message.ticket == question.ticket:
+                if isinstance(message, wire.HostAnswer) and message.ticket == question.ticket:
                     return message
                 if isinstance(message, wire.PauseClock) and off_the_clock:
                     off_the_clock(await_person)

@@ -188,7 +188,7 @@ class Line:
                 for errand in self._errands:
                     if errand.id == message.id:
                         errand.cancel()
-            case wire.Answer() | wire.PauseClock() | wire.ResumeClock():
+            case wire.HostAnswer() | wire.PauseClock() | wire.ResumeClock():
                 for errand in self._errands:
                     errand.hear(message)
             case _ if self._manager.stopping:
@@ -200,7 +200,7 @@ class Line:
 
     def _begin(self, errand: Errand) -> None:
         try:
-            spare = 0 if isinstance(errand.request, wire.Call) else _PIECES_AHEAD
+            spare = 0 if isinstance(errand.request, wire.CallRequest) else _PIECES_AHEAD
             self._session.check_room(len(self._errands) + 1 - spare)
             if sum(each.size for each in self._errands) > max(self._manager.caps.request_bytes, _BYTES_AHEAD):
                 raise TooMany("This session's waiting calls are too large together (--request-mb).")

@@ -145,7 +145,9 @@ class Relay:
             for piece in request.pieces:
                 piece.path = piece.path.replace(self._first_workspace, workspace)
 
-    def _call(self, box: Sandbox, errand: Errand, request: wire.Call, tool: str, text: str) -> wire.Message:
+    def _call(
+        self, box: Sandbox, errand: Errand, request: wire.CallRequest, tool: str, text: str
+    ) -> wire.Message:
         guest = box._guest
         if box._rules.policy is not self._policy:
             box._rules = dataclasses.replace(box._rules, policy=self._policy)
@@ -168,7 +170,7 @@ class Relay:
         return call.ended
 
     def _run_logged(
-        self, box: Sandbox, errand: Errand, request: wire.Call, text: str, most_seconds: float
+        self, box: Sandbox, errand: Errand, request: wire.CallRequest, text: str, most_seconds: float
     ) -> wire.Message:
         request.timeout, request.stream = _capped(request.timeout, most_seconds), False
         with box._rules.audit.record(box.backend, "helper", text[:MOST_INPUT_CHARS], "allowed") as log:
@@ -208,9 +210,11 @@ class _RelayedCall(Call):
         return self.is_streamed
 
     def _show(self, name: wire.Stream, text: str) -> None:
-        self.errand.tell(wire.Output(text=text, stream=name))
+        self.errand.tell(wire.OutputChunk(text=text, stream=name))
 
-    def _answer(self, channel: Channel, questions: Questions, question: wire.Question) -> wire.Verdict | None:
+    def _answer(
+        self, channel: Channel, questions: Questions, question: wire.Question
+    ) -> wire.AnswerBody | None:
         def off_the_clock(wait: Callable[[], None]) -> None:
             with self._paused(channel):
                 wait()
@@ -282,7 +286,7 @@ def _check_sizes(sizes: list[int]) -> None:
 def _pass_on(channel: Channel, errand: Errand) -> wire.Message:
     """Raises ChannelClosed."""
     request, told = errand.request, False
-    ends = time.monotonic() + (request.timeout if isinstance(request, wire.Call) else 0)
+    ends = time.monotonic() + (request.timeout if isinstance(request, wire.CallRequest) else 0)
 
     def in_time() -> bool:
         return not errand.cancelled.is_set() and time.monotonic() < ends
@@ -291,7 +295,7 @@ def _pass_on(channel: Channel, errand: Errand) -> wire.Message:
         channel.send(request)
         while (reply := channel.receive(request.id)) is None or isinstance(reply, wire.Question):
             if reply and (answer := errand.ask(reply, in_time)):
-                channel.send(wire.Answer(ticket=answer.ticket, body=wire.Done(), payload=answer.payload))
+                channel.send(wire.HostAnswer(ticket=answer.ticket, body=wire.Done(), payload=answer.payload))
             if errand.cancelled.is_set() and not told:
                 channel.send(wire.Interrupt(id=request.id))
                 told = True
