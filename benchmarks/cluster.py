@@ -3,8 +3,8 @@
 The two nodes run on this machine, in a network of their own with only loopback, so no wire is measured.
 """
 
-import argparse
 import fcntl
+import functools
 import itertools
 import os
 import socket
@@ -13,10 +13,18 @@ import sys
 import tempfile
 import threading
 import time
-from collections.abc import Callable
 from typing import Any
 
-from measure import Samples, table
+from measure import (
+    ANSWER,
+    SNIPPET,
+    Samples,
+    Stopwatch,
+    argument_parser,
+    equals,
+    table,
+    timed,
+)
 
 from sandbox import Pool
 from sandbox.guest.linux import processes
@@ -24,12 +32,6 @@ from sandbox.guest.linux import processes
 ISOLATED = ["unshare", "--map-root-user", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]
 NODE = {"object_store_memory": 200 << 20, "node_ip_address": "127.0.0.1"}
 LOCAL, RAY = "without Ray", "on Ray"
-
-
-def milliseconds(work: Callable[[], object]) -> float:
-    started = time.perf_counter()
-    assert work()
-    return (time.perf_counter() - started) * 1000
 
 
 def calls(pools: dict[str, Pool], ray: Any) -> None:
@@ -41,19 +43,16 @@ def calls(pools: dict[str, Pool], ray: Any) -> None:
     ray.get(echo.echo.remote(1))
     with pools[LOCAL].take() as near, pools[RAY].take() as far:
         work = [
-            lambda: near.python("6 * 7").value == "42",
-            lambda: far.python("6 * 7").value == "42",
+            lambda: near.python(SNIPPET).stdout.strip() == ANSWER,
+            lambda: far.python(SNIPPET).stdout.strip() == ANSWER,
             lambda: ray.get(echo.echo.remote(1)),
         ]
         for _ in range(5):
             for samples, each in zip(small.values(), work, strict=True):
-                samples += [milliseconds(each) for _ in range(60)]
+                samples += [timed(each, bool) for _ in range(60)]
         for name, box in [(LOCAL, near), (RAY, far)] * 5:
-            started = time.perf_counter()
-            box.write_file("data", data)
-            inward[name].append(((written := time.perf_counter()) - started) * 1000)
-            assert box.read_file("data") == data
-            outward[name].append((time.perf_counter() - written) * 1000)
+            inward[name].append(timed(functools.partial(box.write_file, "data", data)))
+            outward[name].append(timed(functools.partial(box.read_file, "data"), equals(data)))
     ray.kill(echo)
     table("A small call", small, [LOCAL])
     table("20 MB in", inward, [LOCAL])
@@ -63,9 +62,9 @@ def calls(pools: dict[str, Pool], ray: Any) -> None:
 def batches(pools: dict[str, Pool], count: int) -> None:
     samples: Samples = {name: [] for name in pools}
     for name, pool in [*pools.items()] * 3:
-        started = time.perf_counter()
-        results = pool.map([f"{number} * 2" for number in range(count)], progress=False)
-        samples[name].append((time.perf_counter() - started) * 1000 / count)
+        with Stopwatch() as watch:
+            results = pool.map([f"import math; {number} * 2" for number in range(count)], progress=False)
+        samples[name].append(watch.milliseconds / count)
         assert [result.value for result in results] == [str(number * 2) for number in range(count)]
     table(f"Each snippet of a batch of {count}, four at a time", samples, [LOCAL])
 
@@ -130,8 +129,7 @@ def main(backend: str, count: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="bubblewrap")
+    parser = argument_parser(__doc__, backend=True)
     parser.add_argument("--snippets", type=int, default=100, help="in a batch")
     options = parser.parse_args()
     if os.getpid() != 1:

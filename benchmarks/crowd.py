@@ -5,11 +5,9 @@ python benchmarks/crowd.py [--backend NAME] [--clients 200] [--rounds 12] [--fro
 It fails on a wrong result, a session left awake, or memory that grows.
 """
 
-import argparse
 import contextlib
 import http.client
 import multiprocessing
-import os
 import random
 import secrets
 import statistics
@@ -22,8 +20,9 @@ from concurrent.futures import ThreadPoolExecutor
 from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
 
-from fronts import SANDCELL, McpSession
-from jupyter_server import Address, Kernel, listening
+from fronts import McpSession
+from jupyter_server import Address, Kernel, sandcell_server
+from measure import argument_parser
 from server import remote
 
 CLIENTS_A_PROCESS, CALLS_A_CLIENT = 10, 20
@@ -61,7 +60,7 @@ def client(server: Address, front: str, all_open: Barrier, doom: threading.Barri
             if doom and n == CALLS_A_CLIENT // 4:
                 threading.Timer(2, doom.wait).start()
                 run("import time; time.sleep(20)")
-            got = run("n += 1; print(secret, n); open('mine').read()")
+            got = run("import math; n += 1; print(secret, n); open('mine').read()")
             tally["right" if got == f"{secret} {n}\n{secret!r}" else "wrong"] += 1
             time.sleep(random.random() * 0.02)
     return tally
@@ -142,17 +141,14 @@ def crowd(server: Address, count: int, rounds: int, fronts: list[str]) -> bool:
 
 def main() -> int:
     fronts = ["sandbox", "jupyter", "mcp"]
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="bubblewrap")
+    parser = argument_parser(__doc__, backend=True)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--fronts", nargs="+", choices=fronts, default=fronts)
     arguments = parser.parse_args()
     if arguments.rounds < 3 or arguments.clients < CLIENTS_A_PROCESS:
         parser.error(f"it needs at least 3 rounds and {CLIENTS_A_PROCESS} clients")
-    os.environ.pop("SANDCELL_URL", None)
-    command = [*SANDCELL, "serve", "--backend", arguments.backend, *BRIEF, "--port"]
-    with listening(command, "SANDCELL_TOKEN") as server:
+    with sandcell_server(arguments.backend, *BRIEF) as server:
         return 0 if crowd(server, arguments.clients, arguments.rounds, arguments.fronts) else 1
 
 

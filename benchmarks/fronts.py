@@ -1,9 +1,8 @@
 """The Jupyter and MCP fronts beside a real Jupyter Server, and how the MCP tools grow with their job.
 
-python benchmarks/fronts.py [calls] [sessions] [growth] [--backend NAME]
+python benchmarks/fronts.py [--only calls sessions growth] [--backend NAME]
 """
 
-import argparse
 import asyncio
 import contextlib
 import http.client
@@ -17,12 +16,18 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx2
-from jupyter_server import Address, Kernel, jupyter_server, listening
+from jupyter_server import SANDCELL, Address, Kernel, jupyter_server, sandcell_server
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
-from measure import Samples, table
+from measure import (
+    SNIPPET,
+    Samples,
+    argument_parser,
+    cost_to,
+    table,
+    timed_snippet,
+)
 
-SANDCELL = [sys.executable, "-m", "sandbox.agent.cli"]
 THEIRS, THEIRS_UNDELAYED = "Jupyter Server", "Jupyter Server, quick ACKs"
 
 
@@ -68,8 +73,7 @@ Starts = dict[str, Callable[[], Kernel | McpSession]]
 
 @contextlib.contextmanager
 def both(backend: str) -> Iterator[Starts]:
-    command = [*SANDCELL, "serve", "--backend", backend, "--port"]
-    with listening(command, "SANDCELL_TOKEN") as ours, jupyter_server() as theirs:
+    with sandcell_server(backend) as ours, jupyter_server() as theirs:
         yield {
             "Sandcell, kernel API": lambda: Kernel(ours),
             "Sandcell, MCP": lambda: McpSession(ours),
@@ -84,13 +88,13 @@ def calls(starts: Starts) -> None:
         clients = {name: stack.enter_context(start()) for name, start in starts.items()}
         for _ in range(5):  # in turns, so that a busy moment falls on all alike
             for name, client in clients.items():
-                client.run("x = 0")
-                for number in range(1, 11 if name == THEIRS else 101):
-                    began = time.perf_counter()
-                    value = client.run("x += 1; x")
-                    samples[name].append((time.perf_counter() - began) * 1000)
-                    assert value == str(number), value
+                samples[name] += [timed_snippet(client.run) for _ in range(10 if name == THEIRS else 100)]
     table("A small call over loopback", samples, [THEIRS, THEIRS_UNDELAYED])
+
+
+def first_result(start: Callable[[], Kernel | McpSession]) -> float:
+    with contextlib.ExitStack() as stack:
+        return timed_snippet(lambda code: stack.enter_context(start()).run(code))
 
 
 def sessions(starts: Starts) -> None:
@@ -98,10 +102,7 @@ def sessions(starts: Starts) -> None:
     for _ in range(7):
         for name in samples:
             time.sleep(0.3)  # the pool fills again, as it would between users
-            began = time.perf_counter()
-            with starts[name]() as client:
-                assert client.run("1 + 1") == "2"
-                samples[name].append((time.perf_counter() - began) * 1000)
+            samples[name].append(first_result(starts[name]))
     table("A new session, to its first result", samples, [THEIRS_UNDELAYED])
 
 
@@ -113,7 +114,7 @@ def jobs(tenths: int) -> dict[str, tuple[str, dict[str, Any]]]:
         "make 10,000 files": ("python", {"code": f"for n in range({files}): open(f'{{n}}', 'w').write('x')"}),
         "list them": ("list_files", {}),
         "`ls` them": ("terminal", {"command": "ls"}),
-        "a small call beside them": ("python", {"code": "1"}),
+        "a small call beside them": ("python", {"code": SNIPPET}),
         "write 20 MB": ("write_file", {"path": "large", "content": "x" * (2_000_000 * tenths)}),
         "read its end": ("read_file", {"path": "large", "offset": 2_000_000 * tenths - 100}),
     }
@@ -127,10 +128,6 @@ def server_folder() -> Path:
     return Path("/proc", child)
 
 
-def megabytes(folder: Path, field: str) -> float:
-    return int((folder / "status").read_text().partition(f"{field}:")[2].split()[0]) / 1024
-
-
 async def measured(transport: Any, tenths: int) -> dict[str, tuple[float, float]]:
     """Each job's milliseconds, and how far the server's memory rose during it."""
     found = {}
@@ -139,10 +136,9 @@ async def measured(transport: Any, tenths: int) -> dict[str, tuple[float, float]
         await client.call_tool("terminal", {"command": "ls"})
         server = server_folder()
         for name, call in jobs(tenths).items():
-            (server / "clear_refs").write_text("5")  # forgets the peak
-            before, began = megabytes(server, "VmRSS"), time.perf_counter()
-            reply = await client.call_tool(*call)
-            found[name] = (time.perf_counter() - began) * 1000, megabytes(server, "VmHWM") - before
+            with cost_to(server) as cost:
+                reply = await client.call_tool(*call)
+            found[name] = cost.milliseconds, cost.megabytes
             assert not reply.is_error, reply
     return found
 
@@ -155,7 +151,7 @@ async def over_streams(backend: str, tenths: int) -> dict[str, tuple[float, floa
 
 
 async def over_http(backend: str, tenths: int) -> dict[str, tuple[float, float]]:
-    with listening([*SANDCELL, "serve", "--backend", backend, "--port"], "SANDCELL_TOKEN") as address:
+    with sandcell_server(backend) as address:
         async with httpx2.AsyncClient(
             headers={"Authorization": f"Bearer {address.token}"}, timeout=60
         ) as http:
@@ -178,16 +174,14 @@ def growth(backend: str, repeats: int) -> None:
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["calls", "sessions", "growth"])
-    parser.add_argument("--backend", default="bubblewrap")
+    parser = argument_parser(__doc__, parts=["calls", "sessions", "growth"], backend=True)
     parser.add_argument("--repeats", type=int, default=3, help="of each job of `growth`")
     arguments = parser.parse_args()
-    if beside_jupyter := [part for part in (calls, sessions) if part.__name__ in arguments.parts]:
+    if beside_jupyter := [part for part in (calls, sessions) if part.__name__ in arguments.only]:
         with both(arguments.backend) as starts:
             for part in beside_jupyter:
                 part(starts)
-    if "growth" in arguments.parts:
+    if "growth" in arguments.only:
         growth(arguments.backend, arguments.repeats)
 
 

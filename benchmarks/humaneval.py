@@ -1,15 +1,16 @@
 """Runs OpenAI's HumanEval reference solutions, with their tests, on each backend."""
 
-import argparse
 import gzip
 import json
 from pathlib import Path
+
+from measure import argument_parser
 
 from sandbox import Sandbox
 from sandbox.backends import NAMES
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path, help="holds HumanEval.jsonl.gz")
     with gzip.open(parser.parse_args().folder / "HumanEval.jsonl.gz", "rt", encoding="utf-8") as file:
         tasks = [json.loads(line) for line in file]

@@ -1,7 +1,7 @@
 """Measures what the agent adds to LangChain: a step, and `sandcell ask` up to its first request."""
 
-import argparse
 import asyncio
+import contextlib
 import itertools
 import json
 import multiprocessing
@@ -21,7 +21,14 @@ from langchain_core.outputs import ChatGeneration, ChatResult
 from langchain_core.tools import BaseTool, StructuredTool
 from langchain_core.utils.function_calling import convert_to_openai_tool
 from langgraph.checkpoint.memory import InMemorySaver
-from measure import Samples, table
+from measure import (
+    ANSWER,
+    Samples,
+    argument_parser,
+    is_answer,
+    table,
+    timed,
+)
 from pydantic import Field
 
 from sandbox import Sandbox
@@ -33,7 +40,7 @@ WINDOW = 20  # steps
 
 
 class InstantModel(BaseChatModel):
-    """Asks for `print(n * 7)` at step n, and notes the time of each request."""
+    """Asks for a snippet that prints n * 7 at step n, and notes the time of each request."""
 
     steps: int
     in_text: bool = False
@@ -53,7 +60,8 @@ class InstantModel(BaseChatModel):
         if self.thinks:
             time.sleep(self.thinks)
         self.replied_at.append(time.perf_counter())
-        code = f"print({(step := len(self.asked_at))} * 7)"
+        step = len(self.asked_at)
+        code = f"import math; print({step} * 7)"
         if step > self.steps:
             reply = AIMessage("Done.")
         elif self.in_text:
@@ -69,7 +77,7 @@ class InstantModel(BaseChatModel):
 def peer_tool(box: Sandbox | None) -> BaseTool:
     def python(code: str) -> str:
         """Run Python."""
-        return box.python(code).stdout if box else str(int(code[6:].split()[0]) * 7)
+        return box.python(code).stdout if box else str(int(code.partition("(")[2].split()[0]) * 7)
 
     async def apython(code: str) -> str:
         return (await box.apython(code)).stdout if box else python(code)
@@ -154,13 +162,14 @@ def until_first_request(words: list[str], told: str) -> float:
 
 def until_imported(program: str) -> float:
     """Without the process's exit, which the first request does not wait for either."""
-    started = time.perf_counter()
-    with subprocess.Popen(
-        [sys.executable, "-uc", f"{program}; print(42)"], stdout=subprocess.PIPE
-    ) as process:
-        if not process.stdout or process.stdout.readline() != b"42\n":
-            raise SystemExit("The imports failed.")
-        return (time.perf_counter() - started) * 1000
+    words = [sys.executable, "-uc", f"{program}; print({ANSWER})"]
+    with contextlib.ExitStack() as stack:
+
+        def first_line() -> str:
+            process = stack.enter_context(subprocess.Popen(words, stdout=subprocess.PIPE, text=True))
+            return process.stdout.readline()
+
+        return timed(first_line, is_answer, program)
 
 
 def ask(rounds: int) -> None:
@@ -185,12 +194,10 @@ def ask(rounds: int) -> None:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", choices=["steps", "ask"])
-    parser.add_argument("--backend", choices=NAMES, default="bubblewrap", help="for the steps")
+    parser = argument_parser(__doc__, parts=["steps", "ask"], backend=True)
     parser.add_argument("--rounds", type=int, default=3, help="of `ask`")
     chosen = parser.parse_args()
-    if chosen.only != "ask":
+    if "steps" in chosen.only:
         steps(chosen.backend)
-    if chosen.only != "steps":
+    if "ask" in chosen.only:
         ask(chosen.rounds)

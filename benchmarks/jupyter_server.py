@@ -1,4 +1,4 @@
-"""A real Jupyter Server on loopback, and a small kernel client, to measure `sandcell serve` against."""
+"""Starts `sandcell serve` or a real Jupyter Server on loopback, and has a small kernel client for both."""
 
 import contextlib
 import http.client
@@ -14,6 +14,8 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple, Self
 
 import websocket
+
+SANDCELL = [sys.executable, "-m", "sandbox.agent.cli"]
 
 
 class Address(NamedTuple):
@@ -51,6 +53,11 @@ def listening(command: list[str], token_variable: str, **more: str) -> Iterator[
         finally:
             server.terminate()
             server.wait()
+
+
+def sandcell_server(backend: str, *flags: str) -> contextlib.AbstractContextManager[Address]:
+    os.environ.pop("SANDCELL_URL", None)  # or a sandbox that is meant to be local would run there
+    return listening([*SANDCELL, "serve", "--backend", backend, *flags, "--port"], "SANDCELL_TOKEN")
 
 
 @contextlib.contextmanager

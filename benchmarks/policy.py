@@ -5,29 +5,29 @@
 FOLDER holds commands.txt, one command a line. The commands are only checked, never run.
 """
 
-import argparse
 import random
 import re
 import shlex
 import statistics
-import time
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 
+from measure import Stopwatch, argument_parser
+
 from sandbox.policy import Policy
 
 
 def microseconds(function: Callable[[str], object], command: str) -> float:
-    start = time.perf_counter()
-    with suppress(ValueError if function is shlex.split else ()):  # shlex raises on an open quote
+    # shlex raises on an open quote
+    with Stopwatch() as watch, suppress(ValueError if function is shlex.split else ()):
         function(command)
-    return (time.perf_counter() - start) * 1e6
+    return watch.milliseconds * 1000
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argument_parser(__doc__)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--sample", type=int, default=0, help="print this many allowed and refused commands")
     arguments = parser.parse_args()

@@ -1,10 +1,10 @@
 """Holds many live sandboxes: what each costs in memory, whether they sleep, and what they leave behind."""
 
-import argparse
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+from measure import LOCAL_BACKENDS, argument_parser
 from resources import available_megabytes, children, held, megabytes, switches
 
 from sandbox import Pool, Sandbox
@@ -44,8 +44,7 @@ def crowd(backend: str, size: int, preload: list[str]) -> int:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", action="append", choices=["bubblewrap", "restricted"])
+    parser = argument_parser(__doc__, backends=LOCAL_BACKENDS)
     parser.add_argument("--sandboxes", type=int, default=1000)
     parser.add_argument("--preload", action="append", default=[], metavar="MODULE")
     options = parser.parse_args()
@@ -55,7 +54,7 @@ if __name__ == "__main__":
     )
     print("| --- " * 11 + "|")
     before, wrong = held(), 0
-    for backend in options.backend or ["bubblewrap", "restricted"]:
+    for backend in options.backends:
         wrong += crowd(backend, options.sandboxes, options.preload)
         held()
         time.sleep(5)  # the kernel frees namespaces at its leisure

@@ -3,15 +3,16 @@
 python benchmarks/server.py [--backend NAME]
 """
 
-import argparse
 import contextlib
-import os
-import sys
-import time
 from collections.abc import Callable
 
-from jupyter_server import Address, Kernel, jupyter_server, listening
-from measure import Samples, table
+from jupyter_server import Address, Kernel, jupyter_server, sandcell_server
+from measure import (
+    Samples,
+    argument_parser,
+    table,
+    timed_snippet,
+)
 
 from sandbox import Sandbox
 
@@ -22,13 +23,8 @@ def remote(server: Address) -> Sandbox:
     return Sandbox(url=f"http://127.0.0.1:{server.port}", token=server.token)
 
 
-def timed(run: Callable[[], object], expected: str) -> float:
-    began = time.perf_counter()
-    got = run()
-    took = (time.perf_counter() - began) * 1000
-    if got != expected:
-        raise RuntimeError(f"expected {expected!r}, and got {got!r}")
-    return took
+def stdout_of(box: Sandbox) -> Callable[[str], str]:
+    return lambda code: box.python(code).stdout
 
 
 def speed(server: Address, backend: str, sessions: int) -> None:
@@ -39,38 +35,38 @@ def speed(server: Address, backend: str, sessions: int) -> None:
             Kernel(jupyter) as kernel,
             Kernel(jupyter, quick_acks=True) as quick,
         ):
-            runs: dict[str, tuple[Callable[[str], object], int]] = {
-                OURS: (lambda code: box.python(code).value, 100),
-                "Sandbox(), with no server": (lambda code: local.python(code).value, 100),
+            runs: dict[str, tuple[Callable[[str], str], int]] = {
+                OURS: (stdout_of(box), 100),
+                "Sandbox(), with no server": (stdout_of(local), 100),
                 JUPYTER: (kernel.run, 10),
                 QUICK: (quick.run, 50),
             }
             calls: Samples = {name: [] for name in runs}
             for turn in range(6):  # in turns, so that all meet the same noise; the first only warms up
                 for name, (run, count) in runs.items():
-                    times = [timed(lambda: run(f"{n} + 1"), str(n + 1)) for n in range(count)]  # noqa: B023
+                    times = [timed_snippet(run) for _ in range(count)]
                     calls[name] += times if turn else []
         table("A small call", calls, [JUPYTER, QUICK])
 
         starts: Samples = {OURS: [], JUPYTER: []}
         for _ in range(sessions):
             with contextlib.ExitStack() as stack:
-                starts[JUPYTER].append(timed(lambda: stack.enter_context(Kernel(jupyter)).run("1 + 1"), "2"))
+                starts[JUPYTER].append(
+                    timed_snippet(lambda code: stack.enter_context(Kernel(jupyter)).run(code))
+                )
             for _ in range(10):
                 with contextlib.ExitStack() as stack:
-                    start = stack.enter_context
-                    starts[OURS].append(timed(lambda: start(remote(server)).python("1 + 1").value, "2"))  # noqa: B023
+                    starts[OURS].append(
+                        timed_snippet(lambda code: stack.enter_context(remote(server)).python(code).stdout)
+                    )
         table("A new session, to its first result", starts, [JUPYTER])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="bubblewrap")
+    parser = argument_parser(__doc__, backend=True)
     parser.add_argument("--sessions", type=int, default=8, help="new kernels to time")
     arguments = parser.parse_args()
-    os.environ.pop("SANDCELL_URL", None)
-    command = [sys.executable, "-m", "sandbox.agent.cli", "serve", "--backend", arguments.backend, "--port"]
-    with listening(command, "SANDCELL_TOKEN") as server:
+    with sandcell_server(arguments.backend) as server:
         speed(server, arguments.backend, arguments.sessions)
 
 

@@ -3,7 +3,6 @@
 It ends with an error if a result was wrong, if anything is left behind, or if the host has grown.
 """
 
-import argparse
 import collections
 import copy
 import dataclasses
@@ -15,6 +14,7 @@ import traceback
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from measure import LOCAL_BACKENDS, argument_parser
 from resources import children, held, megabytes, own_megabytes
 
 from sandbox import Limits, Mark, Result, Sandbox
@@ -258,8 +258,7 @@ def soak(backends: list[str], sandboxes: int, calls: int, seed: int) -> bool:
 
 
 if __name__ == "__main__":
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", action="append", choices=["bubblewrap", "restricted"])
+    parser = argument_parser(__doc__, backends=LOCAL_BACKENDS)
     parser.add_argument("--sandboxes", type=int, default=12, help="each on a thread of its own")
     parser.add_argument("--calls", type=int, default=200_000, help="steps, each of one call or more")
     parser.add_argument("--seed", type=int, default=0)
@@ -267,9 +266,7 @@ if __name__ == "__main__":
     kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
     with tempfile.TemporaryDirectory() as tempfile.tempdir:  # so that no other program's folders are counted
         before = held()
-        is_sound = soak(
-            options.backend or ["bubblewrap", "restricted"], options.sandboxes, options.calls, options.seed
-        )
+        is_sound = soak(options.backends, options.sandboxes, options.calls, options.seed)
         held()
         reap_orphans()
         print(f"before: {before}\nafter:  {(after := held())}")

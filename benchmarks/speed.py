@@ -1,6 +1,5 @@
 """Measures Sandcell and its peers side by side, and prints the tables of docs/performance.md."""
 
-import argparse
 import collections
 import contextlib
 import functools
@@ -16,17 +15,26 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import peers
-from measure import Samples, table
+from measure import (
+    ANSWER,
+    LOCAL_BACKENDS,
+    SNIPPET,
+    Samples,
+    argument_parser,
+    by_name,
+    equals,
+    is_answer,
+    table,
+    timed,
+    timed_snippet,
+)
 
 from sandbox import Pool, Sandbox, backends
 from sandbox.backends import NAMES
 from sandbox.guest.linux import processes
 
-SMALL = "print(6 * 7)"
-FORKING = "import operator; print(operator.mul(6, 7))"  # no replay can stand in for its standby
-IMPORT = f"import pandas; {SMALL}"
+IMPORT = f"import pandas; {SNIPPET}"
 WITH_PANDAS = "import pandas; print(pandas.Series([40, 2]).sum())"
-LOCAL = ("bubblewrap", "restricted")
 FRAME = "import numpy as np, pandas as pd\nframe = pd.DataFrame(np.ones((12_500_000, 10)), copy=False)"
 HEAVY = """
 import time
@@ -44,22 +52,17 @@ OURS = {name: functools.partial(peers.sandcell, name) for name in NAMES}
 Start = Callable[[], contextlib.AbstractContextManager[peers.Run]]
 
 
-def timed(run: peers.Run, code: str = SMALL) -> float:
-    started = time.perf_counter()
-    output = run(code)
-    elapsed = time.perf_counter() - started
-    if output.strip() != "42":
-        raise SystemExit(f"A wrong result cannot be timed: {output!r}")
-    return elapsed * 1000
-
-
-def first_result(start: Start, code: str = SMALL) -> float:
+def first_result(start: Start, code: str = SNIPPET) -> float:
     with contextlib.ExitStack() as stack:
-        return timed(lambda code: stack.enter_context(start())(code), code)
+        return timed_snippet(lambda code: stack.enter_context(start())(code), code)
 
 
-def series(run: peers.Run, count: int, pause: float = 0, code: str = SMALL) -> list[float]:
-    return [time.sleep(pause) or timed(run, code) for _ in range(count)]
+def series(run: peers.Run, count: int, pause: float = 0) -> list[float]:
+    times = []
+    for _ in range(count):
+        time.sleep(pause)
+        times.append(timed_snippet(run))
+    return times
 
 
 def calls() -> None:
@@ -72,17 +75,15 @@ def calls() -> None:
     }
     with contextlib.ExitStack() as stack:
         runs = {name: stack.enter_context(start()) for name, start in (quick | slow).items()}
-        forking = [*OURS, "Jupyter"]
-        for kind, code, names in (("that only computes", SMALL, runs), ("that forks", FORKING, forking)):
-            samples: Samples = {name: [] for name in names}
-            spaced: Samples = {name: [] for name in names if name in quick}
-            for _ in range(10):  # in turns, so that a busy moment falls on all alike
-                for name in samples:
-                    samples[name] += series(runs[name], 101 if name in quick else 6, 0, code)[1:]
-                for name in spaced:
-                    spaced[name] += series(runs[name], 4, 0.1, code)
-            table(f"A small call {kind}, back to back", samples, ["Jupyter"])
-            table(f"A small call {kind}, 100 ms apart", spaced, ["Jupyter"])
+        samples: Samples = {name: [] for name in runs}
+        spaced: Samples = {name: [] for name in quick}
+        for _ in range(10):  # in turns, so that a busy moment falls on all alike
+            for name in samples:
+                samples[name] += series(runs[name], 101 if name in quick else 6)[1:]
+            for name in spaced:
+                spaced[name] += series(runs[name], 4, 0.1)
+        table("A small call, back to back", samples, ["Jupyter"])
+        table("A small call, 100 ms apart", spaced, ["Jupyter"])
 
 
 def loaded() -> None:
@@ -94,14 +95,9 @@ def loaded() -> None:
                 if "printed nothing" not in (loading := frame(FRAME)):
                     raise SystemExit(loading)
                 runs = {"empty": empty, "10,000 files": files, "1 GB frame": frame}
-                for kind, code, pause in (
-                    ("that only computes, back to back", SMALL, 0),
-                    ("that forks, back to back", FORKING, 0),
-                    ("that forks, 100 ms apart", FORKING, 0.1),
-                ):
-                    count = 21 if pause else 201
-                    samples = {case: series(run, count, pause, code)[1:] for case, run in runs.items()}
-                    table(f"On {name}, a small call {kind}", samples, ["empty"])
+                for pace, count, pause in ("back to back", 201, 0), ("100 ms apart", 21, 0.1):
+                    samples = {case: series(run, count, pause)[1:] for case, run in runs.items()}
+                    table(f"On {name}, a small call, {pace}", samples, ["empty"])
 
 
 def starts() -> None:
@@ -118,7 +114,7 @@ def starts() -> None:
         for name, start in cold.items():
             backends.end_unused_templates()
             samples[name].append(first_result(start))
-            if name in LOCAL:
+            if name in LOCAL_BACKENDS:
                 samples[f"{name}, with a template"].append(first_result(start))
     table("From nothing to the first result", samples, ["Jupyter", "python -I -S"])
 
@@ -137,7 +133,7 @@ def pools() -> None:
         # With one place, and that taken, nothing can be started until the clock runs.
         with Pool(1, most=1, preload=["pandas"], backend=name) as pool:
             for _ in range(10):
-                (box := pool.take()).python(SMALL)
+                (box := pool.take()).python(SNIPPET)
                 time.sleep(0.1)
                 box.close()
                 samples[f"{name}, drained"].append(
@@ -151,22 +147,21 @@ def batches() -> None:
     """Everyone runs four at a time. Each figure is a batch's time, divided by its length."""
 
     def each(work: Callable[[list[str]], Iterable[str]], code: str, count: int) -> float:
-        started = time.perf_counter()
-        if [output.strip() for output in work([code] * count)] != ["42"] * count:
-            raise SystemExit("A wrong result cannot be timed")
-        return (time.perf_counter() - started) * 1000 / count
+        return (
+            timed(lambda: [output.strip() for output in work([code] * count)], equals([ANSWER] * count))
+            / count
+        )
 
     bare = {"python -I -S": peers.bare_cpython, "sandlock": peers.sandlock, "new CPython": peers.cpython}
     for code, preload, others, count in (
-        (SMALL, [], bare, 200),
-        (FORKING, [], bare, 200),
+        (SNIPPET, [], bare, 200),
         (WITH_PANDAS, ["pandas"], {"new CPython": peers.cpython}, 100),
     ):
         samples: Samples = collections.defaultdict(list)
         for _ in range(3):
             for name in NAMES:
                 with Pool(4, preload=preload, backend=name) as pool:
-                    length = count if name in LOCAL else 24
+                    length = count if name in LOCAL_BACKENDS else 24
                     samples[name].append(
                         each(lambda codes: [r.stdout for r in pool.map(codes)], code, length)
                     )
@@ -218,11 +213,9 @@ def sessions() -> None:
     import numpy as np
     import pandas as pd
 
-    def clocked(work: Callable[[], object]) -> float:
+    def after_a_pause(work: Callable[[], object]) -> float:
         time.sleep(0.1)
-        started = time.perf_counter()
-        work()
-        return (time.perf_counter() - started) * 1000
+        return timed(work)
 
     def there_and_back(box: Sandbox) -> None:
         box.rewind(mark := box.checkpoint())
@@ -251,25 +244,25 @@ def sessions() -> None:
         for name in NAMES:
             with Sandbox(name) as box:
                 for _ in range(20):
-                    small[f"{name}, a small call"].append(clocked(lambda: box.python(FORKING)))
-                    small[f"{name}, checkpoint"].append(clocked(lambda: marks.append(box.checkpoint())))
+                    small[f"{name}, a small call"].append(after_a_pause(lambda: box.python(SNIPPET)))
+                    small[f"{name}, checkpoint"].append(after_a_pause(lambda: marks.append(box.checkpoint())))
                     marks.pop().release()
             with Sandbox(name, files=[files]) as box:
                 box.python("import numpy as np\narrays = [np.random.rand(12_500_000) for _ in range(5)]")
                 for _ in range(5):  # with no other mark, so each copies every file
-                    large[name].append(clocked(lambda: there_and_back(box)))
+                    large[name].append(after_a_pause(lambda: there_and_back(box)))
                     marks.pop().release()
-                    large["pickle"].append(clocked(lambda: pickle.loads(pickle.dumps(arrays, 5))))
+                    large["pickle"].append(after_a_pause(lambda: pickle.loads(pickle.dumps(arrays, 5))))
             with Sandbox(name) as box:
                 box.python(
                     "import numpy as np, pandas as pd\nframe = pd.DataFrame(np.random.rand(2_500_000, 10))"
                 )
                 for _ in range(3):
-                    saving[name].append(clocked(lambda: save_and_load(box)))
+                    saving[name].append(after_a_pause(lambda: save_and_load(box)))
                     opened.pop().close()
-                    saving["pickle"].append(clocked(through_a_file))
+                    saving["pickle"].append(after_a_pause(through_a_file))
                     saving[f"{name}, a start and importing pandas"].append(
-                        clocked(
+                        after_a_pause(
                             lambda name=name: (
                                 opened.append(Sandbox(name)),
                                 opened[0].python("import pandas"),
@@ -302,7 +295,7 @@ def memory() -> None:
     for name in NAMES:
         backends.end_unused_templates()
         with Sandbox(name) as box:
-            box.python(SMALL)
+            box.python(SNIPPET)
             time.sleep(0.5)
             pids = [process.pid for process in processes.descendants(os.getpid()) if process.alive]
             if name == "docker":
@@ -316,25 +309,22 @@ def memory() -> None:
 
 def command() -> None:
     program = str(Path(sys.executable).with_name("sandcell"))
-    commands = {name: [program, "python", "--backend", name, SMALL] for name in NAMES}
+    commands = {name: [program, "python", "--backend", name, SNIPPET] for name in NAMES}
     commands["import create_agent"] = [
         sys.executable,
         "-c",
-        f"from langchain.agents import create_agent; {SMALL}",
+        f"from langchain.agents import create_agent; {SNIPPET}",
     ]
     samples: Samples = {name: [] for name in commands}
     for _ in range(15):
         for name, words in commands.items():
-            samples[name].append(timed(lambda _, words=words: subprocess.check_output(words, text=True)))
+            samples[name].append(
+                timed(functools.partial(subprocess.check_output, words, text=True), is_answer)
+            )
     table("`sandcell python`, whole process", samples, ["import create_agent"])
 
 
 if __name__ == "__main__":
-    parts = {
-        part.__name__: part
-        for part in (memory, calls, loaded, starts, pools, batches, compute, command, stops, sessions)
-    }
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    for chosen in parser.parse_args().only:
+    parts = by_name(memory, calls, loaded, starts, pools, batches, compute, command, stops, sessions)
+    for chosen in argument_parser(__doc__, parts=parts).parse_args().only:
         parts[chosen]()

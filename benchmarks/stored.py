@@ -3,13 +3,20 @@
 python benchmarks/stored.py [--backend NAME]
 """
 
-import argparse
 import tempfile
 import time
 from collections import defaultdict
 
-from measure import Samples, table
-from server import timed
+from measure import (
+    ANSWER,
+    Samples,
+    Stopwatch,
+    argument_parser,
+    check,
+    equals,
+    table,
+    timed,
+)
 
 from sandbox import Sandbox, Store
 
@@ -30,7 +37,7 @@ def calls(backend: str, store: Store, state: str) -> None:
         named.flush()
         for _ in range(5):  # in turns, so that both meet the same noise
             for name, box in boxes.items():
-                burst = [timed(lambda: box.python(CALL).value, "42") for _ in range(500)]  # noqa: B023
+                burst = [timed(lambda: box.python(CALL).value, equals(ANSWER)) for _ in range(500)]  # noqa: B023
                 times[name].append(sum(burst) / len(burst))
             named.flush()
         named.delete()
@@ -46,26 +53,23 @@ def life(backend: str, store: Store, state: str) -> None:
     for number in range(1, 6):
         box.flush()
         before = stored.head()
-        box.python("n += 1")
-        began = time.perf_counter()
-        while stored.head() == before:
-            time.sleep(0.005)
-        times["from a change until it is stored"].append((time.perf_counter() - began) * 1000)
-        began = time.perf_counter()
-        box.close()
-        times["close"].append((time.perf_counter() - began) * 1000)
-        began = time.perf_counter()
-        box = Sandbox(backend, name="life", store=store)
-        timed(lambda: box.python("n").value, str(number))  # noqa: B023
-        times["open, to the first result"].append((time.perf_counter() - began) * 1000)
+        box.python("import math; n += 1")
+        with Stopwatch() as storing:
+            while stored.head() == before:
+                time.sleep(0.005)
+        times["from a change until it is stored"].append(storing.milliseconds)
+        times["close"].append(timed(box.close))
+        with Stopwatch() as opening:
+            box = Sandbox(backend, name="life", store=store)
+            value = box.python("import math; n").value
+        check(value, equals(str(number)), "the opened session")
+        times["open, to the first result"].append(opening.milliseconds)
     box.delete()
     table(f"A named session with {state}", times, [])
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--backend", default="bubblewrap")
-    backend = parser.parse_args().backend
+    backend = argument_parser(__doc__, backend=True).parse_args().backend
     with tempfile.TemporaryDirectory() as folder:
         for state in STATES:
             calls(backend, Store(folder), state)

@@ -5,18 +5,23 @@ python benchmarks/terminal.py [--only simple first loops] [--backends NAME ...]
 All sides run in turns, and every output is checked.
 """
 
-import argparse
 import collections
 import contextlib
 import functools
 import subprocess
 import sys
 import tempfile
-import time
 from collections.abc import Callable
 from pathlib import Path
 
-from measure import Samples, table
+from measure import (
+    Samples,
+    argument_parser,
+    by_name,
+    equals,
+    table,
+    timed,
+)
 
 from sandbox import Policy, Pool, Sandbox
 from sandbox.backends import NAMES
@@ -28,22 +33,17 @@ LOOPS = [
     'for f in *.csv; do head -n 1 "$f" | cut -d, -f1; done',
     'for f in *.csv; do [ -s "$f" ] && echo "${f%.csv}"; done',
 ]
-FIRST_OF_A_PROCESS = """import sys, time
+FIRST_OF_A_PROCESS = """import sys
+sys.path.insert(0, sys.argv[2])
+from measure import equals, timed
 from sandbox import Sandbox
 with Sandbox(sys.argv[1]) as box:
-    started = time.perf_counter()
-    assert box.shell("echo hi").stdout == "hi\\n"
-    print((time.perf_counter() - started) * 1000)"""
+    print(timed(lambda: box.shell("echo hi").stdout, equals("hi\\n")))"""
 Shell = Callable[[str], str]
 
 
-def milliseconds(shell: Shell, command: str, expected: str) -> float:
-    started = time.perf_counter()
-    output = shell(command)
-    elapsed = time.perf_counter() - started
-    if output != expected:
-        raise SystemExit(f"A wrong result cannot be timed: {command} printed {output!r}")
-    return elapsed * 1000
+def timed_command(shell: Shell, command: str, expected: str) -> float:
+    return timed(lambda: shell(command), equals(expected), command)
 
 
 def shell_of(box: Sandbox) -> Shell:
@@ -69,7 +69,7 @@ def simple(backends: list[str], folder: Path) -> None:
             samples: Samples = collections.defaultdict(list)
             for _ in range(10):
                 for name, shell in shells.items():
-                    samples[name] += [milliseconds(shell, command, expected) for _ in range(11)][1:]
+                    samples[name] += [timed_command(shell, command, expected) for _ in range(11)][1:]
             table(f"`{command}`", samples, ["bash -c"])
 
 
@@ -79,10 +79,12 @@ def first(backends: list[str], folder: Path) -> None:
     for _ in range(7):
         for name in backends:
             with Sandbox(name) as box:
-                samples[f"{name}, of a sandbox"].append(milliseconds(shell_of(box), "echo hi", "hi\n"))
-            said = subprocess.check_output([sys.executable, "-c", FIRST_OF_A_PROCESS, name])
+                samples[f"{name}, of a sandbox"].append(timed_command(shell_of(box), "echo hi", "hi\n"))
+            said = subprocess.check_output(
+                [sys.executable, "-c", FIRST_OF_A_PROCESS, name, Path(__file__).parent]
+            )
             samples[f"{name}, of a process"].append(float(said))
-        samples["bash -c"].append(milliseconds(functools.partial(bash, folder), "echo hi", "hi\n"))
+        samples["bash -c"].append(timed_command(functools.partial(bash, folder), "echo hi", "hi\n"))
     table("The first command, `echo hi`", samples, ["bash -c"])
 
 
@@ -96,17 +98,14 @@ def loops(backends: list[str], folder: Path) -> None:
                 samples: Samples = collections.defaultdict(list)
                 expected = bash(folder, command)
                 for _ in range(5):
-                    samples["checked"].append(milliseconds(shell_of(box), command, expected))
-                    samples["unchecked"].append(milliseconds(shell_of(plain), command, expected))
+                    samples["checked"].append(timed_command(shell_of(box), command, expected))
+                    samples["unchecked"].append(timed_command(shell_of(plain), command, expected))
                 table(f"`{command}` over 200 files, on {name}", samples, ["unchecked"])
 
 
 if __name__ == "__main__":
-    parts = {part.__name__: part for part in (simple, first, loops)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--backends", nargs="+", choices=NAMES, default=list(NAMES))
-    chosen = parser.parse_args()
+    parts = by_name(simple, first, loops)
+    chosen = argument_parser(__doc__, parts=parts, backends=NAMES).parse_args()
     for part in chosen.only:
         with tempfile.TemporaryDirectory() as name:
             parts[part](chosen.backends, Path(name))

@@ -5,7 +5,6 @@ python benchmarks/transfers.py [--only large wide engine] [--backends NAME ...]
 Every timed result is checked, after its clock has stopped.
 """
 
-import argparse
 import asyncio
 import collections
 import contextlib
@@ -15,14 +14,22 @@ import shutil
 import subprocess
 import sys
 import tempfile
-import time
 import tracemalloc
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
 
-from measure import Samples, table
+from measure import (
+    ANSWER,
+    SNIPPET,
+    Samples,
+    argument_parser,
+    check,
+    equals,
+    table,
+    timed,
+)
 
 from sandbox import Limits, Pool, Sandbox
 from sandbox.backends import NAMES
@@ -41,18 +48,9 @@ del file"""
 Step = tuple[str, Callable[[], Any], Callable[[Any], bool]]
 
 
-def milliseconds(step: Step) -> float:
+def timed_step(step: Step) -> float:
     name, work, is_right = step
-    started = time.perf_counter()
-    result = work()
-    elapsed = time.perf_counter() - started
-    if not is_right(result):
-        raise SystemExit(f"A wrong result cannot be timed: {name} gave {repr(result)[:300]}")
-    return elapsed * 1000
-
-
-def equals(expected: object) -> Callable[[object], bool]:
-    return lambda result: result == expected
+    return timed(work, is_right, name)
 
 
 def docker(*words: object) -> str:
@@ -108,7 +106,7 @@ def large(backends: list[str], folder: Path) -> None:
             for step in steps:
                 out.mkdir()
                 warm_memory()
-                samples[step[0]].append(milliseconds(step))
+                samples[step[0]].append(timed_step(step))
                 shutil.rmtree(out)
     table("200 MB in, and out", samples, [name for name in samples if ", " not in name])
 
@@ -205,12 +203,12 @@ def jobs(backend: str, folder: Path, tenths: int, peaks: dict[int, int]) -> Iter
 
 
 def peak_kilobytes(step: Step) -> float:
-    _, work, is_right = step
+    name, work, is_right = step
     tracemalloc.start()
     result = work()
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    milliseconds((step[0], lambda: result, is_right))
+    check(result, is_right, name)
     return peak / 1024
 
 
@@ -218,10 +216,10 @@ def wide(backends: list[str], folder: Path) -> None:
     backend = backends[-1] if "bubblewrap" not in backends else "bubblewrap"
     peaks: dict[int, int] = {}
     for step in jobs(backend, folder, 1, peaks):  # so that no import is timed
-        milliseconds(step)
+        timed_step(step)
     columns = [
         {step[0]: measure(step) for step in jobs(backend, folder, tenths, peaks)}
-        for measure in (milliseconds, peak_kilobytes)
+        for measure in (timed_step, peak_kilobytes)
         for tenths in (1, 10)
     ]
     print(f"\n### Jobs at two sizes, on {backend}\n")
@@ -257,11 +255,11 @@ def engine_floor(backends: list[str], folder: Path) -> None:
 
     def start() -> str:
         boxes.append(Sandbox("docker"))
-        return boxes[0].python("6 * 7").observation
+        return boxes[0].python(SNIPPET).stdout.strip()
 
     def batch() -> list[str]:
         with Pool(4, backend="docker") as pool:
-            return [result.observation for result in pool.map(["6 * 7"] * 16)]
+            return [result.stdout.strip() for result in pool.map([SNIPPET] * 16)]
 
     def floors() -> list[int]:
         with ThreadPoolExecutor(4) as threads:
@@ -273,21 +271,21 @@ def engine_floor(backends: list[str], folder: Path) -> None:
     program = str(Path(sys.executable).with_name("sandcell"))
     run = ["docker", "run", "--rm", "--pull=never", "--network=none", engine.DEFAULT_IMAGE]
     steps: list[Step] = [
-        ("start, to the first result", start, equals("42")),
+        ("start, to the first result", start, equals(ANSWER)),
         ("close", lambda: boxes[0].close(), lambda _: boxes.pop().closed),
-        ("`sandcell python`", process(program, "python", "--backend", "docker", "6 * 7"), equals("42")),
-        ("`docker run python3`", process(*run, "python3", "-c", "print(6 * 7)"), equals("42")),
+        ("`sandcell python`", process(program, "python", "--backend", "docker", SNIPPET), equals(ANSWER)),
+        ("`docker run python3`", process(*run, "python3", "-c", SNIPPET), equals(ANSWER)),
         ("the floor", floor, equals(0)),
     ]
     samples: Samples = collections.defaultdict(list)
     batches: Samples = collections.defaultdict(list)
     for _ in range(9):
         for step in steps:
-            samples[step[0]].append(milliseconds(step))
+            samples[step[0]].append(timed_step(step))
     samples["start and close"] = list(map(sum, zip(*(samples[step[0]] for step in steps[:2]), strict=True)))
     for _ in range(2):
-        for step in ("Pool.map", batch, equals(["42"] * 16)), ("the floor", floors, equals([0] * 16)):
-            batches[step[0]].append(milliseconds(step) / 16)
+        for step in ("Pool.map", batch, equals([ANSWER] * 16)), ("the floor", floors, equals([0] * 16)):
+            batches[step[0]].append(timed_step(step) / 16)
     if left := ours.api.containers(all=True, filters={"label": f"{container.LABEL}={os.getpid()}"}):
         raise SystemExit(f"{len(left)} containers were left behind")
     table("One container's life", samples, ["the floor"])
@@ -296,10 +294,7 @@ def engine_floor(backends: list[str], folder: Path) -> None:
 
 if __name__ == "__main__":
     parts = {"large": large, "wide": wide, "engine": engine_floor}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=parts, default=list(parts))
-    parser.add_argument("--backends", nargs="+", choices=NAMES, default=list(NAMES))
-    chosen = parser.parse_args()
+    chosen = argument_parser(__doc__, parts=parts, backends=NAMES).parse_args()
     for part in chosen.only:
         with tempfile.TemporaryDirectory() as name:
             parts[part](chosen.backends, Path(name))

@@ -1,6 +1,5 @@
 """Times large jobs through the agent's interfaces, and the same at a tenth of the size. Linux only."""
 
-import argparse
 import asyncio
 import contextlib
 import io
@@ -9,7 +8,6 @@ import os
 import re
 import sys
 import tempfile
-import time
 import warnings
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -24,6 +22,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import AIMessage, AIMessageChunk, BaseMessage, ToolMessage
 from langchain_core.outputs import ChatGeneration, ChatGenerationChunk, ChatResult
 from langgraph.checkpoint.memory import InMemorySaver
+from measure import argument_parser, by_name, cost_to
 
 from sandbox import Limits, Sandbox
 from sandbox.agent import (
@@ -38,7 +37,6 @@ from sandbox.agent import (
 from sandbox.agent.cli import approval, commands, loading, main
 from sandbox.agent.cli.display import Screen, TurnView
 from sandbox.agent.events import Answer, Text, run_turn
-from sandbox.backends import NAMES
 
 with warnings.catch_warnings(action="ignore"):  # of its sunset
     from langchain_community import tools as community
@@ -51,16 +49,11 @@ _measured: dict[str, tuple[float, float]] = {}
 
 
 @contextlib.contextmanager
-def timed(name: str) -> Iterator[None]:
-    """Notes the seconds, and the MB by which this process's peak exceeded what it had before."""
-
-    def megabytes(field: str) -> float:
-        return int(re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())[0]) / 1024
-
-    Path("/proc/self/clear_refs").write_text("5")
-    before, started = megabytes("VmRSS"), time.perf_counter()
-    yield
-    _measured[name] = time.perf_counter() - started, megabytes("VmHWM") - before
+def measured(name: str) -> Iterator[None]:
+    """Notes the block's time, and the rise in this process's memory."""
+    with cost_to(Path("/proc/self")) as cost:
+        yield
+    _measured[name] = cost.milliseconds / 1000, cost.megabytes
 
 
 def check(got: object, wanted: object) -> None:
@@ -119,11 +112,11 @@ def sandcell(*words: str, typed: str = "") -> str:
 
 
 @contextlib.contextmanager
-def each_line_timed(names: dict[str, str]) -> Iterator[None]:
+def each_line_measured(names: dict[str, str]) -> Iterator[None]:
     follow = commands.Commands.follow
 
     def timing(self: commands.Commands, line: str) -> bool:
-        with timed(names[line]) if line in names else contextlib.nullcontext():
+        with measured(names[line]) if line in names else contextlib.nullcontext():
             return follow(self, line)
 
     with mock.patch.object(commands.Commands, "follow", timing):
@@ -140,21 +133,21 @@ def small_files(count: int) -> Path:
 def files(count: int, backend: str) -> None:
     """10,000 small files"""
     tree, counting = small_files(count), "import glob; len(glob.glob('tree/*/*'))"
-    with timed("the agent: share them, and one question"):
+    with measured("the agent: share them, and one question"):
         check(answer(create_sandbox_agent(Relay(), backend=backend, files=[tree]), counting), str(count))
     agent = create_sandbox_agent(Relay(), backend=backend, files=[tree], checkpointer=InMemorySaver())
     for name in "the same with a thread_id, which saves them", "its next question":
-        with timed(name):
+        with measured(name):
             check(answer(agent, counting, THREAD), str(count))
-    with timed("`ask`, which makes them and saves them in the output folder"):
+    with measured("`ask`, which makes them and saves them in the output folder"):
         sandcell("ask", f"for n in range({count}): open(f'{{n}}.txt', 'w').write('x')", "--backend", backend)
     check(len(list(Path("sandcell-output").iterdir())), count)
     change = "import glob; _ = [open(p, 'a').write('more') for p in glob.glob('tree/*/*0.txt')]"
     lines = {change: "`chat`: a question that changes a tenth", "/diff": "/diff", "/apply": "/apply"}
-    with each_line_timed(lines | {"/undo": "/undo"}):
+    with each_line_measured(lines | {"/undo": "/undo"}):
         said = sandcell("chat", "--backend", backend, "-f", "tree", typed="\n".join([*lines, "1", "/undo"]))
     check(said, f"Applied {count // 10:,} of")
-    with timed("`chat --resume`"):
+    with measured("`chat --resume`"):
         check(sandcell("chat", "--backend", backend, "--resume", typed="/files"), f"{count:,} in all")
 
 
@@ -165,21 +158,21 @@ def deep(count: int, backend: str) -> None:
         theirs = LocalShellBackend(tree.parent, virtual_mode=False, inherit_env=True)
         for who, root, by in (ours, ours.sandbox.workspace, ""), (theirs, str(tree.parent), PEER):
             new = [(f"{root}/new/{number}.txt", b"%d" % number) for number in range(count)]
-            with timed(f"glob{by}"):
+            with measured(f"glob{by}"):
                 check(len(who.glob("**/*.txt", f"{root}/tree").matches), count)
-            with timed(f"grep{by}"):
+            with measured(f"grep{by}"):
                 check(len(who.grep("needle", f"{root}/tree").matches), count // 10)
-            with timed(f"upload_files{by}"):
+            with measured(f"upload_files{by}"):
                 check({each.error for each in who.upload_files(new)}, {None})
-            with timed(f"download_files{by}"):
+            with measured(f"download_files{by}"):
                 check([(each.path, each.content) for each in who.download_files([p for p, _ in new])], new)
-            with timed(f"ls{by}"):
+            with measured(f"ls{by}"):
                 check(len(who.ls(f"{root}/new").entries), count)
-            with timed(f"read, then edit, each tenth file{by}"):
+            with measured(f"read, then edit, each tenth file{by}"):
                 for path, data in new[::10]:
                     check(who.read(path).file_data["content"], data.decode())
                     check(who.edit(path, data.decode(), "edited").occurrences, 1)
-            with timed(f"execute `cat` on each hundredth{by}"):
+            with measured(f"execute `cat` on each hundredth{by}"):
                 for path, _ in new[::100]:
                     check(who.execute(f"cat {path}").output, "edited")
 
@@ -189,14 +182,14 @@ def prints(count: int, backend: str) -> None:
     code = f"_ = [print('x' * 9_999) for _ in range({count})]; print('end')"
     with Sandbox(backend) as box:
         agent = create_sandbox_agent(Relay(), sandbox=box)
-        with timed("the agent"):
+        with measured("the agent"):
             check(answer(agent, code), "end")
-        with timed("the agent, async"):
+        with measured("the agent, async"):
             check(asyncio.run(agent.ainvoke({"messages": code}))["messages"][-1].text, "end")
         for tool, by in (PythonREPLTool(sandbox=box), ""), (their_tools.PythonREPLTool(), PEER):
-            with timed(f"PythonREPLTool{by}"):
+            with measured(f"PythonREPLTool{by}"):
                 check(tool.run(code)[-100:], "end")
-    with timed("`ask`"):
+    with measured("`ask`"):
         check(sandcell("ask", code, "--backend", backend), "│ end")
 
 
@@ -210,16 +203,16 @@ def calls(count: int, backend: str) -> None:
     code, total = f"sum(double(n) for n in range({count}))", str(count * (count - 1))
     with Sandbox(backend, functions=[double], limits=Limits(function_calls=count)) as box:
         agent = create_sandbox_agent(Relay(), sandbox=box)
-        with timed("of a host function, in one step"):
+        with measured("of a host function, in one step"):
             check(answer(agent, code), total)
-        with timed("the same, async"):
+        with measured("the same, async"):
             check(asyncio.run(agent.ainvoke({"messages": code}))["messages"][-1].text, total)
         for tool, by in (PythonAstREPLTool(sandbox=box), ""), (their_tools.PythonAstREPLTool(), PEER):
-            with timed(f"a tenth as many of PythonAstREPLTool{by}"):
+            with measured(f"a tenth as many of PythonAstREPLTool{by}"):
                 for number in range(count // 10):
-                    check(str(tool.run(f"{number} * 2")), str(number * 2))
+                    check(str(tool.run(f"import math; {number} * 2")), str(number * 2))
         for tool, by in (ShellTool(sandbox=box), ""), (community.ShellTool(), PEER):
-            with timed(f"a hundredth as many of ShellTool{by}"), contextlib.redirect_stdout(io.StringIO()):
+            with measured(f"a hundredth as many of ShellTool{by}"), contextlib.redirect_stdout(io.StringIO()):
                 for number in range(count // 100):
                     check(tool.run(f"expr {number} + 1"), str(number + 1))
 
@@ -248,12 +241,12 @@ def frames(count: int, backend: str) -> None:
             PEER,
         ),
     ):
-        with timed(f"make the pandas agent{by}"):
+        with measured(f"make the pandas agent{by}"):
             agent = make(model, frame, "tool-calling", allow_dangerous_code=True, **options)
-        with timed(f"ask it for a sum by group{by}"):
+        with measured(f"ask it for a sum by group{by}"):
             check(agent.invoke(code)["output"], most)
     frame.to_csv("orders.csv", index=False)
-    with timed("`ask` on its CSV file: the briefing, and a count"):
+    with measured("`ask` on its CSV file: the briefing, and a count"):
         said = sandcell("ask", "sum(1 for _ in open('orders.csv'))", "-f", "orders.csv", "--backend", backend)
     check(said, str(len(frame) + 1))
 
@@ -261,13 +254,13 @@ def frames(count: int, backend: str) -> None:
 def chats(count: int, backend: str) -> None:
     """A chat of 200 questions"""
     turns = count // 50
-    questions = "".join(f"x = {number}; print('row ' * 50, x)\n" for number in range(turns))
+    questions = "".join(f"import math; x = {number}; print('row ' * 50, x)\n" for number in range(turns))
     lines = {"x + 1": "one more question", "/export": "/export", "/undo": "/undo"}
-    with timed("all of them"):
+    with measured("all of them"):
         check(sandcell("chat", "--backend", backend, typed=questions), f"row  {turns - 1}")
-    with timed("`chat --resume`"):
+    with measured("`chat --resume`"):
         check(sandcell("chat", "--backend", backend, "--resume", typed="/python x"), f"│ {turns - 1}")
-    with each_line_timed(lines):
+    with each_line_measured(lines):
         check(sandcell("chat", "--backend", backend, "--resume", typed="\n".join(lines)), f"│ {turns}")
 
 
@@ -283,10 +276,13 @@ def threads(count: int, backend: str) -> None:
         ]
         return [state["messages"][-1].text for state in await asyncio.gather(*asked)]
 
-    for name, code in ("a first question of each, all at once", "x = {}; x"), ("a second", "x"):
-        with timed(name):
+    for name, code in (
+        ("a first question of each, all at once", "import math; x = {}; x"),
+        ("a second", "import math; x"),
+    ):
+        with measured(name):
             check(asyncio.run(ask_all(code)), list(map(str, range(count // 100))))
-    with timed("close them"):
+    with measured("close them"):
         sandboxes.close()
 
 
@@ -298,7 +294,7 @@ def replies(count: int, backend: str) -> None:
     with Sandbox(backend) as box:
         for name, speech in ("prose", prose), ("after reasoning", f"<think>{prose}</think>Done."):
             agent = create_sandbox_agent(Relay(speech=speech), sandbox=box, context_tokens=200_000)
-            with timed(f"`run_turn`: {name}"):
+            with measured(f"`run_turn`: {name}"):
                 events = list(run_turn(agent, "Report."))
             check(Answer("".join(event.text for event in events if isinstance(event, Text))), events[-1])
     for name, text in (
@@ -307,7 +303,7 @@ def replies(count: int, backend: str) -> None:
         ("one list", prose.replace("I", "- I")),
     ):
         view = TurnView(Screen(out := io.StringIO()), markdown=True)
-        with timed(f"drawn as Markdown: {name}"):
+        with measured(f"drawn as Markdown: {name}"):
             for piece in re.findall(".{1,4}", text, re.DOTALL):
                 view.prose(piece)
             view.settle()
@@ -339,10 +335,7 @@ def report(job: Callable[[int, str], None], backend: str) -> None:
 
 
 if __name__ == "__main__":
-    jobs = {job.__name__: job for job in (files, deep, prints, calls, frames, chats, threads, replies)}
-    parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--only", nargs="+", choices=jobs, default=list(jobs))
-    parser.add_argument("--backend", choices=NAMES, default="bubblewrap")
-    chosen = parser.parse_args()
+    jobs = by_name(files, deep, prints, calls, frames, chats, threads, replies)
+    chosen = argument_parser(__doc__, parts=jobs, backend=True).parse_args()
     for each in chosen.only:
         report(jobs[each], chosen.backend)
