@@ -21,7 +21,7 @@ from .prompting.messages import notes_of
 from .prompting.portable import sendable
 from .protocol.replies import prose_so_far
 from .sessions.background import in_background
-from .sessions.control import CONTROL_KEY, Control, Stopped
+from .sessions.control import CONTROL_KEY, TurnCancelled, TurnControl
 from .sessions.ordering import TOOL_NAMES
 
 
@@ -49,6 +49,8 @@ class Output:
 
 @dataclass(frozen=True)
 class Step:
+    """A step that has ended, with its result."""
+
     tool: str
     input: str
     status: str
@@ -83,7 +85,7 @@ def run_turn(
     work = in_background(lambda: turn.run(agent, question, thread_id))
     try:
         while (item := turn.next()) is not None:
-            if isinstance(item, _Asking):
+            if isinstance(item, _PendingApproval):
                 assert approve
                 item.answer.set_result(approve(item.approval))
             else:
@@ -95,7 +97,7 @@ def run_turn(
 
 
 @dataclass(frozen=True)
-class _Asking:
+class _PendingApproval:
     approval: Approval
     answer: Future[bool | str] = field(default_factory=Future)
 
@@ -104,15 +106,16 @@ class _Turn:
     """Reads the graph's stream on a thread of its own, so that the graph can be stopped in mid-step."""
 
     def __init__(self, asks: bool) -> None:
-        self.control = Control(approve=self._approve if asks else None)
-        self._items: queue.Queue[Event | _Asking | None] = queue.Queue()
+        self.control = TurnControl(approve=self._approve if asks else None)
+        self._items: queue.Queue[Event | _PendingApproval | None] = queue.Queue()
         self._pieces: list[str] = []  # of the reply that is being written
-        self._shown, self._pace = "", Pace()
+        self._shown = ""
+        self._pace = Pace()
         self._calls: dict[str | None, ToolCall] = {}
         self._announced: set[str | None] = set()
         self._last: AIMessage | ToolMessage | None = None
 
-    def next(self) -> Event | _Asking | None:
+    def next(self) -> Event | _PendingApproval | None:
         while True:
             with contextlib.suppress(queue.Empty):
                 return self._items.get(timeout=0.2)  # on Windows, Ctrl-C cannot break an endless wait
@@ -154,7 +157,9 @@ class _Turn:
 
     def _end_reply(self) -> None:
         self._show_prose()
-        self._pieces, self._shown, self._pace = [], "", Pace()
+        self._pieces = []
+        self._shown = ""
+        self._pace = Pace()
 
     def _tool(self, data: Any) -> None:
         if data["event"] == "tool-started":
@@ -162,7 +167,7 @@ class _Turn:
 
     def _custom(self, data: Any) -> None:
         match data:
-            case _Asking():
+            case _PendingApproval():
                 self._items.put(data)
             case {"type": "sandbox_output", "text": str(text)}:
                 self._items.put(Output(text))
@@ -174,7 +179,8 @@ class _Turn:
             self._last = message
             if isinstance(message, AIMessage):
                 calls = [] if notes_of(message).get("structured") else message.tool_calls
-                self._calls, self._announced = {call["id"]: call for call in calls}, set()
+                self._calls = {call["id"]: call for call in calls}
+                self._announced = set()
                 self._end_reply()
             elif message.tool_call_id in self._calls:
                 self._announce(message.tool_call_id)
@@ -186,7 +192,9 @@ class _Turn:
             self._items.put(Call(call["name"], input_of(call)))
 
     def _approve(self, approval: Approval) -> bool | str:
-        get_stream_writer()(asking := _Asking(approval))  # through the stream, so that it follows its Call
+        get_stream_writer()(
+            asking := _PendingApproval(approval)
+        )  # through the stream, so that it follows its Call
         while not wait([asking.answer], 0.05).done:
             if self.control.cancel.is_set():
                 return False
@@ -221,6 +229,6 @@ class _StopWhenCancelled(BaseCallbackHandler):
 
     def _stop_if_cancelled(self, *args: Any, **kwargs: Any) -> None:
         if self._cancel.is_set():
-            raise Stopped
+            raise TurnCancelled
 
     on_chat_model_start = on_llm_new_token = on_tool_start = _stop_if_cancelled

@@ -43,7 +43,7 @@ def create_sandbox_agent(
     show_figures: bool | None = None,
     **options: Unpack[SandboxOptions],
 ) -> CompiledStateGraph[Any, Any, Any, Any]:
-    """A graph like `create_agent`'s, with the `python` and `terminal` tools beside `tools`.
+    """Makes a graph like `create_agent`'s, with the `python` and `terminal` tools beside `tools`.
 
     Args:
         model: a chat model, or a name for `load_model`.

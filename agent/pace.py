@@ -8,7 +8,7 @@ _UNNOTICED = 0.0005  # seconds
 
 
 class Pace:
-    """Quick work is always due. Slow work gets a tenth of the time."""
+    """Says when work is due: quick work always, and slow work for a tenth of the time."""
 
     def __init__(self) -> None:
         self._not_before = 0.0

@@ -52,20 +52,20 @@ def _prepare_process() -> None:
         # A signal that is already ignored, as under nohup, stays so.
         if number.name in ("SIGTERM", "SIGHUP") and signal.getsignal(number) is signal.SIG_DFL:
             signal.signal(number, _terminate)
-    logging.getLogger("sandcell").handlers = [_Notes()]
+    logging.getLogger("sandcell").handlers = [_NoteHandler()]
 
 
 def _terminate(number: int, frame: object) -> None:
     raise Terminated(number)
 
 
-class _Notes(logging.Handler):
+class _NoteHandler(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         note(record.getMessage())
 
 
 def _drop_unwritable_output() -> None:
-    """Python flushes once more at exit, and would complain there of a pipe that has closed."""
+    """Drops output for a pipe that has closed, or Python's flush at exit would complain of it."""
     for stream in sys.stdout, sys.stderr:
         try:
             stream.flush()

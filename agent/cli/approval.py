@@ -10,14 +10,14 @@ from prompt_toolkit.output import create_output
 from sandbox import Approval
 from sandbox.text import printable
 
-from .display import Screen, is_invisible
+from .display import PlainConsole, is_invisible
 
 _YES = ("y", "yes", "是")
 
 
 def ask_user(request: Approval) -> bool | str:
-    """Yes, no, or the edited input. Only a yes typed after the question counts."""
-    screen = Screen(sys.stderr)
+    """Asks for approval, and returns yes, no or the edited input. Keys typed earlier do not count."""
+    screen = PlainConsole(sys.stderr)
     screen.code(request.tool, request.input, f"{request.tool} needs your approval")
     screen.print(printable(request.reason), style="yellow")
     if hidden := sum(map(is_invisible, request.input)):

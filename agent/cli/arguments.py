@@ -43,7 +43,7 @@ EXAMPLES = """examples:
 `sandcell COMMAND --help` lists a command's options."""
 
 
-class _Parser(argparse.ArgumentParser):
+class _ArgumentParser(argparse.ArgumentParser):
     def error(self, message: str) -> NoReturn:
         if message.startswith("unrecognized"):
             message += "; put the input in quotes, and repeat -f for each file"
@@ -52,8 +52,8 @@ class _Parser(argparse.ArgumentParser):
 
 
 def parse(argv: Sequence[str] | None) -> argparse.Namespace:
-    """The result's `run` names the module and function that carry out the command."""
-    parser = _Parser(
+    """Parses the command line. The result's `run` names the module and function of the command."""
+    parser = _ArgumentParser(
         prog="sandcell",
         description="A Python and terminal agent that runs everything in a sandbox.",
         epilog=EXAMPLES,
@@ -100,10 +100,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
             help="where new and changed files are saved, overwriting nothing (default: ./%(default)s)",
         )
     for sub in ask, chat, python, shell, mcp, serve:
-        _add_work(sub)
+        _add_files_and_limits(sub)
     for sub in ask, chat, python, shell, mcp, serve, verify:
         _add_boundary(sub, may_be_remote=sub is not serve)
-    _add_keeping(chat)
+    _add_saving(chat)
     _add_serving(serve)
     sessions.add_argument("action", nargs="?", choices=["list", "delete"], default="list")
     sessions.add_argument("names", nargs="*", metavar="NAME")
@@ -148,7 +148,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _add_keeping(parser: argparse.ArgumentParser) -> None:
+def _add_saving(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("keeping", "A chat is kept with its variables and files.")
     add = group.add_mutually_exclusive_group().add_argument
     add("--resume", nargs="?", const=True, metavar="NAME", help="go on with a chat; by default the latest")
@@ -193,13 +193,13 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         add(
             f"--{name.replace('_', '-')}",
             metavar="N",
-            type=_span if name in ("idle_seconds", "keep_hours") else _count,
+            type=_positive_number if name in ("idle_seconds", "keep_hours") else _count,
             default=getattr(Caps(), name),
             help=f"{meaning} (default: %(default)s)",
         )
 
 
-def _add_work(parser: argparse.ArgumentParser) -> None:
+def _add_files_and_limits(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("files", "The sandbox sees nothing else of yours.").add_argument
     add(
         "-f",
@@ -225,7 +225,7 @@ def _add_boundary(parser: argparse.ArgumentParser, may_be_remote: bool) -> None:
     add = parser.add_argument_group("sandbox").add_argument
     if may_be_remote:
         add("--url", help="run at a `sandcell serve` (SANDCELL_URL); its token is SANDCELL_TOKEN")
-    names = ["auto", *NAMES, *[remote.NAME] * may_be_remote]
+    names = ["auto", *NAMES, remote.NAME] if may_be_remote else ["auto", *NAMES]
     add("--backend", choices=names, default="auto", help="auto takes the first that works here")
     add("--image", help="the Docker image; any with Python 3.11 or later works")
     add("--runtime", help="the Docker runtime, such as runsc")
@@ -254,7 +254,7 @@ def _port(text: str) -> int:
     return int(text)
 
 
-def _span(text: str) -> float:
+def _positive_number(text: str) -> float:
     with contextlib.suppress(ValueError):
         if float(text) > 0:
             return float(text)

@@ -4,7 +4,7 @@ import sys
 from argparse import Namespace
 from typing import Any
 
-from .display import Screen
+from .display import PlainConsole
 from .loading import loading_model
 from .report import describe, print_json
 from .workspace import open_workspace, read_input
@@ -30,7 +30,7 @@ def ask(arguments: Namespace) -> int:
             from .conversation import Conversation
 
             conversation = Conversation(
-                arguments, model, workspace, Screen(sys.stderr if arguments.json else sys.stdout)
+                arguments, model, workspace, PlainConsole(sys.stderr if arguments.json else sys.stdout)
             )
             answer = conversation.ask(question, [])
             report.update(answer=answer.text, complete=answer.complete)

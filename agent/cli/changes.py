@@ -17,7 +17,7 @@ from sandbox.descriptions import withheld
 from sandbox.host import replacing, sharing
 from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
 
-from .record import Share
+from .record import SharedPath
 from .report import note
 
 _MOST_DIFF_BYTES = 1 << 20
@@ -25,15 +25,18 @@ _MOST_DIFF_BYTES = 1 << 20
 _GIT = re.compile(r"(\.git|git~\d)[. ]*(:.*)?", re.IGNORECASE)
 
 
-def shares_of(paths: Iterable[str | Path], disk_mb: int) -> list[Share]:
-    """Call it before the files are copied in: an edit in between then counts as the host's, and is safe."""
+def shares_of(paths: Iterable[str | Path], disk_mb: int) -> list[SharedPath]:
+    """Records the digests of the files that are about to be shared.
+
+    Call it before they are copied in: an edit in between then counts as the host's, and is safe.
+    """
     shares = []
     for path in sharing.as_paths(paths):
         items = [item for item in sharing.plan_copy([path], disk_mb).items if not _is_ignored(item.name)]
         whole = Path(os.path.abspath(path))
         # A folder may be named through a link. A file that is a link stays one, so that nothing follows it.
         source = whole.resolve() if whole.is_dir() else whole.parent.resolve() / whole.name
-        share = Share("" if path == Path() else whole.name, str(source), whole.is_dir(), {})
+        share = SharedPath("" if path == Path() else whole.name, str(source), whole.is_dir(), {})
         for item in items:
             if stat.S_ISREG(item.status.st_mode):
                 share.digests[item.name] = replacing.content_of(item)
@@ -44,19 +47,22 @@ def shares_of(paths: Iterable[str | Path], disk_mb: int) -> list[Share]:
     return shares
 
 
-def refuse_losses(box: Sandbox, paths: list[Path], new: list[Share], earlier: list[Share]) -> None:
+def refuse_losses(box: Sandbox, paths: list[Path], new: list[SharedPath], earlier: list[SharedPath]) -> None:
     """Raises SandboxError if adding the paths, whose shares are `new`, would lose a file of the sandbox's.
 
     `Sandbox.add` knows only of the copies that this process made, and a chat outlasts that.
     """
-    owners, new_owners = _owners(earlier), _owners(new)
+    owners = _owners(earlier)
+    new_owners = _owners(new)
 
     def is_refresh(item: sharing.Item, entry: Entry) -> bool:
         name = item.name
         if _is_ignored(name):  # caches and git's data have no digests, so only their folder can tell
-            before, now = _folder_of(name, earlier), _folder_of(name, new)
+            before = _folder_of(name, earlier)
+            now = _folder_of(name, new)
         else:
-            before, now = owners.get(name), new_owners.get(name)
+            before = owners.get(name)
+            now = new_owners.get(name)
         if not (before and now and _host_path(before, name) == _host_path(now, name)):
             return False
         return _is_ignored(name) or _is_untouched(before, name, entry)
@@ -67,9 +73,11 @@ def refuse_losses(box: Sandbox, paths: list[Path], new: list[Share], earlier: li
 
 
 @dataclass
-class Change:
+class FileChange:
+    """A file that differs between the workspace and the host."""
+
     path: str  # in the workspace
-    share: Share | None  # None for a new file that lies in no shared folder
+    share: SharedPath | None  # None for a new file that lies in no shared folder
     content: bytes | None  # None if it was deleted
     executable: int | None = None  # the executable bits, if they are new or have changed
 
@@ -82,8 +90,8 @@ class Change:
         assert self.share
         return _host_path(self.share, self.path)
 
-    def obstacle(self) -> str | None:
-        """Why it must not be written back, if it must not."""
+    def conflict(self) -> str | None:
+        """Returns the reason why the file must not be written back, or None."""
         if not self.share:
             return "it lies in no folder that was shared"
         if not self.path.isprintable() or "\\" in self.path or (os.name == "nt" and ":" in self.path):
@@ -127,10 +135,10 @@ class Change:
                 yield "\\ No newline at end of file"
 
     def apply(self) -> None:
-        """Raises OSError."""
+        """Writes the change to the host. Raises OSError."""
         assert self.share
-        if obstacle := self.obstacle():  # again, as a person has taken time to answer
-            raise OSError(obstacle)
+        if conflict := self.conflict():  # again, as a person has taken time to answer
+            raise OSError(conflict)
         if self.content is None:
             self.target.unlink()
             del self.share.digests[self.path]
@@ -168,8 +176,8 @@ class Change:
         return self.target.is_file() and digest_of(self.target) == self._before
 
 
-def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change]:
-    """Only what was copied in can count as deleted, so a withheld file never does."""
+def changes(box: Sandbox, shares: list[SharedPath], mounts: list[str]) -> list[FileChange]:
+    """Lists the workspace's changes. Only a file that was copied in can count as deleted."""
     owners = _owners(shares)
     others = [
         path
@@ -178,9 +186,11 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
         and not withheld.covers(box, path)
     ]
     entries = _look_up(box, paths := sorted([*owners, *others]))
-    found, room = [], box.limits.disk_mb << 20
+    found = []
+    room = box.limits.disk_mb << 20
     for path in paths:
-        share, entry = owners.get(path), entries.get(path)
+        share = owners.get(path)
+        entry = entries.get(path)
         if share and entry and _is_untouched(share, path, entry):
             continue
         if share and path in share.links:
@@ -189,14 +199,14 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
         try:
             content = box.read_file(path)
         except FileNotFoundError:
-            found += [Change(path, share, None)] if share else []
+            found += [FileChange(path, share, None)] if share else []
             continue
         except (OSError, ValueError) as error:
             note(f"left out {path}, which is no plain file in the sandbox: {error}")
             continue
         if (room := room - len(content)) < 0:
             raise OSError("the changed files are larger than --disk-mb")
-        change = Change(path, share or _folder_of(path, shares), content)
+        change = FileChange(path, share or _folder_of(path, shares), content)
         if entry:
             bits = entry.mode & EXECUTABLE
             before = share.executable.get(path, bits) if share else 0
@@ -205,12 +215,13 @@ def changes(box: Sandbox, shares: list[Share], mounts: list[str]) -> list[Change
     return found
 
 
-def changed_on_the_host(shares: list[Share], disk_mb: int, output: Path) -> list[str]:
+def changed_on_the_host(shares: list[SharedPath], disk_mb: int, output: Path) -> list[str]:
     """Gives the workspace's name of each shared file that the host has since changed, deleted or added.
 
     What lies in the `output` folder came from the sandbox, and is no news.
     """
-    owners, changed = _owners(shares), set[str]()
+    owners = _owners(shares)
+    changed = set[str]()
     for share in {(each.name, each.source): each for each in shares}.values():
         try:
             items = sharing.plan_copy([Path(share.source)], disk_mb).items
@@ -231,7 +242,7 @@ def changed_on_the_host(shares: list[Share], disk_mb: int, output: Path) -> list
     return sorted(changed)
 
 
-def forget_lost(box: Sandbox, shares: list[Share], only_absent: bool = False) -> None:
+def forget_lost(box: Sandbox, shares: list[SharedPath], only_absent: bool = False) -> None:
     """Takes out of the shares each file that differs in the sandbox, when a loss and not a step may be why.
 
     `/apply` then neither deletes nor overwrites the host's file.
@@ -260,19 +271,19 @@ def _look_up(box: Sandbox, paths: Iterable[str]) -> dict[str, Entry]:
     return replacing.look_up(box.call_isolated, box.limits.disk_mb, paths)
 
 
-def _owners(shares: list[Share]) -> dict[str, Share]:
-    """The share that each file and link last came with."""
+def _owners(shares: list[SharedPath]) -> dict[str, SharedPath]:
+    """Maps each file and link to the shared path that it last came with."""
     return {path: share for share in shares for path in (*share.digests, *share.links)}
 
 
-def _is_untouched(share: Share, path: str, entry: Entry) -> bool:
+def _is_untouched(share: SharedPath, path: str, entry: Entry) -> bool:
     if stat.S_ISLNK(entry.mode):
         return share.links.get(path) == entry.content
     bits = entry.mode & EXECUTABLE
     return share.digests.get(path) == entry.content and share.executable.get(path, bits) == bits
 
 
-def _host_path(share: Share, path: str) -> Path:
+def _host_path(share: SharedPath, path: str) -> Path:
     return Path(share.source, *path.split("/")[1 if share.name else 0 :])
 
 
@@ -283,7 +294,7 @@ def _who(executable: int) -> str:
     return ", ".join(names) or "nobody"
 
 
-def _folder_of(path: str, shares: list[Share]) -> Share | None:
+def _folder_of(path: str, shares: list[SharedPath]) -> SharedPath | None:
     around = [s for s in reversed(shares) if s.is_folder and (not s.name or path.startswith(f"{s.name}/"))]
     return max(around, key=lambda share: len(share.name), default=None)
 

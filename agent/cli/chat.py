@@ -15,9 +15,9 @@ from sandbox import SandboxError
 from sandbox.host.sharing import as_paths
 
 from .changes import shares_of
-from .commands import NAMES, Commands
-from .display import Screen
-from .history import History, opened, settle_options
+from .commands import NAMES, ChatCommands
+from .display import PlainConsole
+from .history import ChatHistory, open_chat, restore_options
 from .loading import loading_model
 from .record import state_folder
 from .report import CommandError, Terminated, describe, has_terminal, note
@@ -27,20 +27,21 @@ GOODBYES = {"exit", "quit", "/exit", "/quit", "退出", "結束", "结束"}
 
 
 def chat(arguments: Namespace) -> int:
-    screen = Screen(sys.stdout)
-    with opened(arguments) as (record, stored):
-        settle_options(arguments, record)
+    screen = PlainConsole(sys.stdout)
+    with open_chat(arguments) as (record, stored):
+        restore_options(arguments, record)
         more_files = []
         if is_resumed := bool(record.state):  # Its own files come first.
-            more_files, arguments.file = arguments.file, []
+            more_files = arguments.file
+            arguments.file = []
         record.shares += shares_of(arguments.file, arguments.disk_mb)
         with loading_model(arguments) as wait_for_model, open_workspace(arguments) as workspace:
             model = wait_for_model()
             from .conversation import Conversation
 
             conversation = Conversation(arguments, model, workspace, screen, markdown=sys.stdout.isatty())
-            history = History(record, stored, workspace, conversation)
-            commands = Commands(workspace, conversation, history, screen)
+            history = ChatHistory(record, stored, workspace, conversation)
+            commands = ChatCommands(workspace, conversation, history, screen)
             try:
                 history.begin()
                 if is_resumed:
@@ -48,10 +49,10 @@ def chat(arguments: Namespace) -> int:
                 if more_files:
                     commands.add(as_paths(more_files))
                 lines = _typed_lines(keep=not arguments.no_save) if has_terminal() else _piped_lines()
-                status = _follow(lines, commands, workspace)
+                status = _run_lines(lines, commands, workspace)
                 if has_terminal() and not _is_kept(history):
                     note("the chat is still open. Make room and leave again, or leave again to give that up")
-                    _follow(_typed_lines(keep=True), commands, workspace)
+                    _run_lines(_typed_lines(keep=True), commands, workspace)
             finally:
                 is_kept = _is_kept(history)
                 history.close()
@@ -60,7 +61,7 @@ def chat(arguments: Namespace) -> int:
             return status if is_kept else 1
 
 
-def _is_kept(history: History) -> bool:
+def _is_kept(history: ChatHistory) -> bool:
     try:
         history.flush()
     except SandboxError as error:
@@ -69,13 +70,13 @@ def _is_kept(history: History) -> bool:
     return True
 
 
-def _follow(lines: Iterator[str], commands: Commands, workspace: Workspace) -> int:
+def _run_lines(lines: Iterator[str], commands: ChatCommands, workspace: Workspace) -> int:
     failed = False
     for line in filter(None, lines):
         if line.lower() in GOODBYES:
             break
         try:
-            failed |= not commands.follow(line)
+            failed |= not commands.run_line(line)
         except KeyboardInterrupt as stop:
             if isinstance(stop, Terminated) or not has_terminal():
                 raise

@@ -17,9 +17,9 @@ from rich.filesize import decimal
 from sandbox.text import printable
 
 from .arguments import LIMITS, parse_limit
-from .changes import Change, changes, refuse_losses, shares_of
-from .display import Screen, spelled_out
-from .history import History, merged
+from .changes import FileChange, changes, refuse_losses, shares_of
+from .display import PlainConsole, spelled_out
+from .history import ChatHistory, merged
 from .report import CommandError, describe, has_terminal, note
 from .workspace import Workspace
 
@@ -42,20 +42,20 @@ NAMES = sorted({"/help", *re.findall(r"/[a-z]+", HELP)})
 _DIFF_STYLES = {"+": "green", "-": "red", "@": "cyan"}
 
 
-class Commands:
+class ChatCommands:
+    """Carries out the lines that a person types in a chat."""
+
     def __init__(
-        self, workspace: Workspace, conversation: "Conversation", history: History, screen: Screen
+        self, workspace: Workspace, conversation: "Conversation", history: ChatHistory, screen: PlainConsole
     ) -> None:
-        self._workspace, self._conversation, self._history, self._screen = (
-            workspace,
-            conversation,
-            history,
-            screen,
-        )
+        self._workspace = workspace
+        self._conversation = conversation
+        self._history = history
+        self._screen = screen
         self._record = history.record
 
-    def follow(self, line: str) -> bool:
-        """Whether it went well."""
+    def run_line(self, line: str) -> bool:
+        """Carries out one question or command, and returns whether it went well."""
         if not re.match(r"/[a-z]+(\s|$)", line):  # A question may begin with a path such as /tmp/a.
             with self._history.turn(line):
                 return self._conversation.ask(line, self._record.cells).complete
@@ -107,10 +107,10 @@ class Commands:
             self._say(f"{decimal(size):>10}  {path}")
         self._screen.print(f"{len(files):,} in all.", style="dim")
 
-    def _changes(self, typed: str) -> list[Change]:
+    def _changes(self, typed: str) -> list[FileChange]:
         mounts = [os.path.basename(path) for path in self._record.mounts]
         found = changes(self._workspace.box, self._record.shares, mounts)
-        if self._history.tell_of_losses():
+        if self._history.report_losses():
             self._history.keep()
             found = changes(self._workspace.box, self._record.shares, mounts)
         if not typed:
@@ -120,7 +120,7 @@ class Commands:
             raise CommandError(f"nothing named {unknown[0]} has changed; /diff shows what has")
         return [change for change in found if any(_is_chosen(change.path, word) for word in words)]
 
-    def _show(self, change: Change) -> None:
+    def _show(self, change: FileChange) -> None:
         self._screen.print(f"{change.kind}: {spelled_out(change.path)}", style="bold")
         for style, lines in itertools.groupby(change.diff(), lambda line: _DIFF_STYLES.get(line[:1])):
             self._screen.print("\n".join(map(spelled_out, lines)), style=style)
@@ -134,8 +134,8 @@ class Commands:
     def _apply(self, typed: str) -> None:
         ready = []
         for change in self._changes(typed):
-            if obstacle := change.obstacle():
-                note(f"not applying {change.path}: {obstacle}")
+            if conflict := change.conflict():
+                note(f"not applying {change.path}: {conflict}")
             else:
                 ready.append(change)
         if not ready:
@@ -195,7 +195,10 @@ def _is_chosen(path: str, word: str) -> bool:
 
 
 def _paths(typed: str) -> list[Path]:
-    """A name as it is, or else as a shell reads it: terminals quote a file that is dropped on them."""
+    """Reads the paths that were typed: as one name if that exists, or else as a shell would.
+
+    Terminals quote a file that is dropped on them.
+    """
     if os.path.exists(whole := os.path.expanduser(typed)):
         return [Path(whole)]
     try:

@@ -19,7 +19,9 @@ _BLANK = re.compile(
 )
 
 
-class Screen(Console):
+class PlainConsole(Console):
+    """A console that prints text as it is, with no markup."""
+
     def __init__(self, stream: TextIO) -> None:
         # Soft wrapping leaves long lines to the terminal, so nothing is cropped and copies stay whole.
         super().__init__(file=stream, markup=False, emoji=False, highlight=False, soft_wrap=True)
@@ -28,7 +30,7 @@ class Screen(Console):
         raise BrokenPipeError
 
     def code(self, tool: str, source: str, title: str) -> None:
-        """Numbered, highlighted, and with every invisible character spelled out in reverse video."""
+        """Prints numbered, highlighted code, with invisible characters spelled out in reverse video."""
         from rich.syntax import Syntax  # Not before it is needed, as the first request would wait for it.
 
         # Python ends a line at a lone carriage return, so what follows must not look like a comment.
@@ -54,9 +56,9 @@ def spelled_out(line: str) -> str:
 
 
 class TurnView:
-    """One turn: the model's prose, each call, and its output behind a bar that the output cannot leave."""
+    """Draws one turn: the model's prose, each call, and its output behind a bar."""
 
-    def __init__(self, screen: Screen, markdown: bool) -> None:
+    def __init__(self, screen: PlainConsole, markdown: bool) -> None:
         self._screen = screen
         self._markdown = markdown
         self._block = ""  # Markdown that may still grow, and so is not drawn yet.
@@ -68,13 +70,14 @@ class TurnView:
         self._mid_line = False
 
     def wait(self, activity: str) -> None:
-        self.settle()
+        self.end_line()
         self._spin(Text(f"{activity} (Ctrl-C stops it)", "dim"))
 
-    def settle(self) -> None:
-        """Leave the cursor at the start of an empty line."""
+    def end_line(self) -> None:
+        """Draws what is pending, and leaves the cursor at the start of an empty line."""
         self._stop_spinning()
-        block, self._block = self._block, ""
+        block = self._block
+        self._block = ""
         self._draw(block)
         if self._mid_line:
             self._mid_line = False
@@ -87,7 +90,7 @@ class TurnView:
         self._say(text)
 
     def call(self, tool: str, source: str) -> None:
-        self.settle()
+        self.end_line()
         self._prose = self._output = ""
         self._after_block = False
         self._screen.code(tool, source, tool)
@@ -97,7 +100,7 @@ class TurnView:
         self._write(text, gutter="  │ ")
 
     def step(self, status: str, observation: str, cut: int | None) -> None:
-        self.settle()
+        self.end_line()
         self._write(
             "".join(f"{line}\n" for line in unseen_lines(observation, cut, self._output)), gutter="  │ "
         )
@@ -106,8 +109,9 @@ class TurnView:
         self._screen.print()
 
     def answer(self, text: str) -> None:
-        self.settle()
-        shown, text = self._prose.strip(), text.strip()
+        self.end_line()
+        shown = self._prose.strip()
+        text = text.strip()
         if not shown.endswith(text):  # one that was cut off ends in a note that was not streamed
             self._say(text.removeprefix(shown).strip() + "\n")
 

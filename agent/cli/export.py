@@ -13,7 +13,7 @@ from sandbox.text import printable
 
 from ..sessions.tools import source_of
 from .changes import write_new
-from .record import Boundary, Cell, Record
+from .record import Boundary, ChatCell, ChatRecord
 from .report import CommandError
 
 _HEADER = (
@@ -25,7 +25,7 @@ _IMPORTS = "from sandbox import Limits, Policy\nfrom sandbox.agent.cli.replay im
 _MAGICS = {"python": "%%sandbox", "terminal": "%%sandbox_terminal"}
 
 
-def export(record: Record, path: Path, boundary: Boundary) -> None:
+def export(record: ChatRecord, path: Path, boundary: Boundary) -> None:
     """Writes the chat to a new file. `boundary` is the present one, for steps that did not note their own."""
     if path.suffix not in (".ipynb", ".py"):
         raise CommandError("name a notebook (.ipynb) or a script (.py)")
@@ -34,8 +34,8 @@ def export(record: Record, path: Path, boundary: Boundary) -> None:
     write_new(path, f"{text}\n".encode())
 
 
-def _parts(record: Record, present: Boundary) -> Iterator[Cell | str]:
-    """The chat's cells, among the lines of our own that set the sandbox up as it was for each."""
+def _parts(record: ChatRecord, present: Boundary) -> Iterator[ChatCell | str]:
+    """Yields the chat's cells, and between them the lines that set the sandbox up as it was."""
     steps = [cell for cell in record.cells if _runs(cell)]
     boundary = (steps[0].boundary if steps else None) or present
     limits = ", ".join(f"{name}={value!r}" for name, value in record.limits.items() if name.isidentifier())
@@ -58,8 +58,8 @@ def _arguments(boundary: Boundary) -> list[str]:
     return [*place, f"policy=Policy({policy})", f"approve_all={boundary.approve_all!r}"]
 
 
-def _additions(record: Record) -> dict[int, list[dict[str, str]]]:
-    """What to copy in before each cell, by its index. Paths go in together, as links may join them."""
+def _additions(record: ChatRecord) -> dict[int, list[dict[str, str]]]:
+    """Maps a cell's index to what is copied in before it. Paths that links may join go together."""
     additions: dict[int, list[dict[str, str]]] = {}
     for number, share in enumerate(record.shares):
         index = max((point.cells for point in record.points if point.shares <= number), default=0)
@@ -70,17 +70,17 @@ def _additions(record: Record) -> dict[int, list[dict[str, str]]]:
     return additions
 
 
-def _runs(cell: Cell) -> bool:
+def _runs(cell: ChatCell) -> bool:
     return cell.kind in _MAGICS and cell.outcome != "stopped"
 
 
-def _call(step: Cell) -> str:
+def _call(step: ChatCell) -> str:
     approved = f", approved={step.approved!r}" if step.approved else ""
     return f"chat.{step.kind}({_literal(source_of(step.text))}{approved})"
 
 
 def _literal(source: str) -> str:
-    """The text as a Python string, on its own lines where that is exact."""
+    """Writes the text as a Python string, over several lines where that is exact."""
     if "\n" in source and _is_plain(source) and not source.endswith(("\\", '"', "'")):
         for quotes in '"""', "'''":
             if quotes not in source:
@@ -92,13 +92,13 @@ def _is_plain(source: str) -> bool:
     return printable(source) == source
 
 
-def _prose(cell: Cell) -> str:
+def _prose(cell: ChatCell) -> str:
     if cell.kind in _MAGICS:
         return printable(f"Refused or stopped, and not run here:\n{cell.text}")
     return printable(f"{cell.kind.capitalize()}: {cell.text}")
 
 
-def _script(parts: list[Cell | str]) -> Iterator[str]:
+def _script(parts: list[ChatCell | str]) -> Iterator[str]:
     yield "\n".join(f"# {line}" for line in _HEADER)
     for part in parts:
         if isinstance(part, str):
@@ -110,7 +110,7 @@ def _script(parts: list[Cell | str]) -> Iterator[str]:
     yield "chat.close()"
 
 
-def _notebook(parts: list[Cell | str]) -> dict[str, Any]:
+def _notebook(parts: list[ChatCell | str]) -> dict[str, Any]:
     set_up, *rest = parts
     cells = [_text_cell(" ".join(_HEADER)), _code_cell(f"{set_up}\nchat.register_magics(get_ipython())")]
     for part in rest:

@@ -18,7 +18,7 @@ from sandbox.state.session import StoredSession
 
 from .arguments import LIMITS
 from .changes import changed_on_the_host, forget_lost
-from .record import Point, Record, chat_store, newest_first, no_such_chat
+from .record import ChatRecord, UndoPoint, chat_store, newest_first, no_such_chat
 from .report import CommandError, note
 from .workspace import Workspace
 
@@ -26,16 +26,17 @@ if TYPE_CHECKING:
     from .conversation import Conversation
 
 # A mark is exact, but holds memory and disk within the sandbox's limits. The store serves for the rest.
-_MARKS, _MARKS_WITHOUT_STORE = 1, 4
+_MARKS = 1
+_MARKS_WITHOUT_STORE = 4
 
 
 @contextlib.contextmanager
-def opened(arguments: Namespace) -> Iterator[tuple[Record, StoredConversation | None]]:
-    """The chat that the flags name, or a new one, which no other process can open meanwhile."""
+def open_chat(arguments: Namespace) -> Iterator[tuple[ChatRecord, StoredConversation | None]]:
+    """Opens the chat that the flags name, or a new one, and locks it against other processes."""
     name = arguments.name or f"{datetime.now():%Y-%m-%d-%H%M}"
     store = None if arguments.no_save else _store(arguments)
     if not store:
-        yield Record(name), None
+        yield ChatRecord(name), None
         return
     if arguments.resume:
         latest = (record.name for record in newest_first(store))
@@ -49,13 +50,13 @@ def opened(arguments: Namespace) -> Iterator[tuple[Record, StoredConversation | 
     if stored.is_in_use():
         raise CommandError(f"the chat {name} is open elsewhere")
     with stored.locked():
-        record = Record.of(stored)
+        record = ChatRecord.of(stored)
         if record and not arguments.resume:
             raise CommandError(f"there is a chat named {name} already; --resume {name} brings it back")
         if arguments.resume and not record:
             raise no_such_chat(name)
         try:
-            yield record or Record(name), stored
+            yield record or ChatRecord(name), stored
         finally:
             if stored.read_record() is None:  # nothing was said
                 stored.delete()
@@ -74,8 +75,8 @@ def _store(arguments: Namespace) -> Store | None:
         return None
 
 
-def settle_options(arguments: Namespace, record: Record) -> None:
-    """A resumed chat has its mounts, libraries and limits again, beside what the flags add or change."""
+def restore_options(arguments: Namespace, record: ChatRecord) -> None:
+    """Adds a resumed chat's mounts, libraries and limits to those that the flags give."""
     for gone in [path for path in record.mounts if not os.path.exists(path)]:
         note(f"{gone} was mounted, and is gone")
         record.mounts.remove(gone)
@@ -90,32 +91,40 @@ def merged(packages: list[str], more: list[str]) -> list[str]:
     return list(dict.fromkeys([*packages, *more]))
 
 
-class History:
+class ChatHistory:
+    """Saves a chat after each turn, resumes it, and undoes its turns."""
+
     def __init__(
         self,
-        record: Record,
+        record: ChatRecord,
         stored: StoredConversation | None,
         workspace: Workspace,
         conversation: "Conversation",
     ) -> None:
         self.record = record
-        self._workspace, self._conversation = workspace, conversation
-        self._life = stored and StoredSession[Sandbox](stored, falls_back=True, after_save=self._write_record)
+        self._workspace = workspace
+        self._conversation = conversation
+        self._session = stored and StoredSession[Sandbox](
+            stored, falls_back=True, after_save=self._write_record
+        )
         self._marks: dict[str, Mark] = {}
         self._unwritten: dict[str, bytes] = {}  # the record, by the id of the state that must be saved first
         self._restarts = 0  # of the sandbox, as of the last look at what they cost
 
     def begin(self) -> None:
         """Brings a kept chat back. Raises SandboxError if that cannot be done now, or within the limits."""
-        record, life, notes = self.record, self._life, list[str]()
+        record = self.record
+        session = self._session
+        notes = list[str]()
         is_resumed = bool(record.state)
-        if life:
-            life.watches_helpers = False  # the chat's own only look
-            notes = self._resume(life) if is_resumed else []
-            if not life.box:
-                life.start_anew(self._workspace.box)
-        self._conversation.go_on_from(record.messages, record.sandbox_id)
-        disk_mb, output = self._workspace.box.limits.disk_mb, self._workspace.folder.resolve()
+        if session:
+            session.watches_helpers = False  # the chat's own helpers change nothing
+            notes = self._resume(session) if is_resumed else []
+            if not session.box:
+                session.start_anew(self._workspace.box)
+        self._conversation.continue_from(record.messages, record.sandbox_id)
+        disk_mb = self._workspace.box.limits.disk_mb
+        output = self._workspace.folder.resolve()
         if is_resumed and (changed := changed_on_the_host(record.shares, disk_mb, output)):
             notes.append(
                 "These files have changed on the user's machine since they were shared, and the sandbox has "
@@ -126,10 +135,10 @@ class History:
 
     @contextlib.contextmanager
     def turn(self, label: str) -> Iterator[None]:
-        """Around whatever changes the messages or the sandbox, so that `undo` can take it back."""
+        """Wraps a change to the messages or the sandbox, so that `undo` can take it back."""
         record = self.record
-        point = Point(label, record.state, len(record.messages), len(record.cells), len(record.shares))
-        while len(self._marks) >= (_MARKS if self._life else _MARKS_WITHOUT_STORE):
+        point = UndoPoint(label, record.state, len(record.messages), len(record.cells), len(record.shares))
+        while len(self._marks) >= (_MARKS if self._session else _MARKS_WITHOUT_STORE):
             self._marks.pop(next(iter(self._marks))).release()
         with contextlib.suppress(SandboxError):  # no room for one
             self._marks[point.state] = self._workspace.box.checkpoint()
@@ -141,29 +150,32 @@ class History:
             if not self._workspace.box.closed and (said_more or self._workspace.box.revision != revision):
                 record.points.append(point)
                 try:
-                    self._workspace.save()  # first, or it would wait for the other
+                    self._workspace.save()  # first, or it would wait for the state's save
                 finally:
                     self.keep()
             elif mark := self._marks.pop(point.state, None):
                 mark.release()
 
     def undo(self) -> str:
-        """Gives the label of what was taken back."""
+        """Takes back the last turn, and returns its label."""
         if not self.record.points:
             raise CommandError("there is nothing to undo")
-        record, point, box = self.record, self.record.points[-1], self._workspace.box
+        record = self.record
+        point = self.record.points[-1]
+        box = self._workspace.box
         self._workspace.save()
         self._go_back_to(point.state)
         box.take_written()  # each was saved when it was made
         del record.points[-1], record.cells[point.cells :], record.shares[point.shares :]
-        self._conversation.go_on_from(record.messages[: point.messages], record.sandbox_id)
+        self._conversation.continue_from(record.messages[: point.messages], record.sandbox_id)
         self.keep()
         return point.label
 
     def reset(self) -> None:
         self._workspace.box.reset()
-        self._conversation.go_on_from([], self.record.sandbox_id)
-        self.record.cells, self.record.points = [], []
+        self._conversation.continue_from([], self.record.sandbox_id)
+        self.record.cells = []
+        self.record.points = []
         while self._marks:
             self._marks.popitem()[1].release()
         self.keep()
@@ -171,46 +183,48 @@ class History:
     def move(self, **options: Unpack[SandboxOptions]) -> None:
         """Goes on in a new sandbox with other options. If that fails, the old one stays."""
         self._workspace.save()
-        self.tell_of_losses()
+        self.report_losses()
         twin = self._workspace.box.fork(**options)
         twin.take_written()
-        if self._life:
-            self._life.move_to(twin)
+        if self._session:
+            self._session.move_to(twin)
         self._workspace.lease.renew(twin)
         self._restarts = 0
         self._marks.clear()
         self.record.packages = list(options.get("packages", self.record.packages))
-        self._conversation.go_on_from(self.record.messages, self.record.sandbox_id)
+        self._conversation.continue_from(self.record.messages, self.record.sandbox_id)
         self.keep()
 
     def keep(self, with_record: bool = True) -> None:
         """Saves the chat as it is now, while the person reads and types."""
-        self.tell_of_losses()
-        record, box = self.record, self._workspace.box
-        record.state, record.messages = uuid.uuid4().hex, self._conversation.messages()
+        self.report_losses()
+        record = self.record
+        box = self._workspace.box
+        record.state = uuid.uuid4().hex
+        record.messages = self._conversation.messages()
         defaults = asdict(Limits())
         record.limits = {name: value for name, value in asdict(box.limits).items() if value != defaults[name]}
-        if self._life:
+        if self._session:
             self._unwritten = {record.state: record.to_bytes()} if with_record else {}
-            self._life.name_state(record.state)
+            self._session.name_state(record.state)
 
     def flush(self) -> None:
         """Waits until the chat is kept. Raises SandboxError if it cannot be."""
-        if not ((life := self._life) and life.box):
+        if not ((session := self._session) and session.box):
             return
         with contextlib.suppress(SandboxError):  # then the record is still unwritten, and is tried once more
-            life.flush()
+            session.flush()
         # Whatever a save leaves out, such as a thread, may have changed the rest since.
-        if self._unwritten or (not life.is_exact and life.stored.read_record()):
+        if self._unwritten or (not session.is_exact and session.stored.read_record()):
             self.keep()
-            life.flush()
+            session.flush()
 
     def close(self) -> None:
-        """Ends the keeping, so that the sandbox closes whether or not its state was saved."""
-        if self._life:
-            self._life.let_go()
+        """Stops saving, so that the sandbox closes whether or not its state was saved."""
+        if self._session:
+            self._session.let_go()
 
-    def tell_of_losses(self) -> bool:
+    def report_losses(self) -> bool:
         """Tells the person and the model what the sandbox has lost. Returns whether it was started anew."""
         box = self._workspace.box
         self._tell(box.take_notes())
@@ -218,23 +232,29 @@ class History:
             return False
         self._restarts = box.restarts
         # The shares must be those of the state that came back, or /apply would pass its loss on.
-        kept = Record.of(self._life.stored) if self._life and not self._life.has_fallen_back else None
+        kept = (
+            ChatRecord.of(self._session.stored)
+            if self._session and not self._session.has_fallen_back
+            else None
+        )
         if kept:
             self.record.shares = kept.shares
         forget_lost(box, self.record.shares, only_absent=kept is not None)
         return True
 
-    def _resume(self, life: StoredSession[Sandbox]) -> list[str]:
+    def _resume(self, session: StoredSession[Sandbox]) -> list[str]:
         """Wakes at the chat's state, or at the latest whole one before it. Gives notes on what differs."""
-        record, stored = self.record, life.stored
-        head, exact = stored.head_if_readable(), stored.find(record.state)
-        if self._wake(life, exact or life.find(record.state)):
+        record = self.record
+        stored = session.stored
+        head = stored.head_if_readable()
+        exact = stored.find(record.state)
+        if self._wake(session, exact or session.find(record.state)):
             if not exact:
                 forget_lost(self._workspace.box, record.shares)
                 return ["The chat ended while it was being saved, so the sandbox may be a step ahead of it."]
             return [] if head in (None, exact) else ["What an unfinished turn did after this one is gone."]
         for count, point in reversed(list(enumerate(record.points))):
-            if self._wake(life, stored.find(point.state)):
+            if self._wake(session, stored.find(point.state)):
                 del record.points[count:], record.shares[point.shares :]
                 forget_lost(self._workspace.box, record.shares)
                 return [
@@ -242,14 +262,16 @@ class History:
                     f"this turn: {point.label[:200]!r}. What that and later turns did is gone."
                 ]
         note("the chat's variables and files are gone from the store; only its messages are back")
-        record.sandbox_id, record.shares, record.points = uuid.uuid4().hex, [], []
+        record.sandbox_id = uuid.uuid4().hex
+        record.shares = []
+        record.points = []
         return []
 
-    def _wake(self, life: StoredSession[Sandbox], state: Head | None) -> bool:
-        if not (state and life.stored.is_whole(state)):
+    def _wake(self, session: StoredSession[Sandbox], state: Head | None) -> bool:
+        if not (state and session.stored.is_whole(state)):
             return False
         try:
-            life.wake(self._workspace.box, state)
+            session.wake(self._workspace.box, state)
         except StateDamaged:
             self._workspace.lease.renew()
             return False
@@ -257,11 +279,11 @@ class History:
         return True
 
     def _write_record(self) -> None:
-        """Runs after each save, so that a kill leaves the turn before whole."""
-        assert self._life
+        """Writes the chat's record once its state is saved, so that a kill leaves a whole turn."""
+        assert self._session
         unwritten = self._unwritten
-        if data := unwritten.get(self._life.state):
-            self._life.stored.write_record(data)
+        if data := unwritten.get(self._session.state):
+            self._session.stored.write_record(data)
             unwritten.clear()
 
     def _go_back_to(self, state: str) -> None:
@@ -271,9 +293,9 @@ class History:
                     return self._workspace.box.rewind(mark)
             finally:
                 mark.release()
-        if not (self._life and (found := self._life.stored.find(state))):
+        if not (self._session and (found := self._session.stored.find(state))):
             raise CommandError("the state before that is no longer kept, so nothing was undone")
-        self._life.go_to(found, discards=True)
+        self._session.go_to(found, discards=True)
 
     def _tell(self, notes: list[str]) -> None:
         for each in notes:

@@ -28,7 +28,9 @@ _REST = "langchain_core.language_models.base", "langgraph.graph", ".conversation
 @contextlib.contextmanager
 def loading_model(arguments: Namespace) -> Iterator[Callable[[], "BaseChatModel"]]:
     """Gives a function that waits for the model. Until it has returned, import nothing of LangChain's."""
-    is_over, thresholds, interval = threading.Event(), gc.get_threshold(), sys.getswitchinterval()
+    is_over = threading.Event()
+    thresholds = gc.get_threshold()
+    interval = sys.getswitchinterval()
 
     def load_early() -> "BaseChatModel | None":
         sys.setswitchinterval(0.0005)  # or each system call of the sandbox's start would wait 5 ms for us

@@ -31,7 +31,7 @@ def build(arguments: Namespace) -> int:
 
 
 def doctor(arguments: Namespace) -> int:
-    server = [remote.NAME] * remote.is_wanted({})
+    server = [remote.NAME] if remote.is_wanted({}) else []
     problems = {name: probe(name, image=arguments.image) for name in (*NAMES, *server)}
     remarks = {name: None if problem else advice(name, arguments.image) for name, problem in problems.items()}
     candidates = server or (["docker"] if arguments.image else NAMES)

@@ -22,7 +22,7 @@ _PARSER = MarkdownIt("zero").enable(
 
 
 def split_finished(text: str) -> tuple[str, str]:
-    """The blocks that no later text can change, and the rest."""
+    """Splits the text into the blocks that no later text can change, and the rest."""
     lines = text.split("\n")
     blocks = [token for token in _PARSER.parse("\n".join(lines[:-1])) if token.level == 0 and token.map]
     start = blocks[-1].map[0] if blocks and blocks[-1].map else 0
@@ -52,7 +52,7 @@ def print_markdown(screen: Console, source: str) -> None:
 
 
 def _keep_literal(tokens: list[Token]) -> None:
-    """Each line stays a line. Only `**bold**` and `*italic*` between words are styles."""
+    """Keeps each line break, and undoes all styles but `**bold**` and `*italic*` between words."""
     opened: list[int] = []
     for index, token in enumerate(tokens):
         if token.type == "softbreak":
@@ -66,11 +66,19 @@ def _keep_literal(tokens: list[Token]) -> None:
             starts_a_word = re.match(r"[^./]", tokens[start + 1].content or " ")
             if "_" in token.markup or re.search(r"[A-Za-z0-9/]", before + after) or not starts_a_word:
                 for mark in tokens[start], token:
-                    mark.type, mark.tag, mark.nesting, mark.content = "text", "", 0, mark.markup
+                    mark.type = "text"
+                    mark.tag = ""
+                    mark.nesting = 0
+                    mark.content = mark.markup
 
 
 def _first_text(tokens: list[Token], places: range) -> str:
-    return next(filter(None, (tokens[at].content or "\n" * (not tokens[at].markup) for at in places)), "")
+    for at in places:
+        if tokens[at].content:
+            return tokens[at].content
+        if not tokens[at].markup:  # a line break
+            return "\n"
+    return ""
 
 
 def _letters(text: str) -> Counter[str]:

@@ -22,7 +22,7 @@ _FORMAT = 1
 
 @dataclass
 class Boundary:
-    """Where a step ran and under which rules: arguments of `Sandbox`, and then those of its `Policy`."""
+    """The backend and the rules of a step: arguments of `Sandbox`, and then those of its `Policy`."""
 
     backend: str
     image: str | None
@@ -36,7 +36,9 @@ class Boundary:
 
 
 @dataclass
-class Cell:
+class ChatCell:
+    """A question, an answer or a step, as `/export` writes it."""
+
     kind: Literal["question", "answer", "python", "terminal"]
     text: str
     output: str = ""
@@ -46,7 +48,7 @@ class Cell:
 
 
 @dataclass
-class Share:
+class SharedPath:
     """A file or folder that was copied in."""
 
     name: str  # in the workspace; empty for a folder whose contents are at the top
@@ -59,8 +61,8 @@ class Share:
 
 
 @dataclass
-class Point:
-    """Where `/undo` goes back to: a state, and how long each of the record's lists was."""
+class UndoPoint:
+    """The place that `/undo` goes back to: a state, and the length of each of the record's lists."""
 
     label: str  # of what came next
     state: str
@@ -70,16 +72,18 @@ class Point:
 
 
 @dataclass
-class Record:
+class ChatRecord:
+    """All that is stored of a chat beside its sandbox's states. The field names are the stored format."""
+
     name: str
     version: int = _FORMAT
     updated: str = ""
     sandbox_id: str = field(default_factory=lambda: uuid.uuid4().hex)
     state: str = ""
     messages: list[dict[str, Any]] = field(default_factory=list)
-    cells: list[Cell] = field(default_factory=list)
-    shares: list[Share] = field(default_factory=list)
-    points: list[Point] = field(default_factory=list)
+    cells: list[ChatCell] = field(default_factory=list)
+    shares: list[SharedPath] = field(default_factory=list)
+    points: list[UndoPoint] = field(default_factory=list)
     mounts: list[str] = field(default_factory=list)
     packages: list[str] = field(default_factory=list)
     limits: dict[str, int | float] = field(default_factory=dict)
@@ -91,7 +95,7 @@ class Record:
         ).encode()
 
     @classmethod
-    def of(cls, stored: StoredConversation) -> "Record | None":
+    def of(cls, stored: StoredConversation) -> "ChatRecord | None":
         if (data := stored.read_record()) is None:
             return None
         try:
@@ -103,7 +107,7 @@ class Record:
 
 
 def state_folder() -> Path:
-    """Raises RuntimeError if there is no home."""
+    """Returns the folder for chats and typed lines. Raises RuntimeError if there is no home."""
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "sandcell")
 
 
@@ -111,11 +115,11 @@ def chat_store(max_mb: float = 4096) -> Store:
     return Store(state_folder() / "chats", max_mb)
 
 
-def newest_first(store: Store) -> list[Record]:
+def newest_first(store: Store) -> list[ChatRecord]:
     records = []
     for stored in store.conversations():
         try:
-            records.append(Record.of(stored))
+            records.append(ChatRecord.of(stored))
         except CommandError as error:  # one must not hide the others
             note(str(error))
     return sorted(
@@ -141,7 +145,7 @@ def sessions(arguments: Namespace) -> int:
     return 0
 
 
-def _list(records: list[Record], as_json: bool) -> None:
+def _list(records: list[ChatRecord], as_json: bool) -> None:
     rows: list[dict[str, Any]] = []
     for record in records:
         asked = [cell.text for cell in record.cells if cell.kind == "question"]
@@ -157,7 +161,8 @@ def _list(records: list[Record], as_json: bool) -> None:
         return print_json({"sessions": rows})
     width = max((len(row["name"]) for row in rows), default=0)
     for row in rows:
-        when, first = datetime.fromisoformat(row["updated"]), " ".join(row["first"].split())[:40]
+        when = datetime.fromisoformat(row["updated"])
+        first = " ".join(row["first"].split())[:40]
         print(
             printable(f"{row['name']:<{width}}  {when:%Y-%m-%d %H:%M}  {row['questions']:>3} asked  {first}")
         )

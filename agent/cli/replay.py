@@ -17,7 +17,10 @@ from sandbox.text import printable
 
 
 class Replay:
-    """Takes the arguments of `Sandbox`. `save` puts what the steps wrote in a new temporary folder."""
+    """Runs an exported chat's steps in a sandbox, which is made with the arguments of `Sandbox`.
+
+    `save` puts what the steps wrote in a new temporary folder.
+    """
 
     def __init__(self, **options: Unpack[SandboxOptions]) -> None:
         self.box = Sandbox(**options)
@@ -47,7 +50,7 @@ class Replay:
         self._run("python", code, approved)
 
     def terminal(self, command: str, approved: Collection[str] = ()) -> None:
-        """Runs a command. Otherwise like `python`."""
+        """Runs a command. `approved` is as for `python`."""
         self._run("terminal", command, approved)
 
     def save(self) -> None:

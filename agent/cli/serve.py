@@ -53,7 +53,8 @@ def serve(arguments: Namespace) -> int:
         flags = [field.name for field in dataclasses.fields(Caps) if not field.kw_only]
         caps = Caps(**{name: getattr(arguments, name) for name in flags})
         store = Store(arguments.store) if arguments.store else Store.temporary()
-        store.max_mb, store.keeps_latest = arguments.store_mb, True  # or one client could push out another's
+        store.max_mb = arguments.store_mb
+        store.keeps_latest = True  # or one client could push out another's
         options = sandbox_options(arguments)
         options["limits"] = dataclasses.replace(
             options["limits"] or Limits(), function_calls=arguments.function_calls

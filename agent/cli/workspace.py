@@ -1,4 +1,4 @@
-"""From flags to a running sandbox, and from its workspace back to the user's output folder."""
+"""Starts a sandbox from the flags, and saves its new files in the user's output folder."""
 
 import sys
 import tempfile
@@ -88,7 +88,8 @@ class Workspace:
 
     def save(self) -> None:
         self._unsaved = sorted({*self._unsaved, *self.box.take_written()})
-        before, room = len(self.saved), self.box.limits.disk_mb << 20
+        before = len(self.saved)
+        room = self.box.limits.disk_mb << 20
         try:
             while batch := self._unsaved[:_SAVED_AT_ONCE]:
                 if room < 0:  # Sparse files and links can claim far more than the workspace holds.
@@ -120,7 +121,7 @@ class Workspace:
 
 @contextmanager
 def open_workspace(arguments: Namespace) -> Iterator[Workspace]:
-    """Whatever ends the block, the files made in it are saved before the sandbox closes."""
+    """Starts a sandbox. However the block ends, its new files are saved before it closes."""
     options = sandbox_options(arguments) | {"approve": approve, "approve_all": arguments.approve}
     with (lease := Lease(**options)) as box:
         if arguments.backend == "auto":

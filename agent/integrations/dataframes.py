@@ -21,7 +21,7 @@ from sandbox.text import printable
 from ..graph import create_sandbox_agent
 from ..prompting.history import turn_start
 from ..protocol.exchange import Protocol
-from ..sessions.control import CONTROL_KEY, Control, Stopped
+from ..sessions.control import CONTROL_KEY, TurnCancelled, TurnControl
 from ..sessions.lease import Lease, Leaseholder
 from ..sessions.middleware import ToolResult
 from .variables import Variables
@@ -133,7 +133,7 @@ class DataFrameAgent(Leaseholder, Runnable[Question, dict[str, Any]]):
             with self._timed(config) as config:
                 for latest in self._graph.stream(state, config, stream_mode="values"):
                     state = latest
-        except Stopped:
+        except TurnCancelled:
             return self._answer(input, [*state["messages"], AIMessage(_OUT_OF_TIME)])
         return self._answer(input, state["messages"])
 
@@ -159,7 +159,7 @@ class DataFrameAgent(Leaseholder, Runnable[Question, dict[str, Any]]):
         if self._seconds is None:
             yield config
             return
-        control, config = Control(), ensure_config(config)
+        control, config = TurnControl(), ensure_config(config)
         timer = threading.Timer(self._seconds, control.cancel.set)
         timer.start()
         try:

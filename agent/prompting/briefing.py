@@ -11,7 +11,7 @@ from sandbox.descriptions.abilities import libraries
 from sandbox.descriptions.names import FILES_HEADING, listed, quoted
 
 from . import mentions, surveyor
-from .messages import Notes
+from .messages import MessageNotes
 from .sizes import Count, within
 
 _prepared: dict[Sandbox, "Briefing"] = {}
@@ -49,7 +49,7 @@ class Briefing:
         self._folder = folder = surveyor.folder(self.box, "pandas" in self.packages, self._folder)
         return _told(self.box, folder)
 
-    def inventory(self, told: Notes, tokens: int, count: Count) -> str:
+    def inventory(self, told: MessageNotes, tokens: int, count: Count) -> str:
         """For a model that no longer sees earlier steps, and of the prefaces only what is in `told`."""
         lines = [] if today() == told.get("date") else [today()]
         with contextlib.suppress(OSError):  # a snippet can break the session so that it cannot say

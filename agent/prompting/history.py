@@ -13,7 +13,7 @@ from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCal
 
 from sandbox.descriptions.figures import stored
 
-from .messages import Notes, joined, notes_of, prefixed, result_for, rewritten, suffixed
+from .messages import MessageNotes, joined, notes_of, prefixed, result_for, rewritten, suffixed
 from .prompt import LAST_CHANCE, language_reminder, observed
 
 ASIDE = "sandcell_aside"  # the id of a message that is shown to the model, and is not in the conversation
@@ -46,9 +46,9 @@ def question_text(question: AnyMessage) -> str:
     return question.text.removeprefix(notes_of(question).get("preface", "")).lstrip("\n")
 
 
-def told_in(messages: Sequence[AnyMessage]) -> Notes:
+def told_in(messages: Sequence[AnyMessage]) -> MessageNotes:
     """The latest date and files that the questions' prefaces give."""
-    told = Notes()
+    told = MessageNotes()
     for question in filter(is_question, messages):
         told |= notes_of(question)
     return told

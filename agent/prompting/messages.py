@@ -32,14 +32,14 @@ class Omissions(TypedDict, total=False):
     briefing: str  # what those turns told of the date and the files
 
 
-class Mark(TypedDict):
+class StateMark(TypedDict):
     """The state that the sandbox was in."""
 
     state: str
     graph: str  # which agent's, if several share the messages
 
 
-class Notes(TypedDict, total=False):
+class MessageNotes(TypedDict, total=False):
     # On a question:
     sandbox_id: str
     opens_run: bool  # it is what the graph was run with, and was not added on the way
@@ -56,16 +56,16 @@ class Notes(TypedDict, total=False):
     compaction: Compaction
     omissions: Omissions
     # On a reply or a result:
-    mark: Mark
+    mark: StateMark
     # On a result:
     figures: list[str]  # PNG or JPEG files in base64
 
 
-def notes_of(message: BaseMessage) -> Notes:
-    return cast(Notes, message.response_metadata.get(_KEY, {}))
+def notes_of(message: BaseMessage) -> MessageNotes:
+    return cast(MessageNotes, message.response_metadata.get(_KEY, {}))
 
 
-def noted(message: Message, **notes: Unpack[Notes]) -> Message:
+def noted(message: Message, **notes: Unpack[MessageNotes]) -> Message:
     return with_metadata(message, **{_KEY: {**notes_of(message), **notes}})
 
 

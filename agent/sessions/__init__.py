@@ -1,1 +1,1 @@
-"""Which sandbox serves which conversation, and the tools that run in it."""
+"""Gives each conversation a sandbox, and has the tools that run in it."""

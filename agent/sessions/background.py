@@ -1,4 +1,4 @@
-"""Work that may block for long, on a thread of its own."""
+"""Runs work that may block for long on a thread of its own."""
 
 import contextvars
 import threading
@@ -10,7 +10,7 @@ T = TypeVar("T")
 
 
 def in_background(work: Callable[[], T]) -> Future[T]:
-    """Unlike an executor's thread, this one keeps no other work waiting, and does not hold up the exit."""
+    """Runs `work` on a new thread, which keeps no other work waiting and does not hold up the exit."""
     future: Future[T] = Future()
     future.set_running_or_notify_cancel()
 

@@ -1,4 +1,4 @@
-"""How whoever runs a graph stops it and answers its approvals."""
+"""Lets the caller of a graph stop it and answer its approvals."""
 
 import threading
 from collections.abc import Callable
@@ -16,25 +16,30 @@ T = TypeVar("T")
 CONTROL_KEY = "sandcell_control"  # in the config's "configurable"
 
 
-class Stopped(BaseException):
+class TurnCancelled(BaseException):
     """Unwinds the graph past every `except Exception`."""
 
 
 @dataclass
-class Control:
+class TurnControl:
+    """The caller's means to cancel a turn and to approve its steps. It travels in the run's config."""
+
     cancel: threading.Event = field(default_factory=threading.Event)  # set it to stop the running step
     approve: Approver | None = None
 
     @staticmethod
-    def of(config: RunnableConfig | None) -> "Control | None":
-        control: Control | None = (config or {}).get("configurable", {}).get(CONTROL_KEY)
+    def of(config: RunnableConfig | None) -> "TurnControl | None":
+        control: TurnControl | None = (config or {}).get("configurable", {}).get(CONTROL_KEY)
         return control
 
     def unless_cancelled(self, work: Callable[[], T]) -> T:
-        """A silent server cannot be hurried, so `work` is left behind, and what it gives later is dropped."""
+        """Runs `work`, but raises TurnCancelled as soon as the turn is cancelled.
+
+        A silent server cannot be hurried, so `work` is then left behind and its result is dropped.
+        """
         if not self.cancel.is_set():
             future = in_background(work)
             while not self.cancel.is_set():
                 if wait([future], 0.05).done:
                     return future.result()
-        raise Stopped
+        raise TurnCancelled

@@ -27,22 +27,22 @@ _KINDS = ("approve", "edit", *_ANSWERED)
 
 
 def with_binding_decisions(middleware: Sequence[Middleware]) -> Iterator[Middleware]:
-    """The same middleware, with each `when` held to what it said before the pause."""
+    """Yields the same middleware, with each `when` held to what it said before the pause."""
     for each in middleware:
         yield each
         if isinstance(each, HumanInTheLoopMiddleware):
             # In place, as a copy would miss what its owner changes later. Other agents are not affected.
             for tool, rule in list(each.interrupt_on.items()):
-                if (when := rule.get("when")) and not isinstance(when, _HeldWhen):
-                    each.interrupt_on[tool] = {**rule, "when": _HeldWhen(when, each)}
+                if (when := rule.get("when")) and not isinstance(when, _RememberedWhen):
+                    each.interrupt_on[tool] = {**rule, "when": _RememberedWhen(when, each)}
             if each.interrupt_mode == "batched" and any(
                 rule.get("when") for rule in each.interrupt_on.values()
             ):
-                yield _Recorder(each)
+                yield _WhenRecorder(each)
 
 
 def batch_was_skipped(state: Mapping[str, Any]) -> bool:
-    """Whether the run was resumed with decisions on the latest reply, of which the state shows no sign."""
+    """Says whether the run was resumed with decisions on the latest reply that had no effect."""
     if began_at_tools():  # then they are for a subagent's reply
         return False
     kinds = [kind for answer in _answers() for kind in _kinds(answer.get("decisions"))]
@@ -52,7 +52,7 @@ def batch_was_skipped(state: Mapping[str, Any]) -> bool:
 
 
 def own_decision_was_skipped() -> bool:
-    """For a tool that is about to run: whether a decision on this very call, other than yes, lies unread."""
+    """Says whether a decision other than yes on the call that is about to run is unread."""
     if not set(_kinds(_answers())) - {"approve"}:
         return False
     try:
@@ -62,7 +62,7 @@ def own_decision_was_skipped() -> bool:
 
 
 def _answers() -> list[dict[str, Any]]:
-    """A run is resumed with one answer, or with one for each interrupt's id."""
+    """Lists the answers that the run was resumed with: one, or one for each interrupt's id."""
     resume = resumed_with()
     return [a for a in (resume, *resume.values()) if isinstance(a, dict)] if isinstance(resume, dict) else []
 
@@ -73,7 +73,9 @@ def _kinds(decisions: object) -> list[str]:
 
 
 @dataclass
-class _HeldWhen:
+class _RememberedWhen:
+    """A `when` that gives the same answer after a pause as before it."""
+
     when: Callable[[ToolCallRequest], bool]
     review: HumanInTheLoopMiddleware[Any, Any, Any]
 
@@ -89,7 +91,7 @@ class _Reviews(AgentState[Any]):
     sandbox_reviews: NotRequired[Annotated[dict[str, dict[str, bool]], PrivateStateAttr]]
 
 
-class _Recorder(AgentMiddleware[_Reviews, Any, Any]):
+class _WhenRecorder(AgentMiddleware[_Reviews, Any, Any]):
     """Asks `when` in the step before the review, so that its answers are in the checkpoint."""
 
     state_schema = _Reviews
@@ -105,7 +107,7 @@ class _Recorder(AgentMiddleware[_Reviews, Any, Any]):
         said = {}
         for call in latest_step(state["messages"])[0]:
             rule = self._review.interrupt_on.get(call["name"])
-            if rule and isinstance(held := rule.get("when"), _HeldWhen):
+            if rule and isinstance(held := rule.get("when"), _RememberedWhen):
                 tool_runtime: ToolRuntime[Any, Any] = ToolRuntime(
                     state=state,
                     context=runtime.context,

@@ -19,40 +19,45 @@ _COUNTER = "__sandcell_agents"
 _pool_ids: weakref.WeakKeyDictionary[Pool, str] = weakref.WeakKeyDictionary()
 
 
-class Place(NamedTuple):
-    """Where an agent stands among all that the server's factories make."""
+class AgentPosition(NamedTuple):
+    """The position of an agent among all that the server's factories make."""
 
     graph: str
     position: int  # among the agents of one call
 
 
-class Origin(NamedTuple):
-    """Agents with equal origins use one sandbox for a thread. With equal `kind`s, only its saved state."""
+class AgentOrigin(NamedTuple):
+    """The place and the arguments with which a factory made an agent.
 
-    place: Place
+    Agents with equal origins use one sandbox for a thread. With equal `kind`s, they share only its saved
+    state.
+    """
+
+    place: AgentPosition
     arguments: dict[str, object]
     kind: str  # all of the above in words, in which a function is only its name
 
 
 def served_graph() -> str | None:
-    """The id of the graph that LangGraph Server is making or running here, if it is."""
+    """Returns the id of the graph that LangGraph Server is making or running here, if any."""
     config = var_child_runnable_config.get() or {}
     graph = config.get("configurable", {}).get("graph_id")
     return str(graph) if graph and "langgraph_api" in sys.modules else None
 
 
-def origin_of(arguments: dict[str, object]) -> Origin | None:
-    """Call it once for each agent that is made. Gives None unless a graph factory is making it."""
-    config, graph = var_child_runnable_config.get(), served_graph()
+def origin_of(arguments: dict[str, object]) -> AgentOrigin | None:
+    """Returns a new agent's origin, or None unless a graph factory is making it. Call it once for each."""
+    config = var_child_runnable_config.get()
+    graph = served_graph()
     if not (config and graph) or "langgraph_node" in config.get("metadata", {}):
         return None
     # The server makes this config for the one call, and a copy of it for the run.
-    place = Place(graph, next(config["configurable"].setdefault(_COUNTER, itertools.count())))
-    return Origin(place, arguments, repr((place, _describe(arguments))))
+    place = AgentPosition(graph, next(config["configurable"].setdefault(_COUNTER, itertools.count())))
+    return AgentOrigin(place, arguments, repr((place, _describe(arguments))))
 
 
 def _describe(value: Any) -> object:
-    """What stays the same when a factory defines its functions anew, to bind them to each run."""
+    """Reduces a value to what stays the same when a factory defines its functions anew for each run."""
     match value:
         case dict():
             return sorted((str(name), _describe(each)) for name, each in value.items())

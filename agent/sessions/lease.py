@@ -1,4 +1,4 @@
-"""The one way to come by a sandbox, and the one rule for who closes it."""
+"""Obtains a sandbox from the caller, a pool or options, and decides who closes it."""
 
 import threading
 from typing import Self, Unpack, cast
@@ -22,7 +22,8 @@ class Lease:
     ) -> None:
         if unknown := options.keys() - SandboxOptions.__annotations__.keys():
             raise TypeError(f"Got an unexpected keyword argument {min(unknown)!r}.")
-        given = ["sandbox"] * (sandbox is not None) + ["pool"] * (pool is not None) + sorted(options)[:1]
+        given = [name for name, source in (("sandbox", sandbox), ("pool", pool)) if source is not None]
+        given += sorted(options)[:1]
         if len(given) > 1:
             raise ValueError(f"Give only one of {given[0]}= and {given[1]}=: each says which sandbox to use.")
         self.box = sandbox
@@ -40,26 +41,27 @@ class Lease:
 
     @property
     def is_usable(self) -> bool:
-        """False if someone else has closed our sandbox, so that `renew` would help."""
+        """Says whether the lease can be used. If someone else has closed its sandbox, `renew` helps."""
         return self.borrowed or self.box is None or not self.box.closed
 
     @property
-    def is_wanted(self) -> bool:
+    def is_needed_by_pool(self) -> bool:
         """Says whether our sandbox takes a place in a pool that has no other to give."""
         return self._pool is not None and self._pool.is_exhausted
 
     def renew(self, successor: Sandbox | None = None) -> None:
         """Closes our own sandbox. `successor` takes its place, or else the next `open` starts one."""
-        box, self.box = self.box, successor
+        box = self.box
+        self.box = successor
         if box:
             box.close()
 
     def another(self) -> "Lease":
-        """A new lease from the same source."""
+        """Makes a new lease from the same source."""
         return Lease(self.box if self.borrowed else None, self._pool, **self.options)
 
     def open(self) -> Sandbox:
-        """Raises SandboxError if no sandbox can be started, or the lease was closed first."""
+        """Returns the sandbox, started if need be. Raises SandboxError if it cannot start or was closed."""
         if self.box is not None:
             return self.box
         with self._starting:
@@ -82,7 +84,7 @@ class Lease:
         return self.open()
 
     def close(self) -> None:
-        """Does not wait for a sandbox that is still starting: that one closes once it is there."""
+        """Closes the sandbox, unless it is the caller's. One that is still starting closes when it is up."""
         self._closed = True
         if self.box and not self.borrowed:
             self.box.close()

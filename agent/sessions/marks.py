@@ -1,4 +1,4 @@
-"""How a conversation says which state its sandbox should be in.
+"""Reads and makes the marks by which a conversation says which state its sandbox should be in.
 
 Each reply and each step's result carries a mark. The graph's own state has one too, as other middleware may
 remove messages.
@@ -10,7 +10,7 @@ from typing import Any, TypedDict
 from langchain_core.messages import AnyMessage
 from langgraph.config import get_config
 
-from ..prompting.messages import Mark, notes_of
+from ..prompting.messages import StateMark, notes_of
 
 MARK_KEY = "sandbox_state"
 
@@ -21,17 +21,20 @@ class GraphMark(TypedDict):
 
 
 def graph_path() -> str:
-    """Where the running agent is in an outer graph, if in any. It is the same in every run and worker."""
+    """Returns the running agent's path in an outer graph, if any. It is the same in every run."""
     *outer, _ = get_config().get("configurable", {}).get("checkpoint_ns", "").split("|")
     return "/".join(part.partition(":")[0] for part in outer)
 
 
-def mark_for(state: str) -> Mark:
-    return Mark(state=state, graph=graph_path())
+def mark_for(state: str) -> StateMark:
+    return StateMark(state=state, graph=graph_path())
 
 
 def latest_state(messages: Sequence[AnyMessage], is_known: Callable[[str], bool]) -> str | None:
-    """The marks of another agent that shares the messages count only if it shares the sandbox too."""
+    """Returns the state that the latest marked message names.
+
+    The marks of another agent that shares the messages count only if it shares the sandbox too.
+    """
     here = graph_path()
     return next((m["state"] for m in _marks(messages) if m["graph"] == here or is_known(m["state"])), None)
 
@@ -43,16 +46,16 @@ def expected_state(state: Mapping[str, Any], is_known: Callable[[str], bool]) ->
 
 
 def latest_sandbox(messages: Sequence[AnyMessage]) -> str | None:
-    """The id of the sandbox that ran the latest step."""
+    """Returns the id of the sandbox that ran the latest step."""
     return next(filter(None, map(_sandbox_of, reversed(messages))), None)
 
 
-def _marks(messages: Sequence[AnyMessage]) -> Iterator[Mark]:
+def _marks(messages: Sequence[AnyMessage]) -> Iterator[StateMark]:
     for message in reversed(messages):
         if mark := notes_of(message).get("mark"):
             yield mark
         elif sandbox := _sandbox_of(message):  # a step whose state was never kept
-            yield Mark(state=sandbox, graph="")
+            yield StateMark(state=sandbox, graph="")
 
 
 def _sandbox_of(message: AnyMessage) -> str | None:

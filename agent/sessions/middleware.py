@@ -25,10 +25,10 @@ from ..protocol.corrections import vetted
 from ..protocol.recovery import recovered
 from . import decisions, factories, marks, notices, ordering, runs
 from .background import in_background
-from .control import Control
+from .control import TurnControl
 from .lease import Lease
-from .registry import FactorySessions, Key, Sessions
-from .session import Session
+from .registry import FactoryRegistry, SessionKey, SessionRegistry
+from .session import AgentSession
 from .storage import SharedStorage, Storage
 from .tools import conversation_tools
 
@@ -44,7 +44,9 @@ class SandboxState(AgentState[Any]):
 
 
 class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
-    """Each `thread_id` gets its own sandbox. A run with no `thread_id` gets one for that run alone.
+    """Gives an agent the `python` and `terminal` tools, and each `thread_id` a sandbox of its own.
+
+    A run with no `thread_id` gets a sandbox for that run alone.
 
     Args:
         sandbox: one that the caller owns and closes, used for every conversation.
@@ -56,7 +58,8 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     """
 
     state_schema = SandboxState
-    recovers = True  # from a refused history. `create_sandbox_agent` does that nearer to the model
+    # Whether it retries when a provider refuses the history. `create_sandbox_agent` does that further in.
+    recovers = True
 
     def __init__(
         self,
@@ -78,16 +81,16 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         arguments = {"pool": pool, "store": store, "idle_timeout": idle_timeout, **lease.options}
         if not lease.borrowed and (origin := factories.origin_of(arguments)):
             storage = SharedStorage(origin.kind) if store is None else Storage(store)
-            self._sessions = FactorySessions.of(origin, lease, idle_timeout, storage)
+            self._sessions = FactoryRegistry.of(origin, lease, idle_timeout, storage)
         else:
-            self._sessions = Sessions(lease, idle_timeout, Storage(store))
+            self._sessions = SessionRegistry(lease, idle_timeout, Storage(store))
         self._show_figures = show_figures
-        self._briefed_last: WeakKeyDictionary[Session, Briefed] = WeakKeyDictionary()
+        self._briefed_last: WeakKeyDictionary[AgentSession, Briefed] = WeakKeyDictionary()
         self.tools = conversation_tools()
 
     def sandbox_for(self, thread_id: object) -> Sandbox:
-        """The conversation's sandbox, to put files in or take them out. Starts or wakes it if need be."""
-        with self._sessions.hold(key := Key(str(thread_id))) as session:
+        """Returns the conversation's sandbox, started or woken if need be, to move files in or out."""
+        with self._sessions.hold(key := SessionKey(str(thread_id))) as session:
             if not session.lease.box:
                 self._sessions.take_over(key, session)
             return session.sandbox()
@@ -107,7 +110,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     def before_agent(self, state: SandboxState, runtime: Any) -> dict[str, Any]:
         run = uuid.uuid4().hex
         if _thread_id() is None:
-            runs.current_graph().clean_ups.append(partial(self._sessions.close, Key(run=run)))
+            runs.current_graph().clean_ups.append(partial(self._sessions.close, SessionKey(run=run)))
         return {"sandbox_run": run}
 
     def after_agent(self, state: SandboxState, runtime: Any) -> dict[str, Any] | None:
@@ -137,7 +140,8 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         with self._session(request.state) as session:
-            briefed, control = self._briefed(request, session), Control.of(get_config())
+            briefed = self._briefed(request, session)
+            control = TurnControl.of(get_config())
 
             def ask() -> Response:
                 return steps.run(recovered(briefed), handler) if self.recovers else handler(briefed)
@@ -166,7 +170,9 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         with self._session(request.state) as session:
             result = handler(self._with_our_tool(request))
             return (
-                notices.stamped(result, request.state["messages"], session) if _ran_here(result) else result
+                notices.annotated_result(result, request.state["messages"], session)
+                if _ran_here(result)
+                else result
             )
 
     async def awrap_tool_call(
@@ -177,18 +183,20 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         async with self._asession(request.state) as session:
             result = await handler(self._with_our_tool(request))
             if _ran_here(result):
-                return await asyncio.to_thread(notices.stamped, result, request.state["messages"], session)
+                return await asyncio.to_thread(
+                    notices.annotated_result, result, request.state["messages"], session
+                )
             return result
 
     @contextlib.contextmanager
-    def _session(self, state: Mapping[str, Any]) -> Iterator[Session]:
+    def _session(self, state: Mapping[str, Any]) -> Iterator[AgentSession]:
         with self._held(state) as (session, join):
             if join:
                 join()
             yield session
 
     @contextlib.asynccontextmanager
-    async def _asession(self, state: Mapping[str, Any]) -> AsyncIterator[Session]:
+    async def _asession(self, state: Mapping[str, Any]) -> AsyncIterator[AgentSession]:
         if not self._sessions.is_prepared(_key(state)):
             await asyncio.to_thread(self._sessions.prepare)
         with self._held(state) as (session, join):
@@ -197,9 +205,10 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             yield session
 
     @contextlib.contextmanager
-    def _held(self, state: Mapping[str, Any]) -> Iterator[tuple[Session, Callable[[], None] | None]]:
-        """The conversation's session, and what this run must do before it first uses it."""
-        run, key = runs.current_graph(), _key(state)
+    def _held(self, state: Mapping[str, Any]) -> Iterator[tuple[AgentSession, Callable[[], None] | None]]:
+        """Holds the conversation's session. Yields it, and a function to call first if the run is new."""
+        run = runs.current_graph()
+        key = _key(state)
 
         def join() -> None:
             self._sessions.take_over(key, session)
@@ -217,7 +226,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
                     session.leave(run)
 
     def _with_our_tool(self, request: ToolCallRequest) -> ToolCallRequest:
-        """Another tool of the same name would take its place, and run on the host."""
+        """Puts our tool in the request, as another of the same name would run on the host."""
         ours = (tool for tool in self.tools if tool.name == request.tool_call["name"])
         return request.override(tool=tool) if (tool := next(ours, None)) else request
 
@@ -225,11 +234,10 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         can_see = bool((request.model.profile or {}).get("image_inputs"))
         return can_see if self._show_figures is None else self._show_figures
 
-    def _briefed(self, request: Request, session: Session) -> Request:
+    def _briefed(self, request: Request, session: AgentSession) -> Request:
         messages = list(request.messages)
-        if (
-            index := notices.question_to_brief(messages, session)
-        ) is not None:  # other middleware replaced it
+        index = notices.question_to_brief(messages, session)
+        if index is not None:  # other middleware has replaced the question that had the preface
             messages[index] = notices.with_preface(messages, index, session)
         briefed = self._briefed_last.pop(session, None) or Briefed()  # another run may share the session
         shown = briefed.of(messages, self._sees_figures(request))
@@ -258,11 +266,11 @@ def _thread_id() -> str | None:
     return None if thread in (None, "") else str(thread)
 
 
-def _key(state: Mapping[str, Any]) -> Key:
-    return Key(run=state["sandbox_run"]) if (thread := _thread_id()) is None else Key(thread)
+def _key(state: Mapping[str, Any]) -> SessionKey:
+    return SessionKey(run=state["sandbox_run"]) if (thread := _thread_id()) is None else SessionKey(thread)
 
 
-def _before_model(state: SandboxState, session: Session) -> dict[str, Any] | None:
+def _before_model(state: SandboxState, session: AgentSession) -> dict[str, Any] | None:
     runs.forget_resume()  # the calls that it was for have had their turn
     messages = state["messages"]
     if ordering.calls_are_waiting(messages):
@@ -273,7 +281,8 @@ def _before_model(state: SandboxState, session: Session) -> dict[str, Any] | Non
         question = notices.with_preface(messages, index, session)
         update["messages"] = [noted(question, opens_run=index == len(messages) - 1)]
     elif messages and isinstance(last := messages[-1], ToolMessage) and last.id and session.notice:
-        update["messages"], session.notice = [suffixed(last, session.notice)], ""
+        update["messages"] = [suffixed(last, session.notice)]
+        session.notice = ""
     if (mark := session.record(state)) and mark != state.get("sandbox_state"):
         update[marks.MARK_KEY] = mark
     return update or None

@@ -1,4 +1,4 @@
-"""What a conversation is told of its sandbox as it goes on. Each piece is kept on a message, for good."""
+"""Adds news of the sandbox to questions and results. Each piece stays on its message for good."""
 
 from collections.abc import Sequence
 
@@ -8,16 +8,16 @@ from sandbox.descriptions import figures
 
 from ..prompting import briefing, compaction, hints
 from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
-from ..prompting.messages import Notes, joined, noted, notes_of, without_notes
+from ..prompting.messages import MessageNotes, joined, noted, notes_of, without_notes
 from .marks import mark_for
-from .session import Session
+from .session import AgentSession
 
 _NO_FILES = "The working directory is now empty."
 _MOST_FIGURES = 4
 
 
-def question_to_brief(messages: Sequence[AnyMessage], session: Session) -> int | None:
-    """The index of the latest question, unless it has its preface."""
+def question_to_brief(messages: Sequence[AnyMessage], session: AgentSession) -> int | None:
+    """Returns the index of the latest question, unless it has its preface."""
     if not messages or not is_question(messages[start := turn_start(messages)]):
         return None
     notes = notes_of(messages[start])
@@ -25,8 +25,8 @@ def question_to_brief(messages: Sequence[AnyMessage], session: Session) -> int |
     return start if "preface" not in notes or (is_stale and start == len(messages) - 1) else None
 
 
-def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -> AnyMessage:
-    """The question, with the date and the files if they are not as the model was last told.
+def with_preface(messages: Sequence[AnyMessage], index: int, session: AgentSession) -> AnyMessage:
+    """Returns the question with a preface: the date and the files, if they have changed.
 
     They are not in the system prompt because they change, and what files hold is not ours to vouch for.
     """
@@ -35,7 +35,7 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     date = briefing.today()
     files, cells = session.briefing.before(question_text(messages[index]))
     lines = [session.warning]
-    notes = Notes(sandbox_id=session.id)
+    notes = MessageNotes(sandbox_id=session.id)
     if date != told.get("date"):
         notes["date"] = date
         lines.append(date)
@@ -47,11 +47,14 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: Session) -
     return noted(without_notes(messages[index]), **notes)
 
 
-def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Session) -> ToolMessage:
-    """A sandbox tool's result, with its status, where it ran, and its figures if the model can see them."""
+def annotated_result(
+    result: ToolMessage, messages: Sequence[AnyMessage], session: AgentSession
+) -> ToolMessage:
+    """Adds to a tool's result its status, sandbox, hints, state and, for a model that sees, figures."""
     result.artifact["sandbox_id"] = session.id
     result.status = "success" if result.artifact["status"] == "ok" else "error"
-    result.content, session.notice = joined(session.notice, result.content, "\n"), ""
+    result.content = joined(session.notice, result.content, "\n")
+    session.notice = ""
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
     question = question_text(messages[turn_start(messages)])
     for call in getattr(reply, "tool_calls", []):
@@ -62,7 +65,8 @@ def stamped(result: ToolMessage, messages: Sequence[AnyMessage], session: Sessio
         else:
             hint = hints.after(session.lease.open(), input_of(call), result.artifact, question)
         if hint:
-            result.content, result.artifact["hint"] = joined(result.content, hint, "\n"), hint
+            result.content = joined(result.content, hint, "\n")
+            result.artifact["hint"] = hint
     drawn = [path for path in result.artifact["files"] if path.endswith(".png")][-_MOST_FIGURES:]
     if drawn and notes_of(reply).get("sees_figures"):
         shown, remarks = figures.fitted(session.lease.open(), drawn)

@@ -12,7 +12,7 @@ TOOL_NAMES = ("python", "terminal")
 
 
 def latest_step(messages: Sequence[AnyMessage]) -> tuple[list[ToolCall], list[ToolMessage]]:
-    """The calls of the latest reply, and the results that have come since."""
+    """Returns the calls of the latest reply, and the results that have come since."""
     results: list[ToolMessage] = []
     for message in reversed(messages):
         if isinstance(message, AIMessage):

@@ -1,4 +1,4 @@
-"""What LangChain tells no middleware: that the graph's run has ended, and what it was resumed with.
+"""Finds out when a graph's run ends and what it was resumed with, which LangChain tells no middleware.
 
 `after_agent` only runs when all goes well. A callback hears of every ending, but middleware cannot add one to
 the graph that it is in, so this one is registered for the process. It keeps nothing of a run that has ended.
@@ -20,8 +20,10 @@ from langgraph.types import Command
 
 
 @dataclass(eq=False)
-class Run:
-    parent: "Run | None"
+class GraphRun:
+    """One run of a graph, a node or a tool, as LangChain's callbacks report it."""
+
+    parent: "GraphRun | None"
     resume: object = None
     past_resume: bool = False  # this graph has gone on from the calls that the answer was for
     first_node: str | None = None
@@ -31,23 +33,23 @@ class Run:
     clean_ups: list[Callable[[], object]] = field(default_factory=list)
 
 
-class _Watcher(BaseCallbackHandler):
+class _RunWatcher(BaseCallbackHandler):
     run_inline = True
     ignore_llm = ignore_chat_model = ignore_retriever = ignore_retry = ignore_custom_event = True
 
     def __init__(self) -> None:
-        self.runs: dict[UUID | None, Run] = {}
+        self.runs: dict[UUID | None, GraphRun] = {}
 
     def on_chain_start(
         self, serialized: Any, inputs: Any, *, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
         resume = inputs.resume if isinstance(inputs, Command) else None
-        self.runs[run_id] = Run(parent := self.runs.get(parent_run_id), resume)
+        self.runs[run_id] = GraphRun(parent := self.runs.get(parent_run_id), resume)
         if parent:
             parent.first_node = parent.first_node or kwargs.get("name")
 
     def on_chain_end(self, outputs: Any, *, run_id: UUID, **kwargs: Any) -> None:
-        run = self.runs.pop(run_id, Run(None))
+        run = self.runs.pop(run_id, GraphRun(None))
         run.ended = True
         for clean_up in run.clean_ups:
             try:
@@ -60,46 +62,46 @@ class _Watcher(BaseCallbackHandler):
     def on_tool_start(
         self, *args: Any, run_id: UUID, parent_run_id: UUID | None = None, **kwargs: Any
     ) -> None:
-        self.runs[run_id] = Run(self.runs.get(parent_run_id))
+        self.runs[run_id] = GraphRun(self.runs.get(parent_run_id))
 
     on_chain_error = on_tool_end = on_tool_error = on_chain_end  # type: ignore[assignment]
 
 
-_watcher = _Watcher()
+_watcher = _RunWatcher()
 register_configure_hook(ContextVar("sandcell_runs", default=_watcher), inheritable=True)
 
 
 def began_at_tools() -> bool:
-    """Call it from a node: whether its graph's run took up a pause inside a tool call."""
+    """Says whether the calling node's graph was resumed from a pause inside a tool call."""
     return current_graph().first_node == "tools"
 
 
 def resumed_with() -> object:
-    """The answer that this run, or one around it, was resumed with, until `forget_resume`."""
+    """Returns the answer that this run, or one around it, was resumed with, until `forget_resume`."""
     current = itertools.takewhile(lambda run: not run.past_resume, _enclosing())
     return next((run.resume for run in current if run.resume is not None), None)
 
 
 def forget_resume() -> None:
-    """Call it from a node. A graph that runs beside that node's does not forget."""
+    """Forgets the answer that the calling node's graph was resumed with. Other graphs keep it."""
     current_graph().past_resume = True
 
 
-def current_graph() -> Run:
-    """Call it from a node. However that graph's run ends, its `clean_ups` follow, if it is `watched`.
+def current_graph() -> GraphRun:
+    """Returns the run of the calling node's graph. If it is `watched`, its `clean_ups` follow its end.
 
-    It is not if this module was first imported from within an outer graph's run.
+    It is not watched if this module was first imported from within an outer graph's run.
     """
-    return next(itertools.islice(_enclosing(), 1, None), Run(None, watched=False))
+    return next(itertools.islice(_enclosing(), 1, None), GraphRun(None, watched=False))
 
 
 def is_outermost() -> bool:
-    """Call it from a node: whether its graph is known to run inside no other."""
+    """Says whether the calling node's graph is known to run inside no other."""
     graph = current_graph()
     return graph.watched and graph.parent is None
 
 
-def _enclosing() -> Iterator[Run]:
+def _enclosing() -> Iterator[GraphRun]:
     run = _watcher.runs.get(getattr(get_config().get("callbacks"), "parent_run_id", None))
     while run:
         yield run

@@ -17,7 +17,7 @@ from sandbox.text import printable
 from ..prompting.briefing import Briefing
 from . import marks
 from .lease import Lease
-from .runs import Run
+from .runs import GraphRun
 from .timeline import Timeline
 
 STATE_GONE = "[sandcell] This is a new sandbox: the variables, imports and files of earlier steps are gone."
@@ -25,13 +25,13 @@ STATE_DIFFERS = (
     "[sandcell] Steps that this conversation does not show have run in the sandbox, so the state of earlier "
     "steps is gone. Define variables anew, and check files before you use them."
 )
-# So long may a step wait for a lasting store, so that a kill right after it finds a small state saved.
+# How long a step may wait for a lasting store, so that a kill right after it finds a small state saved.
 _SAVE_SECONDS = 0.3
 sandbox_ids: weakref.WeakKeyDictionary[Sandbox, str] = weakref.WeakKeyDictionary()
 
 
-class Session:
-    """With a sandbox that is never moved to another state: the caller's, or that of a run with no thread."""
+class AgentSession:
+    """A sandbox that is never moved to another state: the caller's, or that of a run with no thread."""
 
     is_stored = False  # if so, a step may have to wait for a save
 
@@ -41,7 +41,7 @@ class Session:
         self.used_at = 0.0  # by the monotonic clock
         self.timer: threading.Timer | None = None
         self.notice = ""  # for the model, until a step's result has carried it
-        self._runs: set[Run] = set()
+        self._runs: set[GraphRun] = set()
         self._state: str | None = None
         self._briefing: Briefing | None = None
 
@@ -52,7 +52,7 @@ class Session:
 
     @property
     def warning(self) -> str:
-        """What the model should know of its sandbox before it writes a step."""
+        """The text that the model should read about its sandbox before it writes a step."""
         return self.notice
 
     @property
@@ -65,11 +65,11 @@ class Session:
             self._briefing = Briefing.of(self.lease.open())
         return self._briefing
 
-    def has_joined(self, run: Run) -> bool:
+    def has_joined(self, run: GraphRun) -> bool:
         return run in self._runs and self.lease.is_usable
 
-    def join(self, run: Run, state: Mapping[str, Any]) -> None:
-        """Before a run first uses the sandbox. It may wait for one to start."""
+    def join(self, run: GraphRun, state: Mapping[str, Any]) -> None:
+        """Prepares the sandbox for a run's first use. It may wait for one to start."""
         if not self.lease.is_usable:
             self.lease.renew()
         if marks.latest_sandbox(state["messages"]) not in (None, self.id):
@@ -79,7 +79,7 @@ class Session:
             self.notice = STATE_DIFFERS if expected and self._state not in (None, expected) else ""
         self._runs.add(run)
 
-    def leave(self, run: Run) -> None:
+    def leave(self, run: GraphRun) -> None:
         self._runs.discard(run)
 
     def sandbox(self) -> Sandbox:
@@ -90,20 +90,20 @@ class Session:
         pass
 
     def end_step(self) -> str:
-        """The id of the state that the step left."""
+        """Returns the id of the state that the step left."""
         self._state = uuid.uuid4().hex
         return self._state
 
     def record(self, state: Mapping[str, Any]) -> marks.GraphMark | None:
-        """Before the model is asked: the mark to keep in the graph's state."""
+        """Returns the mark to keep in the graph's state. It is called before the model is asked."""
         return None
 
-    def turn_away(self) -> None:
-        """Does not block. Each run has to join again, and so waits for the `close` that follows."""
+    def detach_runs(self) -> None:
+        """Makes each run join again, and so wait for the `close` that follows. It does not block."""
         self._runs.clear()
 
     def sleep(self, only_if_exact: bool) -> bool:
-        """Closes a sandbox that is idle. Returns False if it was spared. Raises SandboxError."""
+        """Closes a sandbox that is idle. Returns False if it stays awake. Raises SandboxError."""
         self.close()
         return True
 
@@ -111,8 +111,8 @@ class Session:
         self.lease.close()
 
 
-class FollowingSession(Session):
-    """With a sandbox that follows the conversation, and sleeps in a store when it is idle."""
+class FollowingSession(AgentSession):
+    """A sandbox that follows the conversation's state, and sleeps in a store when it is idle."""
 
     is_stored = True
 
@@ -122,21 +122,24 @@ class FollowingSession(Session):
         self.folder = stored.folder
         self.is_lent = False  # its owner has asked for the sandbox, and may still be using it
         self._timeline = Timeline(lease, stored)
-        self._life = self._timeline.life
-        self._life.has_another_reader = True
-        self._holders: set[Run] = set()  # the runs that hold the conversation's lock
+        self._stored_session = self._timeline.stored_session
+        self._stored_session.has_another_reader = True
+        self._holders: set[GraphRun] = set()  # the runs that hold the conversation's lock
         self._busy = threading.RLock()
 
     @property
     def warning(self) -> str:
-        untold = (f"[sandcell] {printable(note)}" for note in self._life.untold())
+        untold = (f"[sandcell] {printable(note)}" for note in self._stored_session.untold())
         return self.notice or "\n".join(untold)
 
-    def has_joined(self, run: Run) -> bool:
-        return super().has_joined(run) and self._life.box is not None
+    def has_joined(self, run: GraphRun) -> bool:
+        return super().has_joined(run) and self._stored_session.box is not None
 
-    def join(self, run: Run, state: Mapping[str, Any]) -> None:
-        """Raises SandboxError if another worker has the conversation, or its state cannot be had now."""
+    def join(self, run: GraphRun, state: Mapping[str, Any]) -> None:
+        """Locks the conversation for a run, and brings the sandbox to the state that it expects.
+
+        Raises SandboxError if another worker has the conversation, or its state cannot be had now.
+        """
         if self.lease.is_usable:
             self.lease.open()  # a wait for a pool must not keep `close` waiting
         with self._busy:
@@ -147,15 +150,15 @@ class FollowingSession(Session):
                 self._follow(state)
                 self._runs.add(run)
 
-    def leave(self, run: Run) -> None:
+    def leave(self, run: GraphRun) -> None:
         with self._busy:
             self._runs.discard(run)
             if run in self._holders:
                 self._holders.remove(run)
                 try:
                     if not self._runs:  # a step that never reported back is taken back
-                        self._life.abandon_trial()
-                    self._life.wait()
+                        self._stored_session.abandon_trial()
+                    self._stored_session.wait()
                 finally:
                     self._note_who_uses_it()
                     self._stored.unlock()
@@ -163,19 +166,19 @@ class FollowingSession(Session):
     def sandbox(self) -> Sandbox:
         with self._busy:
             self.is_lent = True
-            if not (self._runs and self._life.box):
+            if not (self._runs and self._stored_session.box):
                 with self._stored.locked(LOCK_SECONDS):
                     self._timeline.go_to(None)
             return self.lease.open()
 
     def begin_step(self) -> None:
         with self._busy:
-            self._life.begin_trial()
+            self._stored_session.begin_trial()
 
     def end_step(self) -> str:
         with self._busy:
             state = self._timeline.record()
-            self._life.wait(_SAVE_SECONDS if self._stored.store.lasting else 0)
+            self._stored_session.wait(_SAVE_SECONDS if self._stored.store.lasting else 0)
             return state
 
     def record(self, state: Mapping[str, Any]) -> marks.GraphMark:
@@ -185,11 +188,11 @@ class FollowingSession(Session):
 
     def sleep(self, only_if_exact: bool) -> bool:
         with self._busy:
-            if is_asleep := self._life.sleep(only_if_exact):
-                self._let_go()
+            if is_asleep := self._stored_session.sleep(only_if_exact):
+                self._release()
             return is_asleep
 
-    def give_way(self) -> bool:
+    def sleep_if_unused(self) -> bool:
         """Sleeps, unless a run has the conversation. Raises SandboxError if it cannot be saved."""
         if self.users:  # its step may hold the lock for long
             return False
@@ -198,16 +201,16 @@ class FollowingSession(Session):
 
     def close(self, save: bool = True) -> None:
         with self._busy:
-            self._life.close(save=save and self._stored.store.lasting)
-            self._let_go()
+            self._stored_session.close(save=save and self._stored.store.lasting)
+            self._release()
 
-    def _let_go(self) -> None:
+    def _release(self) -> None:
         self._runs.clear()
         self.lease.renew()
         for run in list(self._holders):
             self.leave(run)
 
-    def _hold(self, run: Run) -> None:
+    def _hold(self, run: GraphRun) -> None:
         if run not in self._holders:
             self._stored.lock(LOCK_SECONDS)
             self._holders.add(run)
@@ -220,24 +223,24 @@ class FollowingSession(Session):
 
     def _note_who_uses_it(self) -> None:
         """Notes that between runs, helpers may change the sandbox, and the model sees no result."""
-        self._life.watches_helpers = self._life.has_another_reader = not self._holders
+        self._stored_session.watches_helpers = self._stored_session.has_another_reader = not self._holders
 
     def _follow(self, state: Mapping[str, Any]) -> None:
         expected = marks.expected_state(state, self._is_known)
-        if self._runs and marks.MARK_KEY not in state and self._life.box:
+        if self._runs and marks.MARK_KEY not in state and self._stored_session.box:
             return  # a subagent, or a run beside another, takes the sandbox as it finds it
         if expected is None and _has_checkpoints() and not marks.graph_path():
             self._timeline.go_to_start()
             self.notice = ""
             return
-        before = self._life.state
+        before = self._stored_session.state
         if not self._timeline.go_to(expected):
             self.notice = STATE_GONE
-        elif self._life.state != before:
+        elif self._stored_session.state != before:
             self.notice = ""
 
     def _is_known(self, state: str) -> bool:
-        return state == self._life.state or self._life.find(state) is not None
+        return state == self._stored_session.state or self._stored_session.find(state) is not None
 
 
 def _has_checkpoints() -> bool:

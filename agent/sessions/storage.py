@@ -1,4 +1,4 @@
-"""Where an agent's conversations sleep. Opening a store touches the disk, so an event loop puts it off."""
+"""Opens the store in which an agent's conversations sleep. In an event loop, that is put off."""
 
 import asyncio
 import threading
@@ -44,7 +44,7 @@ class Storage:
         return self.open().conversation(thread)
 
     def delete(self, thread: str) -> None:
-        """Raises SandboxBusy while another worker has the conversation."""
+        """Deletes a conversation. Raises SandboxBusy while another worker has it."""
         if self.is_open or self._given is not None:
             with (stored := self.conversation(thread)).locked():
                 stored.delete()

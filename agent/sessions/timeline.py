@@ -14,11 +14,11 @@ _log = logging.getLogger("sandcell")
 
 
 class Timeline:
-    """Chooses the state; `life` does the rest. Its caller holds the conversation's lock."""
+    """Chooses the state that `stored_session` goes to. The caller holds the conversation's lock."""
 
     def __init__(self, lease: Lease, stored: StoredConversation) -> None:
         self._lease = lease
-        self.life = StoredSession[Sandbox](stored, falls_back=True, is_shared=True)
+        self.stored_session = StoredSession[Sandbox](stored, falls_back=True, is_shared=True)
         self._revision: int | None = None  # the sandbox's, when it was just as its state's id says
         self._needs_an_id = False  # it was restored with changes that came after its id
 
@@ -28,14 +28,14 @@ class Timeline:
         Raises:
             SandboxError: it cannot be had now. Nothing is lost, and a retry may work.
         """
-        life = self.life
-        life.abandon_trial()
-        if state in (None, life.state) and self._is_current():
+        session = self.stored_session
+        session.abandon_trial()
+        if state in (None, session.state) and self._is_current():
             return True
-        found = life.find(state) if state else None
+        found = session.find(state) if state else None
         if state is None or found:
             # For the latest state, the life cycle itself falls back to an older one if that is damaged.
-            is_latest = found == life.stored.head_if_readable() and not self._is_current()
+            is_latest = found == session.stored.head_if_readable() and not self._is_current()
             try:
                 self._restore(None if is_latest else found)
                 return True
@@ -46,45 +46,47 @@ class Timeline:
 
     def go_to_start(self) -> None:
         """Goes to the state of a conversation with no messages: a new one, or one replayed from its start."""
-        life = self.life
-        life.abandon_trial()
+        session = self.stored_session
+        session.abandon_trial()
         is_prepared = self._is_current() and self._lease.open().revision != self._revision  # by its owner
         if not is_prepared:
             self.go_to(FIRST_STATE)
 
     def record(self) -> str:
         """Gives the id of the sandbox's present state, which is then saved in the background."""
-        life, revision = self.life, self._lease.open().revision
-        if life.state == FIRST_STATE:
-            life.name_state(uuid.uuid4().hex, FIRST_STATE)
-        elif revision != self._revision or life.is_on_trial or self._needs_an_id:
-            life.name_state(uuid.uuid4().hex)
-        self._revision, self._needs_an_id = revision, False
-        return life.state
+        session = self.stored_session
+        revision = self._lease.open().revision
+        if session.state == FIRST_STATE:
+            session.name_state(uuid.uuid4().hex, FIRST_STATE)
+        elif revision != self._revision or session.is_on_trial or self._needs_an_id:
+            session.name_state(uuid.uuid4().hex)
+        self._revision = revision
+        self._needs_an_id = False
+        return session.state
 
     def _is_current(self) -> bool:
-        return self.life.phase not in (Phase.ASLEEP, Phase.BEHIND)
+        return self.stored_session.phase not in (Phase.ASLEEP, Phase.BEHIND)
 
     def _restore(self, state: Head | None) -> None:
-        life = self.life
-        if not life.box:
-            life.wake(self._new_sandbox(), state)
+        session = self.stored_session
+        if not session.box:
+            session.wake(self._new_sandbox(), state)
         elif state:
-            life.go_to(state)
+            session.go_to(state)
         else:
-            life.catch_up()
+            session.catch_up()
         self._revision = self._lease.open().revision
-        self._needs_an_id = life.stored.find(life.state) != life.stored.head_if_readable()
+        self._needs_an_id = session.stored.find(session.state) != session.stored.head_if_readable()
 
     def _start_anew(self) -> None:
-        """What the owner has put into a conversation with no steps stays."""
-        life = self.life
-        if not life.box and life.find(FIRST_STATE) == life.stored.head_if_readable():
-            life.wake(self._new_sandbox())
-        if not life.box:
-            life.start_anew(self._new_sandbox())
-        elif life.state != FIRST_STATE or life.phase is Phase.BEHIND:
-            life.start_anew()
+        """Starts from an empty state, but keeps what the owner put into a conversation with no steps."""
+        session = self.stored_session
+        if not session.box and session.find(FIRST_STATE) == session.stored.head_if_readable():
+            session.wake(self._new_sandbox())
+        if not session.box:
+            session.start_anew(self._new_sandbox())
+        elif session.state != FIRST_STATE or session.phase is Phase.BEHIND:
+            session.start_anew()
         self._revision = self._lease.open().revision
 
     def _new_sandbox(self) -> Sandbox:

@@ -16,7 +16,7 @@ from sandbox.descriptions.withheld import Reminder
 
 from . import decisions
 from .background import in_background
-from .control import Control
+from .control import TurnControl
 from .lease import Lease, Leaseholder
 from .registry import current_session
 
@@ -25,7 +25,7 @@ _FENCED = re.compile(r"(`{3,})(?:[\w+-]*[ \t]*\r?\n|(?:python3?|py|bash|sh) )?(.
 
 
 def unwrapped(text: str) -> str:
-    """The code inside Markdown's backticks. Unlike langchain-experimental, it spares `python_version = 3`."""
+    """Strips Markdown's backticks from code. Unlike langchain-experimental, it spares `python_version`."""
     bare = text.strip()
     if found := _FENCED.match(bare):
         text = found[2]
@@ -35,20 +35,20 @@ def unwrapped(text: str) -> str:
 
 
 def source_of(text: str) -> str:
-    """Small models put a Markdown fence even inside a native call. Anything else runs exactly as given."""
+    """Returns the code to run. It strips a Markdown fence, which small models put even in native calls."""
     return unwrapped(text) if text.lstrip().startswith("```") else text
 
 
-class _Code(BaseModel):
+class _PythonArguments(BaseModel):
     code: str = Field(description="Python source code.")
 
 
-class _Command(BaseModel):
+class _TerminalArguments(BaseModel):
     command: str = Field(description="A bash command line.")
 
 
 class LeasingTool(BaseTool, Leaseholder):
-    """Takes `sandbox=`, or the arguments of `Sandbox` for one of its own, which starts at the first call."""
+    """A tool that runs in `sandbox=`, or takes the arguments of `Sandbox` and starts one at first use."""
 
     sandbox: Sandbox | None = Field(default=None, exclude=True)
     _lease: Lease = PrivateAttr()
@@ -61,7 +61,7 @@ class LeasingTool(BaseTool, Leaseholder):
         self._lease = Lease(self.sandbox, **options)
 
     def start(self) -> Sandbox:
-        """The tool's sandbox, started if need be, to put files in or take them out."""
+        """Returns the tool's sandbox, started if need be, to put files in or take them out."""
         self.sandbox = self.sandbox or self._lease.open()
         return self.sandbox
 
@@ -94,7 +94,7 @@ class _SandboxTool(LeasingTool):
             options["on_output"] = lambda text: write(
                 {"type": "sandbox_output", "tool": self.name, "text": text}
             )
-        if control := Control.of(config):
+        if control := TurnControl.of(config):
             options |= {"cancel": control.cancel, "approve": control.approve}
         return options
 
@@ -107,7 +107,7 @@ class PythonTool(_SandboxTool):
         "Run Python in a sandbox with no network. Variables, imports and files last between calls. "
         "Returns what is printed and the value of the last expression. Matplotlib figures are saved as files."
     )
-    args_schema: ArgsSchema | None = _Code
+    args_schema: ArgsSchema | None = _PythonArguments
     method = "python"
 
     def _run(self, code: str, config: RunnableConfig) -> Outcome:
@@ -124,7 +124,7 @@ class TerminalTool(_SandboxTool):
     description: str = (
         "Run a shell command in the sandbox's working directory. Only allow-listed programs run."
     )
-    args_schema: ArgsSchema | None = _Command
+    args_schema: ArgsSchema | None = _TerminalArguments
     method = "shell"
 
     def _run(self, command: str, config: RunnableConfig) -> Outcome:
@@ -134,7 +134,7 @@ class TerminalTool(_SandboxTool):
         return await self._aexecute(command, config)
 
 
-class _InConversation(_SandboxTool):
+class _ConversationTool(_SandboxTool):
     """Runs in the sandbox of whichever conversation calls it."""
 
     def start(self) -> Sandbox:
@@ -153,11 +153,11 @@ class _InConversation(_SandboxTool):
         return result.observation  # the briefing has named the withheld files
 
 
-class _ConversationPython(PythonTool, _InConversation):
+class _ConversationPython(PythonTool, _ConversationTool):
     pass
 
 
-class _ConversationTerminal(TerminalTool, _InConversation):
+class _ConversationTerminal(TerminalTool, _ConversationTool):
     pass
 
 

@@ -14,9 +14,9 @@ from scripted import call
 from support import need
 
 from sandbox.agent.cli import conversation
-from sandbox.agent.cli.changes import Change, changes, shares_of
+from sandbox.agent.cli.changes import FileChange, changes, shares_of
 from sandbox.agent.cli.export import export
-from sandbox.agent.cli.record import Boundary, Record, Share
+from sandbox.agent.cli.record import Boundary, ChatRecord, SharedPath
 
 
 @pytest.fixture
@@ -123,7 +123,7 @@ def test_executable_bits_are_shown_and_applied_and_no_others(any_box):
     Path("app/both").chmod(0o744)
     found = {change.path[4:]: change for change in changes(any_box, shares, [])}
     assert list(found["on"].diff()) == ["Mode: executable by nobody -> by owner, group"]
-    assert "mode has changed" in found.pop("both").obstacle()
+    assert "mode has changed" in found.pop("both").conflict()
     umask = os.umask(0o022)
     try:
         for change in found.values():
@@ -155,12 +155,12 @@ def test_a_file_that_the_umask_narrowed_can_lose_its_executable_bit(any_box):
 
 
 def test_a_write_that_fails_leaves_no_half_of_a_new_file(tmp_path):
-    change = Change("app/new.txt", Share("app", str(tmp_path), True, {}), b"x" * 200)
+    change = FileChange("app/new.txt", SharedPath("app", str(tmp_path), True, {}), b"x" * 200)
     boundary = Boundary("auto", None, None, None, False, None, (), (), False)
     before, limits = os.listdir(tmp_path), resource.getrlimit(resource.RLIMIT_FSIZE)
     resource.setrlimit(resource.RLIMIT_FSIZE, (100, limits[1]))
     try:
-        for attempt in change.apply, lambda: export(Record("chat"), tmp_path / "e.py", boundary):
+        for attempt in change.apply, lambda: export(ChatRecord("chat"), tmp_path / "e.py", boundary):
             with pytest.raises(OSError, match="too large"):
                 attempt()
     finally:

@@ -209,13 +209,13 @@ def test_only_safe_changes_can_be_applied(project, box):
     Path("app/sub").rename("outside/sub")
     Path("app/sub").symlink_to("../outside/sub")
     found = changes(box, shares, [])
-    assert {change.path: change.kind for change in found if not change.obstacle()} == {
+    assert {change.path: change.kind for change in found if not change.conflict()} == {
         "app/a.txt": "changed",
         "app/gone.txt": "deleted",
         "app/new.txt": "new",
     }
     for change in found:
-        if not change.obstacle():
+        if not change.conflict():
             change.apply()
     now = {
         str(path): path.read_text()
@@ -226,7 +226,7 @@ def test_only_safe_changes_can_be_applied(project, box):
     assert {name for name, text in now.items() if text == "new\x1b\n"} == {"app/a.txt", "app/new.txt"}
     assert "app/gone.txt" not in now and now["app/.env"] == "old\n"
     assert Path("app/a.txt").stat().st_mode & 0o777 == 0o750
-    assert all(change.obstacle() for change in changes(box, shares, []))
+    assert all(change.conflict() for change in changes(box, shares, []))
 
 
 def test_diff_shows_the_changes_and_a_piped_yes_applies_none(project, chat, model):

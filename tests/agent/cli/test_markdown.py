@@ -2,17 +2,17 @@ import io
 
 import pytest
 
-from sandbox.agent.cli.display import Screen, TurnView
+from sandbox.agent.cli.display import PlainConsole, TurnView
 
 
 def shown(text):
-    screen = Screen(stream := io.StringIO())
+    screen = PlainConsole(stream := io.StringIO())
     screen.width = 40
     view = TurnView(screen, markdown=True)
     for start in range(0, len(text), 3):
         view.prose(text[start : start + 3])
     view.answer(text)
-    view.settle()
+    view.end_line()
     return [line.strip() for line in stream.getvalue().splitlines() if line.strip()]
 
 
