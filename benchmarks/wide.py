@@ -35,7 +35,7 @@ from sandbox.agent import (
     create_sandbox_agent,
 )
 from sandbox.agent.cli import approval, commands, loading, main
-from sandbox.agent.cli.display import Screen, TurnView
+from sandbox.agent.cli.display import PlainConsole, TurnView
 from sandbox.agent.events import Answer, Text, run_turn
 
 with warnings.catch_warnings(action="ignore"):  # of its sunset
@@ -113,13 +113,13 @@ def sandcell(*words: str, typed: str = "") -> str:
 
 @contextlib.contextmanager
 def each_line_measured(names: dict[str, str]) -> Iterator[None]:
-    follow = commands.Commands.follow
+    run_line = commands.ChatCommands.run_line
 
-    def timing(self: commands.Commands, line: str) -> bool:
+    def timing(self: commands.ChatCommands, line: str) -> bool:
         with measured(names[line]) if line in names else contextlib.nullcontext():
-            return follow(self, line)
+            return run_line(self, line)
 
-    with mock.patch.object(commands.Commands, "follow", timing):
+    with mock.patch.object(commands.ChatCommands, "run_line", timing):
         yield
 
 
@@ -302,11 +302,11 @@ def replies(count: int, backend: str) -> None:
         ("one code block", f"```\n{prose}```"),
         ("one list", prose.replace("I", "- I")),
     ):
-        view = TurnView(Screen(out := io.StringIO()), markdown=True)
+        view = TurnView(PlainConsole(out := io.StringIO()), markdown=True)
         with measured(f"drawn as Markdown: {name}"):
             for piece in re.findall(".{1,4}", text, re.DOTALL):
                 view.prose(piece)
-            view.settle()
+            view.end_line()
         check(out.getvalue().count("kg"), count // 5)
 
 
