@@ -22,8 +22,8 @@ from .interpreter import helpers, link, snippets
 from .linux import cgroups, mounts
 from .linux.trees import remove_tree
 from .supervisor.children import CannotStart
+from .supervisor.interpreter import UntrustedCode
 from .supervisor.requests import Supervisor
-from .supervisor.session import Programs
 
 if TYPE_CHECKING:
     from .template import Template
@@ -79,7 +79,7 @@ def _read_config() -> FilesystemConfig:
     return config
 
 
-def _programs(config: GuestConfig, template: "Template | None") -> Programs:
+def _programs(config: GuestConfig, template: "Template | None") -> UntrustedCode:
     renew = template.renew_interpreter if template else lambda: None
 
     def interpreter() -> None:
@@ -90,7 +90,7 @@ def _programs(config: GuestConfig, template: "Template | None") -> Programs:
         renew()
         helpers.main(call, config.workspace)
 
-    return Programs(interpreter, helper, template.prove_once if template else lambda proof: proof())
+    return UntrustedCode(interpreter, helper, template.prove_once if template else lambda proof: proof())
 
 
 def _check_folders(config: GuestConfig) -> None:

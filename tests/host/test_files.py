@@ -7,7 +7,7 @@ from support import eventually, need
 
 from sandbox import Limits, Sandbox, SandboxError
 from sandbox.guest.linux import kernel
-from sandbox.guest.supervisor.ledger import Ledger
+from sandbox.guest.supervisor.disk import DiskTracker
 
 BYTES = bytes(range(256)) + b"\r\n"
 
@@ -150,11 +150,11 @@ def test_changes_are_found_without_inotify(tmp_path, monkeypatch):
 
     monkeypatch.setattr(kernel, "call", refuse)
     (tmp_path / "old").write_text("1")
-    ledger = Ledger([str(tmp_path)], [], str(tmp_path))
+    disk = DiskTracker([str(tmp_path)], [], str(tmp_path))
     (tmp_path / "old").unlink()
     (tmp_path / "new").write_bytes(bytes(5000))
-    ledger.refresh()
-    assert (ledger.take_changes()[0], ledger.used) == (["new"], 3 * 4096)
+    disk.refresh()
+    assert (disk.take_changes()[0], disk.used) == (["new"], 3 * 4096)
 
 
 def test_saving_numbers_taken_names_and_follows_no_link(any_box, tmp_path):

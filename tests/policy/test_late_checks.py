@@ -7,7 +7,7 @@ import pytest
 from support import CASES, need_programs_in
 
 from sandbox import Policy, Sandbox
-from sandbox.guest.supervisor import lasting
+from sandbox.guest.supervisor import shell_state
 from sandbox.wire.messages import ShellVariable, TerminalState
 
 SHARED = [json.loads(line) for line in (CASES / "shell.jsonl").read_text(encoding="utf-8").splitlines()]
@@ -150,7 +150,7 @@ def test_a_saved_state_gives_back_only_what_a_script_could_have_set():
     state = TerminalState(
         variables=[ShellVariable(name=n, values=v, exported=True) for n, v in saved.items()]
     )
-    assert lasting.restore(state, "rules") == ("v_LD_PRELOAD=${1}; set --; ", ["$(ls)"])
+    assert shell_state.restore(state, "rules") == ("v_LD_PRELOAD=${1}; set --; ", ["$(ls)"])
 
 
 def test_a_command_reads_the_input_that_it_is_given(box):

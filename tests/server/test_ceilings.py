@@ -111,7 +111,7 @@ def test_a_client_can_name_nothing_of_the_servers(strict, tmp_path):
         )  # it has a /tmp of its own
         for message in (
             wire.Ready(version=1),
-            wire.Replay(snippets=["1"]),
+            wire.MakeStandby(),
             wire.ReadFile(path="a", offset=0, size=1 << 40),
         ):
             assert isinstance(client.ask(message), wire.Unserved)

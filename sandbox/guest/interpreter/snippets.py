@@ -9,7 +9,6 @@ import os
 import select
 import sys
 from _ast import AST, Expr, Expression, Module, PyCF_ALLOW_TOP_LEVEL_AWAIT, PyCF_ONLY_AST
-from collections.abc import Sequence
 from os import _exit, dup2, getpid
 from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
@@ -24,14 +23,13 @@ from ...wire.messages import (
     GuestConfig,
     LoadVariables,
     MakeCheckpoint,
-    Replay,
+    MakeStandby,
     RunHelper,
     RunPython,
     SaveAgain,
     SaveVariables,
 )
 from . import errors, helpers, hooks
-from .journal import Journal
 from .link import receive, send
 from .modules import stale
 from .modules.sources import Sources
@@ -70,7 +68,6 @@ class Interpreter:
             self._builtins, self._compile = guards.builtins, guards.compile
         for name, doc in config.functions.items():
             setattr(self._builtins, name, host_function(name, doc))
-        self._journal = Journal(vars(self._module), vars(self._builtins))
 
     def serve(self) -> None:
         standby = Standby(self._open_files)
@@ -78,23 +75,19 @@ class Interpreter:
         link = select.poll()
         link.register(LINK_FD, select.POLLIN)
         _signal.signal(_signal.SIGINT, self._interrupt)
-        warm_up_after: int | None = _FIRST_IDLE_MILLISECONDS
+        warm_up_after = _FIRST_IDLE_MILLISECONDS
         while True:
-            if warm_up_after and not link.poll(warm_up_after):
+            if not link.poll(warm_up_after):
                 self._warm_up()
-            warm_up_after, woken = _IDLE_MILLISECONDS, False
+            warm_up_after = _IDLE_MILLISECONDS
+            woken = False
             match request := receive(LINK_FD, reader):
                 case RunPython():
-                    finished = self._run(request.code)
-                    if finished.status == "ok" and self._journal.takes_it() and standby.is_there():
-                        finished.is_replayable, warm_up_after = True, None
-                    send(LINK_FD, finished)
-                    if finished.is_replayable:
-                        continue
+                    send(LINK_FD, self._run(request.code))
                     if request.is_last:  # the end comes first, unless the supervisor has trouble to mend
                         link.poll(_LAST_MILLISECONDS)
-                case Replay():
-                    self._replay(request.snippets)
+                case MakeStandby():
+                    pass  # one is made after every request
                 case RunHelper():
                     self._own_main()
                     send(LINK_FD, helpers.run(request))
@@ -105,12 +98,7 @@ class Interpreter:
                     if not woken:
                         send(LINK_FD, Finished())
                 case SaveVariables():
-                    finished = self._save(request)
-                    finished.is_replayable = standby.is_there()  # nothing has changed, so that one will do
-                    send(LINK_FD, finished)
-                    if finished.is_replayable:
-                        warm_up_after = None
-                        continue
+                    send(LINK_FD, self._save(request))
                 case LoadVariables():
                     send(LINK_FD, self._keeper().load(request))
                 case SaveAgain():
@@ -120,24 +108,11 @@ class Interpreter:
                     self._open_files.writers.close()
                     send(LINK_FD, Finished())
             if not woken:
-                moment = standby.note_moment(just_flushed=isinstance(request, RunPython))
-                self._journal.start(nothing_is_open=not moment.has_open_files)
-                woken = standby.save(moment)
+                woken = standby.save(just_flushed=isinstance(request, RunPython))
             if woken:
                 standby.tell_of(self._pending_tasks())
                 self._abandoned.append(self._runner)
                 reader, self._runner = FrameReader(), None
-
-    def _replay(self, snippets: Sequence[str]) -> None:
-        if not snippets:
-            return
-        output, nowhere = self._output, os.open(os.devnull, os.O_WRONLY)
-        self._output = nowhere, nowhere
-        if any(self._run(source).status != "ok" for source in snippets):
-            _exit(1)  # the variables are then reported as lost, and never as what they were not
-        self._output = output
-        self._prepare()
-        os.close(nowhere)
 
     def _own_main(self) -> None:
         sys.modules["__main__"] = self._module
@@ -195,7 +170,6 @@ class Interpreter:
                 self._running = True
                 value = self._evaluate(source)
                 if value is not None:
-                    self._journal.note_value()
                     vars(self._builtins)["_"] = value
                     finished.value = Clip.of(repr(value), self._config.output_chars)
                     hooks.keep_rich_form(value)
@@ -241,7 +215,6 @@ class Interpreter:
         name = self._sources.add(source)
         tree = compile(source.removeprefix("\ufeff"), name, "exec", PyCF_ONLY_AST)
         assert isinstance(tree, Module)
-        self._journal.consider(source, tree)
         parts: list[tuple[AST, str]] = [(tree, "exec")]
         if tree.body and isinstance(last := tree.body[-1], Expr):
             tree.body.pop()

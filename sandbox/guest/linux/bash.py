@@ -62,7 +62,7 @@ def _may_pass(name: str, value: str, trust: Trust) -> bool:
     return name in variables.SETTINGS and variables.may_hold(name, value)
 
 
-class Questions:
+class CheckSockets:
     """The sockets by which a running script has each program's final words checked."""
 
     def __init__(self) -> None:

@@ -143,12 +143,12 @@ class Background:
         """Lets everything go on for a save, which the host makes by itself and so earns no allowance."""
         self._meter.skip()
         if self._stopped_until:
-            session = self._calls.session
-            is_doomed = waits.alarm_has_rung(session.pid)
+            interpreter = self._calls.interpreter
+            is_doomed = waits.alarm_has_rung(interpreter.pid)
             self._release()
             self._due = time.monotonic() + IDLE_CHECK
             if is_doomed:  # or its end would be taken for the next call's doing
-                self._loop.until(lambda: session.exit_code is not None, IDLE_CHECK)
+                self._loop.until(lambda: interpreter.exit_code is not None, IDLE_CHECK)
 
     def _release(self) -> None:
         self._freezer.release()

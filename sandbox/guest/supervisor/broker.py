@@ -26,9 +26,9 @@ _AT_FLAGS = 8  # in the kernel's struct sigaction
 def brokered_calls(hides_paths: bool) -> frozenset[str]:
     calls = frozenset([*_FORKS, *_SIGNALS, *_FILE_CHANGES, "rt_sigaction"])
     if hides_paths:
-        from . import view
+        from . import visible_paths
 
-        return calls.union(view.CALLS)
+        return calls.union(visible_paths.CALLS)
     return calls
 
 
@@ -39,11 +39,11 @@ class Broker:
         self, loop: Loop, writable: Sequence[str], may_fork: Callable[[], bool], visible: Sequence[str] | None
     ) -> None:
         self._loop, self._writable, self._may_fork = loop, writable, may_fork
-        self._view = None
+        self._visible = None
         if visible is not None:
-            from . import view
+            from . import visible_paths
 
-            self._view = view.View(visible)
+            self._visible = visible_paths.VisiblePaths(visible)
 
     def serve(self, listener: int) -> None:
         self._loop.watch(listener, lambda events: self._answer(listener, events))
@@ -77,8 +77,8 @@ class Broker:
         elif name == "rt_sigaction":
             with contextlib.suppress(OSError, OverflowError, struct.error):  # the kernel judges the call
                 _have_dash_restart_calls(notice)
-        elif self._view:
-            return self._view.decide(name, notice)
+        elif self._visible:
+            return self._visible.decide(name, notice)
         return None
 
     def _change_file(self, name: str, notice: Notice) -> None:
@@ -89,8 +89,8 @@ class Broker:
         else:
             folder, path, value = notice.int_at(0), notice.path_at(1), notice.arguments[2]
         follow = name != "utimensat" or not path or not notice.arguments[3] & kernel.AT_SYMLINK_NOFOLLOW
-        if self._view:
-            self._view.resolve(notice, folder, path, follow)
+        if self._visible:
+            self._visible.resolve(notice, folder, path, follow)
         if path.startswith(("/proc/self/fd/", "/dev/fd/")):  # the caller's, and not ours
             path = f"{procfs.root}/{notice.caller}/fd/{path.partition('/fd/')[2]}"
         start = notice.link_to(folder)

@@ -26,12 +26,12 @@ from ...wire.messages import (
 from ..linux import processes
 from ..linux.cgroups import Counters
 from .capture import Capture
+from .channel import HostChannel
 from .children import CannotStart, Children
+from .disk import DiskTracker
 from .files import Files
-from .host import Host
-from .ledger import Ledger
+from .interpreter import InterpreterProcess, MarkProcess, UntrustedCode
 from .loop import Link, Loop
-from .session import Mark, Programs, Session
 from .starter import Starter
 from .watchdog import Watchdog
 
@@ -45,15 +45,15 @@ class Calls:
     def __init__(
         self,
         loop: Loop,
-        host: Host,
+        host: HostChannel,
         config: GuestConfig,
         files: Files,
-        ledger: Ledger,
-        programs: Programs,
+        disk: DiskTracker,
+        programs: UntrustedCode,
         in_hosts_root: bool,
     ) -> None:
         self._loop, self._host, self._config = loop, host, config
-        self._files, self._ledger, self._programs = files, ledger, programs
+        self._files, self._disk, self._programs = files, disk, programs
         # To be told with the next call:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
@@ -61,17 +61,17 @@ class Calls:
         self.counters = Counters(config.cgroup)
         # The starter is ours as the standbys are, so the limits spare it as they do them.
         self._watchdog = Watchdog(
-            config, ledger, self.counters, lambda: self.session.rollback.standbys + self.starter.pids
+            config, disk, self.counters, lambda: self.interpreter.rollback.standbys + self.starter.pids
         )
         self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
         self.starter = Starter(loop, self.children)
         self.ask_host = host.forward
         self._output = self.captures()
-        self.session = Session(loop, self.children, programs, self._output, host.ask)
+        self.interpreter = InterpreterProcess(loop, self.children, programs, self._output, host.ask)
 
     def prove(self) -> None:
         """Raises CannotStart unless all that a call needs has been seen to work."""
-        if not self.session.is_sound():
+        if not self.interpreter.is_sound():
             said = (self._output[1].take().head.strip() or "it cannot fork, or /proc hides its children")[
                 -300:
             ]
@@ -79,9 +79,9 @@ class Calls:
 
     def python(self, request: RunPython) -> CallEnded | Stranded:
         self._recover_between_calls(None)
-        if self.session.is_stranded:
+        if self.interpreter.is_stranded:
             return Stranded()
-        return self.report(*self._in_session(request), self._output)
+        return self.report(*self._in_interpreter(request), self._output)
 
     def helper(self, request: CallRequest) -> HelperEnded:
         """Leaves the output, the changed files and any loss for the next call to tell."""
@@ -92,7 +92,7 @@ class Calls:
             untold = self._earlier_stop  # an empty session must not be saved in the place of a lost one
             if isinstance(request, SaveVariables) and untold and untold.state == "lost":
                 return HelperEnded(finished=None, stop=untold)
-            finished, stop = self._in_session(request)
+            finished, stop = self._in_interpreter(request)
         self._host.end()
         # The host starts over after a load that was stopped, and says itself what did not come.
         if stop and stop.state != "kept" and not isinstance(request, LoadVariables):
@@ -105,9 +105,9 @@ class Calls:
 
     def _programs_running(self) -> list[str]:
         """Returns the name of each process that snippets have started, but for libraries' idle workers."""
-        session = self.session
-        session.await_standby()
-        ours = {session.pid, *session.rollback.standbys, *self.starter.pids, *self.children.protected}
+        interpreter = self.interpreter
+        interpreter.await_standby()
+        ours = {interpreter.pid, *interpreter.rollback.standbys, *self.starter.pids, *self.children.protected}
         found = [each for each in processes.descendants(os.getpid()) if each.pid not in ours]
         commands = [processes.command_of(each.pid) for each in found if each.alive and each.resident_pages]
         return [
@@ -118,23 +118,23 @@ class Calls:
 
     def reset(self, forget: bool) -> None:
         """`forget`: also what was still to be told of the old interpreter."""
-        self.session.close_files()
-        self.session.restart()
+        self.interpreter.close_files()
+        self.interpreter.restart()
         self._shrink()
         if forget:
             self._forget_untold()
 
-    def rewind(self, mark: Mark, put_files_back: Callable[[], None]) -> None:
+    def rewind(self, mark: MarkProcess, put_files_back: Callable[[], None]) -> None:
         """Raises OSError."""
-        if not self.session.adopt_from(mark):
+        if not self.interpreter.adopt_from(mark):
             raise OSError(errno.EAGAIN, "The mark could not fork; there may be no room for more processes")
         woke = False
         try:
-            woke = self.session.roll_back(put_files_back)
+            woke = self.interpreter.roll_back(put_files_back)
         finally:
             self._forget_untold()
             if not woke:
-                self.session.restart()
+                self.interpreter.restart()
                 self._tell_later(Stop(cause="crashed", state="lost"))
         if not woke:
             raise OSError(
@@ -147,7 +147,7 @@ class Calls:
             capture.take()
 
     def commit(self) -> None:
-        self.session.commit()
+        self.interpreter.commit()
 
     def check_while_idle(self) -> None:
         self._recover_between_calls(self._watchdog.breach())
@@ -158,7 +158,7 @@ class Calls:
 
     def idle_trouble(self, anything_ran: bool) -> Cause | None:
         breach = self._watchdog.breach() if anything_ran or self.is_full else None
-        return breach or (None if self.session.exit_code is None else "crashed")
+        return breach or (None if self.interpreter.exit_code is None else "crashed")
 
     def recover(self, cause: Cause, keep_variables: bool = True) -> None:
         """From trouble between calls."""
@@ -166,17 +166,20 @@ class Calls:
             self._tell_later(self._roll_back(Stop(cause=cause)))
         else:
             self.children.protected.clear()
-            self.session.restart()
+            self.interpreter.restart()
             self._tell_later(Stop(cause=cause, state="lost"))
 
-    def _in_session(self, request: CallRequest) -> tuple[Finished | None, Stop | None]:
-        session, earlier = self.session, self._watchdog.pids
-        session.run(request)
-        cause = self._wait(request, session.has_ended)
-        if cause in ("timeout", "interrupted", "processes") and not session.has_ended():
-            processes.kill([session.pid], signal.SIGINT)
-            self._loop.until(session.has_ended, _GRACE)
-        finished, others = session.finished, len(earlier) > 1 and len(earlier - self.children.protected) > 1
+    def _in_interpreter(self, request: CallRequest) -> tuple[Finished | None, Stop | None]:
+        interpreter, earlier = self.interpreter, self._watchdog.pids
+        interpreter.run(request)
+        cause = self._wait(request, interpreter.has_ended)
+        if cause in ("timeout", "interrupted", "processes") and not interpreter.has_ended():
+            processes.kill([interpreter.pid], signal.SIGINT)
+            self._loop.until(interpreter.has_ended, _GRACE)
+        finished, others = (
+            interpreter.finished,
+            len(earlier) > 1 and len(earlier - self.children.protected) > 1,
+        )
         refused_a_fork = self._watchdog.refused_a_fork()
         if not finished:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
@@ -185,11 +188,11 @@ class Calls:
         if cause and (cause in ("memory", "disk", "path") or finished.new_threads):
             return finished, self._roll_back(Stop(cause=cause), others)
         if cause or self._trouble():
-            has_standby = session.await_standby()  # until it is known, it may be what looks like trouble
+            has_standby = interpreter.await_standby()  # until it is known, it may be what looks like trouble
             if cause := cause or self._trouble():
                 if not has_standby:  # its late word would be taken for that of the one made in its place
                     return finished, self._roll_back(Stop(cause=cause), others)
-                session.kill_call(earlier)
+                interpreter.kill_call(earlier)
                 self._shrink()
                 stop = Stop(cause=cause)
                 return finished, self._roll_back(stop, others) if self._trouble() else stop
@@ -200,9 +203,9 @@ class Calls:
     ) -> tuple[int | None, Stop | None]:
         """Its exit code, and why it was stopped."""
         self._recover_between_calls(None)
-        session = self.session
-        session.await_standby()
-        earlier = self._watchdog.pids | {session.pid, *session.rollback.standbys}
+        interpreter = self.interpreter
+        interpreter.await_standby()
+        earlier = self._watchdog.pids | {interpreter.pid, *interpreter.rollback.standbys}
         try:
             start()
         except BlockingIOError:  # a container that is full
@@ -255,24 +258,26 @@ class Calls:
                 return "timeout"
             if now >= next_check:
                 if not processes.SUMS_SHARES:  # a standby that is not yet known would be counted in full
-                    self.session.await_standby()
+                    self.interpreter.await_standby()
                 # Saving and loading hold a second form of the variables for a time.
                 copies = 2 if isinstance(request, SaveVariables | LoadVariables) else 1
-                if (breach := self._watchdog.breach(copies=copies)) and not self.session.end_saver():
+                if (breach := self._watchdog.breach(copies=copies)) and not self.interpreter.end_saver():
                     return breach
                 next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), IDLE_CHECK)
             self._loop.turn(min(next_check, self._host.deadline) - time.monotonic())
         return None
 
     def _trouble(self) -> Cause | None:
-        holds_files = bool((finished := self.session.finished) and finished.holds_files)
+        holds_files = bool((finished := self.interpreter.finished) and finished.holds_files)
         breach = self._watchdog.breach(call_ended=True, nameless_files=holds_files)
-        session = self.session
-        session.most_threads = max(session.most_threads, self._watchdog.threads.get(session.pid, 1))
+        interpreter = self.interpreter
+        interpreter.most_threads = max(
+            interpreter.most_threads, self._watchdog.threads.get(interpreter.pid, 1)
+        )
         return breach or ("processes" if self._watchdog.full else None)
 
     def _crash(self) -> Stop:
-        code = self.session.exit_code
+        code = self.interpreter.exit_code
         cause: Cause = "memory" if self._watchdog.kernel_killed_for_memory() else "crashed"
         return Stop(cause=cause, exit_code=code, ending=processes.describe_exit(code or 0))
 
@@ -290,7 +295,7 @@ class Calls:
             report.stop, report.earlier_stop, self._earlier_stop = stop, self._earlier_stop, None
         if self.was_paused:
             report.was_paused, self.was_paused = True, False
-        files, count = self._ledger.take_changes()
+        files, count = self._disk.take_changes()
         if count:
             report.files, report.file_count = files, count
         if self._cleaned:
@@ -299,7 +304,7 @@ class Calls:
         return report
 
     def _recover_between_calls(self, breach: Cause | None) -> None:
-        if breach or self.session.exit_code is not None:
+        if breach or self.interpreter.exit_code is not None:
             self.recover(breach or "crashed")
 
     def _tell_later(self, stop: Stop) -> None:
@@ -307,32 +312,32 @@ class Calls:
             self._earlier_stop = stop
 
     def _roll_back(self, stop: Stop, had_processes: bool = False) -> Stop:
-        survived = self.session.roll_back()
+        survived = self.interpreter.roll_back()
         self._shrink()
         if self.children.protected and self._watchdog.breach():  # the marks go before the variables do
             self.children.protected.clear()
-            self.children.kill({self.session.pid, *self.session.rollback.standbys})
+            self.children.kill({self.interpreter.pid, *self.interpreter.rollback.standbys})
         if survived and not self._watchdog.breach():
             stop.state, stop.handles = (
                 "rolled_back",
                 [
-                    Handle(path=self._ledger.short(each.path)[:300], fate=each.fate)
-                    for each in self.session.handles[:_MOST_NAMED]
+                    Handle(path=self._disk.short(each.path)[:300], fate=each.fate)
+                    for each in self.interpreter.handles[:_MOST_NAMED]
                 ],
             )
-            stop.left_out = [each[:100] for each in self.session.left_out[:_MOST_NAMED]]
-            stop.fragile = self.session.was_fragile or had_processes
+            stop.left_out = [each[:100] for each in self.interpreter.left_out[:_MOST_NAMED]]
+            stop.fragile = self.interpreter.was_fragile or had_processes
         else:
             stop.state = "lost"
-            self.session.restart()
+            self.interpreter.restart()
         return stop
 
     def _shrink(self) -> None:
-        self._ledger.refresh()
-        if self._ledger.used > self._config.disk:
+        self._disk.refresh()
+        if self._disk.used > self._config.disk:
             from .overrun import undo_overrun
 
-            self._cleaned += undo_overrun(self._ledger, self._files, self._config.disk)
+            self._cleaned += undo_overrun(self._disk, self._files, self._config.disk)
 
     def captures(self) -> list[Capture]:
         limit, stream = self._config.output_chars, self._host.stream

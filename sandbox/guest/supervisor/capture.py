@@ -10,7 +10,7 @@ from ...wire.messages import Clip, Redrawn
 from .loop import Loop
 
 if TYPE_CHECKING:
-    from .screen import Screen
+    from .redrawing import RedrawnLines
 
 _CHUNK = 1 << 16
 
@@ -50,7 +50,7 @@ class Capture:
         self._heard = 0  # of the head; what was printed between calls goes ahead of the next call's output
         self._is_cut_told = False
         # Folded as it comes, or a progress bar would push what is printed around it out of both ends.
-        self._folding: tuple[Screen, _Ends] | None = None
+        self._folding: tuple[RedrawnLines, _Ends] | None = None
         os.set_blocking(self._read_fd, False)
         self._waiting = select.poll()  # asking is cheaper than a read that raises
         self._waiting.register(self._read_fd, select.POLLIN)
@@ -99,11 +99,11 @@ class Capture:
         if self._exact.tail and not self._is_cut_told:
             self._is_cut_told = self._on_head("")
 
-    def _start_folding(self) -> tuple["Screen", _Ends]:
-        from .screen import Screen
+    def _start_folding(self) -> tuple["RedrawnLines", _Ends]:
+        from .redrawing import RedrawnLines
 
         exact, folded = self._exact, _Ends(self._limit)
-        screen = Screen(folded.add, self._limit)
+        screen = RedrawnLines(folded.add, self._limit)
         if omitted := exact.total - len(exact.head) - len(exact.tail):
             folded.add(exact.head)
             folded.total += omitted

@@ -9,12 +9,12 @@ from ..linux import processes
 from ..linux.mappings import mapped_files, shared_regions
 from .calls import Calls
 from .copies import Copies, Tree
-from .session import Mark
+from .interpreter import MarkProcess
 from .terminal import Terminal
 
 
 class _Checkpoint:
-    def __init__(self, mark: Mark, tree: Tree, terminal: wire.TerminalState, mapped: set[str]) -> None:
+    def __init__(self, mark: MarkProcess, tree: Tree, terminal: wire.TerminalState, mapped: set[str]) -> None:
         self.mark, self.tree, self.terminal, self.mapped = mark, tree, terminal, mapped
 
 
@@ -31,18 +31,18 @@ class Checkpoints:
         if len(self._kept) >= wire.MOST_MARKS:
             raise OSError(errno.EMFILE, f"A sandbox keeps at most {wire.MOST_MARKS} marks. Release one")
         self._calls.check_while_idle()
-        session = self._calls.session
-        request.regions = shared_regions(session.pid)
+        interpreter = self._calls.interpreter
+        request.regions = shared_regions(interpreter.pid)
         ended = self._calls.helper(request)
-        if not (mark := session.take_mark()) or ended.stop:
+        if not (mark := interpreter.take_mark()) or ended.stop:
             if mark:
-                session.release(mark)
+                interpreter.release(mark)
             return ended
         mapped = self._mapped()
         try:
             tree = self._copies.take(mapped)
         except OSError:
-            session.release(mark)
+            interpreter.release(mark)
             self._drop_dead()
             raise
         self._kept[number := next(self._numbers)] = _Checkpoint(mark, tree, self._terminal.state, mapped)
@@ -60,7 +60,7 @@ class Checkpoints:
 
     def release(self, number: int) -> None:
         if checkpoint := self._kept.get(number):
-            self._calls.session.release(checkpoint.mark)
+            self._calls.interpreter.release(checkpoint.mark)
         self._drop_dead()
 
     def _drop_dead(self) -> None:
@@ -70,6 +70,6 @@ class Checkpoints:
 
     def _mapped(self) -> set[str]:
         """A write through a mapping gives no event, and while a mark holds the file, neither does its end."""
-        sleeping = {*self._calls.children.protected, *self._calls.session.rollback.standbys}
+        sleeping = {*self._calls.children.protected, *self._calls.interpreter.rollback.standbys}
         found = mapped_files(each.pid for each in processes.descendants(os.getpid(), sleeping))
         return found.union(*(each.mapped for each in self._kept.values()))

@@ -20,7 +20,7 @@ from ...wire.messages import (
 )
 from ..libraries import CANNOT_INSTALL
 from ..linux import bash
-from . import lasting
+from . import shell_state
 from .calls import Calls
 from .loop import Loop
 from .starter import order
@@ -69,7 +69,7 @@ class Command:
         if request.checks_later:
             fds.update(enumerate(self._serve_questions(), start=_REPORT_FD + 1))
         report = None
-        if lasting.may_change(request, state, self._config):
+        if shell_state.may_change(request, state, self._config):
             report, fds[_REPORT_FD] = self._listen_for_report()
         order_fd = self._feed(self._order(state, list(fds)))
         code, stop = self._calls.in_new_process(
@@ -85,7 +85,7 @@ class Command:
             hint = f"Refused, so the script stopped there; what came before had run: {self._refusal}"
             finished = Finished(status="denied", hint=hint)
         elif self._report:
-            state, finished.hint = lasting.read(self._report, state, self._config, self._request.trust)
+            state, finished.hint = shell_state.read(self._report, state, self._config, self._request.trust)
         self._is_over = True
         return self._calls.report(finished, stop, self._output), state
 
@@ -110,7 +110,7 @@ class Command:
             data = socket.recv(_CHUNK)
         except BlockingIOError:
             return False
-        if len(self._report) < lasting.MOST_REPORT_BYTES:
+        if len(self._report) < shell_state.MOST_REPORT_BYTES:
             self._report += data
         return bool(data)
 
@@ -137,7 +137,7 @@ class Command:
         return theirs
 
     def _serve_questions(self) -> list[int]:
-        questions = bash.Questions()
+        questions = bash.CheckSockets()
         socket, unsent = questions.ours, b""
         socket.setblocking(False)
         self._closers.append(questions.close)
@@ -175,12 +175,12 @@ class Command:
         request, workspace = self._request, self._config.workspace
         prelude = _STAND_INS + (_INSTALLERS if request.trust == "all" else _CD)
         if request.checks_later:
-            prelude += bash.Questions.prelude(*range(_REPORT_FD + 1, _REPORT_FD + 4))
+            prelude += bash.CheckSockets.prelude(*range(_REPORT_FD + 1, _REPORT_FD + 4))
         if _REPORT_FD in numbers:
-            prelude += lasting.reporter(request.trust, _REPORT_FD)
-        restore, values = lasting.restore(state, request.trust)
+            prelude += shell_state.reporter(request.trust, _REPORT_FD)
+        restore, values = shell_state.restore(state, request.trust)
         script = prelude + restore + request.script
-        folder = lasting.folder_of(state, self._config)
+        folder = shell_state.folder_of(state, self._config)
         own = _own_environment()
         environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
         arguments, environment = bash.command_line(script, environment, request.trust, own)

@@ -8,8 +8,8 @@ import stat
 from collections.abc import Iterable
 
 from ..linux.trees import remove_tree
+from .disk import BLOCK, DiskTracker, FileInfo, cost_of
 from .files import Files
-from .ledger import BLOCK, Entry, Ledger, cost_of
 
 _CHUNK = 1 << 20
 
@@ -17,8 +17,8 @@ _CHUNK = 1 << 20
 class Content:
     """A file's bytes in the supervisor's memory. They count as disk while a checkpoint needs them."""
 
-    def __init__(self, fd: int, size: int, ledger: Ledger) -> None:
-        self._ledger, self._cost = ledger, 0
+    def __init__(self, fd: int, size: int, disk: DiskTracker) -> None:
+        self._disk, self._cost = disk, 0
         self.data = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
         self.data.madvise(mmap.MADV_DONTFORK)  # commands would carry it, and be charged for it
         self.size = 0
@@ -26,10 +26,10 @@ class Content:
             while self.size < size and (count := os.readv(fd, [view[self.size : size]])):
                 self.size += count
         self._cost = _rounded(size)
-        ledger.used += self._cost
+        disk.used += self._cost
 
     def __del__(self) -> None:
-        self._ledger.used -= self._cost
+        self._disk.used -= self._cost
 
     def equals(self, fd: int, size: int) -> bool:
         starts = range(0, size, _CHUNK)
@@ -55,9 +55,9 @@ Tree = dict[str, Node]
 
 
 class Copies:
-    def __init__(self, ledger: Ledger, files: Files, limit: int) -> None:
-        self._ledger, self._files, self._limit = ledger, files, limit
-        self._base: Tree = {}  # the files are as this says, but for the ledger's dirty paths
+    def __init__(self, disk: DiskTracker, files: Files, limit: int) -> None:
+        self._disk, self._files, self._limit = disk, files, limit
+        self._base: Tree = {}  # the files are as this says, but for the disk tracker's dirty paths
 
     def take(self, mapped: Iterable[str]) -> Tree:
         """`mapped`: files that may have changed with no event. Raises OSError if there is no room."""
@@ -67,29 +67,29 @@ class Copies:
             for path in dirty:
                 tree.pop(path, None)
                 with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-                    if path in self._ledger.entries:
+                    if path in self._disk.entries:
                         tree[path] = self._node(path, made)
         except OSError:
-            self._ledger.dirty = dirty
+            self._disk.dirty = dirty
             raise
         self._base = tree
         return tree
 
     def has_room_for(self, tree: Tree) -> bool:
         growth = 0
-        for path in self._differing(tree, self._ledger.dirty or ()):
+        for path in self._differing(tree, self._disk.dirty or ()):
             node = tree.get(path)
-            entry = Entry(node.kind, node.content.size if node.content else 0, 0, 0) if node else None
-            growth += cost_of(path, entry) - self._ledger.cost(path)
-        return self._ledger.used + growth <= self._limit or growth <= 0
+            entry = FileInfo(node.kind, node.content.size if node.content else 0, 0, 0) if node else None
+            growth += cost_of(path, entry) - self._disk.cost(path)
+        return self._disk.used + growth <= self._limit or growth <= 0
 
     def put_back(self, tree: Tree, mapped: Iterable[str]) -> None:
         """No other process may be running. Raises OSError."""
         paths = self._differing(tree, self._dirty(mapped))
-        paths |= {os.path.dirname(path) for path in paths}.intersection(self._ledger.entries)
+        paths |= {os.path.dirname(path) for path in paths}.intersection(self._disk.entries)
         ordered = sorted(paths)  # a folder before what it holds
         self._base = tree
-        self._ledger.dirty = set(paths)  # until they are right
+        self._disk.dirty = set(paths)  # until they are right
         removed = {path for path in ordered if self._make_way(path, tree.get(path))}
         first_names: dict[Node, str] = {}
         for path in ordered:
@@ -100,26 +100,26 @@ class Copies:
                 if node.kind != stat.S_IFLNK:
                     os.chmod(path, node.mode)
                 os.utime(path, ns=node.times, follow_symlinks=False)
-        self._ledger.accept(ordered)
-        self._ledger.dirty = set()
+        self._disk.accept(ordered)
+        self._disk.dirty = set()
 
     def forget(self) -> None:
         """For when no checkpoint is left."""
-        self._base, self._ledger.dirty = {}, None
+        self._base, self._disk.dirty = {}, None
 
     def _dirty(self, mapped: Iterable[str]) -> set[str]:
-        ledger = self._ledger
-        ledger.refresh()
-        dirty, ledger.dirty = ledger.dirty, set()
-        if dirty is None or not ledger.is_watching:
-            return {*ledger.entries, *self._base}
-        dirty.update(path for path in mapped if path in ledger.entries)
-        dirty |= {os.path.dirname(path) for path in dirty}.intersection(ledger.entries)
+        disk = self._disk
+        disk.refresh()
+        dirty, disk.dirty = disk.dirty, set()
+        if dirty is None or not disk.is_watching:
+            return {*disk.entries, *self._base}
+        dirty.update(path for path in mapped if path in disk.entries)
+        dirty |= {os.path.dirname(path) for path in dirty}.intersection(disk.entries)
         # A write through one name of a file gives no event for its others.
         nodes = {node for path in dirty if (node := self._base.get(path)) and node.is_linked}
         inodes = {status.st_ino for path in dirty if (status := _status(path)) and _is_linked(status)}
         if nodes or inodes:
-            dirty.update(path for path, entry in ledger.entries.items() if entry.inode in inodes)
+            dirty.update(path for path, entry in disk.entries.items() if entry.inode in inodes)
             dirty.update(path for path, node in self._base.items() if node in nodes)
         return dirty
 
@@ -139,10 +139,10 @@ class Copies:
                 earlier = was.content if (was := self._base.get(path)) else None
                 if earlier and earlier.equals(fd, status.st_size):
                     node.content = earlier
-                elif self._ledger.used + _rounded(status.st_size) > self._limit:
+                elif self._disk.used + _rounded(status.st_size) > self._limit:
                     raise OSError(errno.ENOSPC, "No room")
                 else:
-                    node.content = Content(fd, status.st_size, self._ledger)
+                    node.content = Content(fd, status.st_size, self._disk)
         made[status.st_dev, status.st_ino] = node
         return node
 

@@ -10,27 +10,27 @@ from ...wire import messages as wire
 from ..linux import processes
 from ..linux.mappings import mapped_files
 from ..linux.trees import remove_tree
+from .disk import DiskTracker
 from .files import Files
-from .ledger import Ledger
 
 _PAGE = 3000  # of paths up to 3,000 bytes, which JSON may make six times as long
 _CLOCK_TICK_NS = 20_000_000
 
 
 def list_tree(
-    ledger: Ledger, config: wire.GuestConfig, request: wire.ListTree
+    disk: DiskTracker, config: wire.GuestConfig, request: wire.ListTree
 ) -> tuple[list[wire.TreeEntry], bool]:
     """The folder's entries whose paths sort after the request's, and whether there are more."""
-    ledger.refresh()
+    disk.refresh()
     if not 0 <= request.root < len(config.writable):
         return [], False
     top = f"{config.writable[request.root]}/"
     start, settled = top + request.after, time.time_ns() - _CLOCK_TICK_NS
-    paths = sorted(path for path in ledger.entries if path > start and path.startswith(top))
+    paths = sorted(path for path in disk.entries if path > start and path.startswith(top))
     if request.root:
         passed_over = _not_the_sessions(top, config)
         paths = [path for path in paths if not f"{path}/".startswith(passed_over)]
-    has_files = any(ledger.entries[path].kind == stat.S_IFREG for path in paths)
+    has_files = any(disk.entries[path].kind == stat.S_IFREG for path in paths)
     mapped = mapped_files(each.pid for each in processes.descendants(os.getpid())) if has_files else set()
     entries = []
     for path in paths[:_PAGE]:
@@ -48,7 +48,7 @@ def list_tree(
                 entry.target = os.readlink(path)
             elif status.st_ctime_ns < settled and path not in mapped:  # or it could change and look the same
                 entry.stamp = (
-                    f"{status.st_ino}:{status.st_ctime_ns}:{status.st_size}:{ledger.closings.get(path)}"
+                    f"{status.st_ino}:{status.st_ctime_ns}:{status.st_size}:{disk.closings.get(path)}"
                 )
             entries.append(entry)
     return entries, len(paths) > _PAGE

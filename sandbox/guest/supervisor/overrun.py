@@ -4,14 +4,14 @@ import contextlib
 import stat
 
 from ...wire.messages import Cleaned
+from .disk import TOO_DEEP, DiskTracker, FileInfo, cost_of
 from .files import Files
-from .ledger import TOO_DEEP, Entry, Ledger, cost_of
 
 
-def undo_overrun(ledger: Ledger, files: Files, limit: int) -> list[Cleaned]:
+def undo_overrun(disk: DiskTracker, files: Files, limit: int) -> list[Cleaned]:
     """Removes what is new, and only if that is not enough cuts older files back to the size they had."""
-    ledger.rescan()  # a write through one name of a file gives no event for its others
-    before, earlier = dict(ledger.entries), dict(ledger.earlier)
+    disk.rescan()  # a write through one name of a file gives no event for its others
+    before, earlier = dict(disk.entries), dict(disk.earlier)
     # A file that was only renamed looks new, but is the user's.
     old_sizes = {was.inode: was.size for was in earlier.values() if was and was.kind == stat.S_IFREG}
     new: dict[str, int] = {}
@@ -22,48 +22,48 @@ def undo_overrun(ledger: Ledger, files: Files, limit: int) -> list[Cleaned]:
         old_size = (
             old_sizes.get(entry.inode, was.size if was else None) if entry.kind == stat.S_IFREG else None
         )
-        if ledger.cost(path) >= TOO_DEEP:
+        if disk.cost(path) >= TOO_DEEP:
             with contextlib.suppress(OSError):
                 files.remove(path, whole_tree=True)
         elif old_size is None and not was:
-            new[path] = ledger.cost(path)
+            new[path] = disk.cost(path)
         elif old_size is not None and entry.size > old_size:
             grown[path] = old_size
-    ledger.rescan()
+    disk.rescan()
 
-    excess, removable = ledger.used - limit, sum(new.values())
+    excess, removable = disk.used - limit, sum(new.values())
     for path in sorted(grown, key=lambda path: grown[path] - before[path].size):
         if excess > removable:
             with contextlib.suppress(OSError):
                 files.truncate(path, grown[path])
-                excess -= ledger.cost(path) - cost_of(path, before[path]._replace(size=grown[path]))
-    _remove_largest(ledger, files, list(new), limit)
+                excess -= disk.cost(path) - cost_of(path, before[path]._replace(size=grown[path]))
+    _remove_largest(disk, files, list(new), limit)
     # Whatever defeated the above, the limit must hold, or every later call would be stopped for it.
-    _remove_largest(ledger, files, [path for path in ledger.entries if path not in ledger.roots], limit)
-    return _losses(ledger, before, earlier, new)
+    _remove_largest(disk, files, [path for path in disk.entries if path not in disk.roots], limit)
+    return _losses(disk, before, earlier, new)
 
 
-def _remove_largest(ledger: Ledger, files: Files, paths: list[str], limit: int) -> None:
-    ledger.refresh()
-    excess = ledger.used - limit
-    for path in sorted(paths, key=lambda path: (ledger.cost(path), len(path)), reverse=True):
+def _remove_largest(disk: DiskTracker, files: Files, paths: list[str], limit: int) -> None:
+    disk.refresh()
+    excess = disk.used - limit
+    for path in sorted(paths, key=lambda path: (disk.cost(path), len(path)), reverse=True):
         if excess <= 0:
             break
         with contextlib.suppress(OSError):
             files.remove(path, whole_tree=False)
-            excess -= ledger.cost(path)
-    ledger.refresh()
+            excess -= disk.cost(path)
+    disk.refresh()
 
 
 def _losses(
-    ledger: Ledger, before: dict[str, Entry], earlier: dict[str, Entry | None], new: dict[str, int]
+    disk: DiskTracker, before: dict[str, FileInfo], earlier: dict[str, FileInfo | None], new: dict[str, int]
 ) -> list[Cleaned]:
     if any(cost_of(path, entry) >= TOO_DEEP for path, entry in before.items()):
         # An older file that has vanished may have been moved down there, out of sight.
         before = {path: was for path, was in earlier.items() if was} | before
     losses = []
     for path in sorted(before, key=lambda path: (path in new, -before[path].size, path)):
-        now = ledger.entries.get(path)
+        now = disk.entries.get(path)
         if before[path].kind != stat.S_IFDIR and (not now or now.size < before[path].size):
-            losses.append(Cleaned(path=ledger.short(path)[:300], size=now.size if now else None))
+            losses.append(Cleaned(path=disk.short(path)[:300], size=now.size if now else None))
     return losses

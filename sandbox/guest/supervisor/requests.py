@@ -8,11 +8,11 @@ from ...wire import messages as wire
 from .. import libraries
 from .background import Background
 from .calls import Calls
+from .channel import HostChannel
+from .disk import DiskTracker
 from .files import Files
-from .host import Host
-from .ledger import Ledger
+from .interpreter import UntrustedCode
 from .loop import Loop
-from .session import Programs
 from .terminal import Terminal
 from .uploads import Uploads
 
@@ -28,17 +28,15 @@ _AFTER_A_TRANSFER = (wire.RunPython, wire.RunShell, wire.Reset, wire.Rewind)
 class Supervisor:
     """Raises CannotStart."""
 
-    def __init__(self, config: wire.GuestConfig, programs: Programs, in_hosts_root: bool) -> None:
+    def __init__(self, config: wire.GuestConfig, programs: UntrustedCode, in_hosts_root: bool) -> None:
         self._config = config
         self._loop = Loop()
-        self._host = Host(self._loop, self._answer_at_once)
+        self._host = HostChannel(self._loop, self._answer_at_once)
         mounts = [f"{config.workspace}/{mount.name}" for mount in config.mounts]
         self._files = Files(config.workspace, config.writable, mounts)
-        self._ledger = Ledger(config.writable, [*mounts, *config.foreign], config.workspace)
-        self._uploads = Uploads(self._files, self._ledger, config)
-        self._calls = Calls(
-            self._loop, self._host, config, self._files, self._ledger, programs, in_hosts_root
-        )
+        self._disk = DiskTracker(config.writable, [*mounts, *config.foreign], config.workspace)
+        self._uploads = Uploads(self._files, self._disk, config)
+        self._calls = Calls(self._loop, self._host, config, self._files, self._disk, programs, in_hosts_root)
         self._terminal = Terminal(self._loop, config, self._calls)
         self._background = Background(self._loop, config, self._calls)
 
@@ -98,8 +96,8 @@ class Supervisor:
                 return wire.FileList(sizes=self._files.listing())
             case wire.TakeUnreported():
                 self._calls.check_while_idle()  # an excess can only be undone while it counts as new
-                self._ledger.refresh()
-                paths, more = self._ledger.take_unreported()
+                self._disk.refresh()
+                paths, more = self._disk.take_unreported()
                 return wire.Unreported(paths=paths, more=more)
             case wire.ListLibraries():
                 return wire.Libraries(versions=libraries.versions())
@@ -118,7 +116,7 @@ class Supervisor:
                 self._checkpoints.release(request.number)
                 return wire.Done()
             case wire.ListTree():
-                entries, more = listing.list_tree(self._ledger, self._config, request)
+                entries, more = listing.list_tree(self._disk, self._config, request)
                 return wire.TreeList(entries=entries, more=more, terminal=self._terminal.state)
             case wire.ReadPieces():
                 listing.place_pieces(request.pieces, self._config)
@@ -133,7 +131,7 @@ class Supervisor:
         from .checkpoints import Checkpoints
         from .copies import Copies
 
-        return Checkpoints(self._calls, self._terminal, Copies(self._ledger, self._files, self._config.disk))
+        return Checkpoints(self._calls, self._terminal, Copies(self._disk, self._files, self._config.disk))
 
     def _reset(self, request: wire.Reset) -> None:
         self._calls.reset(forget=request.terminal)
@@ -153,9 +151,9 @@ class Supervisor:
             from . import listing
 
             listing.place_pieces(request.pieces, self._config)
-        self._ledger.refresh()
-        freed = sum(self._ledger.cost(whole(path)) for path in request.replaces)
-        if self._ledger.used - freed + request.needs > self._config.disk:
+        self._disk.refresh()
+        freed = sum(self._disk.cost(whole(path)) for path in request.replaces)
+        if self._disk.used - freed + request.needs > self._config.disk:
             raise OSError(errno.ENOSPC, "No room")
         data, written = memoryview(request.payload), []
         try:
@@ -166,7 +164,7 @@ class Supervisor:
         except OSError as error:
             return _failed(error, piece.path)
         finally:
-            self._ledger.accept(map(whole, written))  # the user's own files are no call's work
+            self._disk.accept(map(whole, written))  # the user's own files are no call's work
         return wire.Done()
 
 

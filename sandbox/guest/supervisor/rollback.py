@@ -2,18 +2,16 @@
 
 After each snippet the interpreter forks a standby. That is only a candidate until the supervisor has seen
 that the limits hold; until then the standby from before the snippet is the one to fall back on.
-A snippet that can be run again to the same effect needs no fork: it joins the journal, which the standby
-replays on waking. Before the first fork, a new interpreter is the standby.
+Before the first fork, a new interpreter is the standby.
 docs/architecture.md has the diagram.
 """
 
 from enum import StrEnum, auto
 
 NOBODY = 0
-NO_CHANGE = "\0"  # in place of a snippet to replay, after a call that has left the interpreter as it was
 
 
-class Phase(StrEnum):
+class RollbackState(StrEnum):
     SAVING = auto()  # the accepted state's standby is being forked
     READY = auto()  # it is there, and no snippet runs
     QUEUED = auto()  # a snippet was sent, and starts once the standby is there
@@ -22,11 +20,10 @@ class Phase(StrEnum):
     OFFERED = auto()  # the candidate is there
 
 
-class Step(StrEnum):
+class RollbackEvent(StrEnum):
     RUN = auto()  # supervisor: a snippet is sent
     SAVED = auto()  # interpreter: a standby is there
     FINISH = auto()  # interpreter: the snippet has ended
-    FINISH_REPLAYABLE = auto()  # interpreter: the same, and the candidate is the journal with that snippet
     SAVE_AGAIN = auto()  # supervisor: it killed the snippet's processes, and the candidate with them
     COMMIT = auto()  # supervisor: the limits hold, so the candidate is accepted
     REWIND = auto()  # supervisor: a mark has forked a standby, which becomes the accepted one
@@ -34,30 +31,27 @@ class Step(StrEnum):
 
 
 TRANSITIONS = {
-    (Phase.SAVING, Step.SAVED): Phase.READY,
-    (Phase.SAVING, Step.RUN): Phase.QUEUED,
-    (Phase.QUEUED, Step.SAVED): Phase.RUNNING,
-    (Phase.READY, Step.RUN): Phase.RUNNING,
-    (Phase.RUNNING, Step.FINISH): Phase.FINISHED,
-    (Phase.RUNNING, Step.FINISH_REPLAYABLE): Phase.OFFERED,
-    (Phase.FINISHED, Step.SAVED): Phase.OFFERED,
-    (Phase.FINISHED, Step.SAVE_AGAIN): Phase.FINISHED,
-    (Phase.OFFERED, Step.SAVE_AGAIN): Phase.FINISHED,
-    (Phase.FINISHED, Step.COMMIT): Phase.SAVING,
-    (Phase.OFFERED, Step.COMMIT): Phase.READY,
-    **{(phase, Step.REWIND): Phase.READY for phase in Phase},
-    **{(phase, Step.ROLL_BACK): Phase.SAVING for phase in Phase},
+    (RollbackState.SAVING, RollbackEvent.SAVED): RollbackState.READY,
+    (RollbackState.SAVING, RollbackEvent.RUN): RollbackState.QUEUED,
+    (RollbackState.QUEUED, RollbackEvent.SAVED): RollbackState.RUNNING,
+    (RollbackState.READY, RollbackEvent.RUN): RollbackState.RUNNING,
+    (RollbackState.RUNNING, RollbackEvent.FINISH): RollbackState.FINISHED,
+    (RollbackState.FINISHED, RollbackEvent.SAVED): RollbackState.OFFERED,
+    (RollbackState.FINISHED, RollbackEvent.SAVE_AGAIN): RollbackState.FINISHED,
+    (RollbackState.OFFERED, RollbackEvent.SAVE_AGAIN): RollbackState.FINISHED,
+    (RollbackState.FINISHED, RollbackEvent.COMMIT): RollbackState.SAVING,
+    (RollbackState.OFFERED, RollbackEvent.COMMIT): RollbackState.READY,
+    **{(state, RollbackEvent.REWIND): RollbackState.READY for state in RollbackState},
+    **{(state, RollbackEvent.ROLL_BACK): RollbackState.SAVING for state in RollbackState},
 }
 
 
 class Rollback:
-    """Keeps the record, and touches no process. A step out of turn, as a snippet may forge, does nothing."""
+    """The state machine. It touches no process, and ignores an event out of turn, as a snippet may forge."""
 
     def __init__(self) -> None:
-        self.phase = Phase.READY
+        self.state = RollbackState.READY
         self.has_forked = False
-        self.journal: list[str] = []  # the accepted snippets since the accepted standby's fork
-        self._replayable: str | None = None
         self.accepted = self.candidate = self._retired = NOBODY
         self.fragile = False  # the accepted state has threads or pipes, which a rollback cannot bring back
         self._candidate_fragile = False
@@ -69,66 +63,60 @@ class Rollback:
 
     @property
     def is_forking(self) -> bool:
-        return self.phase in (Phase.SAVING, Phase.QUEUED, Phase.FINISHED)
+        return self.state in (RollbackState.SAVING, RollbackState.QUEUED, RollbackState.FINISHED)
 
     @property
     def is_judging(self) -> bool:
-        return self.phase in (Phase.FINISHED, Phase.OFFERED)
+        return self.state in (RollbackState.FINISHED, RollbackState.OFFERED)
 
     def run(self) -> None:
-        self._take(Step.RUN)
+        self._take(RollbackEvent.RUN)
 
     def saved(self, pid: int, fragile: bool) -> None:
-        if not self._take(Step.SAVED):
+        if not self._take(RollbackEvent.SAVED):
             return
-        if self.phase is Phase.OFFERED:
+        if self.state is RollbackState.OFFERED:
             self.candidate, self._candidate_fragile = pid, fragile
         else:
             self._accept(pid, fragile)
 
     def moved(self, pid: int) -> None:
         """The newest standby has forked itself out of the interpreter's family."""
-        if self.phase is Phase.OFFERED:
+        if self.state is RollbackState.OFFERED:
             self.candidate = pid
         else:
             self.accepted = pid
 
-    def finish(self, replayable: str | None = None) -> bool:
-        if is_taken := self._take(Step.FINISH if replayable is None else Step.FINISH_REPLAYABLE):
-            self._replayable = replayable
-        return is_taken
+    def finish(self) -> bool:
+        return self._take(RollbackEvent.FINISH)
 
     def save_again(self) -> None:
-        if self._take(Step.SAVE_AGAIN):
-            self.candidate, self._replayable = NOBODY, None
+        if self._take(RollbackEvent.SAVE_AGAIN):
+            self.candidate = NOBODY
 
     def commit(self) -> int:
         """Returns the standby that is no longer needed."""
-        if not self._take(Step.COMMIT):
-            return NOBODY
-        if self._replayable is not None:
-            if self._replayable != NO_CHANGE:
-                self.journal.append(self._replayable)
+        if not self._take(RollbackEvent.COMMIT):
             return NOBODY
         self._retired = self.accepted
         self._accept(self.candidate, self._candidate_fragile)
         return self._retired
 
     def rewind(self, heir: int) -> None:
-        self._take(Step.REWIND)
+        self._take(RollbackEvent.REWIND)
         self._accept(heir, self.fragile)
 
     def roll_back(self) -> int:
         """Returns the standby that takes over."""
-        self._take(Step.ROLL_BACK)
+        self._take(RollbackEvent.ROLL_BACK)
         heir, self.accepted, self.candidate = self.accepted, NOBODY, NOBODY
         return heir
 
     def _accept(self, pid: int, fragile: bool) -> None:
         self.accepted, self.candidate, self.fragile = pid, NOBODY, fragile
-        self.has_forked, self.journal = True, []
+        self.has_forked = True
 
-    def _take(self, step: Step) -> bool:
-        following = TRANSITIONS.get((self.phase, step))
-        self.phase = following or self.phase
+    def _take(self, event: RollbackEvent) -> bool:
+        following = TRANSITIONS.get((self.state, event))
+        self.state = following or self.state
         return following is not None

@@ -6,8 +6,8 @@ import os
 
 from ...wire.messages import LONGEST_PATH, GuestConfig, Piece
 from ..linux import processes
+from .disk import DiskTracker
 from .files import Files, write_at
-from .ledger import Ledger
 
 
 class _Draft:
@@ -26,8 +26,8 @@ class _Draft:
 
 
 class Uploads:
-    def __init__(self, files: Files, ledger: Ledger, config: GuestConfig) -> None:
-        self._files, self._ledger, self._config = files, ledger, config
+    def __init__(self, files: Files, disk: DiskTracker, config: GuestConfig) -> None:
+        self._files, self._disk, self._config = files, disk, config
         self._draft: _Draft | None = None
 
     def whole_path(self, path: str) -> str:
@@ -81,8 +81,8 @@ class Uploads:
         self.drop_draft()
 
     def _place_for(self, first: Piece) -> int | mmap.mmap:
-        size, room = first.whole_size, self._config.disk - self._ledger.used
-        if not 0 < size <= room + self._ledger.cost(self.whole_path(first.path)):
+        size, room = first.whole_size, self._config.disk - self._disk.used
+        if not 0 < size <= room + self._disk.cost(self.whole_path(first.path)):
             raise OSError(errno.ENOSPC, "No room")
         if (fd := self._files.open_draft(first.path)) is not None:
             if size <= room:

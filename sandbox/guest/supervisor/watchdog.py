@@ -7,16 +7,20 @@ from collections.abc import Callable
 from ...wire.messages import Cause, GuestConfig
 from ..linux import processes
 from ..linux.cgroups import Counters
-from .ledger import TOO_DEEP, Ledger
+from .disk import TOO_DEEP, DiskTracker
 
 _PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
 
 
 class Watchdog:
     def __init__(
-        self, config: GuestConfig, ledger: Ledger, counters: Counters, standbys: Callable[[], tuple[int, ...]]
+        self,
+        config: GuestConfig,
+        disk: DiskTracker,
+        counters: Counters,
+        standbys: Callable[[], tuple[int, ...]],
     ) -> None:
-        self._config, self._ledger, self._standbys = config, ledger, standbys
+        self._config, self._disk, self._standbys = config, disk, standbys
         self._counters = counters
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
@@ -51,11 +55,11 @@ class Watchdog:
         # The quick sum counts a shared page once for each process. The exact figure is slower to get.
         if self._pages > self._most_pages and processes.memory(found, self._standbys()) > memory:
             return "memory"
-        self._ledger.refresh()
-        if self._ledger.used >= TOO_DEEP:
+        self._disk.refresh()
+        if self._disk.used >= TOO_DEEP:
             return "path"
         if (
-            self._ledger.used + (processes.deleted_file_bytes(found) if nameless_files else 0)
+            self._disk.used + (processes.deleted_file_bytes(found) if nameless_files else 0)
             > self._config.disk
         ):
             return "disk"

@@ -17,10 +17,10 @@ class Launch:
 
     def __init__(self, words: str | list[str], environment: dict[str, str], own: dict[str, str]) -> None:
         allowed = checked(CheckCommand(words=words))
-        self._questions = bash.Questions() if allowed.checks_later else None
+        self._questions = bash.CheckSockets() if allowed.checks_later else None
         self._refusal = ""
         self.fds = [socket.fileno() for socket in self._questions.theirs] if self._questions else []
-        script = bash.Questions.prelude(*self.fds) + allowed.script if self.fds else allowed.script
+        script = bash.CheckSockets.prelude(*self.fds) + allowed.script if self.fds else allowed.script
         self.arguments, self.environment = bash.command_line(script, environment, allowed.trust, own)
 
     def __enter__(self) -> Self:
@@ -36,7 +36,7 @@ class Launch:
         if self._refusal:
             raise Denied(self._refusal)
 
-    def _serve(self, questions: bash.Questions) -> None:
+    def _serve(self, questions: bash.CheckSockets) -> None:
         try:
             questions.ours.settimeout(None)  # a snippet may have set a default
             while data := questions.ours.recv(1 << 16):

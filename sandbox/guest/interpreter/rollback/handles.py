@@ -34,12 +34,12 @@ class OpenFiles:
     def __init__(self, first_fd: int) -> None:
         self._scanner = descriptors.Scanner(first_fd)
         self.writers = Writers()
-        self.none_open = False
+        self._none_open = False
 
     def flush(self) -> bool:
         """Whether any file is open for writing."""
         survey = self._survey()
-        self.none_open = not any(survey)
+        self._none_open = not any(survey)
         if not survey[2]:
             return False
         self.writers.flush_logs()
@@ -51,10 +51,10 @@ class OpenFiles:
 
     def snapshot(self, nothing_ran: bool) -> "Snapshot | None":
         """None if nothing is open. `nothing_ran`: since the last flush."""
-        if nothing_ran and self.none_open:
+        if nothing_ran and self._none_open:
             return None
         channels, offsets, written = self._survey()
-        self.none_open = not (channels or offsets or written)
+        self._none_open = not (channels or offsets or written)
         files = []
         for fd in written:
             with contextlib.suppress(OSError):  # a thread has just closed it

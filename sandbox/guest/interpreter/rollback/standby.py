@@ -41,7 +41,6 @@ class Moment:
         self.files = open_files.snapshot(nothing_ran=just_flushed and not self.has_threads)
         self.random = random = sys.modules.get("random")
         self.random_state = random.getstate() if random and hasattr(random, "getstate") else None
-        self.has_open_files = not open_files.none_open
         self.children = programs.note_children()
         self.shared = shared_memory.note_contents()
 
@@ -49,7 +48,7 @@ class Moment:
 class Standby:
     def __init__(self, open_files: OpenFiles) -> None:
         self._open_files = open_files
-        self._pid, self._has_forked = 0, False
+        self._pid = 0
         self._retired: list[int] = []
         self._statuses: dict[int, int] = {}  # of children that the supervisor killed
         self._news: StandbyMade | None = None  # what waking found, until that is told
@@ -57,17 +56,10 @@ class Standby:
         for name in WAITS:
             setattr(os, name, self._hidden_from(getattr(os, name)))
 
-    def is_there(self) -> bool:
-        """Or is not needed yet: before the first fork, a new interpreter would do as well."""
-        return not self._has_forked or (self._pid != 0 and not _reaped(self._pid, os.WNOHANG))
-
-    def note_moment(self, just_flushed: bool) -> Moment:
-        return Moment(self._open_files, just_flushed)
-
-    def save(self, moment: Moment) -> bool:
+    def save(self, just_flushed: bool) -> bool:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
+        moment = Moment(self._open_files, just_flushed)
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
-        self._has_forked = True
         try:
             self._pid = fork_quietly()
         except OSError:

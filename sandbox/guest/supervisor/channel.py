@@ -42,7 +42,7 @@ _QUESTIONS: dict[type, tuple[type, ...]] = {
 }
 
 
-class Host:
+class HostChannel:
     """`answer_now` gets the requests that need not wait for a running call."""
 
     def __init__(self, loop: Loop, answer_now: Callable[[Message], None]) -> None:

@@ -9,8 +9,6 @@ from collections.abc import Callable, Sequence
 
 from ...wire.messages import (
     DETACH,
-    LONGEST_REPLAYED,
-    MOST_REPLAYED,
     TAKE_OVER,
     CallRequest,
     CloseFiles,
@@ -19,10 +17,9 @@ from ...wire.messages import (
     Forked,
     ForkStandby,
     Handle,
+    MakeStandby,
     Message,
-    Replay,
     RunHelper,
-    RunPython,
     SaveAgain,
     SaveVariables,
     StandbyMade,
@@ -32,13 +29,13 @@ from ..linux import descriptors, processes
 from .capture import Capture
 from .children import Children
 from .loop import Link, Loop
-from .rollback import NO_CHANGE, Rollback
+from .rollback import Rollback
 
 _MOST_CALLERS = 256
 _FORK_SECONDS, _WAKE_SECONDS, _CLOSE_SECONDS = 2, 10, 2
 
 
-class Programs:
+class UntrustedCode:
     """The untrusted code that the supervisor starts in its children."""
 
     def __init__(
@@ -51,7 +48,7 @@ class Programs:
         self.prove_once = prove_once  # given a proof that they work, which siblings need not repeat
 
 
-class Mark:
+class MarkProcess:
     """The process of a checkpoint, which the interpreter forked and the supervisor adopted."""
 
     def __init__(
@@ -65,14 +62,14 @@ class Mark:
         return self.line.is_open and self.pid in self._children.protected
 
 
-class Session:
+class InterpreterProcess:
     """Its sockets outlast each interpreter, as marks do."""
 
     def __init__(
         self,
         loop: Loop,
         children: Children,
-        programs: Programs,
+        programs: UntrustedCode,
         output: list[Capture],
         on_question: Callable[[Link, Message], None],
     ) -> None:
@@ -138,7 +135,7 @@ class Session:
     def _can_fork(self) -> bool:
         """Has a first standby made, which proves that forks work and that processes can be seen."""
         self.rollback.roll_back()
-        self._catch_up()
+        self._make_standby()
         return self.rollback.accepted in (process.pid for process in processes.descendants(os.getpid()))
 
     def commit(self) -> None:
@@ -171,18 +168,18 @@ class Session:
         else:
             self.pid, self.most_threads = self._spawn(), 1
         self._connect()
-        self._catch_up()
+        self._make_standby()
         return self.exit_code is None and not self.rollback.is_forking
 
-    def take_mark(self) -> Mark | None:
+    def take_mark(self) -> MarkProcess | None:
         """After a MakeCheckpoint."""
         if not (forked := self._await_fork(_FORK_SECONDS)):
             return None
         self._callers.discard(forked[0])
         self._children.protected.add(forked[1])
-        return Mark(forked[1], forked[0], self._children, self.most_threads, self.is_stranded)
+        return MarkProcess(forked[1], forked[0], self._children, self.most_threads, self.is_stranded)
 
-    def adopt_from(self, mark: Mark) -> bool:
+    def adopt_from(self, mark: MarkProcess) -> bool:
         """Has the mark fork a standby, for `roll_back` to wake. False, and nothing changes, if it cannot."""
         self._forked = None
         mark.line.send(ForkStandby())
@@ -192,7 +189,7 @@ class Session:
         self.most_threads, self.is_stranded = mark.most_threads, mark.is_stranded
         return True
 
-    def release(self, mark: Mark) -> None:
+    def release(self, mark: MarkProcess) -> None:
         if mark.pid in self._children.protected:
             processes.kill([mark.pid])
             self._loop.until(lambda: mark.pid not in self._children.protected, _WAKE_SECONDS)
@@ -218,19 +215,9 @@ class Session:
         self.pid = self._spawn()
         self._connect()
 
-    def _catch_up(self) -> None:
-        self._link.send(Replay(snippets=self.rollback.journal))
+    def _make_standby(self) -> None:
+        self._link.send(MakeStandby())
         self.await_standby(_WAKE_SECONDS)  # its own standby is the proof that it woke
-
-    def _replayable(self, finished: Finished) -> str | None:
-        """The bounds hold against a snippet that forges its reply."""
-        request, has_room = self._request, len(self.rollback.journal) < MOST_REPLAYED
-        is_replayable = vars(finished).pop("is_replayable", False)
-        if is_replayable and isinstance(request, SaveVariables):
-            return NO_CHANGE
-        if is_replayable and has_room and isinstance(request, RunPython):
-            return request.code if len(request.code) <= LONGEST_REPLAYED else None
-        return None
 
     def _disconnect(self) -> None:
         self._link.close()
@@ -264,7 +251,7 @@ class Session:
 
     def _hear(self, message: Message) -> None:
         match message:
-            case Finished() if self.rollback.finish(self._replayable(message)):
+            case Finished() if self.rollback.finish():
                 self.finished = message  # it is forking already, while we check the limits
             case StandbyMade():
                 self.rollback.saved(message.pid, message.fragile)

@@ -33,7 +33,7 @@ _AT_FLAGS = {"execveat": 4, "faccessat2": 3, "newfstatat": 3, "statx": 2}  # whi
 _DESCRIBING = ("stat", "lstat", "newfstatat", "statx", "statfs", "readlink", "readlinkat")
 
 
-class View:
+class VisiblePaths:
     def __init__(self, visible: Sequence[str]) -> None:
         self._roots: tuple[str, ...] = ()
         self._ways = {"/", "/proc", "/dev", *devices.LINKS}

@@ -8,7 +8,7 @@ _UNFINISHED = re.compile(r"\x1b(\[\d?)?\Z")
 _OPEN_LINES = 20  # how far up a bar can go to redraw itself
 
 
-class Screen:
+class RedrawnLines:
     """Gives each line to `keep` when nothing can redraw it any more."""
 
     def __init__(self, keep: Callable[[str], object], width: int) -> None:

@@ -10,8 +10,8 @@ from ...wire.messages import GuestConfig, RunShell, ShellVariable, TerminalState
 
 MOST_BYTES = 100_000  # of all variables together; each value costs a little more than its length
 MOST_REPORT_BYTES = 20 * MOST_BYTES
-_LASTING_SETTINGS = sorted(variables.SETTINGS | variables.SHELL_SETTINGS)
-_SIGNS_OF_CHANGE = ("cd", "read", variables.PREFIX, *_LASTING_SETTINGS)
+_KEPT_SETTINGS = sorted(variables.SETTINGS | variables.SHELL_SETTINGS)
+_SIGNS_OF_CHANGE = ("cd", "read", variables.PREFIX, *_KEPT_SETTINGS)
 _EVERY_NAME = " ".join(
     f'"${{!{letter}@}}"' for letter in "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 )
@@ -32,7 +32,7 @@ def may_change(request: RunShell, state: TerminalState, config: GuestConfig) -> 
 
 def reporter(trust: Trust, fd: int) -> str:
     """Bash that writes, at its end: the folder, then each variable's name, attributes, length and values."""
-    names = _EVERY_NAME if trust == "all" else f'"${{!{variables.PREFIX}@}}" {" ".join(_LASTING_SETTINGS)}'
+    names = _EVERY_NAME if trust == "all" else f'"${{!{variables.PREFIX}@}}" {" ".join(_KEPT_SETTINGS)}'
     return (
         "__report() { set +eux; printf '%s\\0' \"$PWD\"; local -n __v; "
         f'for __v in {names}; do [[ ${{__v+set}} ]] || continue; local __all=("${{__v[@]}}"); '
@@ -100,7 +100,7 @@ def _may_restore(variable: ShellVariable, trust: Trust) -> bool:
         return False
     if trust == "all":
         return name not in _TRANSIENT and not name.startswith(_TRANSIENT_STARTS)
-    if name in _LASTING_SETTINGS:
+    if name in _KEPT_SETTINGS:
         return len(values) == 1 and variables.may_hold(name, values[0])
     return name not in variables.FIXED
 

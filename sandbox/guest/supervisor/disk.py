@@ -26,14 +26,14 @@ _MOST_NAMED, _MOST_NAMED_CHARS = 10_000, 3_000_000  # in one message
 _CACHE_FOLDERS = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
 
 
-class Entry(NamedTuple):
+class FileInfo(NamedTuple):
     kind: int
     size: int
     modified: int
     inode: int
 
 
-def cost_of(path: str, entry: Entry | None) -> int:
+def cost_of(path: str, entry: FileInfo | None) -> int:
     if entry is None:
         return 0
     if len(os.fsencode(path)) > LONGEST_PATH:
@@ -73,14 +73,14 @@ def _first_page(paths: list[str]) -> list[str]:
     return [path for path in paths[:_MOST_NAMED] if (room := room - len(path)) >= 0]
 
 
-class Ledger:
+class DiskTracker:
     def __init__(self, roots: Sequence[str], mounts: Sequence[str], workspace: str) -> None:
         self.roots, self._mounts = list(roots), set(mounts)
         self._prefix = f"{workspace}/"
         self._unreported: set[str] = set()  # more than a call's report had room for
-        self.entries: dict[str, Entry] = {}
+        self.entries: dict[str, FileInfo] = {}
         self._inside: dict[str, set[str]] = {}  # each folder's entries, so that a rescan costs only its own
-        self.earlier: dict[str, Entry | None] = {}  # for each changed path, what it was
+        self.earlier: dict[str, FileInfo | None] = {}  # for each changed path, what it was
         self._folders: dict[int, str] = {}
         self.used = 0  # with the checkpoints' copies
         self.dirty: set[str] | None = None  # while there are checkpoints: all that may have changed since one
@@ -178,7 +178,7 @@ class Ledger:
         return files
 
     def _rescan(self, paths: list[str]) -> None:
-        seen: dict[str, Entry] = {}
+        seen: dict[str, FileInfo] = {}
         pending = list(paths)
         while pending:
             path = pending.pop()
@@ -188,9 +188,9 @@ class Ledger:
                 status = os.lstat(path)
                 if not stat.S_ISDIR(status.st_mode):
                     kind = stat.S_IFMT(status.st_mode)
-                    seen[path] = Entry(kind, status.st_size, status.st_mtime_ns, status.st_ino)
+                    seen[path] = FileInfo(kind, status.st_size, status.st_mtime_ns, status.st_ino)
                     continue
-                seen[path] = Entry(stat.S_IFDIR, 0, 0, status.st_ino)
+                seen[path] = FileInfo(stat.S_IFDIR, 0, 0, status.st_ino)
                 if status.st_mode & 0o500 != 0o500:
                     _open_up(path, status.st_mode | 0o500)
                 self._watch(path)
@@ -207,7 +207,7 @@ class Ledger:
         for path, entry in seen.items():
             self._record(path, entry)
 
-    def _record(self, path: str, entry: Entry | None) -> None:
+    def _record(self, path: str, entry: FileInfo | None) -> None:
         was = self.entries.get(path)
         if entry != was:
             self.earlier.setdefault(path, was)

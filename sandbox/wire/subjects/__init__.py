@@ -1,0 +1,1 @@
+"""The messages, a file for each subject. Import them from `wire.messages`."""

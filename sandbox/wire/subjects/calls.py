@@ -1,0 +1,201 @@
+"""Running a snippet, a command or a helper, and how it ended."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+from ..records import Record
+from .base import Message
+
+Status = Literal["ok", "error", "denied", "out_of_memory"]
+Trust = Literal["rules", "programs", "all"]
+Stream = Literal["stdout", "stderr"]
+State = Literal["kept", "rolled_back", "lost"]
+# Why a call was stopped. The last three are the host's own findings, when no reply comes.
+Cause = Literal[
+    "timeout",
+    "interrupted",
+    "memory",
+    "processes",
+    "disk",
+    "path",
+    "cpu",
+    "crashed",
+    "gone",
+    "silent",
+    "lost",
+]
+
+
+class CallRequest(Message):
+    timeout: float
+    stream: bool = False
+
+
+class RunPython(CallRequest):
+    code: str
+    is_last: bool = False  # the sandbox is closed next, so no standby need follow
+
+
+class RunShell(CallRequest):
+    """Its payload is the command's standard input. The fields are those of the policy's Verdict."""
+
+    script: str
+    checks_later: bool = False
+    trust: Trust = "rules"
+
+
+class ShellVariable(Record):
+    name: str
+    values: Sequence[str]  # one, unless it is an array
+    exported: bool = False
+
+
+class TerminalState(Record):
+    """What lasts between commands. Saved sessions hold it, so a new field needs a default."""
+
+    folder: str = "."  # relative to the workspace
+    variables: Sequence[ShellVariable] = ()
+
+
+class RunHelper(CallRequest):
+    """One of the product's own functions. It can ask the host nothing. Answered by HelperEnded."""
+
+    source: str
+    name: str
+    arguments: str  # a JSON list
+    in_session: bool  # otherwise it runs in a new process, which no snippet has touched
+
+
+class Interrupt(Message):
+    pass
+
+
+class PauseClock(Message):
+    """A person is being asked."""
+
+
+class ResumeClock(Message):
+    pass
+
+
+class OutputChunk(Message, sent_as="Output"):
+    """The next piece of a stream's head. With no text, the head is full and more has been printed."""
+
+    text: str
+    stream: Stream = "stdout"
+
+
+class Clip(Record):
+    """A text with its middle left out."""
+
+    head: str = ""
+    omitted: int = 0
+    tail: str = ""
+
+    @staticmethod
+    def of(text: str, limit: int) -> "Clip":
+        if len(text) <= 2 * limit:
+            return Clip(head=text)
+        return Clip(head=text[:limit], omitted=len(text) - 2 * limit, tail=text[-limit:])
+
+
+class Redrawn(Clip):
+    """Output that went back over its lines, as a progress bar does."""
+
+    folded: Clip  # as a terminal would leave it
+
+
+class StaleModules(Record):
+    """The user's modules that a snippet imported, and whose files are newer than what is loaded."""
+
+    paths: Sequence[str]
+    to_reload: Sequence[str]  # their names and those of their importers, in the order to reload them
+
+
+class Finished(Message):
+    """How the code ended. From the interpreter, this is only the snippet's word."""
+
+    status: Status = "ok"
+    value: Clip | None = None
+    error: Clip | None = None
+    exit_code: int | None = None
+    exception: str | None = None
+    exception_message: str | None = None
+    undefined_name: str | None = None
+    errno: int | None = None  # of a helper's OSError
+    hint: str = ""
+    stale: StaleModules | None = None
+    redirected: bool = False  # sys.stdout leads nowhere
+    new_threads: bool = False
+    holds_files: bool = False  # open for writing, so they may take space and have no name
+
+
+class Handle(Record):
+    """A file that variables held open through a rollback, and that the killed call had changed."""
+
+    path: str
+    fate: Literal["cut_back", "closed"]
+
+
+class Stop(Record):
+    """Why code was stopped, and what that cost."""
+
+    cause: Cause
+    state: State = "kept"
+    exit_code: int | None = None  # of an interpreter that crashed
+    ending: str = ""  # the same, in words
+    fragile: bool = False  # the state that came back had threads, processes or pipes
+    handles: Sequence[Handle] = ()
+    left_out: Sequence[str] = ()  # what else a rollback could not bring back, each as a noun phrase
+    restored: bool = False  # the host's own finding: a stored state was put in place of what was lost
+
+
+class Cleaned(Record):
+    """A file that was removed, or cut to `size` bytes, to get back under the disk limit."""
+
+    path: str
+    size: int | None
+
+
+class CallEnded(Message):
+    finished: Finished | None = None
+    stop: Stop | None = None
+    earlier_stop: Stop | None = None  # what happened between calls
+    was_paused: bool = False  # background work had used up its processor time
+    stdout: Clip | None = None
+    stderr: Clip | None = None
+    files: Sequence[str] = ()
+    file_count: int = 0
+    cleaned: Sequence[Cleaned] = ()  # older files first
+    cleaned_count: int = 0
+
+
+class HelperEnded(Message):
+    """Its payload is the helper's result, as JSON."""
+
+    finished: Finished | None
+    stop: Stop | None
+    programs: Sequence[str] = ()  # after a save: the names of the snippets' processes that are running
+
+
+class Ping(Message):
+    pass
+
+
+class Reset(Message):
+    """Always the interpreter and its processes."""
+
+    terminal: bool = True
+    files: bool = False
+
+
+class ListLibraries(Message):
+    pass
+
+
+class Libraries(Message):
+    versions: Mapping[str, str]
+
+
+class Stranded(Message):
+    """In place of CallEnded: nothing ran, since a library's lost threads need a new interpreter first."""

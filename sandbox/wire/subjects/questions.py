@@ -1,0 +1,62 @@
+"""What running code asks of the host, and the host's answers."""
+
+from collections.abc import Sequence
+
+from .base import Done, Message
+from .calls import Trust
+
+
+class CheckCommand(Message):
+    words: str | Sequence[str]  # a command line, or a program and its arguments
+    expanded: bool = False  # a running script asks, with one program's final words
+
+
+class CallFunction(Message):
+    name: str
+    arguments: str  # a JSON object with "args" and "kwargs"
+
+
+class Allowed(Message):
+    script: str
+    checks_later: bool = False
+    trust: Trust = "rules"
+
+
+class Returned(Message):
+    value: str  # JSON
+
+
+class Raised(Message):
+    error: str
+
+
+class Refused(Message):
+    reason: str
+
+
+class PutBlock(Message):
+    """Its payload is the next block of the variables that are being saved."""
+
+    number: int  # from 0. If the save begins again, so do the numbers
+
+
+class GetBlock(Message):
+    """Answered by Done, with the block as its payload."""
+
+    number: int
+
+
+QuestionBody = CheckCommand | CallFunction | PutBlock | GetBlock
+AnswerBody = Allowed | Returned | Raised | Refused | Done
+
+
+class Question(Message):
+    """It carries its body's payload, as a HostAnswer does."""
+
+    ticket: int
+    body: QuestionBody
+
+
+class HostAnswer(Message, sent_as="Answer"):
+    ticket: int
+    body: AnswerBody

@@ -1,0 +1,59 @@
+"""Checkpoints and saved sessions."""
+
+from collections.abc import Mapping, Sequence
+
+from ..records import Record
+from .base import Message
+from .calls import CallRequest, TerminalState
+
+MOST_MARKS = 32
+BLOCK_SIZE = 4 << 20
+
+
+class Region(Record):
+    """Memory that a fork shares, where all the rest is copied."""
+
+    address: int
+    size: int
+    writable: bool
+    path: str  # of the file behind it, if that has a name
+    inode: int
+    offset: int
+
+
+class MakeCheckpoint(CallRequest):
+    """Answered by CheckpointMade, or by HelperEnded if the interpreter failed."""
+
+    regions: Sequence[Region] = ()  # the supervisor adds them
+
+
+class CheckpointMade(Message):
+    number: int
+
+
+class Rewind(Message):
+    number: int
+
+
+class ReleaseCheckpoint(Message):
+    number: int
+
+
+class SaveVariables(CallRequest):
+    """Its payload is cloudpickle's source. It may ask PutBlock. Answered by HelperEnded."""
+
+
+class LoadVariables(CallRequest):
+    """Its payload is cloudpickle's source. It may ask GetBlock. Answered by HelperEnded."""
+
+    names: Sequence[str]
+    streams: Sequence[Sequence[int]]  # each one's blocks
+    missing: Mapping[str, str]
+    path: Sequence[str]
+    version: int  # of the saved format
+    without_largest: int = 0  # how many pickles to leave out, after a load that did not fit
+    with_trials: bool = False  # after one that crashed or hung: forks first find out at which objects
+
+
+class SetTerminal(Message):
+    state: TerminalState

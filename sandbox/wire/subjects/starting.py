@@ -1,0 +1,80 @@
+"""Starting a sandbox or a template: the guest's configuration, and its first replies."""
+
+from collections.abc import Mapping, Sequence
+
+from ..records import Record
+from .base import Message
+
+
+class Mount(Record):
+    name: str  # in the workspace
+    source: str
+    hidden: Sequence[str]  # relative to the source
+
+
+class FilesystemConfig(Message):
+    """What a guest sees of files. The sandboxes of one template have all of it in common."""
+
+    version: int
+    workspace: str
+    writable: Sequence[str]
+    mounts: Sequence[Mount]
+    disk_backstop: int  # the kernel's own cap, in bytes
+    site_packages: Sequence[str] = ()
+    foreign: Sequence[str] = ()  # the host's paths, which are no part of a writable folder that they lie in
+    socket_families: Sequence[int] | None = None  # with a list, the seccomp filter is applied
+    # For a backend whose launcher builds no boundary:
+    own_folder: str | None = None  # holds the writable folders; the guest makes it and removes it
+    readable: Sequence[str] | None = None  # with a list, everything else is closed and hidden
+    guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
+
+
+class GuestConfig(FilesystemConfig):
+    """The host's first message. Answered by Ready or StartFailed. Sizes are in bytes."""
+
+    imports: Sequence[str]
+    functions: Mapping[str, str]  # each host function's docstring
+    memory: int
+    processes: int
+    disk: int
+    output_chars: int
+    background_seconds: float
+    size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
+    brokered: bool = False
+    cgroup: bool = False
+
+
+class TemplateConfig(FilesystemConfig):
+    """In place of GuestConfig, makes the guest a template. Answered by TemplateReady or CannotPreload."""
+
+    preload: Sequence[str]
+
+
+class TemplateReady(Message):
+    """Each socket that it is sent from now on gets a new sandbox, which says Forked or StartFailed there."""
+
+    pid: int
+    host_folder: str | None  # if it got no root of its own: where its sandboxes make their folders
+
+
+class CannotPreload(Message):
+    """The module fails to import, or leaves something that forks must not share. The template ends."""
+
+    name: str
+
+
+class SourcesWanted(Message):
+    """From a guest whose Python is not the host's. It spells this frame by hand, having no code yet."""
+
+
+class Booted(Message):
+    """The guest has its code. Its payload is the bytecode that it had to compile."""
+
+
+class Ready(Message):
+    version: int
+
+
+class StartFailed(Message):
+    reason: str
+    for_a_mount: bool = False  # it would start with no mounts
