@@ -133,8 +133,8 @@ class _Turn:
             ):
                 read[mode](data)
             if self._last is not None:
-                lack = self._last.response_metadata.get("incomplete")
-                self._items.put(Answer(self._last.text, not lack, lack in ("length", "error")))
+                reason = self._last.response_metadata.get("incomplete")
+                self._items.put(Answer(self._last.text, not reason, reason in ("length", "error")))
         finally:
             self._items.put(None)
 

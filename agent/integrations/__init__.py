@@ -1,1 +1,1 @@
-"""Sandcell in other stacks: langchain-experimental's tools and pandas agent, deepagents, and MCP."""
+"""Sandcell in other stacks: langchain-experimental's tools and pandas agent, and deepagents."""

@@ -24,7 +24,7 @@ from ..protocol.exchange import Protocol
 from ..sessions.control import CONTROL_KEY, TurnCancelled, TurnControl
 from ..sessions.lease import Lease, Leaseholder
 from ..sessions.middleware import ToolResult
-from .variables import Variables
+from .variables import SentVariables
 
 _PREVIEW_CHARS = 3000  # for each frame
 _OUT_OF_TIME = "Agent stopped due to iteration limit or time limit."  # programs look for these words
@@ -52,7 +52,7 @@ def create_pandas_dataframe_agent(
     sandbox: Sandbox | None = None,
     **options: Unpack[SandboxOptions],
 ) -> "DataFrameAgent":
-    """An agent that answers questions about `df`, or about a list of frames, named df1, df2 and so on.
+    """Makes an agent that answers questions about `df`, or about a list of frames named df1, df2 and so on.
 
     `agent_type`, `allow_dangerous_code` and `handle_parsing_errors` are accepted and not needed: the agent
     finds out how the model calls tools, and corrects malformed replies. `options` go to `Sandbox`.
@@ -75,7 +75,7 @@ def create_pandas_dataframe_agent(
     lease = Lease(sandbox, **options)
     box = lease.open()
     try:
-        keeper = _FrameKeeper(box, frames, verbose)
+        keeper = _FrameMiddleware(box, frames, verbose)
         task = f"The user's data is already loaded in Python, as pandas data frames: {', '.join(frames)}."
         graph = create_sandbox_agent(
             llm,
@@ -100,7 +100,7 @@ def create_csv_agent(
     pandas_kwargs: Mapping[str, Any] | None = None,
     **arguments: Any,
 ) -> "DataFrameAgent":
-    """The pandas agent on a CSV file, or a list of them: each a path or an open file.
+    """Makes the pandas agent for a CSV file, or a list of them: each a path or an open file.
 
     `pandas_kwargs` go to `pandas.read_csv`, which runs on the host, and the rest to the pandas agent.
     """
@@ -120,12 +120,15 @@ def _preview(name: str, frame: Any, rows: int) -> str:
 
 
 class DataFrameAgent(Leaseholder, Runnable[Question, dict[str, Any]]):
-    """Called as an AgentExecutor is: `agent.invoke("How many rows?")["output"]`."""
+    """The pandas agent, called as an AgentExecutor is: `agent.invoke("How many rows?")["output"]`."""
 
     def __init__(self, graph: Any, lease: Lease, preview: str, steps: bool, seconds: float | None) -> None:
         self.sandbox = lease.open()
-        self._graph, self._lease, self._preview = graph, lease, preview
-        self._steps, self._seconds = steps, seconds
+        self._graph = graph
+        self._lease = lease
+        self._preview = preview
+        self._steps = steps
+        self._seconds = seconds
 
     def invoke(self, input: Question, config: RunnableConfig | None = None, **kwargs: Any) -> dict[str, Any]:
         state = self._state(input)
@@ -159,7 +162,8 @@ class DataFrameAgent(Leaseholder, Runnable[Question, dict[str, Any]]):
         if self._seconds is None:
             yield config
             return
-        control, config = TurnControl(), ensure_config(config)
+        control = TurnControl()
+        config = ensure_config(config)
         timer = threading.Timer(self._seconds, control.cancel.set)
         timer.start()
         try:
@@ -194,11 +198,14 @@ class DataFrameAgent(Leaseholder, Runnable[Question, dict[str, Any]]):
         return answer
 
 
-class _FrameKeeper(AgentMiddleware[Any, Any, Any]):
+class _FrameMiddleware(AgentMiddleware[Any, Any, Any]):
     """Puts the frames in the session, and back if a step loses it."""
 
     def __init__(self, box: Sandbox, frames: dict[str, Any], verbose: bool) -> None:
-        self._box, self._frames, self._verbose, self._variables = box, frames, verbose, Variables()
+        self._box = box
+        self._frames = frames
+        self._verbose = verbose
+        self._variables = SentVariables()
         self._variables.send(box, frames)
 
     def wrap_tool_call(

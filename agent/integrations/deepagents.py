@@ -41,7 +41,7 @@ _ERRORS = {
 
 
 class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
-    """`create_deep_agent(backend=SandcellBackend())`. Takes a Sandbox, or the arguments for a new one."""
+    """A backend for `create_deep_agent(backend=...)`. It takes a Sandbox, or the arguments for one."""
 
     def __init__(self, sandbox: Sandbox | None = None, **options: Unpack[SandboxOptions]) -> None:
         self._lease = Lease(sandbox, **options)
@@ -173,12 +173,13 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
         )
 
     def _command(self, command: str) -> str:
-        """A policy that lists bash has allowed all of its syntax, which models here write unwrapped."""
-        policy, wrapped = self.sandbox.policy, shlex.join(["bash", "-c", command])
+        """Wraps the command in `bash -c` if the policy allows it only in that form."""
+        policy = self.sandbox.policy
+        wrapped = shlex.join(["bash", "-c", command])
         return command if policy.check(command).script or not policy.check(wrapped).script else wrapped
 
     def _timeout(self, asked: int | None) -> float:
-        """The model chooses `asked`, so it can only shorten the user's limit."""
+        """Returns a command's timeout. The model chooses `asked`, so it can only shorten the limit."""
         limit = self.sandbox.limits.timeout
         return min(asked, limit) if asked and asked > 0 else limit
 
@@ -232,8 +233,9 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
             UnicodeDecodeError: "it is not UTF-8 text. Look at it with file, iconv or od.",
         }
         reason = reasons.get(type(error)) or getattr(error, "strerror", None) or error
-        elsewhere = isinstance(error, OSError) and not path.startswith(self.sandbox.workspace)
-        return f"File '{path}': {reason}" + f". The workspace is {self.sandbox.workspace}." * elsewhere
+        if isinstance(error, OSError) and not path.startswith(self.sandbox.workspace):
+            return f"File '{path}': {reason}. The workspace is {self.sandbox.workspace}."
+        return f"File '{path}': {reason}"
 
 
 # These run inside the sandbox.
@@ -285,7 +287,8 @@ def _grep(pattern: str, paths: list[str], most: int) -> list[tuple[str, int, str
 def _delete(path: str) -> None:
     import os
 
-    pending, folders = [path], []  # shutil.rmtree recurses in Python 3.11
+    folders = []
+    pending = [path]  # shutil.rmtree recurses in Python 3.11
     while pending:
         if os.path.isdir(path := pending.pop()) and not os.path.islink(path):
             folders.append(path)

@@ -13,14 +13,14 @@ from sandbox.text import printable
 
 from ..sessions.lease import Leaseholder
 from ..sessions.tools import LeasingTool, unwrapped
-from .variables import Variables
+from .variables import SentVariables
 
 
-class _Query(BaseModel):
+class _ReplArguments(BaseModel):
     query: str = Field(description="Python source code.")
 
 
-class _Commands(BaseModel):
+class _ShellArguments(BaseModel):
     commands: str | list[str] = Field(description="A bash command line, or a list of them.")
 
 
@@ -32,11 +32,11 @@ class PythonREPLTool(LeasingTool):
         "A Python shell in a sandbox with no network. The input is Python code. Variables last between "
         "calls. It returns what the code prints, and the value of its last expression."
     )
-    args_schema: ArgsSchema | None = _Query
+    args_schema: ArgsSchema | None = _ReplArguments
     sanitize_input: bool = True
     globals: dict[str, Any] | None = Field(default_factory=dict, exclude=True, repr=False)
     locals: dict[str, Any] | None = Field(default_factory=dict, exclude=True, repr=False)
-    _variables: Variables = PrivateAttr(default_factory=Variables)
+    _variables: SentVariables = PrivateAttr(default_factory=SentVariables)
 
     def start(self) -> Sandbox:
         box = super().start()
@@ -69,7 +69,7 @@ class PythonREPLTool(LeasingTool):
 
 
 class PythonAstREPLTool(PythonREPLTool):
-    """The same session under the other name: `PythonAstREPLTool(locals={"df": frame})`."""
+    """`PythonREPLTool` under its other name: `PythonAstREPLTool(locals={"df": frame})`."""
 
     name: str = "python_repl_ast"
 
@@ -86,15 +86,17 @@ class PythonREPL(Leaseholder):
         renamed = {"_globals": "globals", "_locals": "locals"}
         self._tool = PythonREPLTool(**{renamed.get(name, name): value for name, value in arguments.items()})
         self._lease = self._tool._lease
-        self.globals, self.locals = self._tool.globals, self._tool.locals
+        self.globals = self._tool.globals
+        self.locals = self._tool.locals
 
     @property
     def sandbox(self) -> Sandbox:
-        self._tool.globals, self._tool.locals = self.globals, self.locals
+        self._tool.globals = self.globals
+        self._tool.locals = self.locals
         return self._tool.start()
 
     def run(self, command: str, timeout: float | None = None) -> str:
-        """Exactly what the code prints. If it fails, the observation, with the traceback."""
+        """Runs the code and returns exactly what it prints, or the observation if it fails."""
         box = self.sandbox
         result = box.python(unwrapped(command), timeout=timeout)
         observation = self._tool._observation(box, command, result)
@@ -107,7 +109,7 @@ class ShellTool(LeasingTool):
 
     name: str = "terminal"
     description: str = ""
-    args_schema: ArgsSchema | None = _Commands
+    args_schema: ArgsSchema | None = _ShellArguments
     ask_human_input: bool = False
 
     def __init__(self, **arguments: Any) -> None:
@@ -130,7 +132,8 @@ class ShellTool(LeasingTool):
     async def _arun(self, commands: str | list[str]) -> str:
         if self.ask_human_input:
             return await asyncio.to_thread(self._run, commands)
-        box, script = await self._astart(), _script(commands)
+        box = await self._astart()
+        script = _script(commands)
         return self._observation(box, script, await box.ashell(script))
 
 

@@ -18,7 +18,7 @@ from sandbox import Sandbox
 _FILE = ".sandcell-variable"
 
 
-class Variables:
+class SentVariables:
     """Remembers what one sandbox has been sent."""
 
     def __init__(self) -> None:
@@ -44,7 +44,7 @@ class Variables:
                 self._sent[name] = values[name]
 
     def note(self, result: Mapping[str, Any]) -> None:
-        """After a call that lost the session's variables, they are all sent again."""
+        """Notes a call's result. If it lost the session's variables, they will all be sent again."""
         if result.get("state") == "lost":
             self._sent = {}
 
@@ -57,9 +57,11 @@ class _Packer(pickle.Pickler):
         if library == "builtins":
             return None
         if library == "pytz" and isinstance(value, tzinfo):  # pandas 3 no longer brings pytz
-            zone, offset = getattr(value, "zone", None), value.utcoffset(None)
+            zone = getattr(value, "zone", None)
+            offset = value.utcoffset(None)
             return ("same", timezone(offset)) if offset is not None else ("zone", zone)
-        numpy, pandas = sys.modules.get("numpy"), sys.modules.get("pandas")
+        numpy = sys.modules.get("numpy")
+        pandas = sys.modules.get("pandas")
         if numpy and isinstance(value, numpy.generic):
             return "scalar", numpy.asarray(value)
         if numpy and type(value) is numpy.ndarray:
@@ -105,7 +107,7 @@ def _pandas_parts(pandas: Any, value: Any) -> tuple[Any, ...] | None:
 
 
 def _unpack(name: str, path: str) -> None:
-    """Runs inside the sandbox."""
+    """Loads a packed value into the session's variable `name`. It runs inside the sandbox."""
     # The C modules, as a snippet may have rebound what `pickle`, `io` and `os` take from them.
     import _io as io
     import _pickle as pickle
@@ -137,7 +139,9 @@ def _unpack(name: str, path: str) -> None:
             case "frame", columns, index, labels, attrs:
                 series = {at: pandas.Series(cells, dtype=cells.dtype) for at, cells in enumerate(columns)}
                 frame = pandas.DataFrame(series, index=range(len(index)))
-                frame.index, frame.columns, frame.attrs = index, labels, attrs
+                frame.index = index
+                frame.columns = labels
+                frame.attrs = attrs
                 return frame
             case "series", cells, index, label:
                 return pandas.Series(cells, index, cells.dtype, label)

@@ -34,7 +34,7 @@ def load_model(
     extra_body: Mapping[str, Any] | None = None,
     notify: Callable[[str], object] = _to_stderr,
 ) -> "BaseChatModel":
-    """`name` is a model of the configured endpoint, `provider:model`, or "local".
+    """Loads a chat model. `name` is a model of the configured endpoint, `provider:model`, or "local".
 
     Raises:
         ModelError: a setting is missing or wrong, or the embedded model cannot be fetched.
@@ -49,7 +49,9 @@ def load_model(
     provider, _, model = name.partition(":")
     provider = provider.replace("-", "_")
     if ":" not in name or not (provider in PROVIDERS or _langchain_knows(provider)):
-        provider, model = "openai", name  # what follows a colon is then a tag, as in qwen3:8b
+        # What follows a colon is then a tag, as in qwen3:8b.
+        provider = "openai"
+        model = name
     endpoint = settings.endpoint(provider, base_url, api_key)
     if not endpoint.key and (
         provider in ("deepseek", "dashscope") or (provider, endpoint.url) == ("openai", "")
@@ -84,8 +86,9 @@ def load_model(
 
 
 def is_embedded(name: str | None, base_url: str | None, api_key: str | None) -> bool:
-    """Whether `load_model` takes these for the embedded model."""
-    settings, openai = Settings(), PROVIDERS["openai"]
+    """Says whether `load_model` takes these for the embedded model."""
+    settings = Settings()
+    openai = PROVIDERS["openai"]
     name = name or settings.get("OPENAI_MODEL_NAME")
     return name == "local" or not (
         name or base_url or api_key or settings.get(*openai.keys, *openai.addresses)
@@ -93,7 +96,7 @@ def is_embedded(name: str | None, base_url: str | None, api_key: str | None) -> 
 
 
 def with_context(model: "BaseChatModel", tokens: int | None) -> "BaseChatModel":
-    """The model with this context size in its profile. Ollama is also asked to make room for it."""
+    """Returns the model with this context size in its profile. Ollama is also asked to make room for it."""
     tokens = tokens or getattr(model, "num_ctx", None)
     if not tokens:
         return model

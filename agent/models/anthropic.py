@@ -1,4 +1,4 @@
-"""Anthropic, through its own package."""
+"""Connects to Anthropic, through LangChain's package for it."""
 
 from typing import Any
 
@@ -7,10 +7,10 @@ from langchain_core.language_models import BaseChatModel
 
 from .errors import ModelError
 from .settings import Endpoint
-from .streams import Watched
+from .streams import StreamCheckMixin
 
 
-class ChatAnthropic(Watched, langchain_anthropic.ChatAnthropic):
+class ChatAnthropic(StreamCheckMixin, langchain_anthropic.ChatAnthropic):
     pass
 
 

@@ -1,4 +1,4 @@
-"""OpenAI, Azure, and the servers that resemble them: only what langchain-openai gets wrong for them."""
+"""Connects to OpenAI, Azure and servers like them, and corrects what langchain-openai gets wrong for them."""
 
 import re
 import warnings
@@ -16,10 +16,10 @@ from langchain_openai import AzureChatOpenAI, ChatOpenAI
 from langchain_openai.chat_models.base import BaseChatOpenAI
 from pydantic import Field, SecretStr
 
-from .deltas import OWN_FIELDS, Reply, restore
+from .deltas import OWN_FIELDS, AssembledReply, restore
 from .errors import ModelError
 from .settings import Endpoint
-from .streams import Watched
+from .streams import StreamCheckMixin
 
 # OpenAI's names: those that refuse `stop` and `max_tokens`, and those that take tools in chat completions.
 _REASONS = re.compile(r"o\d|gpt-[5-9]")
@@ -28,8 +28,8 @@ _BEFORE_RESPONSES = re.compile(r"(ft:)?(o\d|chat|gpt-([34]|5(\.[0-5])?(-|$)|audi
 warnings.filterwarnings("ignore", r"(?s)Pydantic serializer warnings.*field_name='arguments'")
 
 
-class Mended(BaseChatOpenAI):
-    """Goes before a subclass of BaseChatOpenAI among the bases."""
+class CompatibilityMixin(BaseChatOpenAI):
+    """Adapts requests and replies to the server. It goes before BaseChatOpenAI among the bases."""
 
     refused: set[str] = Field(default_factory=set, exclude=True)
     """What the server has said that it does not take. Behind a gateway, a model's name does not tell."""
@@ -39,7 +39,7 @@ class Mended(BaseChatOpenAI):
         return str(self.root_async_client.base_url.host)
 
     def _learn_from(self, error: openai.APIStatusError) -> bool:
-        """Whether the request is worth sending again, in another form."""
+        """Notes what the server refused, and says whether the request is worth sending in another form."""
         said = str(error) if error.status_code in (400, 404, 422) else ""
         found = {"chat"} if re.search(r"v1/responses|Responses API", said, re.IGNORECASE) else set()
         if re.search(r"unsupported|not support", said, re.IGNORECASE):
@@ -63,7 +63,8 @@ class Mended(BaseChatOpenAI):
             private: dict[str, Any] = {"store": False, "include": ["reasoning.encrypted_content"]}
             return super()._get_request_payload(input_, **(private | kwargs))
         payload = super()._get_request_payload(input_, stop=stop, **kwargs)
-        name, is_openai = self.model_name or "", self._host == "api.openai.com"
+        name = self.model_name or ""
+        is_openai = self._host == "api.openai.com"
         is_strict = _REASONS.match(name) and (is_openai or not _BEFORE_RESPONSES.match(name))
         refused = self.refused | ({"stop", "max_tokens"} if is_strict else set())
         if "stop" in refused:  # the reader drops whatever follows a call anyway
@@ -87,7 +88,7 @@ class Mended(BaseChatOpenAI):
         plain = response.model_dump(warnings=False) if isinstance(response, openai.BaseModel) else response
         replies = []
         for choice in (plain.get("choices") if isinstance(plain, dict) else None) or []:
-            replies.append(reply := Reply())
+            replies.append(reply := AssembledReply())
             reply.add_whole(choice["message"])
             choice["message"]["tool_calls"] = [
                 {"id": call.id, "function": {"name": call.name, "arguments": call.checked_arguments()}}
@@ -107,7 +108,7 @@ class Mended(BaseChatOpenAI):
             delta = choice["delta"] = choice.get("delta") or {}
             held = {name: delta.pop(name, None) for name in ("tool_calls", *OWN_FIELDS)}
         piece = super()._convert_chunk_to_generation_chunk(chunk, default_chunk_class, base_generation_info)
-        if piece:  # this method has no state for the stream, so _Stream takes it from here
+        if piece:  # this method has no state for the stream, so _CallBuffer takes it from here
             piece.message.additional_kwargs["held"] = held
         return piece
 
@@ -130,7 +131,7 @@ class Mended(BaseChatOpenAI):
         return await agenerate_from_stream(self._astream(*args, **kwargs))
 
     def _stream(self, *args: Any, **kwargs: Any) -> Iterator[ChatGenerationChunk]:
-        stream = _Stream()
+        stream = _CallBuffer()
         while True:
             try:
                 yield from map(stream.passed, super()._stream(*args, **kwargs))
@@ -141,7 +142,7 @@ class Mended(BaseChatOpenAI):
         yield stream.rest()
 
     async def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
-        stream = _Stream()
+        stream = _CallBuffer()
         while True:
             try:
                 async for piece in super()._astream(*args, **kwargs):
@@ -153,11 +154,11 @@ class Mended(BaseChatOpenAI):
         yield stream.rest()
 
 
-class _Stream:
+class _CallBuffer:
     """Lets the text through, and holds the calls until they are whole."""
 
     def __init__(self) -> None:
-        self._reply = Reply()
+        self._reply = AssembledReply()
         self._ending: dict[str, Any] = {}
 
     def passed(self, piece: ChatGenerationChunk) -> ChatGenerationChunk:
@@ -177,11 +178,11 @@ class _Stream:
         return ChatGenerationChunk(message=message, generation_info=self._ending or None)
 
 
-class ChatCompatible(Watched, Mended, ChatOpenAI):
+class ChatCompatible(StreamCheckMixin, CompatibilityMixin, ChatOpenAI):
     pass
 
 
-class ChatAzure(Watched, Mended, AzureChatOpenAI):
+class ChatAzure(StreamCheckMixin, CompatibilityMixin, AzureChatOpenAI):
     pass
 
 

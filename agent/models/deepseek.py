@@ -1,4 +1,4 @@
-"""DeepSeek. Its package reads `reasoning_content`, but does not send it back."""
+"""Connects to DeepSeek. LangChain's package for it reads `reasoning_content`, but does not send it back."""
 
 from typing import Any
 
@@ -6,12 +6,12 @@ import langchain_deepseek
 from langchain_core.language_models import BaseChatModel
 from pydantic import SecretStr
 
-from .compatible import Mended, arguments
+from .compatible import CompatibilityMixin, arguments
 from .settings import Endpoint
-from .streams import Watched
+from .streams import StreamCheckMixin
 
 
-class ChatDeepSeek(Watched, Mended, langchain_deepseek.ChatDeepSeek):
+class ChatDeepSeek(StreamCheckMixin, CompatibilityMixin, langchain_deepseek.ChatDeepSeek):
     def _learn_from(self, error: Any) -> bool:
         return False  # the package has no way to /v1/responses
 

@@ -14,7 +14,9 @@ _STANDARD = ("id", "index", "type", "function")
 
 
 @dataclass
-class Call:
+class StreamedCall:
+    """A tool call, or a piece of one, as a server sent it."""
+
     id: str | None = None
     index: object = None
     name: str = ""
@@ -22,7 +24,7 @@ class Call:
     own_fields: dict[str, Any] = field(default_factory=dict)  # such as Gemini's thought signature
 
     @classmethod
-    def of(cls, raw: Any) -> "Call":
+    def of(cls, raw: Any) -> "StreamedCall":
         raw = raw if isinstance(raw, dict) else {}
         function = raw["function"] if isinstance(raw.get("function"), dict) else {}
         given = function.get("arguments")
@@ -35,10 +37,10 @@ class Call:
         )
 
     def checked_arguments(self) -> str:
-        """With no name it is given arguments that are no JSON, which makes it a malformed call."""
+        """Returns the arguments. A call with no name gets text that is no JSON, so it counts as malformed."""
         return self.arguments if self.name else "no function"
 
-    def ends_before(self, piece: "Call") -> bool:
+    def ends_before(self, piece: "StreamedCall") -> bool:
         opens = piece.arguments.lstrip().startswith("{")
         renamed = piece.name and self.name and piece.name != self.name
         if piece.id and self.id and piece.id != self.id:  # some servers give each piece an id of its own
@@ -47,34 +49,37 @@ class Call:
             return bool(renamed or (opens and not self.is_restated_by(piece)))
         return bool(renamed and self.arguments)
 
-    def is_restated_by(self, piece: "Call") -> bool:
-        """Some servers start with empty arguments, and some end by sending the whole call again."""
+    def is_restated_by(self, piece: "StreamedCall") -> bool:
+        """Says whether the piece replaces the arguments: some servers start with `{}`, or repeat a call."""
         is_same = piece.id and piece.id == self.id and piece.arguments == self.arguments
         return bool(
             is_same or (self.arguments == "{}" and piece.arguments.startswith("{") and not piece.name)
         )
 
 
-class Reply:
+class AssembledReply:
+    """A reply's calls and its provider's own fields, put together from the pieces that came."""
+
     def __init__(self) -> None:
-        self.calls: list[Call] = []
+        self.calls: list[StreamedCall] = []
         self.own_fields: dict[str, Any] = {}
 
     def add_whole(self, message: dict[str, Any]) -> None:
         self.own_fields = {name: message[name] for name in OWN_FIELDS if message.get(name) is not None}
-        self.calls = [Call.of(raw) for raw in message.get("tool_calls") or []]
+        self.calls = [StreamedCall.of(raw) for raw in message.get("tool_calls") or []]
 
     def add_delta(self, delta: dict[str, Any]) -> None:
         for name in OWN_FIELDS:
-            value, earlier = delta.get(name), self.own_fields.get(name)
+            value = delta.get(name)
+            earlier = self.own_fields.get(name)
             if isinstance(value, list):
                 self.own_fields[name] = _joined([*(earlier or []), *value])
             elif value is not None:
                 self.own_fields[name] = (earlier or "") + value if isinstance(value, str) else value
         for raw in delta.get("tool_calls") or []:
-            self._add_piece(Call.of(raw))
+            self._add_piece(StreamedCall.of(raw))
 
-    def _add_piece(self, piece: Call) -> None:
+    def _add_piece(self, piece: StreamedCall) -> None:
         same_place = [call for call in self.calls if piece.index in (None, call.index)]
         same_id = [call for call in same_place if piece.id and call.id == piece.id]
         call = next(reversed(same_id or same_place), None)
@@ -86,12 +91,13 @@ class Reply:
             self.calls.append(piece)
             return
         call.id = call.id or piece.id
-        call.name += piece.name * (piece.name != call.name)
+        if piece.name != call.name:
+            call.name += piece.name
         call.arguments = piece.arguments if call.is_restated_by(piece) else call.arguments + piece.arguments
         call.own_fields |= piece.own_fields
 
     def kept(self) -> dict[str, Any]:
-        """For `additional_kwargs`, where LangChain gives `reasoning` another meaning."""
+        """Returns the fields to keep in `additional_kwargs`, where `reasoning` has another meaning."""
         kept = {"own_fields": self.own_fields} if self.own_fields else {}
         reasoning = self.own_fields.get("reasoning_content") or self.own_fields.get("reasoning")
         of_calls = [call.own_fields for call in self.calls]
@@ -103,7 +109,7 @@ class Reply:
 
 
 def restore(sent: dict[str, Any], kept: dict[str, Any]) -> None:
-    """Gives a message back what `Reply.kept` took from it. Calls go by position, as ids may be replaced."""
+    """Gives a message its provider's own fields back. Calls go by position, as ids may be replaced."""
     if "own_fields" in kept:
         sent.update(kept["own_fields"])
     elif "reasoning_content" in kept:
@@ -113,7 +119,7 @@ def restore(sent: dict[str, Any], kept: dict[str, Any]) -> None:
 
 
 def _joined(details: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """OpenRouter streams a block of reasoning in pieces, and its signature is for the whole."""
+    """Joins the pieces of each block of reasoning, as OpenRouter signs a block as a whole."""
     blocks: list[dict[str, Any]] = []
     for piece in details:
         last = blocks[-1] if blocks else {"data": ""}

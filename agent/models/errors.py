@@ -1,4 +1,4 @@
-"""A model's failure, as one line with the remedy."""
+"""Classifies a model's failures, and words each as one line with the remedy."""
 
 import re
 import traceback
@@ -60,7 +60,7 @@ def _status(error: BaseException | None) -> int:
 
 
 def rejects_tools(error: Exception) -> bool:
-    """Whether the model, or its server, has said that it cannot take `tools`."""
+    """Says whether the model, or its server, has said that it cannot take `tools`."""
     if isinstance(error, NotImplementedError):  # LangChain's default bind_tools
         return True
     said = str(error)
@@ -69,8 +69,9 @@ def rejects_tools(error: Exception) -> bool:
 
 
 def overflows_context(error: Exception) -> bool:
-    """Whether the request is too long. A limit on tokens a minute may use the same words, and passes."""
-    status, said = _status(error), str(error)
+    """Says whether the request is too long. A limit on tokens a minute may use the same words, and passes."""
+    status = _status(error)
+    said = str(error)
     if status == 413:
         return True
     if status not in (0, 400, 422, 500, 502) or (status != 400 and _RATE_LIMIT.search(said)):
@@ -79,7 +80,7 @@ def overflows_context(error: Exception) -> bool:
 
 
 def is_refusal(error: Exception) -> bool:
-    """Whether the server will not take something that the request holds, other than its length."""
+    """Says whether the server will not take something that the request holds, other than its length."""
     if overflows_context(error):
         return False
     if _status(error) in (400, 422, 451) or _cannot_be_written(error):
@@ -88,7 +89,7 @@ def is_refusal(error: Exception) -> bool:
 
 
 def refuses_reasoning(error: Exception) -> bool:
-    """Whether the cause may be the reasoning, or anything else of its provider's, in an earlier reply."""
+    """Says whether the cause may be an earlier reply's reasoning, or another field of its provider's."""
     if overflows_context(error):
         return False
     is_named = _status(error) in (400, 404, 422) and bool(_REASONING.search(str(error)))
@@ -96,7 +97,7 @@ def refuses_reasoning(error: Exception) -> bool:
 
 
 def refuses_pictures(error: Exception) -> bool:
-    """Whether the cause may be a picture. OpenRouter says so with 404, and Ollama and llama.cpp with 500."""
+    """Says whether the cause may be a picture. OpenRouter answers 404, and Ollama and llama.cpp 500."""
     status = _status(error)
     is_named = status in (400, 404, 415, 422, 500) and bool(_PICTURES.search(str(error)))
     return status == 413 or (is_named and not overflows_context(error))
@@ -109,7 +110,7 @@ def _is_filtered(error: Exception) -> bool:
 
 
 def _cannot_be_written(error: Exception) -> bool:
-    """Whether the provider's package met a message that it cannot put in its format.
+    """Says whether the provider's package met a message that it cannot put in its format.
 
     A garbled reply raises the same types, so only the place tells them apart.
     """
@@ -117,9 +118,10 @@ def _cannot_be_written(error: Exception) -> bool:
     return isinstance(error, UnicodeEncodeError) or any(map(_WRITES_A_REQUEST.search, places))
 
 
-def is_passing(error: Exception) -> bool:
-    """Whether the same request may work a moment later."""
-    status, kind = _status(error), type(error).__name__
+def is_transient(error: Exception) -> bool:
+    """Says whether the same request may work a moment later."""
+    status = _status(error)
+    kind = type(error).__name__
     return status in (408, 429) or status >= 500 or "Timeout" in kind or "Connect" in kind
 
 
@@ -131,7 +133,8 @@ def explain(error: Exception, model: object) -> ModelError:
     server = f"server at {address}" if address else "model's server"
     key_variable = getattr(model, "key_variable", "") or "the provider's API key"
     url_variable = getattr(model, "url_variable", "") or "the provider's address"
-    status, kind = _status(error), type(error).__name__
+    status = _status(error)
+    kind = type(error).__name__
     body = getattr(error, "body", None)
     body = body.get("error", body) if isinstance(body, dict) else None
     detail = str(body.get("message", body) if isinstance(body, dict) else error) or kind

@@ -1,4 +1,4 @@
-"""Gemini, through its own package."""
+"""Connects to Gemini, through LangChain's package for it."""
 
 from typing import Any
 
@@ -6,15 +6,15 @@ import langchain_google_genai
 from langchain_core.language_models import BaseChatModel
 
 from .settings import Endpoint
-from .streams import Watched
+from .streams import StreamCheckMixin
 
 
-class ChatGoogleGenerativeAI(Watched, langchain_google_genai.ChatGoogleGenerativeAI):
+class ChatGoogleGenerativeAI(StreamCheckMixin, langchain_google_genai.ChatGoogleGenerativeAI):
     pass
 
 
 def connect(endpoint: Endpoint, options: dict[str, Any], extra_body: dict[str, Any]) -> BaseChatModel:
-    """The package builds the body from its own options, so `extra_body` gives those."""
+    """Makes the model. The package builds the body from its own options, so `extra_body` gives those."""
     given: dict[str, Any] = {"base_url": endpoint.url, "api_key": endpoint.key}
     return ChatGoogleGenerativeAI(
         key_variable=endpoint.key_variable,

@@ -23,15 +23,16 @@ from .errors import ModelError
 from .weights import REPOSITORY, converted
 
 _CONTEXT = 8192
-_START, _END = "<|im_start|>", "<|im_end|>"
+_START = "<|im_start|>"
+_END = "<|im_end|>"
 _ROLES = {"system": "system", "ai": "assistant"}
 _leaving = threading.Event()
 _generators: weakref.WeakSet[Any] = weakref.WeakSet()
 
 
 @atexit.register
-def _let_the_runtime_stop() -> None:
-    """A reply given up at Ctrl-C may still be computing, and would crash a Python that is shutting down."""
+def _wait_for_generators() -> None:
+    """Stops the replies that are still computing, which would crash a Python that is shutting down."""
     _leaving.set()
     try:
         while any(generator.num_active_batches for generator in _generators):
@@ -42,7 +43,7 @@ def _let_the_runtime_stop() -> None:
 
 
 class ChatLocal(BaseChatModel):
-    """Decodes greedily, unless it has just said the same thing twice: then only chance gets it out."""
+    """The embedded model. It decodes greedily, but samples once it has said the same thing twice."""
 
     model_name: str
     generator: Any = Field(exclude=True, repr=False)
@@ -88,7 +89,9 @@ class ChatLocal(BaseChatModel):
             raise ModelError(f"The prompt has {read:,} tokens, and the embedded model takes {_CONTEXT:,}.")
 
         ids: list[int] = []
-        text, sent, reason = "", 0, "length"
+        text = ""
+        sent = 0
+        reason = "length"
         replies = [message.text for message in messages if message.type == "ai"]
         is_stuck = len(replies) > 1 and replies[-1] == replies[-2]
         steps = self.generator.generate_tokens(
@@ -105,7 +108,8 @@ class ChatLocal(BaseChatModel):
                 text = self.tokenizer.decode(ids).rstrip("\ufffd")  # a character may take several tokens
                 ends = [text.index(each) for each in stop or [] if each in text]
                 if ends or step.token == _END:
-                    text, reason = text[: min(ends, default=None)], "stop"
+                    text = text[: min(ends, default=None)]
+                    reason = "stop"
                     break
                 if not any(text.endswith(each[:n]) for each in stop or [] for n in range(1, len(each))):
                     yield ChatGenerationChunk(message=AIMessageChunk(content=text[sent:]))
@@ -120,7 +124,8 @@ class ChatLocal(BaseChatModel):
 def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) -> ChatLocal:
     name = repository.rpartition("/")[2]
     try:
-        runtime, tokenizers = require("ctranslate2", extra="local"), require("tokenizers", extra="local")
+        runtime = require("ctranslate2", extra="local")
+        tokenizers = require("tokenizers", extra="local")
         notify(
             f"Using {name}, a small model that often errs. For a better one, use --model ollama:qwen3 "
             "or set OPENAI_API_KEY and OPENAI_MODEL_NAME."

@@ -1,4 +1,4 @@
-"""Ollama's own API, which takes the context size in the request: only what its package gets wrong."""
+"""Connects to Ollama's own API, which takes the context size, and corrects what its package gets wrong."""
 
 import asyncio
 import itertools
@@ -12,7 +12,7 @@ from langchain_core.language_models import BaseChatModel
 from langchain_core.messages import BaseMessage
 from pydantic import Field, SecretStr
 
-from .errors import is_passing
+from .errors import is_transient
 from .settings import Endpoint
 from .streams import BROKE_OFF
 
@@ -55,7 +55,7 @@ class ChatOllama(langchain_ollama.ChatOllama):
                     yield _as_written(part)
                 return _check_done(part)
             except Exception as error:
-                if part or attempt >= self.max_retries or not is_passing(error):
+                if part or attempt >= self.max_retries or not is_transient(error):
                     raise
             time.sleep(_PAUSE * 2**attempt)
 
@@ -68,13 +68,13 @@ class ChatOllama(langchain_ollama.ChatOllama):
                 _check_done(part)
                 return
             except Exception as error:
-                if part or attempt >= self.max_retries or not is_passing(error):
+                if part or attempt >= self.max_retries or not is_transient(error):
                     raise
             await asyncio.sleep(_PAUSE * 2**attempt)
 
 
 def _as_written(part: Any) -> dict[str, Any]:
-    """Unless the arguments are JSON text, the package turns the code "[1, 2]" into a list."""
+    """Turns each call's arguments into JSON text, or the package would make the code "[1, 2]" a list."""
     plain: dict[str, Any] = part.model_dump()
     for call in plain["message"]["tool_calls"] or []:
         call["function"]["arguments"] = json.dumps(call["function"]["arguments"])

@@ -1,4 +1,4 @@
-"""Where each provider's address and key come from: arguments, then the environment, then ./.env."""
+"""Finds each provider's address and key: in arguments, then the environment, then ./.env."""
 
 import ipaddress
 import os
@@ -67,7 +67,7 @@ PROVIDERS = {
 
 @dataclass(frozen=True)
 class Endpoint:
-    """An empty `url` or `key` is left to the provider's package."""
+    """A provider's address and key. An empty `url` or `key` is left to the provider's package."""
 
     url: str
     key: str = field(repr=False)
@@ -95,7 +95,8 @@ class Settings:
         return float(text) if text else None
 
     def endpoint(self, name: str, base_url: str | None, api_key: str | None) -> Endpoint:
-        prefix, exported = name.upper(), dict(os.environ)
+        prefix = name.upper()
+        exported = dict(os.environ)
         provider = PROVIDERS.get(name) or Provider(
             (f"{prefix}_API_KEY",), (f"{prefix}_API_BASE", f"{prefix}_BASE_URL")
         )
@@ -114,7 +115,8 @@ class Settings:
             if not api_key and (key or not provider.keyless):
                 saved_variable, key = _first(provider.keys, self._saved)
                 if not key:
-                    withheld, secret = key_variable, "any"
+                    withheld = key_variable
+                    secret = "any"
                 key_variable = saved_variable
             if secret:
                 raise ModelError(
@@ -150,7 +152,7 @@ def _checked_host(url: str, source: str) -> str:
 
 
 def _ollama_url(written: str) -> str:
-    """As Ollama reads OLLAMA_HOST: with no scheme the port is 11434, and with one it is the scheme's."""
+    """Reads OLLAMA_HOST as Ollama does: the default port is 11434 with no scheme, or else the scheme's."""
     scheme, _, rest = written.strip("\"' ").rpartition("://")
     if (scheme, rest) == ("", "ollama.com"):
         scheme = "https"
@@ -165,4 +167,5 @@ def _ollama_url(written: str) -> str:
     host = {"": "127.0.0.1", "0.0.0.0": "127.0.0.1", "[::]": "[::1]"}.get(host, host)
     port = port or ("" if scheme else str(OLLAMA_PORT))
     path = (slash + path).rstrip("/").removesuffix("/v1")
-    return f"{scheme or 'http'}://{user}{at}{host}{':' * bool(port)}{port}{path}"
+    address = f"{host}:{port}" if port else host
+    return f"{scheme or 'http'}://{user}{at}{address}{path}"

@@ -1,4 +1,4 @@
-"""A stream that just ends raises nothing, and LangChain completes half a call's JSON. This checks both."""
+"""Detects a stream that broke off and a call with half its JSON, both of which LangChain lets pass."""
 
 import json
 from collections.abc import AsyncIterator, Iterator, Mapping
@@ -12,8 +12,8 @@ BROKE_OFF = "the reply broke off before its end"
 _ENDINGS = ("finish_reason", "stop_reason", "done_reason", "status")
 
 
-class Watched(BaseChatModel):
-    """Goes before a provider's class among the bases."""
+class StreamCheckMixin(BaseChatModel):
+    """Checks how each stream ended. It goes before a provider's class among the bases."""
 
     key_variable: str = ""
     url_variable: str = ""
@@ -24,18 +24,18 @@ class Watched(BaseChatModel):
         for piece in super()._stream(*args, **kwargs):
             pieces.append(piece)
             yield piece
-        yield from _verdict(pieces)
+        yield from _check_ending(pieces)
 
     async def _astream(self, *args: Any, **kwargs: Any) -> AsyncIterator[ChatGenerationChunk]:
         pieces = []
         async for piece in super()._astream(*args, **kwargs):
             pieces.append(piece)
             yield piece
-        for mark in _verdict(pieces):
+        for mark in _check_ending(pieces):
             yield mark
 
 
-def _verdict(pieces: list[ChatGenerationChunk]) -> Iterator[ChatGenerationChunk]:
+def _check_ending(pieces: list[ChatGenerationChunk]) -> Iterator[ChatGenerationChunk]:
     whole: Any = AIMessageChunk(content="") + [piece.message for piece in pieces]
     facts = [whole.response_metadata, *(piece.generation_info or {} for piece in pieces)]
     if not all(is_json(call["args"] or "{}") for call in whole.tool_call_chunks):
@@ -47,8 +47,9 @@ def _verdict(pieces: list[ChatGenerationChunk]) -> Iterator[ChatGenerationChunk]
 
 
 def is_blocked(facts: Mapping[str, Any]) -> bool:
-    """Whether a reply's metadata tells of a filter beside its ending, as Gemini and the Responses API do."""
-    feedback, details = facts.get("prompt_feedback") or {}, facts.get("incomplete_details") or {}
+    """Says whether a reply's metadata tells of a filter, as Gemini's and the Responses API's can."""
+    feedback = facts.get("prompt_feedback") or {}
+    details = facts.get("incomplete_details") or {}
     return bool(feedback.get("block_reason")) or details.get("reason") == "content_filter"
 
 

@@ -16,7 +16,7 @@ _BLOCK = 256
 
 
 def converted(repository: str, notify: Callable[[str], object]) -> Path:
-    """The folder of the converted model, in the Hugging Face cache."""
+    """Returns the folder of the converted model in the Hugging Face cache, and makes it at first use."""
     assets = Path(require("huggingface_hub.constants", extra="local").HF_ASSETS_CACHE)
     target = assets / "sandcell" / f"{repository.replace('/', '--')}-int8-rotated"
     if not target.exists():
@@ -39,7 +39,7 @@ def download(repository: str, weights: Sequence[str] = ("model.safetensors",)) -
 
 
 def read_tensors(source: Path) -> dict[str, Callable[[], Any]]:
-    """For each tensor, a function that reads it as float32. NumPy has no bfloat16, so safetensors cannot."""
+    """Maps each tensor's name to a function that reads it as float32, since NumPy has no bfloat16."""
     np = require("numpy", extra="local")
 
     def read(data: Any, entry: dict[str, Any]) -> Any:
@@ -60,12 +60,15 @@ def read_tensors(source: Path) -> dict[str, Callable[[], Any]]:
 
 
 def _convert(source: Path, target: Path) -> None:
-    """A few channels of this model's hidden state are huge, and 8-bit arithmetic rounds the others away.
+    """Writes the model in 8 bits, with its hidden state rotated.
+
+    A few channels of this model's hidden state are huge, and 8-bit arithmetic rounds the others away.
 
     Rotating the hidden state by a Hadamard matrix spreads them over all channels (as in QuaRot). RMS norm
     does not notice a rotation once its gains are moved into the next weights, so the model is the same.
     """
-    np, specs = require("numpy", extra="local"), require("ctranslate2.specs", extra="local")
+    np = require("numpy", extra="local")
+    specs = require("ctranslate2.specs", extra="local")
     config = json.loads((source / "config.json").read_bytes())
     tensors = read_tensors(source)
     hadamard = np.ones((1, 1), np.float32)
@@ -86,7 +89,8 @@ def _convert(source: Path, target: Path) -> None:
         norm.gamma = np.ones_like(gains)
         store(layer, rotated(weight * gains))
 
-    heads, shared_heads = config["num_attention_heads"], config["num_key_value_heads"]
+    heads = config["num_attention_heads"]
+    shared_heads = config["num_key_value_heads"]
     spec = specs.TransformerDecoderModelSpec.from_config(
         config["num_hidden_layers"],
         heads,
@@ -103,7 +107,9 @@ def _convert(source: Path, target: Path) -> None:
     store(decoder.embeddings, rotated(tensor("embed_tokens")))
     reads_state(decoder.projection, decoder.layer_norm, tensor("norm"), tensor("embed_tokens"))
     for number, layer in enumerate(decoder.layer):
-        at, attention, ffn = f"layers.{number}", layer.self_attention, layer.ffn
+        at = f"layers.{number}"
+        attention = layer.self_attention
+        ffn = layer.ffn
         fused = np.concatenate([tensor(f"{at}.self_attn.{part}_proj") for part in "qkv"])
         reads_state(attention.linear[0], attention.layer_norm, tensor(f"{at}.input_layernorm"), fused)
         store(attention.linear[1], rotated(tensor(f"{at}.self_attn.o_proj").T).T)
@@ -114,7 +120,8 @@ def _convert(source: Path, target: Path) -> None:
 
     vocabulary = json.loads((source / "tokenizer.json").read_bytes())["model"]["vocab"]
     spec.register_vocabulary(sorted(vocabulary, key=vocabulary.get))
-    spec.config.bos_token, spec.config.eos_token = "<|im_start|>", "<|im_end|>"
+    spec.config.bos_token = "<|im_start|>"
+    spec.config.eos_token = "<|im_end|>"
     spec.config.unk_token = "<|endoftext|>"
     spec.config.layer_norm_epsilon = config["rms_norm_eps"]
     spec.validate()

@@ -1,1 +1,1 @@
-"""What a model is told: the system prompt, the briefing and the conversation so far."""
+"""Builds what a model is told: the system prompt, the briefing and the conversation so far."""

@@ -1,4 +1,4 @@
-"""What the model is told of its sandbox: the date, what is installed, and the files."""
+"""Describes a sandbox to the model: the date, what is installed, and the files."""
 
 import contextlib
 from datetime import datetime
@@ -18,13 +18,13 @@ _prepared: dict[Sandbox, "Briefing"] = {}
 
 
 class Briefing:
-    """What there is to tell of one sandbox."""
+    """The description of one sandbox that its model is given."""
 
     def __init__(self, box: Sandbox) -> None:
         self.box = box
         self.packages = box.packages()
         self.facts = facts(box)
-        self._folder: surveyor.Folder | None = None
+        self._folder: surveyor.SurveyedFolder | None = None
         self._ready: dict[tuple[str, int], tuple[str, str]] = {}  # by the question and the sandbox's revision
 
     @classmethod
@@ -40,17 +40,21 @@ class Briefing:
 
     def before(self, question: str) -> tuple[str, str]:
         """The files, and the cells in them that the question speaks of."""
-        ready, self._ready = self._ready, {}
+        ready = self._ready
+        self._ready = {}
         if found := ready.get((question, self.box.revision)):
             return found
         return self.files(), mentions.note(self.box, question) if "pandas" in self.packages else ""
 
     def files(self) -> str:
         self._folder = folder = surveyor.folder(self.box, "pandas" in self.packages, self._folder)
-        return _told(self.box, folder)
+        return _describe_files(self.box, folder)
 
     def inventory(self, told: MessageNotes, tokens: int, count: Count) -> str:
-        """For a model that no longer sees earlier steps, and of the prefaces only what is in `told`."""
+        """Lists the variables and files for a model that no longer sees the earlier steps.
+
+        `told` is what the prefaces that it still sees have said.
+        """
         lines = [] if today() == told.get("date") else [today()]
         with contextlib.suppress(OSError):  # a snippet can break the session so that it cannot say
             names = ", ".join(f"{name[:60]} ({kind[:60]})" for name, kind in self.box.variables().items())
@@ -65,7 +69,7 @@ class Briefing:
 
 
 def today() -> str:
-    """In a sandbox's zone, whose name the C library here may not know."""
+    """States today's date in a sandbox's time zone, whose name the C library here may not know."""
     try:
         now = datetime.now(ZoneInfo(host_zone()))
     except ZoneInfoNotFoundError:  # it is a POSIX rule, which the C library needs no file for
@@ -74,7 +78,7 @@ def today() -> str:
 
 
 def facts(box: Sandbox) -> str:
-    """What holds for as long as the sandbox does, and so can stand in the system prompt."""
+    """Describes what holds for as long as the sandbox lasts, and so can stand in the system prompt."""
     limits = box.limits
     lines = [
         f"Python has {libraries(box)}. There is no network.",
@@ -88,17 +92,16 @@ def facts(box: Sandbox) -> str:
 
 
 def files(box: Sandbox, packages: list[str]) -> str:
-    return _told(box, surveyor.folder(box, "pandas" in packages))
+    return _describe_files(box, surveyor.folder(box, "pandas" in packages))
 
 
-def _told(box: Sandbox, folder: surveyor.Folder) -> str:
+def _describe_files(box: Sandbox, folder: surveyor.SurveyedFolder) -> str:
     lines = [FILES_HEADING] if folder.files else []
     for file in folder.files:
         lines += [f"{quoted(file.path)} ({file.size} bytes)", *(f"  {line}" for line in file.lines or ())]
     if folder.total > len(folder.files):
         lines.append(f"... and {folder.total - len(folder.files):,} more files")
-    elif (
-        folder.total > 1
-    ):  # ending on a preview makes a small model take that file for the question's subject
+    elif folder.total > 1:
+        # Ending on a preview makes a small model take that file for the question's subject.
         lines.append(f"The directory has {folder.total} files in all.")
     return "\n".join(filter(None, [*lines, withheld.note(box)]))

@@ -21,10 +21,12 @@ SUMMARISE = (
     "with their numbers. Be brief, and reply with the summary alone."
 )
 _HEADING = "[sandcell] Our conversation so far, in short. What I asked for in it still holds."
-_LONGEST_RESULT, _SHORTEST_RESULT = 8000, 250
+_LONGEST_RESULT = 8000
+_SHORTEST_RESULT = 250
 _ANSWER_CHARS = 300
 # Providers limit a request's bytes and pictures, whatever room the context has.
-_MOST_FIGURES, _MOST_FIGURE_CHARS = 20, 18_000_000
+_MOST_FIGURES = 20
+_MOST_FIGURE_CHARS = 18_000_000
 
 T = TypeVar("T")
 Group = list[AnyMessage]  # a question or a reply, with the results and asides that follow it
@@ -55,8 +57,8 @@ def compacted(messages: Sequence[AnyMessage], end: int, compaction: Compaction |
 
 
 @dataclass(frozen=True)
-class Plan:
-    """What is to stay, and what the rest comes to."""
+class CompactionPlan:
+    """The messages that a compaction keeps, and the material for its summary of the rest."""
 
     kept: list[str]
     result_chars: int | None
@@ -73,8 +75,8 @@ class Plan:
         return [*filter(None, [self.earlier_summary]), *self.news]
 
 
-def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
-    """Old turns go first, then the length of this turn's results, then its oldest steps.
+def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> CompactionPlan:
+    """Chooses what to drop: old turns first, then the length of this turn's results, then its oldest steps.
 
     Raises:
         ModelError: the question and its latest step do not fit.
@@ -103,11 +105,15 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
     # Some room stays free, so that the next requests can extend this one.
     room = least + (spare - summary_tokens - inventory_tokens) * 2 // 3
 
-    limit, steps = None, len(turn)
+    limit = None
+    steps = len(turn)
     while size(turn, limit) > room and limit != _SHORTEST_RESULT:
         limit = limit // 2 if limit else _LONGEST_RESULT
-    sizes, figures = [size([group], limit) for group in turn], [figures_in(group) for group in turn]
-    left, shown, oldest = sum(sizes), _flat(figures), 1
+    sizes = [size([group], limit) for group in turn]
+    figures = [figures_in(group) for group in turn]
+    left = sum(sizes)
+    shown = _flat(figures)
+    oldest = 1
     while (left > room or not are_few(shown, share=0.5)) and len(turn) - oldest > 1:
         left -= sizes[oldest]
         del shown[len(figures[0]) : len(figures[0]) + len(figures[oldest])]
@@ -125,7 +131,7 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Plan:
     ids = set(kept)
     dropped = _flat([g for g in _groups(messages[:start]) if g[0].id not in ids and not _stays(g)])
     goes_on = before and not before["rough"]
-    return Plan(
+    return CompactionPlan(
         kept=kept,
         result_chars=limit,
         drops_anything=bool(dropped or gone or len(turn) < steps),
@@ -162,7 +168,8 @@ def portions(lines: Sequence[str], tokens: int, count: Count) -> Iterator[str]:
     for line in (within(line, tokens, count) for line in lines):
         if portion and used + count(line) > tokens:
             yield "\n".join(portion)
-            portion, used = [], 0
+            portion = []
+            used = 0
         portion.append(line)
         used += count(line) + 1
     if portion:
@@ -180,7 +187,7 @@ def _groups(messages: Sequence[AnyMessage]) -> list[Group]:
 
 
 def _stays(group: Group) -> bool:
-    """Instructions always do, and so does what other middleware adds to a request, which has no id."""
+    """Says whether a group is never dropped: instructions, and what other middleware added with no id."""
     return isinstance(group[0], SystemMessage) or group[0].id is None
 
 

@@ -32,7 +32,7 @@ Use = tuple[str, str, Any]  # a column, what the code does with it, and the valu
 
 
 def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = "") -> str:
-    """Lines to add to the result of `code`, which is a Result as a dict. Mostly there are none."""
+    """Returns hints to add to the result of `code`, which is a Result as a dict. Mostly there are none."""
     if result["state"] != "kept" or not (result["status"] == "ok" or result["exception"]):
         return ""
     try:
@@ -55,14 +55,14 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = ""
 
 
 def after_command(command: str, result: Mapping[str, Any]) -> str:
-    """A small model sends Python to the terminal again and again, if all that it hears of is shell syntax."""
+    """Returns a hint if Python was sent to the terminal, which a small model would do again and again."""
     if result["status"] == "ok" or not _PYTHON.match(command):
         return ""
     return "[sandcell] This is the terminal. Send Python code to the `python` tool, with its imports."
 
 
 def _mismatch(question: str, printed: str, tree: ast.Module) -> str:
-    """Otherwise a small model copies the output as its answer, or makes a name up."""
+    """Returns a hint if the output is not the kind of thing that was asked for, such as a name."""
     if _ASKS_NAME.search(question) and _NUMBER.fullmatch(printed):
         return "The question asks for a name, and this is a number. Print the column that holds the names."
     if (asked := _ASKS_EXTREME.search(question[:500])) and _LABELLED_NUMBERS.match(printed):
@@ -127,7 +127,7 @@ def _uses(tree: ast.AST) -> Iterator[Use]:
 
 
 def _explain(uses: list[Any], error: str | None, question: str) -> list[str]:
-    """Runs in the session. `error` is the name of the exception that the step raised."""
+    """Looks in the session's frames for the cause. `error` names the exception that the step raised."""
     import sys
 
     if not (pandas := sys.modules.get("pandas")):
@@ -141,12 +141,15 @@ def _explain(uses: list[Any], error: str | None, question: str) -> list[str]:
     def some(cells: Any, most: int) -> str:
         values = cells.dropna().drop_duplicates()
         shown = [repr(each[:40] if isinstance(each, str) else each) for each in values[:most].tolist()]
-        return ", ".join(shown + ["..."] * (len(values) > most))
+        if len(values) > most:
+            shown.append("...")
+        return ", ".join(shown)
 
     def is_found(cells: Any, use: str, value: Any) -> bool:
         if use == "equals":
             return bool((cells == value).any())
-        text, is_loose = cells.dropna().astype(str).str, use == "resembles"
+        text = cells.dropna().astype(str).str
+        is_loose = use == "resembles"
         literally = is_loose and text.contains(value, case=False, regex=False).any()
         return bool(literally or text.contains(value, case=not is_loose).any())
 
@@ -186,7 +189,8 @@ def _explain(uses: list[Any], error: str | None, question: str) -> list[str]:
                 real = some(frames[by_size[0]].columns.to_series(), 30)
                 lines.append(f"Replace {column!r} with one of the columns of {by_size[0]}: {real}.")
             continue
-        cells, written = frames[name][column], f"{name}[{column!r}]"
+        cells = frames[name][column]
+        written = f"{name}[{column!r}]"
         if cells.ndim > 1:
             continue
         is_text = pandas.api.types.infer_dtype(cells) == "string"

@@ -62,7 +62,7 @@ def input_of(call: ToolCall) -> str:
 
 
 def paired(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
-    """Every call followed by its result, in the calls' order. Servers refuse what a Ctrl-C leaves behind."""
+    """Puts each call's result after it, and makes up those that a Ctrl-C left out, as servers demand."""
     backwards: list[AnyMessage] = []
     results: dict[str | None, ToolMessage] = {}
     for message in reversed(messages):
@@ -80,12 +80,13 @@ def paired(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
 
 
 def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessage]:
-    """Each question after its preface, and each step before its figures."""
+    """Puts each question's preface before it, and each step's figures after it."""
     shown: list[AnyMessage] = []
     figures: list[str] = []
     whole = paired(messages)
     for after, message in enumerate(whole, 1):
-        notes, following = notes_of(message), whole[after] if after < len(whole) else None
+        notes = notes_of(message)
+        following = whole[after] if after < len(whole) else None
         shown.append(prefixed(message, notes.get("preface", "")))
         figures += notes.get("figures", []) if with_figures else []
         if figures and not isinstance(following, ToolMessage):  # few servers take a picture in a result
@@ -110,15 +111,18 @@ class StepNotes:
 
     def __init__(self, max_steps: int) -> None:
         self.shown: list[AnyMessage] = []
-        self._max_steps, self._steps = max_steps, 0
+        self._max_steps = max_steps
+        self._steps = 0
         self._calls: dict[str | None, ToolCall] = {}
         self._outcomes: set[tuple[str, str, str | None]] = set()
 
     def add(self, message: AnyMessage) -> None:
         if is_question(message):
-            self._outcomes, self._steps = set(), 0
+            self._outcomes = set()
+            self._steps = 0
         elif isinstance(message, AIMessage):
-            self._calls, self._steps = {call["id"]: call for call in message.tool_calls}, self._steps + 1
+            self._calls = {call["id"]: call for call in message.tool_calls}
+            self._steps = self._steps + 1
         elif isinstance(message, ToolMessage) and (call := self._calls.pop(message.tool_call_id, None)):
             failed = message.status == "error"
             # A call that could not be read has no arguments, and is told apart by its correction.
@@ -132,7 +136,10 @@ class StepNotes:
 
 
 class NativeForm:
-    """A reply that could not be read is corrected in words, as providers check the signature of a call."""
+    """The messages for a model with tool calling.
+
+    A reply that could not be read is corrected in words, as providers check the signature of a call.
+    """
 
     def __init__(self) -> None:
         self.shown: list[AnyMessage] = []
@@ -149,22 +156,25 @@ class NativeForm:
 
 
 class TextForm:
-    """For a model with no tool calling. However it wrote a call, it sees the form that it was asked for."""
+    """The messages for a model with no tool calling. Each call is shown in the form that was asked for."""
 
     def __init__(self) -> None:
         self.shown: list[AnyMessage] = []
-        self._reminder, self._observing = "", False
+        self._reminder = ""
+        self._observing = False
 
     def add(self, message: AnyMessage) -> None:
         shown = self.shown
         if is_question(message):
             if self._observing:  # joining it to the observation would change a message that was sent
                 shown.append(AIMessage(_NO_REPLY))
-            self._reminder, self._observing = language_reminder(question_text(message)), False
+            self._reminder = language_reminder(question_text(message))
+            self._observing = False
         elif isinstance(message, AIMessage):
             calls = [] if notes_of(message).get("unread") else map(_written, message.tool_calls)
             text = "\n".join(filter(None, [message.text, *calls])) or "..."
-            message, self._observing = rewritten(message, [], text), False
+            message = rewritten(message, [], text)
+            self._observing = False
         elif isinstance(message, ToolMessage):
             facts = message.artifact if message.name in _FENCED else None
             message = HumanMessage(observed(message.text, message.status == "error", facts) + self._reminder)

@@ -49,7 +49,7 @@ class _Match(NamedTuple):
 
 
 def note(box: Sandbox, question: str) -> str:
-    """A line for the one table that the question can be about, in terms of the `df` that pandas loads."""
+    """Names the cells that the question may mean, as conditions on `df`, if only one table can be meant."""
     tables = {
         path: size for path, size in box.list_files().items() if path.lower().endswith((".csv", ".tsv"))
     }
@@ -60,7 +60,7 @@ def note(box: Sandbox, question: str) -> str:
     return f"{MENTIONS_HEADING} {'; '.join(found)}" if found else ""
 
 
-def _conditions(question: str, table: surveyor.Table) -> list[str]:
+def _conditions(question: str, table: surveyor.TableCells) -> list[str]:
     """A pandas condition for each value that the question names, in the question's order."""
     columns = {name: cells for name, cells in table.cells.items() if len(name) <= _NAME_CHARS}
     asked = _plain(_WORD.findall(question)[:_QUESTION_WORDS])
@@ -79,8 +79,9 @@ def _conditions(question: str, table: surveyor.Table) -> list[str]:
     return list(dict.fromkeys(filter(None, (_condition(match, table) for match in chosen))))
 
 
-def _condition(match: _Match, table: surveyor.Table) -> str:
-    column, cells = f"df[{match.column!r}]", table.cells[match.column]
+def _condition(match: _Match, table: surveyor.TableCells) -> str:
+    column = f"df[{match.column!r}]"
+    cells = table.cells[match.column]
     if match.column in table.numeric:
         # Beside 2,5 the cell 1,234 is not a thousand.
         numbers = (
@@ -93,8 +94,11 @@ def _condition(match: _Match, table: surveyor.Table) -> str:
     holders = {cell for cell in cells if match.text.casefold() in cell.casefold()}
     if len(match.cell) <= _CELL_CHARS and (match.text == match.cell or len(holders) == 1):
         return f"{column} == {match.cell!r}"
-    options = ", case=False" * any(match.text not in cell for cell in holders)
-    options += ", regex=False" * bool(re.search(r"[\\^$*+?()[\]{}|]", match.text))
+    options = ""
+    if any(match.text not in cell for cell in holders):
+        options += ", case=False"
+    if re.search(r"[\\^$*+?()[\]{}|]", match.text):
+        options += ", regex=False"
     return f"{column}.str.contains({match.text!r}, na=False{options})"
 
 
@@ -109,7 +113,9 @@ def _matches(asked: list[str], headings: set[str], column: str, cell: str) -> It
                 plain[first + size]
             ]:
                 size += 1
-            run, is_whole, before = plain[first : first + size], size == len(plain), asked[:start][-2:]
+            run = plain[first : first + size]
+            is_whole = size == len(plain)
+            before = asked[:start][-2:]
             telling = [each for each in run if each not in _COMMON and each.rstrip("s") not in headings]
             letters = sum(len(each.encode()) for each in telling)
             if not any(char.isalpha() for each in run for char in each):
@@ -127,13 +133,13 @@ def _matches(asked: list[str], headings: set[str], column: str, cell: str) -> It
 
 
 def _is_a_part(word: str, cell: str) -> bool:
-    """Whether it stands alone between marks, as in "Porto, Portugal", or is half of the name before them."""
+    """Says whether the word is a part of the cell, as in "Porto, Portugal", or half of its first part."""
     parts = [_plain(_WORD.findall(part)) for part in re.split(r"[,;/()\n]", cell)]
     return [word] in parts or (len(parts[0]) <= 2 and word in parts[0])
 
 
 def _plain(words: list[str]) -> list[str]:
-    """In lower case and without accents, and a month by its first three letters."""
+    """Puts words in lower case without accents, and shortens a month to its first three letters."""
     decomposed = (unicodedata.normalize("NFKD", word).casefold() for word in words)
     bare = ("".join(char for char in word if not unicodedata.combining(char)) for word in decomposed)
     return [_MONTHS.get(word, word) for word in bare]

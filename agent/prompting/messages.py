@@ -8,13 +8,13 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 
-Message = TypeVar("Message", bound=BaseMessage)
+MessageT = TypeVar("MessageT", bound=BaseMessage)
 _KEY = "sandcell"
 _CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "invalid_tool_call", "tool_call_chunk")
 
 
 class Compaction(TypedDict):
-    """What stands for the messages before a reply, from that reply on."""
+    """The summary and the kept messages that replace all before a reply, from that reply on."""
 
     kept: list[str]  # the ids of the questions and replies that stay, each with what followed it
     summary: str  # of the turns that do not
@@ -24,7 +24,7 @@ class Compaction(TypedDict):
 
 
 class Omissions(TypedDict, total=False):
-    """What is left out of the messages before a reply, from that reply on, as the provider refused it."""
+    """The parts of earlier messages that are left out from a reply on, as the provider refused them."""
 
     reasoning: bool  # with signatures, and all else of a reply that is its provider's own
     pictures: bool
@@ -40,6 +40,8 @@ class StateMark(TypedDict):
 
 
 class MessageNotes(TypedDict, total=False):
+    """The notes that Sandcell keeps in a message's metadata. The keys are a stored format."""
+
     # On a question:
     sandbox_id: str
     opens_run: bool  # it is what the graph was run with, and was not added on the way
@@ -65,31 +67,31 @@ def notes_of(message: BaseMessage) -> MessageNotes:
     return cast(MessageNotes, message.response_metadata.get(_KEY, {}))
 
 
-def noted(message: Message, **notes: Unpack[MessageNotes]) -> Message:
+def noted(message: MessageT, **notes: Unpack[MessageNotes]) -> MessageT:
     return with_metadata(message, **{_KEY: {**notes_of(message), **notes}})
 
 
-def without_notes(message: Message) -> Message:
+def without_notes(message: MessageT) -> MessageT:
     return with_metadata(message, **{_KEY: {}})
 
 
-def with_metadata(message: Message, **metadata: object) -> Message:
+def with_metadata(message: MessageT, **metadata: object) -> MessageT:
     return message.model_copy(update={"response_metadata": {**message.response_metadata, **metadata}})
 
 
 def joined(first: str | list[Any], second: str | list[Any], gap: str = "\n\n") -> str | list[Any]:
-    """Two contents as one."""
+    """Joins the contents of two messages."""
     if isinstance(first, str) and isinstance(second, str):
         return gap.join(filter(None, [first, second]))
     parts = ([{"type": "text", "text": c}] if isinstance(c, str) else c for c in (first, second) if c)
     return [block for part in parts for block in part]
 
 
-def prefixed(message: Message, text: str) -> Message:
+def prefixed(message: MessageT, text: str) -> MessageT:
     return message.model_copy(update={"content": joined(text, message.content)}) if text else message
 
 
-def suffixed(message: Message, text: str, gap: str = "\n") -> Message:
+def suffixed(message: MessageT, text: str, gap: str = "\n") -> MessageT:
     return message.model_copy(update={"content": joined(message.content, text, gap)}) if text else message
 
 

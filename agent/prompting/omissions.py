@@ -7,7 +7,7 @@ from langchain_core.messages import AIMessage, AnyMessage, SystemMessage
 
 from .history import ASIDE, is_question, told_in
 from .messages import Omissions, noted, notes_of, prefixed
-from .portable import Portable
+from .portable import PortableMessages
 
 _ATTACHMENTS = ("image", "image_url", "input_image", "media", "file", "document", "audio", "video")
 _NO_PICTURE = {"type": "text", "text": "[sandcell] Not shown, as the model's server refused it."}
@@ -20,7 +20,7 @@ _TURNS_LEFT_OUT = (
 def applied(messages: Sequence[AnyMessage], omissions: Omissions) -> list[AnyMessage]:
     shown = _without_turns(messages, omissions)
     if omissions.get("reasoning"):
-        shown = list(map(Portable().of, shown))
+        shown = list(map(PortableMessages().of, shown))
     if omissions.get("pictures"):
         asked = _run_start(shown)  # an answer that had not seen the question's own picture would be a guess
         shown = [
@@ -31,7 +31,7 @@ def applied(messages: Sequence[AnyMessage], omissions: Omissions) -> list[AnyMes
 
 
 def after_failure(messages: Sequence[AnyMessage]) -> Iterator[Omissions]:
-    """Ever more to leave out, if the turn before failed and this one has had no reply. Otherwise nothing.
+    """Yields ever larger omissions to try, if the turn before failed and this one has had no reply.
 
     Two failures in a row suggest that the cause lies in the messages, whatever the server says of it.
     """
@@ -68,11 +68,14 @@ def _has_failed(turn: Sequence[AnyMessage]) -> bool:
 
 
 def _without_turns(messages: Sequence[AnyMessage], omissions: Omissions) -> list[AnyMessage]:
-    ids, is_left_out, shown = set(omissions.get("turns", ())), False, []
+    ids = set(omissions.get("turns", ()))
+    is_left_out = False
+    shown = []
     notice = "\n".join(filter(None, [_TURNS_LEFT_OUT, omissions.get("briefing")]))
     for message in messages:
         if is_question(message):
-            follows_a_gap, is_left_out = is_left_out, message.id in ids
+            follows_a_gap = is_left_out
+            is_left_out = message.id in ids
             if follows_a_gap:
                 message = prefixed(message, notice)
         if not is_left_out or isinstance(message, SystemMessage):

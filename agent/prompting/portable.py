@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
 
-from .messages import Message, call_ids_in, notes_of, rewritten
+from .messages import MessageT, call_ids_in, notes_of, rewritten
 
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")  # UTF-8 has no lone surrogate, and some servers take no NUL
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -26,10 +26,10 @@ def sendable(value: Any) -> Any:
     return value
 
 
-def with_sendable_text(message: Message) -> Message:
+def with_sendable_text(message: MessageT) -> MessageT:
     names = ("content", "tool_calls", "invalid_tool_calls", "additional_kwargs")
     fields = {name: value for name in names if (value := getattr(message, name, None))}
-    return message if (mended := sendable(fields)) == fields else message.model_copy(update=mended)
+    return message if (escaped := sendable(fields)) == fields else message.model_copy(update=escaped)
 
 
 def _plain(reply: AIMessage) -> AIMessage:
@@ -40,15 +40,16 @@ def _plain(reply: AIMessage) -> AIMessage:
     return reply.model_copy(update=fields)
 
 
-class Portable:
-    """Takes a conversation's messages in order. Most come back as they are."""
+class PortableMessages:
+    """Converts a conversation's messages, given in order. Most come back as they are."""
 
     def __init__(self, reader: str | None = None, tools: Collection[str] = ()) -> None:
-        """`reader` is the model that will be sent them, as a reply's `written_by` would name it.
+        """Prepares for `reader`, the model that will be sent them, named as in a reply's `written_by`.
 
         With none, every reply is taken for another provider's.
         """
-        self._reader, self._tools = reader, tools
+        self._reader = reader
+        self._tools = tools
         self._ids: set[str | None] = set()
         self._unanswered: list[tuple[str | None, ToolCall]] = []  # each after the id that it had
 
@@ -72,7 +73,8 @@ class Portable:
         return _plain(reply) if is_foreign else reply
 
     def _call(self, call: ToolCall, is_foreign: bool) -> ToolCall:
-        name, call_id = call["name"], call["id"]
+        name = call["name"]
+        call_id = call["id"]
         if name not in self._tools:
             name = _NOT_IN_A_NAME.sub("_", name)[:_LONGEST_NAME] or "unnamed"
         if is_foreign or not call_id or call_id in self._ids:

@@ -1,4 +1,4 @@
-"""What the model is told about its job, and how to call tools in plain text."""
+"""The prompts that tell the model its job, and how to call tools in plain text."""
 
 import json
 import re
@@ -116,7 +116,9 @@ _WITH_CSV = (
 
 
 def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None = None) -> str:
-    """Unless told to copy a short result, a small model garbles it or leaves it out of its answer.
+    """Words a result as an observation, with advice on what to do next.
+
+    Unless told to copy a short result, a small model garbles it or leaves it out of its answer.
 
     `facts` is the step's Result as a dict, if the step ran in the sandbox.
     """
@@ -125,9 +127,9 @@ def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None 
     elif failed and (undefined := (facts or {}).get("undefined_name")):
         advice = f"Start the code by defining or importing {undefined}. Copy in any data from the question."
     elif (facts or {}).get("hint"):
-        advice = "Change the code as the line above says, and run it." + " If it is right, answer." * (
-            not failed
-        )
+        advice = "Change the code as the line above says, and run it."
+        if not failed:
+            advice += " If it is right, answer."
     elif failed:
         advice = "Fix the problem and try again."
     elif len(result) > 600:
@@ -139,7 +141,7 @@ def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None 
 
 
 def language_reminder(question: str) -> str:
-    """An observation comes in the user's role and in English, so a model would go on in English."""
+    """Reminds the model of the question's language, or English observations would make it switch."""
     asked = question.rpartition("\n\n")[2]  # the list of files stands before it
     foreign = sum(char.isalpha() and not char.isascii() for char in asked)
     if foreign * 5 <= sum(word.isascii() for word in asked.split()):
@@ -149,13 +151,16 @@ def language_reminder(question: str) -> str:
 
 
 def _examples(has_pandas: bool, context: int) -> list[tuple[str, str, str, str]]:
-    """Each is a question, a call, its observation and the answer."""
-    imports, load = "import csv", "rows = list(csv.DictReader(open('ferries.csv')))"
+    """Lists the worked examples: each is a question, a call, its observation and the answer."""
+    imports = "import csv"
+    load = "rows = list(csv.DictReader(open('ferries.csv')))"
     if has_pandas:
-        imports, load = "import pandas as pd", "df = pd.read_csv('ferries.csv')"
+        imports = "import pandas as pd"
+        load = "df = pd.read_csv('ferries.csv')"
     sizes = "8.0K\tmaps\n4.0K\tplan.md"
     examples = [(_FOLDER, "```bash\ndu -sh *\n```", sizes, f"结果是：\n{sizes}")]
-    preview, most = _FERRIES.format(load=load), None if context >= _ROOM_FOR_EXAMPLES else 1
+    preview = _FERRIES.format(load=load)
+    most = None if context >= _ROOM_FOR_EXAMPLES else 1
     for question, work, printed, answer in (_WITH_PANDAS if has_pandas else _WITH_CSV)[:most]:
         examples.append((preview + question, f"```python\n{imports}\n{load}\n{work}\n```", printed, answer))
         preview = ""
@@ -176,7 +181,7 @@ def text_protocol(tools: list[dict[str, Any]]) -> str:
 
 
 def worked_examples(tools: list[dict[str, Any]], has_pandas: bool, context: int = 0) -> list[AnyMessage]:
-    """Small models follow what they see done far better than what they are told. `context` is in tokens."""
+    """Returns example exchanges, which small models follow better than rules. `context` is in tokens."""
     messages: list[AnyMessage] = []
     for question, call, observation, answer in _examples(has_pandas, context):
         messages += [HumanMessage(question), AIMessage(call)]

@@ -1,4 +1,4 @@
-"""How much of a model's context a text takes."""
+"""Estimates how much of a model's context a text takes, and shortens texts to fit."""
 
 import re
 from collections.abc import Callable, Sequence
@@ -13,7 +13,7 @@ _SPARSE = re.compile(r"[A-Za-z\s]+")
 
 
 def estimate_tokens(text: str) -> int:
-    """On the high side: a digit or a Chinese character is often a token of its own."""
+    """Estimates on the high side, as a digit or a Chinese character is often a token of its own."""
     dense = len(_SPARSE.sub("", text))
     return dense + (len(text) - dense) // 4
 

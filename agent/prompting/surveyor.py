@@ -12,48 +12,56 @@ from sandbox.descriptions.names import MOST_NAMES, top_first
 from sandbox.text import printable
 
 _PREVIEW_CHARS = 1800  # no further file is examined once this much is said
-_LINE_CHARS, _FILE_CHARS = 2500, 10_000
+_LINE_CHARS = 2500
+_FILE_CHARS = 10_000
 
 
-class File(NamedTuple):
+class SurveyedFile(NamedTuple):
     path: str
     size: int
     stamp: str = ""  # changes when the file does
     lines: list[str] | None = None  # None if it was not examined
 
 
-class Folder(NamedTuple):
+class SurveyedFolder(NamedTuple):
     total: int
-    files: list[File]  # the first of them
+    files: list[SurveyedFile]  # the first of them
 
 
-class Table(NamedTuple):
+class TableCells(NamedTuple):
     cells: dict[str, list[str]]  # as they are written, by the name that pandas gives the column
     numeric: list[str]  # the columns that load as numbers
 
 
-def folder(box: Sandbox, has_pandas: bool, earlier: Folder | None = None) -> Folder:
-    """Files that have not changed since `earlier` are not read again."""
+def folder(box: Sandbox, has_pandas: bool, earlier: SurveyedFolder | None = None) -> SurveyedFolder:
+    """Surveys the workspace. Files that have not changed since `earlier` are not read again."""
     known = {f.path: [f.stamp, f.lines] for f in (earlier.files if earlier else ()) if f.lines is not None}
     with contextlib.suppress(OSError, ValidationError):
-        total, files = _ask(box, Folder, "folder", "survey", MOST_NAMES, _PREVIEW_CHARS, has_pandas, known)
-        return Folder(total, [file._replace(lines=_bounded(file.lines)) for file in files[:MOST_NAMES]])
+        total, files = _ask(
+            box, SurveyedFolder, "folder", "survey", MOST_NAMES, _PREVIEW_CHARS, has_pandas, known
+        )
+        return SurveyedFolder(
+            total, [file._replace(lines=_bounded(file.lines)) for file in files[:MOST_NAMES]]
+        )
     sizes = box.list_files()  # a file stopped the survey, or the sandbox has no room for it
-    return Folder(len(sizes), [File(path, sizes[path]) for path in top_first(sizes)[:MOST_NAMES]])
+    return SurveyedFolder(
+        len(sizes), [SurveyedFile(path, sizes[path]) for path in top_first(sizes)[:MOST_NAMES]]
+    )
 
 
-def table(box: Sandbox, path: str) -> Table:
+def table(box: Sandbox, path: str) -> TableCells:
     """A small CSV file as its `Load it with` line reads it, without its dates. Empty if it cannot be read."""
     try:
-        return Table(*_ask(box, Table, "delimited", "cells_of", path))
+        return TableCells(*_ask(box, TableCells, "delimited", "cells_of", path))
     except (OSError, ValidationError):
-        return Table({}, [])
+        return TableCells({}, [])
 
 
 def _bounded(lines: list[str] | None) -> list[str] | None:
     if lines is None:
         return None
-    kept, room = list[str](), _FILE_CHARS
+    kept = list[str]()
+    room = _FILE_CHARS
     for line in lines:
         if (room := room - min(len(line), _LINE_CHARS) - 10) < 0:
             return [*kept, "The rest was left out."]
@@ -80,12 +88,12 @@ def _sources() -> dict[str, str]:
 
 
 def _run(sources: dict[str, str], module: str, function: str, arguments: list[object]) -> object:
-    """Runs in the sandbox. A module is compiled only if some file needs it."""
+    """Imports the survey from its sources and calls a function of it. It runs in the sandbox."""
     import importlib
     import sys
     from importlib.machinery import ModuleSpec
 
-    class Sent:
+    class SourceImporter:
         def find_spec(self, name: str, path: object = None, target: object = None) -> ModuleSpec | None:
             is_ours = name.partition(".")[0] == "sandcell_survey"
             return ModuleSpec(name, self, is_package="." not in name) if is_ours else None  # type: ignore[arg-type]
@@ -96,5 +104,5 @@ def _run(sources: dict[str, str], module: str, function: str, arguments: list[ob
         def exec_module(self, module: Any) -> None:
             exec(sources[module.__name__.partition(".")[2] or "__init__"], vars(module))
 
-    sys.meta_path.insert(0, Sent())
+    sys.meta_path.insert(0, SourceImporter())
     return getattr(importlib.import_module(f"sandcell_survey.{module}"), function)(*arguments)

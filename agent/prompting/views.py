@@ -8,44 +8,48 @@ from langchain_core.messages import AIMessage, AnyMessage
 
 from . import compaction, history, omissions
 from .messages import Compaction, notes_of
-from .portable import Portable
+from .portable import PortableMessages
 from .sizes import Count, size_of
 
 
-class _Seen:
+class _SeenMessages:
     """Messages as they were, to tell whether a later list only adds to them."""
 
     def __init__(self) -> None:
         self.messages: list[AnyMessage] = []
         self._watched: list[AnyMessage] = []
-        self._words: list[object] = []
+        self._contents: list[object] = []
 
     def add(self, messages: Sequence[AnyMessage], made: Sequence[AnyMessage] = ()) -> None:
-        """`made` are what became of them, if other middleware gets to see that."""
+        """Remembers messages, and in `made` the copies of them that other middleware gets to see."""
         watched = list({id(message): message for message in (*messages, *made)}.values())
         self.messages += messages
         self._watched += watched
-        self._words += copy.deepcopy(_words(watched))
+        self._contents += copy.deepcopy(_contents(watched))
 
-    def begin(self, messages: Sequence[AnyMessage]) -> bool:
+    def is_prefix_of(self, messages: Sequence[AnyMessage]) -> bool:
         are_same = len(messages) >= len(self.messages) and all(map(operator.is_, messages, self.messages))
-        return are_same and _words(self._watched) == self._words
+        return are_same and _contents(self._watched) == self._contents
 
 
-def _words(messages: Sequence[AnyMessage]) -> list[object]:
-    """What middleware may change in place, to redact or to shorten it."""
+def _contents(messages: Sequence[AnyMessage]) -> list[object]:
+    """Lists the parts of messages that middleware may change in place, to redact or to shorten them."""
     return [(fields["content"], fields.get("tool_calls")) for fields in map(vars, messages)]
 
 
-class Briefed:
-    """`history.briefed`, in which no later message changes what stands before a reply."""
+class BriefedMessages:
+    """A cache for `history.briefed`. No later message changes what stands before a reply."""
 
     def __init__(self) -> None:
-        self._seen, self._shown, self._with_figures = _Seen(), list[AnyMessage](), False
+        self._seen = _SeenMessages()
+        self._shown = list[AnyMessage]()
+        self._with_figures = False
 
     def of(self, messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessage]:
-        if with_figures != self._with_figures or not self._seen.begin(messages):
-            self._seen, self._shown, self._with_figures = _Seen(), [], with_figures
+        if with_figures != self._with_figures or not self._seen.is_prefix_of(messages):
+            self._seen = _SeenMessages()
+            self._shown = []
+            self._with_figures = with_figures
         start = len(self._seen.messages)
         replies = (i for i in reversed(range(start, len(messages))) if isinstance(messages[i], AIMessage))
         end = next(replies, start)
@@ -55,11 +59,12 @@ class Briefed:
         return [*self._shown, *history.briefed(messages[end:], with_figures)]
 
 
-class Shown:
+class ShownMessages:
     """The messages that a compaction has left and those since, each measured and put in a form once."""
 
     def __init__(self, messages: Sequence[AnyMessage], count: Count) -> None:
-        self._count, self._size = count, 0
+        self._count = count
+        self._size = 0
         self._messages: list[AnyMessage] = []
         self._figures: list[str] = []
         self._forms: dict[bool, tuple[history.NativeForm | history.TextForm, int]] = {}
@@ -81,22 +86,24 @@ class Shown:
         return list(form.shown)
 
 
-class View:
+class ConversationView:
     """A conversation as one model can take it, with its steps' notes, and what the compaction shows of it."""
 
-    def __init__(self, max_steps: int, count: Count, portable: Portable) -> None:
-        self._seen, self._notes, self._count = _Seen(), history.StepNotes(max_steps), count
+    def __init__(self, max_steps: int, count: Count, portable: PortableMessages) -> None:
+        self._seen = _SeenMessages()
+        self._notes = history.StepNotes(max_steps)
+        self._count = count
         self._portable = portable
         self.messages: list[AnyMessage] = []
         self.compaction: Compaction | None = None
         self.end = 0  # of the messages that the compaction stands for
-        self.shown = Shown([], count)
+        self.shown = ShownMessages([], count)
 
     def can_take(self, messages: Sequence[AnyMessage]) -> bool:
-        return self._seen.begin(messages)
+        return self._seen.is_prefix_of(messages)
 
     def take(self, messages: Sequence[AnyMessage]) -> None:
-        """They begin with those that it has."""
+        """Takes in the new messages. The list must begin with those that the view already has."""
         start = len(self._seen.messages)
         self._seen.add(messages[start:])
         for message in messages[start:]:
@@ -112,4 +119,6 @@ class View:
             self.shown.extend(news)
         else:
             self.end, self.compaction = compaction.latest(self.messages)
-            self.shown = Shown(compaction.compacted(self.messages, self.end, self.compaction), self._count)
+            self.shown = ShownMessages(
+                compaction.compacted(self.messages, self.end, self.compaction), self._count
+            )

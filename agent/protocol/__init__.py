@@ -1,1 +1,1 @@
-"""How a model asks for a tool: native and text calls, their markups, and corrections."""
+"""Reads a model's requests for tools: native and text calls, their markups, and corrections."""

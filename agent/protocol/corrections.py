@@ -12,7 +12,7 @@ from ..models.streams import is_blocked
 from ..prompting.messages import noted, notes_of, result_for, rewritten, with_metadata
 from .replies import BAD_JSON, CUT_OFF
 
-Lack = Literal["length", "error"]
+CutOffReason = Literal["length", "error"]
 BROKE_OFF = "The server ended your reply early, so nothing ran. Send it again."
 _ENDING_KEYS = ("finish_reason", "normalized_finish_reason", "stop_reason", "done_reason", "status")
 _AT_LENGTH = {
@@ -39,13 +39,13 @@ def endings(reply: AIMessage) -> set[str]:
     return found | {"content_filter"} if is_blocked(facts) else found
 
 
-def lack_of(reply: AIMessage) -> Lack | None:
-    """Why the model did not get to finish the reply, if it did not."""
+def cut_off_reason(reply: AIMessage) -> CutOffReason | None:
+    """Returns the reason why the model did not get to finish the reply, or None."""
     return "error" if endings(reply) & _IN_ERROR else "length" if endings(reply) & _AT_LENGTH else None
 
 
-def why_cut_off(lack: Lack) -> str:
-    return CUT_OFF if lack == "length" else BROKE_OFF
+def why_cut_off(reason: CutOffReason) -> str:
+    return CUT_OFF if reason == "length" else BROKE_OFF
 
 
 def refused(reply: AIMessage, calls: list[ToolCall], problem: str) -> ModelResponse[Any]:
@@ -61,13 +61,13 @@ def unread(reply: AIMessage, problem: str) -> ModelResponse[Any]:
 
 
 def vetted(response: ModelResponse[Any]) -> ModelResponse[Any]:
-    """LangChain would complete a cut-off call and run it, and would end the run at a malformed one."""
+    """Refuses calls that are cut off or malformed. LangChain would run the first and stop at the second."""
     reply = response.result[0] if response.result else None
     if not isinstance(reply, AIMessage) or notes_of(reply).get("vetted"):
         return response
-    lack = lack_of(reply)
+    reason = cut_off_reason(reply)
     if not (reply.tool_calls or reply.invalid_tool_calls):
-        return ModelResponse([with_metadata(reply, incomplete=lack)]) if lack else response
+        return ModelResponse([with_metadata(reply, incomplete=reason)]) if reason else response
     malformed = [
         ToolCall(name=call["name"] or "python", args={}, id=call["id"]) for call in reply.invalid_tool_calls
     ]
@@ -76,8 +76,8 @@ def vetted(response: ModelResponse[Any]) -> ModelResponse[Any]:
         is_own = call["id"] and all(call["id"] != other["id"] for other in calls)
         calls.append(call if is_own else {**call, "id": new_id()})
     # None of the calls runs, since a later one may rest on an earlier one.
-    if lack or malformed or reply.response_metadata.get("broken_call"):
-        return refused(reply, calls, why_cut_off(lack) if lack else BAD_JSON)
+    if reason or malformed or reply.response_metadata.get("broken_call"):
+        return refused(reply, calls, why_cut_off(reason) if reason else BAD_JSON)
     if calls != reply.tool_calls:
         response.result[0] = rewritten(reply, calls)
     return response

@@ -10,7 +10,7 @@ Tools = Mapping[str, Sequence[str]]  # each tool's name, and the names of its ar
 Written = tuple[str, Any]  # a name as the model spelt it, and the arguments as a dict or as one text
 
 
-class Message(NamedTuple):
+class HarmonyMessage(NamedTuple):
     channel: str
     recipient: str  # the tool, if it is a call
     body: str
@@ -89,14 +89,14 @@ def _in_json_quotes(part: re.Match[str]) -> str:
     return json.dumps(part[part.lastgroup]) if part.lastgroup else part[0]
 
 
-def harmony_message(text: str) -> Message | None:
+def harmony_message(text: str) -> HarmonyMessage | None:
     """The message at a HEADER, or None if the header is not whole."""
     if not (found := _MESSAGE.match(text)):
         return None
     header = found["header"]
     recipient = re.search(r"to=([\w.-]+)", header)
     channel = re.search(r"final|analysis|commentary", re.sub(r"to=[\w.-]+", "", header))
-    return Message(
+    return HarmonyMessage(
         channel[0] if channel else "final",
         recipient[1] if recipient else "",
         found["body"],
@@ -106,7 +106,7 @@ def harmony_message(text: str) -> Message | None:
 
 
 def in_json(value: Any, tools: Tools, certain: bool = False) -> Written | None:
-    """None for JSON that is data, and may well be the answer."""
+    """Reads a call from a JSON value. Returns None for JSON that is data, and may well be the answer."""
     if isinstance(value, list) and value:
         value = value[0]
     if not isinstance(value, dict):
@@ -123,7 +123,7 @@ def in_json(value: Any, tools: Tools, certain: bool = False) -> Written | None:
 
 
 def as_python(text: str, tools: Tools) -> Written | None:
-    """Llama's `[python(code="...")]`, if that is all of the line."""
+    """Reads a call in Llama's form, `[python(code="...")]`, if that is all of the line."""
     try:
         call = ast.parse(text.strip().partition("\n")[0].strip("[]"), mode="eval").body
         if isinstance(call, ast.Call) and not call.args and (name := ast.unparse(call.func)) in tools:

@@ -1,4 +1,4 @@
-"""What is known of a model: whether it sees its tools, and how much fits in its context."""
+"""Collects what is known of a model: whether it sees its tools, and how much fits in its context."""
 
 import logging
 import re
@@ -16,7 +16,7 @@ _log = logging.getLogger("sandcell")
 
 
 @dataclass
-class Evidence:
+class ModelEvidence:
     name: str
     author: str  # alike for models that can read each other's reasoning
     sees_tools: bool | None  # None until something shows it for certain
@@ -25,7 +25,7 @@ class Evidence:
     count: Count
 
     @classmethod
-    def of(cls, model: BaseChatModel, context_tokens: int | None) -> "Evidence":
+    def of(cls, model: BaseChatModel, context_tokens: int | None) -> "ModelEvidence":
         profile = model.profile or {}
         sees_tools = profile.get("tool_calling")
         if sees_tools and getattr(model, "openai_api_base", None):
@@ -52,7 +52,7 @@ def _author(model: BaseChatModel) -> str:
 
 
 def identity(model: BaseChatModel) -> tuple[object, ...]:
-    """Middleware can swap the model, and what holds for one says nothing of another."""
+    """Returns a key for the model. Middleware can swap it, and what holds for one says nothing of another."""
     return type(model), name_of(model), getattr(model, "openai_api_base", None)
 
 

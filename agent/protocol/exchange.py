@@ -14,13 +14,13 @@ from ..prompting.briefing import Briefing
 from ..prompting.messages import Compaction, noted, notes_of
 from ..prompting.portable import with_sendable_text
 from ..prompting.sizes import within
-from ..prompting.views import Shown, View
-from .corrections import FILTERED, endings, lack_of, unread
-from .evidence import Evidence, probe_for, prompt_tokens, request_size, unstreamed
+from ..prompting.views import ConversationView, ShownMessages
+from .corrections import FILTERED, cut_off_reason, endings, unread
+from .evidence import ModelEvidence, probe_for, prompt_tokens, request_size, unstreamed
 from .preamble import Preamble
 from .recovery import Recovery
 from .replies import BAD_JSON, without_reasoning
-from .responses import Response, at_step_limit, has_calls, is_only_a_call, reply_of, understood
+from .responses import Response, at_step_limit, has_calls, interpreted, is_only_a_call, reply_of
 from .steps import Request, Steps
 
 Protocol = Literal["auto", "native", "text"]
@@ -32,15 +32,17 @@ class Exchange:
     request: Request
     protocol: Protocol
     max_steps: int
-    evidence: Evidence
+    evidence: ModelEvidence
     briefing: Briefing
     preamble: Preamble
-    view: View
+    view: ConversationView
     may_lose: bool = True  # whether pictures and turns may be left out
 
     def __post_init__(self) -> None:
-        self._format, self._messages = self.preamble.format, self.view.messages
-        self._tools, self._shown = self.preamble.arguments, self.view.shown
+        self._format = self.preamble.format
+        self._messages = self.view.messages
+        self._tools = self.preamble.arguments
+        self._shown = self.view.shown
         self._compaction: Compaction | None = None  # one that this step made
         self._context = self.evidence.context
         self._in_text = self._starts_in_text()
@@ -98,7 +100,7 @@ class Exchange:
                 raise explain(error, sent.model) from None  # the cause may quote the key
             if endings(reply) & FILTERED and self._adapted_to_refusal(sent):
                 continue
-            if lack_of(reply) == "error" and not (reply.text.strip() or has_calls(reply)):
+            if cut_off_reason(reply) == "error" and not (reply.text.strip() or has_calls(reply)):
                 if not may_try_again:
                     why = ", ".join(sorted(endings(reply)))
                     raise ModelError(f"The model's server ended its reply with nothing ({why}). Try again.")
@@ -111,10 +113,10 @@ class Exchange:
                 self._in_text = yield from self._needs_text(sent, reply, is_call)
                 if self._in_text and not is_call:  # it answered without knowing that it can run code
                     continue
-            return understood(reply, self._tools, fences=self._in_text)
+            return interpreted(reply, self._tools, fences=self._in_text)
 
     def _adapted_to(self, error: Exception, sent: Request) -> bool:
-        """Whether the request is worth making again, in another form."""
+        """Says whether the request is worth making again, in another form."""
         if self.protocol == "auto" and not self._in_text and rejects_tools(error):
             self.evidence.learn(False, "the server refused them")
             self._in_text = True
@@ -141,10 +143,10 @@ class Exchange:
         if "turns" in self._recovery.omissions:
             self._compaction = None  # its summary quotes them
         end, current = (len(messages), self._compaction) if self._compaction else compaction.latest(messages)
-        self._shown = Shown(compaction.compacted(messages, end, current), self.evidence.count)
+        self._shown = ShownMessages(compaction.compacted(messages, end, current), self.evidence.count)
 
     def _needs_text(self, sent: Request, reply: AIMessage, is_call: bool) -> Steps[bool]:
-        """For a reply with no native call, from a model that may never have been shown its tools."""
+        """Finds out whether the server dropped the tools, after a reply with no native call."""
         if not (probe := probe_for(sent, reply)):
             return is_call  # which speaks for this conversation alone
         try:
@@ -183,13 +185,15 @@ class Exchange:
             response_format=self._format.by_provider if self._format else None,
         )
 
-    def _within(self, budget: int) -> Steps[Shown]:
-        count, messages = self.evidence.count, self._messages
-        end, current = self.view.end, self.view.compaction
+    def _within(self, budget: int) -> Steps[ShownMessages]:
+        count = self.evidence.count
+        messages = self._messages
+        end = self.view.end
+        current = self.view.compaction
         if self._recovery.omissions:
             end, current = compaction.latest(messages)
-        can_be_mended = current and current["rough"] and history.turn_start(messages) > end
-        if self._shown.fits(budget) and (self._compaction or not can_be_mended):
+        can_be_improved = current and current["rough"] and history.turn_start(messages) > end
+        if self._shown.fits(budget) and (self._compaction or not can_be_improved):
             return self._shown
         plan = compaction.plan(messages, budget, count)
         summary = yield from self._summary(plan, budget)
@@ -209,15 +213,16 @@ class Exchange:
             result_chars=plan.result_chars,
             inventory=inventory,
         )
-        self._shown = Shown(compaction.compacted(messages, len(messages), self._compaction), count)
+        self._shown = ShownMessages(compaction.compacted(messages, len(messages), self._compaction), count)
         return self._shown
 
-    def _summary(self, plan: compaction.Plan, budget: int) -> Steps[str | None]:
-        """The user's own words for as long as they fit, as a model's summary can lose any of them.
+    def _summary(self, plan: compaction.CompactionPlan, budget: int) -> Steps[str | None]:
+        """Summarises old turns: in the user's own words while they fit, as a model can lose any of them.
 
         None if no proper summary is to be had for now.
         """
-        count, room = self.evidence.count, plan.summary_tokens
+        count = self.evidence.count
+        room = plan.summary_tokens
         if count(quoted := "\n".join(plan.lines)) <= room:
             return quoted
         # After a refusal for length, the context's size is a guess, and a summary's request may not fit it.
@@ -240,7 +245,7 @@ class Exchange:
                 if overflows_context(error) or is_refusal(error):
                     return None
                 raise explain(error, asked.model) from None
-            if lack_of(reply) == "error" or not (written := without_reasoning(reply.text).strip()):
+            if cut_off_reason(reply) == "error" or not (written := without_reasoning(reply.text).strip()):
                 return None
             summary = within(written, room * 2 // 3, count)
         # All of the questions or none: a selection could keep an instruction and miss its withdrawal.

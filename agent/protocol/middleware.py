@@ -7,9 +7,9 @@ from weakref import WeakKeyDictionary
 from langchain.agents.middleware import AgentMiddleware
 
 from ..prompting.briefing import Briefing
-from ..prompting.portable import Portable
-from ..prompting.views import View
-from .evidence import Evidence, identity
+from ..prompting.portable import PortableMessages
+from ..prompting.views import ConversationView
+from .evidence import ModelEvidence, identity
 from .exchange import Exchange, Protocol
 from .preamble import Preamble
 from .responses import Response
@@ -17,7 +17,9 @@ from .steps import Request, Steps, arun, run
 
 
 class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
-    """Goes last in the list, nearest to the model, so that all other middleware sees plain tool calls.
+    """Fits each request to the model, and turns each reply into plain tool calls.
+
+    It goes last in the list, nearest to the model, so that all other middleware sees those calls.
 
     `briefing` gives that of the sandbox which serves the request in hand.
     """
@@ -29,8 +31,10 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
         self._max_steps = max_steps
         self._context_tokens = context_tokens
         self._briefing = briefing
-        self._evidence: dict[object, Evidence] = {}
-        self._latest: WeakKeyDictionary[Briefing, tuple[Evidence, Preamble, View]] = WeakKeyDictionary()
+        self._evidence: dict[object, ModelEvidence] = {}
+        self._latest: WeakKeyDictionary[Briefing, tuple[ModelEvidence, Preamble, ConversationView]] = (
+            WeakKeyDictionary()
+        )
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         return run(self._steps(request), handler)
@@ -41,16 +45,20 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
         return await arun(self._steps(request), handler)
 
     def _steps(self, request: Request) -> Steps[Response]:
-        model, briefing = identity(request.model), self._briefing()
+        model = identity(request.model)
+        briefing = self._briefing()
         if model not in self._evidence:
-            self._evidence.setdefault(model, Evidence.of(request.model, self._context_tokens))
+            self._evidence.setdefault(model, ModelEvidence.of(request.model, self._context_tokens))
         evidence = self._evidence[model]
         # Taken out meanwhile, as another run may share the sandbox.
         was, preamble, view = self._latest.pop(briefing, (None, None, None))
         if was is not evidence or not preamble or not preamble.serves(request):
-            preamble, view = Preamble(request), None
+            preamble = Preamble(request)
+            view = None
         if not view or not view.can_take(request.messages):
-            view = View(self._max_steps, evidence.count, Portable(evidence.author, preamble.arguments))
+            view = ConversationView(
+                self._max_steps, evidence.count, PortableMessages(evidence.author, preamble.arguments)
+            )
         view.take(request.messages)
         exchange = Exchange(request, self._protocol, self._max_steps, evidence, briefing, preamble, view)
         response = yield from exchange.run()

@@ -1,4 +1,4 @@
-"""What stands before the conversation in a request: instructions, tools and examples. It seldom changes."""
+"""Builds and caches what stands before the conversation in a request: instructions, tools and examples."""
 
 import copy
 import json

@@ -20,7 +20,7 @@ _log = logging.getLogger("sandcell")
 
 
 class Recovery:
-    """For one step. What it leaves out is only kept if the step then gets a reply.
+    """Leaves more and more out of one step's request. That is only kept if the step then gets a reply.
 
     Unless it `may_lose` pictures and turns, it leaves out only reasoning.
     """
@@ -28,7 +28,8 @@ class Recovery:
     def __init__(self, messages: Sequence[AnyMessage], may_lose: bool = True) -> None:
         self.omissions = Omissions()
         self.messages = messages  # with those left out
-        self._whole, self._may_lose = messages, may_lose
+        self._whole = messages
+        self._may_lose = may_lose
         self._named = Omissions()  # what the server's words pointed to, unlike what is only being tried
         self._after_failure = omissions.after_failure(messages)
         self._refused: Request | None = None  # the last request before these omissions
@@ -49,7 +50,7 @@ class Recovery:
         return any(self._tries(self._named | candidate, sent) for candidate in self._after_failure)
 
     def was_needless(self, response: Response) -> Steps[bool]:
-        """Whether the server now takes what it refused, so that a fault had merely passed meanwhile.
+        """Says whether the server now takes what it refused, so that a fault had merely passed meanwhile.
 
         Raises the model's error if that request fails in a way that shows nothing.
         """
@@ -78,18 +79,20 @@ class Recovery:
         return True
 
     def _tries(self, candidate: Omissions, sent: Request) -> bool:
-        """Takes it, unless that would change nothing that is sent."""
+        """Adopts the omissions and returns True, unless they would change nothing that is sent."""
         if _loses(candidate) and not self._may_lose:
             return False
         messages = omissions.applied(self._whole, candidate)
         if _as_sent(messages) in (_as_sent(self.messages), _as_sent(self._whole)):
             return False
-        self.omissions, self.messages, self._refused = candidate, messages, sent
+        self.omissions = candidate
+        self.messages = messages
+        self._refused = sent
         return True
 
 
 def recovered(request: Request, may_lose: bool = True) -> Steps[Response]:
-    """A step of an agent that has no `ProtocolMiddleware`. Only what a refusal names is left out."""
+    """Makes a request for an agent with no `ProtocolMiddleware`, leaving out only what a refusal names."""
     shown: list[AnyMessage] = []
     for message in request.messages:
         if earlier := notes_of(message).get("omissions"):
@@ -119,7 +122,7 @@ def _is_filtered(response: Response) -> bool:
 
 
 def _as_sent(messages: Sequence[AnyMessage]) -> list[object]:
-    """What tells two requests apart. An empty field, such as every reply's `refusal`, does not."""
+    """Reduces messages to what tells two requests apart, which an empty field such as `refusal` does not."""
     return [
         (m.content, getattr(m, "tool_calls", None), {k for k, value in m.additional_kwargs.items() if value})
         for m in messages

@@ -84,16 +84,21 @@ _MARKER = re.compile(
 
 
 def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool = True) -> Reading:
-    """`cut_off`: the reply hit the token limit. `fences`: a bare code block is a call, not an example."""
+    """Reads a reply as a call, an answer or a problem.
+
+    `cut_off` says that it hit the token limit. With `fences`, a bare code block is a call and not an example.
+    """
     text = without_reasoning(re.sub(_END_OF_TURN, "", reply.replace("\r\n", "\n")))
     position = 0
     while marker := _MARKER.search(text, position):
-        prose, rest = _THOUGHT.sub("", text[: marker.start()]).strip(), text[marker.end() :]
-        position = marker.end() + (not marker[0])
+        prose = _THOUGHT.sub("", text[: marker.start()]).strip()
+        rest = text[marker.end() :]
+        position = marker.end() if marker[0] else marker.end() + 1  # or an empty match would be found again
         found = None
         match marker.lastgroup:
             case "think":
-                text, position = text[: marker.start()] + _after_reasoning(rest), marker.start()
+                text = text[: marker.start()] + _after_reasoning(rest)
+                position = marker.start()
             case "header":
                 message = dialects.harmony_message(rest)
                 if not message or message.recipient:
@@ -102,7 +107,8 @@ def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool 
                     is_block = message.body.strip().startswith("```") and message.body.strip().endswith("```")
                     return read_reply(message.body, tools, cut_off=cut_off, fences=fences and is_block)
                 else:
-                    text, position = text[: marker.start()] + _after_message(message), marker.start()
+                    text = text[: marker.start()] + _after_message(message)
+                    position = marker.start()
             case "final":
                 return Reading(rest.strip() or prose, problem="" if rest.strip() or prose else EMPTY)
             case "action":
@@ -133,7 +139,8 @@ def prose_so_far(reply: str) -> str:
     """The part of an unfinished reply that is sure to be for the user's eyes."""
     text = without_reasoning(re.sub(_END_OF_TURN, "", reply))
     while marker := _MARKER.search(text):
-        before, rest = text[: marker.start()], text[marker.end() :]
+        before = text[: marker.start()]
+        rest = text[marker.end() :]
         message = dialects.harmony_message(rest) if marker.lastgroup == "header" else None
         if marker.lastgroup == "think":
             text = before + _after_reasoning(rest)
@@ -167,14 +174,15 @@ def _after_reasoning(text: str) -> str:
     return "".join(re.split(_THOUGHT_END, text, maxsplit=1)[1:])
 
 
-def _after_message(message: dialects.Message) -> str:
-    """What is left of a Harmony message that is no call, and of those after it."""
-    shown = "" if message.channel == "analysis" else message.body + "\n" * message.ended
-    return shown + message.rest
+def _after_message(message: dialects.HarmonyMessage) -> str:
+    """Returns the text to go on reading after a Harmony message that is no call."""
+    if message.channel == "analysis":
+        return message.rest
+    return message.body + ("\n" if message.ended else "") + message.rest
 
 
-def _sent_to_tool(message: dialects.Message | None, tools: Tools, cut_off: bool) -> Reading | None:
-    """The body is JSON, or for the model's built-in Python the code itself."""
+def _sent_to_tool(message: dialects.HarmonyMessage | None, tools: Tools, cut_off: bool) -> Reading | None:
+    """Reads a Harmony call. Its body is JSON, or for the model's built-in Python the code itself."""
     if not message or not (body := message.body.strip()):
         return None
     if body.startswith("{"):
@@ -193,7 +201,8 @@ def _fenced(text: str) -> tuple[str, str, int]:
     """The language, body and length of the block that `text` starts with; length 0 if it never ends."""
     opening = _FENCE.match(text)
     assert opening
-    language, rest = (opening["language"] or opening["inline"] or "").lower(), text[opening.end() :]
+    language = (opening["language"] or opening["inline"] or "").lower()
+    rest = text[opening.end() :]
     ticks = opening["ticks"]
     closings = list(re.finditer(rf"^[ \t]*{ticks}+(?![\w`])|{ticks}+[ \t]*$", rest, re.MULTILINE))
     if not closings:
@@ -207,12 +216,12 @@ def _fenced(text: str) -> tuple[str, str, int]:
 
 
 def _first_outside_strings(marks: list[re.Match[str]], code: str) -> re.Match[str] | None:
-    """A fence or a label inside a triple-quoted string does not end the code."""
+    """Returns the first match outside triple-quoted strings, where none can end the code."""
     return next((m for m in marks if not any(code.count(q, 0, m.start()) % 2 for q in ('"""', "'''"))), None)
 
 
 def _action(text: str, tools: Tools, cut_off: bool) -> Reading | None:
-    """ReAct: `text` follows "Action:"."""
+    """Reads a ReAct call from `text`, which follows "Action:"."""
     if text.lstrip().startswith(("{", "```", "~~~")):
         return _blob(text.lstrip(), tools, cut_off)  # a fenced blob is the next marker
     line = text.lstrip().partition("\n")[0]
@@ -248,7 +257,7 @@ def _action(text: str, tools: Tools, cut_off: bool) -> Reading | None:
 
 
 def _blob(text: str, tools: Tools, cut_off: bool) -> Reading | None:
-    """A call written as JSON."""
+    """Reads a call that is written as JSON."""
     if (value := decode(text.strip())) is None:
         meant = re.match(r"""[\s\[{]*["'](?:action|name|tool)["']\s*:\s*["']([^"']+)""", text)
         if meant and tool_named(meant[1], tools) in tools:

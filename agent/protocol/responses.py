@@ -10,8 +10,8 @@ from ..prompting.messages import noted, rewritten, with_metadata
 from ..prompting.sizes import shortened
 from .corrections import (
     MALFORMED,
+    cut_off_reason,
     endings,
-    lack_of,
     new_id,
     no_such_tool,
     refused,
@@ -38,29 +38,29 @@ def has_calls(reply: AIMessage) -> bool:
 
 
 def is_only_a_call(reply: AIMessage, tools: Tools) -> bool:
-    """Whether the text is a call with no word before or after it, which leaves nothing to illustrate."""
+    """Says whether the text is a call with no word before or after it, which leaves nothing to illustrate."""
     reading = read_reply(reply.text, tools)
     return bool(reading.tool) and not reading.text and reply.text.rstrip().endswith(("```", "~~~"))
 
 
-def understood(reply: AIMessage, tools: Tools, fences: bool) -> Response:
-    """`fences`: a bare code block is a call, not an example."""
+def interpreted(reply: AIMessage, tools: Tools, fences: bool) -> Response:
+    """Turns a reply into calls, a correction or the answer. With `fences`, a bare code block is a call."""
     if has_calls(reply):
         response = vetted(ModelResponse([reply]))
         return response if response.result[1:] else _named(reply_of(response), tools)
     if endings(reply) & MALFORMED:
         return unread(reply, BAD_JSON)
-    lack = lack_of(reply)
-    reading = read_reply(reply.text, tools, cut_off=bool(lack), fences=fences)
-    if lack == "error" and (reading.problem or reading.tool):
-        return unread(reply, why_cut_off(lack))
+    reason = cut_off_reason(reply)
+    reading = read_reply(reply.text, tools, cut_off=bool(reason), fences=fences)
+    if reason == "error" and (reading.problem or reading.tool):
+        return unread(reply, why_cut_off(reason))
     if reading.problem:
         return unread(rewritten(reply, [], reading.text), reading.problem)
     if reading.tool:  # the call is whole, even if what followed it was cut off
         call = ToolCall(name=reading.tool, args=reading.arguments, id=new_id(), type="tool_call")
         return _named(rewritten(reply, [call], reading.text), tools)
-    if lack:
-        return incomplete(reply, f"{reading.text}\n\n{_UNFINISHED[lack]}", lack)
+    if reason:
+        return incomplete(reply, f"{reading.text}\n\n{_UNFINISHED[reason]}", reason)
     return ModelResponse([rewritten(reply, [], reading.text)])
 
 

@@ -1,4 +1,4 @@
-"""Work on a request, written once as a generator for the sync and the async graph alike."""
+"""Runs a generator of model requests, so that one piece of logic serves the sync and the async graph."""
 
 import asyncio
 from collections.abc import Awaitable, Callable, Generator

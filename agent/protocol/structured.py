@@ -45,7 +45,7 @@ class AnswerFormat:
         return f"Give the final answer by calling {' or '.join(self._bindings)}."
 
     def applied(self, response: Response, in_text: bool) -> Response:
-        """If the response is the answer: with its `structured_response`, or else with a correction."""
+        """Gives an answer its `structured_response`, or a correction if it does not fit the schema."""
         reply = reply_of(response)
         if response.result[1:] or reply.response_metadata.get("incomplete"):
             return response
@@ -68,7 +68,7 @@ class AnswerFormat:
         return ModelResponse([noted(reply, structured=True), result, last], answer)
 
     def _form(self) -> str:
-        """A small model cannot write an object from its schema, but can fill one in."""
+        """Writes a form to fill in, since a small model cannot write an object from its schema."""
         forms = (
             ", ".join(f"{json.dumps(key, ensure_ascii=False)}: ..." for key in schema.get("properties", {}))
             for schema in self._schemas

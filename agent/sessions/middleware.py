@@ -19,7 +19,7 @@ from sandbox import Pool, Sandbox, SandboxOptions, Store
 from sandbox.host.sharing import HostPath
 
 from ..prompting.messages import noted, result_for, suffixed
-from ..prompting.views import Briefed
+from ..prompting.views import BriefedMessages
 from ..protocol import steps
 from ..protocol.corrections import vetted
 from ..protocol.recovery import recovered
@@ -85,7 +85,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         else:
             self._sessions = SessionRegistry(lease, idle_timeout, Storage(store))
         self._show_figures = show_figures
-        self._briefed_last: WeakKeyDictionary[AgentSession, Briefed] = WeakKeyDictionary()
+        self._briefed_last: WeakKeyDictionary[AgentSession, BriefedMessages] = WeakKeyDictionary()
         self.tools = conversation_tools()
 
     def sandbox_for(self, thread_id: object) -> Sandbox:
@@ -239,7 +239,9 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
         index = notices.question_to_brief(messages, session)
         if index is not None:  # other middleware has replaced the question that had the preface
             messages[index] = notices.with_preface(messages, index, session)
-        briefed = self._briefed_last.pop(session, None) or Briefed()  # another run may share the session
+        briefed = (
+            self._briefed_last.pop(session, None) or BriefedMessages()
+        )  # another run may share the session
         shown = briefed.of(messages, self._sees_figures(request))
         self._briefed_last[session] = briefed
         return request.override(

@@ -12,13 +12,13 @@ import resource
 import signal
 from collections.abc import Callable
 
-from .failures import FILE_SECONDS, TOO_LARGE, TOO_SLOW, told
+from .failures import FILE_SECONDS, TOO_LARGE, TOO_SLOW, describe_failure
 
 _MOST_BYTES = 400_000_000
 
 
-def run_apart(describe: Callable[[], list[str]]) -> list[str]:
-    """The lines that `describe` gives, or one that says why it gave none."""
+def run_in_child(describe: Callable[[], list[str]]) -> list[str]:
+    """Runs `describe` in a child process. Returns its lines, or one that says why it gave none."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
@@ -29,7 +29,7 @@ def run_apart(describe: Callable[[], list[str]]) -> list[str]:
             try:
                 lines = describe()
             except BaseException as error:  # a panic in Rust is no Exception
-                lines = [told(error)]
+                lines = [describe_failure(error)]
             with open(writer, "w") as pipe:
                 json.dump(lines, pipe)
             os._exit(0)

@@ -1,4 +1,4 @@
-"""What a cell's text looks like."""
+"""Recognises what a cell's text looks like: a number, a date, a gap and so on."""
 
 import re
 from decimal import Decimal
@@ -13,10 +13,10 @@ COMMAS_GROUP = r"[-+]?[1-9][0-9]{0,2}(?:,[0-9]{2,3})*,[0-9]{3}(?:\.[0-9]+)?"  # 
 POINTS_GROUP = r"[-+]?[1-9][0-9]{0,2}(?:\.[0-9]{3})+(?:,[0-9]+)?"
 DECIMAL_COMMA = r"[-+]?[0-9]+,[0-9]+(?:[eE][-+]?[0-9]+)?"
 is_number = re.compile(f"{PLAIN}|{COMMAS_GROUP}|{POINTS_GROUP}|{DECIMAL_COMMA}").fullmatch
-is_dressed_number = re.compile(r"[-+(−]?[$€£¥￥₹]? ?\d[\d.,'’\s]*[%$€£元)-]?").fullmatch
+is_formatted_number = re.compile(r"[-+(−]?[$€£¥￥₹]? ?\d[\d.,'’\s]*[%$€£元)-]?").fullmatch
 _is_date = re.compile(r"\d{1,4}([-/.])\d{1,2}\1\d{1,4}([ T].*)?").fullmatch
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
-_is_other_moment = re.compile(
+_is_other_date_or_time = re.compile(
     rf"(?:\d\d?[- ]{_MONTH}[- ,]+|{_MONTH}[- ](?:\d\d?,? )?)\d\d(?:\d\d)?(?: \d.*)?|\d{{4}}-[01]\d"
     r"|\d{4}年\d\d?月(?:\d\d?日)?|(?:\d+ days?, )?\d\d?:\d\d(?::\d\d(?:\.\d+)?)?(?: ?[AP]M)?",
     re.IGNORECASE,
@@ -29,9 +29,9 @@ def is_blank(cell: str) -> bool:
     return not cell or cell in MISSING or cell in ERRORS
 
 
-def is_moment(cell: str) -> bool:
-    """Whether it is a date, a month or a time of day, however it is written."""
-    return bool(_is_date(cell) or _is_other_moment(cell))
+def is_date_or_time(cell: str) -> bool:
+    """Says whether it is a date, a month or a time of day, however it is written."""
+    return bool(_is_date(cell) or _is_other_date_or_time(cell))
 
 
 def filled(row: list[str]) -> int:
@@ -39,8 +39,8 @@ def filled(row: list[str]) -> int:
 
 
 def kind(cell: str) -> str:
-    """The same for two values of one sort, and "" for words, which may as well be a column's name."""
-    if is_number(cell) or is_dressed_number(cell):
+    """Classifies a cell. Words give "", as they may as well be a column's name."""
+    if is_number(cell) or is_formatted_number(cell):
         return "date" if _is_date(cell) else "number"
     if _is_date(cell):
         return "date"
@@ -52,8 +52,8 @@ def kind(cell: str) -> str:
 
 
 def amounts(cell: str) -> tuple[Decimal | None, Decimal | None]:
-    """Its value if the decimal mark is a point, and if it is a comma."""
-    if not is_dressed_number(cell) and not is_number(cell):
+    """Reads a cell as a number twice: with a point as the decimal mark, and with a comma."""
+    if not is_formatted_number(cell) and not is_number(cell):
         return None, None
     bare = re.sub(r"[^-\d.,eE]", "", cell.replace("(", "-").replace("−", "-"))
     return _decimal(bare.replace(",", "")), _decimal(bare.replace(".", "").replace(",", "."))
@@ -68,9 +68,11 @@ def _decimal(text: str) -> Decimal | None:
 
 
 def show(text: str) -> str:
-    """For a note."""
+    """Quotes a text for a note, shortened if it is long."""
     return repr(text if len(text) <= 40 else f"{text[:37]}...")
 
 
 def some(names: list[str], most: int = 3) -> str:
-    return ", ".join(map(show, names[:most])) + f" and {len(names) - most} more" * (len(names) > most)
+    """Quotes the first few names, and counts the rest."""
+    shown = ", ".join(map(show, names[:most]))
+    return f"{shown} and {len(names) - most} more" if len(names) > most else shown

@@ -21,11 +21,13 @@ _MOST_NOTES = 2  # of one sort
 
 
 def names_of(header: list[str]) -> list[str]:
-    """As pandas names the columns."""
-    names, counts = [name or f"Unnamed: {index}" for index, name in enumerate(header)], Counter[str]()
+    """Names the columns as pandas does."""
+    names = [name or f"Unnamed: {index}" for index, name in enumerate(header)]
+    counts = Counter[str]()
     written = set(names)
     for index, name in enumerate(names):
-        given, count = name, counts[name]
+        given = name
+        count = counts[name]
         while count:
             counts[given] = count + 1
             name = f"{given}.{count}"
@@ -37,8 +39,10 @@ def names_of(header: list[str]) -> list[str]:
 
 class _Column:
     def __init__(self, name: Any, texts: set[str]) -> None:
-        self.name, self.label = name, str(name)
-        self.has_gaps, self.markers = "" in texts, texts & (MISSING | ERRORS)
+        self.name = name
+        self.label = str(name)
+        self.has_gaps = "" in texts
+        self.markers = texts & (MISSING | ERRORS)
         self.values = texts - self.markers - {""}
         self.lines = "\n".join(sorted(self.values))  # one search is far quicker than one for each value
         self.english = bool(self.values) and all(map(_ENGLISH, self.values))
@@ -52,11 +56,14 @@ class _Column:
         return found[0] if found else ""
 
     def keep_as_text(self) -> None:
-        self.is_numeric, self.as_text = False, True
+        self.is_numeric = False
+        self.as_text = True
 
 
 class Columns:
-    """`separator` is "" for a sheet, whose true numbers are in no doubt.
+    """The options and the notes for a table's columns.
+
+    `separator` is "" for a sheet, whose true numbers are in no doubt.
 
     A sheet also gives `body` as it is `stored`, with its types, and the day that its dates count from.
     """
@@ -93,7 +100,7 @@ class Columns:
         return [column for column in self._all if column.is_numeric]
 
     def _keep_codes(self) -> None:
-        """Digits that a number would not keep."""
+        """Keeps as text the columns with digits that a number would lose."""
         for column in self._numeric():
             is_whole = not re.search(r"[.,]", column.lines)
             long = column.find(r"[-+]?\d{16,}([.,]\d*)?")
@@ -118,13 +125,18 @@ class Columns:
         if not self._separator:
             return self._doubt([column for column in marked if not all(map(_is_plain, column.values))])
         if european and not english:
-            self.options["decimal"], chosen, grouping = ",", european + either, "."
+            self.options["decimal"] = ","
+            chosen = european + either
+            grouping = "."
         elif european:
-            chosen, grouping = english, ","
+            chosen = english
+            grouping = ","
         elif english or self._separator == ",":  # where commas part the cells, the decimal mark is a point
-            chosen, grouping = english + either, ","
+            chosen = english + either
+            grouping = ","
         else:  # a point stays a point, unless semicolons speak for a country where it parts thousands
-            chosen, grouping = [c for c in either if self._separator != ";" and "," not in c.lines], ","
+            chosen = [c for c in either if self._separator != ";" and "," not in c.lines]
+            grouping = ","
         if any(grouping in column.lines for column in chosen):
             self.options["thousands"] = grouping
         self._doubt([column for column in marked if column not in chosen])
@@ -135,13 +147,13 @@ class Columns:
             )
 
     def _keep_text_cells(self) -> None:
-        """pandas makes a number of any text that can be one, though the file holds it as text."""
-        kept, converted = {}, []
+        """Keeps as text what the file holds as text, since pandas makes a number of all that can be one."""
+        kept = {}
+        converted = []
         for column in self._numeric():
             texts = [c.strip() for c in column.stored if isinstance(c, str) and c.strip() in column.values]
-            if self._separator and all(
-                value.endswith(".") for value in column.values
-            ):  # as places are written
+            # Ranks are written so: "1.", "2.".
+            if self._separator and all(value.endswith(".") for value in column.values):
                 texts = list(column.values)
             if odd := [text for text in texts if not _is_only_a_number(text)]:
                 kept[column.label] = min(odd)
@@ -159,7 +171,7 @@ class Columns:
             self.notes.append(f"Numbers that are stored as text in {some(converted)} load as numbers.")
 
     def _keep_decimals(self) -> None:
-        """pandas' quick parser is exact only up to 15 digits, leading zeros among them, with no exponent."""
+        """Asks for exact parsing where pandas' quick parser would round: past 15 digits, or an exponent."""
         inexact = r"(?=.*[.,]).{17,}|.*[eE].*"
         if self._separator and any(c.find(inexact) for c in self._numeric()) and loading.has_quick_parser():
             self.options["float_precision"] = "round_trip"
@@ -188,7 +200,8 @@ class Columns:
                 dates[column] = parts
         orders = {column: _orders(parts) for column, parts in dates.items()}
         shown = {order for column in dates if len(orders[column]) == 1 for order in orders[column]}
-        formats, doubtful = {}, []
+        formats = {}
+        doubtful = []
         for column, parts in dates.items():
             possible = orders[column] & shown if len(orders[column]) > len(shown) == 1 else orders[column]
             if (
@@ -217,7 +230,7 @@ class Columns:
         return list(dates)
 
     def _choose_missing(self, dated: list[_Column], whole: bool) -> None:
-        """Among numbers, NA is a gap. Among words it may be Namibia, or sodium."""
+        """Chooses which words mean a gap. Among numbers NA does; among words it may be Namibia."""
         typed = [c for c in self._all if c.is_numeric or c in dated or _holds_values(c)]
         if failed := {c.label: min(c.markers & ERRORS) for c in typed if c.markers & ERRORS}:
             self.notes.append(
@@ -241,7 +254,8 @@ class Columns:
             self.notes.append(f"{min(worded[0].markers)!r} in {names} is kept as text; it may mean no value.")
 
     def _choose_types(self, dated: list[_Column], is_long: bool) -> None:
-        types, odd = {}, []
+        types = {}
+        odd = []
         for column in self._all:
             if column.is_numeric:
                 has_gaps = column.has_gaps or column.markers
@@ -257,7 +271,7 @@ class Columns:
                 types[column.name] = "object" if column in self._mixed else "str"
             sample = sorted(column.values)[:: len(column.values) // 200 + 1]
             numbers = [
-                value for value in sample if cells.is_dressed_number(value) and cells.kind(value) != "date"
+                value for value in sample if cells.is_formatted_number(value) and cells.kind(value) != "date"
             ]
             if not column.as_text and column not in dated and len(numbers) * 2 > len(sample):
                 strange = min(
@@ -279,29 +293,29 @@ class Columns:
                 dates = {str(c).removesuffix(" 00:00:00") for c in column.stored if isinstance(c, date)}
                 mixed.append(oddities.among_dates(column.label, column.values, dates))
             elif column not in dated and column.find(r"\d{4}-\d\d-\d\d.*"):
-                dates = set(filter(cells.is_moment, column.values))
+                dates = set(filter(cells.is_date_or_time, column.values))
                 mixed.append(oddities.among_dates(column.label, column.values, dates))
         for notes in (leftovers, mixed):
             self.notes += list(filter(None, notes))[: _MOST_NOTES * 2]
 
 
 def _is_only_a_number(text: str) -> bool:
-    """Whether a number would be written the same, and no country would read it as another."""
+    """Says whether a number would be written the same, and no country would read it as another."""
     return bool(re.fullmatch(r"0|-?[1-9]\d*|-?(?:0|[1-9]\d*)\.\d*[1-9]", text)) and not (
         re.fullmatch(cells.POINTS_GROUP, text) or ("." in text and len(text) > 16)
     )
 
 
 def _holds_values(column: _Column) -> bool:
-    """Whether it holds no words, but truths, dates, times or amounts."""
-    return _is_truths(column.values) or (
+    """Says whether it holds no words, but truths, dates, times or amounts."""
+    return _are_booleans(column.values) or (
         bool(column.values)
-        and all(cells.is_moment(value) or cells.is_dressed_number(value) for value in column.values)
+        and all(cells.is_date_or_time(value) or cells.is_formatted_number(value) for value in column.values)
         and not column.as_text
     )
 
 
-def _is_truths(values: set[str]) -> bool:
+def _are_booleans(values: set[str]) -> bool:
     return bool(values) and values <= {"TRUE", "FALSE", "True", "False", "true", "false"}
 
 
@@ -309,11 +323,15 @@ def _orders(parts: list[tuple[Any, ...]]) -> set[str]:
     """The orders in which every one of these is a date."""
     days = {(each[0], each[2], each[3]) for each in parts}
     orders = set()
-    for order in ("dmy", "mdy", *["ymd"] * all(len(day[0]) == len(day[2]) == 2 for day in days)):
+    candidates = ["dmy", "mdy"]
+    if all(len(day[0]) == len(day[2]) == 2 for day in days):
+        candidates.append("ymd")
+    for order in candidates:
         year, month, day = map(order.index, "ymd")
         try:
             for each in days:
-                datetime(int(each[year]) + 2000 * (len(each[year]) < 4), int(each[month]), int(each[day]))
+                century = 2000 if len(each[year]) < 4 else 0
+                datetime(century + int(each[year]), int(each[month]), int(each[day]))
         except ValueError:
             continue
         orders.add(order)
@@ -321,7 +339,7 @@ def _orders(parts: list[tuple[Any, ...]]) -> set[str]:
 
 
 def _date_format(parts: list[tuple[Any, ...]], order: str) -> str:
-    """Empty unless one format reads them all. Two digits do not tell the century."""
+    """Returns the one format that reads all the dates, or "". Two digits do not tell the century."""
     forms = {(p[1], len(p[3]), p[4], bool(p[6]), bool(p[7]), (p[8] or "")[:-2], bool(p[8])) for p in parts}
     mark, digits, joint, seconds, fraction, space, half_days = min(forms, key=repr)
     if len(forms) > 1 or digits < 4 or not all(1678 <= int(each[3]) <= 2261 for each in parts):
@@ -329,5 +347,11 @@ def _date_format(parts: list[tuple[Any, ...]], order: str) -> str:
     day = mark.join(("%d", "%m", "%Y") if order == "dmy" else ("%m", "%d", "%Y"))
     if not joint:
         return str(day)
-    clock = ("%I" if half_days else "%H") + ":%M" + ":%S" * seconds + ".%f" * fraction
-    return f"{day}{joint}{clock}" + f"{space}%p" * half_days
+    clock = "%I:%M" if half_days else "%H:%M"
+    if seconds:
+        clock += ":%S"
+    if fraction:
+        clock += ".%f"
+    if half_days:
+        clock += f"{space}%p"
+    return f"{day}{joint}{clock}"

@@ -1,4 +1,4 @@
-"""CSV and its kin."""
+"""Describes CSV files and other delimited text."""
 
 import os
 from importlib import import_module
@@ -7,22 +7,28 @@ from typing import Any
 from . import dialects, loading
 from .cells import is_number, show
 from .columns import Columns, names_of
-from .layout import Layout, Rows
+from .layout import Rows, TableLayout
 from .lines import preview
 
 _WHOLE_BYTES = 2_000_000
-_HEAD_BYTES, _PIECE_BYTES, _PIECES = 400_000, 20_000, 20  # the sample of a larger file
+# The sample of a larger file:
+_HEAD_BYTES = 400_000
+_PIECE_BYTES = 20_000
+_PIECES = 20
 _COUNTED_BYTES = 30_000_000  # up to here, its rows are counted if its end must be left out
 _LONG_CELLS = 200_000  # pandas judges types anew after about half a million
 
 
-class Table:
-    """Raises ValueError if the file is not text, or has no rows."""
+class DelimitedTable:
+    """A delimited file, read or sampled. Raises ValueError if it is not text, or has no rows."""
 
     def __init__(self, path: str) -> None:
         self.path = path
         head, pieces, self.whole = _sample(path)
-        encoding, guess = dialects.encoding_of(head, b"".join(pieces) or b"\n" * (not self.whole))
+        sample = b"".join(pieces)
+        if not sample and not self.whole:
+            sample = b"\n"  # with a sample, the head's last line is ignored, as it may be cut in a character
+        encoding, guess = dialects.encoding_of(head, sample)
         self.text = dialects.decoded(head, encoding, "replace")
         if "\0" in self.text or not self.text.strip():
             raise ValueError("it holds NUL bytes, as text does not" if "\0" in self.text else "it is blank")
@@ -41,7 +47,7 @@ class Table:
             rows[0] = []
         if not any(map(any, rows)):
             raise ValueError("it is blank")
-        self.layout = Layout(rows, self.whole, has_end)
+        self.layout = TableLayout(rows, self.whole, has_end)
         self.options: dict[str, Any] = dict(self.dialect)
         if encoding != "utf-8":
             self.options["encoding"] = encoding
@@ -54,8 +60,9 @@ class Table:
         self.columns = Columns(self.names, parsed, self.dialect.get("sep", ","), self.whole, is_long)
 
     def _add_pieces(self, pieces: list[str]) -> bool:
-        """Whether the last was among them. One that starts inside a quoted cell would be misread."""
-        width, added = len(self.raw[-1]), False
+        """Adds the rows of each sampled piece that reads cleanly, and says whether the last one did."""
+        width = len(self.raw[-1])
+        added = False
         for piece in pieces:
             rows = dialects.split(piece, self.dialect)
             if added := bool(rows) and all(len(row) == width for row in rows[:-10] or rows[:1] if row):
@@ -63,7 +70,8 @@ class Table:
         return added
 
     def _name_columns(self) -> list[Any]:
-        layout, options = self.layout, self.options
+        layout = self.layout
+        options = self.options
         widest = max(map(len, self.body), default=0)
         if not layout.has_header:
             options["header"] = None
@@ -87,7 +95,7 @@ class Table:
         return list(options["names"])
 
     def _note_padding(self) -> None:
-        """It is kept, so a filter misses such a cell, and a count takes it for a value of its own."""
+        """Notes cells with spaces at their ends, which a filter would miss and a count would set apart."""
         rows = self.raw[self.layout.start : self.layout.end][:2000]
         padded = (cell for row in rows for cell in row if cell != (bare := cell.strip()) and bare)
         if cell := next((each for each in padded if not is_number(each.strip())), ""):
@@ -96,7 +104,8 @@ class Table:
             )
 
     def _choose_rows(self) -> str:
-        layout, options = self.layout, self.options
+        layout = self.layout
+        options = self.options
         self.above = layout.first if "names" in options else layout.start
         if layout.skipped:
             options["skiprows"] = [*range(self.above), *layout.skipped]
@@ -131,13 +140,13 @@ class Table:
         if self.layout.has_units:
             rows += "[1:]"
         lines = self.above + sum(cell.count("\n") for row in self.raw[: self.above] for cell in row)
-        has_totals = len(self.layout.skipped) > self.layout.has_units
+        has_totals = len(self.layout.skipped) > (1 if self.layout.has_units else 0)
         kept = ["This line still loads the totals that have rows below them."] if has_totals else []
         return [*kept, loading.with_csv(self.path, options, lines, rows)]
 
 
 def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
-    table = Table(path)
+    table = DelimitedTable(path)
     layout = table.layout
     lines = preview(table.text, layout.start, 4 if alone else 2, more=not table.whole)
     notes = [*table.notes, *layout.notes, *table.columns.notes]
@@ -150,7 +159,7 @@ def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
 
 def cells_of(path: str) -> tuple[dict[str, list[str]], list[str]]:
     """Each named column's cells as they are written, and the columns that do not load as text."""
-    table = Table(path)
+    table = DelimitedTable(path)
     if not table.whole or not table.layout.has_header:
         return {}, []
     layout = table.layout
@@ -165,7 +174,7 @@ def cells_of(path: str) -> tuple[dict[str, list[str]], list[str]]:
 
 
 def _is_a_row(row: list[str]) -> bool:
-    """pandas passes over a line of nothing but blanks."""
+    """Says whether pandas counts the line as a row. It passes over a line of nothing but blanks."""
     return len(row) > 1 or bool(row and row[0].strip())
 
 
@@ -178,7 +187,8 @@ def _sample(path: str) -> tuple[bytes, list[bytes], bool]:
     with open(path, "rb") as file:
         if (size := os.fstat(file.fileno()).st_size) <= _WHOLE_BYTES:
             return file.read(), [], True
-        head, pieces = file.read(_HEAD_BYTES), []
+        head = file.read(_HEAD_BYTES)
+        pieces = []
         for number in range(1, _PIECES + 1):
             file.seek(_HEAD_BYTES + (size - _HEAD_BYTES) * number // _PIECES - _PIECE_BYTES)
             piece = file.read(_PIECE_BYTES).partition(b"\n")[2]

@@ -1,4 +1,4 @@
-"""From a file's bytes to its rows: the encoding, the separator and the quoting."""
+"""Finds a file's encoding, separator and quoting, and splits it into rows."""
 
 import codecs
 import contextlib
@@ -26,7 +26,7 @@ _holds_a_separator = re.compile(r"[\t;|]|,(?! )|^\"|\"$").search
 
 
 def decoded(data: bytes, encoding: str, errors: str = "strict") -> str:
-    """`data` may end inside a character."""
+    """Decodes `data`, which may end inside a character."""
     return codecs.getincrementaldecoder(encoding)(errors).decode(data)
 
 
@@ -50,9 +50,10 @@ def encoding_of(data: bytes, sample: bytes) -> tuple[str, str]:
     best = _likeliest(foreign, readings)
     words = {name: re.findall(r"[^\0-@]*[^\0-~][^\0-@]*|$", text)[0][:12] for name, text in readings.items()}
     others = [f"{word!r} in {name}" for name, word in words.items() if word != words.get(best)][:3]
-    return best, "Not UTF-8, so the encoding is a guess." + f" It might say {', '.join(others)}." * bool(
-        others
-    )
+    note = "Not UTF-8, so the encoding is a guess."
+    if others:
+        note += f" It might say {', '.join(others)}."
+    return best, note
 
 
 def _likeliest(foreign: bytes, readings: dict[str, str]) -> str:
@@ -77,17 +78,18 @@ def split(text: str, options: dict[str, Any], strict: bool = False) -> Rows:
 
 
 def rows_of(text: str, options: dict[str, Any], strict: bool = False) -> Iterator[list[str]]:
-    """As pandas does with these options. Raises csv.Error."""
+    """Splits the text into rows, as pandas does with these options. Raises csv.Error."""
     settings = {name: value for name, value in options.items() if name != "sep"}
     if (separator := options.get("sep", ",")) == SPACES:
         text = re.sub(r"(?m)^ +| +(?=\r?$)", "", text.replace("\t", " "))
-        separator, settings["skipinitialspace"] = " ", True
+        separator = " "
+        settings["skipinitialspace"] = True
     csv.field_size_limit(1 << 30)
     return csv.reader(io.StringIO(text, newline=""), delimiter=separator, strict=strict, **settings)
 
 
 def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:
-    """pandas' options, and a note if none reads the file cleanly."""
+    """Returns pandas' options for the text, and a note if none reads it cleanly."""
     start = text[:30_000].rpartition("\n")[0] or text[:30_000] if len(text) > 30_000 else text
     declared = re.match(r'"?sep=([^\r\n])"?\r?\n', text)
     separator = declared[1] if declared else _separator(start)
@@ -102,7 +104,9 @@ def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:
         return options | single, ""
     if '"' not in text:
         return options, ""
-    trials: list[dict[str, Any]] = [{}, *[{"escapechar": "\\"}] * ('\\"' in text)]
+    trials: list[dict[str, Any]] = [{}]
+    if '\\"' in text:
+        trials.append({"escapechar": "\\"})
     if re.search(r'[^\\]\\"[^\r\n",;\t|]', text):
         trials.reverse()
     for extra in trials:
@@ -115,9 +119,8 @@ def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:
     # Quotes that do not enclose cells are part of the text, and pandas would drop them or join rows.
     literal, lenient = (split(text, options | extra) for extra in ({"quoting": csv.QUOTE_NONE}, {}))
     if _regular(literal) >= _regular(lenient):
-        return options | {
-            "quoting": csv.QUOTE_NONE
-        }, "Its quotes do not enclose cells, so they are kept as text."
+        note = "Its quotes do not enclose cells, so they are kept as text."
+        return options | {"quoting": csv.QUOTE_NONE}, note
     return options, "Some quotes are out of place, so cells near them may be misread."
 
 
@@ -149,7 +152,8 @@ def _regular(rows: Rows) -> int:
 def _separator(text: str) -> str:
     lines = [line for line in text.splitlines() if line.strip()]
     if len(plain := [line for line in lines if not line.startswith("#")]) > 1:
-        text, lines = "\n".join(plain), plain
+        text = "\n".join(plain)
+        lines = plain
     scores = {
         mark: _score(split(text, {"sep": mark, "skipinitialspace": mark != "\t"})) for mark in _SEPARATORS
     }
@@ -170,12 +174,12 @@ def _separator(text: str) -> str:
 
 
 def _has_columns(lines: list[str]) -> bool:
-    """Whether what follows a title is a table with a space after each comma."""
+    """Says whether what follows a title is a table with a space after each comma."""
     return any(is_number(cell) for line in lines[1:] if ", " in line for cell in line.split(", "))
 
 
 def _score(rows: Rows) -> float:
-    """High if it parts most rows, into equally many cells, which hold no other separator."""
+    """Scores a separator: high if it splits most rows into equally many cells with no other separator."""
     rows = [row for row in rows if row]
     parted = [row for row in rows if len(row) > 1]
     is_short_table = all(len(row) > 1 for row in rows[-2:]) or (len(rows) < 10 and _regular(parted) > 1)

@@ -17,7 +17,7 @@ class Book(Protocol):
 
 
 def has_calamine() -> bool:
-    """Whether there is one that tells an error from an empty cell, as it does from 0.12."""
+    """Says whether python-calamine is there and tells an error from an empty cell, as it does from 0.12."""
     try:
         from python_calamine import CellError  # noqa: F401
     except ImportError:
@@ -34,7 +34,7 @@ class Calamine:
         try:
             self._book = CalamineWorkbook.from_filelike(file)
         except PasswordError:
-            raise Locked from None
+            raise WorkbookLocked from None
         pages = [each for each in self._book.sheets_metadata if each.typ == SheetTypeEnum.WorkSheet]
         self.sheets = {page.name: page.visible != SheetVisibleEnum.Visible for page in pages}
 
@@ -42,9 +42,8 @@ class Calamine:
         page = self._book.get_sheet_by_name(name, load_merged_cells=False)
         if not page.start:
             return iter(())
-        margin = [""] * page.start[
-            1
-        ]  # `iter_rows` gives the empty rows above, but not the columns to the left
+        # `iter_rows` gives the empty rows above, but not the columns to the left.
+        margin = [""] * page.start[1]
         return ([*margin, *row] for row in page.iter_rows(preserve_errors=True))
 
 
@@ -67,7 +66,7 @@ class Openpyxl:
     def _value(self, cell: Any) -> object:
         if cell.value is None:
             return ""
-        return _Error(cell.value) if cell.data_type == "e" else cell.value
+        return _CellError(cell.value) if cell.data_type == "e" else cell.value
 
 
 class Xlrd:
@@ -81,7 +80,7 @@ class Xlrd:
         except xlrd.XLRDError as error:
             # A locked .xlsx is a compound file too, with no workbook that xlrd can find.
             if "encrypted" in str(error) or "find workbook" in str(error):
-                raise Locked from None
+                raise WorkbookLocked from None
             raise
         self.sheets = {page.name: bool(page.visibility) for page in self._book.sheets()}
 
@@ -93,13 +92,13 @@ class Xlrd:
                 moment = xlrd.xldate_as_datetime(cell.value, self._book.datemode)
                 return moment if cell.value >= 1 else moment.time()
             if cell.ctype == xlrd.XL_CELL_ERROR:
-                return _Error(xlrd.error_text_from_code[cell.value])
+                return _CellError(xlrd.error_text_from_code[cell.value])
             return bool(cell.value) if cell.ctype == xlrd.XL_CELL_BOOLEAN else cell.value
 
         return (list(map(value, row)) for row in self._book.sheet_by_name(name).get_rows())
 
 
-class Locked(Exception):
+class WorkbookLocked(Exception):
     """The workbook has a password."""
 
 
@@ -107,12 +106,12 @@ class NeedsCalamine(Exception):
     """No other library of the sandbox's reads the workbook."""
 
 
-class _Error(NamedTuple):
+class _CellError(NamedTuple):
     value: str
 
 
 def _trimmed(rows: list[list[Any]]) -> Iterator[list[Any]]:
-    """Without the empty cells below and to the right of the rest, which have only a format."""
+    """Drops the empty cells below and to the right of the rest, which have only a format."""
     for row in rows:
         while row and row[-1] == "":
             row.pop()

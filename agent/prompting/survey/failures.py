@@ -1,11 +1,11 @@
-"""What is said of a file that could not be read."""
+"""Words the line for a file that could not be read."""
 
 FILE_SECONDS = 2  # of processor time, so that a busy machine tells the model the same
 TOO_SLOW = "Not examined: that took too long."
 TOO_LARGE = "Not examined: it is too large to look into here."
 
 
-def told(error: BaseException) -> str:
+def describe_failure(error: BaseException) -> str:
     if isinstance(error, MemoryError):
         return TOO_LARGE
     if isinstance(error, ModuleNotFoundError):

@@ -1,4 +1,4 @@
-"""Where a survey starts: which files to name, and what reads each."""
+"""Starts a survey: chooses the files to name, and the reader for each."""
 
 import heapq
 import os
@@ -7,7 +7,7 @@ import signal
 from importlib import import_module
 from typing import Any
 
-from .failures import FILE_SECONDS, TOO_SLOW, told
+from .failures import FILE_SECONDS, TOO_SLOW, describe_failure
 
 _MOST_COUNTED = 100_000
 _ALL_SECONDS = 4  # of processor time
@@ -26,18 +26,17 @@ _READERS = {
 }
 
 
-class _TooSlow(BaseException):
-    """Not an Exception, which a lenient reader would catch and go on."""
+class _ReaderTimeout(BaseException):
+    """Stops a reader that is too slow. It is no Exception, which a lenient reader would catch."""
 
 
 def survey(most: int, room: int, has_pandas: bool, known: dict[str, Any]) -> tuple[int, list[Any]]:
-    """How many files there are, and for the first `most`: path, size, stamp and, while `room` lasts, lines.
+    """Counts the files, and gives the first `most` with path, size, stamp and, while `room` lasts, lines.
 
     `known` has the stamp and the lines of each file from the last survey.
     """
-    resource.setrlimit(
-        resource.RLIMIT_CPU, (_ALL_SECONDS * 3,) * 2
-    )  # for C code, which no signal handler stops
+    hard_seconds = _ALL_SECONDS * 3  # for C code, which no signal handler stops
+    resource.setrlimit(resource.RLIMIT_CPU, (hard_seconds, hard_seconds))
     signal.signal(signal.SIGPROF, _give_up)
     began = sum(os.times()[:4])  # with the time of child processes
     count, paths = _first_files(most)
@@ -59,8 +58,10 @@ def survey(most: int, room: int, has_pandas: bool, known: dict[str, Any]) -> tup
 
 
 def _first_files(most: int) -> tuple[int, list[str]]:
-    """The top of the tree first, and what is in folders such as .git last. No file is opened or measured."""
-    count, folders, first = 0, [""], list[tuple[bool, int, str]]()
+    """Counts the files, and lists the first: the top of the tree first, and folders such as .git last."""
+    count = 0
+    folders = [""]
+    first = list[tuple[bool, int, str]]()
     for folder in folders:
         names = []
         try:
@@ -88,11 +89,11 @@ def _describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
             return list(getattr(import_module(f"{__package__}.{module}"), name)(path, alone, has_pandas))
         finally:
             signal.setitimer(signal.ITIMER_PROF, 0)
-    except _TooSlow:
+    except _ReaderTimeout:
         return [TOO_SLOW]
     except Exception as error:  # a stranger's file can make a reader raise anything
-        return [told(error)]
+        return [describe_failure(error)]
 
 
 def _give_up(number: int, frame: object) -> None:
-    raise _TooSlow
+    raise _ReaderTimeout

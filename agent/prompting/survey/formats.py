@@ -1,4 +1,4 @@
-"""A few lines on each of the other kinds of file. Each function reads a bounded part, and runs nothing."""
+"""Describes the other kinds of file in a few lines. Each function reads a bounded part, and runs nothing."""
 
 import os
 import re
@@ -9,7 +9,8 @@ from .lines import preview, quote
 
 _HEAD_BYTES = 64_000
 _JSON_BYTES = 5_000_000
-_MOST_TABLES, _MOST_FIELDS = 12, 30
+_MOST_TABLES = 12
+_MOST_FIELDS = 30
 _COUNTING_STEPS = 2_000  # thousands of SQLite's instructions for one table
 
 
@@ -22,7 +23,10 @@ def text(path: str, alone: bool, has_pandas: bool) -> list[str]:
     start = head.decode("utf-16" if wide else "utf-8-sig", errors="replace")
     if not start or "\0" in start or "\ufffd" in start[:-1]:  # the head may end inside a character
         return []
-    return [*preview(start, 0, 4 if alone else 2), *["Its encoding is utf-16."] * wide]
+    lines = preview(start, 0, 4 if alone else 2)
+    if wide:
+        lines.append("Its encoding is utf-16.")
+    return lines
 
 
 def parquet(path: str, alone: bool, has_pandas: bool) -> list[str]:
@@ -38,8 +42,10 @@ def parquet(path: str, alone: bool, has_pandas: bool) -> list[str]:
     has_gaps = any(
         c.path_in_schema in whole and (not c.statistics or c.statistics.null_count) for c in chunks
     )
-    options = ", dtype_backend='numpy_nullable'" * has_gaps
-    return lines + [f"Load it with: df = pd.read_parquet({path!r}{options})"] * has_pandas
+    options = ", dtype_backend='numpy_nullable'" if has_gaps else ""
+    if has_pandas:
+        lines.append(f"Load it with: df = pd.read_parquet({path!r}{options})")
+    return lines
 
 
 def _sqlite(path: str) -> list[str]:
@@ -84,7 +90,8 @@ def json_file(path: str, alone: bool, has_pandas: bool) -> list[str]:
     decode = json.JSONDecoder().raw_decode
     values: list[Any] = []
     is_list = not whole and source.startswith("[") and not path.lower().endswith(("l", ".ndjson"))
-    position, skip = int(is_list), re.compile(r"[\s,]*" if is_list else r"\s*").match
+    position = 1 if is_list else 0
+    skip = re.compile(r"[\s,]*" if is_list else r"\s*").match
     while (gap := skip(source, position)) and gap.end() < len(source) and len(values) < 1000:
         try:
             value, position = decode(source, gap.end())
@@ -112,13 +119,13 @@ def json_file(path: str, alone: bool, has_pandas: bool) -> list[str]:
             r'(_at|_time|"date|"datetime|"modified|"timestamp\w*)"\s*:', source, re.I
         ):
             rows = f"map(__import__('json').loads, filter(str.strip, open({path!r}, encoding='utf-8-sig')))"
-            load = f"pd.DataFrame({rows}{', dtype=object' * bool(has_long_ids)})"
+            load = f"pd.DataFrame({rows}, dtype=object)" if has_long_ids else f"pd.DataFrame({rows})"
         lines.append(f"Load it with: df = {load}")
     return lines
 
 
 def _shape(values: list[Any], depth: int = 0) -> str:
-    """What these have in common, such as `{id: int, tags: [str]}`."""
+    """Describes what the values have in common, such as `{id: int, tags: [str]}`."""
     shapes = []
     if records := [value for value in values if isinstance(value, dict)]:
         keys = list(dict.fromkeys(key for record in records for key in record))
@@ -126,14 +133,14 @@ def _shape(values: list[Any], depth: int = 0) -> str:
         shapes.append("{...}" if depth > 2 else f"{{{_listed(fields, len(keys))}}}")
     if lists := [value for value in values if isinstance(value, list)]:
         items = [item for each in lists[:100] for item in each[: 1000 // len(lists[:100])]]
-        size = f"{len(lists[0]):,} of " * (len(lists) == 1 and bool(items))
+        size = f"{len(lists[0]):,} of " if len(lists) == 1 and items else ""
         shapes.append("[...]" if depth > 3 else f"[{size}{_shape(items, depth + 1)}]")
     plain = {type(value).__name__ for value in values if not isinstance(value, dict | list)}
     return "|".join([*shapes, *sorted(name.replace("NoneType", "null") for name in plain)])
 
 
 def archive(path: str, alone: bool, has_pandas: bool) -> list[str]:
-    """From its directory alone: nothing is unpacked."""
+    """Describes a zip file from its directory alone: nothing is unpacked."""
     import zipfile
 
     with zipfile.ZipFile(path) as file:
@@ -144,7 +151,7 @@ def archive(path: str, alone: bool, has_pandas: bool) -> list[str]:
             f"Zip of {len(members):,} files that would expand hugely, to {size:,} bytes: do not unpack it."
         ]
     names = _listed((f"{each.filename[:80]!r} ({each.file_size:,})" for each in members), len(members), 8)
-    locked = " It needs a password." * any(member.flag_bits & 1 for member in members)
+    locked = " It needs a password." if any(member.flag_bits & 1 for member in members) else ""
     return [f"Zip of {len(members):,} files, {size:,} bytes unpacked: {names}.{locked}"]
 
 
@@ -154,10 +161,11 @@ def document(path: str, alone: bool, has_pandas: bool) -> list[str]:
 
     with zipfile.ZipFile(path) as file, file.open("word/document.xml") as part:
         source = part.read(_JSON_BYTES).decode(errors="replace")
-        least = "at least " * bool(part.read(1))
+        least = "at least " if part.read(1) else ""
     texts = ("".join(re.findall(r"<w:t(?: [^<>]*)?>([^<]*)", each)) for each in source.split("</w:p>"))
     paragraphs = [html.unescape(each) for each in texts if each.strip()]
-    words, tables = sum(len(each.split()) for each in paragraphs), source.count("</w:tbl>")
+    words = sum(len(each.split()) for each in paragraphs)
+    tables = source.count("</w:tbl>")
     return [
         *(preview("\n".join(paragraphs[:5]), 0, 4 if alone else 2) if paragraphs else ()),
         f"Word, {least}{words:,} words and {tables:,} tables. Read it with docx.Document({path!r}): "
@@ -170,4 +178,5 @@ def _listed(items: Iterable[str], count: int | None = None, most: int = _MOST_FI
 
     shown = list(items if count is None else islice(items, most))
     rest = (len(shown) if count is None else count) - most
-    return ", ".join(shown[:most]) + f" and {rest:,} more" * (rest > 0)
+    names = ", ".join(shown[:most])
+    return f"{names} and {rest:,} more" if rest > 0 else names

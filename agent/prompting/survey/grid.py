@@ -6,20 +6,22 @@ from collections.abc import Iterable
 from datetime import date
 from typing import Any
 
-_WHOLE_CHARS, _CELL_CHARS = 2_000_000, 20  # a cell counts for that many, besides its text
+_WHOLE_CHARS = 2_000_000
+_CELL_CHARS = 20  # a cell counts for that many, besides its text
 _HEAD_CELLS = 15_000
-_TAIL_ROWS, _MOST_ODD_ROWS = 100, 500
+_TAIL_ROWS = 100
+_MOST_ODD_ROWS = 500
 _ROWS_OF_A_MIX = 20
 Range = tuple[int, int, int, int]  # top, left, bottom and right
 
 
 class Markup:
-    """What a sheet has besides its values. Rows and columns count from 0."""
+    """The parts of a sheet besides its values, such as merged cells. Rows and columns count from 0."""
 
     def __init__(self) -> None:
         self.merged: list[Range] = []
-        self.unsolved: list[str] = []  # formulas that no program has worked out
-        self.unsolved_are_zero = False
+        self.uncomputed: list[str] = []  # formulas that no program has worked out
+        self.uncomputed_are_zero = False
         self.sums: set[int] = set()  # rows with a formula that adds up its own column
         self.hidden_rows = 0
         self.padded: dict[int, int] = {}  # columns whose format adds leading zeros, and to how many digits
@@ -29,12 +31,14 @@ class Markup:
 
 
 class Sheet:
-    """All rows from A1. Of a long sheet, only the first, the last, and some of each mix of types."""
+    """A sheet's rows from A1. Of a long sheet, only the first, the last, and some of each mix of types."""
 
     def __init__(
         self, name: str, hidden: bool, rows: Iterable[list[Any]], markup: Markup, engine: str
     ) -> None:
-        self.name, self.hidden, self.markup = name, hidden, markup
+        self.name = name
+        self.hidden = hidden
+        self.markup = markup
         self.engine = engine  # what read the rows
         kept, count = _sample(rows)
         cut_at, cut_rows = markup.cut
@@ -87,12 +91,12 @@ def text_of(value: object) -> str:
 
 
 def error_in(cell: object) -> str:
-    """Such as "#DIV/0!", or empty. An engine gives an error as an object with that `value`."""
+    """Returns the cell's error, such as "#DIV/0!", or "". An engine gives one as an object with a `value`."""
     return getattr(cell, "value", "")
 
 
 def padded_digits(number_format: str) -> int:
-    """To how many digits a format such as 00000 or 000-0000 fills a number with zeros. Otherwise 0."""
+    """Returns the width to which a format such as 00000 or 000-0000 fills a number with zeros, or 0."""
     bare = re.sub(r'"[^"]*"|\[[^]]*]|[\\_*].', "", number_format).split(";")[0]
     return bare.count("0") if re.fullmatch(r"[-#() /]*0[-0() /]*0[) ]*", bare) else 0
 

@@ -21,7 +21,8 @@ def below_merged_cells(rows: Rows, merged: list[Range]) -> Header | None:
     width = len(rows[0])
     for top, first, bottom, last in sorted(merged)[:50]:
         if top == bottom < min(len(rows) - 2, 20) and 0 < last - first < width - 1 and 0 <= first < width:
-            upper, lower = rows[top], rows[top + 1]
+            upper = rows[top]
+            lower = rows[top + 1]
             is_title = filled(upper) == 1 and first == 0
             is_words = all(lower[first : last + 1]) and all(is_year(cell) or not kind(cell) for cell in lower)
             follows_data = any(is_number(c) and not is_year(c) for row in rows[: top + 1] for c in row)
@@ -32,8 +33,9 @@ def below_merged_cells(rows: Rows, merged: list[Range]) -> Header | None:
 
 
 def _header(rows: Rows, merged: list[Range], top: int) -> Header:
-    """A note looks like the name of a group, so the rows are joined only if the lower needs it."""
-    upper, lower = rows[top], rows[top + 1]
+    """Makes the header. A note looks like a group's name, so rows are joined only if the lower needs it."""
+    upper = rows[top]
+    lower = rows[top + 1]
     spans = [(first, last) for row, first, _, last in merged if row == top and 0 <= first < len(upper)]
     tall = {first for row, first, bottom, _ in merged if row == top < bottom}
     groups = list(upper)

@@ -9,8 +9,8 @@ from collections.abc import Collection
 from decimal import Decimal
 from itertools import islice, takewhile
 
-from .cells import amounts, filled, is_blank, is_moment, is_number, is_year, kind, show
-from .strays import Pattern, may_sign_off
+from .cells import amounts, filled, is_blank, is_date_or_time, is_number, is_year, kind, show
+from .strays import RowPattern, may_sign_off
 
 Rows = list[list[str]]
 _MOST_TITLE_ROWS = 60
@@ -29,8 +29,10 @@ _opens_a_remark = re.compile(
 ).match
 
 
-class Layout:
-    """`rows` hold stripped cells. If they are not `whole`, the last few are the file's last if `has_end`.
+class TableLayout:
+    """The place of the header and the data among a file's rows.
+
+    `rows` hold stripped cells. If they are not `whole`, the last few are the file's last if `has_end`.
 
     `sums` are the rows that a workbook's own formulas show to be totals.
     """
@@ -43,12 +45,15 @@ class Layout:
         header: int | None = None,
         sums: Collection[int] = (),
     ) -> None:
-        self.rows, self.whole, self._sums = rows, whole, sums
+        self.rows = rows
+        self.whole = whole
+        self._sums = sums
         self.notes: list[str] = []
         self.skipped: list[int] = []  # a row of units, and totals that have data below them
         self.has_units = False
         self.start, self.has_header = self._find_start() if header is None else (header, True)
-        self.first, self.end = self.start + self.has_header, len(rows)
+        self.first = self.start + 1 if self.has_header else self.start
+        self.end = len(rows)
         self.width = max(len(row) for row in rows[self.start : self.start + 20])
         if header is None and self.has_header and self.start:
             self._note_row_above()
@@ -83,7 +88,7 @@ class Layout:
             if not _is_data(row, below):
                 if below and not any(kind(cell) for each in below[:30] for cell in each):
                     self.notes.append(_MAY_BE_DATA)
-                elif all(map(is_moment, filter(None, row))) and row[0]:
+                elif all(map(is_date_or_time, filter(None, row))) and row[0]:
                     self.notes.append(f"The header holds only dates. {_MAY_BE_DATA}")
                 return index, True
             # Data, so what was passed over last may be a header that leaves columns unnamed.
@@ -97,7 +102,8 @@ class Layout:
         return top, True
 
     def _is_title(self, index: int, usual: int, below: Rows) -> bool:
-        row, count = self.rows[index], filled(self.rows[index])
+        row = self.rows[index]
+        count = filled(self.rows[index])
         is_marked = row[0].startswith("#") and not below[-1][0].startswith("#")
         if is_marked and (len(row) != len(below[-1]) or (row[0][:2] == "# " and below[0][0][:1] == "#")):
             return True  # a comment
@@ -107,25 +113,29 @@ class Layout:
             has_kinds = any(map(kind, below[1]))
             if (has_kinds or count < usual) and (count < usual or any(self.rows[index + 2 : index + 4][-1])):
                 return True
-        if next_is_header and any(map(is_moment, row)) and _is_full_header(below):
+        if next_is_header and any(map(is_date_or_time, row)) and _is_full_header(below):
             return True  # the day of a report, or the period that it covers
         if _is_data(row, below) and count > 1:
             return False
-        if count + (not row[0]) >= usual and (count > 1 or usual == 1 or not next_is_header):
+        named = count if row[0] else count + 1  # a header may leave its first column unnamed
+        if named >= usual and (count > 1 or usual == 1 or not next_is_header):
             return False
         return count == 1 or count * 2 <= usual or (next_is_header and any(map(kind, below[1])))
 
     def _note_row_above(self) -> None:
-        """A title has fewer cells than the header, and a header that stands alone has no name twice."""
-        above, header = self.rows[self.start - 1], self.rows[self.start]
+        """Notes a row above the header that may be part of it: it is as full, or a name comes twice."""
+        above = self.rows[self.start - 1]
+        header = self.rows[self.start]
         names = list(filter(None, header))
         if filled(above) > 1 and (filled(above) >= len(names) or len(set(names)) < len(names)):
             self.notes.append(f"Left out: the row above the header, {_shown(above)}. It may be part of it.")
 
     def _find_end(self) -> None:
         """Takes off the empty rows and remarks at the end."""
-        rows, end = self.rows, len(self.rows)
-        while end > self.first and filled(rows[end - 1]) <= (self.width > 1):
+        rows = self.rows
+        end = len(self.rows)
+        remark_cells = 1 if self.width > 1 else 0  # in a table of one column, a row of one cell is data
+        while end > self.first and filled(rows[end - 1]) <= remark_cells:
             end -= 1
         if end == self.first:  # no row is fuller, so these are the data
             end = max((at + 1 for at in range(end, len(rows)) if any(rows[at])), default=end)
@@ -160,13 +170,13 @@ class Layout:
     def _filled_rows(self, indexes: range, most: int) -> list[int]:
         return list(islice((at for at in indexes if any(self.rows[at]) and at not in self.skipped), most))
 
-    def _foot(self) -> tuple[list[int], Pattern]:
+    def _foot(self) -> tuple[list[int], RowPattern]:
         """The last few rows from the bottom up, and the pattern of those above them."""
         last = self._filled_rows(range(self.end - 1, self.first - 1, -1), 50)
         size = min(_MOST_FOOT_ROWS, len(last) // 2)
         # Rows with a number in them are data or totals, and so show the pattern.
         foot = list(takewhile(lambda at: not any(map(is_number, self.rows[at])), last[:size])) or last[:1]
-        return foot, Pattern([self.rows[at] for at in last[len(foot) :]])
+        return foot, RowPattern([self.rows[at] for at in last[len(foot) :]])
 
     def _find_signatures(self) -> None:
         """Takes off last rows such as "Checked by, , Dee"."""
@@ -191,20 +201,24 @@ class Layout:
         if not self.has_header or len(top) < 2:
             return
         row = self.rows[top[0]]
-        pattern = Pattern([self.rows[at] for at in top[1:]])
+        pattern = RowPattern([self.rows[at] for at in top[1:]])
         if pattern.are_units(row):
             pairs = zip(self.rows[self.start], row, strict=False)
             units = [f"{show(name)} in {show(unit)}" for name, unit in pairs if unit.strip("-–—")]
             self.notes.append(f"Left out: the row of units below the header, with {', '.join(units[:12])}.")
-            self.skipped, self.has_units = sorted([top[0], *self.skipped]), True
-        elif pattern.has_words_for_values(row) or Pattern([self.rows[at] for at in top[2:]]).are_units(row):
+            self.skipped = sorted([top[0], *self.skipped])
+            self.has_units = True
+        elif pattern.has_words_for_values(row) or RowPattern([self.rows[at] for at in top[2:]]).are_units(
+            row
+        ):
             self.notes.append(
                 f"The first row, {_shown(row)}, is loaded, but has words where the others have values: "
                 "it may hold units, or more of the header."
             )
 
     def _find_totals(self, has_end: bool) -> None:
-        rows, span = self.rows, range(self.first, self.end)
+        rows = self.rows
+        span = range(self.first, self.end)
         suspects = [index for index in span if _names_a_total("".join(rows[index]).lower())]
         labels = {at: label for at in suspects if (label := _label(rows[at]))}
         proved = (
@@ -221,7 +235,9 @@ class Layout:
                     proved.append(index)
         elif has_end and not self.whole and (final := self.end - 1) not in proved:
             # Too long to add up here. But no row of data outweighs hundreds of others and is named so.
-            proved += [final] * bool(_is_total(labels.get(final, "")) and self._outweighs_the_rest(final))
+            is_total = _is_total(labels.get(final, "")) and self._outweighs_the_rest(final)
+            if is_total:
+                proved.append(final)
         if proved:
             self.notes.append(
                 f"Left out: the row {show(labels[proved[0]])}, which adds up the others."
@@ -243,7 +259,7 @@ class Layout:
                 self.notes.append(f"The last row, {label}, is the sum of the others: it may be a total.")
 
     def _adds_up(self, index: int, parts: list[int], least: int = 1) -> bool:
-        """Whether, in some column, that row holds the sum of those."""
+        """Says whether, in some column, that row holds the sum of those."""
         for column, cell in enumerate(self.rows[index][:30]):
             if not any(totals := amounts(cell)):
                 continue
@@ -277,7 +293,8 @@ class Layout:
             self.notes.append("The header comes again among the rows: leave those out.")
             return
         for index in [at for at in range(1, len(body) - 2) if not any(body[at]) and any(body[at + 1])][:20]:
-            row, above = body[index + 1], [each for each in body[max(index - 20, 0) : index] if any(each)]
+            row = body[index + 1]
+            above = [each for each in body[max(index - 20, 0) : index] if any(each)]
             if above and any(map(is_number, above[-1])) and not any(map(kind, row)) and any(body[index + 2]):
                 self.notes.append(f"Another table may start at {show(next(filter(None, row)))}, after a gap.")
                 return
@@ -288,8 +305,8 @@ def _shown(row: list[str]) -> str:
 
 
 def _is_full_header(rows: Rows) -> bool:
-    """Whether the first names every column with a word, over numbers or dates."""
-    pattern = Pattern(rows[1:30])
+    """Says whether the first names every column with a word, over numbers or dates."""
+    pattern = RowPattern(rows[1:30])
     is_words = all(rows[0]) and not any(kind(cell) or is_blank(cell) for cell in rows[0])
     is_distinct = len(set(rows[0])) == len(rows[0]) > 1
     return (
@@ -304,7 +321,7 @@ def _label(row: list[str]) -> str:
 
 
 def _is_exceeded(total: str, cells: list[str]) -> bool:
-    """Whether the first few already come to more, however they are read, and none can take away."""
+    """Says whether the first few already come to more, however they are read, and none can take away."""
     if re.search("[-(−]", "".join(cells)):
         return False
     first = [amounts(cell) for cell in cells[:200]]
@@ -316,7 +333,7 @@ def _is_exceeded(total: str, cells: list[str]) -> bool:
 
 
 def _rounding(total: Decimal, parts: int) -> Decimal:
-    """How far a true total may lie from the sum of its parts as they are written."""
+    """Returns how far a true total may lie from the sum of its parts as they are written."""
     exponent = total.as_tuple().exponent
     if not isinstance(exponent, int) or exponent >= 0:
         return Decimal(0)
@@ -324,7 +341,7 @@ def _rounding(total: Decimal, parts: int) -> Decimal:
 
 
 def _is_data(row: list[str], below: Rows) -> bool:
-    """Whether it is like the rows below in every column where a name would stand out."""
+    """Says whether it is like the rows below in every column where a name would stand out."""
     alike = []
     for column, cell in enumerate(row[:60]):
         others = [each[column] for each in below[:30] if column < len(each) and not is_blank(each[column])]
@@ -335,7 +352,7 @@ def _is_data(row: list[str], below: Rows) -> bool:
             return False
         alike.append(cell)
     if not below:
-        return any(map(is_moment, row)) or (any(map(is_number, row)) and not any(map(is_year, row)))
+        return any(map(is_date_or_time, row)) or (any(map(is_number, row)) and not any(map(is_year, row)))
     if not alike and not any(map(kind, below[0])):  # among words, a value comes again and a name does not
         shared = [sum(bool(a) and a == b for a, b in zip(row, each, strict=False)) for each in below]
         return 0 < max(shared) <= len(row) // 2

@@ -16,4 +16,6 @@ def preview(text: str, titles: int, count: int, more: bool = False) -> list[str]
     shown = lines[: titles + count]
     if titles > _MOST_TITLE_LINES:
         shown[_MOST_TITLE_LINES - 1 : titles] = ["..."]
-    return [*map(quote, shown), *["> ..."] * (more or len(lines) > titles + count)]
+    if more or len(lines) > titles + count:
+        shown.append("...")
+    return list(map(quote, shown))

@@ -21,7 +21,7 @@ def unpacker(path: str) -> str:
 
 
 def has_quick_parser() -> bool:
-    """Whether pandas is from before 3.1, which reads every number exactly and warns of `float_precision`."""
+    """Says whether pandas is older than 3.1, from which on every number is read exactly."""
     from importlib.metadata import distributions
 
     found = next(iter(distributions(name="pandas")), None)
@@ -29,7 +29,7 @@ def has_quick_parser() -> bool:
 
 
 def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "") -> list[str]:
-    """The line, after a note if it needs one."""
+    """Writes the line that loads a table with pandas, after a note if it needs one."""
     notes = []
     if len(repr({name: options[name] for name in _ABOUT_VALUES if name in options})) > _MOST_CHARS:
         options = {name: value for name, value in options.items() if name not in _ABOUT_VALUES}
@@ -40,10 +40,11 @@ def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "
 
 
 def with_csv(path: str, options: dict[str, Any], lines_above: int, rows: str) -> str:
-    """For a sandbox with no pandas. `rows` is a slice of them, or empty."""
+    """Writes the line that loads a table with `csv`, where pandas is missing. `rows` is a slice, or ""."""
     source = f"{module}.open({path!r}, 'rt'" if (module := unpacker(path)) else f"open({path!r}"
     source += f", encoding={options['encoding']!r})" if "encoding" in options else ")"
-    source += f".readlines()[{lines_above}:]" * bool(lines_above)
+    if lines_above:
+        source += f".readlines()[{lines_above}:]"
     settings = {"delimiter": options["sep"]} if "sep" in options else {}
     if settings.get("delimiter") == r"\s+":
         settings = {"delimiter": " ", "skipinitialspace": True}
@@ -53,5 +54,5 @@ def with_csv(path: str, options: dict[str, Any], lines_above: int, rows: str) ->
     reader = "reader" if "header" in options and "names" not in options else "DictReader"
     arguments = "".join(f", {name}={value!r}" for name, value in settings.items())
     marks = [f"the {name} mark is {options[name]!r}" for name in ("decimal", "thousands") if name in options]
-    comment = f"  # {' and '.join(marks)}" * bool(marks)
+    comment = f"  # {' and '.join(marks)}" if marks else ""
     return f"Load it with: rows = list(csv.{reader}({source}{arguments})){rows}{comment}"

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Collection
 
-from .cells import is_moment, is_number, show
+from .cells import is_date_or_time, is_number, show
 
 _NAMES_A_DAY = re.compile(
     r"(?<![a-z])(?:dates?|datetime|timestamp|day|dob|dt|when|month|week|period|due|deadline|start|end|born|birth"
@@ -35,7 +35,7 @@ def serials(label: str, values: Collection[str], day_zero: str) -> str:
     """A note on numbers that may be dates which have lost their format."""
     numbers = []
     for value in values:
-        if not is_moment(value):
+        if not is_date_or_time(value):
             if not re.fullmatch(r"\d{5}([.,]\d+)?", value) or int(value[:5]) not in _SERIALS:
                 return ""
             numbers.append(value)

@@ -23,9 +23,11 @@ def read(archive: zipfile.ZipFile) -> dict[str, Markup]:
 
 
 def _markup(table: Element) -> Markup:
-    markup, top = Markup(), 0
+    markup = Markup()
+    top = 0
     for row in table.iter(f"{_TABLE}table-row"):
-        left, repeats = 0, _count(row, "rows-repeated")
+        left = 0
+        repeats = _count(row, "rows-repeated")
         for cell in row:
             _read_cell(cell, top, left, markup)
             left += _count(cell, "columns-repeated")
@@ -36,7 +38,8 @@ def _markup(table: Element) -> Markup:
 
 
 def _read_cell(cell: Element, top: int, left: int, markup: Markup) -> None:
-    height, width = _count(cell, "rows-spanned"), _count(cell, "columns-spanned")
+    height = _count(cell, "rows-spanned")
+    width = _count(cell, "columns-spanned")
     if height * width > 1:
         markup.merged.append((top, left, top + height - 1, left + width - 1))
     value_type = cell.get(f"{_OFFICE}value-type")
@@ -45,7 +48,7 @@ def _read_cell(cell: Element, top: int, left: int, markup: Markup) -> None:
     if written := cell.get(f"{_TABLE}formula"):
         formula = re.sub(r"[][$]|\.(?=\$?[A-Z])", "", written.partition("=")[2])
         if not value_type and not len(cell):
-            markup.unsolved.append(f"{letters(left)}{top + 1} (={formula[:40]})")
+            markup.uncomputed.append(f"{letters(left)}{top + 1} (={formula[:40]})")
         if (summed := _SUM.fullmatch(formula)) and summed[1] == letters(left):
             markup.sums.add(top)
 

@@ -24,7 +24,10 @@ def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
         reader = PdfReader(file)
         if reader.is_encrypted and not reader.decrypt(""):
             return ["PDF, locked with a password."]
-        count, checked, start, scans = len(reader.pages), 0, "", []
+        count = len(reader.pages)
+        checked = 0
+        start = ""
+        scans = []
         for checked, page in enumerate(reader.pages, 1):
             if _is_scan(page):
                 scans.append(checked)
@@ -52,7 +55,7 @@ def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
 
 
 def _is_scan(page: PageObject) -> bool:
-    """Whether it shows something but holds no text, or holds only a few words beside a large picture."""
+    """Says whether it shows something but holds no text, or holds only a few words beside a large picture."""
     content = stream.get_data() if (stream := page.get_contents()) is not None else b""
     strings = len(re.findall(rb"T[jJ]\s", content))
     draws = re.search(rb"\s(?:Do|BI)\s", content + b" ")
@@ -82,7 +85,7 @@ def _has_large_picture(page: PageObject) -> bool:
 
 
 def _ranges(numbers: list[int]) -> str:
-    """Such as "2-4, 7"."""
+    """Writes page numbers as ranges, such as "2-4, 7"."""
     runs = [
         [n for _, n in run]
         for _, run in itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])

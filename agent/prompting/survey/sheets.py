@@ -6,23 +6,27 @@ from . import headers, loading
 from .cells import show
 from .columns import Columns, names_of
 from .grid import Markup, Sheet, error_in, letters, text_of
-from .layout import Layout, Rows
+from .layout import Rows, TableLayout
 from .lines import preview
 
 
-class _Table:
+class _SheetTable:
     """The columns of a sheet from the first to the last that holds anything."""
 
     def __init__(self, sheet: Sheet, texts: Rows) -> None:
-        self.sheet, markup = sheet, sheet.markup
+        self.sheet = sheet
+        markup = sheet.markup
         used = [index for index, column in enumerate(zip(*texts, strict=True)) if any(column)]
-        self.left, self.right = used[0], used[-1] + 1
+        self.left = used[0]
+        self.right = used[-1] + 1
         self.values = [row[self.left : self.right] for row in sheet.values]
         self.rows = [list(map(str.strip, row[self.left : self.right])) for row in texts]
         merged = [(top, first - self.left, low, last - self.left) for top, first, low, last in markup.merged]
         self.header = headers.below_merged_cells(self.rows, merged)
         sums = [index for index, place in enumerate(sheet.places) if place in markup.sums]
-        self.layout = Layout(self.rows, sheet.whole, markup.has_end, self.header and self.header.row, sums)
+        self.layout = TableLayout(
+            self.rows, sheet.whole, markup.has_end, self.header and self.header.row, sums
+        )
         self.body = [at for at in range(self.layout.first, self.layout.end) if at not in self.layout.skipped]
         self.options: dict[str, Any] = {"sheet_name": sheet.name}
         self.names = self._name_columns()
@@ -54,9 +58,10 @@ class _Table:
         return list(names)
 
     def _choose_rows(self) -> int:
-        """Returns how many are loaded."""
-        layout, places = self.layout, self.sheet.places
-        first = places[layout.start] + layout.has_header
+        """Sets the options that choose the rows, and returns how many are loaded."""
+        layout = self.layout
+        places = self.sheet.places
+        first = places[layout.start] + (1 if layout.has_header else 0)
         end = places[layout.end - 1] + 1 if layout.end < len(places) else self.sheet.height
         above = first if "names" in self.options else places[layout.start]
         if layout.skipped:
@@ -76,7 +81,7 @@ class _Table:
             self.header.note if self.header else "",
             *self.layout.notes,
             self._merged_note(),
-            *_unsolved_note(sheet.markup),
+            *_uncomputed_note(sheet.markup),
             self._errors_note(),
             *self._zeros_notes()[:3],
             *self.columns.notes,
@@ -124,12 +129,12 @@ class _Table:
 
 
 def describe(path: str, sheet: Sheet, count: int, has_pandas: bool) -> list[str]:
-    """`count`: how many of the table's rows to show."""
+    """Describes a sheet, and shows `count` of its table's rows."""
     title = f"Sheet {sheet.name!r}" + (" (hidden)" if sheet.hidden else "")
     texts = [list(map(text_of, row)) for row in sheet.values]
     if not any(cell.strip() for row in texts for cell in row):
-        return [f"{title} is empty.", *_unsolved_note(sheet.markup)]
-    table = _Table(sheet, texts)
+        return [f"{title} is empty.", *_uncomputed_note(sheet.markup)]
+    table = _SheetTable(sheet, texts)
     shown = (" | ".join(row).rstrip(" |") for row in table.rows[: table.layout.start + count + 1])
     text = "\n".join(" ".join(line.splitlines()) or " " for line in shown)
     lines = [line for line in preview(text, table.layout.start, count) if line.strip() != ">"]
@@ -147,12 +152,11 @@ def _as_loaded(cell: object) -> object:
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell
 
 
-def _unsolved_note(markup: Markup) -> list[str]:
-    if not markup.unsolved:
+def _uncomputed_note(markup: Markup) -> list[str]:
+    if not markup.uncomputed:
         return []
     state = "were never worked out and load as 0"
-    if not markup.unsolved_are_zero:
+    if not markup.uncomputed_are_zero:
         state = "have no stored value and load as empty"
-    return [
-        f"{len(markup.unsolved):,} formulas {state}, such as {markup.unsolved[0]}: work them out yourself."
-    ]
+    formulas = markup.uncomputed
+    return [f"{len(formulas):,} formulas {state}, such as {formulas[0]}: work them out yourself."]

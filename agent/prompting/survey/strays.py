@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 
-from .cells import is_blank, is_moment, is_number, kind
+from .cells import is_blank, is_date_or_time, is_number, kind
 
 _UNIT = (
     r"[kMGcdmµμun]?(?:m|g|s|[lL]|N|Pa|J|Wh?|V|A|Hz|B|mol|bar|cal|eV|Ω|S|T)"
@@ -29,7 +29,7 @@ _signs_off = re.compile(
 ).match
 
 
-class Pattern:
+class RowPattern:
     """The columns in which a table's rows hold numbers or dates."""
 
     def __init__(self, rows: list[list[str]]) -> None:
@@ -45,7 +45,7 @@ class Pattern:
                         self._gapless.add(column)
 
     def is_broken_by(self, row: list[str]) -> bool:
-        """Whether it has none of those values, where the other rows nearly always have one."""
+        """Says whether it has none of those values, where the other rows nearly always have one."""
         typed = [(row[column], usual) for column, usual in self._kinds.items() if column < len(row)]
         if any(_kind(cell) == usual for cell, usual in typed):
             return False
@@ -57,7 +57,7 @@ class Pattern:
         return self.is_broken_by(row) and any(not is_blank(cell) and cell.strip("-–—?.") for cell in cells)
 
     def are_units(self, row: list[str]) -> bool:
-        """Whether every cell is a unit over a column of numbers, or what stands in for one."""
+        """Says whether every cell is a unit over a column of numbers, or what stands in for one."""
         if not self.has_words_for_values(row) or self._repeats_a_value(row):
             return False
         bare = list(map(_without_brackets, row))
@@ -73,7 +73,7 @@ class Pattern:
         return all(has_known and bare[column] != row[column] and len(bare[column]) > 1 for column in unknown)
 
     def is_signature(self, row: list[str]) -> bool:
-        """Whether it opens as "Checked by" does, which no other row does, and holds no number."""
+        """Says whether it opens as "Checked by" does, which no other row does, and holds no number."""
         column, opening = next((column, cell) for column, cell in enumerate(row) if cell)
         label, *signer = re.split(" ?[:：]", opening, maxsplit=1)
         others = (each[column] for each in self._rows if column < len(each))
@@ -97,7 +97,7 @@ def _without_brackets(cell: str) -> str:
 
 
 def _kind(cell: str) -> str:
-    return "date" if is_moment(cell) else kind(cell)
+    return "date" if is_date_or_time(cell) else kind(cell)
 
 
 def may_sign_off(row: list[str]) -> bool:

@@ -6,16 +6,19 @@ import zipfile
 from importlib.util import find_spec
 
 from . import sheets
-from .apart import run_apart
+from .apart import run_in_child
 from .cells import some
-from .engines import Book, Calamine, Locked, NeedsCalamine, Openpyxl, Xlrd, has_calamine
+from .engines import Book, Calamine, NeedsCalamine, Openpyxl, WorkbookLocked, Xlrd, has_calamine
 from .grid import Markup, Sheet
 
 _MOST_SHEETS = 12
 _MOST_BYTES = 100_000_000  # of a file that is read whole
 _MOST_XLRD_BYTES = 3_000_000
-_CALAMINE_BYTES, _OPENPYXL_BYTES = 15_000_000, 1_500_000  # of sheets' XML that each reads in good time
-_ZIP, _COMPOUND = b"PK\3\4", b"\xd0\xcf\x11\xe0"
+# How much of the sheets' XML each library reads in good time:
+_CALAMINE_BYTES = 15_000_000
+_OPENPYXL_BYTES = 1_500_000
+_ZIP = b"PK\3\4"
+_COMPOUND = b"\xd0\xcf\x11\xe0"
 
 
 def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
@@ -25,13 +28,13 @@ def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
         from .formats import text
 
         return ["Despite its name, it is no workbook.", *text(path, alone, has_pandas)]
-    return run_apart(lambda: _describe(path, magic, alone, has_pandas))
+    return run_in_child(lambda: _describe(path, magic, alone, has_pandas))
 
 
 def _describe(path: str, magic: bytes, alone: bool, has_pandas: bool) -> list[str]:
     try:
         book, markups = _open_zip(path) if magic == _ZIP else _open_compound(path)
-    except Locked:
+    except WorkbookLocked:
         return ["It is locked with a password."]
     except NeedsCalamine:
         return ["Not examined: reading it needs python-calamine 0.12 or later."]
@@ -79,7 +82,7 @@ def _open_compound(path: str) -> tuple[Book, dict[str, Markup]]:
 
 
 def _open_whole(path: str, engine: type[Calamine | Xlrd]) -> Book:
-    """By what it holds and not by its name, as pandas does."""
+    """Opens a workbook by what it holds and not by its name, as pandas does."""
     if os.path.getsize(path) > _MOST_BYTES:
         raise MemoryError
     with open(path, "rb") as file:

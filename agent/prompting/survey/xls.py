@@ -31,5 +31,5 @@ def read(path: str, most: int) -> dict[str, Markup]:
                 at for at, cell in enumerate(cells) if cell.ctype == xlrd.XL_CELL_TEXT and not cell.value
             ]
             if empty and not any(cell.value != "" for cell in cells[empty[0] :]) and not numbers:
-                markup.unsolved += [f"{letters(column)}{at + 1}" for at in empty]
+                markup.uncomputed += [f"{letters(column)}{at + 1}" for at in empty]
     return markups

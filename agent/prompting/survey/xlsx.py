@@ -12,7 +12,9 @@ from xml.etree.ElementTree import Element, fromstring
 
 from .grid import Markup, Range, padded_digits
 
-_HEAD_BYTES, _TAIL_BYTES = 400_000, 100_000  # of a sheet that is not read whole
+# The two ends of a sheet that is not read whole:
+_HEAD_BYTES = 400_000
+_TAIL_BYTES = 100_000
 _MOST_BYTES = 100_000_000  # to unpack from one workbook
 _ROW = re.compile(rb"<(\w+:)?row[ >]")
 _REFERENCE = re.compile(rb'( r="[A-Z]*)(\d+)')
@@ -41,9 +43,11 @@ def read(archive: zipfile.ZipFile, most: int, whole_bytes: int) -> tuple[io.Byte
 
 class _Workbook:
     def __init__(self, archive: zipfile.ZipFile, copy: zipfile.ZipFile, whole_bytes: int) -> None:
-        self._archive, self._copy = archive, copy
+        self._archive = archive
+        self._copy = copy
         self._members = {each.filename.lower().replace("\\", "/"): each for each in archive.infolist()}
-        self._room, self._whole_room = _MOST_BYTES, whole_bytes
+        self._room = _MOST_BYTES
+        self._whole_room = whole_bytes
 
     def read(self, most: int) -> dict[str, Markup]:
         book = fromstring(self._copy_part("xl/workbook.xml"))
@@ -84,29 +88,33 @@ class _Workbook:
         return data
 
     def _copy_sheet(self, member: zipfile.ZipInfo, markup: Markup) -> bytes:
-        """Returns the XML that was copied, with each row's own number."""
+        """Copies a sheet, or the two ends of a long one. Returns that XML, with each row's own number."""
         size = member.file_size
         with self._archive.open(member) as part:
             if size <= max(self._whole_room, 2 * _HEAD_BYTES):
                 self._whole_room -= size
                 self._copy.writestr(member.filename, xml := part.read(size))
                 return xml
-            head, tail = part.read(_HEAD_BYTES), b""
+            head = part.read(_HEAD_BYTES)
+            tail = b""
             if size <= self._room:
                 self._room -= size
                 part.seek(size - _TAIL_BYTES)
                 tail = part.read(_TAIL_BYTES)
         if not (starts := list(_ROW.finditer(head))):
             raise ValueError("a sheet has no rows where they should be")
-        head, stopped = head[: starts[-1].start()], _REFERENCE.search(head, starts[-2:][0].start())
+        stopped = _REFERENCE.search(head, starts[-2:][0].start())
+        head = head[: starts[-1].start()]
         resumed = _ROW.search(tail)
         if stopped and resumed and (first := _REFERENCE.search(tail, resumed.start())):
-            tail, missing = tail[resumed.start() :], int(first[2]) - int(stopped[2]) - 1
+            tail = tail[resumed.start() :]
+            missing = int(first[2]) - int(stopped[2]) - 1
             markup.cut = int(stopped[2]), missing
             # Moved up, since calamine takes memory for every cell of a gap.
             moved = _REFERENCE.sub(lambda found: b"%b%d" % (found[1], int(found[2]) - missing), tail)
         else:
-            markup.has_end, prefix = False, starts[-1][1] or b""
+            markup.has_end = False
+            prefix = starts[-1][1] or b""
             moved = tail = b"</%bsheetData></%bworksheet>" % (prefix, prefix)
         self._copy.writestr(member.filename, head + moved)
         return head + tail
@@ -119,14 +127,14 @@ def _is_set(book: Element, tag: str, attribute: str) -> bool:
 def _read_formulas(xml: bytes, markup: Markup, awaits_calculation: bool) -> None:
     formulas = _FORMULA.findall(xml) if re.search(rb"f[ >/](?<=[<:]f.)", xml) else []
     # XlsxWriter stores 0 for each, and asks the program that opens the file to work them out.
-    markup.unsolved_are_zero = awaits_calculation and {value for *_, value in formulas} == {b"0"}
+    markup.uncomputed_are_zero = awaits_calculation and {value for *_, value in formulas} == {b"0"}
     for attributes, formula, value in formulas:
-        is_unsolved = markup.unsolved_are_zero or not (value or b't="str"' in attributes)
+        is_uncomputed = markup.uncomputed_are_zero or not (value or b't="str"' in attributes)
         summed = _SUM.fullmatch(formula.replace(b"$", b""))
-        if (is_unsolved or summed) and (place := re.search(rb'\br="(([A-Z]+)(\d+))"', attributes)):
-            if is_unsolved:
+        if (is_uncomputed or summed) and (place := re.search(rb'\br="(([A-Z]+)(\d+))"', attributes)):
+            if is_uncomputed:
                 written = html.unescape(formula.decode(errors="replace"))[:40] or "..."
-                markup.unsolved.append(f"{place[1].decode()} (={written})")
+                markup.uncomputed.append(f"{place[1].decode()} (={written})")
             if summed and summed[1] == place[2]:
                 markup.sums.add(int(place[3]) - 1)
 
@@ -139,7 +147,7 @@ def _merged_cells(xml: bytes) -> list[Range]:
 
 
 def _hidden_rows(xml: bytes) -> int:
-    """Those that hold a cell."""
+    """Counts the hidden rows that hold a cell."""
     return len(re.findall(rb'row [^<>]*hidden="(?:1|true)"[^<>/]*>\s*<(?!/)', xml))
 
 

@@ -11,7 +11,7 @@ from scripted import ScriptedModel, call
 from sandbox.agent.prompting import history
 from sandbox.agent.prompting.messages import noted
 from sandbox.agent.prompting.sizes import estimate_tokens
-from sandbox.agent.prompting.views import Briefed
+from sandbox.agent.prompting.views import BriefedMessages
 
 
 def whole(messages):
@@ -81,7 +81,7 @@ def test_any_conversation_is_briefed_piece_by_piece_as_it_is_at_once():
             ]
         )
 
-    messages, briefed = [], Briefed()
+    messages, briefed = [], BriefedMessages()
     for _ in range(300):
         if chance.random() < 0.1:
             del messages[chance.randrange(len(messages) + 1) :]
