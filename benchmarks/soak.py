@@ -205,7 +205,7 @@ class User:
         self._compare()
 
     def _supervisor(self) -> int:
-        return int(self.box._guest.channel._jail.pid)  # type: ignore[attr-defined]
+        return int(self.box.core.connection.channel._jail.pid)  # type: ignore[attr-defined]
 
     def _processes(self) -> list[processes.Process]:
         return processes.descendants(self._supervisor())

@@ -1,53 +1,36 @@
 """The Sandbox: a Python session and a terminal behind one boundary."""
 
-import contextvars
-import dataclasses
 import functools
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
-from . import backends, interrupts
+from . import interrupts, placement
 from .approval import Approver
-from .backends import remote
-from .backends.jail import Launcher, Spec
-from .errors import SandboxError
-from .host import helpers, history, sharing
-from .host.audit import AuditLog
-from .host.call import MOST_WRITTEN, Call
-from .host.connection import Change, Connection
-from .host.decision import Rules
-from .host.functions import by_name
+from .backends.jail import Launcher
+from .core import Core
+from .host import helpers, history, mutations, sharing
+from .host.callers import LocalCaller, OnOutput, OnStream
 from .host.installed import missing_programs
-from .host.losses import Untold, label_of
-from .host.observation import is_plain_path
 from .host.sharing import HostPath
-from .host.transfer import Reply
-from .limits import Limits, checked_timeout
-from .lists import as_list, module_names
+from .limits import Limits
+from .lists import as_list
 from .mark import Mark
 from .options import SandboxOptions
+from .plan import make_plan
 from .policy import Policy
 from .result import Result
 from .text import printable
 from .wire import messages as wire
 
 if TYPE_CHECKING:
-    from concurrent.futures import ThreadPoolExecutor
-
-    from .backends.remote.address import Address
-    from .host.contents import Contents
-    from .host.remote import Remote
     from .host.saved import Blocks, SavedState
     from .state.named import NamedSession
     from .state.store import Store
 
-OnOutput = Callable[[str], object]
-OnStream = Callable[[wire.Stream, str], object]
-_MOST_STDIN = 32 << 20  # it travels in one frame
+_MAX_STDIN = 32 << 20  # it travels in one frame
 
 
 class Sandbox:
@@ -74,6 +57,9 @@ class Sandbox:
         launcher: makes the jail. With one, SANDCELL_URL is not looked at.
         name: with `store`, the session to open, or to make. Each change to it is saved behind the caller.
         store: the folder or `Store` that keeps it.
+
+    Attributes:
+        core: what this class wraps. It is for Sandcell's own code, and may change in any release.
 
     Raises:
         SandboxBusy: the named session is open elsewhere.
@@ -104,98 +90,71 @@ class Sandbox:
         name: str | None = None,
         store: "Store | HostPath | None" = None,
     ) -> None:
-        if not isinstance(limits, Limits | None) or not isinstance(policy, Policy | None):
-            raise TypeError("limits takes Limits(...), and policy Policy(...) or Policy.from_file(path).")
-        self.limits = limits or Limits()
-        self.policy = policy or Policy()
-        self._written: dict[str, None] = {}
-        self._approve = approve
-        self._contents: Contents | None = None
-        self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
-        self._after_close: list[Callable[[], object]] = []
-        self._worker: ThreadPoolExecutor | None = None
-
-        functions = as_list("functions", functions)
-        imports = module_names("imports", imports)
-        wanted = as_list("packages", packages, str)
-        mounts = sharing.as_paths(mounts, "mounts")
-        address = remote.address_for(
+        options = SandboxOptions(
             backend=backend,
-            url=url,
-            token=token,
+            files=files,
             mounts=mounts,
-            image=image,
-            runtime=runtime,
-            launcher=launcher,
-        )
-        host_functions, log = by_name(functions), AuditLog(audit)
-        mounted = sharing.plan_mounts(mounts)
-        share = sharing.plan_copy(
-            sharing.as_paths(files), self.limits.disk_mb, (mount.name for mount in mounted)
-        )
-        docs = {name: function.doc for name, function in host_functions.items()}
-        spec = Spec(self.limits, mounted, image, runtime, list(imports), docs, wanted)
-        self._mounted = [mount.name for mount in mounted]
-        self._remote: Remote | None = None
-        self._named: NamedSession | None = None
-        self._options = SandboxOptions(
-            mounts=[path.absolute() for path in mounts],
             limits=limits,
             policy=policy,
             image=image,
             runtime=runtime,
             imports=imports,
-            packages=wanted,
-            audit=log.path,
+            packages=packages,
+            audit=audit,
             functions=functions,
             approve=approve,
             approve_all=approve_all,
-            url=address.url if address else None,
-            token=address.token if address else None,
-            launcher=None if address else launcher or backends.launch,
+            url=url,
+            token=token,
+            launcher=launcher,
         )
+        plan = make_plan(options)
+        self._named: NamedSession | None = None
         try:
             with interrupts.held_back(interrupts.BRIEFLY):  # until there is something to close
-                self._hold_name(name, store)
-                self._guest = self._connect(address, spec) if address else self._launch(backend, spec)
-            self.backend = self._options["backend"] = self._guest.backend
-            self._rules = Rules(
-                self.backend, self.limits, self.policy, log, host_functions, approve_all, bool(address)
-            )
-            asked_for = mounted[: len(mounts)]  # the rest are what git needs
-            share.withheld += [f"{mount.name}/{path}" for mount in asked_for for path in mount.hidden]
+                if name is not None or store is not None:
+                    from .state import named
+
+                    self._named = named.NamedSession(name, store)
+                self.core = Core(plan)
+                if self._named:
+                    self.core.on_close.append(self._named.release)
+            self.backend = self.core.backend
+            self.limits = self.core.limits
+            self.policy = self.core.rules.policy
             if self._named:
-                self._wake(self._named, share)
-            self._copy_in(share)
+                self._named.wake(self, plan.share)
+            self.core.files.copy_in(plan.share)
         except BaseException:
-            if hasattr(self, "_guest"):
+            if hasattr(self, "core"):
                 self.close(save=False)
-            self._finish_closing()
+            elif self._named:
+                self._named.release()
             raise
 
     @property
     def workspace(self) -> str:
         """The working directory's path, as code in the sandbox sees it."""
-        return self._guest.workspace
+        return self.core.connection.workspace
 
     @property
     def closed(self) -> bool:
-        return self._guest.closed
+        return self.core.connection.closed
 
     @property
     def withheld(self) -> list[str]:
         """The files that were not shared: secrets, special files and links that lead out."""
-        return self._guest.withheld
+        return self.core.connection.withheld
 
     @property
     def missing(self) -> dict[str, str]:
         """The variables that the last restore could not bring, and why."""
-        return self._guest.missing
+        return self.core.connection.missing
 
     @property
     def revision(self) -> int:
         """Changes with everything that the host does which may change the variables or the files."""
-        return self._guest.revision
+        return self.core.connection.revision
 
     @functools.cached_property
     def id(self) -> str:
@@ -205,7 +164,7 @@ class Sandbox:
     @property
     def restarts(self) -> int:
         """How often the sandbox has ended and been started anew."""
-        return self._guest.restarts
+        return self.core.connection.restarts
 
     def python(
         self,
@@ -222,7 +181,8 @@ class Sandbox:
         Raises:
             SandboxError: the sandbox is closed, or ended and could not be started again.
         """
-        return self._call("python", code, timeout, on_output, on_stream, approve, cancel)
+        caller = LocalCaller(approve, on_output, on_stream)
+        return self.core.call("python", code, caller, timeout=timeout, cancel=cancel)
 
     def shell(
         self,
@@ -239,28 +199,25 @@ class Sandbox:
         if not isinstance(stdin, str | bytes | None):
             raise TypeError(f"stdin must be text or bytes, not {type(stdin).__name__}.")
         data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin or b""
-        if len(data) > _MOST_STDIN:
-            raise ValueError(f"stdin holds at most {_MOST_STDIN >> 20} MB. Use write_file, and `< file`.")
-        return self._call("terminal", command, timeout, on_output, on_stream, approve, cancel, data)
+        if len(data) > _MAX_STDIN:
+            raise ValueError(f"stdin holds at most {_MAX_STDIN >> 20} MB. Use write_file, and `< file`.")
+        caller = LocalCaller(approve, on_output, on_stream)
+        return self.core.call("terminal", command, caller, timeout=timeout, cancel=cancel, stdin=data)
 
     async def apython(self, code: str, **options: Any) -> Result:
         """Like `python`. Calls run in the order made; cancelling one stops it and keeps the session."""
-        return await self._on_worker(self.python, code, options)
+        return await self.core.call_on_worker(self.python, code, options)
 
     async def ashell(self, command: str, **options: Any) -> Result:
-        return await self._on_worker(self.shell, command, options)
+        return await self.core.call_on_worker(self.shell, command, options)
 
     def interrupt(self) -> None:
         """Stops the call in progress, from any thread."""
-        self._guest.require_own()
-        if running := self._guest.running or self._about_to_run:
-            running.set()
+        self.core.interrupt()
 
     def reset(self) -> None:
         """Drops the variables and ends every process. Files stay."""
-        with self._guest.change(Change("a reset")):
-            self._ask(wire.Reset(), wire.Done)
-            self._guest.untold.missing.clear()
+        self.core.reset()
 
     def write_file(self, path: HostPath, data: bytes | str) -> None:
         """Writes all of the file, or else leaves it as it was.
@@ -268,16 +225,13 @@ class Sandbox:
         Raises:
             OSError: the path is outside the workspace, too long or a link, or there is no room.
         """
-        content = data.encode() if isinstance(data, str) else data
-        with self._guest.writing(Change(label_of("the writing of", str(path)))):
-            self._guest.persist(lambda: self._guest.files.write(_inside(path), content))
+        self.core.files.write(path, data.encode() if isinstance(data, str) else data)
 
     def read_file(self, path: HostPath, *, head: int | None = None) -> bytes:
         """The file, or its first `head` bytes. Raises OSError unless it is a regular file of the sandbox."""
         if head is not None and head < 0:
             raise ValueError(f"head must not be negative, and is {head}")
-        with self._guest.look():
-            return self._guest.persist(lambda: self._guest.files.read_whole(_inside(path), head))
+        return self.core.files.read(path, head)
 
     def add(self, *paths: HostPath, replace: bool = False) -> list[str]:
         """Copies in more files or folders, like `files=`, and returns their names.
@@ -287,52 +241,22 @@ class Sandbox:
         Raises:
             SandboxError: a path cannot be shared, or the sandbox has a different file of that name.
         """
-        from .host import replacing
-
-        share = sharing.plan_copy(sharing.as_paths(paths, "add"), self.limits.disk_mb, self._mounted)
-        with self._guest.loan.writing() as is_lent:
-            if is_lent and (replace or not any(map(self._has, share.names))):
-                return self._copy_in(share)  # comparing with what is there would need a turn
-        with self._guest.turn():
-            if not replace:
-                replacing.refuse_losses(
-                    share.items,
-                    lambda names: replacing.look_up(self.call_isolated, self.limits.disk_mb, names),
-                    replacing.unchanged_copies(self._guest.shared),
-                    "Rename one of them, or pass replace=True.",
-                )
-            replacing.await_a_later_time(share.items)
-            return self._copy_in(share)
+        return self.core.files.add(sharing.as_paths(paths, "add"), replace)
 
     def list_files(self) -> dict[str, int]:
         """The size of each file in the workspace and the mounts, up to 100,000 of them."""
-        with self._guest.look():
-            sizes = self._ask(wire.ListFiles(), wire.FileList).sizes
-        return {path: size for path, size in sizes.items() if is_plain_path(path)}
+        return self.core.files.sizes()
 
     def take_written(self) -> list[str]:
         """Every file that code has made or changed since this was last asked, caches aside."""
-        self._guest.require_own()
-        while not self.closed and len(self._written) < MOST_WRITTEN:
-            with self._guest.turn():
-                page = self._ask(wire.TakeUnreported(), wire.Unreported)
-                self._written.update(dict.fromkeys(filter(is_plain_path, page.paths)))
-            if not (page.more and page.paths):
-                break
-        paths = list(self._written)
-        for path in paths:  # one by one, as a call on another thread may be adding to them
-            self._written.pop(path, None)
-        return paths
+        self.core.connection.require_own()
+        self.core.files.collect_written()
+        return self.core.files.written.take()
 
     def save_files(self, paths: HostPath | Iterable[HostPath], folder: HostPath) -> list[Path]:
         """Copies files out, numbering any name that is taken. Files that are gone are passed over."""
-        wanted = [_inside(path) for path in as_list("paths", paths, str, os.PathLike)]
-        with self._guest.loan.writing() as is_lent:
-            if is_lent:
-                return self._guest.files.save(wanted, Path(folder).expanduser())
-        with self._guest.turn():
-            self._ask(wire.Ping(), wire.Done)  # a death after this raises, as some files would be missing
-            return self._guest.files.save(wanted, Path(folder).expanduser())
+        wanted = as_list("paths", paths, str, os.PathLike)
+        return self.core.files.copy_out(wanted, Path(folder).expanduser())
 
     def packages(self) -> list[str]:
         """The libraries that a snippet can import: the well-known ones, and those of `packages=`."""
@@ -340,8 +264,8 @@ class Sandbox:
 
     def versions(self) -> dict[str, str]:
         """The same libraries, each with its version, or "" if that is not known."""
-        with self._guest.look():
-            found = self._ask(wire.ListLibraries(), wire.Libraries).versions
+        with self.core.connection.look():
+            found = self.core.connection.ask_retrying(wire.ListLibraries(), wire.Libraries).versions
         names = sorted(name for name in found if name.isidentifier() and len(name) <= 60)
         return {name: printable(found[name][:40]) for name in names[:100]}
 
@@ -360,14 +284,14 @@ class Sandbox:
         Raises:
             OSError: it failed or met a limit. An OSError of its own keeps its `errno`.
         """
-        return helpers.run_helper(self._guest, self.limits, function, arguments, in_session=False)
+        return helpers.run_helper(self.core.connection, self.limits, function, arguments, in_session=False)
 
     def call_in_session(self, function: Callable[..., object], *arguments: object) -> Any:
         """Like `call_isolated`, but beside the variables, which are in `sys.modules["__main__"]`.
 
         A snippet may have changed the modules that it uses, so its result is only the session's word.
         """
-        return helpers.run_helper(self._guest, self.limits, function, arguments, in_session=True)
+        return helpers.run_helper(self.core.connection, self.limits, function, arguments, in_session=True)
 
     def checkpoint(self) -> Mark:
         """Marks the variables and the files as they are now, exactly.
@@ -375,8 +299,8 @@ class Sandbox:
         Raises:
             SandboxError: there are 32 marks already, or the limits leave no room for another.
         """
-        with self._guest.turn():
-            return history.checkpoint(self._guest, self.limits)
+        with self.core.connection.turn():
+            return history.checkpoint(self.core.connection, self.limits)
 
     def rewind(self, mark: Mark) -> None:
         """Goes back, or forward, to a mark, which can be used again. Threads and processes end.
@@ -384,8 +308,8 @@ class Sandbox:
         Raises:
             SandboxError: the mark is gone, or its files do not fit beside the other marks' copies.
         """
-        with self._guest.change(Change("a rewind")):
-            history.rewind(self._guest, self.limits, mark)
+        with self.core.connection.change(mutations.REWIND):
+            history.rewind(self.core.connection, self.limits, mark)
 
     def save(self, path: HostPath) -> dict[str, str]:
         """Writes the session to one file, atomically. Returns why any variable is not in it.
@@ -413,7 +337,7 @@ class Sandbox:
         with archive.opened(Path(path).expanduser()) as (state, blocks):
             if isinstance(limits := options.get("limits") or Limits(), Limits):
                 saved.require_room(state, limits)
-            return cls(backend, **options)._filled(state, blocks)
+            return cls._from_state(state, blocks, backend, **options)
 
     def fork(self, **options: Unpack[SandboxOptions]) -> Self:
         """An independent sandbox that starts from this state, with this one's options but for `options`.
@@ -425,24 +349,17 @@ class Sandbox:
 
         from .host import archive
 
-        own = self._options.copy()
-        if options.keys() & {"backend", "url"}:  # another place, so nothing of this one's comes along
-            own |= {"backend": "auto", "url": None, "token": None} if self._remote else {}
-            own |= {"backend": "auto", "launcher": None} if options.get("url") else {}
+        options = placement.options_for_fork(self.core.options, options)
         with tempfile.TemporaryFile() as file:
             archive.write(file, self.save_to)
             with archive.opened(file) as (state, blocks):
-                twin = type(self)(**own | options)._filled(state, blocks)
-        twin._guest.shared[:0] = self._guest.shared
+                twin = self._from_state(state, blocks, **options)
+        twin.core.connection.shared[:0] = self.core.connection.shared
         return twin
 
     def save_to(self, blocks: "Blocks") -> "SavedState":
         """Like `save`, for a store of many states. Only blocks that it lacks are put in."""
-        with self._guest.turn():
-            self._require_no_untold_loss()
-            state = self._get_contents().save(blocks)
-            self._require_no_untold_loss()  # a server tells of one only now
-            return state
+        return self.core.save(blocks)
 
     def restore(self, state: "SavedState", blocks: "Blocks") -> dict[str, str]:
         """Replaces every variable and file with what `save_to` kept. Returns why any variable is missing.
@@ -450,17 +367,7 @@ class Sandbox:
         Raises:
             StateDamaged: a block is missing or changed. The session is as it was.
         """
-        contents = self._get_contents()
-        contents.check(state, blocks)
-        with self._guest.turn():
-            if keeper := self._guest.keeper:
-                keeper.flush()
-            with self._guest.change(Change("a restore")):
-                try:
-                    contents.restore(state, blocks)
-                except BaseException:
-                    self._guest.is_down = bool(keeper)  # the half of a state must not be stored
-                    raise
+        self.core.restore(state, blocks)
         return self.missing
 
     def flush(self) -> None:
@@ -469,15 +376,12 @@ class Sandbox:
         Raises:
             StoreFull, SandboxError: it is not. The session is still live, and is tried again.
         """
-        with self._guest.turn():
-            if not self._guest.keeper:
-                raise SandboxError("This sandbox has no store. Make it with name= and store=, or use save.")
-            self._guest.keeper.flush()
+        self.core.flush()
 
     def take_notes(self) -> list[str]:
         """Gives what the next result would say of a restart or a restore. That result then does not."""
-        with self._guest.look():
-            return [printable(note) for note in self._guest.take_untold().in_words()]
+        with self.core.connection.look():
+            return [printable(note) for note in self.core.connection.take_pending().in_words()]
 
     def describe_terminal(self) -> str:
         """The policy in words for a model, without the programs that this sandbox lacks. Raises OSError."""
@@ -485,7 +389,7 @@ class Sandbox:
         return self.policy.describe(missing if isinstance(missing, list) else ())
 
     def describe_functions(self) -> str:
-        return "\n".join(f"{f.name}{f.signature}: {f.doc}" for f in self._rules.functions.values())
+        return "\n".join(f"{f.name}{f.signature}: {f.doc}" for f in self.core.rules.functions.values())
 
     def close(self, *, save: bool = True) -> None:
         """Stops any call, and removes the sandbox with all its files. A stored session is saved first.
@@ -493,18 +397,13 @@ class Sandbox:
         Raises:
             StoreFull, SandboxError: it could not be saved, and is still open. `save=False` closes it anyway.
         """
-        if self._guest.is_inherited:
-            return
-        if keeper := self._guest.keeper:
-            keeper.close(save)
-        self._guest.close()
-        self._finish_closing()
+        self.core.close(save)
 
     def delete(self) -> None:
         """Closes the sandbox, and removes its session from the store, if it has one."""
-        self._guest.require_own()
-        if keeper := self._guest.keeper:
-            keeper.delete()
+        self.core.connection.require_own()
+        if persistence := self.core.connection.persistence:
+            persistence.delete()
         elif self._named:
             self._named.store.delete(self._named.name)
         self.close()
@@ -515,143 +414,14 @@ class Sandbox:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _hold_name(self, name: str | None, store: "Store | HostPath | None") -> None:
-        if name is not None or store is not None:
-            from .state import named
-
-            self._named = named.NamedSession(name, store)
-            self._after_close.append(self._named.release)
-
-    def _launch(self, backend: str, spec: Spec) -> Connection:
-        launcher = self._options["launcher"]
-        assert launcher
-        return backends.choose(backend, spec, lambda name: Connection(name, spec, launcher))
-
-    def _connect(self, address: "Address", spec: Spec) -> Connection:
-        from .host import remote as dealings
-
-        self._remote = server = dealings.Remote(address, spec, self.policy)
-        self.limits, self.policy = server.limits, server.policy
-        guest = Connection(remote.NAME, dataclasses.replace(spec, limits=self.limits), server.launch)
-        guest.withheld = server.withheld
-        return guest
-
-    def _wake(self, named: "NamedSession", share: sharing.Share) -> None:
-        """Brings the named session back, and leaves in `share` only the files that are new to it."""
-        from .state.session import StoredSession
-
-        def write_record() -> None:
-            named.write_record(self.restarts)
-
-        StoredSession[Sandbox](named.stored, falls_back=False, after_save=write_record).wake(self)
-        if share.items and (changed := named.narrow(share, self.list_files())):
-            note = "These have changed on the host since they were shared: " + ", ".join(changed)
-            self._guest.untold.add(Untold(notes=[note[:1000]]))
-
-    def _finish_closing(self) -> None:
-        if self._worker:
-            self._worker.shutdown(wait=False)
-        while self._after_close:
-            self._after_close.pop()()
-
-    def _get_contents(self) -> "Contents":
-        from .host.contents import Contents
-
-        self._contents = self._contents or Contents(self._guest, self.limits)
-        return self._contents
-
-    def _require_no_untold_loss(self) -> None:
-        """An empty or older session must not replace a good one unnoticed."""
-        if self._guest.untold.loss != "none":
-            raise SandboxError("The sandbox ended, with its variables and files, since the last call.")
-
-    def _filled(self, state: "SavedState", blocks: "Blocks") -> Self:
+    @classmethod
+    def _from_state(cls, state: "SavedState", blocks: "Blocks", backend: str, **options: Any) -> Self:
+        box = cls(backend, **options)
         try:
-            if self._named and self._named.had_a_state:
-                raise self._named.taken()
-            with self._guest.change(Change("the loading of a saved session")):
-                self._get_contents().restore(state, blocks, keep_files=True)
+            if box._named and box._named.had_a_state:
+                raise box._named.taken()
+            box.core.load(state, blocks)
         except BaseException:
-            self.close(save=False)
+            box.close(save=False)
             raise
-        return self
-
-    def _ask(self, request: wire.Message, expected: type[Reply]) -> Reply:
-        return self._guest.persist(lambda: self._guest.ask(request, expected))
-
-    def _has(self, path: str) -> bool:
-        try:
-            self.read_file(path, head=0)
-        except OSError as error:
-            return not isinstance(error, FileNotFoundError)
-        return True
-
-    def _copy_in(self, share: sharing.Share) -> list[str]:
-        if share.items:
-            with self._guest.writing(Change(label_of("the sharing of", ", ".join(share.names)))):
-                self._guest.persist(lambda: self._guest.files.copy_in(share.items))
-                self._guest.shared += share.items
-                if self._named:
-                    self._named.note_shared(share, self.restarts)
-        self._guest.withheld = sorted({*self.withheld, *share.withheld} - {item.name for item in share.items})
-        if left_out := sorted(share.withheld):
-            names = printable(", ".join(left_out[:10])) + (
-                f" and {len(left_out) - 10} more" * (len(left_out) > 10)
-            )
-            logging.getLogger("sandcell").warning("Not shared (secrets, special files, links out): %s", names)
-        return share.names
-
-    def _call(
-        self,
-        tool: str,
-        text: str,
-        timeout: float | None,
-        on_output: OnOutput | None,
-        on_stream: OnStream | None,
-        approve: Approver | None,
-        cancel: threading.Event | None,
-        stdin: bytes = b"",
-    ) -> Result:
-        if not isinstance(text, str):
-            raise TypeError(f"The input must be text, not {type(text).__name__}.")
-        seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
-        if self._remote:
-            seconds = min(seconds, self._remote.most_seconds)
-        stop = threading.Event()
-        cancels, approve = [stop, cancel or stop], approve or self._approve
-        call = Call(self._rules, seconds, on_output, approve, cancels, self._written, stdin, on_stream)
-        self._about_to_run = self._about_to_run or stop
-        try:
-            with self._guest.change(Change(label_of(tool, text), "call")):
-                try:
-                    self._guest.running = stop
-                    return call.run(self._guest, tool, text)
-                finally:
-                    self._guest.running = None
-        finally:
-            if self._about_to_run is stop:
-                self._about_to_run = None
-
-    async def _on_worker(self, method: Callable[..., Result], text: str, options: dict[str, Any]) -> Result:
-        import asyncio
-        from concurrent.futures import ThreadPoolExecutor
-
-        self._guest.require_open()
-        self._guest.require_no_host_function()  # the one worker may be running its call
-        self._worker = self._worker or ThreadPoolExecutor(1, "sandcell")  # one thread keeps the order
-        cancel = options["cancel"] = options.get("cancel") or threading.Event()
-        context = contextvars.copy_context()
-        try:
-            return await asyncio.wrap_future(
-                self._worker.submit(lambda: context.run(method, text, **options))
-            )
-        except asyncio.CancelledError:
-            cancel.set()
-            raise
-
-
-def _inside(path: HostPath) -> str:
-    text = path if isinstance(path, str) else Path(path).as_posix()
-    if "\0" in text or len(text) > 4096:
-        raise ValueError("The path is too long, or holds a NUL character.")
-    return text
+        return box

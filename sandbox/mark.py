@@ -6,7 +6,9 @@ class Mark:
     """A checkpoint of one sandbox, for `Sandbox.rewind`. It lasts until released, or as the sandbox does."""
 
     def __init__(self, owner: object, number: int, release: Callable[[], None]) -> None:
-        self._owner, self._number, self._release = owner, number, release
+        self.owner = owner  # the channel to the guest that holds it
+        self.number = number  # that guest's number for it
+        self._release = release
         self.released = False
 
     def release(self) -> None:

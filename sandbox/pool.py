@@ -138,7 +138,7 @@ class Pool:
             if cancel.is_set():
                 raise SandboxError("The batch was stopped.")
             with self.take() as box:
-                box._guest.channel.is_for_one_call = True
+                box.core.connection.channel.is_for_one_call = True
                 try:
                     return box.python(code, timeout=timeout, cancel=cancel)
                 except SandboxError:

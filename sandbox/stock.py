@@ -60,7 +60,7 @@ class Stock:
                 self._await_one(timeout)
                 self._taken.add(box := self.warm.popleft())
                 self._changed.notify_all()
-            if box._guest.is_alive(_PING_SECONDS):
+            if box.core.connection.is_alive(_PING_SECONDS):
                 return box
             box.close()  # it died while it waited, so nothing is lost by taking another
 
@@ -121,7 +121,7 @@ class Stock:
                 self._failure = None
 
     def _shelve(self, box: Sandbox) -> None:
-        box._after_close.append(weakref.finalize(box, self._release, os.getpid()))
+        box.core.on_close.append(weakref.finalize(box, self._release, os.getpid()))
         self.warm.append(box)
 
     def _release(self, owner: int) -> None:

@@ -6,6 +6,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+import types
 from pathlib import Path
 
 from sandbox import Result, Status
@@ -32,7 +33,7 @@ for line in sys.stdin:
 
 
 class OpenSandbox:
-    _remote = None
+    core = types.SimpleNamespace(server=None)
 
     def __init__(self, backend, mounts=(), **options):
         self.backend = backend

@@ -83,5 +83,5 @@ class Memory(dict):
 
 def restore(box, state, blocks):
     """Loads a state into a new sandbox, and returns how it differs."""
-    with box._guest.turn():
-        return Saver(box._guest, box.limits).restore(state, blocks, keep_files=True)
+    with box.core.connection.turn():
+        return Saver(box.core.connection, box.limits).restore(state, blocks, keep_files=True)

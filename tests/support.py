@@ -51,7 +51,7 @@ def kill_supervisor(box):
 
 def killer_of(box):
     """Gives a function that does that. Only finding the processes at a server needs the sandbox's turn."""
-    jail = box._guest.channel._jail
+    jail = box.core.connection.channel._jail
     at_the_server = processes_at_the_server(box) if box.backend == "remote" else None
 
     def kill():
@@ -75,7 +75,7 @@ def processes_at_the_server(box):
         except OSError:
             return None
 
-    if box._remote.backend != "bubblewrap":
+    if box.core.server.backend != "bubblewrap":
         missing("only bubblewrap's processes can be told from the server's")
     theirs = box.call_isolated(namespace)
     assert theirs and theirs != namespace()

@@ -48,7 +48,7 @@ def test_no_more_than_most_are_alive(any_backend):
 def test_a_sandbox_that_died_while_warm_is_not_handed_out(any_backend):
     with Pool(2, backend=any_backend) as pool:
         assert eventually(lambda: pool.warm == 2)
-        pool._stock.warm[0]._guest._finalizer()
+        pool._stock.warm[0].core.connection._finalizer()
         assert pool.take().python("1").observation == "1"
 
 

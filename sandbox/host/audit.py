@@ -23,21 +23,28 @@ def _outcome(status: str, duration: float | None) -> bytes:
 
 
 class AuditLog:
-    """With no path, it records nothing. Raises SandboxError if the file cannot be written.
+    """Writes a line for each call, or nothing with no path. Raises SandboxError if it cannot write."""
 
-    A server gives the name of the session's token, and `on_call`, which hears how each call ended.
-    """
+    def __init__(self, path: str | os.PathLike[str] | None) -> None:
+        self._id = os.urandom(6).hex()
+        self._lock = threading.Lock()
+        self.assign(path)
 
-    def __init__(
+    def assign(
         self,
         path: str | os.PathLike[str] | None,
         token_name: str | None = None,
         on_call: OnCall | None = None,
     ) -> None:
-        self.on_call, self._token_name = on_call, token_name
+        """Sets where later calls are recorded. A server does so when it gives a sandbox to a client.
+
+        Args:
+            token_name: the name of that client's token, for each line.
+            on_call: hears how each call ended.
+        """
         self.path = None if path is None else os.path.abspath(os.path.expanduser(path))
-        self._id = os.urandom(6).hex()
-        self._lock = threading.Lock()
+        self.on_call = on_call
+        self._token_name = token_name
         if self.path:
             with self._open():
                 pass

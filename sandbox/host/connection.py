@@ -9,7 +9,7 @@ import time
 import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple, Protocol, TypeVar
+from typing import TypeVar
 
 from .. import forks, interrupts
 from ..backends.jail import Launcher, Spec
@@ -18,8 +18,10 @@ from ..errors import NotServed, SandboxError, StateDamaged
 from ..text import printable
 from ..wire.messages import CallRequest, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
-from .loan import Loan
-from .losses import Untold
+from .function_access import FunctionAccess
+from .mutations import Mutation
+from .pending import PendingNotes
+from .persistence import Persistence
 from .sharing import Item
 from .transfer import Reply, Transfer, only
 
@@ -34,42 +36,6 @@ class Restarted(SandboxError):
     """The guest was found dead, and a new one has been started."""
 
 
-class Change(NamedTuple):
-    """Something that the host does which may change the variables or the files."""
-
-    label: str  # for the note that tells of its loss
-    # A helper may well only look. A part goes on with the change before it, as the frames of a transfer do.
-    kind: Literal["call", "edit", "helper", "part"] = "edit"
-
-
-HELPER = Change("whatever a function of the host's did in the sandbox", "helper")
-
-
-class Keeper(Protocol):
-    """What keeps a sandbox in a store. The connection calls all but the last three during a turn."""
-
-    has_another_reader: bool  # a result's notes are also due to someone who will not see that result
-
-    def catch_up(self) -> None:
-        """Goes to the store's latest state, if another worker has gone on to it."""
-
-    def before_change(self, change: Change) -> None: ...
-
-    def after_change(self) -> None: ...
-
-    def refill(self) -> bool:
-        """Puts the last stored state into a new guest. Returns False if there is none."""
-
-    def refill_variables(self, with_this_call: bool) -> bool:
-        """Likewise, for a guest that has lost only its variables."""
-
-    def flush(self) -> None: ...
-
-    def close(self, save: bool = True) -> None: ...
-
-    def delete(self) -> None: ...
-
-
 class Connection:
     """Raises SandboxError if the guest does not start."""
 
@@ -80,21 +46,21 @@ class Connection:
         self.revision = 0
         self.restarts = 0
         self.is_down = False  # it must be started anew before it is used, which has failed so far
-        self.keeper: Keeper | None = None
-        self.untold = Untold()
+        self.persistence: Persistence | None = None
+        self.pending = PendingNotes()
         self.withheld: list[str] = []
         self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why
         self._is_restarting = False
         self.running: threading.Event | None = None  # set it to stop the call in progress
         self.is_inherited = False  # this process is a fork of the one that it belongs to
         self._lock = threading.RLock()
-        self.loan = Loan()
+        self.function_access = FunctionAccess()
         forks.renew_in_children(self)
         self._start()
 
     @property
     def files(self) -> Transfer:
-        return Transfer(self.ask_all, self._spec.limits.disk_mb, at_once=self.loan.is_writing)
+        return Transfer(self.ask_all, self._spec.limits.disk_mb, at_once=self.function_access.is_writing)
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
         """Keeps every other thread from taking a turn, whatever state the sandbox is in."""
@@ -112,31 +78,40 @@ class Connection:
             yield
 
     @contextlib.contextmanager
-    def change(self, change: Change) -> Iterator[None]:
+    def change(self, change: Mutation) -> Iterator[None]:
         """Takes a turn for what may change the variables or the files."""
         with self.turn():
-            if keeper := self.keeper:
-                keeper.before_change(change)
+            if persistence := self.persistence:
+                persistence.before_change(change)
             if change.kind != "helper":
                 self.revision += 1
             try:
                 yield
             finally:
-                self.loan.await_writer()
-                if keeper and not self.closed:
-                    keeper.after_change()
+                self.function_access.await_writer()
+                if persistence and not self.closed:
+                    persistence.after_change()
 
     @contextlib.contextmanager
-    def writing(self, change: Change) -> Iterator[None]:
+    def writing(self, change: Mutation) -> Iterator[None]:
         """Like `change`, for files alone. While a call waits for a host function, it is part of that call."""
-        with self.loan.writing() as is_lent:
-            if is_lent:
+        with self.function_access.writing() as needs_no_turn:
+            if needs_no_turn:
                 self.require_open()
                 self.revision += 1
                 yield
                 return
         with self.change(change):
             yield
+
+    @contextlib.contextmanager
+    def stoppable_by(self, stop: threading.Event) -> Iterator[None]:
+        """Marks a call as running, during its turn. Whoever wants to stop the call sets `stop`."""
+        try:
+            self.running = stop
+            yield
+        finally:
+            self.running = None
 
     @contextlib.contextmanager
     def closing(self) -> Iterator[None]:
@@ -161,8 +136,8 @@ class Connection:
             self.require_open()
             if has_turn and self.is_down:
                 self.restart()
-            if has_turn and self.keeper and not self.running:
-                self.keeper.catch_up()
+            if has_turn and self.persistence and not self.running:
+                self.persistence.catch_up()
             yield
         finally:
             if has_turn:
@@ -182,7 +157,7 @@ class Connection:
         except ChannelClosed:
             if self._is_restarting:
                 raise
-            if self.loan.is_callers:  # the call finds that out too, and starts another
+            if self.function_access.is_callers:  # the call finds that out too, and starts another
                 raise SandboxError("The sandbox has ended.") from None
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
@@ -190,7 +165,11 @@ class Connection:
                     _log.warning("The sandbox ended, and was started anew.")
         raise Restarted("The sandbox ended, with its variables and files, and was started anew.")
 
-    def persist(self, work: Callable[[], Value]) -> Value:
+    def ask_retrying(self, request: Message, expected: type[Reply]) -> Reply:
+        """Like `ask`, but asks the new guest if the old one turns out to be dead."""
+        return self.retrying(lambda: self.ask(request, expected))
+
+    def retrying(self, work: Callable[[], Value]) -> Value:
         """Does `work`, in the new guest if the old one turns out to be dead."""
         with contextlib.suppress(Restarted):
             return work()
@@ -226,7 +205,7 @@ class Connection:
             self.is_down = True
             if not isinstance(error, SandboxError | ChannelClosed) or isinstance(error, StateDamaged):
                 raise
-            if (self.keeper or isinstance(error, NotServed)) and not self.closed:
+            if (self.persistence or isinstance(error, NotServed)) and not self.closed:
                 raise SandboxError(f"The sandbox ended, and is not back yet; try again. {error}") from None
             self.close()
             raise SandboxError(f"The sandbox ended, with its variables and files. {error}") from None
@@ -237,20 +216,22 @@ class Connection:
     def clear(self) -> None:
         """Leaves the guest as a new one would be, with only the shared files."""
         self.revision += 1
-        self.persist(lambda: self.ask(Reset(files=True), Done))
-        self.untold, self.missing = Untold(), {}
+        self.ask_retrying(Reset(files=True), Done)
+        self.pending, self.missing = PendingNotes(), {}
         self._share_again()
 
     def drop_variables(self) -> None:
         """Takes over from a guest that has lost its variables the duty of telling so."""
         self.ask(Reset(), Done)
-        self.untold.add(Untold("some", ["The interpreter was lost, and with it all variables and imports."]))
+        self.pending.add(
+            PendingNotes("some", ["The interpreter was lost, and with it all variables and imports."])
+        )
 
-    def take_untold(self) -> Untold:
-        untold = self.untold
-        is_kept = self.keeper and self.keeper.has_another_reader
-        self.untold = Untold(notes=untold.in_words()) if is_kept else Untold()
-        return untold
+    def take_pending(self) -> PendingNotes:
+        pending = self.pending
+        is_kept = self.persistence and self.persistence.has_another_reader
+        self.pending = PendingNotes(notes=pending.in_words()) if is_kept else PendingNotes()
+        return pending
 
     def close(self) -> None:
         self.closed = True
@@ -272,16 +253,16 @@ class Connection:
             )
 
     def require_no_host_function(self) -> None:
-        if self.loan.is_callers:
+        if self.function_access.is_callers:
             raise SandboxError(
                 "A host function cannot do this with the sandbox whose call is waiting for it. "
                 "It can read, list, write and save files, and add new ones."
             )
 
     def after_fork(self) -> None:
-        self.loan = Loan()
+        self.function_access = FunctionAccess()
         self.is_inherited = self.closed = True
-        self.keeper = self.running = None
+        self.persistence = self.running = None
         self._lock = threading.RLock()
 
     def _start(self) -> None:
@@ -294,20 +275,20 @@ class Connection:
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)
 
     def _refill(self) -> bool:
-        if self.keeper and self.keeper.refill():
+        if self.persistence and self.persistence.refill():
             return True
         if isinstance(ready := self.channel.ready, Reopened):  # the server has kept the session
             self._hear(ready.noted)
             return True
         self._share_again()
-        self.untold.add(Untold("all"))
+        self.pending.add(PendingNotes("all"))
         return False
 
     def _share_again(self) -> None:
         self.files.copy_in([item for item in self.shared if item.is_in_place()])
 
     def _hear(self, noted: Noted) -> None:
-        self.untold.add(Untold("some" if noted.is_loss else "none", noted.printable_notes()))
+        self.pending.add(PendingNotes("some" if noted.is_loss else "none", noted.printable_notes()))
 
     def _require_no_call(self) -> None:
         if self.running:  # only the calling thread can get here meanwhile

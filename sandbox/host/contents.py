@@ -4,7 +4,7 @@ from ..limits import Limits
 from ..wire import messages as wire
 from . import saved
 from .connection import Connection
-from .losses import Untold
+from .pending import PendingNotes
 from .saved import Blocks, SavedState
 from .saver import Saver, verify
 
@@ -27,7 +27,7 @@ class Contents:
     def restore(self, state: SavedState, blocks: Blocks, keep_files: bool = False) -> None:
         """Replaces the variables and the files. Call `check` first if there is anything to lose."""
         restored = self._saver.restore(state, blocks, keep_files)
-        self._guest.untold = Untold()  # it was about what has just been replaced
+        self._guest.pending = PendingNotes()  # it was about what has just been replaced
         self._guest.withheld = sorted({*self._guest.withheld, *state.withheld})
         self._note(state, restored.missing, restored.left_out)
 
@@ -41,8 +41,10 @@ class Contents:
     def _note(self, state: SavedState, missing: dict[str, str], left_out: list[str]) -> None:
         self._guest.missing = missing
         known = set(state.already_missing)
-        untold = Untold(missing={name: reason for name, reason in missing.items() if name not in known})
+        pending = PendingNotes(
+            missing={name: reason for name, reason in missing.items() if name not in known}
+        )
         if left_out:
             listed = " ".join("; ".join(left_out).split())
-            untold.notes.append(f"The session was restored without: {listed}.")
-        self._guest.untold.add(untold)
+            pending.notes.append(f"The session was restored without: {listed}.")
+        self._guest.pending.add(pending)

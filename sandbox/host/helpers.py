@@ -9,7 +9,8 @@ from typing import Any
 from ..limits import Limits
 from ..text import printable
 from ..wire.messages import HelperEnded, RunHelper
-from .connection import HELPER, Connection
+from . import mutations
+from .connection import Connection
 from .observation import describe_stop
 
 _LEAST_SECONDS = 60
@@ -30,8 +31,8 @@ def run_helper(
         in_session=in_session,
         timeout=max(limits.timeout, _LEAST_SECONDS),
     )
-    with guest.change(HELPER):
-        ended = guest.persist(lambda: guest.ask(request, HelperEnded))
+    with guest.change(mutations.HELPER):
+        ended = guest.ask_retrying(request, HelperEnded)
     if ended.stop:
         raise OSError(describe_stop(ended.stop, limits, request.timeout))
     if (finished := ended.finished) and finished.error:

@@ -19,7 +19,7 @@ _SECONDS = 120
 
 def checkpoint(guest: Connection, limits: Limits) -> Mark:
     with _explained("take a checkpoint", limits):
-        reply = guest.persist(lambda: guest.ask(wire.MakeCheckpoint(timeout=_SECONDS), wire.Message))
+        reply = guest.ask_retrying(wire.MakeCheckpoint(timeout=_SECONDS), wire.Message)
     if isinstance(reply, wire.CheckpointMade):
         return Mark(
             guest.channel,
@@ -36,10 +36,10 @@ def rewind(guest: Connection, limits: Limits, mark: Mark) -> None:
         raise TypeError(f"rewind takes what checkpoint returned, not {type(mark).__name__}.")
     if mark.released:
         raise SandboxError("The mark was released.")
-    if mark._owner is not guest.channel:
+    if mark.owner is not guest.channel:
         raise SandboxError("The mark is another sandbox's, or is from before this one was started anew.")
     with _explained("rewind", limits):
-        guest.ask(wire.Rewind(number=mark._number), wire.Done)
+        guest.ask(wire.Rewind(number=mark.number), wire.Done)
 
 
 def move_to_new_interpreter(guest: Connection, limits: Limits) -> list[str] | None:

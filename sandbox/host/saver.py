@@ -52,8 +52,8 @@ class Restored(NamedTuple):
 
 
 @functools.cache
-def _library() -> bytes:
-    """cloudpickle's source. Only the guest runs it."""
+def pickling_library() -> bytes:
+    """Returns cloudpickle's source. Only the guest runs it."""
     spec = importlib.util.find_spec("cloudpickle")
     if not spec or not spec.origin:
         raise SandboxError("cloudpickle is not installed. Install Sandcell again, with its dependencies.")
@@ -127,7 +127,7 @@ class Saver:
         if not all(map(blocks.has, saved.block_names(state))):
             raise saved.damaged("a block is missing")
         if not keep_files:
-            self._guest.persist(lambda: self._guest.ask(wire.Reset(files=True), wire.Done))
+            self._guest.ask_retrying(wire.Reset(files=True), wire.Done)
         try:
             for root, tree in enumerate(saved.trees(state)):
                 # Only in the workspace can a file replace another, and so free its room.
@@ -162,7 +162,7 @@ class Saver:
 
         try:
             said, ended = self._run(
-                wire.SaveVariables(payload=_library(), timeout=self._seconds), take, "saved"
+                wire.SaveVariables(payload=pickling_library(), timeout=self._seconds), take, "saved"
             )
         finally:
             if failures:
@@ -203,7 +203,7 @@ class Saver:
             self._guest.channel.send(wire.HostAnswer(ticket=question.ticket, body=wire.Done(), payload=data))
 
         request = wire.LoadVariables(
-            payload=_library(),
+            payload=pickling_library(),
             names=state.names,
             streams=streams,
             missing=_reasons(dict(state.missing)),

@@ -198,16 +198,16 @@ class Session:
         except BaseException:
             box.close(save=False)
             raise
-        box._written.update(dict.fromkeys(self._written))
+        box.core.files.written.add(self._written)
         self._written = []
         return box
 
     def _put_away(self, front: dict[str, Any], only_if_exact: bool) -> bool:
         def write_record() -> None:
             if box := self._box:
-                if not box._guest.is_down:
-                    box._written.update(dict.fromkeys(box.take_written()))
-                self._written = list(box._written)
+                if not box.core.connection.is_down:
+                    box.core.files.collect_written()
+                self._written = box.core.files.written.peek()
             self._write_record(front, is_awake=False)
 
         if self._box:

@@ -58,7 +58,7 @@ class Supply:
                     **self._options | {"limits": limits, "functions": functions, "launcher": launcher}
                 )
         try:
-            box._rules = dataclasses.replace(box._rules, audit=AuditLog(self._audit, owner, on_call))
+            box.core.rules.audit.assign(self._audit, owner, on_call)
         except BaseException:
             box.close()
             raise

@@ -1,7 +1,7 @@
 """The changes that a live session has and its store lacks."""
 
-from ..host.connection import Change
-from ..host.losses import Untold
+from ..host.mutations import Mutation
+from ..host.pending import PendingNotes
 from .conversation import StoredConversation
 from .unsaved import Unsaved
 
@@ -12,7 +12,7 @@ class Changes:
     def __init__(self, stored: StoredConversation) -> None:
         self._stored = stored
         self.is_open = False
-        self.running: Change | None = None
+        self.running: Mutation | None = None
         self._finished = Unsaved()
         # On trial, the next call is not saved until it is accepted. Only a call by itself can be taken back.
         self.is_on_trial = self.can_be_taken_back = self.has_called = False
@@ -30,7 +30,7 @@ class Changes:
             self.is_open = False
             self._stored.unlock()
 
-    def begin(self, change: Change) -> None:
+    def begin(self, change: Mutation) -> None:
         self.running = change
         if change.kind != "call" or self.has_called:
             self.can_be_taken_back = False
@@ -49,8 +49,8 @@ class Changes:
     def end_trial(self) -> None:
         self.is_on_trial = self.can_be_taken_back = self.has_called = False
 
-    def account(self, state: str, untold: Untold, with_running: bool) -> Unsaved:
-        account = Unsaved(**vars(self._finished) | vars(untold))
+    def account(self, state: str, pending: PendingNotes, with_running: bool) -> Unsaved:
+        account = Unsaved(**vars(self._finished) | vars(pending))
         account.state = state
         if self.running and with_running:
             account.add_change(self.running.label)

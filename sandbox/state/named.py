@@ -13,8 +13,10 @@ from collections.abc import Collection
 from typing import Any
 
 from ..errors import SandboxBusy, SandboxError
+from ..host.pending import PendingNotes
 from ..host.sharing import HostPath, Share
 from . import layout
+from .session import Storable, StoredSession
 from .store import Store
 
 VERSION = 1
@@ -58,7 +60,19 @@ class NamedSession:
     def release(self) -> None:
         self.stored.unlock()
 
-    def narrow(self, share: Share, present: Collection[str]) -> list[str]:
+    def wake(self, box: Storable, share: Share) -> None:
+        """Brings the session back in `box`, and leaves in `share` only the files that are new to it."""
+        connection, files = box.core.connection, box.core.files
+        files.on_shared.append(lambda share: self._note_shared(share, connection.restarts))
+        session = StoredSession[Storable](
+            self.stored, falls_back=False, after_save=lambda: self._write_record(connection.restarts)
+        )
+        session.wake(box)
+        if share.items and (changed := self._narrow(share, files.sizes())):
+            note = "These have changed on the host since they were shared: " + ", ".join(changed)
+            connection.pending.add(PendingNotes(notes=[note[:1000]]))
+
+    def _narrow(self, share: Share, present: Collection[str]) -> list[str]:
         """Leaves in `share` only what the session has never had. Gives the names that the host has changed.
 
         `present` is the paths in the workspace. What the session has changed or deleted stays so.
@@ -73,10 +87,10 @@ class NamedSession:
         self._stamps |= {name: stamps[name] for name in changed}  # so that it is told once
         return sorted(changed)
 
-    def note_shared(self, share: Share, restarts: int) -> None:
+    def _note_shared(self, share: Share, restarts: int) -> None:
         self._unsaved_stamps.setdefault(restarts, {}).update(_stamps_of(share))
 
-    def write_record(self, restarts: int) -> None:
+    def _write_record(self, restarts: int) -> None:
         """Call it after a save, so that no stamp stands for files that a kill has lost."""
         self._stamps |= self._unsaved_stamps.get(restarts, {})
         self._unsaved_stamps.clear()

@@ -1,25 +1,25 @@
 """What a stored session says when it comes back as something other than it was."""
 
 from ..errors import StateDamaged
-from ..host.losses import Untold
+from ..host.pending import PendingNotes
 from .conversation import OlderState
 from .unsaved import Unsaved
 
 NOT_TAKEN_BACK = "A step was stopped before it reported back, and what it changed is still there."
 
 
-def came_back(account: Unsaved, has_died: bool) -> Untold:
+def came_back(account: Unsaved, has_died: bool) -> PendingNotes:
     cause = "The sandbox ended" if has_died else "The session ended before it could be saved"
     note = f"{cause}, and came back at its last stored state. {account.describe_changes()}"
-    return Untold("some" if account.count else "none", [note])
+    return PendingNotes("some" if account.count else "none", [note])
 
 
-def variables_came_back(account: Unsaved) -> Untold:
+def variables_came_back(account: Unsaved) -> PendingNotes:
     note = (
         "The interpreter was lost, and the variables came back at the last stored state. "
         f"{account.describe_changes()} The files are as they were just now."
     )
-    return Untold("some" if account.count else "none", [note])
+    return PendingNotes("some" if account.count else "none", [note])
 
 
 def without_later_changes(damage: StateDamaged) -> str:

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from .. import forks
-from ..host.connection import Change
+from ..host.mutations import Mutation
 
 _DELAY = 0.5  # seconds from a change to its save, so that a burst of changes is saved once
 _IN_TIME = 1.6  # seconds by which a change should be stored, with some to spare of the promised two
@@ -84,7 +84,7 @@ class Schedule:
         due = self._due
         return due is not None and (time.monotonic() >= due or self._is_exiting())
 
-    def goes_first(self, change: Change) -> bool:
+    def goes_first(self, change: Mutation) -> bool:
         """Says whether the caller should save earlier changes before it makes this one."""
         if change.kind == "part":
             return False

@@ -22,13 +22,14 @@ from collections.abc import Callable, Iterator
 from enum import StrEnum, auto
 from typing import Generic, Protocol, TypeVar
 
+from ..core import Core
 from ..errors import SandboxBusy, SandboxError, StateDamaged
 from ..host import saved
-from ..host.connection import Change, Connection, Restarted
+from ..host.connection import Connection, Restarted
 from ..host.contents import Contents
-from ..host.losses import Untold
+from ..host.mutations import Mutation
+from ..host.pending import PendingNotes
 from ..host.saver import VariablesLost
-from ..limits import Limits
 from . import notes, unsaved
 from .changes import Changes
 from .conversation import StoredConversation
@@ -50,16 +51,15 @@ class Phase(StrEnum):
     BEHIND = auto()  # the store's latest state must replace the sandbox's before that is used
 
 
-class Keepable(Protocol):
+class Storable(Protocol):
     """What the life cycle needs of a Sandbox."""
 
-    _guest: Connection
-    limits: Limits
+    core: Core
 
     def close(self) -> None: ...
 
 
-Box = TypeVar("Box", bound=Keepable)
+Box = TypeVar("Box", bound=Storable)
 
 
 class StoredSession(Generic[Box]):
@@ -116,7 +116,7 @@ class StoredSession(Generic[Box]):
 
     def untold(self) -> list[str]:
         """Gives what the next result is going to say of a restart or a restore."""
-        return self.box._guest.untold.in_words() if self.box else []
+        return self.box.core.connection.pending.in_words() if self.box else []
 
     def find(self, state: str) -> Head | None:
         """Gives what the store has for an id. For the latest id, that includes any later changes."""
@@ -139,7 +139,7 @@ class StoredSession(Generic[Box]):
                 if state:
                     damage = self.stored.damage_to_head()
                     self._restore(
-                        state, Untold(notes=[notes.without_later_changes(damage)] if damage else [])
+                        state, PendingNotes(notes=[notes.without_later_changes(damage)] if damage else [])
                     )
                 else:
                     self._restore_latest()
@@ -147,13 +147,13 @@ class StoredSession(Generic[Box]):
             self.let_go()
             box.close()
             raise
-        self._guest.keeper = self
+        self._guest.persistence = self
 
     def start_anew(self, box: Box | None = None) -> None:
         """Goes on from the shared files alone, in a new sandbox or in its own. The old states stay."""
         if box:
             self._attach(box)
-            self._guest.keeper = self
+            self._guest.persistence = self
         with self._guest.turn(), self._locked():
             if not box:
                 self._save_before_leaving()
@@ -173,7 +173,7 @@ class StoredSession(Generic[Box]):
             with self.stored.reading(state) as index:
                 self._contents.check(index, self.stored)
                 with self._replacing():
-                    self._restore(state, Untold())
+                    self._restore(state, PendingNotes())
 
     def catch_up(self) -> None:
         """Goes to the store's latest state, if the sandbox is behind it. Raises SandboxError."""
@@ -182,16 +182,16 @@ class StoredSession(Generic[Box]):
                 with self._locked(), self._replacing():
                     if not self._restore_latest():
                         self._guest.clear()
-                        self._guest.untold.add(Untold("all"))
+                        self._guest.pending.add(PendingNotes("all"))
 
     def move_to(self, twin: Box) -> None:
         """Goes on in another sandbox that holds the same state, and closes its own."""
         old = self.box
         assert old
-        with old._guest.exclusive():
-            old._guest.keeper = None
+        with old.core.connection.exclusive():
+            old.core.connection.persistence = None
             self._attach(twin)
-            self._guest.keeper = self
+            self._guest.persistence = self
         old.close()
 
     # Saving
@@ -215,8 +215,8 @@ class StoredSession(Generic[Box]):
             if self._has_something_to_save():
                 self._save()
             has_lost, self._has_lost_changes = self._has_lost_changes, False
-            if has_lost and self._guest.untold.loss != "none":
-                raise SandboxError(" ".join(self._guest.untold.in_words()))
+            if has_lost and self._guest.pending.loss != "none":
+                raise SandboxError(" ".join(self._guest.pending.in_words()))
 
     def begin_trial(self) -> None:
         """Keeps the next call from being saved until `name_state` accepts it."""
@@ -231,12 +231,12 @@ class StoredSession(Generic[Box]):
         """Takes a trial's call back when the sandbox is next used, or else has the next result say so."""
         if not (self._changes.is_on_trial and (box := self.box)):
             return
-        with box._guest.exclusive():
+        with box.core.connection.exclusive():
             if self._changes.has_called and self._changes.can_be_taken_back:
                 self._set_phase = Phase.BEHIND
                 self._close_changes()
             elif self._changes.has_called:
-                box._guest.untold.add(Untold(notes=[notes.NOT_TAKEN_BACK]))
+                box.core.connection.pending.add(PendingNotes(notes=[notes.NOT_TAKEN_BACK]))
             self._changes.end_trial()
 
     # Ending
@@ -249,7 +249,7 @@ class StoredSession(Generic[Box]):
         """
         if not (box := self.box):
             return True
-        with (guest := box._guest).exclusive():
+        with (guest := box.core.connection).exclusive():
             if self.box is not box:  # another thread came first
                 return True
             self.abandon_trial()
@@ -268,10 +268,10 @@ class StoredSession(Generic[Box]):
         if not (box := self.box):
             return
         if save:
-            with box._guest.closing():
+            with box.core.connection.closing():
                 self.sleep()
             return
-        box._guest.close()
+        box.core.connection.close()
         self.let_go()
         box.close()
 
@@ -279,20 +279,20 @@ class StoredSession(Generic[Box]):
         """Stops keeping the sandbox, which stays open. The next waking tells of any unsaved change."""
         if not (box := self.box):
             return
-        with box._guest.exclusive():
+        with box.core.connection.exclusive():
             if self.box is not box:
                 return
             with contextlib.suppress(
                 SandboxError, OSError
             ):  # then the account is another worker's, or as it was
                 is_ours = self._changes.is_open or (self._head and self._head == self.stored.head())
-                if box._guest.keeper and is_ours:
+                if box.core.connection.persistence and is_ours:
                     with self.stored.locked():
                         self._write_account()
             self._changes.close()
             self._changes = Changes(self.stored)
             self._schedule.cancel()
-            box._guest.keeper = self.box = self._set_phase = None
+            box.core.connection.persistence = self.box = self._set_phase = None
             del self._contents  # or a sleeping session would keep its old connection in memory
 
     def delete(self) -> None:
@@ -303,7 +303,7 @@ class StoredSession(Generic[Box]):
 
     # What the guest's connection calls, during a turn
 
-    def before_change(self, change: Change) -> None:
+    def before_change(self, change: Mutation) -> None:
         if change.kind == "helper" and not self.watches_helpers:
             return
         if self._has_something_to_save():
@@ -324,7 +324,7 @@ class StoredSession(Generic[Box]):
             return
         self._open_changes()  # again, if the guest has died and come back meanwhile
         self._changes.finish()
-        if self.stored.store.lasting and change.kind == "call":  # it has told what was untold
+        if self.stored.store.lasting and change.kind == "call":  # it has told what was pending
             self._write_account()
         if self._has_something_to_save():
             self._schedule.note_change(postpone=change.kind == "part")
@@ -345,7 +345,7 @@ class StoredSession(Generic[Box]):
                     self._contents.restore_variables(index, self.stored)
         except StateDamaged:
             return False
-        self._guest.untold.add(notes.variables_came_back(gone))
+        self._guest.pending.add(notes.variables_came_back(gone))
         self._has_lost_changes |= gone.count > 0
         self._new_ids = ()
         return True
@@ -356,10 +356,10 @@ class StoredSession(Generic[Box]):
     def _guest(self) -> Connection:
         if not self.box:
             raise SandboxError("The sandbox is closed.")
-        return self.box._guest
+        return self.box.core.connection
 
     def _attach(self, box: Box) -> None:
-        self.box, self._contents = box, Contents(box._guest, box.limits, insists=True)
+        self.box, self._contents = box, Contents(box.core.connection, box.core.limits, insists=True)
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         return self.stored.locked(LOCK_SECONDS if self._is_shared else 0)
@@ -396,12 +396,12 @@ class StoredSession(Generic[Box]):
         """Returns False if there is no state to be had, and the sandbox is then as it was or cleared."""
         try:
             if head := self.stored.head():
-                self._restore(head, Untold(), has_died)
+                self._restore(head, PendingNotes(), has_died)
                 return True
             account = self._latest_account(None)
-            self._guest.untold.add(account.untold())
+            self._guest.pending.add(account.pending())
             if account.count and not has_died:  # it was killed before its first save
-                self._guest.untold.add(Untold("all", [account.describe_changes()]))
+                self._guest.pending.add(PendingNotes("all", [account.describe_changes()]))
         except StateDamaged as damage:
             older = next(self.stored.whole_states(), None)
             if not self._falls_back:
@@ -411,31 +411,31 @@ class StoredSession(Generic[Box]):
                 stand_in = older.head._replace(
                     state=self._latest_account(self._head).state or older.head.state
                 )
-                self._restore(stand_in, Untold("some", [f"{damage} {older.note()}"]))
+                self._restore(stand_in, PendingNotes("some", [f"{damage} {older.note()}"]))
                 self.has_fallen_back = True
                 return True
             self._guest.clear()
-            self._guest.untold.add(Untold("all", [str(damage)]))
+            self._guest.pending.add(PendingNotes("all", [str(damage)]))
         self._settle(self.stored.head_if_readable(), FIRST_STATE)
         self.has_fallen_back = True
         return False
 
-    def _restore(self, state: Head, untold: Untold, has_died: bool = False) -> None:
-        """Puts a state into the sandbox, and adds to `untold` all that the next result must say of that."""
+    def _restore(self, state: Head, pending: PendingNotes, has_died: bool = False) -> None:
+        """Puts a state into the sandbox, and adds to `pending` all that the next result must say of that."""
         guest, is_latest = self._guest, state == self.stored.head_if_readable()
         account = self._latest_account(state) if is_latest else Unsaved()
-        untold.add(account.untold())
+        pending.add(account.pending())
         if account.count or has_died:
-            untold.add(notes.came_back(account, has_died))
+            pending.add(notes.came_back(account, has_died))
         guest.revision += 1
         with self.stored.reading(state) as index:
             self._contents.restore(index, self.stored)
             if not is_latest:
                 self.stored.move_head(state)
             if guest.missing.keys() - index.missing.keys():  # the next save will lack what this one has
-                untold.notes.append(notes.still_has_them(self.stored.keep(state)))
-        untold.add(guest.untold)
-        guest.untold = untold
+                pending.notes.append(notes.still_has_them(self.stored.keep(state)))
+        pending.add(guest.pending)
+        guest.pending = pending
         self.has_fallen_back = False
         if self._changes.is_on_trial:  # what its call did, if it has run, is gone with the rest
             self._changes.can_be_taken_back = True
@@ -449,11 +449,11 @@ class StoredSession(Generic[Box]):
         self._close_changes()
 
     def _account(self, with_running: bool = True) -> Unsaved:
-        return self._changes.account(self.state, self._guest.untold, with_running)
+        return self._changes.account(self.state, self._guest.pending, with_running)
 
     def _latest_account(self, head: Head | None) -> Unsaved:
         """Gives our own account, or else that of whoever had the session last."""
-        if self._guest.keeper is self and (self._changes.is_open or head == self._head):
+        if self._guest.persistence is self and (self._changes.is_open or head == self._head):
             return self._account(with_running=False)  # the running change will tell its own outcome
         return unsaved.read(self.stored.folder)
 
@@ -517,10 +517,12 @@ class StoredSession(Generic[Box]):
     def _save_behind(self) -> None:
         """Runs on the schedule's thread."""
         if box := self.box:
-            with box._guest.exclusive():
+            with box.core.connection.exclusive():
                 if self.box is not box or not self._schedule.is_due():
                     return
-                if self._has_something_to_save() and not (box._guest.is_down or box._guest.closed):
+                if self._has_something_to_save() and not (
+                    box.core.connection.is_down or box.core.connection.closed
+                ):
                     self._try_to_save()
                 else:
                     self._schedule.cancel()

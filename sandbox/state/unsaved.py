@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
 
-from ..host.losses import Loss, Untold
+from ..host.pending import Loss, PendingNotes
 from ..wire.records import Record, as_json, checked
 from . import layout
 
@@ -37,8 +37,8 @@ class Unsaved(Record):
         if len(self.changes) < _MOST_LISTED:
             self.changes = [*self.changes, label]
 
-    def untold(self) -> Untold:
-        return Untold(self.loss, list(self.notes), dict(self.missing))
+    def pending(self) -> PendingNotes:
+        return PendingNotes(self.loss, list(self.notes), dict(self.missing))
 
     def describe_changes(self) -> str:
         """Says which changes are gone, for a session that has come back without them."""

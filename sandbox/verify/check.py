@@ -45,7 +45,8 @@ class Target:
         # The checks bring their own files, and need nobody's approval.
         self._options = {**options, "files": (), "mounts": (), "approve_all": False}
         with self.sandbox_class(backend, **self._options) as box:
-            self.backend, self._server = box.backend, box._remote
+            self.backend = box.backend
+            self._server = box.core.server
 
     def open(self, mounts: tuple[Path, ...] = (), guards: bool = False, **limits: Any) -> Sandbox:
         """Unless `guards` is set, the language guards are off: they would keep a check from the real lock."""

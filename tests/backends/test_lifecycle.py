@@ -18,7 +18,7 @@ from support import eventually, need
 from sandbox import Sandbox, SandboxError
 from sandbox.backends import end_unused_templates, launch
 from sandbox.guest.linux import processes
-from sandbox.host import call
+from sandbox.host import execution
 
 HOST = """
 import sys, time
@@ -120,7 +120,7 @@ def test_many_calls_leak_no_descriptor_in_the_supervisor():
     import resource
 
     with Sandbox(need("restricted")) as box:
-        resource.prlimit(box._guest.channel._jail.pid, resource.RLIMIT_NOFILE, (230, 230))
+        resource.prlimit(box.core.connection.channel._jail.pid, resource.RLIMIT_NOFILE, (230, 230))
         for _ in range(220):
             assert box.shell("ls").ok
             assert box.python("import os\nos.system('ls')\nos._exit(0)").state == "rolled_back"
@@ -168,10 +168,10 @@ def test_a_callback_cannot_reenter_its_sandbox(any_box):
 def test_a_dead_or_silent_supervisor_is_replaced_and_shared_files_return(
     number, status, tmp_path, monkeypatch
 ):
-    monkeypatch.setattr(call, "_SILENCE", 0.5)
+    monkeypatch.setattr(execution, "_SILENCE", 0.5)
     (tmp_path / "shared").write_text("s")
     with Sandbox(need("restricted"), files=[tmp_path / "shared"]) as box:
-        supervisor, old = box._guest.channel._jail.pid, box.workspace
+        supervisor, old = box.core.connection.channel._jail.pid, box.workspace
         pids = [process.pid for process in processes.descendants(supervisor)]
         code = "print(end='go'); import time; time.sleep(30)"
         result = box.python(code, timeout=1, on_output=lambda text: os.kill(supervisor, number))

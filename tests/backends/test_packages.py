@@ -91,7 +91,7 @@ def test_a_remote_engine_gets_them_too(index, name, monkeypatch):
     make_wheel(index, name, "1.0")
     with Sandbox("docker", packages=[name]) as box:
         assert box.python(f"import {name}").ok
-        jail = box._guest.channel._jail
+        jail = box.core.connection.channel._jail
         assert not jail._api.inspect_container(jail._id)["Mounts"]  # nothing of this machine's
 
 

@@ -35,7 +35,7 @@ def library(tmp_path, monkeypatch):
 
 
 def template_of(box):
-    return processes.living_parent(box._guest.channel._jail.pid)
+    return processes.living_parent(box.core.connection.channel._jail.pid)
 
 
 def values(pool, code, count=3):

@@ -58,7 +58,7 @@ def work():
 
 held, forked = threading.Event(), threading.Event()
 def hold():
-    with box._guest.exclusive():
+    with box.core.connection.exclusive():
         held.set()
         forked.wait()
 threading.Thread(target=hold).start()
@@ -76,7 +76,7 @@ box = Sandbox(backend, name="kept", store=folder)
 box.python("x = 1")
 box.flush()
 child = in_a_child(sys.stdin.read)
-jail = box._guest.channel._jail
+jail = box.core.connection.channel._jail
 container = jail._api.inspect_container(jail._id)["State"]["Pid"] if backend == "docker" else 0
 print(child, container, os.fstat(jail._connection.socket.fileno()).st_ino if backend == "remote" else 0, flush=True)
 time.sleep(60)

@@ -138,7 +138,7 @@ def test_sharing_again_keeps_a_dangling_link_and_follows_no_new_one(any_backend,
     on_host("mkdir -p a/in out; echo hunter2 > out/f; touch a/f a/in/f; ln -s nothing a/dangling", tmp_path)
     with Sandbox(any_backend, files=tmp_path / "a") as box:
         on_host("rm -r f in; ln -s ../out/f f; ln -s ../out in", tmp_path / "a")
-        box._guest.clear()
+        box.core.connection.clear()
         assert box.shell("ls a; grep -r hunter2 a").stdout == "dangling\n"
 
 

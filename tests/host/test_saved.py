@@ -144,8 +144,8 @@ def test_a_hang_while_unpickling_costs_only_that_variable(any_backend):
         run(box, "import time\n" + trap("time.sleep, (60,)"))
         state = box.save_to(blocks := Memory())
         box.reset()
-        with box._guest.turn():
-            missing = Saver(box._guest, box.limits, seconds=2).load_variables(state, blocks).missing
+        with box.core.connection.turn():
+            missing = Saver(box.core.connection, box.limits, seconds=2).load_variables(state, blocks).missing
         assert missing == {"trap": "TimeoutError: unpickling it made no progress for 0.2 s"}
         assert run(box, "x") == "1"
 

@@ -84,7 +84,7 @@ def test_an_exception_from_a_signal_handler_cuts_no_frame(any_box, monkeypatch):
 
     any_box.python("x = 1")
     any_box.write_file("f", b"old")
-    send = (jail := any_box._guest.channel._jail).send
+    send = (jail := any_box.core.connection.channel._jail).send
     monkeypatch.setattr(jail, "send", send_and_signal)
     before = signal.signal(signal.SIGUSR1, give_up)
     try:

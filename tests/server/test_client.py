@@ -68,7 +68,7 @@ def test_the_token_shows_nowhere(server, tmp_path, caplog):
         seen = box.shell("env; cat /proc/[0-9]*/environ /proc/[0-9]*/cmdline").stdout
         box.save(tmp_path / "saved")
         middleware = SandboxMiddleware(url=server.url, token=server.token)
-        shown = [box, box._remote, box._remote.address, middleware, middleware.tools]
+        shown = [box, box.core.server, box.core.server.address, middleware, middleware.tools]
         assert "PATH=" in seen and server.token not in seen + repr(shown) + caplog.text
     assert not any(server.token.encode() in path.read_bytes() for path in tmp_path.iterdir())
     with pytest.raises(SandboxError, match=r"401\. The token is missing or wrong") as caught:

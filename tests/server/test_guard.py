@@ -83,7 +83,7 @@ def test_a_large_request_is_refused_before_its_end(strict, framing):
 def test_another_token_cannot_tell_that_a_session_exists(strict):
     with strict.box() as box:
         box.python("1")
-        session = box._guest.channel._jail.opened.session
+        session = box.core.connection.channel._jail.opened.session
         answers = []
         for name in session, "0" * 36:
             with ByHand(strict, BOB, first=protocol.Resume(session=name, received=0)) as other:

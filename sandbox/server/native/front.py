@@ -22,7 +22,7 @@ from ..records import Shape
 from ..refusals import NoSuchSession, Refusal, Stopping
 from ..session import Session
 from .line import Line
-from .relay import take_untold
+from .relay import take_pending
 
 KIND = "sandbox"
 _GREETING_SECONDS = 10
@@ -114,9 +114,9 @@ async def _kept(manager: Manager, owner: str, id: str | None) -> tuple[Session |
         session.attachment.end()
     if session.has_a_state:
         async with session.use() as box:
-            untold = await asyncio.to_thread(take_untold, box)
-        if untold.loss != "all":
-            notes = untold.sentences() or ["The session came back at its last stored state."]
-            return session, protocol.Noted(notes=notes, is_loss=untold.loss == "some")
+            pending = await asyncio.to_thread(take_pending, box)
+        if pending.loss != "all":
+            notes = pending.sentences() or ["The session came back at its last stored state."]
+            return session, protocol.Noted(notes=notes, is_loss=pending.loss == "some")
     await manager.end(session)
     return None, None

@@ -2,22 +2,24 @@
 
 import dataclasses
 import errno
-import itertools
 import secrets
 import shlex
 import time
 import weakref
 from collections.abc import Callable
 
+from ...approval import Approver
 from ...backends.remote import protocol
 from ...box import Sandbox
 from ...errors import SandboxError
-from ...host.call import Call
+from ...host import mutations
+from ...host.callers import RunningCall
 from ...host.channel import Channel, ChannelClosed
-from ...host.connection import HELPER, Change, Connection
-from ...host.losses import Untold, label_of
+from ...host.connection import Connection
+from ...host.execution import Execution
+from ...host.pending import PendingNotes
 from ...host.questions import Questions
-from ...host.saver import _library as pickling_library
+from ...host.saver import pickling_library
 from ...limits import MOST_INPUT_CHARS
 from ...policy import Policy
 from ...policy.ceiling import within
@@ -64,27 +66,23 @@ class Relay:
             ChannelClosed: the guest has ended.
             SandboxError: the request was not begun.
         """
-        guest = box._guest
+        guest = box.core.connection
         if isinstance(errand.request, _LOOKS) or (guest.running and is_prompt(errand.request)):
             with guest.look():
                 return self._frame_of_reply(box, errand)
         with guest.turn():
             _require_no_loss(guest, errand)  # so that it is not counted as a change
-        change = _change_by(errand.request)
-        with guest.change(change) if change else guest.turn():
-            try:
-                guest.running = errand.cancelled
-                return self._frame_of_reply(box, errand)
-            finally:
-                guest.running = None
+        change = mutations.of_request(errand.request)
+        with guest.change(change) if change else guest.turn(), guest.stoppable_by(errand.cancelled):
+            return self._frame_of_reply(box, errand)
 
     def _frame_of_reply(self, box: Sandbox, errand: Errand) -> bytes:
-        guest, request = box._guest, errand.request
+        guest, request = box.core.connection, errand.request
         _require_no_loss(guest, errand)
         is_restore = isinstance(request, wire.Reset) and request.files
-        if guest.untold and (is_restore or isinstance(request, wire.SaveVariables)):
-            untold = guest.take_untold()  # it belongs with the state, which the client is taking over
-            errand.tell(protocol.Noted(notes=untold.sentences()))
+        if guest.pending and (is_restore or isinstance(request, wire.SaveVariables)):
+            pending = guest.take_pending()  # it belongs with the state, which the client is taking over
+            errand.tell(protocol.Noted(notes=pending.sentences()))
         channel = guest.channel
         try:
             return errand.frame_of(self._reply(box, errand))
@@ -94,7 +92,7 @@ class Relay:
             raise
 
     def _reply(self, box: Sandbox, errand: Errand) -> wire.Message:
-        channel = box._guest.channel
+        channel = box.core.connection.channel
         if box.workspace != self._first_workspace:
             self._follow_workspace(box.workspace, errand.request)
         match request := errand.request:
@@ -113,11 +111,8 @@ class Relay:
                 return self._run_logged(box, errand, request, text, max(self._most_seconds, _SAVE_SECONDS))
             case wire.MakeCheckpoint() | wire.Rewind() | wire.ReleaseCheckpoint():
                 return self._about_a_mark(box, errand, request)
-            case wire.TakeUnreported() if box._written:  # from before a sleep
-                paths = list(itertools.islice(box._written, _PATHS_A_PAGE))
-                for path in paths:
-                    del box._written[path]
-                return wire.Unreported(paths=paths, more=True)
+            case wire.TakeUnreported() if box.core.files.written:  # from before a sleep
+                return wire.Unreported(paths=box.core.files.written.take(_PATHS_A_PAGE), more=True)
             case wire.WriteFiles():
                 for piece in request.pieces:
                     if piece.mode:
@@ -148,15 +143,14 @@ class Relay:
     def _call(
         self, box: Sandbox, errand: Errand, request: wire.CallRequest, tool: str, text: str
     ) -> wire.Message:
-        guest = box._guest
-        if box._rules.policy is not self._policy:
-            box._rules = dataclasses.replace(box._rules, policy=self._policy)
+        guest = box.core.connection
+        rules = dataclasses.replace(box.core.rules, policy=self._policy)
         timeout = _capped(request.timeout, self._most_seconds)
-        call = _RelayedCall(box._rules, timeout, None, _yes, [errand.cancelled], {}, request.payload)
-        call.errand, call.is_streamed = errand, request.stream
+        caller = _RemoteCaller(errand, wants_output=request.stream)
+        call = Execution(guest, rules, caller, timeout, [errand.cancelled], stdin=request.payload)
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
         try:
-            result = call.run(guest, tool, text)
+            result = call.run(tool, text)
         except ChannelClosed:
             if call.was_never_sent(guest.channel):
                 errand.tell(protocol.NeverRan())
@@ -173,8 +167,8 @@ class Relay:
         self, box: Sandbox, errand: Errand, request: wire.CallRequest, text: str, most_seconds: float
     ) -> wire.Message:
         request.timeout, request.stream = _capped(request.timeout, most_seconds), False
-        with box._rules.audit.record(box.backend, "helper", text[:MOST_INPUT_CHARS], "allowed") as log:
-            reply = _pass_on(box._guest.channel, errand)
+        with box.core.rules.audit.record(box.backend, "helper", text[:MOST_INPUT_CHARS], "allowed") as log:
+            reply = _pass_on(box.core.connection.channel, errand)
             finished = reply.finished if isinstance(reply, wire.HelperEnded) and not reply.stop else None
             log(finished.status if finished else "error")
         return reply
@@ -185,10 +179,10 @@ class Relay:
         errand: Errand,
         request: wire.MakeCheckpoint | wire.Rewind | wire.ReleaseCheckpoint,
     ) -> wire.Message:
-        marks = self._marks.setdefault(box._guest.channel, {})
+        marks = self._marks.setdefault(box.core.connection.channel, {})
         if isinstance(request, wire.MakeCheckpoint):
             request.timeout, request.regions = _capped(request.timeout, _SILENCE), ()
-            if isinstance(reply := _pass_on(box._guest.channel, errand), wire.CheckpointMade):
+            if isinstance(reply := _pass_on(box.core.connection.channel, errand), wire.CheckpointMade):
                 marks[number := secrets.randbits(48)] = reply.number
                 reply.number = number
             return reply
@@ -197,35 +191,37 @@ class Relay:
             gone = "The mark is gone: the session has slept since, or the server was started anew"
             return wire.Done() if is_release else wire.Failed(errno=errno.ENOENT, reason=gone)
         request.number = marks.pop(request.number) if is_release else marks[request.number]
-        return _pass_on(box._guest.channel, errand)
+        return _pass_on(box.core.connection.channel, errand)
 
 
-class _RelayedCall(Call):
-    """The server's own policy, audit and deadline, with the client as the one who watches and is asked."""
+@dataclasses.dataclass
+class _RemoteCaller:
+    """Passes a call's output and questions on to the client. The server's own policy has the last word."""
 
     errand: Errand
-    is_streamed: bool
+    wants_output: bool
 
-    def _wants_output(self) -> bool:
-        return self.is_streamed
+    @property
+    def approve(self) -> Approver:
+        return _yes
 
-    def _show(self, name: wire.Stream, text: str) -> None:
-        self.errand.tell(wire.OutputChunk(text=text, stream=name))
+    def show(self, stream: wire.Stream, text: str) -> None:
+        self.errand.tell(wire.OutputChunk(text=text, stream=stream))
 
-    def _answer(
-        self, channel: Channel, questions: Questions, question: wire.Question
+    def answer(
+        self, question: wire.Question, questions: Questions, call: RunningCall
     ) -> wire.AnswerBody | None:
         def off_the_clock(wait: Callable[[], None]) -> None:
-            with self._paused(channel):
+            with call.paused():
                 wait()
 
-        if not (answer := self.errand.ask(question, self._in_time, off_the_clock)):
+        if not (answer := self.errand.ask(question, call.in_time, off_the_clock)):
             return None
         match question.body, answer.body:
             case wire.CheckCommand(words=words) as asked, wire.Allowed(script=command):
                 if command != (words if isinstance(words, str) else shlex.join(words)):  # a person's edit
                     asked = wire.CheckCommand(words=command, expanded=asked.expanded)
-                return questions.answer(asked, _yes, self._in_time)
+                return questions.answer(asked, _yes, call.in_time)
             case (wire.CallFunction(), wire.Returned() | wire.Raised()) | (_, wire.Refused()):
                 return answer.body
         return wire.Refused(reason="The client's answer does not fit the question.")
@@ -236,37 +232,18 @@ def is_prompt(request: wire.Message) -> bool:
     return isinstance(request, _LOOKS) or (isinstance(request, wire.WriteFiles) and request.at_once)
 
 
-def take_untold(box: Sandbox) -> Untold:
+def take_pending(box: Sandbox) -> PendingNotes:
     """Gives what the session has lost, once a guest that has ended is back. Raises SandboxError."""
-    with box._guest.turn():
-        return box._guest.take_untold()
+    with box.core.connection.turn():
+        return box.core.connection.take_pending()
 
 
 def _require_no_loss(guest: Connection, errand: Errand) -> None:
     """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
-    if guest.untold.loss != "none":
+    if guest.pending.loss != "none":
         if isinstance(errand.request, wire.RunPython | wire.RunShell):
             errand.tell(protocol.NeverRan())
         raise ChannelClosed("it came back without some changes")
-
-
-def _change_by(request: wire.Message) -> Change | None:
-    match request:
-        case wire.RunPython():
-            return Change(label_of("python", request.code), "call")
-        case wire.RunShell():
-            return Change(label_of("terminal", request.script), "call")
-        case wire.RunHelper():
-            return HELPER
-        case wire.WriteFiles(pieces=[first, *_]):
-            return Change(label_of("the writing of", first.path), "edit" if request.needs else "part")
-        case wire.Reset():
-            return Change("a reset")
-        case wire.Rewind():
-            return Change("a rewind")
-        case wire.SetTerminal() | wire.LoadVariables():
-            return Change("a restore", "part")
-    return None
 
 
 def _yes(approval: object) -> bool:

@@ -128,7 +128,7 @@ def test_an_open_sandbox_does_not_hold_the_process_and_is_closed_at_exit(any_bac
         "import atexit; atexit.register(lambda: print(finalizer.alive))\n"
         "from sandbox.agent import SandboxMiddleware\n"
         f"sandboxes = SandboxMiddleware(backend={any_backend!r})\n"
-        "finalizer = sandboxes.sandbox_for(1)._guest._finalizer"
+        "finalizer = sandboxes.sandbox_for(1).core.connection._finalizer"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True, timeout=120) == "False\n"
 

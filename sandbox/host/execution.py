@@ -1,26 +1,25 @@
-"""One call's way from its input to its Result: policy, approval, audit, then the channel."""
+"""Takes one call from its input to its Result: policy, approval, audit, then the channel."""
 
 import contextlib
 import logging
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..approval import Approval, Approver
 from ..backends.remote.protocol import NeverRan, Noted
 from ..errors import NotServed, SandboxError
 from ..result import Result
-from ..text import printable
 from ..wire import messages as wire
 from . import observation
+from .callers import Caller, LocalCaller
 from .channel import Channel, ChannelClosed
 from .connection import Connection
 from .decision import Decision, Rules
-from .losses import Untold
+from .pending import PendingNotes
 from .questions import Questions
+from .workspace import WrittenPaths
 
-MOST_WRITTEN = 1_000_000  # paths that are remembered until someone takes them
 _SILENCE = 5  # seconds past the guest's own deadline, after which the host stops trusting it to answer
 _SERVERS_SILENCE = 600  # a server keeps that deadline itself, and may first have a session to wake
 _log = logging.getLogger("sandcell")
@@ -31,15 +30,16 @@ class Silent(ChannelClosed):
 
 
 @dataclass
-class Call:
+class Execution:
+    """One run of a snippet or a command. Use it during a turn."""
+
+    connection: Connection
     rules: Rules
+    caller: Caller
     timeout: float
-    on_output: Callable[[str], object] | None
-    approve: Approver | None
-    cancels: list[threading.Event]
-    written: dict[str, None]  # gains the files of this call, even if it ends in an exception
+    cancels: list[threading.Event]  # setting any of them stops the call
+    written: WrittenPaths | None = None  # gains the files of this call, even if it ends in an exception
     stdin: bytes = b""
-    on_stream: Callable[[wire.Stream, str], object] | None = None
     restarts_the_guest: bool = True  # or else one that has ended raises ChannelClosed
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
@@ -47,12 +47,12 @@ class Call:
     _request_id: int = field(default=0, init=False)
     _heard: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
     _cut: set[wire.Stream] = field(default_factory=set, init=False)
-    _guest: Connection = field(init=False)
+    _channel: Channel = field(init=False)  # the one that the request was sent on
 
-    def run(self, guest: Connection, tool: str, text: str) -> Result:
-        self._guest = guest
+    def run(self, tool: str, text: str) -> Result:
+        guest = self.connection
         limits = self.rules.limits
-        decision = self.rules.decide(tool, text, self.approve)
+        decision = self.rules.decide(tool, text, self.caller.approve)
         with self.rules.audit.record(self.rules.backend, tool, decision.text, decision.verdict) as log:
             if decision.refusal:
                 log("denied")
@@ -68,23 +68,25 @@ class Call:
                     log("crashed")
                     self._count("crashed", time.monotonic() - started)
                 raise
-            if guest.untold:
+            if guest.pending:
                 # Nobody may be waiting for a cancelled call's result, so the next one tells it again.
-                self._tell(guest.untold if self._cancelled else guest.take_untold(), ended)
+                self._tell(guest.pending if self._cancelled else guest.take_pending(), ended)
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
-            self.ended, seconds = ended, time.monotonic() - started
+            self.ended = ended
+            seconds = time.monotonic() - started
             result = observation.result_of(ended, limits, self.timeout, seconds, self.notes)
             log(result.status)
             self._count(result.status, result.duration)
-            if self.on_output or self.on_stream:
-                self._show_the_rest(ended)
             return result
 
-    def _show_the_rest(self, ended: wire.CallEnded) -> None:
+    def show_the_rest(self) -> None:
+        """Shows the caller whatever output of the result was not shown live."""
+        if not (self.caller.wants_output and (ended := self.ended)):
+            return
         for (name, heard), clip in zip(self._heard.items(), (ended.stdout, ended.stderr), strict=True):
             if rest := observation.unheard(clip, heard, self.rules.limits.output_chars):
-                self._show(name, rest)
+                self.caller.show(name, rest)
 
     def _run_to_the_end(
         self, guest: Connection, tool: str, decision: Decision, may_try_again: bool = True
@@ -101,7 +103,7 @@ class Call:
                 raise
             stop = wire.Stop(cause="silent" if isinstance(error, Silent) else "gone", state="lost")
             if not guest.restart():
-                guest.untold = Untold(notes=guest.untold.notes)  # the stop says that all is gone
+                guest.pending = PendingNotes(notes=guest.pending.notes)  # the stop says that all is gone
             elif may_try_again and self.was_never_sent(channel):
                 return self._run_to_the_end(guest, tool, decision, may_try_again=False)
             else:
@@ -115,17 +117,19 @@ class Call:
     def _refill_variables(self, guest: Connection, has_stopped: bool) -> bool:
         running, guest.running = guest.running, None  # the call is over, and a guest that dies is restarted
         try:
-            return bool(guest.keeper and guest.keeper.refill_variables(with_this_call=not has_stopped))
+            return bool(
+                guest.persistence and guest.persistence.refill_variables(with_this_call=not has_stopped)
+            )
         except SandboxError as error:  # the call's own result must not be lost to this
             _log.warning("The stored variables are not back yet. %s", error)
             return False
         finally:
             guest.running = running
 
-    def _tell(self, untold: Untold, ended: wire.CallEnded) -> None:
-        self.notes[:0] = untold.sentences()
-        if untold.loss == "all" or (untold.loss == "some" and not ended.earlier_stop):
-            ended.earlier_stop = wire.Stop(cause="gone", state="lost", restored=untold.loss == "some")
+    def _tell(self, pending: PendingNotes, ended: wire.CallEnded) -> None:
+        self.notes[:0] = pending.sentences()
+        if pending.loss == "all" or (pending.loss == "some" and not ended.earlier_stop):
+            ended.earlier_stop = wire.Stop(cause="gone", state="lost", restored=pending.loss == "some")
 
     def was_never_sent(self, channel: Channel) -> bool:
         return self._request_id in channel.never_sent
@@ -151,7 +155,8 @@ class Call:
     def _cancelled(self) -> bool:
         return any(event.is_set() for event in self.cancels)
 
-    def _in_time(self) -> bool:
+    def in_time(self) -> bool:
+        """Returns False once the call is cancelled or past its deadline."""
         return not self._cancelled and time.monotonic() < self._deadline
 
     def _exchange(self, channel: Channel, tool: str, decision: Decision) -> wire.CallEnded | wire.Stranded:
@@ -169,12 +174,13 @@ class Call:
                 payload=self.stdin,
             )
         )
-        if self._wants_output():
+        if self.caller.wants_output:
             request.stream = True
         if channel.is_for_one_call and isinstance(request, wire.RunPython):
             request.is_last = True
         self._deadline = time.monotonic() + timeout
         with channel.expecting(request):
+            self._channel = channel
             self._request_id = request.id
             try:
                 channel.send(request)
@@ -182,7 +188,8 @@ class Call:
             except (ChannelClosed, NotServed):
                 raise
             except BaseException:  # Ctrl-C, or a callback that failed: the snippet must not run on unseen
-                self.on_output, self.on_stream, self.cancels = None, None, [stop := threading.Event()]
+                self.caller = LocalCaller()  # its callbacks hear no more
+                self.cancels = [stop := threading.Event()]
                 stop.set()
                 with contextlib.suppress(ChannelClosed, NotServed):  # the next call finds that out
                     self._await_end(channel, request.id)
@@ -197,8 +204,8 @@ class Call:
                 told, self._deadline = True, min(self._deadline, time.monotonic())
             match message := channel.receive(request_id):
                 case wire.CallEnded():
-                    if message.files and len(self.written) < MOST_WRITTEN:
-                        self.written.update(dict.fromkeys(filter(observation.is_plain_path, message.files)))
+                    if message.files and self.written is not None and not self.written.is_full:
+                        self.written.add(message.files)
                     return message
                 case wire.Stranded():
                     return message
@@ -207,42 +214,19 @@ class Call:
                 case wire.OutputChunk(text="", stream=name):
                     if name not in self._cut:
                         self._cut.add(name)
-                        self._show(name, "")
+                        self.caller.show(name, "")
                 case wire.OutputChunk(text=text, stream=name):
                     if text := text[: self.rules.limits.output_chars - self._heard[name]]:
                         self._heard[name] += len(text)
-                        self._show(name, text)
-                case wire.Question() if self._in_time():
-                    if answer := self._answer(channel, questions, message):
+                        self.caller.show(name, text)
+                case wire.Question() if self.in_time():
+                    if answer := self.caller.answer(message, questions, self):
                         self._send_answer(channel, message.ticket, answer)
                 case NeverRan():
                     channel.never_sent.add(request_id)
                 case Noted():
                     self.notes += message.printable_notes()
         raise Silent
-
-    def _wants_output(self) -> bool:
-        return bool(self.on_output or self.on_stream)
-
-    def _show(self, name: wire.Stream, text: str) -> None:
-        """No text means that the stream goes on unseen."""
-        if self.on_output:
-            self.on_output(printable(text) or observation.LIVE_CUT)
-        if self.on_stream and text:
-            self.on_stream(name, text)
-
-    def _answer(
-        self, channel: Channel, questions: Questions, question: wire.Question
-    ) -> wire.AnswerBody | None:
-        approve = self.approve
-
-        def ask(approval: Approval) -> bool | str:
-            with self._paused(channel):
-                return approve(approval) if approve else False
-
-        is_function = isinstance(question.body, wire.CallFunction)
-        with self._guest.loan.given() if is_function else contextlib.nullcontext():
-            return questions.answer(question.body, ask if approve else None, self._in_time)
 
     def _send_answer(self, channel: Channel, ticket: int, answer: wire.AnswerBody) -> None:
         try:
@@ -251,16 +235,17 @@ class Call:
             channel.send(wire.HostAnswer(ticket=ticket, body=wire.Raised(error=str(too_large))))
 
     @contextlib.contextmanager
-    def _paused(self, channel: Channel) -> Iterator[None]:
-        channel.send(wire.PauseClock())
+    def paused(self) -> Iterator[None]:
+        """Stops the clock, here and in the guest, while a person is asked."""
+        self._channel.send(wire.PauseClock())
         began = time.monotonic()
         try:
             yield
         finally:
             self._deadline += time.monotonic() - began
-            channel.send(wire.ResumeClock())
+            self._channel.send(wire.ResumeClock())
 
 
 def _mark_restored(stop: wire.Stop, guest: Connection) -> None:
     stop.restored = True
-    stop.state = "rolled_back" if guest.untold.loss == "none" else "lost"
+    stop.state = "rolled_back" if guest.pending.loss == "none" else "lost"

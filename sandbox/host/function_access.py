@@ -5,10 +5,10 @@ import threading
 from collections.abc import Iterator
 from contextvars import ContextVar
 
-_serving: ContextVar[tuple[object, ...]] = ContextVar("sandcell_loans", default=())
+_serving: ContextVar[tuple[object, ...]] = ContextVar("sandcell_host_functions", default=())
 
 
-class Loan:
+class FunctionAccess:
     def __init__(self) -> None:
         self._given: object | None = None  # stands for the host function's call
         self._writer: int | None = None  # a thread

@@ -11,7 +11,7 @@ EVERYTHING_GONE = "The sandbox ended and was started anew, with only the shared 
 
 
 @dataclass
-class Untold:
+class PendingNotes:
     """What the next result must say."""
 
     loss: Loss = "none"
@@ -21,7 +21,7 @@ class Untold:
     def __bool__(self) -> bool:
         return bool(self.loss != "none" or self.notes or self.missing)
 
-    def add(self, other: "Untold") -> None:
+    def add(self, other: "PendingNotes") -> None:
         self.loss = max(self.loss, other.loss, key=_ORDER.index)
         self.notes = list(dict.fromkeys([*self.notes, *other.notes]))[-_MOST_NOTES:]
         self.missing = self.missing | other.missing
@@ -41,9 +41,3 @@ class Untold:
     def in_words(self) -> list[str]:
         """Everything, for a reader that gets no Result."""
         return [EVERYTHING_GONE, *self.sentences()] if self.loss == "all" else self.sentences()
-
-
-def label_of(what: str, text: str) -> str:
-    """Names a change in a few words, by its kind and the start of its input."""
-    start = " ".join(text[:200].split())
-    return f"{what} `{start[:60]}{'...' if len(start) > 60 else ''}`"

@@ -1,0 +1,174 @@
+"""The core of a sandbox: the object that `Sandbox`, the pool, a stored session and the server all wrap.
+
+`Sandbox.core` is the one way to reach it. It is for Sandcell's own code, and may change in any release.
+
+A new option is checked in `plan.py` and takes effect in `Core.__init__`. A new part lives in a module of its
+own, talks to the guest through `connection`, and puts its clean-up in `on_close`.
+"""
+
+import contextvars
+import functools
+import threading
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any
+
+from . import placement
+from .errors import SandboxError
+from .host import mutations
+from .host.callers import LocalCaller
+from .host.decision import Rules
+from .host.execution import Execution
+from .host.workspace import WorkspaceFiles
+from .limits import checked_timeout
+from .options import SandboxOptions
+from .plan import Plan
+from .result import Result
+from .wire import messages as wire
+
+if TYPE_CHECKING:
+    from concurrent.futures import ThreadPoolExecutor
+
+    from .host.contents import Contents
+    from .host.saved import Blocks, SavedState
+
+
+class Core:
+    """A running guest, with the rules for its calls. It starts empty: `files.copy_in` shares the files."""
+
+    def __init__(self, plan: Plan) -> None:
+        self.connection, self.server = placement.connect(plan)
+        self.backend = self.connection.backend
+        self.limits = self.server.limits if self.server else plan.spec.limits
+        self.options: SandboxOptions = plan.options | {"backend": self.backend}  # what a fork starts with
+        self.rules = Rules(
+            backend=self.backend,
+            limits=self.limits,
+            policy=self.server.policy if self.server else plan.policy,
+            audit=plan.audit,
+            functions=plan.functions,
+            approve_all=plan.options["approve_all"],
+            is_remote=self.server is not None,
+        )
+        self.files = WorkspaceFiles(self.connection, self.limits, [mount.name for mount in plan.spec.mounts])
+        self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
+        self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
+        self._worker: ThreadPoolExecutor | None = None
+
+    # Calls
+
+    def call(
+        self,
+        tool: str,
+        text: str,
+        caller: LocalCaller,
+        *,
+        timeout: float | None = None,
+        cancel: threading.Event | None = None,
+        stdin: bytes = b"",
+    ) -> Result:
+        """Runs a snippet if `tool` is "python", or a command if it is "terminal"."""
+        if not isinstance(text, str):
+            raise TypeError(f"The input must be text, not {type(text).__name__}.")
+        seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
+        if self.server:
+            seconds = min(seconds, self.server.most_seconds)
+        caller.approve = caller.approve or self.options["approve"]
+        stop = threading.Event()
+        cancels = [stop, cancel] if cancel else [stop]
+        execution = Execution(
+            self.connection, self.rules, caller, seconds, cancels, self.files.written, stdin
+        )
+        self._about_to_run = self._about_to_run or stop
+        try:
+            with self.connection.change(mutations.call(tool, text)), self.connection.stoppable_by(stop):
+                result = execution.run(tool, text)
+                execution.show_the_rest()
+                return result
+        finally:
+            if self._about_to_run is stop:
+                self._about_to_run = None
+
+    async def call_on_worker(
+        self, method: Callable[..., Result], text: str, options: dict[str, Any]
+    ) -> Result:
+        """Awaits a method that takes `cancel`, on a thread. Calls run in the order made."""
+        import asyncio
+        from concurrent.futures import ThreadPoolExecutor
+
+        self.connection.require_open()
+        self.connection.require_no_host_function()  # the one worker may be running its call
+        self._worker = self._worker or ThreadPoolExecutor(1, "sandcell")  # one thread keeps the order
+        cancel = options["cancel"] = options.get("cancel") or threading.Event()
+        context = contextvars.copy_context()
+        try:
+            return await asyncio.wrap_future(
+                self._worker.submit(lambda: context.run(method, text, **options))
+            )
+        except asyncio.CancelledError:
+            cancel.set()
+            raise
+
+    def interrupt(self) -> None:
+        self.connection.require_own()
+        if running := self.connection.running or self._about_to_run:
+            running.set()
+
+    def reset(self) -> None:
+        with self.connection.change(mutations.RESET):
+            self.connection.ask_retrying(wire.Reset(), wire.Done)
+            self.connection.pending.missing.clear()
+
+    # Saved states
+
+    def save(self, blocks: "Blocks") -> "SavedState":
+        with self.connection.turn():
+            self._require_no_pending_loss()
+            state = self._contents.save(blocks)
+            self._require_no_pending_loss()  # a server tells of one only now
+            return state
+
+    def restore(self, state: "SavedState", blocks: "Blocks") -> None:
+        """Replaces every variable and file with those of a saved state."""
+        self._contents.check(state, blocks)
+        with self.connection.turn():
+            if persistence := self.connection.persistence:
+                persistence.flush()
+            with self.connection.change(mutations.RESTORE):
+                try:
+                    self._contents.restore(state, blocks)
+                except BaseException:
+                    self.connection.is_down = bool(persistence)  # the half of a state must not be stored
+                    raise
+
+    def load(self, state: "SavedState", blocks: "Blocks") -> None:
+        """Puts a saved state into a new sandbox, beside the files that were shared with it."""
+        with self.connection.change(mutations.LOAD):
+            self._contents.restore(state, blocks, keep_files=True)
+
+    def flush(self) -> None:
+        with self.connection.turn():
+            if not self.connection.persistence:
+                raise SandboxError("This sandbox has no store. Make it with name= and store=, or use save.")
+            self.connection.persistence.flush()
+
+    def close(self, save: bool = True) -> None:
+        if self.connection.is_inherited:
+            return
+        if persistence := self.connection.persistence:
+            persistence.close(save)
+        self.connection.close()
+        if self._worker:
+            self._worker.shutdown(wait=False)
+        while self.on_close:
+            self.on_close.pop()()
+
+    @functools.cached_property
+    def _contents(self) -> "Contents":
+        from .host.contents import Contents
+
+        return Contents(self.connection, self.limits)
+
+    def _require_no_pending_loss(self) -> None:
+        """Keeps an empty or older session from replacing a good one unnoticed."""
+        if self.connection.pending.loss != "none":
+            raise SandboxError("The sandbox ended, with its variables and files, since the last call.")

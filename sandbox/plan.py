@@ -1,0 +1,81 @@
+"""Checks a sandbox's options and works out what they ask for, before anything is started."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from . import backends
+from .backends import remote
+from .backends.jail import Spec
+from .host import sharing
+from .host.audit import AuditLog
+from .host.functions import HostFunction, by_name
+from .limits import Limits
+from .lists import as_list, module_names
+from .options import SandboxOptions
+from .policy import Policy
+
+if TYPE_CHECKING:
+    from .backends.remote.address import Address
+
+
+@dataclass(frozen=True)
+class Plan:
+    """All that a core is started from."""
+
+    backend: str  # as it was asked for, so it may be "auto"
+    address: "Address | None"  # of the server, if it runs at one
+    spec: Spec
+    policy: Policy
+    functions: dict[str, HostFunction]
+    audit: AuditLog
+    share: sharing.Share  # the files to copy in
+    options: SandboxOptions  # for a fork: without `files`, and independent of the working directory
+
+
+def make_plan(options: SandboxOptions) -> Plan:
+    """Takes every option of `Sandbox`.
+
+    Raises:
+        SandboxError: a path cannot be shared, or the audit log cannot be written.
+        TypeError, ValueError: an option is wrong.
+    """
+    if not isinstance(options["limits"], Limits | None) or not isinstance(options["policy"], Policy | None):
+        raise TypeError("limits takes Limits(...), and policy Policy(...) or Policy.from_file(path).")
+    limits = options["limits"] or Limits()
+    functions = as_list("functions", options["functions"])
+    imports = module_names("imports", options["imports"])
+    packages = as_list("packages", options["packages"], str)
+    mount_paths = sharing.as_paths(options["mounts"], "mounts")
+    address = remote.address_for(**options | {"mounts": mount_paths})
+    host_functions = by_name(functions)
+    audit = AuditLog(options["audit"])
+
+    mounts = sharing.plan_mounts(mount_paths)
+    files = sharing.as_paths(options["files"])
+    share = sharing.plan_copy(files, limits.disk_mb, (mount.name for mount in mounts))
+    asked_for = mounts[: len(mount_paths)]  # the rest are what git needs
+    share.withheld += [f"{mount.name}/{path}" for mount in asked_for for path in mount.hidden]
+
+    docs = {name: function.doc for name, function in host_functions.items()}
+    spec = Spec(limits, mounts, options["image"], options["runtime"], list(imports), docs, packages)
+    for_a_fork = options | {
+        "files": (),
+        "mounts": [path.absolute() for path in mount_paths],
+        "imports": imports,
+        "packages": packages,
+        "audit": audit.path,
+        "functions": functions,
+        "url": address.url if address else None,
+        "token": address.token if address else None,
+        "launcher": None if address else options["launcher"] or backends.launch,
+    }
+    return Plan(
+        backend=options["backend"],
+        address=address,
+        spec=spec,
+        policy=options["policy"] or Policy(),
+        functions=host_functions,
+        audit=audit,
+        share=share,
+        options=for_a_fork,
+    )
