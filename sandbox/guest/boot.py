@@ -13,6 +13,8 @@ globals()["__builtins__"] = dict(vars(builtins))  # the guest's own, because a s
 
 
 class SentModules:
+    """An import hook that loads the guest's modules from the bytecode that the host sent."""
+
     __module__ = PACKAGE  # or a saved session would take it for a snippet's class
 
     def __init__(self, modules: dict[str, bytes]) -> None:

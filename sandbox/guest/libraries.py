@@ -27,26 +27,26 @@ _SEARCH_PATH = sys.path  # the interpreter makes its own list, so no snippet cha
 
 
 def add_folders(folders: Sequence[str]) -> None:
-    """After the standard library, which they must not replace, and before an image's own packages."""
+    """Puts folders on `sys.path`, after the standard library and before an image's own packages."""
     later = [entry.endswith(("site-packages", "dist-packages")) for entry in sys.path]
     place = [*later, True].index(True)
     sys.path[place:place] = folders
 
 
 def installed(folders: Sequence[str]) -> dict[str, str]:
-    """Each distribution's version."""
+    """Returns the version of each distribution in the folders."""
     # From the folders' names: importlib.metadata takes longer to import than a sandbox to start.
     recorded: dict[str, str] = {}
     for folder in filter(os.path.isdir, folders):
         for entry in os.listdir(folder):
             if entry.endswith((".dist-info", ".egg-info")):
-                name, version, *_ = *entry.rpartition(".")[0].split("-"), ""
-                recorded.setdefault(name.lower(), version)
+                name, _, rest = entry.rpartition(".")[0].partition("-")
+                recorded.setdefault(name.lower(), rest.partition("-")[0])
     return recorded
 
 
 def versions() -> dict[str, str]:
-    """Of those that are present, by import name; "" where the installer left no record."""
+    """Returns the version of each library that is present, by import name, or "" if it has no record."""
     recorded = installed(_SEARCH_PATH)
     present = (name for name in LIBRARIES if PathFinder.find_spec(name, _SEARCH_PATH))
     found = {name: recorded.get(_INSTALLED_AS.get(name, name), "") for name in present}

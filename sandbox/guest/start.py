@@ -1,4 +1,4 @@
-"""From a bare Python to a supervisor that serves. The one place that knows all three parts of the guest."""
+"""Turns a bare Python into a supervisor or a template, and hands the supervisor its untrusted code."""
 
 import gc
 import os
@@ -7,6 +7,7 @@ import sys
 from types import ModuleType
 from typing import TYPE_CHECKING
 
+from ..wire import blocking
 from ..wire.frames import FrameReader, encode
 from ..wire.messages import (
     VERSION,
@@ -18,7 +19,7 @@ from ..wire.messages import (
     TemplateConfig,
 )
 from . import libraries
-from .interpreter import helpers, link, snippets
+from .interpreter import helpers, snippets
 from .linux import cgroups, mounts
 from .linux.trees import remove_tree
 from .supervisor.children import CannotStart
@@ -30,11 +31,11 @@ if TYPE_CHECKING:
 
 
 def main(compiled: bytes) -> None:
-    _forget_the_hosts_signals()
+    _reset_signals()
     signal.signal(signal.SIGTERM, lambda number, frame: sys.exit())
     supervisor = host_folder = template = None
     try:
-        link.send(1, Booted(payload=compiled))
+        blocking.send(1, Booted(payload=compiled))
         config = _read_config()
         libraries.add_folders(config.site_packages)
         if config.guards_folder:
@@ -54,7 +55,9 @@ def main(compiled: bytes) -> None:
         _check_folders(config)
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
         gc.enable()
-        supervisor = Supervisor(config, _programs(config, template), in_hosts_root=host_folder is not None)
+        supervisor = Supervisor(
+            config, _untrusted_code(config, template), shares_host_root=host_folder is not None
+        )
         supervisor.serve()
     except CannotStart as error:
         os.write(1, encode(StartFailed(reason=str(error))))
@@ -71,7 +74,7 @@ def main(compiled: bytes) -> None:
 def _read_config() -> FilesystemConfig:
     cgroups.accept(0)
     try:
-        config = link.receive(0, FrameReader())
+        config = blocking.receive(0, FrameReader())
     except (EOFError, ConnectionError):
         sys.exit()
     if not isinstance(config, FilesystemConfig) or config.version != VERSION:
@@ -79,15 +82,15 @@ def _read_config() -> FilesystemConfig:
     return config
 
 
-def _programs(config: GuestConfig, template: "Template | None") -> UntrustedCode:
-    renew = template.renew_interpreter if template else lambda: None
+def _untrusted_code(config: GuestConfig, template: "Template | None") -> UntrustedCode:
+    reseed = template.reseed if template else lambda: None
 
     def interpreter() -> None:
-        renew()
+        reseed()
         snippets.main(config)
 
     def helper(call: RunHelper) -> None:
-        renew()
+        reseed()
         helpers.main(call, config.workspace)
 
     return UntrustedCode(interpreter, helper, template.prove_once if template else lambda proof: proof())
@@ -111,7 +114,7 @@ def _check_folders(config: GuestConfig) -> None:
 
 
 def _load_guards(folder: str) -> None:
-    """Before the lock, so that RestrictedPython's folder need not be open to snippets."""
+    """Imports RestrictedPython before the lock, so that its folder need not be open to snippets."""
     # Only its transformer: the rest imports `random` and more, which every standby's fork would pay for.
     package = sys.modules["RestrictedPython"] = ModuleType("RestrictedPython")
     package.__path__ = [folder]
@@ -120,8 +123,8 @@ def _load_guards(folder: str) -> None:
     del sys.modules["textwrap"]
 
 
-def _forget_the_hosts_signals() -> None:
-    """Blocked and ignored signals are inherited, from a server's thread or from `nohup`."""
+def _reset_signals() -> None:
+    """Unblocks the signals that came blocked or ignored, from a server's thread or from `nohup`."""
     signal.pthread_sigmask(signal.SIG_SETMASK, [])
     for number in signal.valid_signals() - {signal.SIGPIPE, signal.SIGXFSZ}:  # Python ignores these itself
         if signal.getsignal(number) is signal.SIG_IGN:

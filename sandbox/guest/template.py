@@ -19,10 +19,12 @@ from .linux.trees import remove_tree
 from .supervisor.children import filter_for
 
 if TYPE_CHECKING:
-    from .interpreter.preloading import Renewal
+    from .preloading import Preloaded
 
 
 class Template:
+    """Waits for sockets from the host, and forks a new sandbox for each."""
+
     def __init__(self, config: TemplateConfig) -> None:
         self._config = config
         self._control = _socket.socket(fileno=os.dup(0))
@@ -36,10 +38,10 @@ class Template:
             os.mkdir(self.host_folder, 0o700)
         self._user = os.getuid(), os.getgid()
         self._kinds = namespaces.OWN_FILES if config.own_folder else namespaces.ALL_BUT_NETWORK
-        self._renew = self._preload() if config.preload else None
+        self._preloaded = self._preload() if config.preload else None
 
     def serve(self) -> None:
-        """Returns only in a new sandbox, whose standard streams then lead to its host."""
+        """Forks sandboxes. It returns only in a new one, whose standard streams then lead to its host."""
         signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
         filter_for(self._config, True, hide_paths=bool(self.host_folder))
         syscalls.names()
@@ -55,13 +57,13 @@ class Template:
             channel.close()
         self._end()
 
-    def renew_interpreter(self) -> None:
-        """In each new interpreter."""
-        if self._renew:
-            self._renew.run()
+    def reseed(self) -> None:
+        """Gives the preloaded modules new random state. Each new interpreter calls it first."""
+        if self._preloaded:
+            self._preloaded.reseed()
 
     def prove_once(self, proof: Callable[[], bool]) -> bool:
-        """In each new supervisor. The pipe tells the later ones that the proof has held."""
+        """Runs `proof` in a new supervisor, unless a pipe tells that it has held in an earlier one."""
         proven, tell = self._proofs
         if not (holds := bool(select.select([proven], [], [], 0)[0])) and (holds := proof()):
             os.write(tell, b".")
@@ -89,7 +91,7 @@ class Template:
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
 
     def _enter_boundary(self) -> int:
-        """Returns this process's id as the host knows it."""
+        """Enters this sandbox's own mounts and network, and drops privileges. Returns its pid on the host."""
         os.setsid()
         pid = os.getpid()
         if not self.host_folder:
@@ -116,8 +118,8 @@ class Template:
             return False
         return True
 
-    def _preload(self) -> "Renewal":
-        from .interpreter.preloading import Renewal, Unforkable
+    def _preload(self) -> "Preloaded":
+        from .preloading import Preloaded, Unforkable
 
         config = self._config
         kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
@@ -130,7 +132,7 @@ class Template:
             rules += [(self.host_folder, landlock.WRITE), ("/proc", landlock.READ | landlock.DEVICE)]
             landlock.restrict([*rules, (os.path.dirname(self.host_folder), landlock.REMOVE_DIR)])
         try:
-            return Renewal(config)
+            return Preloaded(config)
         except Unforkable as error:
             self._say(CannotPreload(name=error.name))
             self._end()

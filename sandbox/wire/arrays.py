@@ -4,7 +4,7 @@ from typing import Any
 
 
 def plain(value: Any) -> object:
-    """A `default` for a JSON encoder. Raises TypeError for what has no equal, such as a date."""
+    """Returns the JSON equal of a value, as an encoder's `default`. Raises TypeError if it has none."""
     kind = type(value)
     if any(each.__module__.partition(".")[0] in ("numpy", "pandas") for each in kind.__mro__):
         if kind.__name__ == "NAType":
@@ -13,5 +13,5 @@ def plain(value: Any) -> object:
         fits = getattr(getattr(value, "dtype", None), "kind", "V") in "biufUTO" and hasattr(value, "tolist")
         if fits and type(equal := value.tolist()) is not kind:  # a long double stays as it is
             return equal
-    advice = ". Convert it, for example with .to_dict('records')" * (kind.__name__ == "DataFrame")
+    advice = ". Convert it, for example with .to_dict('records')" if kind.__name__ == "DataFrame" else ""
     raise TypeError(f"Object of type {kind.__name__} is not JSON serializable{advice}")

@@ -21,7 +21,7 @@ def encode(message: Message) -> bytes:
 
 
 def head_of(message: Message) -> bytes:
-    """The frame up to its payload, for a sender that would not copy that."""
+    """Returns the frame up to its payload, for a sender that would not copy that."""
     fields = as_json(message)
     fields.pop("payload", None)
     header = _to_json(fields).encode()
@@ -31,6 +31,8 @@ def head_of(message: Message) -> bytes:
 
 
 class FrameReader:
+    """Turns a stream of bytes into checked messages."""
+
     def __init__(self) -> None:
         self._buffer = bytearray()
         # A message whose payload is still coming. That is put together in place: pieces to be joined would
@@ -51,13 +53,14 @@ class FrameReader:
         self._buffer += data
 
     def pop(self) -> Message | None:
-        """The next whole message, with every field of its declared type. Raises FrameError."""
+        """Returns the next whole message, with every field of its declared type. Raises FrameError."""
         message = self._begun or self._begin()
         if message is None or self._lacking:
             self._begun = message
             return None
         if self._payload:
-            message.payload, self._payload = self._payload.getvalue(), None
+            message.payload = self._payload.getvalue()
+            self._payload = None
         self._begun = None
         return message
 

@@ -24,13 +24,13 @@ def _refuse(value: object) -> object:
 
 
 def writer(default: Callable[[Any], object] = _refuse, allow_nan: bool = True) -> Callable[[object], str]:
-    """Like `json.dumps` with these options, but a value that holds itself is a RecursionError."""
+    """Returns a function like `json.dumps`, for which a value that holds itself is a RecursionError."""
     pieces = make_encoder(None, default, encode_basestring_ascii, None, ":", ",", False, False, allow_nan)
     return lambda value: "".join(pieces(value, 0))
 
 
 def read(text: str) -> Any:
-    """Takes no space around the value. Raises ValueError."""
+    """Parses JSON that has no space around it. Raises ValueError."""
     try:
         value, end = _scan(text, 0)
     except (StopIteration, RecursionError, SystemError):  # the last, from 3.11 while `json` is not imported

@@ -48,7 +48,7 @@ def as_json(record: Record) -> dict[str, object]:
 
 
 def checked(value: Any, declared: Any) -> Any:
-    """`value` as the type that is declared, with each JSON object made a Record. Raises Malformed."""
+    """Returns `value` as the declared type, with each JSON object made a Record. Raises Malformed."""
     kind = type(value)
     if kind is declared or (kind is int and declared is float):
         return value

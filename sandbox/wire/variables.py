@@ -20,11 +20,15 @@ def is_name(text: str) -> bool:
 
 
 def in_bash(name: str) -> str:
+    """Returns the name that a script's variable has in bash."""
     return name if name in SETTINGS or name in SHELL_SETTINGS or name in FIXED else PREFIX + name
 
 
 def may_hold(name: str, value: str) -> bool:
-    """A locale can be a file's path, or an encoding in which sed and awk read a checked script otherwise."""
+    """Whether a setting may have this value.
+
+    A locale can be a file's path, or an encoding in which sed and awk read a checked script otherwise.
+    """
     if name not in LOCALES or value in ("", "C", "POSIX", "en_US"):
         return True
     language, _, encoding = value.partition(".")

@@ -137,7 +137,7 @@ for n in range(3): sys.stderr.write(f'\\rstep {n}')
 def test_folding_agrees_with_a_terminal(text, size):
     import pyte
 
-    pyte.Stream(terminal := pyte.RedrawnLines(40, 50)).feed(text.replace("\n", "\r\n"))
+    pyte.Stream(terminal := pyte.Screen(40, 50)).feed(text.replace("\n", "\r\n"))
     screen = RedrawnLines((kept := []).append, 40)
     for start in range(0, len(text), size):
         screen.write(text[start : start + size])

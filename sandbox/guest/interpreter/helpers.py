@@ -5,9 +5,9 @@ import sys
 from typing import Any
 
 from ...wire import jsontext
+from ...wire.blocking import send
 from ...wire.frames import MAX_FRAME
 from ...wire.messages import LINK_FD, Clip, Finished, RunHelper
-from .link import send
 from .shelter import BUILTINS, unpatched_builtins, with_room, without_workspace
 
 _to_json = jsontext.writer()

@@ -2,10 +2,11 @@
 
 import _socket
 import builtins
+import contextlib
 import os
 import site
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec, PathFinder
 from typing import Any
 
@@ -14,7 +15,7 @@ from ..linux import kernel
 from .commands import programs
 from .modules.sources import Sources
 from .questions import Denied
-from .rollback import shared_memory
+from .rollback import shared_memory, standby
 from .shelter import without_workspace
 
 _RICH_FORMS = ("_repr_png_", "_repr_jpeg_", "_repr_svg_", "_repr_html_", "_repr_mimebundle_")
@@ -48,6 +49,26 @@ def set_environment(layout: FilesystemConfig) -> None:
     os.environ["SANDCELL_WORKSPACE"] = layout.workspace
     if layout.readable is not None:
         os.environ["JOBLIB_MULTIPROCESSING"] = "0"  # its workers need named semaphores; so it stays quiet
+
+
+@contextlib.contextmanager
+def late_bound_os() -> Iterator[None]:
+    """Has a template's preloads follow the functions of `os` that an interpreter later replaces."""
+    names = (*programs.REPLACED, *standby.WAITS)
+
+    def following(name: str) -> Callable[..., Any]:
+        def call(*arguments: object, **options: object) -> Any:
+            now = getattr(os, name)
+            return (real[name] if now is call else now)(*arguments, **options)
+
+        return call
+
+    real = {name: getattr(os, name) for name in names}
+    vars(os).update({name: following(name) for name in names})
+    try:
+        yield
+    finally:
+        vars(os).update(real)
 
 
 def load_ahead() -> None:

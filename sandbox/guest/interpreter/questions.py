@@ -6,9 +6,9 @@ from os import close, dup
 from typing import Any
 
 from ...wire import jsontext
+from ...wire.blocking import exchange
 from ...wire.messages import QUESTIONS_FD, Allowed, CallFunction, CheckCommand, Raised, Refused, Returned
 from ..linux import descriptors
-from .link import exchange
 
 
 def _plain(value: object) -> object:

@@ -13,6 +13,7 @@ from os import _exit, dup2, getpid
 from types import CodeType, FrameType, ModuleType
 from typing import TYPE_CHECKING, Any
 
+from ...wire.blocking import receive, send
 from ...wire.frames import FrameReader, encode
 from ...wire.messages import (
     LINK_FD,
@@ -30,7 +31,6 @@ from ...wire.messages import (
     SaveVariables,
 )
 from . import errors, helpers, hooks
-from .link import receive, send
 from .modules import stale
 from .modules.sources import Sources
 from .questions import host_function

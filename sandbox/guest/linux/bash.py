@@ -28,7 +28,7 @@ STOP = b"kill -KILL 0\0"  # the whole script, from however deep a subshell
 def command_line(
     script: str, environment: dict[str, str], trust: Trust, own: Mapping[str, str]
 ) -> tuple[list[str], dict[str, str]]:
-    """The arguments and environment that run `script`. `own` is what the sandbox began with."""
+    """Returns the arguments and environment that run `script`. `own` is the sandbox's first environment."""
     search = own.get("PATH", "")
     passed = {"PATH": search, "TMPDIR": own.get("TMPDIR", "/tmp")}
     if trust == "all":
@@ -76,18 +76,19 @@ class CheckSockets:
 
     @staticmethod
     def prelude(ask: int, take: int, give: int) -> str:
-        """For the numbers that `theirs` have in bash."""
+        """Returns the bash function that asks, given the numbers that `theirs` have in bash."""
         return _CHECK.format(ask=ask, take=take, give=give)
 
     def hear(self, data: bytes) -> CheckCommand | Refused | None:
-        """A question, once it is whole: a count, and that many words, each ended by NUL."""
+        """Takes bytes, and returns the question once it is whole: a count, and that many NUL-ended words."""
         self._heard += data
         count, ended, _ = self._heard[:20].partition(b"\0")
         if len(self._heard) > MOST_WORD_BYTES or (ended and not count.isdigit()):
             return TOO_LONG
         if not ended or self._heard.count(b"\0") <= int(count):
             return None
-        words, self._heard = self._heard.split(b"\0")[1:-1], b""
+        words = self._heard.split(b"\0")[1:-1]
+        self._heard = b""
         return CheckCommand(words=list(map(os.fsdecode, words)), expanded=True)
 
     @staticmethod

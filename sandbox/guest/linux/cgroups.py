@@ -18,7 +18,7 @@ _handed: dict[str, int] = {}
 
 
 def accept(channel: int) -> None:
-    """Takes the files, if the next byte is the one that brings them. Waits for that byte."""
+    """Waits for the channel's next byte, and takes the cgroup's files if it is the one that brings them."""
     with contextlib.suppress(OSError):  # a container's channel is a pipe; a lost host is for the next read
         line = _socket.socket(fileno=channel)
         try:
@@ -30,13 +30,13 @@ def accept(channel: int) -> None:
 
 
 def join() -> None:
-    """In a new child of the supervisor, which then closes the files. Raises OSError."""
+    """Moves this new child of the supervisor into the cgroup. Raises OSError."""
     if _handed:
         os.write(_handed["cgroup.procs"], b"0")
 
 
-class Counters:
-    """Without a cgroup, every count is 0."""
+class CgroupCounters:
+    """Reads the cgroup's counts of memory, forks and processor time. Without a cgroup, each is 0."""
 
     def __init__(self, in_container: bool) -> None:
         self._fds = dict(_handed)
@@ -47,7 +47,7 @@ class Counters:
                 self._fds[name] = os.open(f"{_ROOT}/{name if is_second_version else earlier}", os.O_RDONLY)
 
     def holds_more_than(self, memory: int, disk: int) -> bool:
-        """With what no process shows as its own: the kernel's buffers, and pages that none has mapped."""
+        """Whether memory is over the limit, counting kernel buffers and pages that no process has mapped."""
         if int(self._read("memory.current") or 0) <= memory + OWN_MEMORY:
             return False
         text = self._read("memory.stat")  # slower, and tells what is only a cache

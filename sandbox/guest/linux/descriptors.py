@@ -1,4 +1,4 @@
-"""Passing descriptors between processes, and finding those that are open."""
+"""Passes descriptors between processes, and finds those that are open."""
 
 import _socket
 import contextlib
@@ -20,7 +20,7 @@ def send(socket: _socket.socket, fd: int, data: bytes = b"\0") -> None:
 
 
 def receive(socket: _socket.socket, size: int = 1, flags: int = 0) -> tuple[bytes, int | None]:
-    """Up to `size` bytes, or none at the end, and the descriptor that came with them."""
+    """Returns up to `size` bytes, or none at the end, and the descriptor that came with them."""
     data, extras, _, _ = socket.recvmsg(size, _socket.CMSG_SPACE(4), flags)
     return data, struct.unpack("i", extras[0][2])[0] if extras else None
 

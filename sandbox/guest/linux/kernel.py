@@ -39,7 +39,7 @@ def call(function: str, *arguments: object) -> int:
 
 
 def syscall(name: str, *arguments: object) -> int:
-    """For a system call that the C library may have no function for. Raises OSError."""
+    """Makes a system call that the C library may have no function for. Raises OSError."""
     return call("syscall", syscalls.UNFILTERED.get(name) or syscalls.numbers()[name], *arguments)
 
 
@@ -48,6 +48,6 @@ def prctl(option: int, value: int) -> None:
 
 
 def drop_privileges() -> None:
-    """After this, even root has no capabilities, and no program that it starts can regain them."""
+    """Gives up every capability, even root's, so that no program started later can regain one."""
     prctl(PR_SET_NO_NEW_PRIVS, 1)
     call("capset", struct.pack("Ii", _CAPABILITY_VERSION_3, 0), bytes(24))

@@ -9,7 +9,8 @@ from . import kernel
 
 _ASK_VERSION = _RULE_PATH_BENEATH = 1
 EXECUTE, WRITE_FILE, READ_FILE, READ_DIR, REMOVE_DIR = 1, 2, 4, 8, 16
-_MAKE_DEVICES, _TRUNCATE = 1 << 6 | 1 << 11, 1 << 14
+_MAKE_DEVICES = 1 << 6 | 1 << 11
+_TRUNCATE = 1 << 14
 READ = EXECUTE | READ_FILE | READ_DIR
 WRITE = (1 << 15) - 1 & ~_MAKE_DEVICES
 DEVICE = READ_FILE | WRITE_FILE | _TRUNCATE
@@ -17,7 +18,7 @@ _SCOPES = 0b11  # abstract sockets, and signals
 
 
 def version() -> int:
-    """The kernel's Landlock ABI, or 0."""
+    """Returns the kernel's Landlock ABI, or 0."""
     try:
         return kernel.syscall("landlock_create_ruleset", None, 0, _ASK_VERSION)
     except OSError:
@@ -25,7 +26,7 @@ def version() -> int:
 
 
 def restrict(rules: Iterable[tuple[str, int]]) -> None:
-    """From now on, only these paths with these rights. Paths that are not there are passed over."""
+    """Allows from now on only these paths, with these rights. Paths that are not there are passed over."""
     abi = version()
     handled = (1 << (15 if abi >= 3 else 14)) - 1
     ruleset = _create(handled, _SCOPES if abi >= 6 else 0)

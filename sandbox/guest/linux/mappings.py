@@ -8,7 +8,8 @@ from ...wire.messages import Region
 from . import kernel, procfs
 from .processes import read
 
-_MADV_COLLAPSE, _HUGE_PAGE = 25, 2 << 20
+_MADV_COLLAPSE = 25
+_HUGE_PAGE = 2 << 20
 
 
 def shared_regions(pid: int) -> list[Region]:
@@ -31,7 +32,7 @@ def shared_regions(pid: int) -> list[Region]:
 
 
 def gather_into_huge_pages() -> None:
-    """A fork, and its end, then take those 512 pages at a time. Linux 6.1 or later does it, where it can."""
+    """Moves the heap into huge pages, so that a fork takes 512 pages at a time. It needs Linux 6.1."""
     for line in read(f"{procfs.root}/self/maps").splitlines():
         span, rights, _, _, _, *name = line.split()
         start, end = (int(address, 16) for address in span.split(b"-"))
@@ -41,5 +42,5 @@ def gather_into_huge_pages() -> None:
 
 
 def mapped_files(pids: Iterable[int]) -> set[str]:
-    """Those that may change with no write call."""
+    """Returns the files that these processes can change through a mapping, with no write call."""
     return {region.path for pid in pids for region in shared_regions(pid) if region.writable and region.path}

@@ -9,13 +9,16 @@ from ...wire.messages import FilesystemConfig, Mount
 from . import devices, kernel, namespaces, procfs
 
 _MS_READ_ONLY, _MS_NOSUID, _MS_NODEV, _MS_NOEXEC, _MS_REMOUNT = 1, 2, 4, 8, 0x20
-_MS_BIND, _MS_MOVE, _MS_REC, _MS_PRIVATE = 0x1000, 0x2000, 0x4000, 1 << 18
+_MS_BIND = 0x1000
+_MS_MOVE = 0x2000
+_MS_REC = 0x4000
+_MS_PRIVATE = 1 << 18
 _READ_ONLY, _NO_SUID, _NO_DEVICES = 1, 2, 4  # mount_setattr's own flags
 _MNT_DETACH = 2
 
 
 def enter_own_root(layout: FilesystemConfig) -> None:
-    """What is not in it cannot even be named.
+    """Moves this process into a new root that holds only what the sandbox may see.
 
     Raises:
         OSError: user namespaces are not allowed. The process then still sees the host's root.
@@ -68,7 +71,7 @@ def renew_folders(layout: FilesystemConfig) -> None:
 
 
 def renew_proc() -> None:
-    """For the first process of a new namespace. The old one stays beneath, out of reach."""
+    """Mounts a new /proc, for the first process of a namespace. The old one stays beneath, out of reach."""
     flags = _MS_READ_ONLY | _MS_NOSUID | _MS_NODEV | _MS_NOEXEC
     kernel.call("mount", b"proc", b"/proc", b"proc", flags, None)
 
@@ -85,7 +88,7 @@ def resize(folder: str, size: int) -> None:
 
 @contextlib.contextmanager
 def _pinned(shown: Sequence[str], shared: Iterable[str]) -> Iterator[tuple[dict[str, str], dict[str, str]]]:
-    """A way to each path that outlasts its being covered, and the targets of Python's links among them."""
+    """Yields a way to each path that outlasts its being covered, and the targets of Python's links."""
     # Python finds its environment by the links that lead to it.
     links = {path: os.readlink(path) for path in shown if is_python_link(path)}
     fds: dict[str, int] = {}
@@ -107,6 +110,7 @@ def _show(root: str, sources: dict[str, str], links: dict[str, str]) -> None:
 
 
 def _share(mount: Mount, source: str, target: str) -> None:
+    """Shows a mount read-only, with a cover on each of its hidden paths."""
     # A link would need no namespace, but `find`, `grep -r` and `os.walk` would silently pass it by.
     _bind(source, target)
     for hidden in (f"{target}/{name}" for name in mount.hidden):
@@ -136,7 +140,10 @@ def _tmpfs(target: str, size: int) -> None:
 
 
 def _restrict(target: str, flags: int) -> None:
-    """Private too, or what the host mounts below it later would appear here, and be writable."""
+    """Sets flags on a tree of mounts, and makes it private.
+
+    Otherwise what the host mounts below it later would appear here, and be writable.
+    """
     change = struct.pack("4Q", flags, 0, _MS_PRIVATE, 0)
     path = os.fsencode(target)
     kernel.syscall("mount_setattr", kernel.AT_FDCWD, path, kernel.AT_RECURSIVE, change, len(change))

@@ -1,4 +1,4 @@
-"""Giving a process its own users, files, processes and network."""
+"""Gives a process its own users, files, processes and network."""
 
 import _socket
 import fcntl
@@ -16,7 +16,7 @@ _SET_INTERFACE_FLAGS, _UP = 0x8914, 1
 
 
 def fork_into(kinds: int) -> int:
-    """Like fork, for a process with one thread. Raises OSError.
+    """Forks a process that has one thread into new namespaces. Raises OSError.
 
     Only `clone` makes the first process of a namespace in one step. It runs no library's fork handlers:
     those run when this child forks the interpreter.
@@ -25,8 +25,9 @@ def fork_into(kinds: int) -> int:
 
 
 def enter_own_files() -> None:
-    """Raises OSError."""
-    user, group = os.getuid(), os.getgid()
+    """Enters new user and mount namespaces. Raises OSError."""
+    user = os.getuid()
+    group = os.getgid()
     kernel.call("unshare", OWN_FILES)
     map_user(user, group)
 
@@ -39,7 +40,7 @@ def map_user(user: int, group: int) -> None:
 
 
 def enter_own_network() -> None:
-    """One with only a loopback interface."""
+    """Enters a new network namespace, which has only a loopback interface."""
     kernel.call("unshare", _NETWORK)
     socket = _socket.socket(_socket.AF_INET, _socket.SOCK_DGRAM)
     fcntl.ioctl(socket, _SET_INTERFACE_FLAGS, struct.pack("16sH22x", b"lo", _UP))

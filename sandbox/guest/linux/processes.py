@@ -1,4 +1,4 @@
-"""Finding, measuring and ending the processes below one process, through /proc."""
+"""Finds, measures and ends the processes below one process, through /proc."""
 
 import contextlib
 import os
@@ -26,7 +26,7 @@ class Process(NamedTuple):
 
 
 def read(path: str) -> bytes:
-    """A file of /proc, or nothing if its process is gone."""
+    """Returns a file of /proc, or nothing if its process is gone."""
     try:
         fd = os.open(path, os.O_RDONLY)
         try:
@@ -49,12 +49,12 @@ def _listing(path: str) -> list[str]:
 
 
 def descendants(root: int, skip: Container[int] = ()) -> list[Process]:
-    """Parents come before their children. What lies below a skipped process is skipped too."""
+    """Returns the processes below `root`, parents first, without those at or below one in `skip`."""
     return _walk(root, skip, stat_of, _children_of_task)
 
 
-class Family:
-    """`descendants` of this process, for one that asks after every call.
+class ProcessTree:
+    """Lists this process's descendants quickly, for a caller that asks after every call.
 
     Opening a file of /proc costs more than reading it, so those of the processes last found stay open.
     """
@@ -128,12 +128,12 @@ def _walk(
 
 
 def stat_of(pid: int) -> list[bytes]:
-    """The fields after the name: state, parent, group and so on."""
+    """Returns the fields of /proc/PID/stat after the name: state, parent, group and so on."""
     return read(f"{procfs.root}/{pid}/stat").rpartition(b")")[2].split()
 
 
 def command_of(pid: int) -> list[str]:
-    """Its program and arguments; one empty word if it is gone."""
+    """Returns a process's program and arguments, or one empty word if it is gone."""
     return os.fsdecode(read(f"{procfs.root}/{pid}/cmdline")).split("\0")
 
 
@@ -148,7 +148,7 @@ def is_stopped(pid: int) -> bool:
 
 
 def cpu_seconds(pid: int) -> float:
-    """Of all its threads, to the nanosecond; 0 if it is gone."""
+    """Returns the processor time of all of a process's threads, or 0 if it is gone."""
     try:
         return time.clock_gettime(~pid << 3 | 2)  # as clock_getcpuclockid makes it
     except OSError:
@@ -156,7 +156,7 @@ def cpu_seconds(pid: int) -> float:
 
 
 def reaped_seconds(pid: int) -> float:
-    """The processor time of the children that it has waited for."""
+    """Returns the processor time of the children that a process has waited for."""
     return sum(map(int, stat_of(pid)[13:15])) / os.sysconf("SC_CLK_TCK")
 
 
@@ -173,7 +173,7 @@ def _search_for_children() -> Callable[[int, int], list[int]]:
 
 
 def living_parent(pid: int) -> int | None:
-    """The parent of a process, or None if the process has ended."""
+    """Returns the parent of a process, or None if the process has ended."""
     fields = stat_of(pid)
     return int(fields[1]) if fields and fields[0] != b"Z" else None
 
@@ -185,7 +185,10 @@ def kill(pids: Iterable[int], number: int | None = None) -> None:
 
 
 def memory(members: list[Process], standbys: Container[int]) -> int:
-    """In bytes. Of a standby that is not among `members`, only the pages that it shares with them count."""
+    """Returns the bytes of memory that the processes use, counting a shared page once.
+
+    Of a standby that is not among `members`, only the pages that it shares with them count.
+    """
     if not SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
         pages = sum(each.resident_pages for each in members if each.pid not in standbys)
@@ -198,7 +201,7 @@ def memory(members: list[Process], standbys: Container[int]) -> int:
 
 
 def _share(process: Process, whole: bool) -> int:
-    """Its proportional set size; unless `whole`, without the pages that are its alone."""
+    """Returns a process's proportional set size; unless `whole`, without the pages that are its alone."""
     sums = read(f"{procfs.root}/{process.pid}/smaps_rollup")
 
     def size(name: bytes) -> int:
@@ -207,13 +210,13 @@ def _share(process: Process, whole: bool) -> int:
     if sums:
         return size(b"Pss") - (0 if whole else size(b"Private_Clean") + size(b"Private_Dirty"))
     is_there = read(f"{procfs.root}/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
-    return (
-        process.resident_pages * os.sysconf("SC_PAGE_SIZE") if whole and is_there else 0
-    )  # but closed to us
+    if whole and is_there:  # but its sums are closed to us
+        return process.resident_pages * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def deleted_file_bytes(members: list[Process]) -> int:
-    """Space held by files that are open but have no name."""
+    """Returns the space held by files that are open but have no name."""
     sizes = {}
     for process in members:
         for fd in _listing(f"{procfs.root}/{process.pid}/fd"):

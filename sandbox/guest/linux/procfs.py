@@ -9,7 +9,7 @@ root = "/proc"
 
 
 def write(name: str, data: bytes) -> None:
-    """To one of this process's own files. Raises OSError."""
+    """Writes to one of this process's own files in /proc. Raises OSError."""
     fd = os.open(f"{root}/self/{name}", os.O_WRONLY)
     try:
         os.write(fd, data)

@@ -14,13 +14,8 @@ from collections.abc import Iterable
 
 from . import kernel, syscalls
 
-_LOAD_WORD, _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _RETURN = (
-    0x20,
-    0x54,
-    0x15,
-    0x35,
-    0x06,
-)  # classic BPF's opcodes
+# Classic BPF's opcodes.
+_LOAD_WORD, _AND, _JUMP_IF_EQUAL, _JUMP_IF_AT_LEAST, _RETURN = 0x20, 0x54, 0x15, 0x35, 0x06
 _INSTRUCTION = struct.Struct("HBBI")
 _AT_NUMBER, _AT_ARCHITECTURE, _AT_ARGUMENTS = 0, 4, 16  # in struct seccomp_data
 _ALLOW, _NOTIFY, _ERRNO = 0x7FFF0000, 0x7FC00000, 0x00050000
@@ -88,8 +83,9 @@ def _open_flags(argument: int, hide_paths: bool) -> bytes:
 
 
 def _allow_only(numbers: Iterable[int]) -> bytes:
-    """By runs of numbers, as loading a filter costs the kernel time for each instruction and each call."""
-    program, allowed = b"", {*numbers}
+    """Allows these calls and fails the rest. It tests runs of numbers, as a long filter is slow to load."""
+    program = b""
+    allowed = {*numbers}
     for number in sorted(allowed):
         if number - 1 not in allowed:
             program += _instruction(_JUMP_IF_AT_LEAST, number, 1) + _fail(errno.ENOSYS)
@@ -100,8 +96,9 @@ def _allow_only(numbers: Iterable[int]) -> bytes:
 
 @functools.cache
 def build(socket_families: tuple[int, ...], brokered: frozenset[str], hide_paths: bool = False) -> bytes:
-    """`brokered` names the calls that wait for the broker's answer. Raises OSError."""
-    machine, families = os.uname().machine, list(socket_families)
+    """Assembles the filter. `brokered` names the calls that wait for the broker's answer. Raises OSError."""
+    machine = os.uname().machine
+    families = list(socket_families)
     if machine not in syscalls.ARCHITECTURES:
         raise OSError(errno.ENOSYS, f"there is no seccomp filter for {machine}")
     # Streams only: one of a datagram pair could still send to any address.
@@ -121,9 +118,8 @@ def build(socket_families: tuple[int, ...], brokered: frozenset[str], hide_paths
         "seccomp": _fail(errno.EPERM),  # a second filter could take the broker's calls
         "fallocate": _fail(errno.EOPNOTSUPP),  # reserves space that a file's size does not show
     }
-    if (
-        "rt_sigaction" in brokered
-    ):  # only as dash calls it, with no place for the old action; bash never waits
+    if "rt_sigaction" in brokered:
+        # Only as dash calls it, with no place for the old action. So bash never waits for the broker.
         checks["rt_sigaction"] = _allow_unless(0, _signal.SIGCHLD) + _allow_unless(2, 0)
     if not families:  # on one of a pair they can only fail, but their error tells whether a path exists
         checks["bind"] = checks["connect"] = _fail(errno.EPERM)
@@ -142,7 +138,7 @@ def build(socket_families: tuple[int, ...], brokered: frozenset[str], hide_paths
 
 
 def without_sockets() -> bytes:
-    """A filter that refuses only new sockets. Pairs are still allowed."""
+    """Assembles a filter that refuses only new sockets. Pairs are still allowed."""
     refuse = _instruction(_JUMP_IF_EQUAL, syscalls.numbers()["socket"], 0, 1) + _fail(errno.EPERM)
     return _instruction(_LOAD_WORD, _AT_NUMBER) + refuse + _verdict(_ALLOW)
 

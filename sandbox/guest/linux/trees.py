@@ -1,11 +1,11 @@
-"""Removing a folder that a snippet has shaped."""
+"""Removes a folder that a snippet has shaped."""
 
 import os
 import stat
 
 
 def remove_tree(path: str, parent: int | None = None) -> None:
-    """Unlike shutil.rmtree, copes with any depth and with closed folders. Nothing else may be running."""
+    """Removes a folder of any depth, even with closed folders in it. Nothing else may be running."""
     os.chmod(path, 0o700, dir_fd=parent)
     top = os.open(path, os.O_DIRECTORY | os.O_NOFOLLOW, dir_fd=parent)
     try:

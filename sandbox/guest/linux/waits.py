@@ -25,14 +25,17 @@ _TELLING_SIGNALS = sum(1 << number - 1 for number in (_signal.SIGALRM, _signal.S
 _TIMED_DESCRIPTORS = ("anon_inode:[timerfd]", "anon_inode:[signalfd]")
 
 
-class Waits:
+class WaitInspector:
+    """Reads in /proc which system call each thread waits in, and for how long."""
+
     def __init__(self) -> None:
         # After a stop some calls go on under another number, with the same arguments.
         self._seen: dict[int, tuple[str, list[bytes]]] = {}
 
     def quiet_seconds(self, pids: Iterable[int]) -> float:
-        """Until the first of their timeouts; 0 if one may be busy, or if that cannot be told."""
-        seconds, seen = FOR_EVER, {}
+        """Returns the time until the first timeout; 0 if a thread may be busy, or if that cannot be told."""
+        seconds = FOR_EVER
+        seen = {}
         for pid in pids:
             if (
                 not (fields := processes.stat_of(pid))
@@ -53,12 +56,12 @@ class Waits:
 
 
 def has_signal_timers(pid: int) -> bool:
-    """Such a timer can send any signal, even the one that ends a stop."""
+    """Whether a process has a POSIX timer, which can send any signal, even the one that ends a stop."""
     return bool(processes.read(f"{procfs.root}/{pid}/timers"))
 
 
 def alarm_has_rung(pid: int) -> bool:
-    """With no handler, so that it ends the process as soon as that is no longer stopped."""
+    """Whether an unhandled SIGALRM is pending, which ends the process once it is no longer stopped."""
     status = processes.read(f"{procfs.root}/{pid}/status")
     pending, blocked, caught = (
         int(status.partition(name)[2].partition(b"\n")[0] or b"0", 16)

@@ -1,4 +1,4 @@
-"""What goes on between calls: it is held to the limits, and costs nothing once all of it waits.
+"""Holds what runs between calls to the limits, and stops it while all of it waits.
 
 The supervisor looks four times a second for as long as anything may run. To stop looking, it stops the
 processes. A timer on their processor time would not do instead: the kernel checks such a timer only on its
@@ -14,8 +14,8 @@ from collections.abc import Sized
 
 from ...wire.messages import GuestConfig
 from ..linux import processes, waits
-from ..linux.cgroups import Counters
-from .calls import IDLE_CHECK, Calls
+from ..linux.cgroups import CgroupCounters
+from .calls import IDLE_CHECK, CallRunner
 from .loop import Loop
 
 _SAMPLE_CHECK = 0.02
@@ -23,13 +23,13 @@ _WORTH_A_STOP = 1.0  # seconds of quiet
 _OVERDRAFT = 1.0  # processor seconds that work may use after it was paused, before it is ended
 
 
-class _Meter:
-    """The processor time of the sandbox's processes, and the supervisor's on their behalf.
+class _CpuMeter:
+    """Counts the processor time of the sandbox's processes, and the supervisor's on their behalf.
 
     Each way to count it misses something, and none counts too much, so the largest holds.
     """
 
-    def __init__(self, counters: Counters) -> None:
+    def __init__(self, counters: CgroupCounters) -> None:
         self._counters = counters
         self._clocks: dict[int, float] = {}
         self._totals: tuple[float, float, float] | None = None
@@ -41,11 +41,14 @@ class _Meter:
 
     @property
     def needs_samples(self) -> bool:
-        """Children of a parent that ignores SIGCHLD take their time with them when they end."""
+        """Whether to read often: children of a parent that ignores SIGCHLD leave no count when they end."""
         return self._sampled > self._family + 0.03 and not self._group
 
     def reset(self) -> None:
-        self._totals, self._sampled, self._family, self._group = None, 0.0, 0.0, 0.0
+        self._totals = None
+        self._sampled = 0.0
+        self._family = 0.0
+        self._group = 0.0
 
     def skip(self) -> None:
         """Keeps the count, and leaves out the time until the next reading."""
@@ -55,12 +58,14 @@ class _Meter:
         return all(processes.cpu_seconds(pid) == clock for pid, clock in self._clocks.items())
 
     def read(self, pids: list[int]) -> bool:
-        """Whether anything has run since the last reading."""
-        before, self._clocks = self._clocks, {pid: processes.cpu_seconds(pid) for pid in pids}
+        """Takes a reading. Returns whether anything has run since the last one."""
+        before = self._clocks
+        self._clocks = {pid: processes.cpu_seconds(pid) for pid in pids}
         # Parents first: a child that is reaped meanwhile is then missed, and not counted twice.
         family = processes.reaped_seconds(os.getpid())
         family += sum(processes.reaped_seconds(pid) + processes.cpu_seconds(pid) for pid in pids)
-        earlier, self._totals = self._totals, (time.process_time(), family, self._counters.cpu_seconds())
+        earlier = self._totals
+        self._totals = (time.process_time(), family, self._counters.cpu_seconds())
         if not earlier:
             return True
         own, family, group = (now - then for now, then in zip(self._totals, earlier, strict=True))
@@ -73,27 +78,33 @@ class _Meter:
 
 
 class _Freezer:
+    """Stops processes with SIGSTOP, and lets them continue."""
+
     def __init__(self) -> None:
         self.pids: list[int] = []
         self._pipes: list[int] = []
 
     def stop(self, pids: list[int]) -> None:
-        """One that a snippet has stopped itself is passed over, so that it stays so."""
+        """Stops the processes. One that a snippet has stopped itself is passed over, so that it stays so."""
         for pid in pids:
             if not processes.is_stopped(pid):
                 if pid not in self.pids:
                     self.pids.append(pid)
-                    self._go_on_at_our_death(pid)
+                    self._continue_if_we_die(pid)
                 processes.kill([pid], signal.SIGSTOP)
 
     def release(self) -> None:
         processes.kill(reversed(self.pids), signal.SIGCONT)
         for fd in self._pipes:
             os.close(fd)
-        self.pids, self._pipes = [], []
+        self.pids = []
+        self._pipes = []
 
-    def _go_on_at_our_death(self, pid: int) -> None:
-        """Or it could not see that its pipes have closed, and end. The first end to close signals it."""
+    def _continue_if_we_die(self, pid: int) -> None:
+        """Has the kernel send the process SIGCONT when the supervisor dies.
+
+        A stopped process could not see that its pipes have closed, and would never end.
+        """
         with contextlib.suppress(OSError):
             self._pipes += (ends := os.pipe())
             fcntl.fcntl(ends[0], fcntl.F_SETPIPE_SZ, 0)  # a user's pipes share a budget of room
@@ -104,9 +115,15 @@ class _Freezer:
 
 
 class Background:
-    def __init__(self, loop: Loop, config: GuestConfig, calls: Calls) -> None:
-        self._loop, self._allowance, self._calls = loop, config.background_seconds, calls
-        self._meter, self._freezer, self._waits = _Meter(calls.counters), _Freezer(), waits.Waits()
+    """Meters the work between calls, and pauses it once it has used up `background_seconds`."""
+
+    def __init__(self, loop: Loop, config: GuestConfig, calls: CallRunner) -> None:
+        self._loop = loop
+        self._allowance = config.background_seconds
+        self._calls = calls
+        self._meter = _CpuMeter(calls.counters)
+        self._freezer = _Freezer()
+        self._waits = waits.WaitInspector()
         self._due = 0.0
         self._stopped_until = 0.0
         self._is_wanted = False
@@ -115,15 +132,16 @@ class Background:
         self._rolled_back = False
 
     def note_use(self) -> None:
-        """The host has asked for something, so the sandbox is not left alone."""
+        """Notes that the host has asked for something, which renews the allowance."""
         self._is_wanted = True
 
     def postpone(self) -> None:
-        """A call has just checked the limits, and the standby that it retired may still hold its pages."""
+        """Delays the next check after a call, whose retired standby may still hold its pages."""
         is_spent = self._paused_at is not None  # the call was a save, and the pause goes on at once
         self._due = time.monotonic() + (0 if is_spent else IDLE_CHECK)
 
     def watch_until(self, requests: Sized) -> None:
+        """Checks the limits from time to time until a request comes."""
         while not requests:
             if self._is_wanted:
                 self.resume()
@@ -137,17 +155,18 @@ class Background:
         self._is_wanted = False
         self._meter.reset()
         self.let_run()
-        self._paused_at, self._rolled_back = None, False
+        self._paused_at = None
+        self._rolled_back = False
 
     def let_run(self) -> None:
         """Lets everything go on for a save, which the host makes by itself and so earns no allowance."""
         self._meter.skip()
         if self._stopped_until:
             interpreter = self._calls.interpreter
-            is_doomed = waits.alarm_has_rung(interpreter.pid)
+            is_about_to_die = waits.alarm_has_rung(interpreter.pid)
             self._release()
             self._due = time.monotonic() + IDLE_CHECK
-            if is_doomed:  # or its end would be taken for the next call's doing
+            if is_about_to_die:  # or its end would be taken for the next call's doing
                 self._loop.until(lambda: interpreter.exit_code is not None, IDLE_CHECK)
 
     def _release(self) -> None:
@@ -155,25 +174,28 @@ class Background:
         self._stopped_until = 0.0
 
     def _look(self) -> float:
-        """Returns the seconds after which to look again, unless something stirs before."""
-        meter, freezer = self._meter, self._freezer
+        """Checks the limits once. Returns the seconds after which to look again, unless something stirs."""
+        meter = self._meter
+        freezer = self._freezer
         pids = [process.pid for process in processes.descendants(os.getpid())]
         freezer.pids = [pid for pid in freezer.pids if pid in pids]
         ran = meter.read(pids)
-        if trouble := self._calls.idle_trouble(ran):
+        if trouble := self._calls.idle_breach(ran):
             self._release()
             self._calls.recover(trouble)
             return IDLE_CHECK
         if self._paused_at is not None and meter.seconds > self._paused_at + _OVERDRAFT:
             self._release()
             self._calls.recover("cpu", keep_variables=not self._rolled_back)
-            self._paused_at, self._rolled_back = None, True
+            self._paused_at = None
+            self._rolled_back = True
             return 0
         if (left := self._stopped_until - time.monotonic()) > 0 and self._are_held(pids):
             return left
         if meter.seconds > self._allowance:
             if self._paused_at is None:
-                self._paused_at, self._calls.was_paused = meter.seconds, True
+                self._paused_at = meter.seconds
+                self._calls.was_paused = True
             self._stop(pids, waits.FOR_EVER)
         elif self._stopped_until:
             self._release()

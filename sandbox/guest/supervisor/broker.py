@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 
 from ..linux import kernel, processes, procfs, syscalls
 from .loop import Loop
-from .notices import Notice
+from .notifications import Notification
 
 _FORKS = ("clone", "fork", "vfork")
 _SIGNALS = ("kill", "tgkill", "tkill")
@@ -33,12 +33,14 @@ def brokered_calls(hides_paths: bool) -> frozenset[str]:
 
 
 class Broker:
-    """With `visible`, it also makes every other path look absent."""
+    """Answers the system calls that seccomp hands over. With `visible`, other paths look absent."""
 
     def __init__(
         self, loop: Loop, writable: Sequence[str], may_fork: Callable[[], bool], visible: Sequence[str] | None
     ) -> None:
-        self._loop, self._writable, self._may_fork = loop, writable, may_fork
+        self._loop = loop
+        self._writable = writable
+        self._may_fork = may_fork
         self._visible = None
         if visible is not None:
             from . import visible_paths
@@ -52,48 +54,55 @@ class Broker:
         if not events & select.POLLIN:
             return self._loop.close(listener)
         with contextlib.suppress(OSError):  # the caller may be gone by now
-            notice = Notice(listener)
-            result, error = None, 0
+            call = Notification(listener)
+            result = None
+            error = 0
             try:
-                result = self._decide(syscalls.names()[notice.number], notice)
+                result = self._decide(syscalls.names()[call.number], call)
             except OSError as refusal:
                 error = refusal.errno or errno.EPERM
             except (OverflowError, ValueError):
                 error = errno.EFAULT
-            notice.answer(result, error)
+            call.answer(result, error)
 
-    def _decide(self, name: str, notice: Notice) -> int | None:
-        """The call's result, or None to let the kernel go on. Raises OSError to fail it."""
+    def _decide(self, name: str, call: Notification) -> int | None:
+        """Returns the call's result, or None to let the kernel go on. Raises OSError to fail it."""
         if name in _FORKS:
             if not self._may_fork():
                 raise OSError(errno.EAGAIN, "")
         elif name in _SIGNALS:
-            if not _is_ours(name, notice.caller, notice.int_at(0)):
+            if not _is_ours(name, call.caller, call.int_at(0)):
                 raise OSError(errno.ESRCH, "")
         elif name in _FILE_CHANGES:
             # Done here on the caller's behalf: it could swap the path between our check and its call.
-            self._change_file(name, notice)
+            self._change_file(name, call)
             return 0
         elif name == "rt_sigaction":
             with contextlib.suppress(OSError, OverflowError, struct.error):  # the kernel judges the call
-                _have_dash_restart_calls(notice)
+                _have_dash_restart_calls(call)
         elif self._visible:
-            return self._visible.decide(name, notice)
+            return self._visible.decide(name, call)
         return None
 
-    def _change_file(self, name: str, notice: Notice) -> None:
+    def _change_file(self, name: str, call: Notification) -> None:
         if name == "fchmod":
-            folder, path, value = notice.int_at(0), "", notice.arguments[1]
+            folder = call.int_at(0)
+            path = ""
+            value = call.arguments[1]
         elif name in ("chmod", "truncate"):
-            folder, path, value = kernel.AT_FDCWD, notice.path_at(0), notice.arguments[1]
+            folder = kernel.AT_FDCWD
+            path = call.path_at(0)
+            value = call.arguments[1]
         else:
-            folder, path, value = notice.int_at(0), notice.path_at(1), notice.arguments[2]
-        follow = name != "utimensat" or not path or not notice.arguments[3] & kernel.AT_SYMLINK_NOFOLLOW
+            folder = call.int_at(0)
+            path = call.path_at(1)
+            value = call.arguments[2]
+        follow = name != "utimensat" or not path or not call.arguments[3] & kernel.AT_SYMLINK_NOFOLLOW
         if self._visible:
-            self._visible.resolve(notice, folder, path, follow)
+            self._visible.resolve(call, folder, path, follow)
         if path.startswith(("/proc/self/fd/", "/dev/fd/")):  # the caller's, and not ours
-            path = f"{procfs.root}/{notice.caller}/fd/{path.partition('/fd/')[2]}"
-        start = notice.link_to(folder)
+            path = f"{procfs.root}/{call.caller}/fd/{path.partition('/fd/')[2]}"
+        start = call.link_to(folder)
         fd = os.open(
             os.path.join(start, path) if path else start, os.O_PATH | (0 if follow else os.O_NOFOLLOW)
         )
@@ -102,7 +111,7 @@ class Broker:
             if not any(f"{os.readlink(pinned)}/".startswith(f"{root}/") for root in self._writable):
                 raise OSError(errno.EPERM, "")
             if name == "utimensat":
-                times = notice.read(value, 32).ljust(32, b"\0") if value else None
+                times = call.read(value, 32).ljust(32, b"\0") if value else None
                 kernel.call("utimensat", kernel.AT_FDCWD, pinned.encode(), times, 0)
             elif name == "truncate":
                 os.truncate(pinned, value)
@@ -112,16 +121,16 @@ class Broker:
             os.close(fd)
 
 
-def _have_dash_restart_calls(notice: Notice) -> None:
+def _have_dash_restart_calls(call: Notification) -> None:
     """Adds SA_RESTART to the handler for SIGCHLD that dash, the usual `sh`, is about to set.
 
     A signal ends the wait for our answer, and without that flag the call fails with EINTR, as no real fork
     does. Nothing in dash needs a call to be cut short by SIGCHLD. Other programs may, and are left alone.
     """
-    if os.path.basename(os.readlink(f"{procfs.root}/{notice.caller}/exe")) == "dash":
-        address = notice.arguments[1] + _AT_FLAGS
-        (flags,) = struct.unpack("Q", notice.read(address, 8))
-        notice.write_word(address, flags | _SA_RESTART)
+    if os.path.basename(os.readlink(f"{procfs.root}/{call.caller}/exe")) == "dash":
+        address = call.arguments[1] + _AT_FLAGS
+        (flags,) = struct.unpack("Q", call.read(address, 8))
+        call.write_word(address, flags | _SA_RESTART)
 
 
 def _is_ours(name: str, caller: int, target: int) -> bool:

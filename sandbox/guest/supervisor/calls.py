@@ -24,7 +24,7 @@ from ...wire.messages import (
     Stranded,
 )
 from ..linux import processes
-from ..linux.cgroups import Counters
+from ..linux.cgroups import CgroupCounters
 from .capture import Capture
 from .channel import HostChannel
 from .children import CannotStart, Children
@@ -36,12 +36,15 @@ from .starter import Starter
 from .watchdog import Watchdog
 
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
-_BUSY_CHECK, IDLE_CHECK = 0.01, 0.25
+_BUSY_CHECK = 0.01
+IDLE_CHECK = 0.25
 _MOST_NAMED = 100
 _LIBRARY_WORKERS = ("joblib.externals.loky", "multiprocessing.resource_tracker")  # they start again on need
 
 
-class Calls:
+class CallRunner:
+    """Runs each call, stops it at its deadline or at a limit, and rolls back if the interpreter is lost."""
+
     def __init__(
         self,
         loop: Loop,
@@ -50,20 +53,24 @@ class Calls:
         files: Files,
         disk: DiskTracker,
         programs: UntrustedCode,
-        in_hosts_root: bool,
+        shares_host_root: bool,
     ) -> None:
-        self._loop, self._host, self._config = loop, host, config
-        self._files, self._disk, self._programs = files, disk, programs
+        self._loop = loop
+        self._host = host
+        self._config = config
+        self._files = files
+        self._disk = disk
+        self._programs = programs
         # To be told with the next call:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
         self.was_paused = False
-        self.counters = Counters(config.cgroup)
+        self.counters = CgroupCounters(config.cgroup)
         # The starter is ours as the standbys are, so the limits spare it as they do them.
         self._watchdog = Watchdog(
             config, disk, self.counters, lambda: self.interpreter.rollback.standbys + self.starter.pids
         )
-        self.children = Children(loop, config, self._watchdog.may_fork, in_hosts_root)
+        self.children = Children(loop, config, self._watchdog.may_fork, shares_host_root)
         self.starter = Starter(loop, self.children)
         self.ask_host = host.forward
         self._output = self.captures()
@@ -71,32 +78,34 @@ class Calls:
 
     def prove(self) -> None:
         """Raises CannotStart unless all that a call needs has been seen to work."""
-        if not self.interpreter.is_sound():
-            said = (self._output[1].take().head.strip() or "it cannot fork, or /proc hides its children")[
-                -300:
-            ]
+        if not self.interpreter.works():
+            said = self._output[1].take().head.strip()[-300:] or "it cannot fork, or /proc hides its children"
             raise CannotStart(f"its interpreter does not work on this kernel ({said}). Use another backend.")
 
     def python(self, request: RunPython) -> CallEnded | Stranded:
+        """Runs a snippet."""
         self._recover_between_calls(None)
         if self.interpreter.is_stranded:
             return Stranded()
         return self.report(*self._in_interpreter(request), self._output)
 
     def helper(self, request: CallRequest) -> HelperEnded:
-        """Leaves the output, the changed files and any loss for the next call to tell."""
+        """Runs a helper, a checkpoint, a save or a load.
+
+        The output, the changed files and any loss are left for the next call to report.
+        """
         if isinstance(request, RunHelper) and not request.in_session:
             finished, stop = self._isolated(request)
         else:
             self._recover_between_calls(None)
-            untold = self._earlier_stop  # an empty session must not be saved in the place of a lost one
-            if isinstance(request, SaveVariables) and untold and untold.state == "lost":
-                return HelperEnded(finished=None, stop=untold)
+            unreported = self._earlier_stop  # an empty session must not be saved in the place of a lost one
+            if isinstance(request, SaveVariables) and unreported and unreported.state == "lost":
+                return HelperEnded(finished=None, stop=unreported)
             finished, stop = self._in_interpreter(request)
         self._host.end()
         # The host starts over after a load that was stopped, and says itself what did not come.
         if stop and stop.state != "kept" and not isinstance(request, LoadVariables):
-            self._tell_later(stop)
+            self._report_later(stop)
         payload = vars(finished).pop("payload", b"") if finished else b""
         ended = HelperEnded(finished=finished, stop=stop, payload=payload)
         if isinstance(request, SaveVariables):
@@ -117,36 +126,38 @@ class Calls:
         ]
 
     def reset(self, forget: bool) -> None:
-        """`forget`: also what was still to be told of the old interpreter."""
+        """Starts a new interpreter. With `forget`, drops what was still to be reported of the old one."""
         self.interpreter.close_files()
         self.interpreter.restart()
-        self._shrink()
+        self._enforce_disk_limit()
         if forget:
-            self._forget_untold()
+            self._forget_unreported()
 
     def rewind(self, mark: MarkProcess, put_files_back: Callable[[], None]) -> None:
-        """Raises OSError."""
+        """Puts the interpreter and the files back as they were at a checkpoint. Raises OSError."""
         if not self.interpreter.adopt_from(mark):
             raise OSError(errno.EAGAIN, "The mark could not fork; there may be no room for more processes")
         woke = False
         try:
             woke = self.interpreter.roll_back(put_files_back)
         finally:
-            self._forget_untold()
+            self._forget_unreported()
             if not woke:
                 self.interpreter.restart()
-                self._tell_later(Stop(cause="crashed", state="lost"))
+                self._report_later(Stop(cause="crashed", state="lost"))
         if not woke:
             raise OSError(
                 errno.EIO, "The mark did not wake, so the files are back and the variables are lost"
             )
 
-    def _forget_untold(self) -> None:
-        self._earlier_stop, self.was_paused = None, False
+    def _forget_unreported(self) -> None:
+        self._earlier_stop = None
+        self.was_paused = False
         for capture in self._output:
             capture.take()
 
     def commit(self) -> None:
+        """Accepts the last call's standby as the one to fall back on."""
         self.interpreter.commit()
 
     def check_while_idle(self) -> None:
@@ -156,30 +167,30 @@ class Calls:
     def is_full(self) -> bool:
         return self._watchdog.full
 
-    def idle_trouble(self, anything_ran: bool) -> Cause | None:
+    def idle_breach(self, anything_ran: bool) -> Cause | None:
         breach = self._watchdog.breach() if anything_ran or self.is_full else None
         return breach or (None if self.interpreter.exit_code is None else "crashed")
 
     def recover(self, cause: Cause, keep_variables: bool = True) -> None:
-        """From trouble between calls."""
+        """Rolls back or restarts the interpreter after a breach between calls. The next call reports it."""
         if keep_variables:
-            self._tell_later(self._roll_back(Stop(cause=cause)))
+            self._report_later(self._roll_back(Stop(cause=cause)))
         else:
             self.children.protected.clear()
             self.interpreter.restart()
-            self._tell_later(Stop(cause=cause, state="lost"))
+            self._report_later(Stop(cause=cause, state="lost"))
 
     def _in_interpreter(self, request: CallRequest) -> tuple[Finished | None, Stop | None]:
-        interpreter, earlier = self.interpreter, self._watchdog.pids
+        """Runs a request in the interpreter. Returns how it ended, and why it was stopped."""
+        interpreter = self.interpreter
+        earlier = self._watchdog.pids
         interpreter.run(request)
         cause = self._wait(request, interpreter.has_ended)
         if cause in ("timeout", "interrupted", "processes") and not interpreter.has_ended():
             processes.kill([interpreter.pid], signal.SIGINT)
             self._loop.until(interpreter.has_ended, _GRACE)
-        finished, others = (
-            interpreter.finished,
-            len(earlier) > 1 and len(earlier - self.children.protected) > 1,
-        )
+        finished = interpreter.finished
+        others = len(earlier) > 1 and len(earlier - self.children.protected) > 1
         refused_a_fork = self._watchdog.refused_a_fork()
         if not finished:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
@@ -187,21 +198,21 @@ class Calls:
         # Threads of an interrupted snippet are its work going on.
         if cause and (cause in ("memory", "disk", "path") or finished.new_threads):
             return finished, self._roll_back(Stop(cause=cause), others)
-        if cause or self._trouble():
+        if cause or self._breach_after_call():
             has_standby = interpreter.await_standby()  # until it is known, it may be what looks like trouble
-            if cause := cause or self._trouble():
+            if cause := cause or self._breach_after_call():
                 if not has_standby:  # its late word would be taken for that of the one made in its place
                     return finished, self._roll_back(Stop(cause=cause), others)
                 interpreter.kill_call(earlier)
-                self._shrink()
+                self._enforce_disk_limit()
                 stop = Stop(cause=cause)
-                return finished, self._roll_back(stop, others) if self._trouble() else stop
+                return finished, self._roll_back(stop, others) if self._breach_after_call() else stop
         return finished, None
 
     def in_new_process(
         self, request: CallRequest, start: Callable[[], object], exit_code: Callable[[], int | None]
     ) -> tuple[int | None, Stop | None]:
-        """Its exit code, and why it was stopped."""
+        """Runs what `start` starts, and ends all that it leaves. Returns its exit code and any stop."""
         self._recover_between_calls(None)
         interpreter = self.interpreter
         interpreter.await_standby()
@@ -220,11 +231,12 @@ class Calls:
             cause = "memory"
         if not cause:
             return code, None
-        self._shrink()
+        self._enforce_disk_limit()
         self._recover_between_calls(self._watchdog.breach())
         return code, Stop(cause=cause)
 
     def _isolated(self, request: RunHelper) -> tuple[Finished | None, Stop | None]:
+        """Runs a helper in a new process, which no snippet has touched."""
         said: list[Message] = []
         silence = os.open(os.devnull, os.O_WRONLY)
         ours, theirs = os.pipe()
@@ -247,7 +259,7 @@ class Calls:
         return said[0] if said and isinstance(said[0], Finished) else None, stop
 
     def _wait(self, request: CallRequest, ended: Callable[[], bool]) -> Cause | None:
-        """Until the call ends, or must be stopped; then says why."""
+        """Waits until the call ends. If it must be stopped first, returns why."""
         self._host.begin(request)
         next_check = time.monotonic() + _BUSY_CHECK
         while not ended():
@@ -267,7 +279,7 @@ class Calls:
             self._loop.turn(min(next_check, self._host.deadline) - time.monotonic())
         return None
 
-    def _trouble(self) -> Cause | None:
+    def _breach_after_call(self) -> Cause | None:
         holds_files = bool((finished := self.interpreter.finished) and finished.holds_files)
         breach = self._watchdog.breach(call_ended=True, nameless_files=holds_files)
         interpreter = self.interpreter
@@ -282,6 +294,7 @@ class Calls:
         return Stop(cause=cause, exit_code=code, ending=processes.describe_exit(code or 0))
 
     def report(self, finished: Finished | None, stop: Stop | None, output: list[Capture]) -> CallEnded:
+        """Builds the reply to a call, with all that was left to report since the last one."""
         stdout, stderr = (capture.take() for capture in output)
         self._host.end()
         report = CallEnded(stdout=stdout)
@@ -292,14 +305,19 @@ class Calls:
         if stderr.head:
             report.stderr = stderr
         if stop or self._earlier_stop:
-            report.stop, report.earlier_stop, self._earlier_stop = stop, self._earlier_stop, None
+            report.stop = stop
+            report.earlier_stop = self._earlier_stop
+            self._earlier_stop = None
         if self.was_paused:
-            report.was_paused, self.was_paused = True, False
+            report.was_paused = True
+            self.was_paused = False
         files, count = self._disk.take_changes()
         if count:
-            report.files, report.file_count = files, count
+            report.files = files
+            report.file_count = count
         if self._cleaned:
-            report.cleaned, report.cleaned_count = self._cleaned[:_MOST_NAMED], len(self._cleaned)
+            report.cleaned = self._cleaned[:_MOST_NAMED]
+            report.cleaned_count = len(self._cleaned)
             self._cleaned = []
         return report
 
@@ -307,24 +325,23 @@ class Calls:
         if breach or self.interpreter.exit_code is not None:
             self.recover(breach or "crashed")
 
-    def _tell_later(self, stop: Stop) -> None:
+    def _report_later(self, stop: Stop) -> None:
         if not self._earlier_stop or self._earlier_stop.state != "lost":
             self._earlier_stop = stop
 
     def _roll_back(self, stop: Stop, had_processes: bool = False) -> Stop:
+        """Wakes the standby, or else starts a new interpreter, and notes in `stop` what that cost."""
         survived = self.interpreter.roll_back()
-        self._shrink()
+        self._enforce_disk_limit()
         if self.children.protected and self._watchdog.breach():  # the marks go before the variables do
             self.children.protected.clear()
             self.children.kill({self.interpreter.pid, *self.interpreter.rollback.standbys})
         if survived and not self._watchdog.breach():
-            stop.state, stop.handles = (
-                "rolled_back",
-                [
-                    Handle(path=self._disk.short(each.path)[:300], fate=each.fate)
-                    for each in self.interpreter.handles[:_MOST_NAMED]
-                ],
-            )
+            stop.state = "rolled_back"
+            stop.handles = [
+                Handle(path=self._disk.relative(each.path)[:300], fate=each.fate)
+                for each in self.interpreter.handles[:_MOST_NAMED]
+            ]
             stop.left_out = [each[:100] for each in self.interpreter.left_out[:_MOST_NAMED]]
             stop.fragile = self.interpreter.was_fragile or had_processes
         else:
@@ -332,7 +349,7 @@ class Calls:
             self.interpreter.restart()
         return stop
 
-    def _shrink(self) -> None:
+    def _enforce_disk_limit(self) -> None:
         self._disk.refresh()
         if self._disk.used > self._config.disk:
             from .overrun import undo_overrun
@@ -340,7 +357,9 @@ class Calls:
             self._cleaned += undo_overrun(self._disk, self._files, self._config.disk)
 
     def captures(self) -> list[Capture]:
-        limit, stream = self._config.output_chars, self._host.stream
+        """Makes a pair of pipes for standard output and standard error."""
+        limit = self._config.output_chars
+        stream = self._host.stream
         return [
             Capture(self._loop, limit, lambda text: stream("stdout", text)),
             Capture(self._loop, limit, lambda text: stream("stderr", text)),

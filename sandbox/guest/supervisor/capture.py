@@ -1,4 +1,4 @@
-"""Output, read at the descriptors and bounded while it is read."""
+"""Reads output at the descriptors, and bounds it while it is read."""
 
 import codecs
 import os
@@ -13,9 +13,10 @@ if TYPE_CHECKING:
     from .redrawing import RedrawnLines
 
 _CHUNK = 1 << 16
+_CHUNKS_IN_A_PIPE = 17
 
 
-class _Ends:
+class _HeadAndTail:
     """The first and last `limit` characters of what is added."""
 
     def __init__(self, limit: int) -> None:
@@ -32,7 +33,8 @@ class _Ends:
     def clip(self) -> Clip:
         taken = Clip(head=self.head)
         if self.tail:
-            taken.omitted, taken.tail = self.total - len(self.head) - len(self.tail), self.tail
+            taken.omitted = self.total - len(self.head) - len(self.tail)
+            taken.tail = self.tail
         return taken
 
 
@@ -43,26 +45,27 @@ class Capture:
     """
 
     def __init__(self, loop: Loop, limit: int, on_head: Callable[[str], bool]) -> None:
-        self._loop, self._limit, self._on_head = loop, limit, on_head
+        self._loop = loop
+        self._limit = limit
+        self._on_head = on_head
         self._read_fd, self.write_fd = os.pipe()
         self._decoder = codecs.getincrementaldecoder("utf-8")("backslashreplace")
-        self._exact = _Ends(limit)
+        self._exact = _HeadAndTail(limit)
         self._heard = 0  # of the head; what was printed between calls goes ahead of the next call's output
         self._is_cut_told = False
         # Folded as it comes, or a progress bar would push what is printed around it out of both ends.
-        self._folding: tuple[RedrawnLines, _Ends] | None = None
+        self._folding: tuple[RedrawnLines, _HeadAndTail] | None = None
         os.set_blocking(self._read_fd, False)
         self._waiting = select.poll()  # asking is cheaper than a read that raises
         self._waiting.register(self._read_fd, select.POLLIN)
         loop.watch(self._read_fd, self._read)
 
     def take(self) -> Clip:
-        """Everything since the last take."""
-        for _ in range(
-            17 if self._waiting.poll(0) else 0
-        ):  # a full pipe and no more, as a background writer may never stop
-            if self._read(0) < _CHUNK:
-                break
+        """Returns what was printed since the last take."""
+        if self._waiting.poll(0):
+            for _ in range(_CHUNKS_IN_A_PIPE):  # and no more, as a background writer may never stop
+                if self._read(0) < _CHUNK:
+                    break
         if rest := self._decoder.decode(b"", final=True):
             self._add(rest)
         if not self._exact.total:
@@ -71,7 +74,9 @@ class Capture:
         if self._folding and self._folding[0].redraws > 1:  # one alone is no bar, and would only hide text
             self._folding[0].finish()
             taken = Redrawn(**vars(taken), folded=self._folding[1].clip())
-        self._exact, self._folding, self._heard = _Ends(self._limit), None, 0
+        self._exact = _HeadAndTail(self._limit)
+        self._folding = None
+        self._heard = 0
         self._is_cut_told = False
         return taken
 
@@ -99,13 +104,14 @@ class Capture:
         if self._exact.tail and not self._is_cut_told:
             self._is_cut_told = self._on_head("")
 
-    def _start_folding(self) -> tuple["RedrawnLines", _Ends]:
+    def _start_folding(self) -> tuple["RedrawnLines", _HeadAndTail]:
         from .redrawing import RedrawnLines
 
-        exact, folded = self._exact, _Ends(self._limit)
-        screen = RedrawnLines(folded.add, self._limit)
+        exact = self._exact
+        folded = _HeadAndTail(self._limit)
+        lines = RedrawnLines(folded.add, self._limit)
         if omitted := exact.total - len(exact.head) - len(exact.tail):
             folded.add(exact.head)
             folded.total += omitted
-        screen.write(exact.tail if omitted else exact.head + exact.tail)
-        return screen, folded
+        lines.write(exact.tail if omitted else exact.head + exact.tail)
+        return lines, folded

@@ -43,7 +43,10 @@ _QUESTIONS: dict[type, tuple[type, ...]] = {
 
 
 class HostChannel:
-    """`answer_now` gets the requests that need not wait for a running call."""
+    """Queues the host's requests, keeps the running call's deadline, and passes on its questions.
+
+    `answer_now` gets the requests that need not wait for a running call.
+    """
 
     def __init__(self, loop: Loop, answer_now: Callable[[Message], None]) -> None:
         self._link = Link(loop, os.dup(0), os.dup(1), self._hear, sys.exit)
@@ -66,7 +69,8 @@ class HostChannel:
             self._link.send(Failed(id=message.id, errno=errno.E2BIG, reason=str(error)))
 
     def begin(self, call: CallRequest) -> None:
-        self._call, self.deadline = call, time.monotonic() + call.timeout
+        self._call = call
+        self.deadline = time.monotonic() + call.timeout
 
     def end(self) -> None:
         self._call = None
@@ -75,14 +79,17 @@ class HostChannel:
         self._callers.clear()
 
     def stream(self, name: Stream, text: str) -> bool:
-        """Whether anyone listens."""
+        """Sends a piece of output, if the running call asked for that. Returns whether it did."""
         if not (self._call and self._call.stream):
             return False
         self._link.send(OutputChunk(id=self._call.id, text=text, stream=name))
         return True
 
     def ask(self, caller: Link, question: Message) -> None:
-        """Each call has its questions. A helper has none, even if a snippet has got its code to run there."""
+        """Passes a question on to the host, if the running kind of call may ask it.
+
+        A helper may ask nothing, even if a snippet has got its own code to run there.
+        """
         if (
             type(question) not in _QUESTIONS.get(type(self._call), ())
             or caller.send in self._callers.values()
@@ -92,6 +99,7 @@ class HostChannel:
         self.forward(question, caller.send)
 
     def forward(self, question: QuestionBody, on_answer: Callable[[Message], None]) -> None:
+        """Sends a question to the host, and later gives its answer to `on_answer`."""
         if not self._call:
             return on_answer(Refused(reason="The call has ended."))
         self._tickets += 1
@@ -106,7 +114,8 @@ class HostChannel:
             case Interrupt():
                 self._interrupted = message.id
             case PauseClock():
-                self._time_left, self.deadline = self.deadline - time.monotonic(), float("inf")
+                self._time_left = self.deadline - time.monotonic()
+                self.deadline = float("inf")
             case ResumeClock():
                 self.deadline = time.monotonic() + self._time_left
             case HostAnswer():

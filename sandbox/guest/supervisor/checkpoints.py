@@ -7,22 +7,30 @@ import os
 from ...wire import messages as wire
 from ..linux import processes
 from ..linux.mappings import mapped_files, shared_regions
-from .calls import Calls
-from .copies import Copies, Tree
+from .calls import CallRunner
+from .copies import FileCopies, Tree
 from .interpreter import MarkProcess
 from .terminal import Terminal
 
 
 class _Checkpoint:
     def __init__(self, mark: MarkProcess, tree: Tree, terminal: wire.TerminalState, mapped: set[str]) -> None:
-        self.mark, self.tree, self.terminal, self.mapped = mark, tree, terminal, mapped
+        self.mark = mark
+        self.tree = tree
+        self.terminal = terminal
+        self.mapped = mapped
 
 
 class Checkpoints:
-    """Each method raises OSError, and has then changed nothing, unless it says otherwise."""
+    """Makes, rewinds to and releases checkpoints.
 
-    def __init__(self, calls: Calls, terminal: Terminal, copies: Copies) -> None:
-        self._calls, self._terminal, self._copies = calls, terminal, copies
+    A method that raises OSError has changed nothing, unless its message says otherwise.
+    """
+
+    def __init__(self, calls: CallRunner, terminal: Terminal, copies: FileCopies) -> None:
+        self._calls = calls
+        self._terminal = terminal
+        self._copies = copies
         self._kept: dict[int, _Checkpoint] = {}
         self._numbers = itertools.count(1)
 
@@ -69,7 +77,10 @@ class Checkpoints:
             self._copies.forget()
 
     def _mapped(self) -> set[str]:
-        """A write through a mapping gives no event, and while a mark holds the file, neither does its end."""
+        """Returns the files that may change with no inotify event, as they are written through a mapping.
+
+        While a mark holds such a file, not even the mapping's end gives an event.
+        """
         sleeping = {*self._calls.children.protected, *self._calls.interpreter.rollback.standbys}
         found = mapped_files(each.pid for each in processes.descendants(os.getpid(), sleeping))
         return found.union(*(each.mapped for each in self._kept.values()))

@@ -1,4 +1,4 @@
-"""Starting processes under the lock, and ending them."""
+"""Starts processes under the lock (Landlock, seccomp and the cgroup), and ends them."""
 
 import _signal as signal  # type: ignore[import-not-found]  # its enums would be more pages to copy in each fork
 import _socket
@@ -25,22 +25,24 @@ class CannotStart(Exception):
 
 
 def filter_for(layout: FilesystemConfig, brokered: bool, hide_paths: bool) -> bytes:
-    """It is kept, so a template can make it once for all its sandboxes."""
+    """Returns the seccomp filter. It is cached, so a template builds it once for all its sandboxes."""
     calls = brokered_calls(hide_paths) if brokered else frozenset()
     return seccomp.build(tuple(layout.socket_families or ()), calls, hide_paths)
 
 
 class Children:
-    """Creating one also hardens the supervisor, which becomes the parent of every orphan."""
+    """The supervisor's child processes. Creating this hardens the supervisor, which adopts every orphan."""
 
     def __init__(
-        self, loop: Loop, config: GuestConfig, may_fork: Callable[[], bool], in_hosts_root: bool
+        self, loop: Loop, config: GuestConfig, may_fork: Callable[[], bool], shares_host_root: bool
     ) -> None:
-        self._config, self._in_hosts_root = config, in_hosts_root
+        self._config = config
+        self._shares_host_root = shares_host_root
         self._exits: dict[int, int | None] = {}
         self.protected: set[int] = set()  # checkpoints' marks, which `kill` passes by
-        self._filter, self._broker = b"", None
-        hide_paths = in_hosts_root and config.readable is not None
+        self._filter = b""
+        self._broker = None
+        hide_paths = shares_host_root and config.readable is not None
         if config.brokered:
             visible = [path for path, _ in self._file_rules()] if hide_paths else None
             self._broker = Broker(loop, config.writable, may_fork, visible)
@@ -59,7 +61,7 @@ class Children:
         loop.watch(wake_up, child_ended)
 
     def spawn(self, run: Callable[[], object], fds: list[int]) -> int:
-        """Calls `run` in a locked child, whose descriptors from 1 up are `fds` and no others.
+        """CallRunner `run` in a locked child, whose descriptors from 1 up are `fds` and no others.
 
         Raises:
             OSError: there is no room for a process.
@@ -129,7 +131,7 @@ class Children:
         kernel.drop_privileges()
         resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
         resource.setrlimit(resource.RLIMIT_FSIZE, (self._config.disk_backstop,) * 2)
-        if self._in_hosts_root and (own := self._config.own_folder):
+        if self._shares_host_root and (own := self._config.own_folder):
             removal = [(own, landlock.WRITE), (os.path.dirname(own), landlock.REMOVE_DIR)]
             landlock.restrict([*self._file_rules(), *removal, ("/proc", landlock.READ | landlock.DEVICE)])
 
@@ -155,6 +157,7 @@ class Children:
             os._exit(126)
 
     def _lock(self, parent: _socket.socket) -> None:
+        """Confines this new child for good, and tells its parent that it has."""
         signal.set_wakeup_fd(-1)
         signal.signal(signal.SIGCHLD, signal.SIG_DFL)
         signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -21,9 +21,9 @@ from ...wire.messages import (
 from ..libraries import CANNOT_INSTALL
 from ..linux import bash
 from . import shell_state
-from .calls import Calls
+from .calls import CallRunner
 from .loop import Loop
-from .starter import order
+from .starter import encode_command
 
 _REPORT_FD = 200  # in bash, clear of those that scripts and programs pick; the questions' follow it
 _CHUNK = 1 << 16
@@ -49,19 +49,28 @@ _INSTALLERS = (
 
 @functools.cache
 def _own_environment() -> dict[str, str]:
-    """It is settled before the first command, and `os.environ` decodes all of it at each reading."""
+    """Returns the guest's environment. It is cached, as `os.environ` decodes all of it at each reading."""
     return dict(os.environ)
 
 
 class Command:
-    def __init__(self, loop: Loop, config: GuestConfig, calls: Calls, request: RunShell) -> None:
-        self._loop, self._config, self._calls, self._request = loop, config, calls, request
+    """One run of bash, with the pipes and sockets that it needs."""
+
+    def __init__(self, loop: Loop, config: GuestConfig, calls: CallRunner, request: RunShell) -> None:
+        self._loop = loop
+        self._config = config
+        self._calls = calls
+        self._request = request
         self._output = calls.captures()
         self._closers: list[Callable[[], object]] = [capture.close for capture in self._output]
-        self._report, self._refusal, self._is_over = b"", "", False
+        self._report = b""
+        self._refusal = ""
+        self._is_over = False
 
     def run(self, state: TerminalState) -> tuple[CallEnded, TerminalState]:
-        request, starter = self._request, self._calls.starter
+        """Runs the script from `state`. Returns how it ended, and the terminal's new state."""
+        request = self._request
+        starter = self._calls.starter
         # By their numbers in bash.
         fds = {number: capture.write_fd for number, capture in enumerate(self._output, start=1)}
         if request.payload:
@@ -71,10 +80,10 @@ class Command:
         report = None
         if shell_state.may_change(request, state, self._config):
             report, fds[_REPORT_FD] = self._listen_for_report()
-        order_fd = self._feed(self._order(state, list(fds)))
+        command_fd = self._feed(self._encode(state, list(fds)))
         code, stop = self._calls.in_new_process(
             request,
-            lambda: starter.start(order_fd, list(fds.values()), len(request.payload)),
+            lambda: starter.start(command_fd, list(fds.values()), len(request.payload)),
             starter.exit_code,
         )
         while report and self._read_report(report):
@@ -115,10 +124,11 @@ class Command:
         return bool(data)
 
     def _feed(self, data: bytes) -> int:
-        """A pipe from which `data` can be read."""
+        """Returns a pipe from which `data` can be read."""
         theirs, ours = os.pipe()
         os.set_blocking(ours, False)
-        rest, still_open = memoryview(data), [ours]
+        rest = memoryview(data)
+        still_open = [ours]
 
         def end() -> None:
             if still_open:
@@ -137,8 +147,10 @@ class Command:
         return theirs
 
     def _serve_questions(self) -> list[int]:
+        """Relays the script's checks of its programs to the host. Returns the descriptors for bash."""
         questions = bash.CheckSockets()
-        socket, unsent = questions.ours, b""
+        socket = questions.ours
+        unsent = b""
         socket.setblocking(False)
         self._closers.append(questions.close)
 
@@ -171,8 +183,9 @@ class Command:
         self._watch(socket.fileno(), hear)
         return [each.fileno() for each in questions.theirs]
 
-    def _order(self, state: TerminalState, numbers: list[int]) -> bytes:
-        request, workspace = self._request, self._config.workspace
+    def _encode(self, state: TerminalState, numbers: list[int]) -> bytes:
+        request = self._request
+        workspace = self._config.workspace
         prelude = _STAND_INS + (_INSTALLERS if request.trust == "all" else _CD)
         if request.checks_later:
             prelude += bash.CheckSockets.prelude(*range(_REPORT_FD + 1, _REPORT_FD + 4))
@@ -184,4 +197,4 @@ class Command:
         own = _own_environment()
         environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
         arguments, environment = bash.command_line(script, environment, request.trust, own)
-        return order([*arguments, *values], environment, [folder, workspace], numbers)
+        return encode_command([*arguments, *values], environment, [folder, workspace], numbers)

@@ -14,11 +14,12 @@ from .files import Files
 _CHUNK = 1 << 20
 
 
-class Content:
+class FileContent:
     """A file's bytes in the supervisor's memory. They count as disk while a checkpoint needs them."""
 
     def __init__(self, fd: int, size: int, disk: DiskTracker) -> None:
-        self._disk, self._cost = disk, 0
+        self._disk = disk
+        self._cost = 0
         self.data = mmap.mmap(-1, max(size, 1), mmap.MAP_PRIVATE)
         self.data.madvise(mmap.MADV_DONTFORK)  # commands would carry it, and be charged for it
         self.size = 0
@@ -44,25 +45,34 @@ class Node:
     __slots__ = ("content", "is_linked", "kind", "mode", "target", "times")
 
     def __init__(self, status: os.stat_result) -> None:
-        self.kind, self.mode = stat.S_IFMT(status.st_mode), stat.S_IMODE(status.st_mode)
+        self.kind = stat.S_IFMT(status.st_mode)
+        self.mode = stat.S_IMODE(status.st_mode)
         self.times = status.st_atime_ns, status.st_mtime_ns
         self.is_linked = _is_linked(status)
-        self.content: Content | None = None
+        self.content: FileContent | None = None
         self.target = ""
 
 
 Tree = dict[str, Node]
 
 
-class Copies:
+class FileCopies:
+    """Copies the writable folders for a checkpoint, and puts them back. Unchanged files are shared."""
+
     def __init__(self, disk: DiskTracker, files: Files, limit: int) -> None:
-        self._disk, self._files, self._limit = disk, files, limit
+        self._disk = disk
+        self._files = files
+        self._limit = limit
         self._base: Tree = {}  # the files are as this says, but for the disk tracker's dirty paths
 
     def take(self, mapped: Iterable[str]) -> Tree:
-        """`mapped`: files that may have changed with no event. Raises OSError if there is no room."""
+        """Returns the files as they are now. Raises OSError if there is no room.
+
+        `mapped` names the files that may have changed with no event.
+        """
         dirty = self._dirty(mapped)
-        tree, made = dict(self._base), dict[tuple[int, int], Node]()
+        tree = dict(self._base)
+        made = dict[tuple[int, int], Node]()
         try:
             for path in dirty:
                 tree.pop(path, None)
@@ -84,7 +94,7 @@ class Copies:
         return self._disk.used + growth <= self._limit or growth <= 0
 
     def put_back(self, tree: Tree, mapped: Iterable[str]) -> None:
-        """No other process may be running. Raises OSError."""
+        """Makes the files as `tree` has them. No other process may be running. Raises OSError."""
         paths = self._differing(tree, self._dirty(mapped))
         paths |= {os.path.dirname(path) for path in paths}.intersection(self._disk.entries)
         ordered = sorted(paths)  # a folder before what it holds
@@ -104,13 +114,15 @@ class Copies:
         self._disk.dirty = set()
 
     def forget(self) -> None:
-        """For when no checkpoint is left."""
-        self._base, self._disk.dirty = {}, None
+        """Stops following changes, once no checkpoint is left."""
+        self._base = {}
+        self._disk.dirty = None
 
     def _dirty(self, mapped: Iterable[str]) -> set[str]:
         disk = self._disk
         disk.refresh()
-        dirty, disk.dirty = disk.dirty, set()
+        dirty = disk.dirty
+        disk.dirty = set()
         if dirty is None or not disk.is_watching:
             return {*disk.entries, *self._base}
         dirty.update(path for path in mapped if path in disk.entries)
@@ -142,7 +154,7 @@ class Copies:
                 elif self._disk.used + _rounded(status.st_size) > self._limit:
                     raise OSError(errno.ENOSPC, "No room")
                 else:
-                    node.content = Content(fd, status.st_size, self._disk)
+                    node.content = FileContent(fd, status.st_size, self._disk)
         made[status.st_dev, status.st_ino] = node
         return node
 
@@ -183,7 +195,7 @@ def _make(path: str, node: Node, first_names: dict[Node, str], exists: bool) -> 
 
 
 def _has_no_link(folder: str) -> bool:
-    """Asks the kernel: realpath recurses through a chain of links, and is slow in a deep folder."""
+    """Whether no part of the path is a link. It asks the kernel, as realpath recurses and is slow."""
     try:
         fd = os.open(folder, os.O_PATH | os.O_DIRECTORY)
     except OSError:

@@ -1,4 +1,4 @@
-"""What is in the writable folders: the space it takes, and what changed.
+"""Follows the space that the writable folders take, and which of their files changed.
 
 inotify keeps the cost in step with the changes, not with the number of files. Where the user has no
 inotify instance left, each refresh walks the folders instead.
@@ -21,12 +21,15 @@ _IN_IGNORED = 0x8000  # the watch has gone with its folder
 _WATCH = _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
 BLOCK = 4096
 TOO_DEEP = 1 << 60  # the cost of a path below which nothing can be seen, so that it is never kept
-_MOST_NAMED, _MOST_NAMED_CHARS = 10_000, 3_000_000  # in one message
+_MOST_NAMED = 10_000  # paths in one message
+_MOST_NAMED_CHARS = 3_000_000
 # Tools make these for themselves, and again when they are missing, so they are nobody's results.
 _CACHE_FOLDERS = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
 
 
 class FileInfo(NamedTuple):
+    """What the tracker last saw of a file, a folder or a link."""
+
     kind: int
     size: int
     modified: int
@@ -34,6 +37,7 @@ class FileInfo(NamedTuple):
 
 
 def cost_of(path: str, entry: FileInfo | None) -> int:
+    """Returns the bytes that an entry counts for against the disk limit."""
     if entry is None:
         return 0
     if len(os.fsencode(path)) > LONGEST_PATH:
@@ -57,7 +61,7 @@ def _open_up(folder: str, mode: int) -> None:
 
 
 def _outermost(paths: Collection[str]) -> list[str]:
-    """A folder's rescan covers what lay in it, and a link in its place must not be followed."""
+    """Drops each path that lies below another: that one's rescan covers it, and follows no link."""
 
     def is_covered(path: str) -> bool:
         while path := path.rpartition("/")[0]:
@@ -74,8 +78,11 @@ def _first_page(paths: list[str]) -> list[str]:
 
 
 class DiskTracker:
+    """Keeps every entry of the writable folders, and their total cost in `used`."""
+
     def __init__(self, roots: Sequence[str], mounts: Sequence[str], workspace: str) -> None:
-        self.roots, self._mounts = list(roots), set(mounts)
+        self.roots = list(roots)
+        self._mounts = set(mounts)
         self._prefix = f"{workspace}/"
         self._unreported: set[str] = set()  # more than a call's report had room for
         self.entries: dict[str, FileInfo] = {}
@@ -84,9 +91,8 @@ class DiskTracker:
         self._folders: dict[int, str] = {}
         self.used = 0  # with the checkpoints' copies
         self.dirty: set[str] | None = None  # while there are checkpoints: all that may have changed since one
-        self.closings: dict[
-            str, int
-        ] = {}  # a write through a mapping shows in nothing but the file's closing
+        # How often each file was closed after writing. A write through a mapping shows in nothing else.
+        self.write_closes: dict[str, int] = {}
         self._events: int | None = None
         self._waiting = select.poll()
         with contextlib.suppress(OSError):
@@ -96,12 +102,14 @@ class DiskTracker:
         self.earlier.clear()
 
     def refresh(self) -> None:
+        """Catches up with what has changed."""
         if self._events is not None and not self._waiting.poll(0):
             return
         touched: dict[str, int] = {}
         with contextlib.suppress(BlockingIOError):
             while self._events is not None and len(touched) < 100_000:
-                data, offset = os.read(self._events, 1 << 16), 0
+                data = os.read(self._events, 1 << 16)
+                offset = 0
                 while offset < len(data):
                     watch, mask, _, size = struct.unpack_from("iIII", data, offset)
                     name = os.fsdecode(data[offset + 16 : offset + 16 + size].rstrip(b"\0"))
@@ -121,7 +129,7 @@ class DiskTracker:
             self.dirty.update(touched)
         for path, mask in touched.items():
             if mask & _IN_CLOSE_WRITE:
-                self.closings[path] = self.closings.get(path, 0) + 1
+                self.write_closes[path] = self.write_closes.get(path, 0) + 1
             if mask & _IN_MODIFY:  # two writes in one clock tick leave the same time
                 self.earlier.setdefault(path, self.entries.get(path))
         if touched or self._events is None:
@@ -137,20 +145,20 @@ class DiskTracker:
     def cost(self, path: str) -> int:
         return cost_of(path, self.entries.get(path))
 
-    def short(self, path: str) -> str:
+    def relative(self, path: str) -> str:
         return path.removeprefix(self._prefix)
 
     def accept(self, paths: Iterable[str]) -> None:
         """Takes these files and their folders as they now are. Other changes stay to be reported."""
         self.refresh()
         for path in paths:
-            self._unreported.discard(self.short(path))
+            self._unreported.discard(self.relative(path))
             while path:
                 self.earlier.pop(path, None)
                 path = path.rpartition("/")[0]
 
     def take_changes(self) -> tuple[list[str], int]:
-        """The first of the workspace's files that were made or changed since the last take, and how many."""
+        """Returns the first of the workspace's files that changed since the last take, and their count."""
         if not self.earlier:
             return [], 0
         changed = sorted(self._take_earlier())
@@ -159,22 +167,25 @@ class DiskTracker:
         return named, len(changed)
 
     def take_unreported(self) -> tuple[list[str], bool]:
-        """Changed files that `take_changes` has not named, and whether there are more."""
+        """Returns changed files that `take_changes` has not named, and whether there are more."""
         self._unreported.update(self._take_earlier())
         named = _first_page(sorted(self._unreported))
         self._unreported.difference_update(named)
         return named, bool(self._unreported)
 
     def _take_earlier(self) -> list[str]:
-        changed, self.earlier = self.earlier, {}
+        changed = self.earlier
+        self.earlier = {}
         files = []
         for path in changed:
             if not (now := self.entries.get(path)):
-                self._unreported.discard(self.short(path))
+                self._unreported.discard(self.relative(path))
             elif (
-                now.kind == stat.S_IFREG and path.startswith(self._prefix) and not _is_cache(self.short(path))
+                now.kind == stat.S_IFREG
+                and path.startswith(self._prefix)
+                and not _is_cache(self.relative(path))
             ):
-                files.append(self.short(path))
+                files.append(self.relative(path))
         return files
 
     def _rescan(self, paths: list[str]) -> None:
@@ -203,7 +214,7 @@ class DiskTracker:
                 gone.append(path)
         for path in gone:
             self._record(path, None)
-            self.closings.pop(path, None)
+            self.write_closes.pop(path, None)
         for path, entry in seen.items():
             self._record(path, entry)
 

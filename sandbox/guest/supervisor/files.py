@@ -1,4 +1,4 @@
-"""Files in and out of the sandbox. No link that a snippet made is ever followed."""
+"""Reads and writes files for the host. No link that a snippet made is ever followed."""
 
 import contextlib
 import errno
@@ -11,24 +11,29 @@ from ...wire.messages import Piece
 from ..linux.trees import remove_tree
 
 MOST_LISTED = 100_000
-_NO_SURPRISES = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would otherwise wait
+_NO_LINK_NO_WAIT = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would otherwise wait
 
 
 class Files:
+    """Opens each path a step at a time, and only within the writable folders and the mounts."""
+
     def __init__(self, workspace: str, writable: Sequence[str], mounts: Sequence[str]) -> None:
-        self._workspace, self._writable, self._mounts = workspace, writable, mounts
+        self._workspace = workspace
+        self._writable = writable
+        self._mounts = mounts
 
     def read(self, path: str, offset: int, size: int) -> tuple[bytes, int]:
-        """A piece of a file, and the size of the whole."""
+        """Returns a piece of a file, and the size of the whole."""
         with self._open(path, os.O_RDONLY, writing=False) as fd:
             return os.pread(fd, size, offset), os.fstat(fd).st_size
 
     @contextlib.contextmanager
     def opened_to_read(self, path: str) -> Iterator[int]:
-        """Even a file whose mode forbids it."""
-        path, fd = os.path.join(self._workspace, path), -1
+        """Opens a regular file for reading, even if its mode forbids that."""
+        path = os.path.join(self._workspace, path)
+        fd = -1
         with contextlib.suppress(OSError):  # quicker than a step at a time: open it, then see where it lies
-            fd = os.open(path, os.O_RDONLY | _NO_SURPRISES)
+            fd = os.open(path, os.O_RDONLY | _NO_LINK_NO_WAIT)
         if fd >= 0 and not (
             os.readlink(f"/dev/fd/{fd}") == path
             and self._is_writable(path)
@@ -37,7 +42,7 @@ class Files:
             os.close(fd)
             fd = -1
         if fd < 0:
-            with self._open(path, os.O_PATH, writing=False) as pinned, _with_right(pinned, stat.S_IRUSR):
+            with self._open(path, os.O_PATH, writing=False) as pinned, _with_permission(pinned, stat.S_IRUSR):
                 fd = os.open(f"/dev/fd/{pinned}", os.O_RDONLY)
         try:
             yield fd
@@ -86,6 +91,7 @@ class Files:
         return draft
 
     def put_in_place(self, draft: int, last: Piece) -> None:
+        """Gives a draft its name, in place of any file that has it."""
         _stamp(draft, last)
         with self._parent(last.path, writing=True) as (folder, name):
             passing = f".sandcell-{os.urandom(8).hex()}"  # a link cannot replace a file
@@ -97,18 +103,18 @@ class Files:
                 raise
 
     def make_writable(self, path: str) -> None:
-        """Does nothing unless it is a regular file."""
+        """Lets the owner write to a regular file. Does nothing to anything else."""
         with contextlib.suppress(OSError), self._open(path, os.O_PATH) as fd:
             os.chmod(f"/dev/fd/{fd}", stat.S_IMODE(os.fstat(fd).st_mode) | stat.S_IWUSR)
 
     def truncate(self, path: str, size: int) -> None:
-        """Even a file that is read-only."""
-        with self._open(path, os.O_PATH) as fd, _with_right(fd, stat.S_IWUSR):
+        """Cuts a file to `size`, even if it is read-only."""
+        with self._open(path, os.O_PATH) as fd, _with_permission(fd, stat.S_IWUSR):
             os.truncate(f"/dev/fd/{fd}", size)
 
     def remove(self, path: str, whole_tree: bool) -> None:
-        """Even from a folder that is read-only."""
-        with self._parent(path, writing=True) as (folder, name), _with_right(folder, stat.S_IWUSR):
+        """Removes a file or a folder, even from a folder that is read-only."""
+        with self._parent(path, writing=True) as (folder, name), _with_permission(folder, stat.S_IWUSR):
             status = os.lstat(name, dir_fd=folder)
             if stat.S_ISDIR(status.st_mode):
                 return remove_tree(name, folder) if whole_tree else os.rmdir(name, dir_fd=folder)
@@ -142,10 +148,12 @@ class Files:
             _stamp(fd, piece)
 
     def _walk(self) -> Iterator[tuple[str, int]]:
-        """Not os.walk, which recurses in Python 3.11."""
+        """Yields each regular file and its size. It avoids os.walk, which recurses in Python 3.11."""
         pending = [self._workspace]
         while pending:
-            folder, folders, names = pending.pop(), [], []
+            folder = pending.pop()
+            folders = []
+            names = []
             with contextlib.suppress(OSError):
                 names = sorted(os.listdir(folder))
             for path in (f"{folder}/{name}" for name in names):
@@ -162,7 +170,7 @@ class Files:
             if flags == os.O_DIRECTORY:
                 with contextlib.suppress(FileExistsError):
                     os.mkdir(name, dir_fd=folder)
-            fd = os.open(name, flags | _NO_SURPRISES, 0o644, dir_fd=folder)
+            fd = os.open(name, flags | _NO_LINK_NO_WAIT, 0o644, dir_fd=folder)
         try:
             mode = os.fstat(fd).st_mode
             if flags != os.O_DIRECTORY and not stat.S_ISREG(mode):
@@ -173,6 +181,7 @@ class Files:
 
     @contextlib.contextmanager
     def _parent(self, path: str, writing: bool) -> Iterator[tuple[int, str]]:
+        """Opens the folder that holds `path`, following no link. Yields it and the path's last part."""
         path = os.path.normpath(os.path.join(self._workspace, path))
         root = next((r for r in (*self._mounts, *self._writable) if f"{path}/".startswith(f"{r}/")), None)
         if root is None:
@@ -184,7 +193,8 @@ class Files:
         folder = os.open(self._workspace, os.O_DIRECTORY)
         try:
             for step in folders:
-                outer, folder = folder, _open_folder(step, folder, make=writing)
+                outer = folder
+                folder = _open_folder(step, folder, make=writing)
                 os.close(outer)
             yield folder, name
         except OSError as error:
@@ -197,13 +207,13 @@ class Files:
 
 def _open_folder(name: str, parent: int, make: bool) -> int:
     try:
-        return os.open(name, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=parent)
+        return os.open(name, os.O_DIRECTORY | _NO_LINK_NO_WAIT, dir_fd=parent)
     except FileNotFoundError:
         if not make or os.path.isabs(name):
             raise
     with contextlib.suppress(FileExistsError):
         os.mkdir(name, dir_fd=parent)
-    return os.open(name, os.O_DIRECTORY | _NO_SURPRISES, dir_fd=parent)
+    return os.open(name, os.O_DIRECTORY | _NO_LINK_NO_WAIT, dir_fd=parent)
 
 
 def write_at(fd: int, data: memoryview, offset: int) -> None:
@@ -213,7 +223,7 @@ def write_at(fd: int, data: memoryview, offset: int) -> None:
 
 
 def _overwrite(fd: int, data: memoryview) -> None:
-    """Claims the room first, so that a full disk is met while the old content is still whole."""
+    """Replaces a file's content. It claims the room first, so a full disk leaves the old content whole."""
     old_size = os.fstat(fd).st_size
     try:
         if data:
@@ -232,8 +242,9 @@ def _stamp(fd: int, piece: Piece) -> None:
 
 
 @contextlib.contextmanager
-def _with_right(fd: int, right: int) -> Iterator[None]:
-    mode, pinned = stat.S_IMODE(os.fstat(fd).st_mode), f"/dev/fd/{fd}"
+def _with_permission(fd: int, right: int) -> Iterator[None]:
+    mode = stat.S_IMODE(os.fstat(fd).st_mode)
+    pinned = f"/dev/fd/{fd}"
     if mode & right:
         yield
         return

@@ -1,4 +1,4 @@
-"""The supervisor's side of the interpreter and its standbys. What they say is a snippet's word, no more."""
+"""The supervisor's side of the interpreter and its standbys. A snippet can forge all that they say."""
 
 import _socket
 import contextlib
@@ -32,7 +32,9 @@ from .loop import Link, Loop
 from .rollback import Rollback
 
 _MOST_CALLERS = 256
-_FORK_SECONDS, _WAKE_SECONDS, _CLOSE_SECONDS = 2, 10, 2
+_FORK_SECONDS = 2
+_WAKE_SECONDS = 10
+_CLOSE_SECONDS = 2
 
 
 class UntrustedCode:
@@ -44,7 +46,8 @@ class UntrustedCode:
         helper: Callable[[RunHelper], object],
         prove_once: Callable[[Callable[[], bool]], bool],
     ) -> None:
-        self.interpreter, self.helper = interpreter, helper
+        self.interpreter = interpreter
+        self.helper = helper
         self.prove_once = prove_once  # given a proof that they work, which siblings need not repeat
 
 
@@ -54,8 +57,11 @@ class MarkProcess:
     def __init__(
         self, pid: int, line: Link, children: Children, most_threads: int, is_stranded: bool
     ) -> None:
-        self.pid, self.line, self._children = pid, line, children
-        self.most_threads, self.is_stranded = most_threads, is_stranded
+        self.pid = pid
+        self.line = line
+        self._children = children
+        self.most_threads = most_threads
+        self.is_stranded = is_stranded
 
     @property
     def is_alive(self) -> bool:
@@ -63,7 +69,10 @@ class MarkProcess:
 
 
 class InterpreterProcess:
-    """Its sockets outlast each interpreter, as marks do."""
+    """Starts the interpreter, sends it requests, and replaces it with a standby when it is lost.
+
+    Its sockets, like the marks, outlast each interpreter.
+    """
 
     def __init__(
         self,
@@ -73,7 +82,9 @@ class InterpreterProcess:
         output: list[Capture],
         on_question: Callable[[Link, Message], None],
     ) -> None:
-        self._loop, self._children, self._on_question = loop, children, on_question
+        self._loop = loop
+        self._children = children
+        self._on_question = on_question
         self._ours, theirs = _socket.socketpair()
         self._questions, their_questions = _socket.socketpair()
         self._sockets = self._ours, theirs, self._questions, their_questions
@@ -105,7 +116,8 @@ class InterpreterProcess:
         """Kills the fork that saves the variables, and waits until its memory is free. False if none runs."""
         if not isinstance(self._request, SaveVariables) or self.finished or not self._forked:
             return False
-        pid, self._forked = self._forked[1], None
+        pid = self._forked[1]
+        self._forked = None
         if processes.living_parent(pid) != self.pid or pid in self.rollback.standbys:
             return False
         processes.kill([pid])
@@ -115,7 +127,7 @@ class InterpreterProcess:
         return True
 
     def has_ended(self) -> bool:
-        """Whether the last thing sent to the interpreter has."""
+        """Whether the last request has ended, or the interpreter has."""
         return self.finished is not None or self.exit_code is not None
 
     def run(self, request: CallRequest | CloseFiles) -> None:
@@ -125,11 +137,11 @@ class InterpreterProcess:
         self._link.send(request)
 
     def await_standby(self, seconds: float = _FORK_SECONDS) -> bool:
-        """False if its word has not come."""
+        """Waits until the standby that is being forked is there. Returns False if it has not come."""
         self._loop.until(lambda: not self.rollback.is_forking or self.exit_code is not None, seconds)
         return not self.rollback.is_forking
 
-    def is_sound(self) -> bool:
+    def works(self) -> bool:
         return self._prove_once(self._can_fork)
 
     def _can_fork(self) -> bool:
@@ -153,26 +165,27 @@ class InterpreterProcess:
         """Kills all but the accepted standby, which takes over. False if none does."""
         if not self.rollback.is_judging:
             self.await_standby()
-        heir = self.rollback.roll_back()
-        self._children.kill(spare={heir})
+        successor = self.rollback.roll_back()
+        self._children.kill(spare={successor})
         meanwhile()
-        if self.rollback.has_forked and not self._is_standby(heir):
+        if self.rollback.has_forked and not self._is_standby(successor):
             return False
         self._disconnect()
         self.handles = self.left_out = ()
         self.was_fragile = self.rollback.fragile
         if self.rollback.has_forked:
-            self.pid = heir
-            self._children.follow(heir)
+            self.pid = successor
+            self._children.follow(successor)
             self._order(TAKE_OVER + bytes([min(self.most_threads - 1, 255)]))
         else:
-            self.pid, self.most_threads = self._spawn(), 1
+            self.pid = self._spawn()
+            self.most_threads = 1
         self._connect()
         self._make_standby()
         return self.exit_code is None and not self.rollback.is_forking
 
     def take_mark(self) -> MarkProcess | None:
-        """After a MakeCheckpoint."""
+        """Returns the mark that the interpreter forked for a MakeCheckpoint, if it did."""
         if not (forked := self._await_fork(_FORK_SECONDS)):
             return None
         self._callers.discard(forked[0])
@@ -186,7 +199,8 @@ class InterpreterProcess:
         if not (forked := self._await_fork(_WAKE_SECONDS)) or forked[0] is not mark.line:
             return False
         self.rollback.rewind(forked[1])
-        self.most_threads, self.is_stranded = mark.most_threads, mark.is_stranded
+        self.most_threads = mark.most_threads
+        self.is_stranded = mark.is_stranded
         return True
 
     def release(self, mark: MarkProcess) -> None:
@@ -196,7 +210,7 @@ class InterpreterProcess:
         mark.line.close()
 
     def close_files(self) -> None:
-        """As a script's end would: an archive is not whole until it is closed."""
+        """Has the interpreter close its files, as a script's end would: an open archive is not whole."""
         self.run(CloseFiles())
         self._loop.until(self.has_ended, _CLOSE_SECONDS)
 
@@ -231,7 +245,8 @@ class InterpreterProcess:
 
     def _await_fork(self, seconds: float) -> tuple[Link, int] | None:
         self._loop.until(lambda: self._forked, seconds)
-        forked, self._forked = self._forked, None
+        forked = self._forked
+        self._forked = None
         is_orphan = forked and forked[1] != self.pid and processes.living_parent(forked[1]) == os.getpid()
         return forked if is_orphan else None
 
@@ -268,11 +283,11 @@ class InterpreterProcess:
             os.write(self._orders, order)
 
     def _is_standby(self, pid: int) -> bool:
-        """Checked before any signal, because the pid is only what the interpreter told us."""
+        """Whether the pid can be a standby's. Ask before any signal, as the interpreter may have lied."""
         return pid != self.pid and processes.living_parent(pid) in (self.pid, os.getpid())
 
     def _admit_caller(self, events: int) -> None:
-        """Each question for the host gets a socket of its own, so threads and workers cannot mix them up."""
+        """Gives a question for the host a socket of its own, so threads and workers cannot mix theirs up."""
         ours, theirs = _socket.socketpair()
         with contextlib.suppress(OSError):
             self._questions.recv(1)

@@ -1,4 +1,4 @@
-"""The writable folders as a saved session needs them: every entry, and many small files to a message."""
+"""Lists, reads and empties the writable folders for a saved session, many small files to a message."""
 
 import contextlib
 import os
@@ -20,15 +20,16 @@ _CLOCK_TICK_NS = 20_000_000
 def list_tree(
     disk: DiskTracker, config: wire.GuestConfig, request: wire.ListTree
 ) -> tuple[list[wire.TreeEntry], bool]:
-    """The folder's entries whose paths sort after the request's, and whether there are more."""
+    """Returns the folder's entries whose paths sort after the request's, and whether there are more."""
     disk.refresh()
     if not 0 <= request.root < len(config.writable):
         return [], False
     top = f"{config.writable[request.root]}/"
-    start, settled = top + request.after, time.time_ns() - _CLOCK_TICK_NS
+    start = top + request.after
+    settled = time.time_ns() - _CLOCK_TICK_NS
     paths = sorted(path for path in disk.entries if path > start and path.startswith(top))
     if request.root:
-        passed_over = _not_the_sessions(top, config)
+        passed_over = _not_saved(top, config)
         paths = [path for path in paths if not f"{path}/".startswith(passed_over)]
     has_files = any(disk.entries[path].kind == stat.S_IFREG for path in paths)
     mapped = mapped_files(each.pid for each in processes.descendants(os.getpid())) if has_files else set()
@@ -48,20 +49,23 @@ def list_tree(
                 entry.target = os.readlink(path)
             elif status.st_ctime_ns < settled and path not in mapped:  # or it could change and look the same
                 entry.stamp = (
-                    f"{status.st_ino}:{status.st_ctime_ns}:{status.st_size}:{disk.closings.get(path)}"
+                    f"{status.st_ino}:{status.st_ctime_ns}:{status.st_size}:{disk.write_closes.get(path)}"
                 )
             entries.append(entry)
     return entries, len(paths) > _PAGE
 
 
-def _not_the_sessions(top: str, config: wire.GuestConfig) -> tuple[str, ...]:
-    """In a temporary folder: the way to what the host shows there, and lists of this machine's fonts."""
+def _not_saved(top: str, config: wire.GuestConfig) -> tuple[str, ...]:
+    """Returns what a temporary folder holds that is not the session's: the host's paths, and font lists."""
     shown = (path.removeprefix(top).partition("/")[0] for path in config.foreign if path.startswith(top))
     return tuple(f"{top}{name}/" for name in (*shown, ".cache/matplotlib", ".cache/fontconfig"))
 
 
 def place_pieces(pieces: Sequence[wire.Piece], config: wire.GuestConfig) -> None:
-    """Gives those of a temporary folder their whole path. Where there are fewer, the last takes the rest."""
+    """Gives the pieces of a temporary folder their whole path.
+
+    If this sandbox has fewer such folders than the saved one, its last takes the rest.
+    """
     for piece in pieces:
         if piece.root > 0:
             top = config.writable[min(piece.root, len(config.writable) - 1)]

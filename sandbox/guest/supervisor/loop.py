@@ -9,10 +9,13 @@ from collections.abc import Callable
 from ...wire.frames import FrameError, FrameReader, head_of
 from ...wire.messages import Message
 
-_FOR_EVER, _LONGEST_WAIT = float("inf"), 2_000_000  # poll counts milliseconds in 31 bits
+_FOR_EVER = float("inf")
+_LONGEST_WAIT = 2_000_000  # poll counts milliseconds in 31 bits
 
 
 class Loop:
+    """Calls a handler for each descriptor that is ready."""
+
     def __init__(self) -> None:
         self._poll = select.poll()
         self._handlers: dict[int, Callable[[int], object]] = {}
@@ -30,7 +33,7 @@ class Loop:
         os.close(fd)
 
     def turn(self, seconds: float) -> bool:
-        """Whether anything came in that time, which may be infinite."""
+        """Waits once, for up to `seconds`, which may be infinite. Returns whether anything came."""
         if seconds < _LONGEST_WAIT:
             ready = self._poll.poll(seconds * 1000 if seconds > 0 else 0)
         else:
@@ -45,6 +48,7 @@ class Loop:
         return bool(ready)
 
     def until(self, done: Callable[[], object], seconds: float) -> bool:
+        """Turns until `done` is true or the time is up. Returns whether it is true."""
         deadline = time.monotonic() + seconds
         while not done() and (left := deadline - time.monotonic()) > 0:
             self.turn(left)
@@ -62,8 +66,11 @@ class Link:
         on_message: Callable[[Message], None],
         on_end: Callable[[], None],
     ) -> None:
-        self._loop, self._read_fd, self._write_fd = loop, read_fd, write_fd
-        self._on_message, self._on_end = on_message, on_end
+        self._loop = loop
+        self._read_fd = read_fd
+        self._write_fd = write_fd
+        self._on_message = on_message
+        self._on_end = on_end
         self._reader = FrameReader()
         self._outbox: deque[memoryview] = deque()
         self.is_open = True
@@ -74,7 +81,8 @@ class Link:
     def send(self, message: Message) -> None:
         if not self.is_open:
             return
-        head, written = head_of(message), 0
+        head = head_of(message)
+        written = 0
         if not self._outbox and not message.payload:  # nearly always, it all goes at once
             try:  # noqa: SIM105 - `suppress` would cost as much as this saves
                 written = os.write(self._write_fd, head)

@@ -11,7 +11,8 @@ from .files import Files
 def undo_overrun(disk: DiskTracker, files: Files, limit: int) -> list[Cleaned]:
     """Removes what is new, and only if that is not enough cuts older files back to the size they had."""
     disk.rescan()  # a write through one name of a file gives no event for its others
-    before, earlier = dict(disk.entries), dict(disk.earlier)
+    before = dict(disk.entries)
+    earlier = dict(disk.earlier)
     # A file that was only renamed looks new, but is the user's.
     old_sizes = {was.inode: was.size for was in earlier.values() if was and was.kind == stat.S_IFREG}
     new: dict[str, int] = {}
@@ -31,7 +32,8 @@ def undo_overrun(disk: DiskTracker, files: Files, limit: int) -> list[Cleaned]:
             grown[path] = old_size
     disk.rescan()
 
-    excess, removable = disk.used - limit, sum(new.values())
+    excess = disk.used - limit
+    removable = sum(new.values())
     for path in sorted(grown, key=lambda path: grown[path] - before[path].size):
         if excess > removable:
             with contextlib.suppress(OSError):
@@ -65,5 +67,5 @@ def _losses(
     for path in sorted(before, key=lambda path: (path in new, -before[path].size, path)):
         now = disk.entries.get(path)
         if before[path].kind != stat.S_IFDIR and (not now or now.size < before[path].size):
-            losses.append(Cleaned(path=disk.short(path)[:300], size=now.size if now else None))
+            losses.append(Cleaned(path=disk.relative(path)[:300], size=now.size if now else None))
     return losses

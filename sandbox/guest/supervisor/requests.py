@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from ...wire import messages as wire
 from .. import libraries
 from .background import Background
-from .calls import Calls
+from .calls import CallRunner
 from .channel import HostChannel
 from .disk import DiskTracker
 from .files import Files
@@ -20,15 +20,15 @@ if TYPE_CHECKING:
     from .checkpoints import Checkpoints
 
 # The host sends these by itself, to see that we live or to save us, so they leave paused work paused.
-_NO_USE = (wire.Ping, wire.ListTree, wire.ReadPieces)
+_AUTOMATIC = (wire.Ping, wire.ListTree, wire.ReadPieces)
 # Whoever was sending a file has gone, if one of these comes before its end.
 _AFTER_A_TRANSFER = (wire.RunPython, wire.RunShell, wire.Reset, wire.Rewind)
 
 
 class Supervisor:
-    """Raises CannotStart."""
+    """Answers the host's requests, one at a time. Creating it or serving raises CannotStart."""
 
-    def __init__(self, config: wire.GuestConfig, programs: UntrustedCode, in_hosts_root: bool) -> None:
+    def __init__(self, config: wire.GuestConfig, programs: UntrustedCode, shares_host_root: bool) -> None:
         self._config = config
         self._loop = Loop()
         self._host = HostChannel(self._loop, self._answer_at_once)
@@ -36,20 +36,23 @@ class Supervisor:
         self._files = Files(config.workspace, config.writable, mounts)
         self._disk = DiskTracker(config.writable, [*mounts, *config.foreign], config.workspace)
         self._uploads = Uploads(self._files, self._disk, config)
-        self._calls = Calls(self._loop, self._host, config, self._files, self._disk, programs, in_hosts_root)
+        self._calls = CallRunner(
+            self._loop, self._host, config, self._files, self._disk, programs, shares_host_root
+        )
         self._terminal = Terminal(self._loop, config, self._calls)
         self._background = Background(self._loop, config, self._calls)
 
     def serve(self) -> None:
         self._calls.prove()
         self._host.send(wire.Ready(version=wire.VERSION))
-        background, requests = self._background, self._host.requests
+        background = self._background
+        requests = self._host.requests
         background.postpone()
         while True:
             background.watch_until(requests)
             if isinstance(request := requests.popleft(), wire.SaveVariables):
                 background.let_run()
-            elif not isinstance(request, _NO_USE):
+            elif not isinstance(request, _AUTOMATIC):
                 background.resume()
             if isinstance(request, _AFTER_A_TRANSFER):
                 self._uploads.drop_draft()
@@ -101,9 +104,9 @@ class Supervisor:
                 return wire.Unreported(paths=paths, more=more)
             case wire.ListLibraries():
                 return wire.Libraries(versions=libraries.versions())
-        return self._reply_about_history(request)
+        return self._reply_about_saving(request)
 
-    def _reply_about_history(self, request: wire.Message) -> wire.Message:
+    def _reply_about_saving(self, request: wire.Message) -> wire.Message:
         from . import listing
 
         match request:
@@ -129,9 +132,11 @@ class Supervisor:
     @functools.cached_property
     def _checkpoints(self) -> "Checkpoints":
         from .checkpoints import Checkpoints
-        from .copies import Copies
+        from .copies import FileCopies
 
-        return Checkpoints(self._calls, self._terminal, Copies(self._disk, self._files, self._config.disk))
+        return Checkpoints(
+            self._calls, self._terminal, FileCopies(self._disk, self._files, self._config.disk)
+        )
 
     def _reset(self, request: wire.Reset) -> None:
         self._calls.reset(forget=request.terminal)
@@ -155,7 +160,8 @@ class Supervisor:
         freed = sum(self._disk.cost(whole(path)) for path in request.replaces)
         if self._disk.used - freed + request.needs > self._config.disk:
             raise OSError(errno.ENOSPC, "No room")
-        data, written = memoryview(request.payload), []
+        data = memoryview(request.payload)
+        written = []
         try:
             for piece in request.pieces:
                 self._uploads.write(piece, data[: piece.size])

@@ -1,4 +1,4 @@
-"""Which sleeping fork of the interpreter takes over if it dies: the states, and every way between them.
+"""The state machine that decides which sleeping fork of the interpreter takes over if it dies.
 
 After each snippet the interpreter forks a standby. That is only a candidate until the supervisor has seen
 that the limits hold; until then the standby from before the snippet is the one to fall back on.
@@ -58,7 +58,7 @@ class Rollback:
 
     @property
     def standbys(self) -> tuple[int, ...]:
-        """With the last one that was let go, which may still be dying."""
+        """The pids of the standbys, with that of the last one let go, which may still be dying."""
         return self.accepted, self.candidate, self._retired
 
     @property
@@ -76,12 +76,13 @@ class Rollback:
         if not self._take(RollbackEvent.SAVED):
             return
         if self.state is RollbackState.OFFERED:
-            self.candidate, self._candidate_fragile = pid, fragile
+            self.candidate = pid
+            self._candidate_fragile = fragile
         else:
             self._accept(pid, fragile)
 
     def moved(self, pid: int) -> None:
-        """The newest standby has forked itself out of the interpreter's family."""
+        """Notes that the newest standby has forked itself out of the interpreter's family."""
         if self.state is RollbackState.OFFERED:
             self.candidate = pid
         else:
@@ -95,25 +96,29 @@ class Rollback:
             self.candidate = NOBODY
 
     def commit(self) -> int:
-        """Returns the standby that is no longer needed."""
+        """Accepts the candidate. Returns the standby that is no longer needed."""
         if not self._take(RollbackEvent.COMMIT):
             return NOBODY
         self._retired = self.accepted
         self._accept(self.candidate, self._candidate_fragile)
         return self._retired
 
-    def rewind(self, heir: int) -> None:
+    def rewind(self, successor: int) -> None:
         self._take(RollbackEvent.REWIND)
-        self._accept(heir, self.fragile)
+        self._accept(successor, self.fragile)
 
     def roll_back(self) -> int:
-        """Returns the standby that takes over."""
+        """Starts over from the accepted standby, and returns it."""
         self._take(RollbackEvent.ROLL_BACK)
-        heir, self.accepted, self.candidate = self.accepted, NOBODY, NOBODY
-        return heir
+        successor = self.accepted
+        self.accepted = NOBODY
+        self.candidate = NOBODY
+        return successor
 
     def _accept(self, pid: int, fragile: bool) -> None:
-        self.accepted, self.candidate, self.fragile = pid, NOBODY, fragile
+        self.accepted = pid
+        self.candidate = NOBODY
+        self.fragile = fragile
         self.has_forked = True
 
     def _take(self, event: RollbackEvent) -> bool:

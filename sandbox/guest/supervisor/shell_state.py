@@ -1,4 +1,4 @@
-"""What lasts between commands: bash reports it as it ends, and the next bash is given it as plain arguments.
+"""Carries the folder and variables between commands: one bash reports them, and the next is given them.
 
 Neither a report nor a saved state is trusted. A variable comes back only if this policy could have set it.
 """
@@ -21,7 +21,7 @@ _TRANSIENT_STARTS = ("BASH", "COMP_", "DIRSTACK", "FUNCNAME", "HISTCMD", "MAILCH
 
 
 def may_change(request: RunShell, state: TerminalState, config: GuestConfig) -> bool:
-    """If not, there is nothing to report, and bash saves a fork by becoming the script's last program."""
+    """Whether a script can change the state. If not, bash saves a fork by becoming its last program."""
     return (
         request.trust != "rules"
         or request.checks_later  # a person may edit what runs
@@ -31,7 +31,7 @@ def may_change(request: RunShell, state: TerminalState, config: GuestConfig) -> 
 
 
 def reporter(trust: Trust, fd: int) -> str:
-    """Bash that writes, at its end: the folder, then each variable's name, attributes, length and values."""
+    """Returns bash that writes at its end the folder, and each variable's name, attributes and values."""
     names = _EVERY_NAME if trust == "all" else f'"${{!{variables.PREFIX}@}}" {" ".join(_KEPT_SETTINGS)}'
     return (
         "__report() { set +eux; printf '%s\\0' \"$PWD\"; local -n __v; "
@@ -45,17 +45,22 @@ def reporter(trust: Trust, fd: int) -> str:
 def read(
     report: bytes, before: TerminalState, config: GuestConfig, trust: Trust
 ) -> tuple[TerminalState, str]:
-    """The new state, and a note on what did not fit."""
+    """Parses a report. Returns the new state, and a note on what did not fit."""
     folder, *fields = map(os.fsdecode, report.split(b"\0"))
     if not folder.startswith("/") or len(folder) > 4096:
         return before, ""
     state = TerminalState(folder=os.path.relpath(folder, config.workspace), variables=before.variables)
     if fields[-1:] != ["."]:
         return state, f"The variables are as they were before: only {MOST_BYTES:,} bytes of them can last."
-    found, dropped, at = [], [], 0
+    found = []
+    dropped = []
+    at = 0
     while at + 3 < len(fields) and fields[at + 2].isdecimal() and len(fields[at + 2]) < 10:
-        name, attributes, count = fields[at], fields[at + 1], int(fields[at + 2])
-        values, at = fields[at + 3 : at + 3 + count], at + 3 + count
+        name = fields[at]
+        attributes = fields[at + 1]
+        count = int(fields[at + 2])
+        values = fields[at + 3 : at + 3 + count]
+        at = at + 3 + count
         name = name if trust == "all" else name.removeprefix(variables.PREFIX)
         is_as_given = values == [os.environ.get(name, " \t\n" if name == "IFS" else None)]
         if attributes == "large":
@@ -72,17 +77,20 @@ def read(
 
 
 def restore(state: TerminalState, trust: Trust) -> tuple[str, list[str]]:
-    """Bash that sets the variables, and the arguments from which it takes their values."""
+    """Returns bash that sets the variables, and the arguments from which it takes their values."""
     code = ""
     values: list[str] = []
     for each in _fitting([each for each in state.variables if _may_restore(each, trust)])[0]:
-        name, first = each.name if trust == "all" else variables.in_bash(each.name), len(values) + 1
+        name = each.name if trust == "all" else variables.in_bash(each.name)
+        first = len(values) + 1
         is_array = len(each.values) != 1
         code += f'{name}=("${{@:{first}:{len(each.values)}}}"); ' if is_array else f"{name}=${{{first}}}; "
         if each.exported and (trust == "all" or name in variables.SETTINGS):
             code += f"export {name}; "
         values += each.values
-    return code + "set --; " * bool(code), values
+    if code:
+        code += "set --; "
+    return code, values
 
 
 def folder_of(state: TerminalState, config: GuestConfig) -> str:
@@ -92,7 +100,8 @@ def folder_of(state: TerminalState, config: GuestConfig) -> str:
 
 
 def _may_restore(variable: ShellVariable, trust: Trust) -> bool:
-    name, values = variable.name, variable.values
+    name = variable.name
+    values = variable.values
     try:
         if not variables.is_name(name) or any(b"\0" in os.fsencode(value) for value in values):
             return False
@@ -106,12 +115,14 @@ def _may_restore(variable: ShellVariable, trust: Trust) -> bool:
 
 
 def _fitting(found: list[ShellVariable]) -> tuple[list[ShellVariable], list[str]]:
-    """The smallest that fit together, and the names of the rest."""
+    """Returns the smallest variables that fit together, and the names of the rest."""
 
     def size(variable: ShellVariable) -> int:  # a name also takes room in the script, which has less
         return 5 * (len(variable.name) + 30) + sum(len(os.fsencode(value)) + 1 for value in variable.values)
 
-    kept, left, room = [], [], MOST_BYTES
+    kept = []
+    left = []
+    room = MOST_BYTES
     for variable in sorted(found, key=size):
         room -= size(variable)
         if room >= 0:

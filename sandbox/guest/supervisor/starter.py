@@ -26,29 +26,39 @@ _CODE = struct.Struct("h")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
-def order(arguments: list[str], environment: dict[str, str], folders: list[str], numbers: list[int]) -> bytes:
-    """A program, to run in the first folder that it can enter, with its descriptors under these numbers."""
+def encode_command(
+    arguments: list[str], environment: dict[str, str], folders: list[str], numbers: list[int]
+) -> bytes:
+    """Encodes a program for the starter, to run in the first of `folders` that it can enter.
+
+    `numbers` are those that its descriptors are to have.
+    """
     return marshal.dumps((arguments, environment, folders, numbers))
 
 
 class Starter:
-    """While it runs a command it is a process like any other, so it ends with one that is killed."""
+    """The supervisor's handle on the starter process.
+
+    While that runs a command it is a process like any other, so it ends with a command that is killed.
+    """
 
     def __init__(self, loop: Loop, children: Children) -> None:
-        self._loop, self._children = loop, children
+        self._loop = loop
+        self._children = children
         self._line: _socket.socket | None = None
-        self._pid, self._is_kept = 0, True
+        self._pid = 0
+        self._is_kept = True
         self._code: int | None = None
 
     @property
     def pids(self) -> tuple[int, ...]:
-        """Its own, while it lives."""
+        """The starter's pid while it lives, or none."""
         return (self._pid,) if self._pid and self._children.exit_code(self._pid) is None else ()
 
-    def start(self, order_fd: int, fds: Sequence[int], input_size: int) -> None:
-        """`order_fd` leads to an `order`. Raises what `Children.spawn` does."""
+    def start(self, command_fd: int, fds: Sequence[int], input_size: int) -> None:
+        """Starts the encoded command that `command_fd` leads to. Raises what `Children.spawn` does."""
         self._code = None
-        rights = struct.pack(f"{1 + len(fds)}i", order_fd, *fds)
+        rights = struct.pack(f"{1 + len(fds)}i", command_fd, *fds)
         message = [b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)]
         if self._line and self._pid in self._children.protected:
             self._children.protected.discard(self._pid)
@@ -59,7 +69,7 @@ class Starter:
         self._renew().sendmsg(*message)
 
     def exit_code(self) -> int | None:
-        """The command's, or else that of a starter which has ended with it."""
+        """Returns the command's exit code, or that of a starter that ended with it; None while it runs."""
         return self._children.exit_code(self._pid) if self._code is None else self._code
 
     def _renew(self) -> _socket.socket:
@@ -67,7 +77,8 @@ class Starter:
             self._loop.forget(self._line.fileno())
             self._line.close()
             self._children.forget(self._pid)
-        self._line, self._pid = None, 0
+        self._line = None
+        self._pid = 0
         ours, theirs = _socket.socketpair()
         silence = os.open(os.devnull, os.O_WRONLY)
         try:
@@ -105,14 +116,14 @@ def _serve() -> None:
     signal.signal(signal.SIGHUP, end_with_the_supervisor)
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGHUP)
     while extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MOST_FDS), _socket.MSG_CMSG_CLOEXEC)[1]:
-        order_fd, *fds = memoryview(extras[0][2]).cast("i")
+        command_fd, *fds = memoryview(extras[0][2]).cast("i")
         try:
-            given = b"".join(iter(functools.partial(os.read, order_fd, 1 << 16), b""))
+            given = b"".join(iter(functools.partial(os.read, command_fd, 1 << 16), b""))
             running.append(_spawn(fds, *marshal.loads(given)))
         except OSError as error:
             words = f"The terminal cannot start bash for this command: {error.strerror}\n"
             os.write(fds[1], words.encode())
-        for fd in (order_fd, *fds):
+        for fd in (command_fd, *fds):
             os.close(fd)
         code = os.waitstatus_to_exitcode(os.waitpid(running[0], 0)[1]) if running else 127
         running.clear()

@@ -1,13 +1,15 @@
-"""Keeps what lasts from one command to the next."""
+"""Runs commands, and keeps the folder and the variables from one to the next."""
 
 from ...wire.messages import CallEnded, GuestConfig, RunShell, TerminalState
-from .calls import Calls
+from .calls import CallRunner
 from .loop import Loop
 
 
 class Terminal:
-    def __init__(self, loop: Loop, config: GuestConfig, calls: Calls) -> None:
-        self._loop, self._config, self._calls = loop, config, calls
+    def __init__(self, loop: Loop, config: GuestConfig, calls: CallRunner) -> None:
+        self._loop = loop
+        self._config = config
+        self._calls = calls
         self.state = TerminalState()  # replaced and never changed, as checkpoints keep it
 
     def run(self, request: RunShell) -> CallEnded:

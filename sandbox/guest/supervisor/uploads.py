@@ -14,7 +14,9 @@ class _Draft:
     """A file of many pieces, out of sight until its last: on disk with no name, or else in our memory."""
 
     def __init__(self, first: Piece, place: int | mmap.mmap) -> None:
-        self.path, self.whole_size, self.place = first.path, first.whole_size, place
+        self.path = first.path
+        self.whole_size = first.whole_size
+        self.place = place
         self.size = 0
 
     def add(self, data: memoryview) -> None:
@@ -26,15 +28,19 @@ class _Draft:
 
 
 class Uploads:
+    """Takes the pieces of the host's files, and holds back a file of many pieces until it is whole."""
+
     def __init__(self, files: Files, disk: DiskTracker, config: GuestConfig) -> None:
-        self._files, self._disk, self._config = files, disk, config
+        self._files = files
+        self._disk = disk
+        self._config = config
         self._draft: _Draft | None = None
 
     def whole_path(self, path: str) -> str:
         return os.path.normpath(os.path.join(self._config.workspace, path))
 
     def write(self, piece: Piece, data: memoryview) -> None:
-        """Raises OSError."""
+        """Writes one piece. Raises OSError."""
         if len(os.fsencode(self.whole_path(piece.path))) > LONGEST_PATH:
             raise OSError(errno.ENAMETOOLONG, f"The path is too long: over {LONGEST_PATH:,} bytes")
         if not piece.offset:
@@ -81,7 +87,8 @@ class Uploads:
         self.drop_draft()
 
     def _place_for(self, first: Piece) -> int | mmap.mmap:
-        size, room = first.whole_size, self._config.disk - self._disk.used
+        size = first.whole_size
+        room = self._config.disk - self._disk.used
         if not 0 < size <= room + self._disk.cost(self.whole_path(first.path)):
             raise OSError(errno.ENOSPC, "No room")
         if (fd := self._files.open_draft(first.path)) is not None:

@@ -11,11 +11,12 @@ import os
 from collections.abc import Sequence
 
 from ..linux import devices, kernel
-from .notices import Notice
+from .notifications import Notification
 
 _MOST_LINKS = 40
 _STAT_SIZE = {"x86_64": 144, "aarch64": 128}[os.uname().machine]
-_STATX_SIZE, _STATFS_SIZE = 256, 120
+_STATX_SIZE = 256
+_STATFS_SIZE = 120
 # For each path of a call: the argument that holds its folder, if any, and its own.
 _PLAIN = "access chdir creat execve lstat mkdir mknod open readlink rmdir stat statfs unlink"
 _RELATIVE = "execveat faccessat faccessat2 mkdirat mknodat newfstatat openat readlinkat statx unlinkat"
@@ -34,21 +35,24 @@ _DESCRIBING = ("stat", "lstat", "newfstatat", "statx", "statfs", "readlink", "re
 
 
 class VisiblePaths:
+    """The paths that a sandbox may know of, and the folders and links on the way to them."""
+
     def __init__(self, visible: Sequence[str]) -> None:
         self._roots: tuple[str, ...] = ()
-        self._ways = {"/", "/proc", "/dev", *devices.LINKS}
+        self._ancestors = {"/", "/proc", "/dev", *devices.LINKS}
         for path in visible:
             self._add(path)
 
-    def decide(self, name: str, notice: Notice) -> int | None:
-        follow = _follows(name, notice)
+    def decide(self, name: str, call: Notification) -> int | None:
+        """Returns the call's result, or None to let the kernel go on. Raises OSError for a hidden path."""
+        follow = _follows(name, call)
         for folder_at, path_at in _PATHS[name]:
-            folder = kernel.AT_FDCWD if folder_at is None else notice.int_at(folder_at)
-            path = notice.path_at(path_at)
-            place, is_link = self.resolve(notice, folder, path, follow)
+            folder = kernel.AT_FDCWD if folder_at is None else call.int_at(folder_at)
+            path = call.path_at(path_at)
+            place, is_link = self.resolve(call, folder, path, follow)
         if name not in _DESCRIBING:
             return None
-        if not path and not (name in _AT_FLAGS and notice.int_at(_AT_FLAGS[name]) & kernel.AT_EMPTY_PATH):
+        if not path and not (name in _AT_FLAGS and call.int_at(_AT_FLAGS[name]) & kernel.AT_EMPTY_PATH):
             raise OSError(errno.ENOENT, "")
         try:
             fd = os.open(place, os.O_PATH | (0 if is_link else os.O_NOFOLLOW))
@@ -56,19 +60,20 @@ class VisiblePaths:
             raise OSError(errno.ENOENT if path else errno.EBADF, "") from None
         try:  # a folder on the way may have been swapped for a link meanwhile
             found = os.readlink(f"/dev/fd/{fd}")
-            if found.startswith("/") and not self._shows(found.removesuffix(" (deleted)"), notice.caller):
+            if found.startswith("/") and not self._shows(found.removesuffix(" (deleted)"), call.caller):
                 raise OSError(errno.ENOENT, "")
-            return _describe(name, notice, fd, notice.arguments[path_at + 1 :])
+            return _describe(name, call, fd, call.arguments[path_at + 1 :])
         finally:
             os.close(fd)
 
-    def resolve(self, notice: Notice, folder: int, path: str, follow: bool) -> tuple[str, bool]:
-        """Where `path` leads, and whether that is a descriptor's link. Raises OSError if it is hidden."""
+    def resolve(self, call: Notification, folder: int, path: str, follow: bool) -> tuple[str, bool]:
+        """Returns where `path` leads, and whether that is a descriptor's link. Raises OSError if hidden."""
         if not path:
-            return notice.link_to(folder), True
-        own = f"/proc/{notice.caller}"
-        place = "" if path.startswith("/") else os.readlink(notice.link_to(folder)).rstrip("/")
-        steps, links = path.split("/")[::-1], 0
+            return call.link_to(folder), True
+        own = f"/proc/{call.caller}"
+        place = "" if path.startswith("/") else os.readlink(call.link_to(folder)).rstrip("/")
+        steps = path.split("/")[::-1]
+        links = 0
         while steps:
             step = steps.pop()
             if step in ("", ".", ".."):
@@ -79,7 +84,7 @@ class VisiblePaths:
             here = f"{place}/{step}"
             if here == "/proc/self" and steps[-1:] == ["fd"]:  # the rest of it is closed, so it looks absent
                 here = own
-            elif not self._shows(here, notice.caller):
+            elif not self._shows(here, call.caller):
                 raise OSError(errno.ENOENT, "")
             if (steps or follow) and (target := _link_target(here)):
                 if place == f"{own}/fd" and not steps:
@@ -92,19 +97,20 @@ class VisiblePaths:
         return place or "/", False
 
     def _shows(self, path: str, caller: int) -> bool:
-        return path in self._ways or f"{path}/".startswith((*self._roots, f"/proc/{caller}/fd/"))
+        return path in self._ancestors or f"{path}/".startswith((*self._roots, f"/proc/{caller}/fd/"))
 
     def _add(self, path: str) -> None:
-        """With each folder and link on the way to it."""
+        """Makes a path visible, with each folder and link on the way to it."""
         self._roots += (f"{os.path.realpath(path)}/",)
         pending = [path]
         while pending:
             folder, name = os.path.split(pending.pop())
             place = os.path.normpath(os.path.join(os.path.realpath(folder), name))
-            pending += [folder] if folder != "/" else []
-            if place not in self._ways and (target := _link_target(place)):
+            if folder != "/":
+                pending.append(folder)
+            if place not in self._ancestors and (target := _link_target(place)):
                 pending.append(os.path.join(os.path.dirname(place), target))
-            self._ways.add(place)
+            self._ancestors.add(place)
 
 
 def _link_target(path: str) -> str:
@@ -114,34 +120,35 @@ def _link_target(path: str) -> str:
         return ""
 
 
-def _follows(name: str, notice: Notice) -> bool:
+def _follows(name: str, call: Notification) -> bool:
     if name in ("open", "openat"):
-        flags, only_new = notice.int_at(1 if name == "open" else 2), os.O_CREAT | os.O_EXCL
+        flags = call.int_at(1 if name == "open" else 2)
+        only_new = os.O_CREAT | os.O_EXCL
         return not flags & os.O_NOFOLLOW and flags & only_new != only_new
     if name == "linkat":
-        return bool(notice.int_at(4) & kernel.AT_SYMLINK_FOLLOW)
+        return bool(call.int_at(4) & kernel.AT_SYMLINK_FOLLOW)
     if name in _AT_FLAGS:
-        return not notice.int_at(_AT_FLAGS[name]) & kernel.AT_SYMLINK_NOFOLLOW
+        return not call.int_at(_AT_FLAGS[name]) & kernel.AT_SYMLINK_NOFOLLOW
     return name in _ALWAYS_FOLLOW
 
 
-def _describe(name: str, notice: Notice, fd: int, rest: list[int]) -> int:
-    """`rest`: the call's arguments after its path."""
+def _describe(name: str, call: Notification, fd: int, rest: list[int]) -> int:
+    """Carries out a `stat` or `readlink` on `fd` for the caller. `rest` has its arguments after the path."""
     if name.startswith("readlink"):
         try:
             target = os.readlink(b"", dir_fd=fd)[: rest[1]]
         except FileNotFoundError:  # how the kernel says, of a descriptor, that it is no link
             raise OSError(errno.EINVAL, "") from None
-        notice.write(rest[0], target)
+        call.write(rest[0], target)
         return len(target)
     facts = ctypes.create_string_buffer(_STATX_SIZE)
     if name == "statx":
         kernel.syscall("statx", fd, b"", kernel.AT_EMPTY_PATH, rest[1], facts)
-        notice.write(rest[2], facts.raw)
+        call.write(rest[2], facts.raw)
     elif name == "statfs":
         kernel.syscall("fstatfs", fd, facts)
-        notice.write(rest[0], facts.raw[:_STATFS_SIZE])
+        call.write(rest[0], facts.raw[:_STATFS_SIZE])
     else:
         kernel.syscall("fstat", fd, facts)
-        notice.write(rest[0], facts.raw[:_STAT_SIZE])
+        call.write(rest[0], facts.raw[:_STAT_SIZE])
     return 0

@@ -6,25 +6,29 @@ from collections.abc import Callable
 
 from ...wire.messages import Cause, GuestConfig
 from ..linux import processes
-from ..linux.cgroups import Counters
+from ..linux.cgroups import CgroupCounters
 from .disk import TOO_DEEP, DiskTracker
 
-_PATIENCE = 0.5  # seconds at the process limit, in which a snippet can meet its own error and end
+_SECONDS_AT_PROCESS_LIMIT = 0.5  # in which a snippet can meet its own error and end
 
 
 class Watchdog:
+    """Measures all of the sandbox's processes and files, and says which limit they exceed."""
+
     def __init__(
         self,
         config: GuestConfig,
         disk: DiskTracker,
-        counters: Counters,
+        counters: CgroupCounters,
         standbys: Callable[[], tuple[int, ...]],
     ) -> None:
-        self._config, self._disk, self._standbys = config, disk, standbys
+        self._config = config
+        self._disk = disk
+        self._standbys = standbys
         self._counters = counters
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
-        self._family = processes.Family()
+        self._tree = processes.ProcessTree()
         self._room = self._pages = 0
         self._most_pages = config.memory // os.sysconf("SC_PAGE_SIZE")
         self._full_since: float | None = None
@@ -38,17 +42,18 @@ class Watchdog:
         if self._room <= 0:  # some of those that were let through may have ended
             self._count()
         self._room -= 1
-        self._refusals += self._room < 0
+        if self._room < 0:
+            self._refusals += 1
         return self._room >= 0
 
     def refused_a_fork(self) -> bool:
-        """Since this was last asked."""
+        """Whether a fork was refused since this was last asked."""
         told = self._refusals_told
         self._refusals_told = self._refusals + self._counters.refused_forks()
         return self._refusals_told > told
 
     def breach(self, call_ended: bool = False, nameless_files: bool = True, copies: int = 1) -> Cause | None:
-        """The limit that is exceeded, if any. `copies`: how many times the memory limit is allowed."""
+        """Returns the limit that is exceeded, if any. Memory may be `copies` times its limit."""
         memory = copies * self._config.memory
         # At a call's end, one standby is about to go and the other shares every page.
         found = self._count(skip=self._standbys() if call_ended else ())
@@ -66,18 +71,22 @@ class Watchdog:
         # Not at a call's end, where the standby that is about to go would count.
         if not call_ended and self._counters.holds_more_than(memory, self._config.disk_backstop):
             return "memory"
-        if self._full_since is not None and time.monotonic() - self._full_since > _PATIENCE:
+        if self._full_since is not None and time.monotonic() - self._full_since > _SECONDS_AT_PROCESS_LIMIT:
             return "processes"
         return None
 
     def kernel_killed_for_memory(self) -> bool:
-        before, self._oom_kills = self._oom_kills, self._counters.oom_kills()
+        before = self._oom_kills
+        self._oom_kills = self._counters.oom_kills()
         return self._oom_kills > before
 
     def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
-        found, standbys = self._family.descendants(skip), skip or self._standbys()
-        self.pids, self.threads = set(), {}
-        self._room, self._pages = self._config.processes, 0
+        found = self._tree.descendants(skip)
+        standbys = skip or self._standbys()
+        self.pids = set()
+        self.threads = {}
+        self._room = self._config.processes
+        self._pages = 0
         for pid, _, _, _, threads, pages in found:
             self.threads[pid] = threads
             self._room -= threads

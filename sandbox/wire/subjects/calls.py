@@ -27,17 +27,21 @@ Cause = Literal[
 
 
 class CallRequest(Message):
+    """A request that runs code, and so has a deadline."""
+
     timeout: float
     stream: bool = False
 
 
 class RunPython(CallRequest):
+    """Runs a snippet. Answered by CallEnded or Stranded."""
+
     code: str
     is_last: bool = False  # the sandbox is closed next, so no standby need follow
 
 
 class RunShell(CallRequest):
-    """Its payload is the command's standard input. The fields are those of the policy's Verdict."""
+    """Runs a checked script, with the payload as its standard input. Answered by CallEnded."""
 
     script: str
     checks_later: bool = False
@@ -51,14 +55,14 @@ class ShellVariable(Record):
 
 
 class TerminalState(Record):
-    """What lasts between commands. Saved sessions hold it, so a new field needs a default."""
+    """The terminal's folder and variables. Saved sessions hold it, so a new field needs a default."""
 
     folder: str = "."  # relative to the workspace
     variables: Sequence[ShellVariable] = ()
 
 
 class RunHelper(CallRequest):
-    """One of the product's own functions. It can ask the host nothing. Answered by HelperEnded."""
+    """Runs one of the product's own functions, which can ask the host nothing. Answered by HelperEnded."""
 
     source: str
     name: str
@@ -67,11 +71,13 @@ class RunHelper(CallRequest):
 
 
 class Interrupt(Message):
+    """Stops the call that has this id."""
+
     pass
 
 
 class PauseClock(Message):
-    """A person is being asked."""
+    """Stops the running call's clock while a person is being asked."""
 
 
 class ResumeClock(Message):
@@ -113,7 +119,7 @@ class StaleModules(Record):
 
 
 class Finished(Message):
-    """How the code ended. From the interpreter, this is only the snippet's word."""
+    """How the code ended. A snippet can forge the one that comes from the interpreter."""
 
     status: Status = "ok"
     value: Clip | None = None
@@ -158,6 +164,8 @@ class Cleaned(Record):
 
 
 class CallEnded(Message):
+    """The supervisor's report of a snippet or a command."""
+
     finished: Finished | None = None
     stop: Stop | None = None
     earlier_stop: Stop | None = None  # what happened between calls
@@ -171,7 +179,7 @@ class CallEnded(Message):
 
 
 class HelperEnded(Message):
-    """Its payload is the helper's result, as JSON."""
+    """The reply to a helper, a save or a load. Its payload is the result, as JSON."""
 
     finished: Finished | None
     stop: Stop | None
@@ -183,7 +191,7 @@ class Ping(Message):
 
 
 class Reset(Message):
-    """Always the interpreter and its processes."""
+    """Replaces the interpreter and ends its processes; optionally clears the terminal and the files too."""
 
     terminal: bool = True
     files: bool = False
@@ -198,4 +206,4 @@ class Libraries(Message):
 
 
 class Stranded(Message):
-    """In place of CallEnded: nothing ran, since a library's lost threads need a new interpreter first."""
+    """The reply to a snippet that did not run, as a library's lost threads need a new interpreter first."""

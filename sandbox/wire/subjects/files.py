@@ -26,7 +26,7 @@ class Piece(Record):
 
 
 class WriteFiles(Message):
-    """Its payload is the pieces' bytes, one after another. With no pieces, it gives up a transfer."""
+    """Writes pieces, whose bytes are its payload, one after another. With none, it gives up a transfer."""
 
     pieces: Sequence[Piece]
     at_once: bool = False  # the running call waits for a host function, which is the writer
@@ -64,6 +64,8 @@ class Unreported(Message):
 
 
 class ListTree(Message):
+    """Asks for a page of a writable folder's entries, from the path after `after`."""
+
     after: str
     root: int = 0  # as in a Piece
 
@@ -85,6 +87,6 @@ class TreeList(Message):
 
 
 class ReadPieces(Message):
-    """Answered by FileData, with their bytes one after another."""
+    """Reads many pieces at once. Answered by FileData, with their bytes one after another."""
 
     pieces: Sequence[Piece]

@@ -7,11 +7,15 @@ from .calls import Trust
 
 
 class CheckCommand(Message):
+    """Asks the policy about a command. Answered by Allowed or Refused."""
+
     words: str | Sequence[str]  # a command line, or a program and its arguments
     expanded: bool = False  # a running script asks, with one program's final words
 
 
 class CallFunction(Message):
+    """Calls a host function. Answered by Returned, Raised or Refused."""
+
     name: str
     arguments: str  # a JSON object with "args" and "kwargs"
 
@@ -35,13 +39,13 @@ class Refused(Message):
 
 
 class PutBlock(Message):
-    """Its payload is the next block of the variables that are being saved."""
+    """Stores the next block of the variables that are being saved, which is its payload."""
 
     number: int  # from 0. If the save begins again, so do the numbers
 
 
 class GetBlock(Message):
-    """Answered by Done, with the block as its payload."""
+    """Asks for a block of the saved variables. Answered by Done, with the block as its payload."""
 
     number: int
 
@@ -51,12 +55,14 @@ AnswerBody = Allowed | Returned | Raised | Refused | Done
 
 
 class Question(Message):
-    """It carries its body's payload, as a HostAnswer does."""
+    """Carries a question from the running call to the host, with its body's payload."""
 
     ticket: int
     body: QuestionBody
 
 
 class HostAnswer(Message, sent_as="Answer"):
+    """Carries the host's answer to the Question with the same ticket, with its body's payload."""
+
     ticket: int
     body: AnswerBody

@@ -22,7 +22,7 @@ class Region(Record):
 
 
 class MakeCheckpoint(CallRequest):
-    """Answered by CheckpointMade, or by HelperEnded if the interpreter failed."""
+    """Makes a checkpoint. Answered by CheckpointMade, or by HelperEnded if the interpreter failed."""
 
     regions: Sequence[Region] = ()  # the supervisor adds them
 
@@ -40,11 +40,11 @@ class ReleaseCheckpoint(Message):
 
 
 class SaveVariables(CallRequest):
-    """Its payload is cloudpickle's source. It may ask PutBlock. Answered by HelperEnded."""
+    """Pickles the variables into PutBlocks. Its payload is cloudpickle's source. Answered by HelperEnded."""
 
 
 class LoadVariables(CallRequest):
-    """Its payload is cloudpickle's source. It may ask GetBlock. Answered by HelperEnded."""
+    """Loads the variables by GetBlocks. Its payload is cloudpickle's source. Answered by HelperEnded."""
 
     names: Sequence[str]
     streams: Sequence[Sequence[int]]  # each one's blocks

@@ -7,10 +7,13 @@ from .calls import Handle
 
 LINK_FD, QUESTIONS_FD, ORDERS_FD = 3, 4, 5  # the interpreter's descriptors
 # The orders that a sleeping standby reads. The first is followed by how many threads it may have lost.
-TAKE_OVER, DETACH = b"t", b"d."
+TAKE_OVER = b"t"
+DETACH = b"d."
 
 
 class StandbyMade(Message):
+    """Tells the supervisor of the interpreter's new standby."""
+
     pid: int  # 0 if the fork failed
     fragile: bool = False
     handles: Sequence[Handle] = ()  # from an interpreter that has just taken over
@@ -23,7 +26,7 @@ class MakeStandby(Message):
 
 
 class DetachStandby(Message):
-    """The snippet waits for "any child", so the standby must leave its family."""
+    """Asks that the standby leave the interpreter's family, as the snippet waits for "any child"."""
 
 
 class StandbyMoved(Message):
@@ -31,21 +34,20 @@ class StandbyMoved(Message):
 
 
 class ForkStandby(Message):
-    """To a mark, on its own line."""
+    """Has a mark fork a standby. It goes over the mark's own socket."""
 
 
 class Forked(Message):
-    """On a mark's line: the mark, then each standby that it forks. Also a template's new sandbox.
-
-    And the fork that saves the variables, on its own line.
-    """
+    """Gives the pid of a new fork: a mark, a mark's standby, a save's fork, or a template's sandbox."""
 
     pid: int
 
 
 class SaveAgain(Message):
+    """Has the interpreter fork another standby, as the last was killed with the snippet's processes."""
+
     killed: Sequence[int]  # children that the supervisor has ended
 
 
 class CloseFiles(Message):
-    """The session is about to end. Answered by Finished."""
+    """Has the interpreter close its files, as the session is about to end. Answered by Finished."""

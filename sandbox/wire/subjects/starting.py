@@ -7,6 +7,8 @@ from .base import Message
 
 
 class Mount(Record):
+    """A file or folder of the host's, which the sandbox sees read-only."""
+
     name: str  # in the workspace
     source: str
     hidden: Sequence[str]  # relative to the source
@@ -45,13 +47,13 @@ class GuestConfig(FilesystemConfig):
 
 
 class TemplateConfig(FilesystemConfig):
-    """In place of GuestConfig, makes the guest a template. Answered by TemplateReady or CannotPreload."""
+    """Makes the guest a template, in place of GuestConfig. Answered by TemplateReady or CannotPreload."""
 
     preload: Sequence[str]
 
 
 class TemplateReady(Message):
-    """Each socket that it is sent from now on gets a new sandbox, which says Forked or StartFailed there."""
+    """The template waits for sockets. Each gets a new sandbox, which says Forked or StartFailed there."""
 
     pid: int
     host_folder: str | None  # if it got no root of its own: where its sandboxes make their folders
@@ -64,7 +66,7 @@ class CannotPreload(Message):
 
 
 class SourcesWanted(Message):
-    """From a guest whose Python is not the host's. It spells this frame by hand, having no code yet."""
+    """Asks for source, as the guest's Python is not the host's. `boot.py` spells this frame by hand."""
 
 
 class Booted(Message):

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from os import _exit, close, fork, getpid, pipe, read, setpgid, waitpid, write
 from typing import Any
 
+from ....wire.blocking import receive, send
 from ....wire.frames import FrameReader
 from ....wire.messages import (
     DETACH,
@@ -24,7 +25,6 @@ from ....wire.messages import (
 )
 from ...linux import kernel
 from ..commands import programs
-from ..link import receive, send
 from ..questions import own_line
 from . import shared_memory
 from .handles import OpenFiles

@@ -5,9 +5,9 @@ import io
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
+from ....wire.blocking import exchange, receive, send
 from ....wire.frames import FrameReader
 from ....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock
-from ..link import exchange, receive, send
 from ..questions import own_line
 
 SMALL = 1 << 16  # less than this is not worth a block of its own

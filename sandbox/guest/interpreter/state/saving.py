@@ -13,10 +13,10 @@ import sys
 from os import _exit, close, pipe, read, write
 from typing import Any
 
+from ....wire.blocking import send
 from ....wire.messages import Forked
 from ...linux import descriptors
 from .. import errors
-from ..link import send
 from ..questions import own_line
 from ..rollback.standby import fork_quietly, reap
 from . import activity, duck, files, makers, tables

@@ -1,9 +1,9 @@
-"""Whole messages over a blocking descriptor."""
+"""Sends and receives whole messages over a blocking descriptor."""
 
-from os import read, write  # by name, here and nearby, as a snippet may rebind those of `os`
+from os import read, write  # by name, as a snippet may rebind those of `os`
 
-from ...wire.frames import FrameReader, head_of
-from ...wire.messages import Message
+from .frames import FrameReader, head_of
+from .messages import Message
 
 
 def send(fd: int, message: Message) -> None:

@@ -1,36 +1,39 @@
-"""Imports modules in a template, and makes each interpreter as if it had imported them itself."""
+"""Imports modules in a template, and gives each new interpreter random state of its own.
+
+The promise that siblings share no random state rests on this file. It runs before any snippet does.
+"""
 
 import contextlib
 import gc
 import os
 import random
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from ...wire.messages import TemplateConfig
-from ..linux import descriptors, mappings, procfs
-from . import hooks
-from .commands import programs
-from .rollback import standby
+from ..wire.messages import TemplateConfig
+from .interpreter import hooks
+from .linux import descriptors, mappings, procfs
 
 _NO_ALLOCATOR_THREAD = "JE_ARROW_MALLOC_CONF"  # a fork loses that thread of pyarrow's anyway
 
 
 class Unforkable(Exception):
+    """A module failed to import, or left a thread, a descriptor or memory that forks must not share."""
+
     def __init__(self, name: str) -> None:
         self.name = name
 
 
-class Renewal:
-    """Making one imports the modules. Raises Unforkable."""
+class Preloaded:
+    """Imports the template's modules, and notes the random generators that they made. Raises Unforkable."""
 
     def __init__(self, config: TemplateConfig) -> None:
         hooks.set_environment(config)
         sys.argv, sys.dont_write_bytecode = [""], True
         os.environ[_NO_ALLOCATOR_THREAD] = "background_thread:false"
         self._generators: list[random.Random] = []
-        with _late_bound(*programs.REPLACED, *standby.WAITS), self._watching_entropy() as drawn:
+        with hooks.late_bound_os(), self._watching_entropy() as drawn:
             for name in config.preload:
                 _import(name)
         del os.environ[_NO_ALLOCATOR_THREAD]
@@ -39,8 +42,8 @@ class Renewal:
         gc.collect()
         mappings.gather_into_huge_pages()
 
-    def run(self) -> None:
-        """A generator that its module seeded with a number of its own keeps that seed."""
+    def reseed(self) -> None:
+        """Seeds the generators anew, but for those that their module gave a fixed seed."""
         for generator in self._generators:
             generator.seed()
         for bits in self._bit_generators:
@@ -50,27 +53,32 @@ class Renewal:
 
     @contextlib.contextmanager
     def _watching_entropy(self) -> Iterator[set[int]]:
+        """Notes each generator that is seeded from the system, and yields the seeds that numpy draws."""
         drawn: set[int] = set()
-        seed, draw = random.Random.seed, os.urandom
+        seed = random.Random.seed
+        draw = os.urandom
 
         def watched_seed(generator: random.Random, a: Any = None, version: int = 2) -> None:
             self._generators = [each for each in self._generators if each is not generator]
-            self._generators += [generator] * (a is None)
+            if a is None:
+                self._generators.append(generator)
             seed(generator, a, version)
 
         def watched_draw(size: int) -> bytes:
             drawn.add(int.from_bytes(data := draw(size)))
             return data
 
-        # numpy draws its seeds through `secrets`, and so through this name.
-        random.Random.seed, random._urandom = watched_seed, watched_draw  # type: ignore[method-assign,assignment,attr-defined]
+        random.Random.seed = watched_seed  # type: ignore[method-assign,assignment]
+        vars(random)["_urandom"] = watched_draw  # numpy draws its seeds through `secrets`, which calls this
         try:
             yield drawn
         finally:
-            random.Random.seed, random._urandom = seed, draw  # type: ignore[method-assign,attr-defined]
+            random.Random.seed = seed  # type: ignore[method-assign]
+            vars(random)["_urandom"] = draw
 
 
 def _import(name: str) -> None:
+    """Imports a module, and checks that a fork would share nothing of it. Raises Unforkable."""
     before = _open_descriptors()
     try:
         __import__(name)
@@ -100,22 +108,3 @@ def _bit_generators_seeded_from(drawn: set[int]) -> list[Any]:
         for each, entropy in zip(found, entropies, strict=True)
         if type(entropy) is int and entropy in drawn
     ]
-
-
-@contextlib.contextmanager
-def _late_bound(*names: str) -> Iterator[None]:
-    """An interpreter replaces these functions of `os`. A module that keeps one must get the replacement."""
-
-    def following(name: str) -> Callable[..., Any]:
-        def call(*arguments: object, **options: object) -> Any:
-            now = getattr(os, name)
-            return (real[name] if now is call else now)(*arguments, **options)
-
-        return call
-
-    real = {name: getattr(os, name) for name in names}
-    vars(os).update({name: following(name) for name in names})
-    try:
-        yield
-    finally:
-        vars(os).update(real)

@@ -9,26 +9,28 @@ import struct
 from ..linux import kernel, procfs
 
 _RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x80082102  # the listener's ioctls
-_NOTICE, _RESPONSE = struct.Struct("QIIiIQ6Q"), struct.Struct("QqiI")
+_NOTIFICATION = struct.Struct("QIIiIQ6Q")
+_RESPONSE = struct.Struct("QqiI")
 _FLAG_CONTINUE = 1
 _LONGEST_PATH = 4096
 
 
-class Notice:
-    """Raises OSError if the caller is gone."""
+class Notification:
+    """One system call that waits for the broker's answer. Its methods raise OSError if the caller is gone."""
 
     def __init__(self, listener: int) -> None:
-        fcntl.ioctl(listener, _RECEIVE, received := bytearray(_NOTICE.size))
-        self._listener, self._memory = listener, -1
+        fcntl.ioctl(listener, _RECEIVE, received := bytearray(_NOTIFICATION.size))
+        self._listener = listener
+        self._memory = -1
         self.arguments: list[int]
         self.caller: int
-        self._token, self.caller, _, self.number, _, _, *self.arguments = _NOTICE.unpack(received)
+        self._token, self.caller, _, self.number, _, _, *self.arguments = _NOTIFICATION.unpack(received)
 
     def int_at(self, index: int) -> int:
         return ctypes.c_int(self.arguments[index]).value
 
     def path_at(self, index: int) -> str:
-        """Empty for a null pointer."""
+        """Returns the path that an argument points to, or "" for a null pointer."""
         data = self.read(self.arguments[index], _LONGEST_PATH) if self.arguments[index] else b"\0"
         path, end, _ = data.partition(b"\0")
         if not end:
@@ -36,7 +38,7 @@ class Notice:
         return os.fsdecode(path)
 
     def link_to(self, folder: int) -> str:
-        """The caller's descriptor, or its working directory, as a path of ours."""
+        """Returns a path of ours that leads to the caller's descriptor, or to its working directory."""
         return f"{procfs.root}/{self.caller}/" + ("cwd" if folder == kernel.AT_FDCWD else f"fd/{folder}")
 
     def read(self, address: int, size: int) -> bytes:
@@ -53,7 +55,7 @@ class Notice:
             os.close(memory)
 
     def write_word(self, address: int, value: int) -> None:
-        """Unlike `write`, works where /proc is read-only, as on bubblewrap."""
+        """Writes eight bytes of the caller's memory. Unlike `write`, it works where /proc is read-only."""
         word = ctypes.c_uint64(value)
         ours, theirs = (
             struct.pack("PN", at, ctypes.sizeof(word)) for at in (ctypes.addressof(word), address)
@@ -62,7 +64,7 @@ class Notice:
         kernel.call("process_vm_writev", self.caller, ours, 1, theirs, 1, 0)
 
     def answer(self, result: int | None, error: int = 0) -> None:
-        """With neither a result nor an error, the kernel carries the call out."""
+        """Lets the caller go on. With neither a result nor an error, the kernel carries the call out."""
         if self._memory >= 0:
             os.close(self._memory)
         flags = _FLAG_CONTINUE if result is None and not error else 0
