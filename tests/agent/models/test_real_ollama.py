@@ -1,4 +1,4 @@
-"""A real Ollama with native tool calls. Opt-in: see "Tried for real" in docs/models.md."""
+"""A real Ollama with native tool calls. Opt-in: see "What is tested" in docs/models.md."""
 
 import json
 import os
