@@ -48,7 +48,7 @@ class ModelError(Exception):
 
 
 def _status(error: BaseException | None) -> int:
-    """The HTTP status, or 0. Google's package has it in `code`, and often only on the cause."""
+    """Returns the HTTP status, or 0. Google's package has it in `code`, and often only on the cause."""
     while error:
         # A gateway may send its error with a status of 200, and LangChain raises that body as it is.
         body = next((each for each in error.args if isinstance(each, dict)), {})

@@ -129,7 +129,7 @@ class Settings:
 
 
 def _first(names: tuple[str, ...], *sources: dict[str, str]) -> tuple[str, str]:
-    """The first variable that is set, and its value. If none is, the first name."""
+    """Returns the first variable that is set, and its value. If none is, the first name."""
     found = ((name, source.get(name, "").strip()) for source in sources for name in names)
     return next((pair for pair in found if pair[1]), ("".join(names[:1]), ""))
 

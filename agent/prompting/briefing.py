@@ -39,7 +39,7 @@ class Briefing:
         return _prepared.pop(box, None) or cls(box)
 
     def before(self, question: str) -> tuple[str, str]:
-        """The files, and the cells in them that the question speaks of."""
+        """Returns the files, and the cells in them that the question speaks of."""
         ready = self._ready
         self._ready = {}
         if found := ready.get((question, self.box.revision)):

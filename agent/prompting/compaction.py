@@ -33,7 +33,7 @@ Group = list[AnyMessage]  # a question or a reply, with the results and asides t
 
 
 def latest(messages: Sequence[AnyMessage]) -> tuple[int, Compaction | None]:
-    """The compaction in force, and the index of the first message that came after it."""
+    """Returns the compaction in force, and the index of the first message that came after it."""
     for index in reversed(range(len(messages))):
         if compaction := notes_of(messages[index]).get("compaction"):
             return index, compaction
@@ -41,7 +41,7 @@ def latest(messages: Sequence[AnyMessage]) -> tuple[int, Compaction | None]:
 
 
 def compacted(messages: Sequence[AnyMessage], end: int, compaction: Compaction | None) -> list[AnyMessage]:
-    """The messages, with `compaction` applied to those before `end`."""
+    """Returns the messages, with `compaction` applied to those before `end`."""
     if not compaction:
         return list(messages)
     ids = set(compaction["kept"])
@@ -145,7 +145,7 @@ def plan(messages: Sequence[AnyMessage], budget: int, count: Count) -> Compactio
 
 
 def _transcript(messages: Sequence[AnyMessage]) -> Iterator[str]:
-    """The questions word for word, and the start and end of each answer."""
+    """Yields the questions word for word, and the start and end of each answer."""
     for message in messages:
         if is_question(message):
             yield f"User: {question_text(message)}"
@@ -154,7 +154,10 @@ def _transcript(messages: Sequence[AnyMessage]) -> Iterator[str]:
 
 
 def excerpts(lines: Sequence[str], tokens: int, count: Count) -> str:
-    """All the lines, within `tokens` if it is enough to shorten the long ones. An instruction is short."""
+    """Returns all the lines, within `tokens` if it is enough to shorten the long ones.
+
+    An instruction is short.
+    """
     limit = max(map(len, lines), default=0)
     while count(text := "\n".join(shortened(line, limit) for line in lines)) > tokens and limit > 200:
         limit = limit * 3 // 4
@@ -162,7 +165,7 @@ def excerpts(lines: Sequence[str], tokens: int, count: Count) -> str:
 
 
 def portions(lines: Sequence[str], tokens: int, count: Count) -> Iterator[str]:
-    """The lines in as few texts as fit `tokens` each."""
+    """Yields the lines in as few texts as fit `tokens` each."""
     portion: list[str] = []
     used = 0
     for line in (within(line, tokens, count) for line in lines):

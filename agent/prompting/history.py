@@ -29,7 +29,7 @@ def is_question(message: AnyMessage) -> bool:
 
 
 def turn_start(messages: Sequence[AnyMessage]) -> int:
-    """The index of the user's latest message."""
+    """Returns the index of the user's latest message."""
     for index in reversed(range(len(messages))):
         # In a long turn this runs over every step, and `isinstance` is slow on a pydantic model.
         if type(messages[index]) not in _OF_A_STEP and is_question(messages[index]):
@@ -42,12 +42,12 @@ def count_replies(messages: Sequence[AnyMessage]) -> int:
 
 
 def question_text(question: AnyMessage) -> str:
-    """The user's own words, without what `briefed` put before them."""
+    """Returns the user's own words, without what `briefed` put before them."""
     return question.text.removeprefix(notes_of(question).get("preface", "")).lstrip("\n")
 
 
 def told_in(messages: Sequence[AnyMessage]) -> MessageNotes:
-    """The latest date and files that the questions' prefaces give."""
+    """Returns the latest date and files that the questions' prefaces give."""
     told = MessageNotes()
     for question in filter(is_question, messages):
         told |= notes_of(question)
@@ -55,7 +55,7 @@ def told_in(messages: Sequence[AnyMessage]) -> MessageNotes:
 
 
 def input_of(call: ToolCall) -> str:
-    """The code or command, or else the arguments as JSON."""
+    """Returns the code or command, or else the arguments as JSON."""
     _, argument = _FENCED.get(call["name"], ("", ""))
     text = call["args"].get(argument)
     return text if isinstance(text, str) else json.dumps(call["args"], ensure_ascii=False, default=str)

@@ -61,7 +61,7 @@ def note(box: Sandbox, question: str) -> str:
 
 
 def _conditions(question: str, table: surveyor.TableCells) -> list[str]:
-    """A pandas condition for each value that the question names, in the question's order."""
+    """Returns a pandas condition for each value that the question names, in the question's order."""
     columns = {name: cells for name, cells in table.cells.items() if len(name) <= _NAME_CHARS}
     asked = _plain(_WORD.findall(question)[:_QUESTION_WORDS])
     headings = {word.rstrip("s") for name in columns for word in _plain(_WORD.findall(name))}

@@ -96,7 +96,10 @@ def suffixed(message: MessageT, text: str, gap: str = "\n") -> MessageT:
 
 
 def rewritten(reply: AIMessage, calls: list[ToolCall], text: str | None = None) -> AIMessage:
-    """The reply with other calls, and perhaps other words. Reasoning and signatures stay as they were."""
+    """Returns the reply with other calls, and perhaps other words.
+
+    Reasoning and signatures stay as they were.
+    """
     content = reply.content
     if isinstance(content, list):  # some providers keep each call in the content too
         ids = {call["id"] for call in calls}
@@ -115,7 +118,7 @@ def rewritten(reply: AIMessage, calls: list[ToolCall], text: str | None = None) 
 
 
 def call_ids_in(reply: AIMessage) -> list[object]:
-    """The ids of the calls that the reply also has in its content."""
+    """Returns the ids of the calls that the reply also has in its content."""
     blocks = [] if isinstance(reply.content, str) else reply.content
     return [_call_id(block) for block in blocks if _kind(block) in _CALL_BLOCKS]
 

@@ -53,7 +53,10 @@ def after_failure(messages: Sequence[AnyMessage]) -> Iterator[Omissions]:
 
 
 def _run_start(messages: Sequence[AnyMessage]) -> int:
-    """The index of the question that the graph was run with. Middleware may have added others since."""
+    """Returns the index of the question that the graph was run with.
+
+    Middleware may have added others since.
+    """
     questions = [index for index, message in enumerate(messages) if is_question(message)]
     briefed = [index for index in questions if "opens_run" in notes_of(messages[index])]
     return max(briefed or questions, default=0)

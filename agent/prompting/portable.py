@@ -16,7 +16,7 @@ _OUR_METADATA = ("sandcell", "incomplete")
 
 
 def sendable(value: Any) -> Any:
-    """A JSON value, with an escape in place of each character that cannot be sent."""
+    """Returns a JSON value, with an escape in place of each character that cannot be sent."""
     if isinstance(value, str):
         return _UNSENDABLE.sub(lambda match: ascii(match[0])[1:-1], value)
     if isinstance(value, list):
@@ -33,7 +33,7 @@ def with_sendable_text(message: MessageT) -> MessageT:
 
 
 def _plain(reply: AIMessage) -> AIMessage:
-    """The reply's words and calls, without its provider's reasoning, signatures and ids."""
+    """Returns the reply's words and calls, without its provider's reasoning, signatures and ids."""
     text = reply.text if reply.text.strip() else "" if reply.tool_calls else "..."
     metadata = {key: value for key, value in reply.response_metadata.items() if key in _OUR_METADATA}
     fields = {"content": str(text), "additional_kwargs": {}, "response_metadata": metadata}

@@ -40,7 +40,7 @@ def shortened(text: str, limit: int) -> str:
 
 
 def within(text: str, tokens: int, count: Count) -> str:
-    """The text, with as much of its middle left out as it takes to fit."""
+    """Returns the text, with as much of its middle left out as it takes to fit."""
     limit = len(text)
     while limit > 20 and (size := count(shortened(text, limit))) > tokens:
         limit = min(limit * tokens // size, limit * 9 // 10)

@@ -50,7 +50,10 @@ def folder(box: Sandbox, has_pandas: bool, earlier: SurveyedFolder | None = None
 
 
 def table(box: Sandbox, path: str) -> TableCells:
-    """A small CSV file as its `Load it with` line reads it, without its dates. Empty if it cannot be read."""
+    """Returns a small CSV file as its `Load it with` line reads it, without its dates.
+
+    Empty if it cannot be read.
+    """
     try:
         return TableCells(*_ask(box, TableCells, "delimited", "cells_of", path))
     except (OSError, ValidationError):

@@ -49,7 +49,7 @@ def why_cut_off(reason: CutOffReason) -> str:
 
 
 def refused(reply: AIMessage, calls: list[ToolCall], problem: str) -> ModelResponse[Any]:
-    """The reply with its calls already answered, which sends the graph straight back to the model."""
+    """Returns the reply with its calls already answered, which sends the graph straight back to the model."""
     reply = noted(rewritten(reply, calls), vetted=True)
     return ModelResponse([reply, *(result_for(call, problem) for call in calls)])
 

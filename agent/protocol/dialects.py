@@ -62,7 +62,10 @@ _ALIASES = {
 
 
 def tool_named(written: str, tools: Tools) -> str:
-    """The tool that a decorated name stands for. A misspelling is left as it is: nothing runs on a guess."""
+    """Returns the tool that a decorated name stands for.
+
+    A misspelling is left as it is: nothing runs on a guess.
+    """
     name = written.strip(" \t[]()`'\"*<>.。").removeprefix("functions.")
     known = {tool.lower(): tool for tool in tools}
     alias = _ALIASES.get(name.lower().replace(" ", "_"), "")
@@ -70,7 +73,7 @@ def tool_named(written: str, tools: Tools) -> str:
 
 
 def after_opening(text: str, tools: Tools) -> Written | None:
-    """The call that follows an OPENING, or None if it is not whole."""
+    """Returns the call that follows an OPENING, or None if it is not whole."""
     text = re.sub(rf"\A(?:\s*(?:{_TAG}))*", "", text, flags=re.IGNORECASE).strip()
     if named := _GEMMA_CALL.match(text):
         arguments = decode(_GEMMA_PART.sub(_in_json_quotes, text[named.end() :]))
@@ -90,7 +93,7 @@ def _in_json_quotes(part: re.Match[str]) -> str:
 
 
 def harmony_message(text: str) -> HarmonyMessage | None:
-    """The message at a HEADER, or None if the header is not whole."""
+    """Returns the message at a HEADER, or None if the header is not whole."""
     if not (found := _MESSAGE.match(text)):
         return None
     header = found["header"]
@@ -138,7 +141,7 @@ def is_final(name: str) -> bool:
 
 
 def decode(text: str) -> Any:
-    """The JSON value that `text` starts with, or the Python literal that it is, or None."""
+    """Returns the JSON value that `text` starts with, or the Python literal that it is, or None."""
     try:
         return json.JSONDecoder(strict=False).raw_decode(text)[0]
     except (ValueError, RecursionError):

@@ -45,7 +45,7 @@ def name_of(model: BaseChatModel) -> str:
 
 
 def _author(model: BaseChatModel) -> str:
-    """The client, its API and the model's family, as in "ChatAnthropic claude"."""
+    """Returns the client, its API and the model's family, as in "ChatAnthropic claude"."""
     family = re.split(r"[-:\d]", name_of(model), maxsplit=1)[0]
     api = "responses" if getattr(model, "use_responses_api", None) else ""
     return " ".join(filter(None, [type(model).__name__, api, family]))
@@ -57,7 +57,7 @@ def identity(model: BaseChatModel) -> tuple[object, ...]:
 
 
 def unstreamed(model: BaseChatModel, **settings: object) -> BaseChatModel:
-    """The model, for a request whose reply is not streamed to the user."""
+    """Returns the model, for a request whose reply is not streamed to the user."""
     return model.model_copy(update={"tags": [*(model.tags or []), "nostream"], **settings})
 
 
@@ -70,7 +70,10 @@ def request_size(request: ModelRequest[Any], count: Count = estimate_tokens) -> 
 
 
 def probe_for(sent: ModelRequest[Any], reply: AIMessage) -> ModelRequest[Any] | None:
-    """The same request with no tools. If the server counts as many tokens in it, it drops the tools."""
+    """Returns the same request with no tools.
+
+    If the server counts as many tokens in it, it drops the tools.
+    """
     counts_truly = prompt_tokens(reply) > request_size(sent) // 2
     if not (counts_truly and hasattr(sent.model, "openai_api_base")):
         return None

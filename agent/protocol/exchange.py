@@ -163,7 +163,7 @@ class Exchange:
         return self.evidence.sees_tools is False
 
     def _fitted(self) -> Steps[Request]:
-        """The request in the protocol's form, within the context."""
+        """Returns the request in the protocol's form, within the context."""
         request = self.request
         has_pandas = "pandas" in self.briefing.packages
         opening = self.preamble.opening(self._in_text, has_pandas, self._context, self.evidence.count)

@@ -136,7 +136,7 @@ def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool 
 
 
 def prose_so_far(reply: str) -> str:
-    """The part of an unfinished reply that is sure to be for the user's eyes."""
+    """Returns the part of an unfinished reply that is sure to be for the user's eyes."""
     text = without_reasoning(re.sub(_END_OF_TURN, "", reply))
     while marker := _MARKER.search(text):
         before = text[: marker.start()]

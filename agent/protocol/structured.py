@@ -88,7 +88,7 @@ class AnswerFormat:
 
 
 def _json_in(text: str) -> dict[str, Any]:
-    """The one object in an answer, which may have a fence or a few words around it."""
+    """Returns the one object in an answer, which may have a fence or a few words around it."""
     with contextlib.suppress(ValueError, RecursionError):
         before, brace, rest = text.partition("{")
         value: dict[str, Any] = json.loads(brace + rest[: rest.rindex("}") + 1], strict=False)

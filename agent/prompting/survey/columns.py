@@ -320,7 +320,7 @@ def _are_booleans(values: set[str]) -> bool:
 
 
 def _orders(parts: list[tuple[Any, ...]]) -> set[str]:
-    """The orders in which every one of these is a date."""
+    """Returns the orders in which every one of these is a date."""
     days = {(each[0], each[2], each[3]) for each in parts}
     orders = set()
     candidates = ["dmy", "mdy"]

@@ -158,7 +158,7 @@ def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
 
 
 def cells_of(path: str) -> tuple[dict[str, list[str]], list[str]]:
-    """Each named column's cells as they are written, and the columns that do not load as text."""
+    """Returns each named column's cells as they are written, and the columns that do not load as text."""
     table = DelimitedTable(path)
     if not table.whole or not table.layout.has_header:
         return {}, []

@@ -125,7 +125,7 @@ def dialect_of(text: str, whole: bool) -> tuple[dict[str, Any], str]:
 
 
 def _single_quoting(text: str, options: dict[str, Any], whole: bool) -> dict[str, Any]:
-    """The options for a file whose cells are enclosed in single quotes. Empty for any other."""
+    """Returns the options for a file whose cells are enclosed in single quotes. Empty for any other."""
     separator = options.get("sep", ",")
     mark = " " if separator == SPACES else re.escape(separator)
     lines = [line for line in text[:30_000].splitlines()[:200] if line]

@@ -12,7 +12,7 @@ class Book(Protocol):
     sheets: dict[str, bool]  # whether each worksheet is hidden, by its name
 
     def rows(self, name: str) -> Iterator[list[Any]]:
-        """The sheet's rows from A1, all of one length. An empty cell is ""."""
+        """Returns the sheet's rows from A1, all of one length. An empty cell is ""."""
         ...
 
 

@@ -49,7 +49,7 @@ class Sheet:
 
 
 def _sample(rows: Iterable[list[Any]]) -> tuple[list[tuple[int, list[Any]]], int]:
-    """The rows to keep, each with its index, and how many there are in all."""
+    """Returns the rows to keep, each with its index, and how many there are in all."""
     head: list[list[Any]] = []
     odd: list[tuple[int, list[Any]]] = []
     mixes = Counter[tuple[type | None, ...]]()
@@ -77,7 +77,7 @@ def _sample(rows: Iterable[list[Any]]) -> tuple[list[tuple[int, list[Any]]], int
 
 
 def text_of(value: object) -> str:
-    """A cell as a CSV file would hold it."""
+    """Returns a cell as a CSV file would hold it."""
     match value:
         case str():
             return value

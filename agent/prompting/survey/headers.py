@@ -17,7 +17,7 @@ class Header(NamedTuple):
 
 
 def below_merged_cells(rows: Rows, merged: list[Range]) -> Header | None:
-    """The header, if cells that are merged above it span some of its names."""
+    """Returns the header, if cells that are merged above it span some of its names."""
     width = len(rows[0])
     for top, first, bottom, last in sorted(merged)[:50]:
         if top == bottom < min(len(rows) - 2, 20) and 0 < last - first < width - 1 and 0 <= first < width:

@@ -171,7 +171,7 @@ class TableLayout:
         return list(islice((at for at in indexes if any(self.rows[at]) and at not in self.skipped), most))
 
     def _foot(self) -> tuple[list[int], RowPattern]:
-        """The last few rows from the bottom up, and the pattern of those above them."""
+        """Returns the last few rows from the bottom up, and the pattern of those above them."""
         last = self._filled_rows(range(self.end - 1, self.first - 1, -1), 50)
         size = min(_MOST_FOOT_ROWS, len(last) // 2)
         # Rows with a number in them are data or totals, and so show the pattern.
@@ -315,7 +315,7 @@ def _is_full_header(rows: Rows) -> bool:
 
 
 def _label(row: list[str]) -> str:
-    """The words that may make it a row of totals. Such a row says little else."""
+    """Returns the words that may make it a row of totals. Such a row says little else."""
     words = [cell for cell in row if not is_blank(cell) and not kind(cell) and cell != "-"]
     return next(filter(_may_be_total, words), "") if len(words) <= 2 and filled(row) > len(words) else ""
 

@@ -11,7 +11,7 @@ def quote(line: str) -> str:
 
 
 def preview(text: str, titles: int, count: int, more: bool = False) -> list[str]:
-    """The first `titles` lines, or some of them, and `count` after those."""
+    """Returns the first `titles` lines, or some of them, and `count` after those."""
     lines = re.split(r"\r\n|\r|\n", text[:200_000].rstrip("\r\n"), maxsplit=titles + count)
     shown = lines[: titles + count]
     if titles > _MOST_TITLE_LINES:

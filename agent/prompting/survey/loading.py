@@ -16,7 +16,7 @@ _ABOUT_VALUES = (
 
 
 def unpacker(path: str) -> str:
-    """The module that opens a compressed file. Empty for any other."""
+    """Returns the module that opens a compressed file. Empty for any other."""
     return _UNPACKERS.get(path.lower().rpartition(".")[2], "")
 
 

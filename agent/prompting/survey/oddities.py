@@ -25,14 +25,14 @@ _LEFTOVER = re.compile("|".join(f"^({pattern})$" for pattern in _LEFTOVERS), re.
 
 
 def leftover(label: str, lines: str) -> str:
-    """A note on marks that another program left in a column. `lines` are its values."""
+    """Returns a note on marks that another program left in a column. `lines` are its values."""
     if not (found := _LEFTOVER.search(lines)) or not found.lastindex:
         return ""
     return f"Column {show(label)} {list(_LEFTOVERS.values())[found.lastindex - 1].format(show(found[0]))}."
 
 
 def serials(label: str, values: Collection[str], day_zero: str) -> str:
-    """A note on numbers that may be dates which have lost their format."""
+    """Returns a note on numbers that may be dates which have lost their format."""
     numbers = []
     for value in values:
         if not is_date_or_time(value):
@@ -50,7 +50,10 @@ def serials(label: str, values: Collection[str], day_zero: str) -> str:
 
 
 def among_dates(label: str, values: Collection[str], dates: Collection[str]) -> str:
-    """A note on what keeps a column from being one of dates. `dates` are those of its `values` that are."""
+    """Returns a note on what keeps a column from being one of dates.
+
+    `dates` are those of its `values` that are.
+    """
     if len(dates) * 2 < len(values) or not (others := [value for value in values if value not in dates]):
         return ""
     what = "numbers" if is_number(other := min(others)) else "text"

@@ -13,7 +13,7 @@ _SUM = re.compile(r"(?:SUM\(|SUBTOTAL\(\d+;)([A-Z]+)\d+:\1\d+\)")
 
 
 def read(archive: zipfile.ZipFile) -> dict[str, Markup]:
-    """Each sheet's markup, by its name."""
+    """Returns each sheet's markup, by its name."""
     parser: XMLPullParser[Element] = XMLPullParser(["start"])
     with archive.open("content.xml") as part:
         parser.feed(part.read(_MOST_BYTES))

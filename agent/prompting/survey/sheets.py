@@ -146,7 +146,7 @@ def describe(path: str, sheet: Sheet, count: int, has_pandas: bool) -> list[str]
 
 
 def _as_loaded(cell: object) -> object:
-    """A cell as pandas takes it."""
+    """Returns a cell as pandas takes it."""
     if error_in(cell):
         return ""
     return int(cell) if isinstance(cell, float) and cell.is_integer() else cell

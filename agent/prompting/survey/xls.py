@@ -10,7 +10,7 @@ _MOST_ROWS = 2000  # in which formats and formulas are looked for
 
 
 def read(path: str, most: int) -> dict[str, Markup]:
-    """The markup of the first `most` sheets, by their names."""
+    """Returns the markup of the first `most` sheets, by their names."""
     book = xlrd.open_workbook(path, logfile=io.StringIO(), on_demand=True, formatting_info=True)
     codes = {key: each.format_str or "" for key, each in book.format_map.items()}
     digits = [padded_digits(codes.get(style.format_key, "")) for style in book.xf_list]

@@ -30,7 +30,7 @@ _SUM = re.compile(rb"(?:SUM\(|SUBTOTAL\(\d+,)([A-Z]+)\d+:\1\d+\)")
 
 
 def read(archive: zipfile.ZipFile, most: int, whole_bytes: int) -> tuple[io.BytesIO, dict[str, Markup]]:
-    """The copy, and the markup of the first `most` worksheets by their names.
+    """Returns the copy, and the markup of the first `most` worksheets by their names.
 
     Sheets are copied whole until their XML comes to `whole_bytes`.
     """
