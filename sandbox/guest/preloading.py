@@ -30,7 +30,8 @@ class Preloaded:
 
     def __init__(self, config: TemplateConfig) -> None:
         hooks.set_environment(config)
-        sys.argv, sys.dont_write_bytecode = [""], True
+        sys.argv = [""]
+        sys.dont_write_bytecode = True
         os.environ[_NO_ALLOCATOR_THREAD] = "background_thread:false"
         self._generators: list[random.Random] = []
         with hooks.late_bound_os(), self._watching_entropy() as drawn:

@@ -87,7 +87,7 @@ class Hang:
     def __reduce__(self): time.sleep(60)
 class Greedy:
     def __reduce__(self): held = [b'x' * (20 << 20) for _ in range(30)]; time.sleep(5)
-import sys; sys.modules['sandcell_guest.guest.interpreter.state.writing'].PATIENCE = 1
+import sys; sys.modules['sandcell_guest.guest.interpreter.state.save.writing'].STALL_SECONDS = 1
 before = [1]; crash, hang, greedy = Crash(), Hang(), Greedy(); after = [before]; open('f', 'w').close()"""
 
 

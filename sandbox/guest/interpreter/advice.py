@@ -5,8 +5,8 @@ from .. import libraries
 _INSTALLERS = {"pip", "pip3", "conda", "mamba", "micromamba", "uv", "apt", "apt-get", "poetry"}
 
 
-def on_habits(error: BaseException) -> str:
-    """A hint, or nothing."""
+def hint_for(error: BaseException) -> str:
+    """Returns a hint for an error that comes of such a habit, or ""."""
     for each in (error, error.__cause__):
         if isinstance(each, ModuleNotFoundError):
             if (each.name or "").partition(".")[0] == "IPython":

@@ -4,9 +4,9 @@ import errno
 from typing import Any
 
 from ...wire.messages import Clip, Finished, GuestConfig
-from .questions import Refusal
+from .questions import Forbidden
 from .rollback import handles
-from .shelter import with_room, without_workspace
+from .unpatched import deep_recursion, without_workspace
 
 MISSING: dict[str, str] = {}  # the variables that a saved session could not bring, and why
 
@@ -21,7 +21,7 @@ def report(error: BaseException, config: GuestConfig) -> Finished:
     name = error.name if isinstance(error, NameError) else None
     return Finished(
         status="denied"
-        if isinstance(error, Refusal)
+        if isinstance(error, Forbidden)
         else "out_of_memory"
         if isinstance(error, MemoryError)
         else "error",
@@ -48,7 +48,7 @@ def _traceback(error: BaseException, workspace: str) -> str:
 
 
 def _formatted(error: BaseException, workspace: str) -> str:
-    with without_workspace(), with_room():
+    with without_workspace(), deep_recursion():
         import traceback
 
         summary = traceback.TracebackException.from_exception(error, lookup_lines=False)
@@ -66,9 +66,9 @@ def _formatted(error: BaseException, workspace: str) -> str:
 
 
 def _hint(error: BaseException, workspace: str) -> str:
-    from .advice import on_habits
+    from .advice import hint_for
 
-    if advice := on_habits(error):
+    if advice := hint_for(error):
         return advice
     if isinstance(error, NameError) and error.name in MISSING:
         return f"{error.name} could not be brought back; make it again. {MISSING[error.name]}"

@@ -8,16 +8,17 @@ from ...wire import jsontext
 from ...wire.blocking import send
 from ...wire.frames import MAX_FRAME
 from ...wire.messages import LINK_FD, Clip, Finished, RunHelper
-from .shelter import BUILTINS, unpatched_builtins, with_room, without_workspace
+from .unpatched import BUILTINS, deep_recursion, unpatched_builtins, without_workspace
 
 _to_json = jsontext.writer()
 
 
 def run(request: RunHelper) -> Finished:
+    """Runs the helper in this process. Its result, as JSON, is the reply's payload."""
     namespace: dict[str, Any] = {"__builtins__": dict(BUILTINS), "__name__": request.name}
     source = f"from __future__ import annotations\n{request.source}"  # their names are not imported
     try:
-        with unpatched_builtins(), without_workspace(), with_room():
+        with unpatched_builtins(), without_workspace(), deep_recursion():
             exec(compile(source, "<helper>", "exec"), namespace)
             result = _to_json(namespace[request.name](*jsontext.read(request.arguments))).encode()
         if len(result) > MAX_FRAME // 2:
@@ -30,7 +31,7 @@ def run(request: RunHelper) -> Finished:
 
 
 def main(request: RunHelper, workspace: str) -> None:
-    """In a process of its own."""
+    """Runs the helper in a process of its own, which then ends."""
     os.chdir(workspace)
     sys.dont_write_bytecode = True
     send(LINK_FD, run(request))

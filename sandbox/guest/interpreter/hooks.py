@@ -16,7 +16,7 @@ from .commands import programs
 from .modules.sources import Sources
 from .questions import Denied
 from .rollback import shared_memory, standby
-from .shelter import without_workspace
+from .unpatched import without_workspace
 
 _RICH_FORMS = ("_repr_png_", "_repr_jpeg_", "_repr_svg_", "_repr_html_", "_repr_mimebundle_")
 
@@ -25,7 +25,8 @@ class _AfterImport:
     """Adjusts a module when a snippet first imports it, so that starting up imports none of them."""
 
     def __init__(self, hooks: dict[str, Callable[[Any], None]], workspace: str) -> None:
-        self._hooks, self._workspace = hooks, f"{workspace}/"
+        self._hooks = hooks
+        self._workspace = f"{workspace}/"
 
     def find_spec(
         self, name: str, path: Sequence[str] | None = None, target: Any = None
@@ -44,7 +45,7 @@ class _AfterImport:
 
 
 def set_environment(layout: FilesystemConfig) -> None:
-    """Libraries read these as they load."""
+    """Sets the variables that libraries read as they load."""
     os.environ["MPLBACKEND"] = "agg"
     os.environ["SANDCELL_WORKSPACE"] = layout.workspace
     if layout.readable is not None:
@@ -72,12 +73,13 @@ def late_bound_os() -> Iterator[None]:
 
 
 def load_ahead() -> None:
-    """In a template, so that no sandbox has to."""
+    """Imports in a template what each of its sandboxes would otherwise import."""
     if "numpy" in sys.modules:
         __import__(f"{__package__}.display.frames")
 
 
 def install(config: GuestConfig, sources: Sources) -> None:
+    """Adjusts the builtins now, and each library when it is imported."""
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
     vars(builtins)["display"] = _later("values", "display")
     site.sethelper()
@@ -115,7 +117,7 @@ def install(config: GuestConfig, sources: Sources) -> None:
 
 
 def keep_rich_form(value: object) -> None:
-    """Of a snippet's last value."""
+    """Saves the picture or HTML of a snippet's last value, if it has one."""
     if (kind := type(value)).__module__ != "builtins" and any(hasattr(kind, name) for name in _RICH_FORMS):
         _keep_last(value)
 
@@ -126,7 +128,7 @@ def save_figures() -> None:
 
 
 def _later(module: str, function: str, *more: object) -> Callable[..., None]:
-    """A function of a module in `display`, which is not loaded until then."""
+    """Returns a function of a module in `display`, which is not loaded until the function is called."""
 
     def call(*arguments: object, **options: object) -> None:
         with without_workspace():
@@ -140,12 +142,12 @@ _keep_last = _later("values", "keep_last")
 
 
 def _prefer_fork(multiprocessing: Any) -> None:
-    """Only a fork knows the functions that snippets defined. Python 3.14 has another default."""
+    """Makes "fork" the default, as only a fork knows the snippets' functions. Python 3.14 has another."""
     multiprocessing.context._default_context._default_context = multiprocessing.get_context("fork")
 
 
 def _use_private_semaphores(synchronize: Any) -> None:
-    """Named semaphores live in the host's /dev/shm, which is closed. Nameless ones serve forks as well."""
+    """Has multiprocessing use nameless semaphores, as named ones live in the host's closed /dev/shm."""
     import ctypes
     import mmap
     import types

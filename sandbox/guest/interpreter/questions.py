@@ -20,12 +20,12 @@ def _plain(value: object) -> object:
 _to_json = jsontext.writer(_plain, allow_nan=False)
 
 
-class Refusal(Exception):
-    """If one of these ends a snippet, its status is `denied`."""
+class Forbidden(Exception):
+    """Something that the sandbox refuses. If one of these ends a snippet, its status is `denied`."""
 
 
-class Denied(Refusal, PermissionError):
-    """A PermissionError, so that libraries which merely try a program carry on without it."""
+class Denied(Forbidden, PermissionError):
+    """A refused command. It is a PermissionError, so that libraries which merely try a program carry on."""
 
 
 class HostFunctionError(Exception):
@@ -33,7 +33,7 @@ class HostFunctionError(Exception):
 
 
 def checked(question: CheckCommand) -> Allowed:
-    """What to run in place of a command line or an argument list. Raises Denied."""
+    """Returns what to run in place of a command line or an argument list. Raises Denied."""
     answer = _ask(question)
     assert isinstance(answer, Allowed)
     return answer
@@ -54,8 +54,8 @@ def host_function(name: str, doc: str) -> Callable[..., Any]:
     return call
 
 
-def own_line() -> int:
-    """A new socket to the supervisor, so that threads and forked workers cannot mix their answers up."""
+def new_question_socket() -> int:
+    """Returns a new socket to the supervisor, so that threads and forks cannot mix their answers up."""
     shared = _socket.socket(fileno=dup(QUESTIONS_FD))
     try:
         shared.setblocking(True)
@@ -69,7 +69,7 @@ def own_line() -> int:
 
 
 def _ask(question: CheckCommand | CallFunction) -> Allowed | Returned:
-    line = own_line()
+    line = new_question_socket()
     try:
         answer = exchange(line, question)
     finally:

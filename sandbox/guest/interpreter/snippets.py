@@ -36,16 +36,20 @@ from .modules.sources import Sources
 from .questions import host_function
 from .rollback.handles import OpenFiles
 from .rollback.standby import Standby
-from .shelter import unpatched_builtins, with_room, without_workspace
+from .unpatched import deep_recursion, unpatched_builtins, without_workspace
 
 if TYPE_CHECKING:
-    from .state.keeper import Keeper
+    from .state.persistence import Persistence
 
 _CO_COROUTINE = 0x80
-_IDLE_MILLISECONDS, _FIRST_IDLE_MILLISECONDS, _LAST_MILLISECONDS = 3, 40, 100
+_IDLE_MILLISECONDS = 3
+_FIRST_IDLE_MILLISECONDS = 40
+_LAST_MILLISECONDS = 100
 
 
 class Interpreter:
+    """Answers the supervisor's requests, and forks a standby after each."""
+
     def __init__(self, config: GuestConfig) -> None:
         self._config = config
         self._module = sys.modules["__main__"] = ModuleType("__main__")
@@ -59,13 +63,15 @@ class Interpreter:
         self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
         hooks.install(config, self._sources)
         stale.follow_imports(config.writable, [*config.site_packages, *config.foreign])
-        self._first_path, self._first_environment = sys.path, dict(os.environ._data)  # type: ignore[attr-defined]
-        self._known_keeper: Keeper | None = None
+        self._first_path = sys.path
+        self._first_environment = dict(os.environ._data)  # type: ignore[attr-defined]
+        self._known_persistence: Persistence | None = None
         if config.guards_folder:
             from .restricted.guards import Guards
 
             guards = Guards(config)
-            self._builtins, self._compile = guards.builtins, guards.compile
+            self._builtins = guards.builtins
+            self._compile = guards.compile
         for name, doc in config.functions.items():
             setattr(self._builtins, name, host_function(name, doc))
 
@@ -89,7 +95,7 @@ class Interpreter:
                 case MakeStandby():
                     pass  # one is made after every request
                 case RunHelper():
-                    self._own_main()
+                    self._restore_main()
                     send(LINK_FD, helpers.run(request))
                 case MakeCheckpoint():
                     self._open_files.flush()
@@ -100,7 +106,7 @@ class Interpreter:
                 case SaveVariables():
                     send(LINK_FD, self._save(request))
                 case LoadVariables():
-                    send(LINK_FD, self._keeper().load(request))
+                    send(LINK_FD, self._persistence().load(request))
                 case SaveAgain():
                     standby.reap(request.killed)
                 case CloseFiles():
@@ -110,33 +116,34 @@ class Interpreter:
             if not woken:
                 woken = standby.save(just_flushed=isinstance(request, RunPython))
             if woken:
-                standby.tell_of(self._pending_tasks())
+                standby.report_left_out(self._pending_tasks())
                 self._abandoned.append(self._runner)
-                reader, self._runner = FrameReader(), None
+                reader = FrameReader()
+                self._runner = None
 
-    def _own_main(self) -> None:
+    def _restore_main(self) -> None:
         sys.modules["__main__"] = self._module
         vars(self._module)["__builtins__"] = self._builtins
 
-    def _keeper(self) -> "Keeper":
-        self._own_main()
+    def _persistence(self) -> "Persistence":
+        self._restore_main()
         self._open_files.flush()
-        if not self._known_keeper:
-            with unpatched_builtins(), with_room(), without_workspace():
-                from .state.keeper import Keeper
-            self._known_keeper = Keeper(
+        if not self._known_persistence:
+            with unpatched_builtins(), deep_recursion(), without_workspace():
+                from .state.persistence import Persistence
+            self._known_persistence = Persistence(
                 self._config, self._sources, self._first_path, self._first_environment
             )
-        return self._known_keeper
+        return self._known_persistence
 
     def _save(self, request: SaveVariables) -> Finished:
-        keeper = self._keeper()
+        persistence = self._persistence()
         _signal.signal(_signal.SIGINT, self._interrupt)
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
         try:
             try:
                 self._running = True
-                return keeper.save(request, list(self._open_files.descriptors()), self._pending_tasks())
+                return persistence.save(request, list(self._open_files.descriptors()), self._pending_tasks())
             finally:
                 self._running = False
         except KeyboardInterrupt:
@@ -148,7 +155,7 @@ class Interpreter:
         return [f"{count} pending asyncio tasks" if count > 1 else "a pending asyncio task"] if count else []
 
     def _warm_up(self) -> None:
-        """After a fork, the first touch of each page copies it. This touches most while nobody is waiting."""
+        """Touches a call's pages while nobody waits, as the first touch of each after a fork copies it."""
         reader = FrameReader()
         reader.feed(encode(RunPython(code="", timeout=1)))
         reader.pop()
@@ -162,7 +169,8 @@ class Interpreter:
             raise KeyboardInterrupt
 
     def _run(self, source: str) -> Finished:
-        pid, threads = getpid(), _thread._count()
+        pid = getpid()
+        threads = _thread._count()
         self._prepare()
         finished = Finished()
         try:
@@ -200,7 +208,7 @@ class Interpreter:
         return finished
 
     def _prepare(self) -> None:
-        """Undoes what would leave this call deaf or dumb, and lets it import a file just written."""
+        """Restores the interrupt handler and the output streams, and lets a file just written be imported."""
         _signal.signal(_signal.SIGINT, self._interrupt)
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
         for fd, name in enumerate(("stdout", "stderr"), 1):
@@ -259,7 +267,8 @@ def main(config: GuestConfig) -> None:
     for fd in range(LINK_FD, ORDERS_FD + 1):
         os.set_inheritable(fd, False)
     os.chdir(config.workspace)
-    sys.argv, sys.dont_write_bytecode = [""], True
+    sys.argv = [""]
+    sys.dont_write_bytecode = True
     interpreter = Interpreter(config)
     sys.path = ["", *sys.path]
     interpreter.serve()

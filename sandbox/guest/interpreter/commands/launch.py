@@ -9,7 +9,7 @@ from ..questions import Denied, checked
 
 
 class Launch:
-    """Start bash inside a `with`. If there are `fds`, it needs them, and a process group to end when refused.
+    """One checked command. Start bash inside a `with`; if there are `fds`, give it them and a process group.
 
     Raises:
         Denied: the policy refuses the command beforehand.

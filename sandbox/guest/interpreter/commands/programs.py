@@ -16,7 +16,7 @@ REPLACED = ("system", "execv", "execve", "posix_spawn", "posix_spawnp")
 
 
 def _prepared(command: Any, environment: Any, shell: bool) -> Any:
-    """Raises Denied."""
+    """Has the host check a command, and prepares its launch. Raises Denied."""
     from .launch import Launch  # a snippet that starts no program need not wait for this
 
     words = os.fsdecode(command) if shell else [os.fsdecode(word) for word in command]
@@ -59,7 +59,8 @@ def check_os() -> None:
 
 
 def check_subprocess(subprocess: Any) -> None:
-    execute, wait = subprocess.Popen._execute_child, subprocess.Popen.wait
+    execute = subprocess.Popen._execute_child
+    wait = subprocess.Popen.wait
     names = execute.__code__.co_varnames[1 : execute.__code__.co_argcount]
 
     def execute_checked(popen: Any, *values: Any) -> None:
@@ -86,7 +87,8 @@ def check_subprocess(subprocess: Any) -> None:
             launch.raise_refusal()
         return code
 
-    subprocess.Popen._execute_child, subprocess.Popen.wait = execute_checked, wait_checked
+    subprocess.Popen._execute_child = execute_checked
+    subprocess.Popen.wait = wait_checked
     subprocess._USE_POSIX_SPAWN = False  # that route would be checked a second time
     # A Python that a library starts, as joblib does, is not told the package folders as we were.
     flags = subprocess._args_from_interpreter_flags
@@ -115,7 +117,7 @@ def _exit_code(pid: int) -> int:
 
 
 def end_children(noted: list[tuple[Any, int]]) -> None:
-    """In a standby that has taken over."""
+    """Gives each noted child its exit code, in a standby that has taken over."""
     for popen, code in noted:
         popen.returncode = code
     for process in getattr(sys.modules.get("multiprocessing.process"), "_children", ()):
@@ -123,7 +125,10 @@ def end_children(noted: list[tuple[Any, int]]) -> None:
 
 
 def _is_matplotlibs_font_search() -> bool:
-    """That runs during an import, ahead of any hook, and is no command of the snippet's to log or approve."""
+    """Whether the caller is matplotlib's search for fonts, which is no command of the snippet's.
+
+    It runs during an import, ahead of any hook, and is not to be logged or approved.
+    """
     frame = sys._getframe(2)
     while frame.f_back and frame.f_globals.get("__name__") == "subprocess":
         frame = frame.f_back

@@ -16,7 +16,7 @@ shown: list[Figure] = []  # the last one that `show` closed
 
 
 def install(pyplot: Any) -> None:
-    """Patches, because snippets so often pick a backend of their own."""
+    """Patches pyplot, since a backend of ours would not do: snippets so often pick their own."""
     save_current = pyplot.savefig
 
     def show(*args: object, **kwargs: object) -> None:
@@ -25,12 +25,13 @@ def install(pyplot: Any) -> None:
         pyplot.close("all")
 
     def savefig(*args: Any, **kwargs: Any) -> None:
-        """In a script with no screen, `savefig` after `show` writes the picture, not a blank one."""
+        """Saves the picture even after `show`, as a script with no screen does, and not a blank one."""
         (shown[0].savefig if shown and not pyplot.get_fignums() else save_current)(*args, **kwargs)
 
     Figure.savefig = _save_and_remember  # type: ignore[method-assign,assignment]
     Figure.show = lambda *args, **kwargs: save_changed()  # type: ignore[method-assign]
-    pyplot.show, pyplot.savefig = show, savefig
+    pyplot.show = show
+    pyplot.savefig = savefig
 
 
 def _save_and_remember(figure: Any, fname: Any, **options: Any) -> None:
@@ -47,7 +48,7 @@ def _is_saved(figure: Figure) -> bool:
 
 
 def save_changed() -> None:
-    """Figures stay open, as in CPython, so that the next snippet can add to one or save it."""
+    """Saves the figures that have changed. They stay open, so that the next snippet can add to one."""
     for manager in Gcf.get_all_fig_managers():
         if not _is_saved(figure := manager.canvas.figure):
             try:

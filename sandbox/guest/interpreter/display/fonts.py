@@ -31,14 +31,15 @@ _FOUND = {
 
 
 def install(figure_module: Any) -> None:
-    """Patches, because snippets so often pick a style or a font (SimHei) of their own."""
-    find_fonts, get_info = FontManager._find_fonts_by_props, TruetypeFonts._get_info
+    """Patches matplotlib's choice of fonts, as snippets so often pick a style or a font of their own."""
+    find_fonts = FontManager._find_fonts_by_props
+    get_info = TruetypeFonts._get_info
 
     def find_fonts_and_fallbacks(manager: FontManager, *args: Any, **kwargs: Any) -> Any:
         return [*find_fonts(manager, *args, **kwargs), *_fallbacks()]
 
     def get_info_or_fallback(fonts: Any, name: str, font_class: str, symbol: str, *size: Any) -> Any:
-        """A label with any `$...$` in it is drawn whole by mathtext, which knows only its own fonts."""
+        """Finds a glyph for mathtext, which draws any label with `$...$` and knows only its own fonts."""
         if _is_foreign(symbol):
             for font in map(get_font, _fallbacks()):
                 if font.get_char_index(ord(symbol)):

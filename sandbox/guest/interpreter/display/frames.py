@@ -35,7 +35,7 @@ def fit_pandas(pandas: Any, output_chars: int) -> None:
 
 
 def pandas_options(pandas: Any) -> dict[str, object]:
-    """Reads them where they are stored, as asking for a deprecated one would warn."""
+    """Returns pandas' options from where they are stored, as asking for a deprecated one would warn."""
     config = pandas._config.config
     return {
         name: functools.reduce(operator.getitem, name.split("."), config._global_config)
@@ -56,7 +56,7 @@ def fit_polars(polars: Any, output_chars: int) -> None:
 
 
 def _pad_less(kind: Any, output_chars: int, method: str = "__repr__") -> None:
-    """One long cell pads every row to its length, and the blanks would push rows out of the output."""
+    """Makes a table's text narrower. One long cell pads every row, and the blanks would push rows out."""
     padded = getattr(kind, method)
 
     def text(table: object) -> str:

@@ -12,14 +12,15 @@ _WORKSPACE = os.environ["SANDCELL_WORKSPACE"]
 
 
 def free_path(ending: str) -> str:
-    stem, number = "output" if ending == "html" else "figure", 1
+    stem = "output" if ending == "html" else "figure"
+    number = 1
     while os.path.lexists(path := f"{_WORKSPACE}/{stem}-{number}.{ending}"):
         number += 1
     return path
 
 
 def display(*values: Any, **options: object) -> None:
-    """`options` are a notebook's, and mean nothing here."""
+    """Shows values, as a notebook's `display` does. Its `options` are ignored."""
     for value in values:
         text = value if isinstance(value, str) else repr(value)
         if text.startswith("<") and hasattr(type(value), "_repr_markdown_"):
@@ -34,7 +35,7 @@ def keep_last(value: object) -> None:
 
 
 def keep(value: Any) -> bool:
-    """Whether it has a rich form, which is then saved. A failure is told, and is not the snippet's."""
+    """Saves a value's rich form. Returns whether it has one. A failure is told, and is not the snippet's."""
     try:
         return _save(value)
     except Exception as error:

@@ -17,7 +17,8 @@ def fit_openpyxl(openpyxl: Any) -> None:
 
 
 def _tell_on_saving(workbook: Any, writer: Any) -> None:
-    save, write_cell = workbook.save, writer.write_cell
+    save = workbook.save
+    write_cell = writer.write_cell
     # Noted as they are written, since a write-only workbook keeps no cells.
     written: WeakKeyDictionary[Any, list[str]] = WeakKeyDictionary()
 

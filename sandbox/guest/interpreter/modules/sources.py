@@ -7,7 +7,7 @@ from typing import Any
 
 
 class Sources:
-    """A snippet's text waits here until something imports `linecache`, which is slow to load."""
+    """Keeps each snippet's text, and hands it to `linecache` only once something else has imported that."""
 
     def __init__(self) -> None:
         self.count = 0
@@ -15,7 +15,7 @@ class Sources:
         self._cache: dict[str, Any] = {}
 
     def add(self, source: str) -> str:
-        """Returns the snippet's file name."""
+        """Keeps a snippet's text, and returns its file name."""
         self.count += 1
         self.put(name := f"<snippet {self.count}>", source + "\n")
         return name
@@ -34,7 +34,8 @@ class Sources:
 
     def follow_imports(self, folders: Sequence[str]) -> None:
         """Keeps the text of each module that is imported from these folders, as its file may change."""
-        read, starts = SourceFileLoader.get_data, tuple(f"{folder}/" for folder in folders)
+        read = SourceFileLoader.get_data
+        starts = tuple(f"{folder}/" for folder in folders)
 
         def read_and_keep(loader: SourceFileLoader, path: str) -> bytes:
             data = read(loader, path)

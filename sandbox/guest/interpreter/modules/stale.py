@@ -10,7 +10,7 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from ....wire.messages import StaleModules
-from ..shelter import without_workspace
+from ..unpatched import without_workspace
 
 _CLOCK_TICK_NS = 20_000_000  # a file that is written twice within one may keep its time
 _MOST_NAMED = 20
@@ -20,7 +20,9 @@ class _Imported:
     """A module's file as it was read."""
 
     def __init__(self, loader: SourceFileLoader, digest: str) -> None:
-        self.loader, self.path, self.digest = loader, str(loader.path), digest
+        self.loader = loader
+        self.path = str(loader.path)
+        self.digest = digest
         self._stamp: tuple[int, ...] | None = None  # of the file when it was last seen to be the same
 
     def has_changed(self) -> bool:
@@ -68,7 +70,7 @@ def adopt(saved: Mapping[str, str]) -> None:
 
 
 def find(source: str, variables: dict[str, Any], workspace: str) -> StaleModules | None:
-    """Returns those that a snippet's imports lead to. Only such a snippet has any file looked at."""
+    """Returns the changed modules that a snippet's imports lead to. With no import, no file is looked at."""
     if not _tops or not ("reload" in source or ("import" in source and any(map(source.count, list(_tops))))):
         return None
     with contextlib.suppress(Exception):  # a snippet may have changed anything, and this is only a note

@@ -13,23 +13,24 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
-from ..questions import Refusal
-from ..shelter import unpatched_builtins, with_room
+from ..questions import Forbidden
+from ..unpatched import deep_recursion, unpatched_builtins
 from .imports import ALLOWED
-from .language import NotAllowed, Policy, attribute_refusal
+from .language import LanguagePolicy, NotAllowed, attribute_refusal
 
 _AS_THEY_ARE = contextlib.nullcontext()
 
 
-class ImportNotAllowed(Refusal, ImportError):
-    """An ImportError, so that code with a fallback takes it."""
+class ImportNotAllowed(Forbidden, ImportError):
+    """A refused import. It is an ImportError, so that code with a fallback takes that."""
 
 
 class _Getattr:
-    """A bound method pickles as a call to the builtin `getattr`, so its stand-in must pickle too."""
+    """The guarded `getattr`. It can be pickled, as a bound method's pickle calls it."""
 
     def __init__(self, function: Any) -> None:
-        self.__function, self.__name__ = function, "getattr"
+        self.__function = function
+        self.__name__ = "getattr"
 
     def __call__(self, *arguments: object) -> Any:
         return self.__function(*arguments)
@@ -39,6 +40,8 @@ class _Getattr:
 
 
 class Guards:
+    """The guarded `builtins` and `compile` that snippets get."""
+
     def __init__(self, config: GuestConfig) -> None:
         self._own_folders = tuple(f"{folder}/" for folder in config.writable)
         self._imports = ALLOWED.union(config.imports)
@@ -61,8 +64,8 @@ class Guards:
             tree = compile(source, filename, mode, ast.PyCF_ONLY_AST)
         if flags & ast.PyCF_ONLY_AST:
             return tree
-        with with_room(), unpatched_builtins(self._patched) if self._patched else _AS_THEY_ARE:
-            policy = Policy()
+        with deep_recursion(), unpatched_builtins(self._patched) if self._patched else _AS_THEY_ARE:
+            policy = LanguagePolicy()
             tree = policy.visit(tree)
             if policy.errors:
                 raise NotAllowed(". ".join(dict.fromkeys(policy.errors)) + ".")
@@ -72,7 +75,8 @@ class Guards:
         def guarded(source: Any, /, globals: Any = None, locals: Any = None) -> Any:
             caller = sys._getframe(1)
             if globals is None:
-                globals, locals = caller.f_globals, caller.f_locals if locals is None else locals
+                globals = caller.f_globals
+                locals = caller.f_locals if locals is None else locals
             globals.setdefault("__builtins__", vars(self.builtins))
             if not isinstance(source, CodeType):
                 source = source.lstrip(" \t") if mode == "eval" and isinstance(source, str) else source
@@ -122,7 +126,7 @@ class Guards:
         return all(place.startswith(self._own_folders) for place in places)
 
     def _workspace_finder(self, path: str) -> FileFinder:
-        """Modules in the writable folders are snippets by another route, and meet the same policy."""
+        """Finds modules in the writable folders, and holds them to the same policy as snippets."""
         if not f"{os.path.abspath(path)}/".startswith(self._own_folders) or not os.path.isdir(path):
             raise ImportError(path)
         guards = self
@@ -139,8 +143,9 @@ class Guards:
 
 
 def _builtins_with(guarded: dict[str, Any], patched: set[str]) -> ModuleType:
-    """A copy for snippets, as libraries need the real ones. It follows patches such as `mock.patch`'s."""
-    copy, real = ModuleType("builtins"), dict(vars(builtins))
+    """Returns a copy of the builtins for snippets, which follows patches such as `mock.patch`'s."""
+    copy = ModuleType("builtins")
+    real = dict(vars(builtins))
     vars(copy).update(real | guarded)
 
     class Followed(ModuleType):

@@ -9,7 +9,7 @@ from typing import Any
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
-from ..questions import Refusal
+from ..questions import Forbidden
 
 _OURS = "__globals__ __builtins__ __subclasses__ __code__ __closure__ __self__ __loader__ __spec__ __import__"
 _INTERNALS = (INSPECT_ATTRIBUTES | frozenset(_OURS.split())) - {"tb_next"}
@@ -21,7 +21,7 @@ _UNCHANGED = """
 """
 
 
-class NotAllowed(Refusal):
+class NotAllowed(Forbidden):
     """The snippet uses something that the restricted backend refuses."""
 
 
@@ -34,9 +34,9 @@ def attribute_refusal(name: str) -> str | None:
     return None
 
 
-class Policy(RestrictingNodeTransformer):
+class LanguagePolicy(RestrictingNodeTransformer):
     def check_name(self, node: Any, name: str | None, allow_magic_methods: bool = False) -> None:
-        """Any name will do: builtins are guarded where they are used."""
+        """Allows any name, as builtins are guarded where they are used."""
 
     def check_import_names(self, node: ast.Import | ast.ImportFrom) -> ast.AST:
         if getattr(node, "is_lazy", False):
@@ -69,4 +69,4 @@ class Policy(RestrictingNodeTransformer):
 
 
 for _kind in _UNCHANGED.split():
-    setattr(Policy, f"visit_{_kind}", Policy.node_contents_visit)
+    setattr(LanguagePolicy, f"visit_{_kind}", LanguagePolicy.node_contents_visit)

@@ -25,19 +25,22 @@ from .writers import Writers, instances
 CLOSED: list[str] = []  # the files whose handles a rollback has closed
 _LOCK = struct.Struct("hhqqi4x")  # struct flock: kind, whence, start, length, owner
 _HEADER = 96  # databases count their commits here; a file's time may not move within one clock tick
-_WITNESS, _LONGEST_REST = 4096, 1 << 20
+_WITNESS = 4096
+_LONGEST_REST = 1 << 20
 _STUCK_SECONDS = 0.5
 _HAVE_POSITIONS = (stat.S_IFREG, stat.S_IFDIR)  # `os.scandir` holds a folder open
 
 
 class OpenFiles:
+    """The descriptors that snippets have opened."""
+
     def __init__(self, first_fd: int) -> None:
         self._scanner = descriptors.Scanner(first_fd)
         self.writers = Writers()
         self._none_open = False
 
     def flush(self) -> bool:
-        """Whether any file is open for writing."""
+        """Flushes every writer. Returns whether any file is open for writing."""
         survey = self._survey()
         self._none_open = not any(survey)
         if not survey[2]:
@@ -49,8 +52,11 @@ class OpenFiles:
     def descriptors(self) -> list[int]:
         return self._scanner.scan()
 
-    def snapshot(self, nothing_ran: bool) -> "Snapshot | None":
-        """None if nothing is open. `nothing_ran`: since the last flush."""
+    def snapshot(self, nothing_ran: bool) -> "FilesSnapshot | None":
+        """Notes the open files for a fork, or returns None if there is none.
+
+        `nothing_ran` says that no code has run since the last flush.
+        """
         if nothing_ran and self._none_open:
             return None
         channels, offsets, written = self._survey()
@@ -59,11 +65,13 @@ class OpenFiles:
         for fd in written:
             with contextlib.suppress(OSError):  # a thread has just closed it
                 files.append(_Written(fd, self.writers))
-        return Snapshot(channels, offsets, files, self.writers)
+        return FilesSnapshot(channels, offsets, files, self.writers)
 
     def _survey(self) -> tuple[dict[int, int], dict[int, int], dict[int, int]]:
-        """By descriptor: pipes' and sockets' inodes, readers' positions, and written files' inodes."""
-        channels, offsets, written = {}, {}, {}
+        """Maps descriptors to pipes' and sockets' inodes, readers' positions, and written files' inodes."""
+        channels = {}
+        offsets = {}
+        written = {}
         for fd in self._scanner.scan():
             with contextlib.suppress(OSError):
                 status = fstat(fd)
@@ -88,8 +96,10 @@ class _Written:
 
     def __init__(self, fd: int, writers: Writers) -> None:
         flags = fcntl.fcntl(fd, fcntl.F_GETFL)
-        self.fd, self.path = fd, readlink(f"/dev/fd/{fd}")
-        self.offset, self.size = lseek(fd, 0, os.SEEK_CUR), fstat(fd).st_size
+        self.fd = fd
+        self.path = readlink(f"/dev/fd/{fd}")
+        self.offset = lseek(fd, 0, os.SEEK_CUR)
+        self.size = fstat(fd).st_size
         self.locks = _locks(fd, 0, sys.maxsize)
         is_native = fd not in writers.plain and fd not in writers.formatted
         self.may_be_database = is_native and flags & os.O_ACCMODE == os.O_RDWR
@@ -108,7 +118,7 @@ class _Written:
         return self._look() != self._signs
 
     def holds_a_lock(self) -> bool:
-        """A flock belongs to the open file, which is still ours, so another opening meets it."""
+        """Whether the file is locked. A flock belongs to the open file, so another opening meets it."""
         if self.locks:
             return True
         try:
@@ -119,7 +129,10 @@ class _Written:
         return False
 
     def cut_back(self) -> bool:
-        """False if the killed call did more than write on from the writer's position."""
+        """Undoes what the killed call wrote.
+
+        False if it did more than write on from the writer's position.
+        """
         if not self._end:
             return False
         start, end = self._end
@@ -148,14 +161,19 @@ class _Written:
             return pread(readable.fileno(), size, start)
 
 
-class Snapshot:
+class FilesSnapshot:
+    """The open files as they were at a fork, which the standby puts back when it wakes."""
+
     def __init__(
         self, channels: dict[int, int], offsets: dict[int, int], files: list[_Written], writers: Writers
     ) -> None:
-        self.channels, self._offsets, self._files, self._writers = channels, offsets, files, writers
+        self.channels = channels
+        self._offsets = offsets
+        self._files = files
+        self._writers = writers
 
     def release_channels(self) -> None:
-        """A copy held by the standby would keep the other end from ever seeing it close."""
+        """Closes the standby's pipes and sockets, or their other ends would never see them close."""
         for fd, inode in self.channels.items():
             with contextlib.suppress(OSError):
                 if (
@@ -225,7 +243,7 @@ class Snapshot:
 
 
 def _locks(fd: int, start: int, end: int) -> list[bytes]:
-    """This process's record locks in a range. F_GETLK would pass over a process's own."""
+    """Returns this process's record locks in a range. F_GETLK would pass over a process's own."""
     if start >= end:
         return []
     try:
@@ -240,7 +258,7 @@ def _locks(fd: int, start: int, end: int) -> list[bytes]:
 
 
 def _sqlite_connections(paths: tuple[str, ...]) -> list[Any]:
-    """Those to `paths`, after their cursors. While one is open, SQLite believes that it has its locks."""
+    """Returns the connections to `paths`, after their cursors. An open one believes that it has its locks."""
     module = sys.modules.get("_sqlite3")
     if not paths or not module:
         return []

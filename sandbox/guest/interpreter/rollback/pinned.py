@@ -14,11 +14,16 @@ from collections.abc import Iterable, Sequence
 from ....wire.messages import Region
 from ...linux import kernel
 
-_PROT_READ, _PROT_WRITE, _MAP_SHARED, _MAP_FIXED = 1, 2, 0x1, 0x10
+_PROT_READ = 1
+_PROT_WRITE = 2
+_MAP_SHARED = 0x1
+_MAP_FIXED = 0x10
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND | os.O_DIRECTORY | os.O_NONBLOCK
 
 
-class Pinned:
+class PinnedResources:
+    """A checkpoint's record of its open files and shared memory."""
+
     def __init__(self, fds: Iterable[int], regions: Sequence[Region]) -> None:
         self._folder = ""
         with contextlib.suppress(OSError):
@@ -56,7 +61,8 @@ class Pinned:
             ctypes.memmove(address, content, len(content))
 
     def _pin(self, fd: int) -> None:
-        status, link = os.fstat(fd), f"/dev/fd/{fd}"
+        status = os.fstat(fd)
+        link = f"/dev/fd/{fd}"
         if stat.S_ISREG(status.st_mode) and not status.st_nlink:
             with open(link, "rb") as file:  # the descriptor itself may be only for writing
                 self._nameless.append((fd, file.read(), status.st_mtime_ns))
@@ -67,6 +73,7 @@ class Pinned:
 def _map_again(region: Region) -> None:
     if os.stat(region.path).st_ino != region.inode:
         with open(region.path, "r+b" if region.writable else "rb") as file:
-            rights, flags = _PROT_READ | _PROT_WRITE * region.writable, _MAP_SHARED | _MAP_FIXED
+            rights = _PROT_READ | _PROT_WRITE * region.writable
+            flags = _MAP_SHARED | _MAP_FIXED
             arguments = region.address, region.size, rights, flags, file.fileno(), region.offset
             kernel.libc.mmap(*map(ctypes.c_long, arguments))

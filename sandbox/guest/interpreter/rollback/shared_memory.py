@@ -9,11 +9,12 @@ from typing import Any
 from ...linux import kernel
 
 _MOST_COPIED = 16 << 20  # after every call
-_MAP_SHARED, _ACCESS_COPY = 1, 3
+_MAP_SHARED = 1
+_ACCESS_COPY = 3
 _NAMELESS: list[ReferenceType[Any]] = []  # the mappings that are shared, and have no file that keeps them
 
 
-class Origin:
+class MappingOrigin:
     """What a mapping was made from, which `mmap` does not tell. It takes the same arguments."""
 
     def __init__(
@@ -28,10 +29,12 @@ class Origin:
     ) -> None:
         self.offset = offset
         self.is_shared = bool(flags & _MAP_SHARED) and access != _ACCESS_COPY
-        self.path, self._inode = "", 0
+        self.path = ""
+        self._inode = 0
         with contextlib.suppress(OSError):
             if (status := os.fstat(fileno)).st_nlink:
-                self.path, self._inode = os.readlink(f"/dev/fd/{fileno}"), status.st_ino
+                self.path = os.readlink(f"/dev/fd/{fileno}")
+                self._inode = status.st_ino
 
     def has_its_file(self) -> bool:
         with contextlib.suppress(OSError):
@@ -43,12 +46,14 @@ def follow_mappings(module: Any) -> None:
     """Puts a subclass in the place of `mmap.mmap`, which notes each one's origin."""
 
     class mmap(module.mmap):  # type: ignore[misc]
-        __doc__, __module__, __qualname__ = module.mmap.__doc__, "mmap", "mmap"
+        __doc__ = module.mmap.__doc__
+        __module__ = "mmap"
+        __qualname__ = "mmap"
         __slots__ = ("_origin",)
 
         def __new__(cls, *arguments: Any, **options: Any) -> Any:
             made = super().__new__(cls, *arguments, **options)
-            made._origin = Origin(*arguments, **options)
+            made._origin = MappingOrigin(*arguments, **options)
             if made._origin.is_shared and not made._origin.path:
                 _NAMELESS.append(ref(made, _NAMELESS.remove))
             return made
@@ -56,12 +61,12 @@ def follow_mappings(module: Any) -> None:
     module.mmap = mmap
 
 
-def origin_of(mapping: Any) -> Origin:
-    origin: Origin = mapping._origin
+def origin_of(mapping: Any) -> MappingOrigin:
+    origin: MappingOrigin = mapping._origin
     return origin
 
 
-class Contents:
+class SharedContents:
     """Shared memory and semaphores, as they were just before a fork."""
 
     def __init__(self, semaphores: list[Any]) -> None:
@@ -77,7 +82,7 @@ class Contents:
                 self._is_whole = False
 
     def restore(self) -> list[str]:
-        """Returns a phrase for what was too large to keep, if anything was."""
+        """Puts the contents back. Returns a phrase for what was too large to keep, if anything was."""
         for reference, content in self._copies:
             with contextlib.suppress(TypeError):  # it is read-only
                 reference()[:] = content  # type: ignore[index]
@@ -90,11 +95,11 @@ class Contents:
         return [] if self._is_whole else [f"the contents of shared memory beyond {_MOST_COPIED >> 20} MB"]
 
 
-def note_contents() -> Contents | None:
-    """Returns None, and quickly, if nothing is shared."""
+def note_contents() -> SharedContents | None:
+    """Copies what is shared. Returns None, and quickly, if nothing is."""
     semaphores = []
     if synchronize := sys.modules.get("multiprocessing.synchronize"):
         with contextlib.suppress(AttributeError, RuntimeError):  # a thread is importing it, or making one
             known = list(synchronize.util._afterfork_registry.values())
             semaphores = [each._semlock for each in known if isinstance(each, synchronize.SemLock)]
-    return Contents(semaphores) if semaphores or _NAMELESS else None
+    return SharedContents(semaphores) if semaphores or _NAMELESS else None

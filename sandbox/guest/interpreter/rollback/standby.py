@@ -25,7 +25,7 @@ from ....wire.messages import (
 )
 from ...linux import kernel
 from ..commands import programs
-from ..questions import own_line
+from ..questions import new_question_socket
 from . import shared_memory
 from .handles import OpenFiles
 
@@ -33,7 +33,7 @@ WAITS = ("wait", "wait3", "wait4", "waitpid", "waitid")
 _ALL_SIGNALS = _signal.valid_signals()
 
 
-class Moment:
+class ForkSnapshot:
     """What a fork loses or shares, noted just before it."""
 
     def __init__(self, open_files: OpenFiles, just_flushed: bool) -> None:
@@ -46,19 +46,21 @@ class Moment:
 
 
 class Standby:
+    """The interpreter's side of rollback: it forks standbys and marks, and repairs one that wakes."""
+
     def __init__(self, open_files: OpenFiles) -> None:
         self._open_files = open_files
         self._pid = 0
         self._retired: list[int] = []
         self._statuses: dict[int, int] = {}  # of children that the supervisor killed
-        self._news: StandbyMade | None = None  # what waking found, until that is told
+        self._wake_report: StandbyMade | None = None  # what waking found, until that is told
         self._owner = getpid()
         for name in WAITS:
             setattr(os, name, self._hidden_from(getattr(os, name)))
 
     def save(self, just_flushed: bool) -> bool:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
-        moment = Moment(self._open_files, just_flushed)
+        snapshot = ForkSnapshot(self._open_files, just_flushed)
         self._retired = [pid for pid in (*self._retired, self._pid) if pid and not _reaped(pid, os.WNOHANG)]
         try:
             self._pid = fork_quietly()
@@ -66,40 +68,41 @@ class Standby:
             self._pid = -1
         woken = self._pid == 0
         if woken:
-            self._wake(moment, _sleep(moment))
+            self._wake(snapshot, _sleep(snapshot))
         else:
             self._pid = max(self._pid, 0)
             if self._pid:  # out of reach of a snippet that kills its own group
                 setpgid(self._pid, self._pid)
-            made, self._news = self._news or StandbyMade(pid=0), None
+            made = self._wake_report or StandbyMade(pid=0)
+            self._wake_report = None
             made.pid = self._pid
-            if moment.has_threads or (moment.files and moment.files.channels):
+            if snapshot.has_threads or (snapshot.files and snapshot.files.channels):
                 made.fragile = True
             send(LINK_FD, made)
         return woken
 
     def mark(self, regions: Sequence[Region]) -> bool:
         """Forks a mark, which forks a standby for each rewind. Returns True in those, once woken."""
-        from .pinned import Pinned
+        from .pinned import PinnedResources
 
-        moment = Moment(self._open_files, just_flushed=False)
-        pinned = Pinned(self._open_files.descriptors(), regions)
-        line = own_line()
+        snapshot = ForkSnapshot(self._open_files, just_flushed=False)
+        pinned = PinnedResources(self._open_files.descriptors(), regions)
+        line = new_question_socket()
         try:
             if pid := _fork_orphan():
                 send(line, Forked(pid=pid))
                 return False
-            lost_threads = _sleep(moment, line)
+            lost_threads = _sleep(snapshot, line)
             pinned.restore()
-            self._wake(moment, lost_threads)
+            self._wake(snapshot, lost_threads)
             return True
         finally:
             close(line)
 
-    def tell_of(self, left_out: list[str]) -> None:
-        """After waking: adds to what the rollback could not bring back."""
-        if self._news and left_out:
-            self._news.left_out = [*self._news.left_out, *left_out]
+    def report_left_out(self, left_out: list[str]) -> None:
+        """Adds to what the rollback could not bring back, if this process has just woken."""
+        if self._wake_report and left_out:
+            self._wake_report.left_out = [*self._wake_report.left_out, *left_out]
 
     def reap(self, killed: Sequence[int]) -> None:
         """Frees the places of children that the supervisor killed, keeping each status for a later wait."""
@@ -108,23 +111,28 @@ class Standby:
                 if (ended := waitpid(pid, os.WNOHANG))[0]:
                     self._statuses[pid] = ended[1]
 
-    def _wake(self, moment: Moment, lost_threads: int) -> None:
-        self._pid, self._retired, self._owner = 0, [], getpid()
-        self._news = StandbyMade(pid=0)
+    def _wake(self, snapshot: ForkSnapshot, lost_threads: int) -> None:
+        self._pid = 0
+        self._retired = []
+        self._owner = getpid()
+        self._wake_report = StandbyMade(pid=0)
         if lost_threads:
             from . import threads
 
-            self._news.is_stranded = threads.recover(lost_threads)
-        if moment.files:
-            self._news.handles = moment.files.restore(moment.has_threads)
-        programs.end_children(moment.children)
-        if moment.shared:
-            self.tell_of(moment.shared.restore())
-        if moment.random and moment.random_state:  # fork reseeds it
-            moment.random.setstate(moment.random_state)
+            self._wake_report.is_stranded = threads.recover(lost_threads)
+        if snapshot.files:
+            self._wake_report.handles = snapshot.files.restore(snapshot.has_threads)
+        programs.end_children(snapshot.children)
+        if snapshot.shared:
+            self.report_left_out(snapshot.shared.restore())
+        if snapshot.random and snapshot.random_state:  # fork reseeds it
+            snapshot.random.setstate(snapshot.random_state)
 
     def _hidden_from(self, wait: Callable[..., Any]) -> Callable[..., Any]:
-        """A wait for "any child" must not see the standby. Moving it costs a fork, so it is done on need."""
+        """Wraps a wait so that "any child" never means the standby.
+
+        Moving that costs a fork, so it is lazy.
+        """
 
         def wrapper(*arguments: Any, **options: Any) -> Any:
             pid = arguments[0] if arguments else options.get("pid", 0)
@@ -151,26 +159,26 @@ def fork_quietly() -> int:
 
 
 def _fork_orphan() -> int:
-    """Like fork, but the supervisor has adopted the child. Raises OSError."""
-    told, teller = pipe()
+    """Forks a child that the supervisor adopts. Returns as `fork` does. Raises OSError."""
+    read_end, write_end = pipe()
     try:
         if not (parent := fork_quietly()):
             try:
                 if not (pid := fork_quietly()):
                     setpgid(0, 0)
                     return 0
-                write(teller, pid.to_bytes(4))
+                write(write_end, pid.to_bytes(4))
             except BaseException:
-                write(teller, bytes(4))
+                write(write_end, bytes(4))
             _exit(0)
         _reaped(parent, 0)
-        os.set_blocking(told, False)
-        if not (pid := int.from_bytes(read(told, 4))):
+        os.set_blocking(read_end, False)
+        if not (pid := int.from_bytes(read(read_end, 4))):
             raise BlockingIOError("there is no room for another process")
         return pid
     finally:
-        close(told)
-        close(teller)
+        close(read_end)
+        close(write_end)
 
 
 def reap(pid: int) -> int:
@@ -188,12 +196,12 @@ def _reaped(pid: int, options: int) -> bool:
         return True
 
 
-def _sleep(moment: Moment, marks_line: int | None = None) -> int:
-    """Returns only in a process that is to take over: how many threads its state has had at most."""
+def _sleep(snapshot: ForkSnapshot, marks_line: int | None = None) -> int:
+    """Sleeps until told to take over, or else exits. Returns how many threads the state may have lost."""
     try:
         mask = _signal.pthread_sigmask(_signal.SIG_BLOCK, _ALL_SIGNALS)
-        if moment.files:
-            moment.files.release_channels()
+        if snapshot.files:
+            snapshot.files.release_channels()
         while marks_line is not None and receive(marks_line, FrameReader()):
             try:
                 if not (pid := _fork_orphan()):

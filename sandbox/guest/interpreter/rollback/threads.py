@@ -18,7 +18,7 @@ def are_lost() -> bool:
 
 
 def recover(lost: int) -> bool:
-    """Returns whether the variables must move to a new interpreter before a snippet runs."""
+    """Repairs what it can. Returns whether the variables must move to a new interpreter all the same."""
     global _are_lost
     _are_lost = True
     _stand_in_for(lost)
@@ -31,7 +31,7 @@ def recover(lost: int) -> bool:
 
 
 def reduce_without_pool(polars: Any, value: Any) -> tuple[Any, ...] | None:
-    """polars joins a frame's chunks on its pool before pickling it, but a single column's on this thread."""
+    """Reduces a polars frame by columns, as polars would join a whole frame's chunks on its lost pool."""
     if type(value) is polars.DataFrame:
         return polars.DataFrame, (value.get_columns(),)
     if type(value) is polars.Series:
@@ -50,7 +50,7 @@ def reduce_without_pool(polars: Any, value: Any) -> tuple[Any, ...] | None:
 
 
 def _stand_in_for(lost: int) -> None:
-    """duckdb, for one, joins its threads on closing, and crashes if their memory has been reused or freed.
+    """Starts threads in place of the lost ones, which duckdb, for one, joins on closing or else crashes.
 
     After a fork, glibc hands that memory to the next new threads. These end at once and are left unjoined.
     """

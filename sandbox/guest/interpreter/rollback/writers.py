@@ -31,13 +31,16 @@ _FORMATS = [
 
 
 def instances(classes: Iterable[type]) -> list[Any]:
-    """Costs a look at every object that the collector knows."""
-    objects, wanted = get_objects(), set(classes)
+    """Returns every instance of these classes. It costs a look at each object that the collector knows."""
+    objects = get_objects()
+    wanted = set(classes)
     kinds = {kind for kind in set(map(type, objects)) if not wanted.isdisjoint(kind.__mro__)}
     return list(compress(objects, map(kinds.__contains__, map(type, objects))))
 
 
 class Writers:
+    """Finds the file objects that write to each open descriptor, and flushes or closes them."""
+
     def __init__(self) -> None:
         self._known: list[tuple[ReferenceType[Any], int]] = []  # each with its descriptor, outermost first
         self._signs: object = None
@@ -45,14 +48,19 @@ class Writers:
         self.formatted: set[int] = set()
 
     def update(self, inodes: dict[int, int]) -> None:
-        """`inodes`: of each regular file that is open for writing, by descriptor."""
+        """Takes the inode of each regular file that is open for writing, by descriptor, and finds its
+        writers.
+        """
         # Searching is slow. A new writer needs a new descriptor, or a reference to a writer that is known.
         if self._signs != (inodes, self._reference_counts()):
             self._search(inodes)
             self._signs = inodes, self._reference_counts()
 
     def flush(self, only: Container[int] | None = None) -> bool:
-        """False if one fails. Its owner meets the same error at the next write."""
+        """Flushes the writers.
+
+        Returns False if one fails; its owner meets the same error at the next write.
+        """
         is_whole = True
         for writer, fd in self._living():
             try:
@@ -63,7 +71,7 @@ class Writers:
         return is_whole
 
     def flush_logs(self) -> None:
-        """A MemoryHandler is one more buffer in front of a file."""
+        """Flushes logging's MemoryHandlers, each of which is one more buffer in front of a file."""
         if self._known and (handlers := sys.modules.get("logging.handlers")):
             with contextlib.suppress(Exception):
                 for reference in sys.modules["logging"]._handlerList[::-1]:
@@ -82,7 +90,9 @@ class Writers:
         return [getrefcount(writer) for writer, _ in self._living()]
 
     def _search(self, descriptors: Container[int]) -> None:
-        found, self.plain, self.formatted = [], set(), set()
+        found = []
+        self.plain = set()
+        self.formatted = set()
         formats: dict[type, str] = {}
         for module, name, attribute in _FORMATS:
             if isinstance(kind := getattr(sys.modules.get(module), name, None), type):
@@ -100,7 +110,10 @@ class Writers:
 
 
 def _descriptor(writer: Any, layers: dict[type, str]) -> tuple[int, int]:
-    """And how many layers lie above it. Not by fileno(), which makes a spooled file leave memory."""
+    """Returns a writer's descriptor, and how many layers lie above it.
+
+    It avoids fileno(), which makes a spooled file leave memory.
+    """
     for depth in range(16):
         if isinstance(writer, FileIO):
             return writer.fileno(), depth

@@ -1,1 +1,1 @@
-"""Saving and loading a session. `keeper.py` is the way in."""
+"""Saving and loading a session. `persistence.py` is the way in."""

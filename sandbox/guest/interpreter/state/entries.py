@@ -12,85 +12,88 @@ from collections.abc import Callable, Iterator
 from types import FunctionType, ModuleType
 from typing import Any
 
-from ..shelter import BUILTINS
+from ..unpatched import BUILTINS
 from . import settings
-from .definitions import sessions_builtins
-from .homes import GUEST
-from .makers import imported
-from .scope import Key, Scope
+from .common.constructors import imported
+from .common.ownership import GUEST
+from .common.scope import EntryKey, SaveScope
+from .reducers.definitions import sessions_builtins
 
 _MODULES_OWN = "name package loader spec builtins file cached path warningregistry"
 _PYTHONS_OWN = frozenset(f"__{name}__" for name in _MODULES_OWN.split())
 _PLAIN = (int, float, complex, str, bytes, bool, type(None), tuple, frozenset, list, dict, set)
 _STREAMS = ("stdin", "stdout", "stderr", "path", "modules")  # of `sys`, which are kept in other ways
 _WITHOUT_SETS = (int, float, str, FunctionType, ModuleType)
-_MOST_SEARCHED, _ITEMS_COMPARED = 2000, 50
+_MOST_SEARCHED = 2000
+_ITEMS_COMPARED = 50
 
 
 def is_variable(name: object) -> bool:
     return isinstance(name, str) and name.isidentifier() and not (name[:2] == name[-2:] == "__")
 
 
-def gather(scope: Scope) -> dict[Key, Callable[[], object]]:
+def gather(scope: SaveScope) -> dict[EntryKey, Callable[[], object]]:
     """Returns a function that gives each entry's value. Only those functions may run an object's own code.
 
     One that is not `is_named` gives None if there is nothing to keep.
     """
     values = dict(_globals(scope))
     if "_" in (theirs := vars(scope.main.__builtins__)):
-        values[Key("last", "", "_")] = theirs["_"]
-    readers: dict[Key, Callable[[], object]] = {key: functools.partial(values.get, key) for key in values}
+        values[EntryKey("last", "", "_")] = theirs["_"]
+    readers: dict[EntryKey, Callable[[], object]] = {
+        key: functools.partial(values.get, key) for key in values
+    }
     readers |= _changes_to_libraries(scope)
     seen: set[int] = set()
     for key, value in values.items():
         if key.kind == "variable" and type(value) not in _WITHOUT_SETS:
-            readers[Key("order", "", key.name)] = functools.partial(_orders, value, seen, scope)
+            readers[EntryKey("order", "", key.name)] = functools.partial(_orders, value, seen, scope)
     return readers | settings.readers(scope)
 
 
-def is_named(key: Key) -> bool:
+def is_named(key: EntryKey) -> bool:
     return key.kind in ("variable", "global", "last")
 
 
-def _globals(scope: Scope) -> Iterator[tuple[Key, object]]:
-    modules = scope.homes.own_modules
+def _globals(scope: SaveScope) -> Iterator[tuple[EntryKey, object]]:
+    modules = scope.ownership.own_modules
     for module in sorted(modules, key=lambda name: name == "__main__"):  # variables may need the others
         for name, value in vars(modules[module]).items():
             if module == "__main__" and is_variable(name):
-                yield Key("variable", "", name), value
+                yield EntryKey("variable", "", name), value
             elif type(name) is str and name not in _PYTHONS_OWN and (name != "__doc__" or value):
-                yield Key("global", module, name), value
-    for module, mounted in scope.homes.mounted_modules.items():  # these are imported again, and put right
+                yield EntryKey("global", module, name), value
+    for module, mounted in scope.ownership.mounted_modules.items():  # these are imported again, and put right
         for name, value in vars(mounted).items():
             if type(value) in _PLAIN and is_variable(name):
-                yield Key("global", module, name), value
-            elif type(value).__module__ in scope.homes.mounted_modules and scope.homes.place_of_singleton(
+                yield EntryKey("global", module, name), value
+            elif type(
                 value
-            ):
+            ).__module__ in scope.ownership.mounted_modules and scope.ownership.place_of_singleton(value):
                 for field in getattr(value, "__dict__", ()):
-                    yield Key("attribute", f"{module}.{name}", field), (value, vars(value)[field])
+                    yield EntryKey("attribute", f"{module}.{name}", field), (value, vars(value)[field])
 
 
-def _changes_to_libraries(scope: Scope) -> dict[Key, Callable[[], object]]:
-    homes = scope.homes
-    targets = set(homes.patches.assigned)
+def _changes_to_libraries(scope: SaveScope) -> dict[EntryKey, Callable[[], object]]:
+    ownership = scope.ownership
+    targets = set(ownership.patches.assigned)
     for name, value in vars(scope.main).items():  # such as in a loop, which the text does not show
-        if type(value) is ModuleType and is_variable(name) and homes.library_object(name):
+        if type(value) is ModuleType and is_variable(name) and ownership.library_object(name):
             functions = {key: each for key, each in vars(value).items() if type(each) is FunctionType}
             targets.update((name, key) for key, each in functions.items() if scope.is_own(each))
-    found: dict[Key, Callable[[], object]] = {}
+    found: dict[EntryKey, Callable[[], object]] = {}
     for expression, name in sorted(targets):
-        owner = homes.library_object(expression)
+        owner = ownership.library_object(expression)
         if not (owner is None or owner is builtins or (owner is sys and name in _STREAMS)):
-            found[Key("attribute", expression, name)] = functools.partial(_attribute, owner, name)
+            found[EntryKey("attribute", expression, name)] = functools.partial(_attribute, owner, name)
     for name, value in scope.before.builtins.items():
         is_ours = type(value) is FunctionType and str(value.__globals__.get("__name__")).startswith(GUEST)
         is_usual = value is BUILTINS.get(name, builtins) or name in ("_", "exit", "quit", "help")
         if not is_usual and not is_ours:
-            found[Key("attribute", "builtins", name)] = functools.partial(tuple, (builtins, value))
-    for (expression, name), container in sorted(homes.mutated_containers().items()):
-        pair = homes.library_object(expression), container.copy()
-        found[Key("items", expression, name)] = functools.partial(tuple, pair)
+            found[EntryKey("attribute", "builtins", name)] = functools.partial(tuple, (builtins, value))
+    for (expression, name), container in sorted(ownership.mutated_containers().items()):
+        pair = ownership.library_object(expression), container.copy()
+        found[EntryKey("items", expression, name)] = functools.partial(tuple, pair)
     return found
 
 
@@ -103,7 +106,7 @@ def _attribute(owner: object, name: str) -> tuple[object, ...] | None:
     return None if isinstance(owner, type | ModuleType) else (owner, getattr(owner, name))
 
 
-def _orders(value: object, seen: set[int], scope: Scope) -> object:
+def _orders(value: object, seen: set[int], scope: SaveScope) -> object:
     """Returns the sets near the top of a variable, each with its first items, for a load to compare.
 
     A set's order follows its items' hashes, which differ in another process.
@@ -131,14 +134,14 @@ def _first_items(items: Any) -> list[object]:
     return list(itertools.islice(base.__iter__(items), _ITEMS_COMPARED))
 
 
-def namespace_of(key: Key) -> dict[str, Any] | None:
+def namespace_of(key: EntryKey) -> dict[str, Any] | None:
     """Returns where an entry is bound to its name, or None if it is put back by `apply`."""
     if key.kind == "last":
         return vars(sessions_builtins())
     return vars(imported(key.owner or "__main__")) if key.kind in ("variable", "global") else None
 
 
-def apply(key: Key, value: Any) -> bool:
+def apply(key: EntryKey, value: Any) -> bool:
     """Puts back an entry that no name holds. Returns whether it is as it was."""
     if key.kind == "setting":
         settings.write(key, value)

@@ -11,33 +11,33 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
-from . import duck, files
-from .folders import unseen
-from .makers import imported
-from .scope import Key, Scope
+from .common.constructors import imported
+from .common.folders import portable_path
+from .common.scope import EntryKey, SaveScope
+from .reducers import duck, files
 
-Read = Callable[[Any, Scope], object]
+Read = Callable[[Any, SaveScope], object]
 Write = Callable[[Any, Any], object]
 _SETTINGS: dict[tuple[str, str], tuple[Read, Write]] = {}  # by module and phrase
 _INTERPRETER = __name__.rsplit(".", 2)[0]
 
 
-def readers(scope: Scope) -> dict[Key, Callable[[], object]]:
+def readers(scope: SaveScope) -> dict[EntryKey, Callable[[], object]]:
     """Returns a function for each setting whose module is in use."""
     return {
-        Key("setting", module, phrase): functools.partial(read, sys.modules[module], scope)
+        EntryKey("setting", module, phrase): functools.partial(read, sys.modules[module], scope)
         for (module, phrase), (read, _) in _SETTINGS.items()
-        if sys.modules.get(module) and module not in scope.homes.own_modules
+        if sys.modules.get(module) and module not in scope.ownership.own_modules
     }
 
 
-def write(key: Key, value: object) -> None:
+def write(key: EntryKey, value: object) -> None:
     with contextlib.suppress(ModuleNotFoundError):  # then no code can meet the difference
         _SETTINGS[key.owner, key.name][1](imported(key.owner), value)
 
 
 def _simple(module: str, phrase: str, getter: str, setter: str, usual: object = None) -> None:
-    def read(library: Any, scope: Scope) -> object:
+    def read(library: Any, scope: SaveScope) -> object:
         return None if (value := getattr(library, getter)()) == usual else value
 
     _SETTINGS[module, phrase] = read, lambda library, value: getattr(library, setter)(value)
@@ -75,12 +75,12 @@ _simple("tracemalloc", "the tracing of memory", "is_tracing", "start", False)
 
 
 @_reads("sys", "the recursion limit", lambda module, limit: module.setrecursionlimit(limit))
-def _recursion_limit(module: Any, scope: Scope) -> object:
+def _recursion_limit(module: Any, scope: SaveScope) -> object:
     return scope.before.recursion_limit
 
 
 @_reads("os", "the umask", lambda module, mask: module.umask(mask))
-def _umask(module: Any, scope: Scope) -> object:
+def _umask(module: Any, scope: SaveScope) -> object:
     return os.umask(0o77)
 
 
@@ -90,7 +90,7 @@ def _set_collector(gc: Any, value: tuple[bool, tuple[int, ...]]) -> None:
 
 
 @_reads("gc", "the garbage collector's settings", _set_collector)
-def _collector(gc: Any, scope: Scope) -> object:
+def _collector(gc: Any, scope: SaveScope) -> object:
     is_usual = scope.before.collects and gc.get_threshold()[0] in (700, 2000)
     return None if is_usual else (scope.before.collects, gc.get_threshold())
 
@@ -101,19 +101,19 @@ def _set_time_zone(time: Any, names: object) -> None:
 
 
 @_reads("time", "the time zone", _set_time_zone)
-def _time_zone(time: Any, scope: Scope) -> object:
+def _time_zone(time: Any, scope: SaveScope) -> object:
     return time.tzname, time.timezone
 
 
 @_reads("_locale", "the locale", lambda module, name: module.setlocale(module.LC_ALL, name))
-def _locale(module: Any, scope: Scope) -> object:
+def _locale(module: Any, scope: SaveScope) -> object:
     name = module.setlocale(module.LC_ALL)
     is_usual = all(part.startswith("LC_CTYPE=") or part.endswith("=C") for part in name.split(";"))
     return None if is_usual else name
 
 
 @_reads("sys", "the replaced standard streams and hooks of sys", _set_attributes)
-def _streams(module: Any, scope: Scope) -> object:
+def _streams(module: Any, scope: SaveScope) -> object:
     names = ("stdin", "stdout", "stderr", "displayhook", "excepthook")
     found = {name: getattr(sys, name, None) for name in names}
     return {name: each for name, each in found.items() if each is not getattr(sys, f"__{name}__")} or None
@@ -125,7 +125,7 @@ def _reconfigure(module: Any, streams: dict[str, dict[str, str]]) -> None:
 
 
 @_reads("sys", "the encodings of the standard streams", _reconfigure)
-def _encodings(module: Any, scope: Scope) -> object:
+def _encodings(module: Any, scope: SaveScope) -> object:
     streams = {name: getattr(sys, name) for name in ("__stdout__", "__stderr__")}
     return {name: {"encoding": each.encoding, "errors": each.errors} for name, each in streams.items()}
 
@@ -136,7 +136,7 @@ def _register_subclasses(module: Any, pairs: list[tuple[Any, type]]) -> None:
 
 
 @_reads("abc", "the classes registered with collections.abc and numbers", _register_subclasses)
-def _registered_subclasses(abc: Any, scope: Scope) -> object:
+def _registered_subclasses(abc: Any, scope: SaveScope) -> object:
     members = [*vars(sys.modules["_collections_abc"]).values()]
     members += getattr(sys.modules.get("numbers"), "__dict__", {}).values()
     pairs = [
@@ -148,7 +148,7 @@ def _registered_subclasses(abc: Any, scope: Scope) -> object:
 @_reads(
     "xml.etree.ElementTree", "ElementTree's namespaces", lambda tree, known: tree._namespace_map.update(known)
 )
-def _namespaces(tree: Any, scope: Scope) -> object:
+def _namespaces(tree: Any, scope: SaveScope) -> object:
     return dict(tree._namespace_map)
 
 
@@ -158,7 +158,7 @@ def _set_handlers(module: Any, handlers: dict[int, object]) -> None:
 
 
 @_reads("_signal", "the signal handlers", _set_handlers)
-def _signal_handlers(module: Any, scope: Scope) -> object:
+def _signal_handlers(module: Any, scope: SaveScope) -> object:
     usual = {module.SIGPIPE: module.SIG_IGN, module.SIGXFSZ: module.SIG_IGN}
     return {
         number: handler
@@ -168,7 +168,7 @@ def _signal_handlers(module: Any, scope: Scope) -> object:
 
 
 def _set_filters(warnings: Any, filters: list[tuple[Any, ...]]) -> None:
-    """A library's category is looked for only among those that are loaded."""
+    """Puts back the warning filters. A library's category is looked for only among those that are loaded."""
     warnings.resetwarnings()
     for action, message, category, *rest in filters:
         if type(category) is tuple:
@@ -178,7 +178,7 @@ def _set_filters(warnings: Any, filters: list[tuple[Any, ...]]) -> None:
 
 
 @_reads("warnings", "the filters of warnings", _set_filters)
-def _warning_filters(warnings: Any, scope: Scope) -> object:
+def _warning_filters(warnings: Any, scope: SaveScope) -> object:
     return [
         (action, message, kind if scope.is_own(kind) else (kind.__module__, kind.__name__), *rest)
         for action, message, kind, *rest in warnings.filters
@@ -195,7 +195,7 @@ def _set_logging(logging: Any, value: dict[str, Any]) -> None:
 
 
 @_reads("logging", "logging's configuration", _set_logging)
-def _logging(logging: Any, scope: Scope) -> object:
+def _logging(logging: Any, scope: SaveScope) -> object:
     usual = {"level": 0, "propagate": True, "disabled": False, "handlers": [], "filters": []}
     loggers = {}
     for name, logger in {"": logging.root, **logging.root.manager.loggerDict}.items():
@@ -221,7 +221,7 @@ def _set_dialects(csv: Any, dialects: dict[str, dict[str, Any]]) -> None:
 
 
 @_reads("csv", "csv's dialects", _set_dialects)
-def _dialects(csv: Any, scope: Scope) -> object:
+def _dialects(csv: Any, scope: SaveScope) -> object:
     names = sorted(set(csv.list_dialects()) - {"excel", "excel-tab", "unix"})
     return {name: files.dialect_options(csv.get_dialect(name)) for name in names} or None
 
@@ -238,7 +238,7 @@ def _set_adapters(sqlite3: Any, tables: dict[str, dict[Any, Any]]) -> None:
 
 
 @_reads("sqlite3", "sqlite3's adapters and converters", _set_adapters)
-def _adapters(sqlite3: Any, scope: Scope) -> object:
+def _adapters(sqlite3: Any, scope: SaveScope) -> object:
     def is_added(function: object) -> bool:
         return getattr(function, "__module__", None) != "sqlite3.dbapi2"
 
@@ -250,19 +250,19 @@ def _adapters(sqlite3: Any, scope: Scope) -> object:
 
 
 @_reads("copyreg", "the reducers registered with copyreg", _update_tables)
-def _reducers(copyreg: Any, scope: Scope) -> object:
+def _reducers(copyreg: Any, scope: SaveScope) -> object:
     table = {kind: reducer for kind, reducer in copyreg.dispatch_table.items() if scope.is_own(reducer)}
     return {"dispatch_table": table} if table else None
 
 
 @_reads("sys", "the added import finders", lambda module, finders: module.meta_path.extend(finders))
-def _finders(module: Any, scope: Scope) -> object:
+def _finders(module: Any, scope: SaveScope) -> object:
     return [finder for finder in sys.meta_path if scope.is_own(finder)] or None
 
 
 @_reads("tempfile", "the temporary folder", lambda module, path: setattr(module, "tempdir", path))
-def _temporary_folder(tempfile: Any, scope: Scope) -> object:
-    return unseen(path, scope.config) if type(path := tempfile.tempdir) is str else path
+def _temporary_folder(tempfile: Any, scope: SaveScope) -> object:
+    return portable_path(path, scope.config) if type(path := tempfile.tempdir) is str else path
 
 
 # Libraries
@@ -276,13 +276,13 @@ def _configure_sklearn(sklearn: Any, options: dict[str, object]) -> None:
 
 
 @_reads("sklearn", "scikit-learn's configuration", _configure_sklearn)
-def _sklearn_configuration(sklearn: Any, scope: Scope) -> object:
+def _sklearn_configuration(sklearn: Any, scope: SaveScope) -> object:
     usual = sklearn._config._global_config
     return {name: value for name, value in sklearn.get_config().items() if value != usual.get(name)} or None
 
 
 @_reads("numpy.random", "the state of numpy.random", lambda module, state: module.set_state(state))
-def _numpy_state(module: Any, scope: Scope) -> object:
+def _numpy_state(module: Any, scope: SaveScope) -> object:
     kind, keys, *rest = module.get_state()
     return kind, keys.tolist(), *rest
 
@@ -294,9 +294,10 @@ def _set_pandas_options(pandas: Any, options: dict[str, object]) -> None:
 
 
 @_reads("pandas", "pandas' options", _set_pandas_options)
-def _pandas_options(pandas: Any, scope: Scope) -> object:
+def _pandas_options(pandas: Any, scope: SaveScope) -> object:
     frames = sys.modules[f"{_INTERPRETER}.display.frames"]
-    options, first = frames.pandas_options(pandas), frames.FIRST_OPTIONS
+    options = frames.pandas_options(pandas)
+    first = frames.FIRST_OPTIONS
     return {name: value for name, value in options.items() if value is not first.get(name)} or None
 
 
@@ -306,7 +307,7 @@ def _set_accessors(pandas: Any, accessors: list[tuple[str, str, type]]) -> None:
 
 
 @_reads("pandas", "the accessors registered with pandas", _set_accessors)
-def _accessors(pandas: Any, scope: Scope) -> object:
+def _accessors(pandas: Any, scope: SaveScope) -> object:
     return [
         (owner, name, member._accessor)
         for owner in ("DataFrame", "Series", "Index")
@@ -316,15 +317,15 @@ def _accessors(pandas: Any, scope: Scope) -> object:
 
 
 @_reads("matplotlib", "matplotlib's rcParams", lambda module, changed: module.rcParams.update(changed))
-def _rc_params(matplotlib: Any, scope: Scope) -> object:
+def _rc_params(matplotlib: Any, scope: SaveScope) -> object:
     first = dict(dict.items(matplotlib.rcParamsOrig))
     changed = {name: value for name, value in dict.items(matplotlib.rcParams) if value != first.get(name)}
     return {name: value for name, value in changed.items() if name != "backend"} or None
 
 
 @_reads("matplotlib.colors", "matplotlib's colour codes", lambda module, codes: _set_colours(module, codes))
-def _colours(colors: Any, scope: Scope) -> object:
-    """seaborn's themes change what "b" and the others mean."""
+def _colours(colors: Any, scope: SaveScope) -> object:
+    """Reads matplotlib's named colours, as seaborn's themes change what "b" and the others mean."""
     named = colors.get_named_colors_mapping()
     return {code: named[code] for code, usual in colors.BASE_COLORS.items() if named[code] != usual} or None
 
@@ -341,7 +342,7 @@ def _set_colour_maps(matplotlib: Any, maps: dict[str, Any]) -> None:
 
 
 @_reads("matplotlib", "the colour maps registered with matplotlib", _set_colour_maps)
-def _colour_maps(matplotlib: Any, scope: Scope) -> object:
+def _colour_maps(matplotlib: Any, scope: SaveScope) -> object:
     known = matplotlib.colormaps
     usual = {*known._builtin_cmaps, *getattr(sys.modules.get("seaborn.cm"), "__dict__", ())}
     return {name: known[name] for name in known if name not in usual} or None
@@ -357,7 +358,7 @@ def _open_figures(pyplot: Any, value: tuple[list[tuple[int, Any]], list[object]]
 
 
 @_reads("matplotlib.pyplot", "pyplot's open figures", _open_figures)
-def _figures(pyplot: Any, scope: Scope) -> object:
+def _figures(pyplot: Any, scope: SaveScope) -> object:
     managers = sys.modules["matplotlib._pylab_helpers"].Gcf.figs
     figures = [(number, manager.canvas.figure) for number, manager in managers.items()]
     shown = sys.modules[f"{_INTERPRETER}.display.figures"].shown
@@ -365,15 +366,15 @@ def _figures(pyplot: Any, scope: Scope) -> object:
 
 
 @_reads("plotly.io", "plotly's default template", lambda io, name: setattr(io.templates, "default", name))
-def _template(io: Any, scope: Scope) -> object:
+def _template(io: Any, scope: SaveScope) -> object:
     return io.templates.default if "plotly.io._templates" in sys.modules else None
 
 
 @_reads("polars", "polars' configuration", lambda polars, text: polars.Config.load(text))
-def _polars_configuration(polars: Any, scope: Scope) -> object:
+def _polars_configuration(polars: Any, scope: SaveScope) -> object:
     return polars.Config.save()
 
 
 @_reads("duckdb", "duckdb's default connection", lambda duckdb, made: duckdb.set_default_connection(made))
-def _default_connection(duckdb: Any, scope: Scope) -> object:
+def _default_connection(duckdb: Any, scope: SaveScope) -> object:
     return duck.default_connection(duckdb)

@@ -9,21 +9,26 @@ from typing import Any
 from ....wire.messages import GuestConfig
 from ..modules import stale
 from ..modules.sources import Sources
-from .definitions import empty_module
+from .common.ownership import Ownership
 from .entries import is_variable
-from .homes import Homes
+from .reducers.definitions import empty_module
 
 
 class Surroundings:
+    """Describes the process around the variables for a save, and sets it up again before a load."""
+
     def __init__(
         self, config: GuestConfig, sources: Sources, path: list[str], environment: dict[bytes, bytes]
     ) -> None:
-        self.config, self.sources = config, sources
-        self.homes = Homes(config, sources)
-        self._path, self._environment = path, environment  # as they were before any snippet
+        self.config = config
+        self.sources = sources
+        self.ownership = Ownership(config, sources)
+        # As they were before any snippet:
+        self._path = path
+        self._environment = environment
 
     def describe(self) -> dict[str, Any]:
-        """Returns only plain values."""
+        """Returns the folder, the environment, the path and the modules, as plain values."""
         first = {os.fsdecode(name): os.fsdecode(value) for name, value in self._environment.items()}
         variables = vars(sys.modules["__main__"])
         modules = {
@@ -43,20 +48,20 @@ class Surroundings:
             "imported_from": stale.digests(),
             "own_modules": [
                 (name, vars(module).get("__file__"), _package_folders(module))
-                for name, module in self.homes.own_modules.items()
+                for name, module in self.ownership.own_modules.items()
                 if name != "__main__"
             ],
             "modules": modules,
             "submodules": [name for name in sys.modules if name.startswith(tops) and "._" not in name],
-            "assigned": sorted(self.homes.patches.assigned),
-            "mutated": sorted(self.homes.patches.mutated),
+            "assigned": sorted(self.ownership.patches.assigned),
+            "mutated": sorted(self.ownership.patches.mutated),
         }
         with contextlib.suppress(OSError):
             facts["folder"] = os.getcwd()
         return facts
 
     def prepare(self, facts: dict[str, Any]) -> None:
-        """Takes what `describe` gave, or the fewer facts of format 1."""
+        """Puts in place what `describe` gave, or the fewer facts of format 1."""
         self.sources.count = max(self.sources.count, facts.get("snippets", 0))
         os.environ.update(facts.get("environment", {}))
         for name in facts.get("unset", ()):
@@ -66,10 +71,10 @@ class Surroundings:
         if "path" in facts:
             sys.path[:] = self._path_here(facts["path"], facts["first_path"])
         for name, file, folders in facts.get("own_modules", ()):
-            self.homes.own_modules[name] = empty_module(name, file, folders)
+            self.ownership.own_modules[name] = empty_module(name, file, folders)
         stale.adopt(facts.get("imported_from", {}))
-        self.homes.patches.assigned.update(facts.get("assigned", ()))
-        self.homes.patches.mutated.update(facts.get("mutated", ()))
+        self.ownership.patches.assigned.update(facts.get("assigned", ()))
+        self.ownership.patches.mutated.update(facts.get("mutated", ()))
         for name, module in facts.get("modules", {}).items():  # for the session's code that unpickling runs
             with contextlib.suppress(Exception):  # its own pickle says why
                 __import__(module)
@@ -82,7 +87,7 @@ class Surroundings:
                     __import__(name)
 
     def _path_here(self, path: list[str], first: list[str]) -> list[str]:
-        """In another image, its own folders stand where those of the first one began."""
+        """Returns the saved `sys.path`, with this image's own folders in place of those of the first."""
         if first == self._path:
             return path
         start = next((at for at, each in enumerate(path) if each in first), len(path))

@@ -12,11 +12,22 @@ from sys import getrefcount
 from types import FunctionType
 from typing import Any
 
-from . import arrays, definitions, documents, duck, files, finished, instances, sqlite, standard, tables  # noqa: F401
-from .blocks import SMALL
-from .folders import path_in, place_of
-from .makers import Call, attribute, current_load, maker
-from .scope import Reducer, Reduction, Scope, reducers
+from ..common.blocks import SMALL
+from ..common.constructors import PickledCall, attribute, constructor, current_load
+from ..common.folders import path_in, place_of
+from ..common.scope import Reducer, Reduction, SaveScope, reducers
+from ..reducers import (  # noqa: F401 - importing them registers their reducers
+    arrays,
+    definitions,
+    documents,
+    duck,
+    files,
+    finished,
+    instances,
+    sqlite,
+    standard,
+    tables,
+)
 
 _OFTEN = 20  # references to one number. pickle would make a new object for each
 _LARGE_BYTES = 1 << 20
@@ -27,12 +38,14 @@ _SUPPRESS = "==SUPPRESS=="  # a text that argparse compares with `is`
 class Pickler(PlainPickler):
     """One attempt's pickles, which share a memo."""
 
-    def __init__(self, file: Any, scope: Scope) -> None:
+    def __init__(self, file: Any, scope: SaveScope) -> None:
         self._scope = scope
         self._registered = reducers()
         self._reducers: dict[type, Reducer] = {}
         self.buffer_streams: list[int] = []  # of the buffers that libraries hand to pickle
-        self._stand_ins: dict[object, Call] = dict(_containers_of_libraries(scope))  # by id, or a path's text
+        self._stand_ins: dict[object, PickledCall] = dict(
+            _containers_of_libraries(scope)
+        )  # by id, or a path's text
         self._kept: list[object] = []  # so that their ids stay their own
         self._paths_tried = 0
         super().__init__(file, 5, buffer_callback=self._keeps_in_stream)
@@ -40,7 +53,7 @@ class Pickler(PlainPickler):
 
     def reducer_override(self, value: Any) -> Reduction:
         kind = type(value)
-        if kind is not FunctionType and (place := self._scope.homes.place_of_singleton(value)):
+        if kind is not FunctionType and (place := self._scope.ownership.place_of_singleton(value)):
             return library_object, (*place, kind.__name__)
         if not (reducer := self._reducers.get(kind)):
             registered = (self._registered[base] for base in kind.__mro__ if base in self._registered)
@@ -54,11 +67,12 @@ class Pickler(PlainPickler):
             self.buffer_streams.append(self._scope.stream_for(raw))
         return raw.nbytes < SMALL
 
-    def _stand_in_finder(self) -> Callable[[Any], Call | None]:
-        """pickle asks no reducer about its own types, but asks this about every object. It must be quick."""
-        starts, stand_ins = (*self._scope.config.writable, _SUPPRESS), self._stand_ins
+    def _stand_in_finder(self) -> Callable[[Any], PickledCall | None]:
+        """Returns the `persistent_id` hook, which pickle asks even about its own types. It must be quick."""
+        starts = (*self._scope.config.writable, _SUPPRESS)
+        stand_ins = self._stand_ins
 
-        def find(value: Any) -> Call | None:
+        def find(value: Any) -> PickledCall | None:
             kind = type(value)
             if kind is str:
                 return self._path(value) if value.startswith(starts) else None
@@ -74,35 +88,35 @@ class Pickler(PlainPickler):
 
         return find
 
-    def _number(self, value: float) -> Call | None:
+    def _number(self, value: float) -> PickledCall | None:
         if id(value) not in self._stand_ins:
             self._kept.append(value)
-            places = self._scope.homes.places(value) if value != value else ()
+            places = self._scope.ownership.places(value) if value != value else ()
             if place := next((each for each in places if each[0] in ("math", "numpy")), None):
-                self._stand_ins[id(value)] = Call(attribute, *place)  # `x is np.nan` is a common test
+                self._stand_ins[id(value)] = PickledCall(attribute, *place)  # `x is np.nan` is a common test
             elif isinstance(value, int):
-                self._stand_ins[id(value)] = Call(int, hex(value), 16)
+                self._stand_ins[id(value)] = PickledCall(int, hex(value), 16)
             elif getrefcount(value) > _OFTEN:
-                self._stand_ins[id(value)] = Call(shared_float, struct.pack("<d", value))
+                self._stand_ins[id(value)] = PickledCall(shared_float, struct.pack("<d", value))
             else:
                 self._kept.pop()
                 return None
         return self._stand_ins[id(value)]
 
-    def _bytes(self, value: bytes) -> Call | None:
+    def _bytes(self, value: bytes) -> PickledCall | None:
         if id(value) not in self._stand_ins:
-            self._stand_ins[id(value)] = Call(large_bytes, self._scope.stream_for(memoryview(value)))
+            self._stand_ins[id(value)] = PickledCall(large_bytes, self._scope.stream_for(memoryview(value)))
         return self._stand_ins[id(value)]
 
-    def _path(self, text: str) -> Call | None:
-        """The writable folders may have other paths in another sandbox. A file's path follows the file."""
+    def _path(self, text: str) -> PickledCall | None:
+        """Returns a stand-in for a path in a writable folder, which may lie elsewhere in another sandbox."""
         config = self._scope.config
         if text is getattr(sys.modules.get("argparse"), "SUPPRESS", None):
-            return Call(attribute, "argparse", "SUPPRESS")
+            return PickledCall(attribute, "argparse", "SUPPRESS")
         if text in self._stand_ins:
             return self._stand_ins[text]
         if (place := place_of(text, config)) and (config.own_folder or self._is_a_file(text)):
-            self._stand_ins[text] = Call(path_in, *place, config.writable[place[0]].encode())
+            self._stand_ins[text] = PickledCall(path_in, *place, config.writable[place[0]].encode())
         return self._stand_ins.get(text)
 
     def _is_a_file(self, text: str) -> bool:
@@ -111,34 +125,36 @@ class Pickler(PlainPickler):
 
 
 @functools.cache
-def _containers_of_libraries(scope: Scope) -> dict[object, Call]:
+def _containers_of_libraries(scope: SaveScope) -> dict[object, PickledCall]:
     """Returns by id what stands for each module's globals, and each library's container that is in use."""
-    homes = scope.homes
-    found: dict[object, Call] = {**definitions.namespaces(scope)}  # type: ignore[dict-item]
-    spaces = [vars(module) for module in (*homes.own_modules.values(), *homes.mounted_modules.values())]
+    ownership = scope.ownership
+    found: dict[object, PickledCall] = {**definitions.namespaces(scope)}  # type: ignore[dict-item]
+    spaces = [
+        vars(module) for module in (*ownership.own_modules.values(), *ownership.mounted_modules.values())
+    ]
     in_use = [value for space in spaces for value in space.values()] + list(
-        homes.mutated_containers().values()
+        ownership.mutated_containers().values()
     )
     for value in in_use:
         is_container = type(value) in (dict, list, set) and id(value) not in found
-        if is_container and (place := next(homes.places(value), None)):
+        if is_container and (place := next(ownership.places(value), None)):
             found[id(value)] = standard.library_container(place, value)
     return found
 
 
-@maker
+@constructor
 def library_object(module: str, name: str, kind: str) -> object:
     if type(found := attribute(module, name)).__name__ != kind:
         raise TypeError(f"it holds {module}.{name}, which is not a {kind} here")
     return found
 
 
-@maker
+@constructor
 def shared_float(packed: bytes) -> object:
     return struct.unpack("<d", packed)[0]
 
 
-@maker
+@constructor
 def large_bytes(stream: int) -> bytes:
     whole = io.BytesIO()  # it grows in place, where a join would take twice the memory
     whole.writelines(current_load().streams.blocks(stream))

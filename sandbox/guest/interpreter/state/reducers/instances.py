@@ -16,10 +16,11 @@ from sys import getrefcount
 from types import FunctionType, MemberDescriptorType
 from typing import Any
 
-from .makers import Call, current_load, filled, maker, setter
-from .scope import Reducer, Reduction, Scope
+from ..common.constructors import PickledCall, constructor, current_load, filled, setter
+from ..common.scope import Reducer, Reduction, SaveScope
 
-_HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
+_HEAP_TYPE = 1 << 9
+_IMMUTABLE_TYPE = 1 << 8
 _POINTER = struct.calcsize("P")
 _MAPPINGS = (collections.OrderedDict, collections.defaultdict, dict)
 _CONTAINERS = (*_MAPPINGS, list, set, collections.deque)
@@ -29,12 +30,12 @@ _CUSTOMS = (*_REDUCING, "__getstate__", "__setstate__", "__getnewargs__", "__get
 _UNSHARED = 3  # references to an instance's attributes: its own, one variable's, and the argument
 
 
-def reducer_for(value: object, scope: Scope) -> Reducer:
+def reducer_for(value: object, scope: SaveScope) -> Reducer:
     """Chooses the reducer for all instances of this one's class."""
     kind = type(value)
     if isinstance(value, enum.Enum):
         return _enum_member
-    if kind is Call or kind in copyreg.dispatch_table or not kind.__flags__ & _HEAP_TYPE:
+    if kind is PickledCall or kind in copyreg.dispatch_table or not kind.__flags__ & _HEAP_TYPE:
         return _as_pickle_does
     base = next(each for each in kind.__mro__ if each in (*_CONTAINERS, *_VALUES, object))
     # A library's way of pickling knows nothing of the attributes that the session's subclass adds.
@@ -43,7 +44,7 @@ def reducer_for(value: object, scope: Scope) -> Reducer:
     if kind is base or not is_pure_python(kind, base):
         return by_its_library
     # Who defines how it is pickled: the session, or a library?
-    authors = [each for each in kind.__mro__[: kind.__mro__.index(base)] if _has_a_say(each)]
+    authors = [each for each in kind.__mro__[: kind.__mro__.index(base)] if _customises_pickling(each)]
     is_libraries = not all(map(scope.is_own, authors))
     if kind in scope.trusted:
         return _as_its_class_says
@@ -55,8 +56,8 @@ def reducer_for(value: object, scope: Scope) -> Reducer:
     return functools.partial(_part_by_part, base, _slots_of(kind), is_overruled)
 
 
-def _has_a_say(kind: type) -> bool:
-    """A `__new__` that needs no arguments has one too: it may give a singleton."""
+def _customises_pickling(kind: type) -> bool:
+    """Whether a class has pickling methods, or a `__new__` with no arguments, which may give a singleton."""
     new = getattr(vars(kind).get("__new__"), "__func__", None)
     needs_none = type(new) is FunctionType and new.__code__.co_argcount - len(new.__defaults__ or ()) <= 1
     return needs_none or bool(vars(kind).keys() & _CUSTOMS)
@@ -68,8 +69,8 @@ def is_pure_python(kind: type, base: type) -> bool:
     if any(not each.__flags__ & _HEAP_TYPE or each.__flags__ & _IMMUTABLE_TYPE for each in added):
         return False
     pointers = len(_slots_of(kind)) + (kind.__weakrefoffset__ > 0) + (kind.__dictoffset__ != 0)
-    makers = [vars(each)["__new__"] for each in added if "__new__" in vars(each)]
-    is_made_in_c = not all(isinstance(each, staticmethod | FunctionType) for each in makers)
+    news = [vars(each)["__new__"] for each in added if "__new__" in vars(each)]
+    is_made_in_c = not all(isinstance(each, staticmethod | FunctionType) for each in news)
     return kind.__basicsize__ <= base.__basicsize__ + pointers * _POINTER and not is_made_in_c
 
 
@@ -83,22 +84,22 @@ def _slots_of(kind: type) -> list[Any]:
     ]
 
 
-def _as_pickle_does(value: object, scope: Scope) -> Reduction:
+def _as_pickle_does(value: object, scope: SaveScope) -> Reduction:
     return NotImplemented
 
 
-def _as_its_class_says(value: object, scope: Scope) -> Reduction:
+def _as_its_class_says(value: object, scope: SaveScope) -> Reduction:
     if scope.is_own(value):
         scope.left_out.append(f"what the class {type(value).__name__} leaves out of its pickles")
     return NotImplemented
 
 
-def _enum_member(value: Any, scope: Scope) -> Reduction:
+def _enum_member(value: Any, scope: SaveScope) -> Reduction:
     kind = type(value)
     return (getattr, (kind, value._name_)) if value._name_ in kind.__members__ else (kind, (value._value_,))
 
 
-def _part_by_part(base: Any, slots: list[Any], is_overruled: bool, value: Any, scope: Scope) -> Reduction:
+def _part_by_part(base: Any, slots: list[Any], is_overruled: bool, value: Any, scope: SaveScope) -> Reduction:
     kind = type(value)
     if is_overruled:
         scope.overruled.add(kind)
@@ -119,7 +120,7 @@ def _part_by_part(base: Any, slots: list[Any], is_overruled: bool, value: Any, s
     return filled(blank, (kind, base), fill_container, (base, items, option, state))
 
 
-def attributes_of(value: object, slots: list[Any], scope: Scope) -> tuple[Any, ...]:
+def attributes_of(value: object, slots: list[Any], scope: SaveScope) -> tuple[Any, ...]:
     """Returns the names and then the values, for `fill_instance`. Instances share the tuple of names."""
     members = object.__getattribute__(value, "__dict__") if type(value).__dictoffset__ else {}
     is_shared = getrefcount(members) > _UNSHARED  # such as by `vars(thing)` in a variable
@@ -133,7 +134,7 @@ def attributes_of(value: object, slots: list[Any], scope: Scope) -> tuple[Any, .
     return _shared(tuple(members), scope), *members.values()
 
 
-def with_attributes(value: object, scope: Scope) -> Reduction:
+def with_attributes(value: object, scope: SaveScope) -> Reduction:
     """Reduces an instance to its attributes, whatever its class says of pickling."""
     kind = type(value)
     return filled(blank, (kind, object), fill_instance, attributes_of(value, _slots_of(kind), scope))
@@ -144,7 +145,7 @@ def fill_attributes(made: object, members: dict[str, Any]) -> None:
     vars(made).update(members)
 
 
-def _shared(names: tuple[str, ...], scope: Scope) -> object:
+def _shared(names: tuple[str, ...], scope: SaveScope) -> object:
     return scope.seen.setdefault(names, names)
 
 
@@ -154,13 +155,13 @@ def _is_constant(value: object) -> bool:
     return value is None or type(value) in (str, int, float, bool, bytes)
 
 
-@maker
+@constructor
 def hashable(kind: type, state: tuple[Any, ...]) -> object:
     fill_instance(made := blank(kind, object), state)
     return made
 
 
-@maker
+@constructor
 def blank(kind: type, base: Any, *arguments: object) -> object:
     made = base.__new__(kind, *arguments)
     if hasattr(kind, "__del__"):
@@ -208,9 +209,10 @@ def fill_container(made: Any, state: tuple[Any, list[Any], Any, tuple[Any, ...]]
         base.__init__(made, items)
 
 
-def _reduced_with_attributes(value: Any, scope: Scope) -> Reduction:
+def _reduced_with_attributes(value: Any, scope: SaveScope) -> Reduction:
     """Follows the way in which a class of the session's is pickled, and puts back what that leaves out."""
-    kind, slots = type(value), _slots_of(type(value))
+    kind = type(value)
+    slots = _slots_of(type(value))
     if isinstance(reduced := value.__reduce_ex__(5), str):  # a name in a module that is not loaded yet
         return with_attributes(value, scope)
     scope.overruled.add(kind)

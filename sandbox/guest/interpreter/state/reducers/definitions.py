@@ -15,10 +15,20 @@ from importlib.machinery import ModuleSpec, SourceFileLoader
 from types import CellType, CodeType, FunctionType, MemberDescriptorType, MethodType, ModuleType
 from typing import Any
 
-from .homes import GUEST
+from ..common.constructors import (
+    PickledCall,
+    attribute,
+    builtin,
+    cloudpickle,
+    constructor,
+    current_load,
+    filled,
+    imported,
+    setter,
+)
+from ..common.ownership import GUEST
+from ..common.scope import Reduction, SaveScope, reduces
 from .instances import is_pure_python
-from .makers import Call, attribute, builtin, cloudpickle, current_load, filled, imported, maker, setter
-from .scope import Reduction, Scope, reduces
 
 Place = tuple[str, int, tuple[str, ...], tuple[str, ...], object]
 _MAGIC: bytes = sys.modules["_frozen_importlib_external"].MAGIC_NUMBER  # importlib.util is slow to load
@@ -37,7 +47,7 @@ class OtherPython(Exception):
 
 
 @reduces("types", "ModuleType")
-def _module(value: ModuleType, scope: Scope) -> Reduction:
+def _module(value: ModuleType, scope: SaveScope) -> Reduction:
     members = vars(value)
     name = members.get("__name__")
     if value is members_of_main()["__builtins__"]:
@@ -52,18 +62,20 @@ def members_of_main() -> dict[str, Any]:
     return vars(sys.modules["__main__"])
 
 
-def namespaces(scope: Scope) -> dict[int, Call]:
+def namespaces(scope: SaveScope) -> dict[int, PickledCall]:
     """Returns what stands for each module's globals, by their id."""
-    found = {key: Call(vars, module) for key, module in scope.homes.namespaces.items()}
+    found = {key: PickledCall(vars, module) for key, module in scope.ownership.namespaces.items()}
     theirs = members_of_main()["__builtins__"]
-    found[id(vars(theirs))] = Call(vars, theirs)
-    found[id(globals()["__builtins__"])] = Call(vars, builtins)
-    found[id(sys.modules)] = Call(attribute, "sys", "modules")
-    found[id(sys.path)] = Call(attribute, "sys", "path")  # which is put right before anything is loaded
+    found[id(vars(theirs))] = PickledCall(vars, theirs)
+    found[id(globals()["__builtins__"])] = PickledCall(vars, builtins)
+    found[id(sys.modules)] = PickledCall(attribute, "sys", "modules")
+    found[id(sys.path)] = PickledCall(
+        attribute, "sys", "path"
+    )  # which is put right before anything is loaded
     return found
 
 
-@maker
+@constructor
 def sessions_builtins() -> ModuleType:
     theirs: ModuleType = members_of_main()["__builtins__"]
     return theirs
@@ -74,7 +86,8 @@ def empty_module(name: str, file: str | None, folders: list[str] | None) -> Modu
     module = sys.modules[name] = ModuleType(name)
     loader = SourceFileLoader(name, file) if file else None
     spec = ModuleSpec(name, loader, origin=file)
-    spec.submodule_search_locations, spec.has_location = folders, bool(file)
+    spec.submodule_search_locations = folders
+    spec.has_location = bool(file)
     vars(module).update(__spec__=spec, __loader__=loader, __package__=spec.parent)
     vars(module)["__builtins__"] = vars(members_of_main()["__builtins__"])
     if file:
@@ -87,9 +100,9 @@ def empty_module(name: str, file: str | None, folders: list[str] | None) -> Modu
 # Functions
 
 
-def is_found_by_name(value: Any, scope: Scope) -> bool:
+def is_found_by_name(value: Any, scope: SaveScope) -> bool:
     module = getattr(value, "__module__", None)
-    if not isinstance(module, str) or module in scope.homes.own_modules:
+    if not isinstance(module, str) or module in scope.ownership.own_modules:
         return False
     found = sys.modules.get(module)
     with contextlib.suppress(AttributeError):
@@ -98,14 +111,14 @@ def is_found_by_name(value: Any, scope: Scope) -> bool:
 
 
 @reduces("types", "FunctionType")
-def _function(value: FunctionType, scope: Scope) -> Reduction:
+def _function(value: FunctionType, scope: SaveScope) -> Reduction:
     is_ours = str(value.__globals__.get("__name__")).startswith(GUEST)
     if not scope.is_own(value):
         if is_found_by_name(value, scope):
             return NotImplemented
         if is_ours:
             return _guests_function(value)
-        if place := _place_before_a_patch(value, scope) or next(scope.homes.places(value), None):
+        if place := _place_before_a_patch(value, scope) or next(scope.ownership.places(value), None):
             return dotted_attribute, place
     fields = {name: getattr(value, name) for name in _FUNCTION_FIELDS} | vars(value)
     with contextlib.suppress(NameError):  # from 3.14, they are only worked out now
@@ -115,26 +128,32 @@ def _function(value: FunctionType, scope: Scope) -> Reduction:
     )
 
 
-def _globals_of(value: FunctionType, scope: Scope) -> object:
-    """They may be those of a module that is not in `sys.modules`, and then only the collector knows it."""
+def _globals_of(value: FunctionType, scope: SaveScope) -> object:
+    """Returns what stands for a function's globals.
+
+    They may be those of a module that is not in `sys.modules`, and then only the collector knows it.
+    """
     space = value.__globals__
-    if id(space) in scope.homes.namespaces or "__loader__" not in space:
+    if id(space) in scope.ownership.namespaces or "__loader__" not in space:
         return space
     if ("globals", id(space)) not in scope.seen:
         modules = (each for each in gc.get_referrers(space) if type(each) is ModuleType)
         scope.seen["globals", id(space)] = next(modules, None)
-    return Call(vars, module) if (module := scope.seen["globals", id(space)]) else space
+    return PickledCall(vars, module) if (module := scope.seen["globals", id(space)]) else space
 
 
-def _place_before_a_patch(value: FunctionType, scope: Scope) -> tuple[str, str] | None:
-    """A snippet has put another function in its place. A load does that last, so it is still there then."""
-    is_patched = any(value.__name__ == name for _, name in scope.homes.patched)
+def _place_before_a_patch(value: FunctionType, scope: SaveScope) -> tuple[str, str] | None:
+    """Returns where a library had a function that a snippet has replaced.
+
+    A load applies such patches last, so the function is still there when it is looked up.
+    """
+    is_patched = any(value.__name__ == name for _, name in scope.ownership.patched)
     is_named = "<" not in value.__qualname__ and value.__module__ in sys.modules
     return (value.__module__, value.__qualname__) if is_patched and is_named else None
 
 
 def _guests_function(value: FunctionType) -> Reduction:
-    """A host function, or one that the guest has put into a library. The new sandbox offers its own."""
+    """Reduces a host function, or one that the guest put into a library, to the new sandbox's own."""
     for name, found in vars(members_of_main()["__builtins__"]).items():
         if found is value and name != "_":
             return builtin, (name,)
@@ -146,15 +165,16 @@ def _guests_function(value: FunctionType) -> Reduction:
 
 
 @reduces("types", "BuiltinFunctionType")
-def _builtin_function(value: Any, scope: Scope) -> Reduction:
-    if (id(value.__self__), value.__name__) in scope.homes.patched and value.__module__ in sys.modules:
+def _builtin_function(value: Any, scope: SaveScope) -> Reduction:
+    if (id(value.__self__), value.__name__) in scope.ownership.patched and value.__module__ in sys.modules:
         return attribute, (value.__module__, value.__name__)
     return NotImplemented
 
 
 @reduces("types", "MethodType")
-def _method(value: MethodType, scope: Scope) -> Reduction:
-    owner, function = value.__self__, value.__func__
+def _method(value: MethodType, scope: SaveScope) -> Reduction:
+    owner = value.__self__
+    function = value.__func__
     if type(function) is FunctionType and not scope.is_own(function):
         for kind in (owner if isinstance(owner, type) else type(owner)).__mro__:
             for name, member in vars(kind).items():
@@ -165,7 +185,7 @@ def _method(value: MethodType, scope: Scope) -> Reduction:
 
 
 @reduces("types", "CellType")
-def _cell(value: CellType, scope: Scope) -> Reduction:
+def _cell(value: CellType, scope: SaveScope) -> Reduction:
     try:
         return filled(cell, (), fill_cell, (value.cell_contents,))
     except ValueError:
@@ -173,7 +193,7 @@ def _cell(value: CellType, scope: Scope) -> Reduction:
 
 
 @reduces("types", "CodeType")
-def _code(value: CodeType, scope: Scope) -> Reduction:
+def _code(value: CodeType, scope: SaveScope) -> Reduction:
     key = "source", value.co_filename
     if key not in scope.seen:  # the memo then keeps one text for all its functions
         scope.seen[key] = scope.sources.text_of(value.co_filename)
@@ -191,7 +211,7 @@ def _place_of(compiled: CodeType) -> Place:
     return compiled.co_name, compiled.co_firstlineno, arguments, compiled.co_freevars, end
 
 
-@maker
+@constructor
 def code(magic: bytes, marshalled: bytes, filename: str, source: str | None, place: Place) -> CodeType:
     if source is not None:
         current_load().sources.put(filename, source)
@@ -221,17 +241,17 @@ def _compiled(filename: str, source: str) -> dict[Place, list[CodeType]]:
     return found
 
 
-@maker
+@constructor
 def function(compiled: CodeType, cells: tuple[CellType, ...] | None) -> FunctionType:
-    """Only format 1 calls this."""
+    """Makes a function of `__main__`. Only format 1 calls this."""
     return function_in(compiled, cells, members_of_main())
 
 
-@maker
+@constructor
 def function_in(
     compiled: CodeType, cells: tuple[CellType, ...] | None, space: dict[str, Any]
 ) -> FunctionType:
-    """With its module's own globals, so that it sees later changes to them."""
+    """Makes a function with its module's own globals, so that it sees later changes to them."""
     space.setdefault("__builtins__", vars(members_of_main()["__builtins__"]))
     return FunctionType(compiled, space, closure=cells)
 
@@ -242,7 +262,7 @@ def fill_function(made: FunctionType, fields: dict[str, Any]) -> None:
         setattr(made, name, value)
 
 
-@maker
+@constructor
 def cell() -> CellType:
     return CellType()
 
@@ -253,54 +273,54 @@ def fill_cell(made: CellType, contents: tuple[object, ...]) -> None:
         made.cell_contents = contents[0]
 
 
-@maker
+@constructor
 def dotted_attribute(module: str, names: str) -> object:
     return functools.reduce(getattr, names.split("."), imported(module))
 
 
-@maker
+@constructor
 def bound(function: Callable[..., object], owner: object) -> MethodType:
     return MethodType(function, owner)
 
 
-@maker
+@constructor
 def bound_method(kind: type, name: str, owner: object) -> MethodType:
     member = getattr(kind, name)
     return MethodType(getattr(member, "__func__", member), owner)
 
 
 @reduces("builtins", "classmethod", "staticmethod")
-def _wrapped_function(value: Any, scope: Scope) -> Reduction:
+def _wrapped_function(value: Any, scope: SaveScope) -> Reduction:
     return type(value), (value.__func__,)
 
 
 @reduces("builtins", "property")
-def _property(value: property, scope: Scope) -> Reduction:
+def _property(value: property, scope: SaveScope) -> Reduction:
     parts = value.fget, value.fset, value.fdel, value.__doc__
     return new_property, (type(value), *parts), getattr(value, "__dict__", None) or None
 
 
-@maker
+@constructor
 def new_property(kind: type[property], *parts: Any) -> property:
     property.__init__(made := property.__new__(kind), *parts)
     return made
 
 
 @reduces("types", "GetSetDescriptorType")
-def _descriptor(value: Any, scope: Scope) -> Reduction:
+def _descriptor(value: Any, scope: SaveScope) -> Reduction:
     return getattr, (value.__objclass__, value.__name__)
 
 
 @reduces("typing", "TypeVar")
-def _type_variable(value: Any, scope: Scope) -> Reduction:
+def _type_variable(value: Any, scope: SaveScope) -> Reduction:
     library = cloudpickle()
-    if value.__module__ in scope.homes.own_modules:
+    if value.__module__ in scope.ownership.own_modules:
         return library._make_typevar, library._decompose_typevar(value)
     return library._typevar_reduce(value)
 
 
 @reduces("typing", "NewType")
-def _new_type(value: Any, scope: Scope) -> Reduction:
+def _new_type(value: Any, scope: SaveScope) -> Reduction:
     if is_found_by_name(value, scope):
         return NotImplemented
     return type(value), (value.__name__, value.__supertype__), vars(value)
@@ -310,13 +330,16 @@ def _new_type(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("builtins", "type")
-def _class(value: type, scope: Scope) -> Reduction:
-    """cloudpickle would lose slots, and run a metaclass and `__init_subclass__` a second time."""
+def _class(value: type, scope: SaveScope) -> Reduction:
+    """Reduces a class.
+
+    cloudpickle would lose slots, and run a metaclass and `__init_subclass__` a second time.
+    """
     if is_found_by_name(value, scope):
         return NotImplemented
     if not value.__flags__ & _HEAP_TYPE:
         return cloudpickle()._class_reduce(value)
-    if place := next(scope.homes.places(value), None):
+    if place := next(scope.ownership.places(value), None):
         return attribute, place
     if any(type(each) in _METHODS_IN_C and each.__objclass__ is value for each in vars(value).values()):
         return NotImplemented  # pickle says that it cannot find it
@@ -336,7 +359,7 @@ def _class(value: type, scope: Scope) -> Reduction:
     registered = [each() for each in _abc._get_dump(value)[0]] if "_abc_impl" in vars(value) else []
     # Its attributes may hold its instances, in a set for one, and those need its methods.
     methods = {name: member for name, member in members.items() if type(member) is FunctionType}
-    state = Call(add_methods, value, methods), members, registered
+    state = PickledCall(add_methods, value, methods), members, registered
     return filled(blank_class, (type(value), value.__name__, value.__bases__, first), fill_class, state)
 
 
@@ -344,7 +367,7 @@ def _is_slot(member: object, kind: type) -> bool:
     return type(member) is MemberDescriptorType and member.__objclass__ is kind
 
 
-@maker
+@constructor
 def blank_class(metaclass: type, name: str, bases: tuple[type, ...], first: dict[str, Any]) -> type:
     made_here = current_load().classes
     ancestors = {kind for base in bases for kind in base.__mro__ if id(kind) in made_here}
@@ -362,7 +385,7 @@ def blank_class(metaclass: type, name: str, bases: tuple[type, ...], first: dict
     return made
 
 
-@maker
+@constructor
 def add_methods(made: type, methods: dict[str, Any]) -> None:
     for name, method in methods.items():
         type.__setattr__(made, name, method)
@@ -379,7 +402,7 @@ def fill_class(made: Any, state: tuple[None, dict[str, Any], list[type]]) -> Non
 
 
 def _enum(value: Any) -> Reduction:
-    """cloudpickle's way, which suits any Python, with the aliases and attributes that it leaves out."""
+    """Reduces an enum as cloudpickle does, which suits any Python, with its aliases and attributes too."""
     library = cloudpickle()
     bases, name, qualname, _, *rest = library._enum_getnewargs(value)
     values = {key: member._value_ for key, member in value.__members__.items()}

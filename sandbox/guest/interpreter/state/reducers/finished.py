@@ -10,16 +10,16 @@ import os
 import sys
 from typing import Any
 
+from ..common.constructors import PickledCall, constructor, filled, imported
+from ..common.scope import Reduction, SaveScope, reduces
 from .instances import blank, fill_attributes
-from .makers import Call, filled, imported, maker
-from .scope import Reduction, Scope, reduces
 
 
 @reduces("gzip", "GzipFile")
 @reduces("bz2", "BZ2File")
 @reduces("lzma", "LZMAFile")
 @reduces("zipfile", "ZipExtFile")
-def _compressed_file(value: Any, scope: Scope) -> Reduction:
+def _compressed_file(value: Any, scope: SaveScope) -> Reduction:
     if not value.closed:
         raise TypeError(f"an open {type(value).__name__} cannot be saved")
     members = {name: each if _is_plain(each) else None for name, each in vars(value).items()}
@@ -30,14 +30,14 @@ def _is_plain(value: object) -> bool:
     return type(value) in (str, bytes, int, float, bool)
 
 
-@maker
+@constructor
 def closed_stream(kind: Any, members: dict[str, Any]) -> object:
     vars(made := kind.__new__(kind)).update(members)
     return made
 
 
 @reduces("threading", "Thread")
-def _thread(value: Any, scope: Scope) -> Reduction:
+def _thread(value: Any, scope: SaveScope) -> Reduction:
     if value.ident is None or value in scope.before.threads:
         raise TypeError(f"a {type(value).__name__} belongs to its process, and cannot be saved")
     own = vars(sys.modules["threading"].Thread())
@@ -45,9 +45,9 @@ def _thread(value: Any, scope: Scope) -> Reduction:
     return filled(ended_thread, (type(value), value.name, value.daemon), fill_attributes, members)
 
 
-@maker
+@constructor
 def ended_thread(kind: Any, name: str, is_daemon: bool) -> object:
-    """Each Python keeps a thread's state in its own way, so a new one is run to its end."""
+    """Makes a thread that has ended. Each Python keeps that state in its own way, so a new one is run."""
     made = imported("threading").Thread(name=name, daemon=is_daemon)
     made.start()
     made.join()
@@ -56,27 +56,30 @@ def ended_thread(kind: Any, name: str, is_daemon: bool) -> object:
 
 
 @reduces("posix", "DirEntry")
-def _folder_entry(value: os.DirEntry[Any], scope: Scope) -> Reduction:
-    """Only a search of its folder can make one. It remembers its file's status once it has been asked."""
+def _folder_entry(value: os.DirEntry[Any], scope: SaveScope) -> Reduction:
+    """Reduces an `os.DirEntry`.
+
+    Only a search of its folder can make one. It remembers its file's status once it has been asked.
+    """
     statuses = value.stat(follow_symlinks=False), os.lstat(value.path)
     if len({(each.st_mode, each.st_size, each.st_mtime_ns) for each in statuses}) > 1:
         raise TypeError("a DirEntry whose file has changed cannot be saved")
     folder = os.path.dirname(value.path)
-    entries = scope.seen.setdefault(("entries", folder), Call(folder_entries, folder))
+    entries = scope.seen.setdefault(("entries", folder), PickledCall(folder_entries, folder))
     return operator.getitem, (entries, value.name)
 
 
-@maker
+@constructor
 def folder_entries(folder: Any) -> object:
     return {entry.name: entry for entry in os.scandir(folder)}
 
 
 @reduces("pandas.io.parsers.readers", "TextFileReader")
-def _chunk_reader(value: Any, scope: Scope) -> Reduction:
+def _chunk_reader(value: Any, scope: SaveScope) -> Reduction:
     if not (value.handles and value.handles.handle.closed and _is_at_its_end(value)):
         value.handles = None  # looking has used up a chunk, so another attempt must not look again
         raise TypeError("a reader of chunks that has not come to its end cannot be saved")
-    members = vars(value) | {"_engine": Call(engine_at_its_end)}
+    members = vars(value) | {"_engine": PickledCall(engine_at_its_end)}
     return filled(blank, (type(value), object), fill_attributes, members)
 
 
@@ -86,7 +89,7 @@ def _is_at_its_end(reader: Any) -> bool:
     return False
 
 
-@maker
+@constructor
 def engine_at_its_end() -> object:
     reader = imported("pandas").read_csv(io.StringIO("a\n1\n"), chunksize=1)
     list(reader)

@@ -1,4 +1,4 @@
-"""Keeps what a snippet has changed in the interpreter from the guest's own work."""
+"""Lets the guest's own code work whatever a snippet did to the path, builtins or recursion limit."""
 
 import builtins
 import contextlib
@@ -11,8 +11,9 @@ _OWN_DEPTH = 10_000
 
 @contextlib.contextmanager
 def without_workspace() -> Iterator[None]:
-    """For our own late imports, which a `token.py` among the user's files must not capture."""
-    path, sys.path = sys.path, [entry for entry in sys.path if entry]
+    """Takes the workspace off `sys.path`, so that a user's `token.py` cannot capture our own imports."""
+    path = sys.path
+    sys.path = [entry for entry in sys.path if entry]
     try:
         yield
     finally:
@@ -20,8 +21,8 @@ def without_workspace() -> Iterator[None]:
 
 
 @contextlib.contextmanager
-def with_room() -> Iterator[None]:
-    """For our own work, which a snippet's low recursion limit, or its long expression, must not stop."""
+def deep_recursion() -> Iterator[None]:
+    """Raises the recursion limit, so that a snippet's low limit or long expression cannot stop our work."""
     limit = sys.getrecursionlimit()
     sys.setrecursionlimit(max(limit, _OWN_DEPTH))
     try:
@@ -32,7 +33,7 @@ def with_room() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unpatched_builtins(names: Iterable[str] = BUILTINS) -> Iterator[None]:
-    """For the libraries that we call, and for `import` itself. `names`: those that may be patched."""
+    """Puts the real builtins back, for `import` and the libraries that we call. `names` may be patched."""
     real = vars(builtins)
     patches = {name: real[name] for name in names if name in real and name in BUILTINS}
     real.update((name, BUILTINS[name]) for name in patches)

@@ -9,20 +9,22 @@ from collections.abc import Callable, Iterator, Sequence
 from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from ....wire.messages import LoadVariables
-from .. import errors
-from ..shelter import unpatched_builtins, with_room, without_workspace
-from . import entries, makers
-from .blocks import Streams
-from .folders import folder_here
-from .makers import Load
-from .scope import Key
-from .surroundings import Surroundings
+from .....wire.messages import LoadVariables
+from ... import errors
+from ...unpatched import deep_recursion, unpatched_builtins, without_workspace
+from .. import entries
+from ..common import constructors
+from ..common.blocks import Streams
+from ..common.constructors import LoadScope
+from ..common.folders import folder_here
+from ..common.scope import EntryKey
+from ..surroundings import Surroundings
+from .renamed import module_now
 
 if TYPE_CHECKING:
-    from .trials import Steps
+    from .trials import TrialSteps
 
-_FIRST_SURROUNDINGS = Key("surroundings", "", "")  # the last pickle of format 1
+_FIRST_SURROUNDINGS = EntryKey("surroundings", "", "")  # the last pickle of format 1
 _MOVED = "paths in it now start with {}; one inside a longer text or a table is still the old one"
 _TRIALS_SHARE = 0.1  # of the time for a load, which one step of a trial may take
 _ABANDONED: list[object] = []  # made by a pass that failed. Their finalizers would act on the session's files
@@ -32,24 +34,28 @@ class _Unpickler(Unpickler):
     def persistent_load(self, made: object) -> object:
         return made
 
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module_now(module), name)
+
 
 class Loading:
     """One load, into an interpreter that has run nothing."""
 
     def __init__(self, request: LoadVariables, surroundings: Surroundings) -> None:
-        self._request, self._surroundings = request, surroundings
+        self._request = request
+        self._surroundings = surroundings
         self._streams = Streams(request.streams)
         self._missing = dict(request.missing)
         self._left_out: list[str] = []
         self._moved: dict[bytes, str] = {}  # the writable folders that lie elsewhere here, old and new
-        self._steps: Steps | None = None
+        self._steps: TrialSteps | None = None
 
     def run(self) -> dict[str, object]:
-        """Returns why any variable is missing, and what else is."""
+        """Loads the session. Returns why any variable is missing, and what else is."""
         if self._request.streams:
             gc.disable()  # it would look through the new objects again and again
             try:
-                with unpatched_builtins(), with_room():
+                with unpatched_builtins(), deep_recursion():
                     load = self._load_first_format if self._request.version == 1 else self._load
                     if self._request.with_trials:
                         self._find_fatal_steps(load)
@@ -57,7 +63,7 @@ class Loading:
             finally:
                 gc.enable()
                 self._streams.close()
-                makers.set_load(None)
+                constructors.set_load(None)
             for key, value in rest.items():  # these may change what the lines above rely on
                 with self._noting(key):
                     if not entries.apply(key, value):
@@ -67,22 +73,24 @@ class Loading:
 
     def _find_fatal_steps(self, load: Callable[[], object]) -> None:
         with without_workspace():
-            from .trials import Steps
+            from .trials import TrialSteps
 
-        self._steps = Steps()
+        self._steps = TrialSteps()
         self._steps.find_fatal(load, self._request.timeout * _TRIALS_SHARE)
 
-    def _begin(self) -> Load:
+    def _begin(self) -> LoadScope:
         surroundings = self._surroundings
-        makers.set_load(load := Load(surroundings.sources, surroundings.config.writable, self._streams))
+        constructors.set_load(
+            load := LoadScope(surroundings.sources, surroundings.config.writable, self._streams)
+        )
         return load
 
-    def _load(self) -> dict[Key, Any]:
-        """Returns the entries that are still to be applied."""
+    def _load(self) -> dict[EntryKey, Any]:
+        """Loads format 2. Returns the entries that are still to be applied."""
         self._begin()
         plan = _Unpickler(self._streams.file(1)).load()
         self._surroundings.prepare(plan["surroundings"])
-        keys = [Key(*key) for key in plan["keys"]]
+        keys = [EntryKey(*key) for key in plan["keys"]]
         largest = sorted(range(len(keys)), key=lambda at: -plan["sizes"][at])[: self._request.without_largest]
         self._moved = {
             old: new
@@ -94,13 +102,13 @@ class Loading:
         self._surroundings.import_submodules(plan["surroundings"])
         if plan["lost_last"]:
             errors.MISSING["_"] = plan["lost_last"]
-            self._left_out.append(Key("last", "", "_").phrase())
-        return self._bind({key: values[key] for each in plan["order"] if (key := Key(*each)) in values})
+            self._left_out.append(EntryKey("last", "", "_").phrase())
+        return self._bind({key: values[key] for each in plan["order"] if (key := EntryKey(*each)) in values})
 
-    def _load_first_format(self) -> dict[Key, Any]:
+    def _load_first_format(self) -> dict[EntryKey, Any]:
         workspace = self._surroundings.config.workspace
         sys.path += [os.path.normpath(os.path.join(workspace, each)) for each in self._request.path]
-        keys = [*(Key("variable", "", name) for name in self._request.names), _FIRST_SURROUNDINGS]
+        keys = [*(EntryKey("variable", "", name) for name in self._request.names), _FIRST_SURROUNDINGS]
         values = self._unpickle(keys, range(1, len(self._streams)), [])
         facts = values.pop(_FIRST_SURROUNDINGS, {})
         self._surroundings.prepare(facts)
@@ -109,12 +117,15 @@ class Loading:
             for manager in helpers.Gcf.get_all_fig_managers():
                 manager.canvas.figure.stale = False
         for module in facts.keys() & {"random", "numpy.random"}:
-            values[Key("setting", module, f"the state of {module}")] = facts[module]
+            values[EntryKey("setting", module, f"the state of {module}")] = facts[module]
         return self._bind(values)
 
-    def _unpickle(self, keys: list[Key], buffers: Sequence[int], too_large: list[int]) -> dict[Key, Any]:
+    def _unpickle(
+        self, keys: list[EntryKey], buffers: Sequence[int], too_large: list[int]
+    ) -> dict[EntryKey, Any]:
         """Returns the entries that came back, and notes the others."""
-        load, values = self._begin(), {}
+        load = self._begin()
+        values = {}
         if not too_large and not self._steps:
             with contextlib.suppress(Exception):
                 unpickler = _Unpickler(self._streams.file(0), buffers=map(self._streams.read, buffers))
@@ -125,7 +136,7 @@ class Loading:
         if len(values) < len(keys):
             self._undo(load, values)
             load = self._begin()
-            values = self._salvage(keys, buffers, too_large)
+            values = self._load_what_works(keys, buffers, too_large)
         for finish in load.afterwards:
             try:
                 finish()
@@ -136,16 +147,17 @@ class Loading:
         self._left_out += [f"the folder {old} ({_MOVED.format(new)})" for old, new in moved.items()]
         return values
 
-    def _bind_early(self, key: Key, value: object) -> None:
-        """For the session's own code that later pickles run, such as a `__hash__`."""
+    def _bind_early(self, key: EntryKey, value: object) -> None:
+        """Binds a name at once, for the session's own code that later pickles run, such as a `__hash__`."""
         if (space := self._own_namespace(key)) is not None:
             space[key.name] = value
 
-    def _own_namespace(self, key: Key) -> dict[str, Any] | None:
-        is_own = key.kind == "variable" or key.owner in self._surroundings.homes.own_modules
+    def _own_namespace(self, key: EntryKey) -> dict[str, Any] | None:
+        is_own = key.kind == "variable" or key.owner in self._surroundings.ownership.own_modules
         return entries.namespace_of(key) if is_own else None
 
-    def _undo(self, load: Load, values: dict[Key, Any]) -> None:
+    def _undo(self, load: LoadScope, values: dict[EntryKey, Any]) -> None:
+        """Takes back what a failed pass has bound, before a second begins."""
         _ABANDONED.extend(load.with_finalizers)
         for key in values:
             if type(values[key]) is not ModuleType and (space := self._own_namespace(key)):
@@ -156,12 +168,14 @@ class Loading:
             pyplot.close("all")
         gc.collect()
 
-    def _salvage(self, keys: list[Key], buffers: Sequence[int], too_large: list[int]) -> dict[Key, Any]:
+    def _load_what_works(
+        self, keys: list[EntryKey], buffers: Sequence[int], too_large: list[int]
+    ) -> dict[EntryKey, Any]:
         with without_workspace():
-            from .salvage import salvage
+            from .recovery import load_what_works
 
         file = self._streams.file(0)
-        found = salvage(file, map(self._streams.read, buffers), len(keys), too_large, self._steps)
+        found = load_what_works(file, map(self._streams.read, buffers), len(keys), too_large, self._steps)
         values = {}
         for key, value, fault in zip(keys, *found, strict=True):
             if not fault:
@@ -174,7 +188,7 @@ class Loading:
                 self._left_out.append(key.phrase())
         return values
 
-    def _bind(self, values: dict[Key, Any]) -> dict[Key, Any]:
+    def _bind(self, values: dict[EntryKey, Any]) -> dict[EntryKey, Any]:
         """Binds the names in their old order, and returns the other entries."""
         rest = {}
         for key, value in values.items():
@@ -187,7 +201,7 @@ class Loading:
         return rest
 
     @contextlib.contextmanager
-    def _noting(self, key: Key) -> Iterator[None]:
+    def _noting(self, key: EntryKey) -> Iterator[None]:
         try:
             yield
         except Exception:

@@ -5,7 +5,7 @@ import _thread
 import sys
 from types import FrameType
 
-from .homes import GUEST, Homes
+from ..common.ownership import GUEST, Ownership
 
 # Threads that run only these modules' code wait for work, and their libraries start new ones on need.
 _IDLE_WORKERS = (
@@ -20,8 +20,8 @@ _IDLE_WORKERS = (
 )
 
 
-def describe(homes: Homes) -> list[str]:
-    """Returns noun phrases. Call it in the session's own process."""
+def describe(ownership: Ownership) -> list[str]:
+    """Names each thread, timer and hook that a save loses. Call it in the session's own process."""
     frames = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
     count = sum(not _is_idle_worker(frame) for frame in frames)
     found = [f"{count} running threads" if count > 1 else "a running thread"] if count else []
@@ -29,7 +29,7 @@ def describe(homes: Homes) -> list[str]:
         found.append("a timer that was to send a signal")
     if sys.gettrace() or sys.getprofile():
         found.append("a trace or profile function")
-    return found + sorted(homes.patches.hooks)
+    return found + sorted(ownership.patches.hooks)
 
 
 def _is_idle_worker(innermost: FrameType) -> bool:

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Callable
 from typing import Any
 
+from ..common.constructors import constructor, filled, imported, setter
+from ..common.scope import Reduction, SaveScope, reduces
 from .instances import fill_attributes, with_attributes
-from .makers import filled, imported, maker, setter
-from .scope import Reduction, Scope, reduces
 
 _new: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 _OF_THE_PIXELS = ("im", "_im", "palette", "pyaccess", "readonly", "_readonly", "map", "fp", "_fp", "_exif")
@@ -18,16 +18,20 @@ _OF_THE_PIXELS = ("im", "_im", "palette", "pyaccess", "readonly", "_readonly", "
 
 
 @reduces("lxml.etree", "_Element")
-def _element(value: Any, scope: Scope) -> Reduction:
-    """A tree is saved once, as text, and each other element as a child of its parent."""
+def _element(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces an XML element.
+
+    A tree is saved once, as text, and each other element as a child of its parent.
+    """
     members = getattr(value, "__dict__", None) or None
     if (parent := value.getparent()) is not None:
         if ("children", id(parent)) not in scope.seen:
             scope.seen["children", id(parent)] = parent, {child: at for at, child in enumerate(parent)}
         return xml_child, (parent, scope.seen["children", id(parent)][1][value]), members
-    etree, tree = sys.modules["lxml.etree"], value.getroottree()
+    etree = sys.modules["lxml.etree"]
+    tree = value.getroottree()
     text = etree.tostring(tree if tree.getroot() is value else value, encoding="utf-8", with_tail=False)
-    parser = next(scope.homes.places(tree.parser), None)
+    parser = next(scope.ownership.places(tree.parser), None)
     if isinstance(tree.parser, etree.HTMLParser):
         parser = ("lxml.html", "xhtml_parser") if type(value).__module__ == "lxml.html" else None
     again = xml_root(text, parser, value.tail)
@@ -36,9 +40,9 @@ def _element(value: Any, scope: Scope) -> Reduction:
     return xml_root, (text, parser, value.tail), members
 
 
-@maker
+@constructor
 def xml_root(text: bytes, parser: tuple[str, str] | None, tail: str | None) -> Any:
-    """`parser` is where a library keeps the one that gives elements their classes."""
+    """Parses a tree. `parser` is where a library keeps the one that gives elements their classes."""
     made = imported("lxml.etree").fromstring(
         text, getattr(imported(parser[0]), parser[1]) if parser else None
     )
@@ -46,17 +50,17 @@ def xml_root(text: bytes, parser: tuple[str, str] | None, tail: str | None) -> A
     return made
 
 
-@maker
+@constructor
 def xml_child(parent: Any, index: int) -> object:
     return parent[index]
 
 
 @reduces("lxml.etree", "_ElementTree")
-def _tree(value: Any, scope: Scope) -> Reduction:
+def _tree(value: Any, scope: SaveScope) -> Reduction:
     return xml_tree, (value.getroot(),)
 
 
-@maker
+@constructor
 def xml_tree(root: object) -> object:
     return imported("lxml.etree").ElementTree(root)
 
@@ -65,7 +69,7 @@ def xml_tree(root: object) -> object:
 
 
 @reduces("matplotlib.figure", "Figure")
-def _figure(value: Any, scope: Scope) -> Reduction:
+def _figure(value: Any, scope: SaveScope) -> Reduction:
     state = value.__getstate__()
     state.pop("_restore_to_pylab", None)  # it would get another number; `settings` opens it under its own
     state["_dpi"] = value.dpi  # its pickle goes back to the one that it was made with
@@ -73,8 +77,8 @@ def _figure(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("matplotlib.backend_bases", "FigureCanvasBase")
-def _canvas(value: Any, scope: Scope) -> Reduction:
-    """It stays blank until `fill_figure` puts its figure on it."""
+def _canvas(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces a figure's canvas, which stays blank until `fill_figure` puts its figure on it."""
     if value.figure.canvas is not value:
         return NotImplemented
     return _new, (type(value),), {"figure": value.figure}
@@ -91,8 +95,11 @@ def fill_figure(made: Any, parts: tuple[dict[str, Any], Callable[[Any], object],
 
 
 @reduces("matplotlib.cbook", "CallbackRegistry")
-def _callbacks(value: Any, scope: Scope) -> Reduction:
-    """Its pickle drops most callbacks, such as those that keep a colour bar in step with its image."""
+def _callbacks(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces matplotlib's registry of callbacks.
+
+    Its pickle drops most callbacks, such as those that keep a colour bar in step with its image.
+    """
     for signal, callbacks in value.callbacks.items():
         for number, reference in callbacks.items():
             callback = reference()
@@ -105,7 +112,7 @@ def _callbacks(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("PIL.Image", "Image")
-def _image(value: Any, scope: Scope) -> Reduction:
+def _image(value: Any, scope: SaveScope) -> Reduction:
     if getattr(value, "n_frames", 1) > 1:
         raise TypeError("a picture with several frames cannot be saved")
     if getattr(value, "tile", None) and not value.fp:  # it was closed before its pixels were read
@@ -123,7 +130,7 @@ def fill_image(made: Any, parts: tuple[object, dict[str, Any]]) -> None:
 
 
 @reduces("PIL.ImageDraw", "ImageDraw")
-def _drawing(value: Any, scope: Scope) -> Reduction:
+def _drawing(value: Any, scope: SaveScope) -> Reduction:
     if value.im is not value._image.im:
         raise TypeError("an ImageDraw whose picture has been replaced cannot be saved")
     members = {name: each for name, each in vars(value).items() if name not in ("im", "draw", "palette")}
@@ -131,8 +138,11 @@ def _drawing(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("PIL.ImageFont", "FreeTypeFont")
-def _font(value: Any, scope: Scope) -> Reduction:
-    """One that came from a stream, as the default one does, would be read again from the stream's end."""
+def _font(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces one of Pillow's fonts.
+
+    One that came from a stream, as the default one does, would be read again from the stream's end.
+    """
     if "font_bytes" not in vars(value):
         return NotImplemented
     return type(value), (io.BytesIO(value.font_bytes), *value.__getstate__()[1:])
@@ -142,8 +152,11 @@ def _font(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("bs4.element", "Tag")
-def _tag(value: Any, scope: Scope) -> Reduction:
-    """A soup's own pickle is its text, which would part it from the tags that variables hold."""
+def _tag(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces a BeautifulSoup tag.
+
+    A soup's own pickle is its text, which would part it from the tags that variables hold.
+    """
     return with_attributes(value, scope)
 
 
@@ -151,7 +164,7 @@ def _tag(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("plotly.basedatatypes", "BasePlotlyType")
-def _part_of_a_chart(value: Any, scope: Scope) -> Reduction:
+def _part_of_a_chart(value: Any, scope: SaveScope) -> Reduction:
     if value.parent is not None:
         scope.left_out.append(f"the link between a plotly {type(value).__name__} and its figure")
     return NotImplemented

@@ -12,9 +12,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .folders import unseen
-from .makers import filled, imported, maker, setter
-from .scope import Reduction, Scope, reduces
+from ..common.constructors import constructor, filled, imported, setter
+from ..common.folders import portable_path
+from ..common.scope import Reduction, SaveScope, reduces
 
 # In the order in which they are set. `query_only` would stop the others.
 _PRAGMAS = """
@@ -28,9 +28,10 @@ _CREATE = re.compile(r"CREATE (UNIQUE )?(TABLE|INDEX|VIEW|TRIGGER) ")
 
 
 def _rows(connection: Any, sql: str) -> list[tuple[Any, ...]]:
-    """Past any subclass and any factory."""
+    """Runs a query, bypassing any subclass of the connection and any row factory."""
     cursor = sys.modules["_sqlite3"].Cursor(connection)
-    factory, connection.text_factory = connection.text_factory, str
+    factory = connection.text_factory
+    connection.text_factory = str
     try:
         return list(cursor.execute(sql))
     finally:
@@ -42,7 +43,7 @@ def _quoted(name: str) -> str:
 
 
 @reduces("_sqlite3", "Connection")
-def _connection(value: Any, scope: Scope) -> Reduction:
+def _connection(value: Any, scope: SaveScope) -> Reduction:
     if id(value) not in scope.reductions:  # it is rolled back meanwhile
         scope.reductions[id(value)] = value, _describe(value, scope)
     if isinstance(found := scope.reductions[id(value)][1], Exception):
@@ -52,7 +53,7 @@ def _connection(value: Any, scope: Scope) -> Reduction:
     return reduction
 
 
-def _describe(value: Any, scope: Scope) -> tuple[Reduction, list[str]] | Exception:
+def _describe(value: Any, scope: SaveScope) -> tuple[Reduction, list[str]] | Exception:
     module = sys.modules["_sqlite3"]
     try:
         value.total_changes  # noqa: B018 - it raises if the connection is closed
@@ -72,13 +73,14 @@ def _describe(value: Any, scope: Scope) -> tuple[Reduction, list[str]] | Excepti
 
 
 def _cursors_of(connection: Any) -> list[Any]:
-    weakref, cursor = sys.modules["_weakref"], sys.modules["_sqlite3"].Cursor
+    weakref = sys.modules["_weakref"]
+    cursor = sys.modules["_sqlite3"].Cursor
     found = [each for each in gc.get_referrers(connection) if isinstance(each, cursor)]
     return list(map(weakref.ref, found))
 
 
 def _callbacks(connection: Any) -> list[str]:
-    """Names those that were registered, as SQLite does not give them back."""
+    """Names the callbacks that were registered, as SQLite does not give them back."""
     fresh = sys.modules["_sqlite3"].connect(":memory:")
     found = []
     for kind, column in ("function", 0), ("collation", 1):
@@ -93,7 +95,7 @@ def _callbacks(connection: Any) -> list[str]:
     return found
 
 
-def _unreadable(connection: Any, scope: Scope) -> list[str]:
+def _unreadable(connection: Any, scope: SaveScope) -> list[str]:
     """Names what SQLite does not tell of, where the session's code mentions it."""
     texts = [text.lower() for _, text in scope.sources.texts()]
     signs = {"cache=shared": "the cache that SQLite connections share"}
@@ -102,7 +104,7 @@ def _unreadable(connection: Any, scope: Scope) -> list[str]:
     return [phrase for sign, phrase in signs.items() if any(sign in text for text in texts)]
 
 
-def _contents(connection: Any, scope: Scope) -> tuple[Any, ...]:
+def _contents(connection: Any, scope: SaveScope) -> tuple[Any, ...]:
     pragmas = {name: _rows(connection, f"PRAGMA {name}")[0][0] for name in _PRAGMAS.split()}
     ((ignores_case, last_row),) = _rows(connection, "SELECT 'a' LIKE 'A', last_insert_rowid()")
     pragmas = ({} if ignores_case else {"case_sensitive_like": 1}) | pragmas
@@ -126,7 +128,7 @@ def _contents(connection: Any, scope: Scope) -> tuple[Any, ...]:
     is_read_only = bool(paths["main"]) and paths["main"] not in written
     options = {"isolation_level": connection.isolation_level, "detect_types": _detected_types(connection)}
     autocommit = getattr(connection, "autocommit", -1)
-    places = {name: unseen(path, scope.config) for name, path in paths.items()}
+    places = {name: portable_path(path, scope.config) for name, path in paths.items()}
     return type(connection), places, images, changed, pragmas, options, autocommit, is_read_only, counts
 
 
@@ -153,7 +155,7 @@ def _opened(image: bytes) -> Any:
 
 
 def _detected_types(connection: Any) -> int:
-    """No attribute gives `detect_types`, so each kind is tried."""
+    """Returns the connection's `detect_types`. No attribute gives it, so each kind is tried."""
     module = sys.modules["_sqlite3"]
     module.converters["SANDCELL"] = lambda text: True
     try:
@@ -166,14 +168,14 @@ def _detected_types(connection: Any) -> int:
     return int(by_name * module.PARSE_COLNAMES + by_type * module.PARSE_DECLTYPES)
 
 
-@maker
+@constructor
 def closed_sqlite(kind: Any) -> object:
     imported("sqlite3").Connection.__init__(made := kind.__new__(kind), ":memory:")
     made.close()
     return made
 
 
-@maker
+@constructor
 def sqlite_connection(
     kind: Any,
     paths: dict[str, str],
@@ -235,7 +237,8 @@ def _schema(connection: Any, name: str) -> list[tuple[Any, ...]]:
 
 def _replace_contents(connection: Any, name: str, source: Any) -> None:
     """Makes the database `name` hold what `source` holds, by statements that a rollback can undo."""
-    cursor, prefix = sys.modules["_sqlite3"].Cursor(connection), f"{_quoted(name)}."
+    cursor = sys.modules["_sqlite3"].Cursor(connection)
+    prefix = f"{_quoted(name)}."
     for kind in "trigger", "view", "table":
         for its_kind, each, _ in _schema(connection, name)[::-1]:
             if its_kind == kind and not each.startswith("sqlite_"):
@@ -256,7 +259,8 @@ def _replace_contents(connection: Any, name: str, source: Any) -> None:
             continue
         columns = [_quoted(row[1]) for row in _rows(source, f"PRAGMA table_info({_quoted(each)})")]
         columns += [] if re.search(r"(?i)\bwithout\s+rowid\b", sql) else ["_rowid_"]
-        names, marks = ", ".join(columns), ", ".join("?" * len(columns))
+        names = ", ".join(columns)
+        marks = ", ".join("?" * len(columns))
         rows = source.execute(f"SELECT {names} FROM {_quoted(each)}")
         cursor.executemany(f"INSERT INTO {prefix}{_quoted(each)} ({names}) VALUES ({marks})", rows)
     for kind, _, sql in schema:
@@ -274,7 +278,7 @@ def set_attributes(made: object, members: dict[str, Any]) -> None:
 
 
 @reduces("_sqlite3", "Cursor")
-def _cursor(value: Any, scope: Scope) -> Reduction:
+def _cursor(value: Any, scope: SaveScope) -> Reduction:
     if type(value) not in (sys.modules["_sqlite3"].Cursor, _resumed_cursor_class()):
         raise TypeError(f"a {type(value).__name__} cannot be saved")
     _connection(value.connection, scope)
@@ -285,7 +289,8 @@ def _cursor(value: Any, scope: Scope) -> Reduction:
 
 def _cursor_state(cursor: Any) -> dict[str, Any] | None:
     """Returns what its last statement gave, or None if it is closed."""
-    factory, cursor.row_factory = cursor.row_factory, None
+    factory = cursor.row_factory
+    cursor.row_factory = None
     try:
         rows = cursor.fetchall()
     except sys.modules["_sqlite3"].ProgrammingError:
@@ -295,7 +300,7 @@ def _cursor_state(cursor: Any) -> dict[str, Any] | None:
     return {name: getattr(cursor, name) for name in ("description", "rowcount", "lastrowid")} | {"rows": rows}
 
 
-@maker
+@constructor
 def sqlite_cursor(connection: Any, results: dict[str, Any] | None) -> object:
     made = _resumed_cursor_class()(connection)
     if results is not None:
@@ -327,7 +332,8 @@ def _resumed_cursor_class() -> Any:
     class Cursor(base):  # type: ignore[misc,valid-type]
         """Gives the results of its last statement before the save, until it runs another."""
 
-        __module__, __qualname__ = "sqlite3", "Cursor"
+        __module__ = "sqlite3"
+        __qualname__ = "Cursor"
         earlier: dict[str, Any] = {}  # noqa: RUF012 - it is replaced, and never changed
         description, rowcount, lastrowid = map(earlier_or_own, ("description", "rowcount", "lastrowid"))
         execute, executemany, executescript, close = map(
@@ -359,12 +365,12 @@ def _resumed_cursor_class() -> Any:
 
 
 @reduces("_sqlite3", "Row")
-def _row(value: Any, scope: Scope) -> Reduction:
+def _row(value: Any, scope: SaveScope) -> Reduction:
     names = tuple(value.keys())
     return sqlite_row, (scope.seen.setdefault(names, names), tuple(value))
 
 
-@maker
+@constructor
 def sqlite_row(names: Any, values: tuple[Any, ...]) -> object:
     return imported("sqlite3").Row(_cursor_with_columns(tuple(names)), values)
 

@@ -6,9 +6,9 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
-from .folders import unseen
-from .makers import current_load, imported, maker
-from .scope import Reduction, Scope, reduces
+from ..common.constructors import constructor, current_load, imported
+from ..common.folders import portable_path
+from ..common.scope import Reduction, SaveScope, reduces
 
 _CATALOGS = "SELECT database_name, path, readonly FROM duckdb_databases() WHERE NOT internal"
 _TEMPORARY = """
@@ -55,7 +55,7 @@ def _text(text: str) -> str:
 
 @reduces("_duckdb", "DuckDBPyConnection")
 @reduces("duckdb", "DuckDBPyConnection")
-def _connection(value: Any, scope: Scope) -> Reduction:
+def _connection(value: Any, scope: SaveScope) -> Reduction:
     if id(value) not in scope.reductions:
         scope.reductions[id(value)] = value, _describe(value, scope)
     reduction, left_out = scope.reductions[id(value)][1]
@@ -63,7 +63,7 @@ def _connection(value: Any, scope: Scope) -> Reduction:
     return reduction
 
 
-def _describe(connection: Any, scope: Scope) -> tuple[Reduction, list[str]]:
+def _describe(connection: Any, scope: SaveScope) -> tuple[Reduction, list[str]]:
     duckdb = sys.modules["duckdb"]
     try:
         has_rows = connection.description and connection.description[0][0] not in ("Count", "Success")
@@ -92,7 +92,7 @@ def _describe(connection: Any, scope: Scope) -> tuple[Reduction, list[str]]:
     databases = [
         (
             name,
-            path and unseen(path, scope.config),
+            path and portable_path(path, scope.config),
             is_read_only,
             None if path else _image(connection, name, temporary),
         )
@@ -129,20 +129,21 @@ def default_connection(duckdb: Any) -> object:
     return connection if is_used or len(connection.cursor().sql(_CATALOGS).fetchall()) > 1 else None
 
 
-@maker
+@constructor
 def closed_duckdb() -> object:
     (made := imported("duckdb").connect()).close()
     return made
 
 
-@maker
+@constructor
 def duckdb_connection(
     databases: list[tuple[str, str | None, bool, bytes | None]],
     current: tuple[str, str],
     settings: dict[str, str],
     is_default: bool,
 ) -> object:
-    duckdb, temporary = imported("duckdb"), current_load().folders[1]
+    duckdb = imported("duckdb")
+    temporary = current_load().folders[1]
     first = next(
         each for each in databases if each[0] == "memory" or len(databases) == 1 or each[0] == current[0]
     )
@@ -162,7 +163,7 @@ def duckdb_connection(
     return _set_up(made, current, settings)
 
 
-@maker
+@constructor
 def duckdb_cursor(connection: Any, current: tuple[str, str], settings: dict[str, str]) -> object:
     return _set_up(connection.cursor(), current, settings)
 

@@ -1,7 +1,7 @@
 """The module `sandcell_saved`, which holds the functions that a saved session's pickles call.
 
-The files beside this one put them there with `@maker` and `@setter`. Their names and arguments are part of
-the saved format. cloudpickle's own functions stand beside them, and are loaded when one is first needed.
+The reducers put them there with `@constructor` and `@setter`. Their names and arguments are part of the saved
+format. cloudpickle's own functions stand beside them, and are loaded when one is first needed.
 """
 
 import sys
@@ -9,25 +9,25 @@ from collections.abc import Callable, Sequence
 from types import ModuleType
 from typing import Any, TypeVar
 
-from ..modules.sources import Sources
-from ..shelter import without_workspace
+from ...modules.sources import Sources
+from ...unpatched import without_workspace
 from .blocks import Streams
 
 MODULE = "sandcell_saved"
-SETTERS = {
-    "_function_setstate",
-    "_class_setstate",
-}  # called as setter(object, state); these are cloudpickle's
+# Each is called as setter(object, state). These first two are cloudpickle's.
+SETTERS = {"_function_setstate", "_class_setstate"}
 Function = TypeVar("Function", bound=Callable[..., Any])
 _module = ModuleType(MODULE)
 _library_source = b""
 
 
-class Load:
-    """What the makers need, and leave behind, during one load."""
+class LoadScope:
+    """What the constructors need, and leave behind, during one load."""
 
     def __init__(self, sources: Sources, folders: Sequence[str], streams: Streams) -> None:
-        self.sources, self.folders, self.streams = sources, folders, streams
+        self.sources = sources
+        self.folders = folders
+        self.streams = streams
         self.notes: list[str] = []  # what came back differently, each as a noun phrase
         self.afterwards: list[Callable[[], object]] = []  # for when every object is whole
         self.with_finalizers: list[object] = []
@@ -36,19 +36,19 @@ class Load:
         self.classes: dict[int, type] = {}  # those that were made, and not imported
 
 
-_loads: list[Load] = []
+_loads: list[LoadScope] = []
 
 
-def set_load(load: Load | None) -> None:
+def set_load(load: LoadScope | None) -> None:
     _loads[:] = [load] if load else []
 
 
-def current_load() -> Load:
+def current_load() -> LoadScope:
     return _loads[0]
 
 
 def install(cloudpickle_source: bytes) -> None:
-    """The host sends cloudpickle, so that any image has it, and in the version that we know."""
+    """Makes the module importable. The host sends cloudpickle, so any image has the version that we know."""
     global _library_source
     _library_source = cloudpickle_source
     sys.modules[MODULE] = _module
@@ -75,7 +75,7 @@ def _from_cloudpickle(name: str) -> object:
 vars(_module)["__getattr__"] = _from_cloudpickle
 
 
-def maker(function: Function) -> Function:
+def constructor(function: Function) -> Function:
     """Registers a function that returns a new object."""
     function.__module__ = MODULE
     setattr(_module, function.__name__, function)
@@ -85,11 +85,11 @@ def maker(function: Function) -> Function:
 def setter(function: Function) -> Function:
     """Registers a function that fills an object which exists already, so that it can be part of a cycle."""
     SETTERS.add(function.__name__)
-    return maker(function)
+    return constructor(function)
 
 
-class Call:
-    """Is pickled as a call, and so loads as its result."""
+class PickledCall:
+    """A function and its arguments. It is pickled as that call, and so loads as the call's result."""
 
     def __init__(self, function: Callable[..., object], *arguments: object) -> None:
         self.reduced: tuple[Any, ...] = function, arguments
@@ -105,28 +105,28 @@ def filled(
     return make, arguments, state, None, None, fill
 
 
-@maker
+@constructor
 def same(value: object) -> object:
     return value
 
 
-@maker
+@constructor
 def imported(name: str) -> ModuleType:
     __import__(name)
     return sys.modules[name]
 
 
-@maker
+@constructor
 def attribute(module: str, name: str) -> object:
     return getattr(imported(module), name)
 
 
-@maker
+@constructor
 def builtin(name: str) -> object:
     return getattr(sys.modules["__main__"].__builtins__, name)
 
 
-@maker
+@constructor
 def noted(value: object, note: str) -> object:
     current_load().notes.append(note)
     return value

@@ -5,16 +5,16 @@ from collections.abc import Callable
 from ....wire import jsontext
 from ....wire.messages import Clip, Finished, GuestConfig, LoadVariables, SaveVariables
 from ..modules.sources import Sources
-from ..shelter import unpatched_builtins, with_room
-from . import makers
-from .loading import Loading
-from .saving import Saving
-from .scope import Before
+from ..unpatched import deep_recursion, unpatched_builtins
+from .common import constructors
+from .common.scope import BeforeSave
+from .load.loading import Loading
+from .save.saving import Saving
 from .surroundings import Surroundings
 
 
-class Keeper:
-    """`path` and `environment` are as they were before any snippet."""
+class Persistence:
+    """Saves and loads the variables. `path` and `environment` are as they were before any snippet."""
 
     def __init__(
         self, config: GuestConfig, sources: Sources, path: list[str], environment: dict[bytes, bytes]
@@ -23,18 +23,21 @@ class Keeper:
         self._saving = Saving(self._surroundings)
 
     def save(self, request: SaveVariables, fds: list[int], left_out: list[str]) -> Finished:
-        """`fds` are the snippets' open descriptors. `left_out` names what the caller knows to be lost."""
+        """Saves the session.
+
+        `fds` are the snippets' open descriptors. `left_out` names what the caller knows to be lost.
+        """
 
         def work() -> object:
-            before = Before()
-            with unpatched_builtins(), with_room():
+            before = BeforeSave()
+            with unpatched_builtins(), deep_recursion():
                 return self._saving.run(before, fds, left_out)
 
-        makers.install(request.payload)
+        constructors.install(request.payload)
         return _reply(work)
 
     def load(self, request: LoadVariables) -> Finished:
-        makers.install(request.payload)
+        constructors.install(request.payload)
         return _reply(Loading(request, self._surroundings).run)
 
 

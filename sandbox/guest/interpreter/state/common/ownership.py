@@ -6,9 +6,9 @@ from collections.abc import Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
-from ....wire.messages import GuestConfig
-from ..modules.sources import Sources
-from .makers import MODULE
+from .....wire.messages import GuestConfig
+from ...modules.sources import Sources
+from .constructors import MODULE
 from .patches import Patches, Target
 
 GUEST = __name__.partition(".")[0]
@@ -16,8 +16,11 @@ _NO_IDENTITY = (str, bytes, int, bool, tuple, frozenset, type(None), BuiltinFunc
 _PASSING = ("_", "__spec__", "__loader__", "__builtins__", "stdin", "stdout", "stderr")
 
 
-class Homes:
-    """It lasts from one save to the next, so that each module and snippet is looked through only once."""
+class Ownership:
+    """Knows which modules are the user's, and where the libraries hold each of their objects.
+
+    It is kept from one save to the next, so that each module and snippet is looked through only once.
+    """
 
     def __init__(self, config: GuestConfig, sources: Sources) -> None:
         self._sources = sources
@@ -56,7 +59,7 @@ class Homes:
 
     def places(self, value: object) -> Iterator[tuple[str, str]]:
         """Yields each library module that holds the object, with its name there. Public names come first."""
-        for module, name in sorted(self._names.get(id(value), ()), key=_obscurity):
+        for module, name in sorted(self._names.get(id(value), ()), key=_least_public_last):
             home = sys.modules.get(module)
             if getattr(home, "__dict__", {}).get(name) is value and (id(home), name) not in self.patched:
                 yield module, name
@@ -120,7 +123,7 @@ class Homes:
                     self._names.setdefault(id(value), []).append((name, attribute))
 
     def _is_own_by_another_name(self, members: dict[str, Any]) -> bool:
-        """As multiprocessing has one for `__main__`."""
+        """Whether this is a second name for a module of the user's, as multiprocessing has for `__main__`."""
         return members.get("__name__") in ("__main__", *self.own_modules)
 
     def _is_made_by_hand(self, name: str, members: dict[str, Any]) -> bool:
@@ -145,6 +148,6 @@ def _family(module: str) -> str:
     return "" if top in sys.stdlib_module_names else top
 
 
-def _obscurity(place: tuple[str, str]) -> tuple[int, ...]:
+def _least_public_last(place: tuple[str, str]) -> tuple[int, ...]:
     module, name = place
     return not name.startswith("__std"), module.count("."), name.startswith("_"), len(module)

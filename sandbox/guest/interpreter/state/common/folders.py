@@ -1,7 +1,7 @@
 """Follows paths to another sandbox, where the writable folders may lie elsewhere."""
 
-from ....wire.messages import GuestConfig
-from .makers import Call, current_load, maker
+from .....wire.messages import GuestConfig
+from .constructors import PickledCall, constructor, current_load
 
 
 def place_of(path: str, config: GuestConfig) -> tuple[int, bytes] | None:
@@ -12,9 +12,9 @@ def place_of(path: str, config: GuestConfig) -> tuple[int, bytes] | None:
     return None
 
 
-def unseen(path: str, config: GuestConfig) -> object:
+def portable_path(path: str, config: GuestConfig) -> object:
     """Returns what stands for a path that no variable shows, and whose change therefore needs no note."""
-    return Call(place_in, *place) if (place := place_of(path, config)) else path
+    return PickledCall(place_in, *place) if (place := place_of(path, config)) else path
 
 
 def folder_here(number: int) -> str:
@@ -22,12 +22,12 @@ def folder_here(number: int) -> str:
     return folders[min(number, len(folders) - 1)]
 
 
-@maker
+@constructor
 def place_in(number: int, rest: bytes) -> str:
     return folder_here(number) + rest.decode(errors="surrogatepass")
 
 
-@maker
+@constructor
 def path_in(number: int, rest: bytes, old_folder: bytes) -> str:
     if (folder := folder_here(number)) != old_folder.decode():
         current_load().moved[old_folder.decode()] = folder

@@ -9,9 +9,9 @@ import gc
 import sys
 from typing import Any
 
-from ..rollback import threads
-from .makers import filled, imported, maker, setter
-from .scope import Reduction, Scope, reduces
+from ...rollback import threads
+from ..common.constructors import constructor, filled, imported, setter
+from ..common.scope import Reduction, SaveScope, reduces
 
 _new: Any = copyreg.__newobj__  # type: ignore[attr-defined]
 
@@ -21,16 +21,16 @@ def _pandas_version() -> list[str]:
 
 
 @reduces("pandas._libs.internals", "BlockValuesRefs")
-def _references(value: object, scope: Scope) -> Reduction:
+def _references(value: object, scope: SaveScope) -> Reduction:
     return type(value), ()  # each block and index adds itself
 
 
 @reduces("pandas._libs.internals", "Block")
-def _block(value: Any, scope: Scope) -> Reduction:
+def _block(value: Any, scope: SaveScope) -> Reduction:
     return pandas_block, (value.values, value.mgr_locs.indexer, value.ndim, value.refs)
 
 
-@maker
+@constructor
 def pandas_block(values: object, columns: object, dimensions: int, references: object) -> object:
     placement = imported("pandas._libs.internals").BlockPlacement(columns)
     new_block = imported("pandas.core.internals.blocks").new_block
@@ -38,12 +38,12 @@ def pandas_block(values: object, columns: object, dimensions: int, references: o
 
 
 @reduces("pandas.core.internals.managers", "SingleBlockManager")
-def _series_manager(value: Any, scope: Scope) -> Reduction:
+def _series_manager(value: Any, scope: SaveScope) -> Reduction:
     return type(value), (value.blocks[0], value.axes[0])
 
 
 @reduces("pandas.core.indexes.base", "Index")
-def _index(value: Any, scope: Scope) -> Reduction:
+def _index(value: Any, scope: SaveScope) -> Reduction:
     make, arguments, *_ = value.__reduce__()
     members = {name: member for name, member in _without_accessors(value).items() if name != "_cache"}
     return filled(make, arguments, link_index, (_pandas_version(), members))
@@ -51,7 +51,10 @@ def _index(value: Any, scope: Scope) -> Reduction:
 
 @setter
 def link_index(made: Any, state: tuple[list[str], dict[str, Any]]) -> None:
-    """Its constructor may have copied the data. Under another version of pandas, that copy has to do."""
+    """Joins an index to the memory and the references that it shared.
+
+    Its constructor may have copied the data. Under another version of pandas, that copy has to do.
+    """
     version, members = state
     if version == _pandas_version():
         vars(made).update(members, _cache={})
@@ -60,7 +63,7 @@ def link_index(made: Any, state: tuple[list[str], dict[str, Any]]) -> None:
 
 
 @reduces("pandas.core.generic", "NDFrame")
-def _frame(value: Any, scope: Scope) -> Reduction:
+def _frame(value: Any, scope: SaveScope) -> Reduction:
     state = value.__getstate__()
     others = {name: member for name, member in _without_accessors(value).items() if name not in state}
     return filled(_new, (type(value),), fill_frame, (state, _pandas_version(), others))
@@ -68,7 +71,10 @@ def _frame(value: Any, scope: Scope) -> Reduction:
 
 @setter
 def fill_frame(made: Any, parts: tuple[dict[str, Any], list[str], dict[str, Any]]) -> None:
-    """`others` are the user's attributes, and before pandas 3 the links between a frame and its columns."""
+    """Fills a frame or a series.
+
+    `others` are the user's attributes, and before pandas 3 the links between a frame and its columns.
+    """
     state, version, others = parts
     made.__setstate__(state)
     is_same = version == _pandas_version()
@@ -80,14 +86,14 @@ def _without_accessors(value: Any) -> dict[str, Any]:
 
 
 @reduces("pandas.core.arrays.arrow.array", "ArrowExtensionArray")
-def _arrow_column(value: Any, scope: Scope) -> Reduction:
-    """Its own state would be a copy, with the chunks joined."""
+def _arrow_column(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces a column that Arrow backs. Its own state would be a copy, with the chunks joined."""
     return _new, (type(value),), vars(value) | {"_cache": {}}
 
 
 @reduces("polars", "DataFrame", "Series", "LazyFrame")
-def _polars(value: Any, scope: Scope) -> Reduction:
-    """This fork has none of polars' threads."""
+def _polars(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces a polars object without polars' threads, which this fork lacks."""
     if id(value) in scope.reductions:
         return scope.reductions[id(value)][1]
     return threads.reduce_without_pool(sys.modules["polars"], value) or NotImplemented

@@ -7,12 +7,21 @@ import sys
 from collections import deque
 from typing import Any
 
-from ..rollback import shared_memory
-from .blocks import SMALL
-from .folders import unseen
+from ...rollback import shared_memory
+from ..common.blocks import SMALL
+from ..common.constructors import (
+    PickledCall,
+    attribute,
+    constructor,
+    current_load,
+    filled,
+    imported,
+    same,
+    setter,
+)
+from ..common.folders import portable_path
+from ..common.scope import Reduction, SaveScope, reduces
 from .instances import blank
-from .makers import Call, attribute, current_load, filled, imported, maker, same, setter
-from .scope import Reduction, Scope, reduces
 
 _BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
 _MOST_ROOTS = 100  # arrays in which memory with no known owner is looked for
@@ -20,9 +29,10 @@ _FULL_READ_ONLY = 0x11C  # PyBUF_FULL_RO
 
 
 @reduces("numpy", "ndarray")
-def _array(value: Any, scope: Scope) -> Reduction:
+def _array(value: Any, scope: SaveScope) -> Reduction:
     numpy = sys.modules["numpy"]
-    kind, plain = type(value), numpy.ndarray.view(value, numpy.ndarray)
+    kind = type(value)
+    plain = numpy.ndarray.view(value, numpy.ndarray)
     if kind.__name__ == "MaskedConstant":
         return attribute, ("numpy.ma", "masked")
     root = _root_of(value, numpy)
@@ -43,7 +53,9 @@ def _array(value: Any, scope: Scope) -> Reduction:
     else:
         plain = plain.copy()
         layout = plain.shape, plain.strides, plain.dtype, value.flags.writeable
-    flat, content, items = plain.ravel("K"), None, None
+    flat = plain.ravel("K")
+    content = None
+    items = None
     if plain.dtype.hasobject:  # of any kind of object, or texts that lie elsewhere
         items = flat.tolist()
     elif flat.nbytes:
@@ -53,28 +65,28 @@ def _array(value: Any, scope: Scope) -> Reduction:
 
 
 @reduces("sklearn.tree._tree", "Tree")
-def _tree(value: Any, scope: Scope) -> Reduction:
-    """A decision tree copies the arrays of its state into memory of its own, and lends that out."""
+def _tree(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces a decision tree, which copies its state's arrays into memory of its own, and lends that out."""
     reduced = value.__reduce__()
     scope.seen.update((("of a tree", id(each)), each) for each in reduced[2].values())
     return reduced
 
 
-def _part_of_a_tree(root: Any, scope: Scope) -> Call | None:
+def _part_of_a_tree(root: Any, scope: SaveScope) -> PickledCall | None:
     tree = getattr(root, "base", None)
     if type(tree).__module__ != "sklearn.tree._tree" or ("of a tree", id(root)) in scope.seen:
         return None
-    return Call(tree_part, tree, "nodes" if root.dtype.names else "values")
+    return PickledCall(tree_part, tree, "nodes" if root.dtype.names else "values")
 
 
-@maker
+@constructor
 def tree_part(tree: Any, name: str) -> object:
     return tree.__getstate__()[name]
 
 
 @reduces("numpy", "void")
-def _record(value: Any, scope: Scope) -> Reduction:
-    """An item of a structured array is a view of it."""
+def _record(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces an item of a structured array, which is a view of that array."""
     numpy = sys.modules["numpy"]
     if not isinstance(value.base, numpy.ndarray):
         return NotImplemented
@@ -85,7 +97,7 @@ def _record(value: Any, scope: Scope) -> Reduction:
     return record_in, (root, offset, value.dtype, value.base.flags.writeable)
 
 
-@maker
+@constructor
 def record_in(root: Any, offset: int, dtype: Any, is_writable: bool) -> object:
     return array_over(imported("numpy").ndarray, root, offset, (1,), None, dtype, is_writable)[0]
 
@@ -105,13 +117,13 @@ def _root_of(array: Any, numpy: Any) -> Any:
     return root
 
 
-def _recent(scope: Scope, is_large: bool) -> deque[tuple[int, Any]]:
+def _recent(scope: SaveScope, is_large: bool) -> deque[tuple[int, Any]]:
     """Returns the last arrays that were saved with their memory, each after its address."""
     found: deque[tuple[int, Any]] = scope.seen.setdefault(("arrays", is_large), deque(maxlen=_MOST_ROOTS))
     return found
 
 
-def _array_around(address: int, size: int, scope: Scope, otherwise: object) -> Any:
+def _array_around(address: int, size: int, scope: SaveScope, otherwise: object) -> Any:
     """Returns an array that has been saved, and in whose memory those bytes lie."""
     for start, array in (*_recent(scope, is_large=True), *_recent(scope, is_large=False)) if size else ():
         if start <= address <= start + array.nbytes - size:
@@ -136,7 +148,8 @@ def _holds(root: Any, array: Any) -> bool:
         return True
     reaches = [stride * (length - 1) for stride, length in zip(array.strides, array.shape, strict=True)]
     start = _address(array) - _address(root)
-    first, last = start + sum(min(each, 0) for each in reaches), start + sum(max(each, 0) for each in reaches)
+    first = start + sum(min(each, 0) for each in reaches)
+    last = start + sum(max(each, 0) for each in reaches)
     # Texts of numpy's own kind lie in an arena that belongs to their dtype.
     return first >= 0 and last + array.itemsize <= root.nbytes and root.dtype.kind != "T"
 
@@ -157,11 +170,11 @@ def _flat(array: Any) -> Any:
     return numpy.ndarray.view(array, numpy.ndarray).ravel("K")
 
 
-@maker
+@constructor
 def new_array(
     kind: type, content: bytes | int | None, shape: Any, strides: Any, dtype: Any, is_writable: bool
 ) -> object:
-    """It owns its memory, as the old one did. `content` is its bytes, or the number of their stream."""
+    """Makes an array that owns its memory. `content` is its bytes, or the number of their stream."""
     made = imported("numpy").ndarray.__new__(kind, shape, dtype, strides=strides if all(shape) else None)
     if isinstance(content, int):
         current_load().streams.read_into(content, memoryview(_flat(made).view("u1")))
@@ -171,7 +184,7 @@ def new_array(
     return made
 
 
-@maker
+@constructor
 def array_over(
     kind: type, root: Any, offset: int, shape: Any, strides: Any, dtype: Any, is_writable: bool
 ) -> Any:
@@ -194,21 +207,23 @@ def fill_array(made: Any, state: tuple[dict[str, Any], list[Any] | None]) -> Non
     if members:
         vars(made).update(members)
     if items:
-        is_writable, made.flags.writeable = made.flags.writeable, True
-        numpy, dtype = sys.modules["numpy"], made.dtype
+        is_writable = made.flags.writeable
+        made.flags.writeable = True
+        numpy = sys.modules["numpy"]
+        dtype = made.dtype
         _flat(made)[:] = numpy.fromiter(items, dtype, len(items)) if dtype.kind == "O" else items
         made.flags.writeable = is_writable
 
 
-@maker
+@constructor
 def view(base: Any, offset: int, shape: tuple[int, ...], strides: tuple[int, ...], dtype: Any) -> object:
-    """Only format 1 calls this."""
+    """Makes a view of an array. Only format 1 calls this."""
     return type(base)(shape, dtype, base, offset, strides)
 
 
 @reduces("numpy.lib._npyio_impl", "NpzFile")
-def _archive(value: Any, scope: Scope) -> Reduction:
-    """Its attribute `f` holds a weak proxy of it."""
+def _archive(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces an open .npz file, whose attribute `f` holds a weak proxy of it."""
     members = {name: each for name, each in vars(value).items() if name != "f"}
     return filled(blank, (type(value), object), fill_archive, (members, vars(value)["f"] is not None))
 
@@ -220,7 +235,7 @@ def fill_archive(made: Any, state: tuple[dict[str, Any], bool]) -> None:
 
 
 @reduces("builtins", "memoryview")
-def _memoryview(value: memoryview, scope: Scope) -> Reduction:
+def _memoryview(value: memoryview, scope: SaveScope) -> Reduction:
     owner = value.obj
     with memoryview(owner) as whole:
         layouts = [(each.shape, each.strides, each.format) for each in (whole, value)]
@@ -232,7 +247,7 @@ def _memoryview(value: memoryview, scope: Scope) -> Reduction:
     return memory_over, (owner, (offset, value.itemsize, value.nbytes, *layouts[1]), value.readonly)
 
 
-@maker
+@constructor
 def memory_over(owner: Any, layout: tuple[Any, ...] | None, is_read_only: bool) -> memoryview:
     made: Any = memoryview(owner)
     if layout:
@@ -249,13 +264,13 @@ def memory_over(owner: Any, layout: tuple[Any, ...] | None, is_read_only: bool) 
 
 
 @reduces("mmap", "mmap")
-def _mapping(value: Any, scope: Scope) -> Reduction:
+def _mapping(value: Any, scope: SaveScope) -> Reduction:
     if value.closed:
         return closed_mapping, ()
     origin = shared_memory.origin_of(value)
     is_read_only = memoryview(value).readonly
     if origin.is_shared and origin.has_its_file():
-        path = unseen(origin.path, scope.config)
+        path = portable_path(origin.path, scope.config)
         return mapping_of_file, (path, origin.offset, len(value), is_read_only, value.tell())
     return mapping_of_memory, (
         scope.stream_for(memoryview(value)),
@@ -265,13 +280,13 @@ def _mapping(value: Any, scope: Scope) -> Reduction:
     )
 
 
-@maker
+@constructor
 def closed_mapping() -> object:
     (made := imported("mmap").mmap(-1, 1)).close()
     return made
 
 
-@maker
+@constructor
 def mapping_of_file(path: str, offset: int, size: int, is_read_only: bool, position: int) -> object:
     mmap = imported("mmap")
     fd = os.open(path, os.O_RDONLY if is_read_only else os.O_RDWR)
@@ -284,7 +299,7 @@ def mapping_of_file(path: str, offset: int, size: int, is_read_only: bool, posit
     return made
 
 
-@maker
+@constructor
 def mapping_of_memory(stream: int, size: int, is_shared: bool, position: int) -> object:
     mmap = imported("mmap")
     made = mmap.mmap(-1, size, mmap.MAP_SHARED if is_shared else mmap.MAP_PRIVATE)
@@ -294,8 +309,8 @@ def mapping_of_memory(stream: int, size: int, is_shared: bool, position: int) ->
 
 
 @reduces("pyarrow.lib", "Buffer")
-def _arrow_buffer(value: Any, scope: Scope) -> Reduction:
-    """Each array that shares a buffer gives a new object for it."""
+def _arrow_buffer(value: Any, scope: SaveScope) -> Reduction:
+    """Reduces an Arrow buffer. Each array that shares a buffer gives a new object for it."""
     first = scope.seen.setdefault(("arrow", value.address, value.size), value)
     if first is not value:
         return same, (first,)
@@ -307,6 +322,6 @@ def _arrow_buffer(value: Any, scope: Scope) -> Reduction:
     return arrow_buffer_over, (array, value.address - _address(array), value.size)
 
 
-@maker
+@constructor
 def arrow_buffer_over(array: Any, offset: int, size: int) -> object:
     return imported("pyarrow").py_buffer(_flat(array).view("u1")[offset : offset + size])

@@ -11,9 +11,10 @@ from collections.abc import Callable, Container, Iterable
 from types import FunctionType, ModuleType
 from typing import Any, BinaryIO
 
-from .definitions import OtherPython
-from .makers import SETTERS, current_load
-from .trials import Steps
+from ..common.constructors import SETTERS, current_load
+from ..reducers.definitions import OtherPython
+from .renamed import module_now
+from .trials import TrialSteps
 
 # How many items each opcode that builds an object takes from the stack.
 _BUILDING = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
@@ -26,11 +27,16 @@ _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
 _FIELD_OPTIONS = ("default", "default_factory", "init", "repr", "hash", "compare", "metadata", "kw_only")
 
 
-def salvage(
-    file: BinaryIO, buffers: Iterable[bytearray], count: int, too_large: Container[int], steps: Steps | None
+def load_what_works(
+    file: BinaryIO,
+    buffers: Iterable[bytearray],
+    count: int,
+    too_large: Container[int],
+    steps: TrialSteps | None,
 ) -> tuple[list[Any], list[str | None]]:
     """Returns the next `count` pickles' values, and for each why it is of no use, if so."""
-    unpickler, streams = _Unpickler(file, buffers, steps), current_load().streams
+    unpickler = _TolerantUnpickler(file, buffers, steps)
+    streams = current_load().streams
     values: list[Any] = []
     try:
         while len(values) < count:
@@ -41,7 +47,7 @@ def salvage(
         values += [unpickler.stand_in(_reason(error))] * (count - len(values))
     if steps:
         steps.end()
-    unpickler.sound.clear()  # in a cycle, a part may have failed after the whole was looked at
+    unpickler.faultless.clear()  # in a cycle, a part may have failed after the whole was looked at
     return values, [unpickler.fault_in(value) for value in values]
 
 
@@ -53,16 +59,18 @@ class _StandIn:
     pass
 
 
-class _Unpickler(pickle._Unpickler):
+class _TolerantUnpickler(pickle._Unpickler):
+    """An unpickler that puts a stand-in where an object fails, and goes on."""
+
     stack: list[Any]
     metastack: list[list[Any]]
 
-    def __init__(self, file: BinaryIO, buffers: Iterable[bytearray], steps: Steps | None) -> None:
+    def __init__(self, file: BinaryIO, buffers: Iterable[bytearray], steps: TrialSteps | None) -> None:
         super().__init__(file, buffers=buffers)
         self._steps = steps
         # By id, with the object itself so that the id stays its own.
         self._failed: dict[int, tuple[object, str]] = {}
-        self.sound: dict[int, object] = {}
+        self.faultless: dict[int, object] = {}
         self.refusal: Exception | None = None  # while there is one, nothing large is built
         plain = pickle._Unpickler.dispatch
         self.dispatch = dict(plain)  # type: ignore[misc]
@@ -75,19 +83,23 @@ class _Unpickler(pickle._Unpickler):
     def persistent_load(self, made: object) -> object:
         return made
 
+    def find_class(self, module: str, name: str) -> Any:
+        return super().find_class(module_now(module), name)
+
     def stand_in(self, reason: str) -> object:
         return self._fail(_StandIn(), reason)
 
     def fault_in(self, root: object) -> str | None:
+        """Returns why `root`, or anything that it holds, has failed; None if nothing has."""
         seen: dict[int, object] = {}
         pending = [root] if self._failed else []
         while pending:
             if (key := id(each := pending.pop())) in self._failed:
                 return self._failed[key][1]
-            if key not in seen and key not in self.sound and _is_saved_by_value(each):
+            if key not in seen and key not in self.faultless and _is_saved_by_value(each):
                 seen[key] = each
                 pending += gc.get_referents(each)
-        self.sound |= seen
+        self.faultless |= seen
         return None
 
     def _fail(self, value: object, reason: str) -> object:
@@ -101,7 +113,7 @@ class _Unpickler(pickle._Unpickler):
             try:
                 if self._steps:
                     self._steps.begin_next()
-                if setter and self._mends_class(setter, parts[1]):
+                if setter and self._repairs_class(setter, parts[1]):
                     self.stack[depth:] = [None]
                     return
                 if not (fault := self.fault_in(parts)):
@@ -117,8 +129,10 @@ class _Unpickler(pickle._Unpickler):
     def _filling(self, plain: Callable[[Any], None], taken: int | None) -> Callable[[Any], None]:
         def fill(_: object) -> None:
             stack = self.stack if taken else self.metastack[-1]
-            depth, marks = len(stack) - (taken or 0), len(self.metastack) - (not taken)
-            target, parts = stack[depth - 1], self.stack[-taken:] if taken else self.stack[:]
+            depth = len(stack) - (taken or 0)
+            marks = len(self.metastack) if taken else len(self.metastack) - 1
+            target = stack[depth - 1]
+            parts = self.stack[-taken:] if taken else self.stack[:]
             try:
                 if self._steps:
                     self._steps.begin_next()
@@ -127,18 +141,19 @@ class _Unpickler(pickle._Unpickler):
                 if self.refusal and is_plain and len(target) > _MOST_ITEMS:
                     raise self.refusal
                 if not (fault := None if is_plain else self.fault_in([target, parts])):
-                    self.sound.pop(id(target), None)
+                    self.faultless.pop(id(target), None)
                     return plain(self)
             except Exception as error:
                 fault = _reason(error)
             self._fail(target, fault)
             del self.metastack[marks:], stack[depth:]
-            self.stack, self.append = stack, stack.append
+            self.stack = stack
+            self.append = stack.append
 
         return fill
 
-    def _mends_class(self, function: str, arguments: Any) -> bool:
-        """Returns whether the call needs making no longer."""
+    def _repairs_class(self, function: str, arguments: Any) -> bool:
+        """Repairs a class whose generated methods failed. Returns whether the call needs making no longer."""
         if function == "add_methods":  # `fill_class` is given them again
             return bool(self.fault_in(arguments))
         if function in ("fill_class", "_class_setstate"):
@@ -185,7 +200,7 @@ def _make_dataclass(made: Any, kept: dict[str, Any], members: dict[str, Any]) ->
 
 
 def _is_saved_by_value(value: object) -> bool:
-    """What was saved by name belongs to this interpreter, and holds nothing that was loaded."""
+    """Whether an object came out of the pickle. One that was saved by name holds nothing that did."""
     if isinstance(value, ModuleType) or (type(value) is dict and "__builtins__" in value):
         return False
     if isinstance(value, type):

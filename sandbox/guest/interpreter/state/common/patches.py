@@ -21,6 +21,8 @@ _HOOKS = {
 
 
 class Patches:
+    """The attributes, containers and hooks of libraries that the snippets' text changes."""
+
     def __init__(self) -> None:
         self.assigned: set[Target] = set()  # or deleted
         self.mutated: set[Target] = set()  # the attribute is a container, and its items were changed
@@ -78,7 +80,7 @@ def _dotted(node: Any) -> str:
 
 
 def _walk(tree: _ast.AST) -> Iterator[Any]:
-    """Like `ast.walk`, whose module is slow to load."""
+    """Yields every node, like `ast.walk`, whose module is slow to load."""
     pending: list[Any] = [tree]
     while pending:
         if type(node := pending.pop()) is list:

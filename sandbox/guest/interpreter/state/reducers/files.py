@@ -10,10 +10,10 @@ import stat
 from collections.abc import Iterable
 from typing import Any
 
-from ...linux import descriptors
-from .folders import unseen
-from .makers import current_load, imported, maker
-from .scope import OpenFile, Reduction, Scope, reduces
+from ....linux import descriptors
+from ..common.constructors import constructor, current_load, imported
+from ..common.folders import portable_path
+from ..common.scope import OpenFile, Reduction, SaveScope, reduces
 
 _KEPT_FLAGS = os.O_ACCMODE | os.O_APPEND
 _OPENERS = ("os.open(", "mkstemp(", "os.pipe(", "os.dup(")
@@ -21,7 +21,7 @@ _CHUNK = 1 << 20
 DIALECT_FIELDS = "delimiter doublequote escapechar lineterminator quotechar quoting skipinitialspace strict"
 
 
-def part_from_session(fds: Iterable[int]) -> dict[int, OpenFile]:
+def reopen_read_only(fds: Iterable[int]) -> dict[int, OpenFile]:
     """Gives the fork files of its own that it can only read, as it shares their positions with the session.
 
     Returns what each descriptor of a regular file was.
@@ -32,11 +32,13 @@ def part_from_session(fds: Iterable[int]) -> dict[int, OpenFile]:
     found = {}
     for fd in fds:
         try:
-            status, flags = os.fstat(fd), fcntl.fcntl(fd, fcntl.F_GETFL)
+            status = os.fstat(fd)
+            flags = fcntl.fcntl(fd, fcntl.F_GETFL)
             if stat.S_ISCHR(status.st_mode) and status.st_rdev == os.fstat(nowhere).st_rdev:
                 found[fd] = OpenFile(os.devnull, flags)
             elif stat.S_ISREG(status.st_mode):
-                link, position = f"/dev/fd/{fd}", os.lseek(fd, 0, os.SEEK_CUR)
+                link = f"/dev/fd/{fd}"
+                position = os.lseek(fd, 0, os.SEEK_CUR)
                 path = os.readlink(link) if status.st_nlink else ""
                 os.dup2(own := os.open(link, os.O_RDONLY), fd)
                 os.close(own)
@@ -49,7 +51,7 @@ def part_from_session(fds: Iterable[int]) -> dict[int, OpenFile]:
     return found
 
 
-def bare_descriptors(scope: Scope) -> list[str]:
+def bare_descriptors(scope: SaveScope) -> list[str]:
     """Names the variables that hold only the number of an open file, as `os.open` and `mkstemp` give it."""
     bare = {fd for fd in scope.open_fds if ("descriptor", fd) not in scope.seen}
     names = [name for name, value in vars(scope.main).items() if type(value) is int and value in bare]
@@ -58,7 +60,7 @@ def bare_descriptors(scope: Scope) -> list[str]:
 
 
 @reduces("_io", "FileIO")
-def _raw_file(value: io.FileIO, scope: Scope) -> Reduction:
+def _raw_file(value: io.FileIO, scope: SaveScope) -> Reduction:
     if type(value) is not io.FileIO:
         raise TypeError(f"a {type(value).__name__} cannot be saved")
     members = dict(vars(value))
@@ -73,26 +75,26 @@ def _raw_file(value: io.FileIO, scope: Scope) -> Reduction:
     if not file.path:
         size = os.fstat(fd).st_size
         content = b"".join(os.pread(fd, _CHUNK, offset) for offset in range(0, size, _CHUNK))
-    path = unseen(file.path, scope.config)
+    path = portable_path(file.path, scope.config)
     return open_file, (path, content, file.flags & _KEPT_FLAGS, value.mode, value.tell(), members)
 
 
-@maker
+@constructor
 def closed_file(mode: str, members: dict[str, Any]) -> io.FileIO:
-    """It is open on nothing until its layers have been put around it."""
+    """Makes a file that is open on nothing until its layers have been put around it."""
     made = io.FileIO(os.open(os.devnull, os.O_RDWR), mode)
     vars(made).update(members)
     current_load().afterwards.append(made.close)
     return made
 
 
-@maker
+@constructor
 def standard_file(fd: int, mode: str, members: dict[str, Any]) -> io.FileIO:
     vars(made := io.FileIO(fd, mode, closefd=False)).update(members)
     return made
 
 
-@maker
+@constructor
 def open_file(
     path: str, content: bytes | None, flags: int, mode: str, position: int, members: dict[str, Any]
 ) -> io.FileIO:
@@ -114,7 +116,7 @@ def _is_positioned(value: Any) -> bool:
 
 
 @reduces("_io", "BufferedReader", "BufferedWriter", "BufferedRandom")
-def _buffered_file(value: Any, scope: Scope) -> Reduction:
+def _buffered_file(value: Any, scope: SaveScope) -> Reduction:
     if type(value).__module__ != "_io":
         raise TypeError(f"a {type(value).__name__} cannot be saved")
     is_standard = type(value.raw) is io.FileIO and not value.closed and value.raw.fileno() <= 2
@@ -126,7 +128,7 @@ def _buffered_file(value: Any, scope: Scope) -> Reduction:
     return buffered_file, (type(value), value.raw, position), vars(value) or None
 
 
-@maker
+@constructor
 def buffered_file(kind: Any, raw: io.FileIO, position: int | None) -> object:
     made = kind(raw)
     if position is not None:
@@ -135,7 +137,7 @@ def buffered_file(kind: Any, raw: io.FileIO, position: int | None) -> object:
 
 
 @reduces("_io", "TextIOWrapper")
-def _text_file(value: Any, scope: Scope) -> Reduction:
+def _text_file(value: Any, scope: SaveScope) -> Reduction:
     if type(value) is not io.TextIOWrapper:
         raise TypeError(f"a {type(value).__name__} cannot be saved")
     inner = value.buffer
@@ -159,7 +161,7 @@ def _text_file(value: Any, scope: Scope) -> Reduction:
 
 
 def _position(file: io.TextIOWrapper) -> int:
-    """A file that a loop has read from will not tell its position. Then it is found by counting."""
+    """Returns a file's position. One that a loop has read from will not tell, so it is found by counting."""
     with contextlib.suppress(OSError):
         return file.tell()
 
@@ -175,7 +177,7 @@ def _position(file: io.TextIOWrapper) -> int:
     return file.tell()
 
 
-@maker
+@constructor
 def text_file(inner: Any, options: dict[str, Any], position: int | None) -> io.TextIOWrapper:
     made = io.TextIOWrapper(inner, **options)
     if position is not None:
@@ -183,7 +185,7 @@ def text_file(inner: Any, options: dict[str, Any], position: int | None) -> io.T
     return made
 
 
-@maker
+@constructor
 def closed_text(members: dict[str, Any]) -> io.TextIOWrapper:
     vars(made := io.TextIOWrapper(io.BytesIO())).update(members)
     made.close()
@@ -191,11 +193,11 @@ def closed_text(members: dict[str, Any]) -> io.TextIOWrapper:
 
 
 @reduces("_io", "BytesIO", "StringIO")
-def _memory_file(value: Any, scope: Scope) -> Reduction:
+def _memory_file(value: Any, scope: SaveScope) -> Reduction:
     return (closed_memory_file, (type(value),)) if value.closed else NotImplemented
 
 
-@maker
+@constructor
 def closed_memory_file(kind: Any) -> object:
     (made := kind()).close()
     return made
@@ -206,18 +208,18 @@ def dialect_options(dialect: object) -> dict[str, Any]:
 
 
 @reduces("_csv", "Writer")
-def _csv_writer(value: Any, scope: Scope) -> Reduction:
+def _csv_writer(value: Any, scope: SaveScope) -> Reduction:
     write = next(each for each in gc.get_referents(value) if callable(each) and not isinstance(each, type))
     return csv_writer, (write.__self__, dialect_options(value.dialect))
 
 
-@maker
+@constructor
 def csv_writer(file: object, options: dict[str, Any]) -> object:
     return imported("csv").writer(file, **options)
 
 
 @reduces("_csv", "Reader")
-def _csv_reader(value: Any, scope: Scope) -> Reduction:
+def _csv_reader(value: Any, scope: SaveScope) -> Reduction:
     lines = next(each for each in gc.get_referents(value) if hasattr(type(each), "__next__"))
     if type(lines) is _Lines:
         lines = lines.lines
@@ -238,7 +240,7 @@ class _Lines:
         return next(self._empty, None) or next(self.lines)
 
 
-@maker
+@constructor
 def csv_reader(lines: object, options: dict[str, Any], lines_read: int) -> object:
     made = imported("csv").reader(_Lines(lines, lines_read), **options)
     for _ in range(lines_read):

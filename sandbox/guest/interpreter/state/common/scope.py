@@ -8,18 +8,18 @@ from collections.abc import Callable
 from types import FunctionType, ModuleType
 from typing import Any, NamedTuple
 
-from ....wire.messages import GuestConfig
-from ..modules.sources import Sources
-from .homes import Homes
-from .makers import Function
+from .....wire.messages import GuestConfig
+from ...modules.sources import Sources
+from .constructors import Function
+from .ownership import Ownership
 
 Reduction = Any  # what `__reduce__` returns, or NotImplemented to leave the value to pickle
-Reducer = Callable[[Any, "Scope"], Reduction]
+Reducer = Callable[[Any, "SaveScope"], Reduction]
 _SIGNALS = _signal.valid_signals()
 _REDUCERS: list[tuple[str, str, Reducer]] = []
 
 
-class Key(NamedTuple):
+class EntryKey(NamedTuple):
     """Names one pickle of a saved session."""
 
     kind: str  # "variable", "last" (the value `_`), "global", "attribute", "items", "setting" or "order"
@@ -44,8 +44,8 @@ class OpenFile(NamedTuple):
     flags: int
 
 
-class Before:
-    """What the session had before saving or a fork changed it."""
+class BeforeSave:
+    """The settings that saving or a fork changes, as the session had them."""
 
     def __init__(self) -> None:
         self.recursion_limit = sys.getrecursionlimit()
@@ -57,11 +57,16 @@ class Before:
         self.random = generator, generator and generator.getstate()
 
 
-class Scope:
-    """It lives in the fork that saves, so a reducer may change the objects that it is given."""
+class SaveScope:
+    """What the reducers share during one save. It lives in a fork, so they may change what they are given."""
 
-    def __init__(self, config: GuestConfig, sources: Sources, homes: Homes, before: Before) -> None:
-        self.config, self.sources, self.homes, self.before = config, sources, homes, before
+    def __init__(
+        self, config: GuestConfig, sources: Sources, ownership: Ownership, before: BeforeSave
+    ) -> None:
+        self.config = config
+        self.sources = sources
+        self.ownership = ownership
+        self.before = before
         self.main = sys.modules["__main__"]
         self.open_fds: list[int] = []
         self.open_files: dict[int, OpenFile] = {}  # by descriptor: those that are regular files
@@ -85,9 +90,9 @@ class Scope:
     def is_own(self, value: object) -> bool:
         """Says whether a snippet or a module of the user's defined the function, class or object's class."""
         if type(value) is FunctionType:
-            return value.__globals__.get("__name__") in self.homes.own_modules
+            return value.__globals__.get("__name__") in self.ownership.own_modules
         kind = value if issubclass(type(value), type) else type(value)  # a proxy could raise at isinstance
-        return isinstance(home := vars(kind).get("__module__"), str) and home in self.homes.own_modules
+        return isinstance(home := vars(kind).get("__module__"), str) and home in self.ownership.own_modules
 
 
 def reduces(module: str, *classes: str) -> Callable[[Function], Function]:

@@ -5,10 +5,10 @@ import io
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
-from ....wire.blocking import exchange, receive, send
-from ....wire.frames import FrameReader
-from ....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock
-from ..questions import own_line
+from .....wire.blocking import exchange, receive, send
+from .....wire.frames import FrameReader
+from .....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock
+from ...questions import new_question_socket
 
 SMALL = 1 << 16  # less than this is not worth a block of its own
 _LONGEST_SOUGHT = 4096  # a path
@@ -38,7 +38,8 @@ class BlockWriter:
     def end_stream(self) -> list[int]:
         """Returns the numbers of its blocks."""
         self.cut(1)
-        numbers, self._numbers = self._numbers, []
+        numbers = self._numbers
+        self._numbers = []
         return numbers
 
     def drop_stream(self) -> None:
@@ -105,15 +106,19 @@ class Streams:
         end = b""  # of the block before
         with contextlib.closing(_fetched(numbers)) as blocks:
             for block in blocks:
-                seam, end = end + block[:_LONGEST_SOUGHT], block[-_LONGEST_SOUGHT:]
+                seam = end + block[:_LONGEST_SOUGHT]
+                end = block[-_LONGEST_SOUGHT:]
                 self.found.update(each for each in self.sought if each in block or each in seam)
                 self.sought -= self.found
                 yield block
 
 
 def _fetched(numbers: Sequence[int]) -> Generator[bytes, None, None]:
-    """A line takes one question at a time, so a second has the host check a block while one travels."""
-    with open(own_line(), "rb", buffering=0) as even, open(own_line(), "rb", buffering=0) as odd:
+    """Yields the blocks. It asks over two sockets, so the host checks one block while another travels."""
+    with (
+        open(new_question_socket(), "rb", buffering=0) as even,
+        open(new_question_socket(), "rb", buffering=0) as odd,
+    ):
         lines = even.fileno(), odd.fileno()
         for line, number in zip(lines, numbers, strict=False):
             send(line, GetBlock(number=number))

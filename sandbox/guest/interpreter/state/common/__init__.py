@@ -1,0 +1,1 @@
+"""What saving, loading and the reducers all use."""

@@ -1,0 +1,1 @@
+"""How each kind of object is pickled, and the functions that make it again."""

@@ -1,0 +1,1 @@
+"""Pickles the session in a fork, and sends it to the host."""
