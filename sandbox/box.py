@@ -41,6 +41,9 @@ class Sandbox:
     Args:
         backend: "docker", "bubblewrap", "restricted", or "auto" for the first of them that starts.
         files: host files and folders to copy into the workspace. Well-known secrets in a folder stay out.
+        project: a folder whose files git tracks or would track are copied to the top of the workspace. What
+            it declares is installed, it is imported from that copy, and its tests are allowed.
+        exclude: patterns, as in a .gitignore, for what stays out of every shared folder.
         mounts: host files and folders to show there read-only, whatever their size.
         limits: the time, memory, processes, disk and output that the sandbox may use.
         policy: which programs may run, and which programs and host functions need a person's yes.
@@ -73,6 +76,8 @@ class Sandbox:
         backend: str = "auto",
         *,
         files: HostPath | Iterable[HostPath] = (),
+        project: HostPath | None = None,
+        exclude: str | Iterable[str] = (),
         mounts: HostPath | Iterable[HostPath] = (),
         limits: Limits | None = None,
         policy: Policy | None = None,
@@ -93,6 +98,8 @@ class Sandbox:
         options = SandboxOptions(
             backend=backend,
             files=files,
+            project=project,
+            exclude=exclude,
             mounts=mounts,
             limits=limits,
             policy=policy,

@@ -49,7 +49,9 @@ class Core:
             approve_all=plan.options["approve_all"],
             is_remote=self.server is not None,
         )
-        self.files = WorkspaceFiles(self.connection, self.limits, [mount.name for mount in plan.spec.mounts])
+        mounted = [mount.name for mount in plan.spec.mounts]
+        self.files = WorkspaceFiles(self.connection, self.limits, mounted, plan.selection)
+        self.project = plan.project
         self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
         self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
         self._worker: ThreadPoolExecutor | None = None

@@ -15,6 +15,8 @@ class SandboxOptions(TypedDict, total=False):
 
     backend: str
     files: HostPath | Iterable[HostPath]
+    project: HostPath | None
+    exclude: str | Iterable[str]
     mounts: HostPath | Iterable[HostPath]
     limits: Limits | None
     policy: Policy | None

@@ -1,10 +1,13 @@
 """Chooses where a sandbox runs: at a server, or on a backend of this machine."""
 
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 from . import backends
 from .backends import remote
+from .backends.jail import Spec
+from .errors import SandboxError
 from .host.connection import Connection
 from .options import SandboxOptions
 from .plan import Plan
@@ -18,11 +21,18 @@ def connect(plan: Plan) -> "tuple[Connection, Remote | None]":
     if not plan.address:
         launcher = plan.options["launcher"]
         assert launcher
-        return backends.choose(
-            plan.backend, plan.spec, lambda name: Connection(name, plan.spec, launcher)
-        ), None
+
+        def start_on(name: str) -> Connection:
+            def start(spec: Spec) -> Connection:
+                return Connection(name, spec, launcher)
+
+            return start(_with_project(plan, lambda: backends.python_of(name, plan.spec), start))
+
+        return backends.choose(plan.backend, plan.spec, start_on), None
     from .host.remote import Remote
 
+    if plan.project and plan.project.is_python:
+        raise SandboxError("A server installs no project of a client's. Start the server with --project.")
     server = Remote(plan.address, plan.spec, plan.policy)
     connection = Connection(remote.NAME, dataclasses.replace(plan.spec, limits=server.limits), server.launch)
     connection.withheld = server.withheld
@@ -37,3 +47,11 @@ def options_for_fork(own: SandboxOptions, changes: SandboxOptions) -> SandboxOpt
     if changes.get("url"):
         options |= {"backend": "auto", "launcher": None}
     return options | changes
+
+
+def _with_project(plan: Plan, python: Callable[[], object], start: Callable[[Spec], Connection]) -> Spec:
+    """Returns the plan's spec with its project's packages. `start` makes the sandboxes that builds need."""
+    if not plan.project:
+        return plan.spec
+    environment = plan.project.install(python, plan.spec, start, plan.share)
+    return dataclasses.replace(plan.spec, python_environment=environment)

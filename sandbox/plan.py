@@ -1,6 +1,7 @@
 """Checks a sandbox's options and works out what they ask for, before anything is started."""
 
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from . import backends
@@ -13,9 +14,11 @@ from .limits import Limits
 from .lists import as_list, module_names
 from .options import SandboxOptions
 from .policy import Policy
+from .policy.testing import allowing_tests
 
 if TYPE_CHECKING:
     from .backends.remote.address import Address
+    from .host.project import Project
 
 
 @dataclass(frozen=True)
@@ -29,6 +32,8 @@ class Plan:
     functions: dict[str, HostFunction]
     audit: AuditLog
     share: sharing.Share  # the files to copy in
+    selection: sharing.Selection
+    project: "Project | None"
     options: SandboxOptions  # for a fork: without `files`, and independent of the working directory
 
 
@@ -50,16 +55,38 @@ def make_plan(options: SandboxOptions) -> Plan:
     host_functions = by_name(functions)
     audit = AuditLog(options["audit"])
 
-    mounts = sharing.plan_mounts(mount_paths)
+    exclude = as_list("exclude", options["exclude"], str)
+    selection = sharing.Selection(exclude)
+    mounts = sharing.plan_mounts(mount_paths, exclude)
     files = sharing.as_paths(options["files"])
-    share = sharing.plan_copy(files, limits.disk_mb, (mount.name for mount in mounts))
+    taken, policy, project = [mount.name for mount in mounts], options["policy"] or Policy(), None
+    if options["project"] is None:
+        share = sharing.plan_copy(files, limits.disk_mb, taken, selection)
+    else:
+        from .host.project import plan_project
+
+        project, share = plan_project(options["project"], files, limits.disk_mb, taken, exclude)
+        selection = sharing.Selection(exclude, project.source)
+        if policy.allow is None:  # a list of the user's own is exact
+            policy = allowing_tests(policy, project.has_node_tests)
     asked_for = mounts[: len(mount_paths)]  # the rest are what git needs
     share.withheld += [f"{mount.name}/{path}" for mount in asked_for for path in mount.hidden]
 
     docs = {name: function.doc for name, function in host_functions.items()}
-    spec = Spec(limits, mounts, options["image"], options["runtime"], list(imports), docs, packages)
+    spec = Spec(
+        limits,
+        mounts,
+        options["image"],
+        options["runtime"],
+        list(imports),
+        docs,
+        packages,
+        builder=_build_archive,
+    )
     for_a_fork = options | {
         "files": (),
+        "project": project,
+        "exclude": exclude,
         "mounts": [path.absolute() for path in mount_paths],
         "imports": imports,
         "packages": packages,
@@ -73,9 +100,17 @@ def make_plan(options: SandboxOptions) -> Plan:
         backend=options["backend"],
         address=address,
         spec=spec,
-        policy=options["policy"] or Policy(),
+        policy=policy,
         functions=host_functions,
         audit=audit,
         share=share,
+        selection=selection,
+        project=project,
         options=for_a_fork,
     )
+
+
+def _build_archive(backend: str, spec: Spec, archive: Path, folder: Path) -> Path:
+    from .host.building import build_archive  # slow to import, and seldom needed
+
+    return build_archive(backend, spec, archive, folder)

@@ -25,6 +25,15 @@ def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
     return launched
 
 
+def python_of(name: str, spec: Spec) -> list[str]:
+    """What tells the Python that this backend would run from any other, for the keys of caches."""
+    if name != "docker":
+        return [sys.executable, sys.version]
+    from .docker.image import id_of
+
+    return [spec.image or "", id_of(spec.image)]
+
+
 def end_unused_templates() -> None:
     """Now, and not a moment after their last sandboxes."""
     if templates := sys.modules.get(f"{__name__}.local.templates"):

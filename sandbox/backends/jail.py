@@ -1,12 +1,15 @@
 """What a backend is given, and what it gives back."""
 
+import functools
 import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Protocol
 
 from ..errors import SandboxError
 from ..limits import Limits
+from ..packages.environments import Builder, BuildFailed, Environment, Wanted
 from ..wire.messages import VERSION, GuestConfig, Mount
 from .zones import checked_zone, host_zone
 
@@ -18,6 +21,7 @@ BOOT = (
 PYTHON_OPTIONS = ["-I", "-u", "-X", "utf8"]
 WORKSPACE = "/workspace"
 PACKAGES = "/opt/sandcell-packages"  # in a container
+VENV = "/opt/sandcell-venv"  # there too
 CPUS = 4
 START_SECONDS, PRELOAD_SECONDS = 60, 300
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
@@ -53,6 +57,10 @@ class Jail(Protocol):
         """After `close`, the end of the guest's standard error."""
 
 
+def _cannot_build(backend: str, spec: "Spec", archive: Path, folder: Path) -> Path:
+    raise BuildFailed("This launcher builds nothing.")
+
+
 @dataclass(frozen=True)
 class Spec:
     limits: Limits
@@ -64,6 +72,22 @@ class Spec:
     packages: Sequence[str] = ()
     preload: Sequence[str] = ()  # modules that a template may import ahead
     time_zone: str | None = None  # in place of the host's
+    python_environment: Environment | None = None  # a project's, or a build's
+    # Given a backend's name and this, builds a package. It is handed down, as it needs a whole sandbox.
+    builder: Callable[[str, "Spec", Path, Path], Path] = _cannot_build
+    build_depth: int = 0  # how many builds this sandbox lies within
+
+    @property
+    def wanted(self) -> Wanted | None:
+        """All that is to be fetched, if the sandbox has more than its backend's own packages."""
+        return (
+            Wanted.of(self.packages, self.python_environment)
+            if self.packages or self.python_environment
+            else None
+        )
+
+    def builder_on(self, backend: str) -> Builder:
+        return functools.partial(self.builder, backend, self)
 
     @property
     def disk_backstop(self) -> int:
@@ -90,6 +114,7 @@ class Spec:
             disk_backstop=self.disk_backstop,
             output_chars=self.limits.output_chars,
             background_seconds=self.limits.background_seconds,
+            project_paths=self.python_environment.paths if self.python_environment else (),
         )
 
     def environment(self, temporary: str = "/tmp") -> dict[str, str]:

@@ -24,6 +24,7 @@ _INSTALLED_AS = {
     "dateutil": "python_dateutil",
 }
 _SEARCH_PATH = sys.path  # the interpreter makes its own list, so no snippet changes this one
+_ADDED_FOLDERS: list[str] = []
 
 
 def add_folders(folders: Sequence[str]) -> None:
@@ -31,6 +32,16 @@ def add_folders(folders: Sequence[str]) -> None:
     later = [entry.endswith(("site-packages", "dist-packages")) for entry in sys.path]
     place = [*later, True].index(True)
     sys.path[place:place] = folders
+
+
+def enter_venv(venv: str, added: Sequence[str]) -> None:
+    """Has programs start from a virtual environment. Its packages stay off this process's `sys.path`.
+
+    The standard library tries some imports that may fail, and a package that had such a name would run here.
+    """
+    os.environ["PATH"] = f"{venv}/bin:{os.environ.get('PATH', os.defpath)}"
+    sys.executable = f"{venv}/bin/python3"
+    _ADDED_FOLDERS[:] = added
 
 
 def installed(folders: Sequence[str]) -> dict[str, str]:
@@ -47,10 +58,11 @@ def installed(folders: Sequence[str]) -> dict[str, str]:
 
 def versions() -> dict[str, str]:
     """Returns the version of each library that is present, by import name, or "" if it has no record."""
-    recorded = installed(_SEARCH_PATH)
-    present = (name for name in LIBRARIES if PathFinder.find_spec(name, _SEARCH_PATH))
+    folders = [*_ADDED_FOLDERS, *_SEARCH_PATH]
+    recorded = installed(folders)
+    present = (name for name in LIBRARIES if PathFinder.find_spec(name, folders))
     found = {name: recorded.get(_INSTALLED_AS.get(name, name), "") for name in present}
-    for path in filter(os.path.exists, (f"{folder}/{ADDED}" for folder in _SEARCH_PATH)):
+    for path in filter(os.path.exists, (f"{folder}/{ADDED}" for folder in folders)):
         with open(path, encoding="utf-8") as lines:
             found.update(line.strip().partition(" ")[::2] for line in lines)
     return dict(sorted(found.items()))

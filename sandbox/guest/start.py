@@ -53,6 +53,9 @@ def main(compiled: bytes) -> None:
                 os.mkdir(folder)
             os.environ["HOME"] = os.environ["TMPDIR"] = config.writable[-1]
         _check_folders(config)
+        if config.venv:
+            libraries.enter_venv(config.venv, config.added_packages)
+            os.environ["SANDCELL_WORKSPACE"] = config.workspace  # by which its Python finds a project
         gc.freeze()  # the collector would otherwise unshare these pages in every fork
         gc.enable()
         supervisor = Supervisor(
@@ -87,10 +90,13 @@ def _untrusted_code(config: GuestConfig, template: "Template | None") -> Untrust
 
     def interpreter() -> None:
         reseed()
+        project = [os.path.normpath(f"{config.workspace}/{path}") for path in config.project_paths]
+        libraries.add_folders([*config.added_packages, *project])
         snippets.main(config)
 
     def helper(call: RunHelper) -> None:
         reseed()
+        libraries.add_folders(config.added_packages)
         helpers.main(call, config.workspace)
 
     return UntrustedCode(interpreter, helper, template.prove_once if template else lambda proof: proof())

@@ -21,10 +21,15 @@ _IN_GITS_FOLDER = ("HEAD", "objects", "refs")
 _TEMPLATE_NAME = re.compile("|".join(map(fnmatch.translate, TEMPLATE_NAMES)), re.IGNORECASE)
 
 
+# Given a path in a shared folder, says "excluded" or "ignored" if it is to stay out.
+Skips = Callable[[str, os.DirEntry[str]], str | None]
+
+
 class Found(NamedTuple):
     entry: os.DirEntry[str]
     name: str  # relative to the shared folder
     unfit: bool  # a secret, a special file, a closed folder or something unwanted
+    skipped: str | None = None  # why the user does not want it, which also makes it unfit
 
 
 def is_secret(path: str) -> bool:
@@ -75,7 +80,9 @@ def _safe_templates(secrets: list[os.DirEntry[str]]) -> dict[str, str]:
     return {path: target for path, target in named.items() if target in safe}
 
 
-def walk(source: str, is_wanted: Callable[[str], bool] | None = None) -> Iterator[Found]:
+def walk(
+    source: str, is_wanted: Callable[[str], bool] | None = None, skips: Skips | None = None
+) -> Iterator[Found]:
     """Gives all below a folder, but enters nothing unfit. `is_wanted` chooses among the names at its top.
 
     Raises:
@@ -98,7 +105,8 @@ def walk(source: str, is_wanted: Callable[[str], bool] | None = None) -> Iterato
                     else entry.is_symlink() or entry.is_file()
                 )
                 is_unwanted = is_wanted is not None and not prefix and not is_wanted(entry.name)
-                unfit = is_unwanted or not plain or is_secret(entry.path)
-                yield Found(entry, prefix + entry.name, unfit)
+                skipped = skips(prefix + entry.name, entry) if skips else None
+                unfit = is_unwanted or not plain or is_secret(entry.path) or bool(skipped)
+                yield Found(entry, prefix + entry.name, unfit, skipped)
                 if is_folder and not unfit:
                     pending.append((entry.path, f"{prefix}{entry.name}/"))

@@ -87,7 +87,7 @@ def _add_settings(made: dict[str, bytes], tree: Tree, repository: Repository, he
         and item.name.startswith((prefix, common))
         and stat.S_ISREG(item.status.st_mode)
     ]
-    altered = (name for name in (*tree.withheld, *tree.redirected) if name.startswith(prefix))
+    altered = (name for name in (*tree.withheld, *tree.excluded, *tree.redirected) if name.startswith(prefix))
     text = configuration(repository, attribute_files, (name.removeprefix(prefix) for name in altered))
     # These are for a git that no rule binds, which reads the configuration as it is.
     text += setting_lines("core.quotepath", "false")

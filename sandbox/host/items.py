@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from ..errors import SandboxError
-from .folders import closed_paths, lies_in, walk
+from .folders import Skips, closed_paths, is_secret, lies_in, walk
 
 MOST_FILES = 100_000
 Places = Mapping[str, str]  # for each path of the host's that is shared, its name in the workspace
@@ -49,23 +49,30 @@ class Tree:
     name: str  # "." for the workspace itself
     items: list[Item] = field(default_factory=list)
     withheld: list[str] = field(default_factory=list)
+    excluded: list[str] = field(default_factory=list)
     redirected: list[str] = field(default_factory=list)  # links that reach their goal by another way
 
     def places(self) -> dict[str, str]:
         return {self.source: self.name} | {item.source: item.name for item in self.items}
 
 
-def list_tree(source: str, name: str, is_wanted: Callable[[str], bool] | None = None) -> Tree:
+def list_tree(
+    source: str, name: str, is_wanted: Callable[[str], bool] | None = None, skips: Skips | None = None
+) -> Tree:
     """Lists all but secrets and special files. Links get their targets from `settle_links`."""
     tree, prefix = Tree(source, name), "" if name == "." else f"{name}/"
     if prefix:
         tree.items.append(Item(name, source, os.stat(source)))
-    found = list(itertools.islice(walk(source, is_wanted), MOST_FILES + 1))
+    found = list(itertools.islice(walk(source, is_wanted, skips), MOST_FILES + 1))
     if len(found) > MOST_FILES:
         raise too_many(source)
     closed = closed_paths(source, [each.entry for each in found if each.unfit])
-    for entry, inner, _ in found:
-        if entry.path in closed:
+    for entry, inner, _, skipped in found:
+        if skipped == "excluded":
+            tree.excluded.append(prefix + inner)
+        elif skipped and not is_secret(entry.path):
+            continue
+        elif skipped or entry.path in closed:
             tree.withheld.append(prefix + inner)
         elif not lies_in(entry.path, closed):
             tree.items.append(Item(prefix + inner, entry.path, entry.stat(follow_symlinks=False)))

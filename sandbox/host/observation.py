@@ -11,6 +11,7 @@ from ..limits import Limits
 from ..result import Result, State, Status
 from ..text import printable
 from ..wire.messages import LONGEST_PATH, CallEnded, Cause, Clip, Finished, Redrawn, StaleModules, Stop
+from . import system_parts
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
 LIVE_CUT = "\n[... live output is cut here; the end follows when the call is over ...]\n"
@@ -207,6 +208,9 @@ def result_of(
     exit_code = code if code is not None and abs(code) < 256 else None
     files = list(filter(is_plain_path, ended.files))
     reason = describe_stop(stop, limits, timeout) if stop else _one_line(said.hint)
+    if status is Status.ERROR and not reason:
+        clips = filter(None, (said.error, ended.stderr, ended.stdout))
+        reason = system_parts.advice("\n".join(f"{clip.head}\n{clip.tail}" for clip in clips))
 
     notes = [f"Exit status {exit_code}."] if exit_code and not stop else []
     costs = _losses(ended, limits, timeout)

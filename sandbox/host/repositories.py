@@ -55,8 +55,8 @@ def read_repository(top: str) -> Repository | None:
     """The repository of a real folder that holds a `.git`, or None if that leads to none."""
     own = os.path.join(top, ".git")
     if not os.path.isdir(own):
-        own = _follow(top, _read(own).removeprefix("gitdir: "))
-    common = _follow(own, _read(os.path.join(own, "commondir")))
+        own = _follow(top, read_small_file(own).removeprefix("gitdir: "))
+    common = _follow(own, read_small_file(os.path.join(own, "commondir")))
     if not (os.path.isfile(os.path.join(own, "HEAD")) and os.path.isdir(os.path.join(common, "objects"))):
         return None
     listed = _list_configuration(own)
@@ -65,7 +65,7 @@ def read_repository(top: str) -> Repository | None:
         is_acknowledged = work_tree is not None and _follow(own, work_tree.value) == top
     else:
         is_registered = os.path.dirname(own) == os.path.join(common, "worktrees")
-        pointer = _follow(own, _read(os.path.join(own, "gitdir")))
+        pointer = _follow(own, read_small_file(os.path.join(own, "gitdir")))
         is_acknowledged = is_registered and pointer == os.path.join(top, ".git")
     return Repository(top, own, common, _passed(listed) | _patterns(listed, top), is_acknowledged)
 
@@ -78,7 +78,9 @@ def configuration(repository: Repository, attribute_files: Iterable[str], passed
         passed_over: paths in the work tree that the sandbox lacks, or has in another form.
     """
     settings = dict(repository.settings)
-    attributes = "\n".join([settings.get(git_settings.ATTRIBUTES, ""), *map(_read, attribute_files)])
+    attributes = "\n".join(
+        [settings.get(git_settings.ATTRIBUTES, ""), *map(read_small_file, attribute_files)]
+    )
     for name in re.findall(rf"\sfilter=({git_settings.FILTER_NAME})(?!\S)", attributes):
         settings[f"filter.{name}.clean"] = git_settings.STAND_IN_FILTER
         # Owners and inodes differ in a sandbox, so git would otherwise filter every large file each time.
@@ -140,7 +142,7 @@ def _patterns(listed: Mapping[str, _Setting], top: str) -> dict[str, str]:
         # A repository could name any file of the user's, or hold a link to one under a relative name.
         is_users_choice = setting.is_users and os.path.isabs(named)
         if is_users_choice or _NAME_OF_A_PATTERN_FILE.search(os.path.basename(path)):
-            texts[our_key] = _read(path)
+            texts[our_key] = read_small_file(path)
     return {key: text for key, text in texts.items() if text}
 
 
@@ -148,7 +150,7 @@ def _follow(folder: str, written: str) -> str:
     return os.path.realpath(os.path.join(folder, written.rstrip("\r\n").replace("\0", "")))
 
 
-def _read(path: str) -> str:
+def read_small_file(path: str) -> str:
     """A small regular file's text, or nothing."""
     if not (os.path.isfile(path) and os.access(path, os.R_OK)):
         return ""

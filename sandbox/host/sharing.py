@@ -2,20 +2,38 @@
 
 import os
 from collections import ChainMap
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from ..errors import SandboxError
 from ..lists import as_list
 from ..wire.messages import Mount
-from .folders import Found, closed_paths, walk
+from .folders import Found, Skips, closed_paths, walk
 from .items import MOST_FILES, Tree, list_tree, settle_links, too_many
 from .items import Item as Item
 
 HostPath = str | os.PathLike[str]
 _MOST_HIDDEN = 500
 _TELL_OF_A_REPOSITORY = (".git", ".gitattributes", "attributes")
+
+
+@dataclass(frozen=True)
+class Selection:
+    """What stays out of the folders that a sandbox gets, beside secrets."""
+
+    exclude: Sequence[str] = ()  # patterns, as in a .gitignore at the top of each folder
+    project: str | None = None  # the real path of the folder of which only git's choice is copied
+
+    def skips_in(self, source: str) -> Skips | None:
+        if not self.exclude and source != self.project:
+            return None
+        from .ignoring import skipping
+
+        return skipping(source, self.exclude, is_project=source == self.project)
+
+
+EVERYTHING = Selection()
 
 
 @dataclass
@@ -47,20 +65,24 @@ def as_paths(paths: HostPath | Iterable[HostPath], option: str = "files") -> lis
     return [Path(path).expanduser() for path in listed]
 
 
-def plan_copy(paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = ()) -> Share:
+def plan_copy(
+    paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = (), selection: Selection = EVERYTHING
+) -> Share:
     """Lists what to copy. It reads only git's own small files, so a refusal is quick. Raises SandboxError."""
     trees, room = [], _Room(disk_mb)
     for path in paths:
         source = _resolve(path)
-        if not (name := "." if path == Path() else os.path.basename(os.path.abspath(path))):
+        is_top = path == Path() or source == selection.project
+        if not (name := "." if is_top else os.path.basename(os.path.abspath(path))):
             raise SandboxError(f"Cannot share {path}: name a folder below it.")
-        trees.append(tree := list_tree(source, name))
+        trees.append(tree := list_tree(source, name, skips=selection.skips_in(source)))
         if len(tree.items) > room.entries:
             raise too_many(path)
         if not room.take(tree.items):
             raise SandboxError(
                 f"{path} does not fit in the workspace's {disk_mb} MB. "
-                "Raise disk_mb (--disk-mb), or share it with mounts= (--mount)."
+                "Raise disk_mb (--disk-mb), or share it with mounts= (--mount). "
+                "To leave a part out, use exclude= (--exclude)."
             )
     _connect(trees, room)
     share, names = Share(items=[item for tree in trees for item in tree.items]), set(taken)
@@ -73,7 +95,7 @@ def plan_copy(paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = ()) ->
     return share
 
 
-def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
+def plan_mounts(paths: Iterable[Path], exclude: Sequence[str] = ()) -> list[Mount]:
     """The mounts of these paths, and then those that their repositories need. Raises SandboxError."""
     mounts, names, noted = [], set[str](), list[str]()
     for path in paths:
@@ -82,7 +104,8 @@ def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
         if not name:
             raise SandboxError(f"Cannot mount {path}: name a folder below it.")
         _claim(name, names)
-        found = [each for each in walk(source) if each.unfit or each.entry.name in _TELL_OF_A_REPOSITORY]
+        walked = walk(source, skips=Selection(exclude).skips_in(source))
+        found = [each for each in walked if each.unfit or each.entry.name in _TELL_OF_A_REPOSITORY]
         mounts.append(_mount(source, name, found))
         noted += [each.entry.path for each in found if not each.unfit and not each.entry.is_symlink()]
     if not noted:
@@ -94,6 +117,15 @@ def plan_mounts(paths: Iterable[Path]) -> list[Mount]:
 
 def disk_cost(size: int) -> int:
     return max(4096, size + -size % 4096)
+
+
+def project_folder(path: HostPath) -> str:
+    """The real path of what `project=` names. Raises SandboxError or TypeError."""
+    if not isinstance(path, str | os.PathLike):
+        raise TypeError(f"project takes the path of one folder, not {type(path).__name__}.")
+    if not os.path.isdir(source := _resolve(*as_paths(path, "project"))):
+        raise SandboxError(f"A project is a folder, and {os.fspath(path)} is a file.")
+    return source
 
 
 def _claim(name: str, names: set[str]) -> None:
@@ -128,10 +160,14 @@ def _connect(trees: list[Tree], room: _Room) -> None:
         complete_repositories(views, room.take)
 
 
-def _mount(source: str, name: str, found: Iterable[Found]) -> Mount:
+def _mount(source: str, name: str, walked: Iterable[Found]) -> Mount:
+    found = list(walked)
     # A link needs no cover: it leads nowhere outside, and what it leads to inside has its own.
     closed = closed_paths(source, [each.entry for each in found if each.unfit])
+    closed |= {each.entry.path for each in found if each.skipped}
     hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
     if len(hidden) > _MOST_HIDDEN:
-        raise SandboxError(f"{source} holds over {_MOST_HIDDEN} secret files. Mount a folder below it.")
+        raise SandboxError(
+            f"{source} holds over {_MOST_HIDDEN} secret files, or excluded ones. Mount a folder below it."
+        )
     return Mount(name=name, source=source, hidden=sorted(hidden))

@@ -48,10 +48,13 @@ class WrittenPaths:
 class WorkspaceFiles:
     """The files of one sandbox. The methods of `Sandbox` that use these say what each promises."""
 
-    def __init__(self, connection: Connection, limits: Limits, mounted: list[str]) -> None:
+    def __init__(
+        self, connection: Connection, limits: Limits, mounted: list[str], selection: sharing.Selection
+    ) -> None:
         self._connection = connection
         self._limits = limits
         self._mounted = mounted
+        self.selection = selection
         self.written = WrittenPaths()
         self.on_shared: list[Callable[[sharing.Share], object]] = []  # called before the copy is saved
 
@@ -74,7 +77,7 @@ class WorkspaceFiles:
         from . import replacing
 
         disk_mb = self._limits.disk_mb
-        share = sharing.plan_copy(paths, disk_mb, self._mounted)
+        share = sharing.plan_copy(paths, disk_mb, self._mounted, self.selection)
         with self._connection.function_access.writing() as needs_no_turn:
             if needs_no_turn and (replace or not any(map(self._has, share.names))):
                 return self.copy_in(share)  # comparing with what is there would need a turn

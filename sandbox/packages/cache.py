@@ -1,36 +1,43 @@
-"""The cache of fetched packages, for the backends that run the host's own Python."""
+"""The cache on the host.
+
+An entry is named by all that decides its content, and never changes once it is there.
+"""
 
 import contextlib
 import hashlib
 import json
 import os
-import subprocess
-import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from ..errors import PackageError
-from ..guest.libraries import installed
-from .requirements import canonical, checked
 
 
-def folder_for(packages: Sequence[str], site_packages: Sequence[str]) -> str:
-    """Holds them, and whatever they need that `site_packages` lack. Raises PackageError."""
-    wanted = checked(packages)
-    present = {canonical(name): version for name, version in installed(site_packages).items()}
-    cache = cache_folder("packages")
-    shelf = cache / digest(wanted, sys.implementation.cache_tag, sys.abiflags, os.uname().machine)
-    try:
-        for note in sorted(shelf.glob("*/borrowed.json")):
-            with contextlib.suppress(ValueError):
-                if json.loads(note.read_text()).items() <= present.items():
-                    return str(note.with_name("lib"))
-        return str(_fetch(wanted, present, shelf) / "lib")
-    except OSError as error:
-        raise PackageError(
-            f"Cannot keep packages in {cache}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
-        ) from None
+def kept(final: Path, fill: Callable[[Path], object]) -> Path:
+    """Gives an entry of the cache, which `fill` makes if it is not there. Raises PackageError."""
+    with explained():
+        if not final.is_dir():
+            final.parent.mkdir(parents=True, exist_ok=True)
+            # Under another name until it is whole, so that no sandbox is ever shown half of it.
+            with tempfile.TemporaryDirectory(prefix=".", dir=final.parent) as scratch:
+                (folder := Path(scratch, "whole")).mkdir()
+                fill(folder)
+                try:
+                    folder.rename(final)
+                except OSError:
+                    if not final.is_dir():  # or another process was quicker
+                        raise
+    return final
+
+
+def replace_file(path: Path, content: bytes) -> None:
+    """Writes a file of the cache, whole or not at all. Raises PackageError."""
+    with explained():
+        path.parent.mkdir(0o700, parents=True, exist_ok=True)
+        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
+            file.write(content)
+        os.replace(file.name, path)
 
 
 def digest(*facts: object) -> str:
@@ -42,33 +49,13 @@ def cache_folder(kind: str) -> Path:
     return Path(base, "sandcell", kind).resolve()
 
 
-def _fetch(wanted: list[str], present: dict[str, str], shelf: Path) -> Path:
-    """Under another name until it is whole, so that no sandbox is ever shown half of it."""
-    from .wheels import unpack
-
-    shelf.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(prefix=".", dir=shelf.parent) as scratch:
-        library = Path(scratch, "whole", "lib")
-        borrowed = unpack(wanted, present, [], library)
-        library.with_name("borrowed.json").write_text(json.dumps(borrowed))
-        # The sandbox cannot write bytecode. Compiling runs nothing, and a file that fails is left as source.
-        compiling = [
-            sys.executable,
-            "-I",
-            "-S",
-            "-m",
-            "compileall",
-            "-qq",
-            "-j0",
-            "-x",
-            "/tests/",
-            str(library),
-        ]
-        subprocess.run(compiling, stdin=subprocess.DEVNULL, capture_output=True)
-        shelf.mkdir(exist_ok=True)
-        try:
-            library.parent.rename(final := shelf / digest(borrowed))
-        except OSError:
-            if not final.is_dir():  # or another process was quicker
-                raise
-    return final
+@contextlib.contextmanager
+def explained() -> Iterator[None]:
+    """Turns a failure to use the cache into a PackageError."""
+    try:
+        yield
+    except OSError as error:
+        raise PackageError(
+            f"Cannot keep packages in {cache_folder('')}: {error.strerror}. "
+            "Set XDG_CACHE_HOME to another folder."
+        ) from None

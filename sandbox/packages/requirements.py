@@ -1,4 +1,4 @@
-"""What may be asked for as a package: a name, with extras and versions, and nothing else."""
+"""What may be asked for as a package: a name, with extras, versions and a marker, but never an address."""
 
 import re
 from collections.abc import Iterable
@@ -7,6 +7,8 @@ _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
 _VERSION = r"(?:[=!~]=|[<>]=?) *[0-9][A-Za-z0-9.*+!]*"
 _REQUIREMENT = re.compile(rf"({_NAME})(?:\[{_NAME}(?:, *{_NAME})*\])? *(?:{_VERSION}(?: *, *{_VERSION})*)?")
 _FILE = re.compile(r"\.(whl|zip|egg|tar|t[gbx]z|tlz|tar\.\w+)\b", re.IGNORECASE)  # an installer would open it
+# No comment, option or variable can be spelled with these, on a line of a requirements file.
+_PLAIN = re.compile(r"""(?:(?! -)[\w .,*+!<>=~;'"()\[\]-])+""", re.ASCII)
 
 
 def checked(packages: Iterable[str]) -> list[str]:
@@ -20,6 +22,20 @@ def checked(packages: Iterable[str]) -> list[str]:
                 "not an option, a path or a URL."
             )
         wanted.add(canonical(match[1]) + text[match.end(1) :].replace(" ", ""))
+    return sorted(wanted)
+
+
+def checked_with_markers(requirements: Iterable[str]) -> list[str]:
+    """Like `checked`, for what a project declares, which may also say where it applies."""
+    from packaging.requirements import Requirement
+
+    wanted = set()
+    for text in requirements:
+        parsed = Requirement(text)
+        parsed.name = canonical(parsed.name)
+        if parsed.url or _FILE.search(text) or not _PLAIN.fullmatch(str(parsed)):
+            raise ValueError(f"{text!r} is not a package's name with versions")
+        wanted.add(str(parsed))
     return sorted(wanted)
 
 

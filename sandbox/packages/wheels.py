@@ -1,76 +1,89 @@
-"""Fetches wheels for a guest's Python, with uv. Nothing is built, so no package's code runs on the host."""
+"""Fetches wheels for a guest's Python. What has none is built in a sandbox, so no code runs on the host."""
 
 import csv
 import logging
 import re
-import subprocess
-import sys
 import tempfile
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import PackageError
 from ..guest.libraries import ADDED
-from ..text import printable
-from . import indexes
+from .environments import BuildFailed, Target, Wanted
 from .requirements import canonical, name_of
+from .uv import NoWheel, Uv, UvFailed
 
+_RELEASE = re.compile(r"[\w-]+==\d+(\.\d+)*(\.?(post|rc)\d+)?")
+_MOST_BUILDS = 40
 _log = logging.getLogger("sandcell")
 
 
-def unpack(
-    wanted: Sequence[str], present: Mapping[str, str], target: Sequence[str], folder: Path
-) -> dict[str, str]:
+def unpack(wanted: Wanted, target: Target, folder: Path) -> dict[str, str]:
     """Fills `folder` with what is wanted and what that needs. Raises PackageError.
 
-    `present` has the versions that the guest has already; those that will do are returned, and not fetched.
-    `target` is uv's options for the guest's Python, or nothing for the host's.
+    Returns the versions that the target has already and that will do. Those are not fetched.
     """
-    _log.warning("Fetching %s; this happens once.", ", ".join(wanted))
-    # An empty folder to run in: uv takes settings, and even a Python, from the one that it finds itself in.
+    wanted.require_plain()
+    folder.mkdir(parents=True)
+    if not wanted.requirements:
+        return {}
+    _log.warning("Fetching %s; this happens once.", wanted)
+    names = set(map(name_of, wanted.requirements))
+    present = {n: version for n, version in target.present.items() if wanted.may_borrow and n not in names}
     with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch:
-        asked, pinned = Path(scratch, "asked.txt"), Path(scratch, "pinned.txt")
-        asked.write_text("\n".join(wanted))
-        names = set(map(name_of, wanted))
-        # uv keeps the versions that its output file holds, where it can.
-        known = (f"{name}=={version}" for name, version in present.items() if name not in names)
-        pinned.write_text(
-            "\n".join(filter(re.compile(r"[\w-]+==\d+(\.\d+)*(\.?(post|rc)\d+)?").fullmatch, known))
-        )
-        _uv(["compile", asked.name, "--output-file", pinned.name, *target], scratch, wanted)
-        pins = dict(re.findall(r"^([\w.-]+)==([\w.+!]+)", pinned.read_text("utf-8"), re.MULTILINE))
-        borrowed = {name: pin for name, pin in pins.items() if name not in names and present.get(name) == pin}
-        asked.write_text("\n".join(f"{name}=={pin}" for name, pin in pins.items() if name not in borrowed))
-        placing = ["--no-deps", "--target", str(folder), "--link-mode", "copy"]
-        _uv(["install", "--requirement", asked.name, *placing, *target], scratch, wanted)
+        uv = Uv(Path(scratch), target.options)
+        try:
+            pins = _Resolver(uv, wanted, target).resolve(present)
+            borrowed = {name: pin for name, pin in pins.items() if present.get(name) == pin}
+            uv.install({n: pin for n, pin in pins.items() if n not in (*borrowed, *wanted.provided)}, folder)
+        except (UvFailed, BuildFailed) as error:
+            raise PackageError(f"Cannot fetch {wanted}. {error}") from None
     (folder / ADDED).unlink(missing_ok=True)
     (folder / ADDED).write_text("".join(f"{name} {pin}\n" for name, pin in _modules(folder, names)), "utf-8")
     return borrowed
 
 
-def _uv(arguments: list[str], scratch: str, wanted: Sequence[str]) -> None:
-    from uv import find_uv_bin
+class _Resolver:
+    """Chooses versions, and has each package built that turns out to have no wheel."""
 
-    options, environment = indexes.for_uv()
-    # These would have it import what it has fetched, or write outside the folder.
-    environment |= {"UV_COMPILE_BYTECODE": "0", "UV_PYTHON_DOWNLOADS": "never", "NO_COLOR": "1"}
-    try:
-        command = [find_uv_bin(), "pip", *arguments, "--only-binary", ":all:", "--python", sys.executable]
-        ended = subprocess.run(
-            [*command, "--quiet", *options],
-            cwd=scratch,
-            env=environment,
-            stdin=subprocess.DEVNULL,
-            capture_output=True,
-        )
-    except OSError as error:
-        raise PackageError(f"Cannot start uv, which fetches packages: {error}") from None
-    if ended.returncode:
-        said = " ".join(re.sub("[×╰─▶├│]", " ", ended.stderr.decode(errors="replace")).split())
-        said = re.sub(r"(?<=://)[^/@\s]+@", "", said.partition(" hint: ")[0].removeprefix("error: "))[:700]
-        is_source = re.search("no (usable )?wheels|building from source is disabled", said, re.IGNORECASE)
-        why = " Only wheels are taken, as building a package would run its code on this machine."
-        raise PackageError(f"Cannot fetch {', '.join(wanted)}. {printable(said)}{why * bool(is_source)}")
+    def __init__(self, uv: Uv, wanted: Wanted, target: Target) -> None:
+        self._uv, self._wanted, self._target = uv, wanted, target
+        self._builds = 0
+
+    def resolve(self, present: dict[str, str]) -> dict[str, str]:
+        known = filter(_RELEASE.fullmatch, (f"{name}=={version}" for name, version in present.items()))
+        preferred = [*self._wanted.locked, *known]
+        # Left to itself, uv would go back to any release, however old, for which all has wheels.
+        exact = self._wanted.locked or [f"{n}=={pin}" for n, pin in self._within([], [], "--no-deps").items()]
+        try:
+            return self._within(exact, preferred)
+        except (UvFailed, BuildFailed) as error:
+            pins = self._within([], preferred)
+            if self._wanted.locked or isinstance(error, BuildFailed):
+                _log.warning("Other versions were taken for %s. %s", _differing(exact, pins), error)
+            return pins
+
+    def _within(self, exact: Sequence[str], preferred: Sequence[str], *options: str) -> dict[str, str]:
+        wanted = self._wanted
+        while True:
+            try:
+                return self._uv.resolve(
+                    wanted.requirements, [*wanted.constraints, *exact], preferred, *options
+                )
+            except NoWheel as lack:
+                from .sources import add_wheel
+
+                self._builds += 1
+                if self._builds > _MOST_BUILDS or not add_wheel(self._uv, lack, wanted.locked, self._target):
+                    raise
+
+
+def _differing(exact: Sequence[str], pins: dict[str, str]) -> str:
+    kept = {
+        name_of(each) for each in exact if each.partition(";")[0].endswith(f"=={pins.get(name_of(each))}")
+    }
+    names = sorted(pins.keys() & set(map(name_of, exact)) - kept)
+    return ", ".join(f"{name} ({pins[name]})" for name in names) or "nothing"
 
 
 def _modules(folder: Path, names: set[str]) -> list[tuple[str, str]]:

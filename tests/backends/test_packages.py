@@ -37,7 +37,7 @@ def index(tmp_path, monkeypatch):
     built, build = [], layers._build
     monkeypatch.setattr(layers, "_build", lambda *given: (build(*given), built.append(given[-1])))
     yield folder
-    for tag in built:
+    for tag in reversed(built):
         with engine.connect(30).api as api:
             api.remove_image(tag, force=True)
 
@@ -125,14 +125,15 @@ def test_pips_own_settings_choose_the_index(any_backend, index, name, tmp_path, 
 
 
 @pytest.mark.parametrize("wanted", ["source", "links"])
-def test_nothing_is_ever_built(wanted, index, tmp_path):
+def test_nothing_is_ever_built_on_the_host(wanted, index, tmp_path):
     script = f"open({str(tmp_path / 'canary')!r}, 'w')".encode()
     with tarfile.open(source := index / "source-1.0.tar.gz", "w:gz") as archive:
         (entry := tarfile.TarInfo("source-1.0/setup.py")).size = len(script)
         archive.addfile(entry, io.BytesIO(script))
     make_wheel(index, "links", "1.0", requires=[f"source @ {source.as_uri()}"])
     with pytest.raises(
-        SandboxError, match=f"^Cannot fetch {wanted}" + ".*Only wheels" * (wanted == "source")
+        SandboxError,
+        match=f"^Cannot fetch {wanted}" + ".*has no wheel, and its build failed" * (wanted == "source"),
     ):
         Sandbox(packages=[wanted])  # "auto" does not go on to try each backend
     assert not (tmp_path / "canary").exists()

@@ -5,9 +5,10 @@ import os
 import time
 
 from ...errors import SandboxError
+from ...packages import venvs
 from ...text import printable
 from ...wire.messages import GuestConfig
-from ..jail import PACKAGES, ImageMissing, Jail, Spec
+from ..jail import PACKAGES, VENV, ImageMissing, Jail, Spec
 from . import bytecode, container, engine
 from .attachment import Attachment
 
@@ -26,8 +27,8 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
         raise
     config = spec.config()
     config.cgroup = True
-    if spec.packages:
-        config.site_packages = [PACKAGES]
+    if spec.wanted:
+        config.venv, config.added_packages = VENV, [f"{VENV}/{venvs.OWN}", PACKAGES]
     # Docker's seccomp filter allows Unix sockets, so with a mount, or a weaker filter, the guest adds ours.
     if spec.mounts or not jail.abilities.seccomp:
         config.socket_families = spec.private_socket_families
@@ -98,10 +99,10 @@ class _Container:
         image = spec.image or engine.DEFAULT_IMAGE
         self._sweep()
         try:  # unlike `run`, this never pulls a stranger's image of the same name
-            if spec.packages:
+            if wanted := spec.wanted:
                 from .layers import image_with
 
-                image = image_with(self._engine, image, spec.packages)
+                image = image_with(self._engine, image, wanted, spec)
             request = container.request(self._engine, self.abilities, spec, image)
             # By its name it can be removed even if the engine's answer never comes.
             self._id = f"sandcell-{os.urandom(8).hex()}"

@@ -1,17 +1,21 @@
 """Packages for the docker backend: a layer on top of the image, which a remote engine can hold as well."""
 
 import contextlib
+import inspect
 import json
 import tarfile
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from ...errors import PackageError
+from ...packages import venvs
 from ...packages.cache import digest
-from ...packages.requirements import canonical, checked
-from ..jail import PACKAGES
+from ...packages.environments import Environment, Target, Wanted
+from ...packages.requirements import canonical
+from ...text import printable
+from ..jail import PACKAGES, VENV, Spec
 from .engine import Engine
 
 REPOSITORY = "sandcell-packages"
@@ -21,45 +25,69 @@ found = list(importlib.metadata.distributions())
 present = {each.name: each.version for each in reversed(found) if each.name}
 print(json.dumps([sys.version_info[:2], os.uname().machine, platform.libc_ver(), present]))
 """
+# The sandbox cannot write bytecode. Compiling runs nothing, and a file that fails is left as source.
 _COMPILE = f"import compileall as c, re; c.compile_dir({PACKAGES!r}, rx=re.compile('/tests/'), workers=4)"
+_MAKE_VENV = f"""
+import json, site
+with open("{VENV}.json") as request:
+    is_isolated, files, paths = json.load(request)
+bases = [] if is_isolated else list(filter(os.path.isdir, site.getsitepackages()))
+create({VENV!r}, {VENV!r}, {PACKAGES!r}, bases, files, paths)
+"""
 _GLIBC_MINORS = (17, 28, *range(31, 41))  # those that uv has a platform for
 _NOBODY = "65534:65534"
 _SECONDS = 600
 
 
-def image_with(engine: Engine, image: str, packages: Sequence[str]) -> str:
-    """The name of `image` with these packages in PACKAGES. Raises PackageError, or the SDK's errors."""
-    from docker.errors import ImageNotFound
-
+def image_with(engine: Engine, image: str, wanted: Wanted, spec: Spec) -> str:
+    """The name of `image` with PACKAGES and VENV filled. Raises PackageError, or the SDK's errors."""
     api: Any = engine.api
-    wanted, base = checked(packages), api.inspect_image(image)["Id"]
-    tag = f"{REPOSITORY}:{digest(wanted, base)}"
-    with contextlib.suppress(ImageNotFound):
-        api.inspect_image(tag)
-        return tag
+    base, environment = (
+        api.inspect_image(image)["Id"],
+        spec.python_environment or Environment(is_isolated=False),
+    )
+    own = [environment.is_isolated, dict(environment.files), list(environment.paths)]
+    with_packages = f"{REPOSITORY}:{digest(wanted.key, base)}"
+    # In a layer of its own, as a project's version changes far more often than its packages.
+    with_venv = f"{REPOSITORY}:{digest(with_packages, venvs.FORMAT, own)}"
+    if _exists(api, with_venv):
+        return with_venv
     usual, api.timeout = api.timeout, _SECONDS
     try:
-        _build(api, base, wanted, tag)
+        with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch:
+            if not _exists(api, with_packages):
+                from ...packages.wheels import unpack
+
+                unpack(wanted, _target(api, base, spec), library := Path(scratch, "lib"))
+                _build(api, base, library, PACKAGES, ["-S", "-c", _COMPILE], with_packages)
+            (request := Path(scratch, "request")).write_text(json.dumps(own))
+            code = inspect.getsource(venvs) + _MAKE_VENV
+            _build(api, with_packages, request, f"{VENV}.json", ["-c", code], with_venv)
     finally:
         api.timeout = usual
-    return tag
+    return with_venv
 
 
-def _build(api: Any, base: str, wanted: list[str], tag: str) -> None:
-    from ...packages.wheels import unpack
+def _exists(api: Any, tag: str) -> bool:
+    from docker.errors import ImageNotFound
 
-    target, present = _facts(api, base)
-    with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch, tempfile.TemporaryFile() as packed:
-        unpack(wanted, present, target, Path(scratch, "lib"))
+    with contextlib.suppress(ImageNotFound):
+        return bool(api.inspect_image(tag))
+    return False
+
+
+def _build(api: Any, base: str, source: Path, place: str, arguments: list[str], tag: str) -> None:
+    """Makes an image of `base`, with `source` put in and then Python run with the arguments."""
+    with tempfile.TemporaryFile() as packed:
         with tarfile.open(fileobj=packed, mode="w") as archive:
-            archive.add(Path(scratch, "lib"), PACKAGES.lstrip("/"), filter=_for_anyone)
+            archive.add(source, place.lstrip("/"), filter=_for_anyone)
         packed.seek(0)
-        # The sandbox cannot write bytecode. Compiling runs nothing, and a file that fails is left as source.
-        with _container(api, base, ["-S", "-c", _COMPILE], user="0:0") as container:
+        with _container(api, base, arguments, user="0:0") as container:
             api.put_archive(container, "/", packed)
-            _run(api, container)
-            # The variable is for a Python that a snippet starts.
-            api.commit(container, *tag.split(":"), changes=[f"USER {_NOBODY}", f"ENV PYTHONPATH={PACKAGES}"])
+            if _run(api, container):
+                said = api.logs(container).decode(errors="replace").strip().rpartition("\n")[2]
+                raise PackageError(f"Cannot add the packages to the image: {printable(said[:300])}")
+            api.commit(container, *tag.split(":"), changes=[f"USER {_NOBODY}"])
 
 
 @contextlib.contextmanager
@@ -73,9 +101,9 @@ def _container(api: Any, image: str, arguments: list[str], user: str) -> Iterato
         api.remove_container(container, force=True, v=True)
 
 
-def _run(api: Any, container: str) -> None:
+def _run(api: Any, container: str) -> int:
     api.start(container)
-    api.wait(container, timeout=_SECONDS)
+    return int(api.wait(container, timeout=_SECONDS)["StatusCode"])
 
 
 def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
@@ -84,8 +112,8 @@ def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry
 
 
-def _facts(api: Any, base: str) -> tuple[list[str], dict[str, str]]:
-    """uv's options for the image's Python, and the version of each distribution that it has."""
+def _target(api: Any, base: str, spec: Spec) -> Target:
+    """Asks the image about its Python."""
     with _container(api, base, ["-c", _FACTS], _NOBODY) as container:
         _run(api, container)
         said = api.logs(container, stderr=False)
@@ -95,7 +123,8 @@ def _facts(api: Any, base: str) -> tuple[list[str], dict[str, str]]:
         if library == "glibc":
             platform = f"manylinux_2_{max(n for n in _GLIBC_MINORS if n <= int(release.split('.')[1]))}"
         versions = {canonical(name): str(version) for name, version in present.items()}
-        return [f"--python-version={major}.{minor}", f"--python-platform={machine}-{platform}"], versions
+        options = [f"--python-version={major}.{minor}", f"--python-platform={machine}-{platform}"]
+        return Target((major, minor), [base], spec.builder_on("docker"), versions, options)
     except (ValueError, TypeError, LookupError):
         raise PackageError(
             "The image does not say which Python it has. It needs python3, 3.11 or later."

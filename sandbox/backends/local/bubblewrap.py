@@ -25,11 +25,10 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
 
     if not (program := shutil.which("bwrap")):
         raise SandboxError("bwrap is not installed. Install it, for example with: apt install bubblewrap")
-    config, fetched = spec.config(), host_python.fetched(spec)
-    config.site_packages = [*fetched, *host_python.site_packages()]
-    config.foreign = host_python.visible_paths(config.site_packages)
+    config = spec.config()
+    config.foreign = host_python.add_packages(config, spec, "bubblewrap")
     config.socket_families, config.brokered = spec.private_socket_families, True
-    environment = host_python.environment(spec, fetched)
+    environment = host_python.environment(spec)
     if _nests.get(program, True):
         try:
             forked, _ = templates.fork([program, *_for_a_template(config)], environment, config, spec)

@@ -7,6 +7,7 @@ import sysconfig
 from collections.abc import Sequence
 
 from ...errors import SandboxError
+from ...wire.messages import GuestConfig
 from .. import zones
 from ..jail import BOOT, PYTHON_OPTIONS, Spec
 
@@ -19,7 +20,7 @@ _SYSTEM = """
     /usr/local/share/fonts /usr/share/awk /usr/share/file /usr/share/fontconfig /usr/share/fonts
     /usr/share/matplotlib /usr/share/misc /usr/share/poppler /usr/share/zoneinfo /etc/alternatives /etc/fonts
     /etc/ld.so.cache /etc/localtime /etc/magic /etc/matplotlibrc /etc/mime.types /etc/apache2/mime.types
-    /etc/httpd/conf/mime.types /etc/os-release
+    /etc/httpd/conf/mime.types /etc/os-release /usr/share/nodejs
 """
 
 
@@ -28,21 +29,25 @@ def site_packages() -> list[str]:
     return [path for path in sys.path if os.path.basename(path) in names and os.path.isdir(path)]
 
 
-def fetched(spec: Spec) -> list[str]:
-    """The folder of the packages that were asked for, if any were. Raises PackageError."""
-    if not spec.packages:
-        return []
-    from ...packages.cache import folder_for
+def add_packages(config: GuestConfig, spec: Spec, backend: str) -> list[str]:
+    """Tells the guest where its packages are, and gives all that it must see. Raises SandboxError."""
+    config.site_packages = site_packages()
+    if not (wanted := spec.wanted):
+        return visible_paths(config.site_packages)
+    from ...packages import local, venvs
 
-    return [folder_for(spec.packages, site_packages())]
+    library = local.library_for(wanted, local.host_target(config.site_packages, spec.builder_on(backend)))
+    config.venv = str(local.venv_for(library, spec.python_environment, config.site_packages))
+    config.added_packages = [f"{config.venv}/{venvs.OWN}", str(library)]
+    # A compiler needs the headers, to build a package.
+    headers = ["/usr/include", sysconfig.get_path("include")]
+    return visible_paths([config.venv, str(library), *headers, *config.site_packages])
 
 
-def environment(spec: Spec, fetched: list[str], temporary: str = "/tmp") -> dict[str, str]:
+def environment(spec: Spec, temporary: str = "/tmp") -> dict[str, str]:
     variables = {**spec.environment(temporary), "PATH": PATH}
     if not os.path.exists(os.path.join(zones.SYSTEM_ZONES, variables["TZ"])):
         variables["TZ"] = zones.as_rule(variables["TZ"])
-    if fetched:
-        variables["PYTHONPATH"] = fetched[0]
     return variables
 
 

@@ -36,17 +36,14 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     from ...guest.linux.trees import remove_tree
     from . import host_python, templates
 
-    config, fetched = spec.config(), host_python.fetched(spec)
-    config.imports = [
-        *spec.imports,
-        *(name.partition(".")[0] for each in fetched for name in os.listdir(each) if name[0] != "."),
-    ]
-    config.site_packages = [*fetched, *host_python.site_packages()]
-    config.readable = [*host_python.visible_paths(config.site_packages), *_MACHINE_FACTS]
+    config = spec.config()
+    config.readable = [*host_python.add_packages(config, spec, "restricted"), *_MACHINE_FACTS]
+    added = (name for folder in config.added_packages for name in os.listdir(folder) if name[0] != ".")
+    config.imports = [*spec.imports, *(name.partition(".")[0] for name in added)]
     config.guards_folder = _guards_folder()
     config.socket_families, config.brokered = [], True
     _place(config, _own_folder(tempfile.gettempdir()))
-    environment = host_python.environment(spec, fetched, config.writable[-1])
+    environment = host_python.environment(spec, config.writable[-1])
     jail, host_folder = templates.fork(host_python.COMMAND, environment, config, spec)
     if host_folder:  # the guest makes the folder and removes it, so that a killed host leaves none
         _place(config, folder := f"{host_folder}/{os.urandom(8).hex()}")

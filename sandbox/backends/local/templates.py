@@ -150,7 +150,7 @@ def fork(
         SandboxError: also NoBoundary and NoMounts.
     """
     # Fetched packages may replace any library, and their code must run only under the whole lock.
-    preload = [] if spec.packages else list(spec.preload)
+    preload = [] if spec.wanted else list(spec.preload)
     layout = {name: getattr(config, name) for name in FilesystemConfig._fields if name in vars(config)}
     owner = os.geteuid(), os.getegid(), *os.getgroups()
     key = *command, *environment.items(), repr(layout), *preload, owner, _state_of_mounts(spec)

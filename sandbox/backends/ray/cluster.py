@@ -101,7 +101,7 @@ class Cluster:
 
     def _launch_on(self, node: _Node, name: str, spec: Spec, is_patient: bool) -> Launched:
         # Each node fetches the packages for its own Python.
-        deadline = time.monotonic() + (_FETCH_SECONDS if spec.packages else _SECONDS)
+        deadline = time.monotonic() + (_FETCH_SECONDS if spec.wanted else _SECONDS)
         asked = None
         while (is_patient or not node.is_silent()) and time.monotonic() < deadline:
             asked = asked or node.relay.launch.remote(name, spec)

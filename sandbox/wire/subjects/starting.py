@@ -23,6 +23,8 @@ class FilesystemConfig(Message):
     mounts: Sequence[Mount]
     disk_backstop: int  # the kernel's own cap, in bytes
     site_packages: Sequence[str] = ()
+    added_packages: Sequence[str] = ()  # folders that only untrusted code imports from, ahead of those
+    venv: str | None = None  # leads to them, for the programs that are started
     foreign: Sequence[str] = ()  # the host's paths, which are no part of a writable folder that they lie in
     socket_families: Sequence[int] | None = None  # with a list, the seccomp filter is applied
     # For a backend whose launcher builds no boundary:
@@ -41,6 +43,7 @@ class GuestConfig(FilesystemConfig):
     disk: int
     output_chars: int
     background_seconds: float
+    project_paths: Sequence[str] = ()  # the folders of the workspace that a project is imported from
     size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
     brokered: bool = False
     cgroup: bool = False

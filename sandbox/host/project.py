@@ -1,0 +1,170 @@
+"""A project in the workspace: what its sandbox must have, worked out once for each state of its files."""
+
+import base64
+import contextlib
+import dataclasses
+import json
+import logging
+import os
+import re
+import stat
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from ..backends.jail import Spec
+from ..packages.cache import cache_folder, digest, replace_file
+from ..packages.environments import Environment
+from ..text import printable
+from ..wire import records
+from .connection import Connection
+from .ignoring import has_node_tests
+from .items import Item
+from .repositories import read_small_file
+from .sharing import HostPath, Selection, Share, plan_copy, project_folder
+
+if TYPE_CHECKING:
+    from ..packages.project.editable import Distribution
+
+_log = logging.getLogger("sandcell")
+_FORMAT = 1  # raise it whenever the same files would give another installation
+_DECLARES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|([\w.-]*|tests?/)requirements[\w./-]*\.txt")
+# Of git's folder, only these can change the version that a build gives.
+_IN_GITS_FOLDER = re.compile(r"\.git/(?!HEAD$|packed-refs$|refs/(heads|tags)/)")
+_VERSION_VARIABLES = (
+    "SETUPTOOLS_SCM_PRETEND_VERSION PDM_BUILD_SCM_VERSION PBR_VERSION "
+    "POETRY_DYNAMIC_VERSIONING_BYPASS UV_DYNAMIC_VERSIONING_BYPASS"
+)
+
+
+@dataclass
+class Installation:
+    environment: Environment | None = None
+    notes: list[str] = field(default_factory=list)  # of what was passed over
+    made: dict[str, bytes] = field(default_factory=dict)  # what the build adds to the working copy
+
+    def to_bytes(self, state: str) -> bytes:
+        made = {name: base64.b64encode(data).decode() for name, data in self.made.items()}
+        return json.dumps([state, self.environment, self.notes, made], default=records.as_json).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes, state: str) -> "Installation | None":
+        """None if it was kept for another state of the files. Raises ValueError or TypeError."""
+        kept_for, environment, notes, made = json.loads(data)
+        if kept_for != state:
+            return None
+        made = {name: base64.b64decode(text) for name, text in made.items()}
+        return cls(records.checked(environment, Environment), notes, made)
+
+
+class Project:
+    """The files are those of the moment when it was made. A fork has the same object, and copies nothing."""
+
+    def __init__(self, source: str, items: list[Item]) -> None:
+        self.source, self._items = source, items
+        self._sources = {item.name: item.source for item in items if stat.S_ISREG(item.status.st_mode)}
+        for link in (item for item in items if item.target):  # it leads to something that is shared
+            if os.path.isfile(link.source):
+                self._sources[link.name] = link.source
+        self.has_node_tests = "package.json" in self._sources and has_node_tests(source)
+        self._declares_python = any(map(_DECLARES.fullmatch, self._sources))
+        has_code = "package.json" not in self._sources and any(n.endswith(".py") for n in self._sources)
+        self.is_python = self._declares_python or has_code
+        self.notes: list[str] = []  # of what was passed over; known once it is installed
+        self.generated: set[str] = set()  # the files that its build has added to the workspace
+        self._installations: dict[str, Installation] = {}
+
+    def __fspath__(self) -> str:
+        return self.source
+
+    def install(
+        self, python: Callable[[], object], spec: Spec, start: Callable[[Spec], Connection], share: Share
+    ) -> Environment | None:
+        """Gives the project's packages, and adds to `share` what its build makes. Raises SandboxError.
+
+        Args:
+            python: gives what tells the sandbox's Python from any other.
+            start: makes a sandbox to build in, should the result not be cached.
+        """
+        installation = (
+            self._installed(digest(self.source, python()), spec, start) if self.is_python else Installation()
+        )
+        self.notes = [*installation.notes, *self._node_notes()]
+        self.generated = set(installation.made)
+        if share.items:
+            _add_made_files(share, installation.made)
+            for note in self.notes:
+                _log.warning("%s", note)
+        return installation.environment
+
+    def _installed(self, key: str, spec: Spec, start: Callable[[Spec], Connection]) -> Installation:
+        if key not in self._installations:
+            path, state = cache_folder("projects") / key, self._state()
+            installation = None
+            with contextlib.suppress(OSError, ValueError, TypeError):
+                installation = Installation.from_bytes(path.read_bytes(), state)
+            if not installation:
+                installation = self._work_out(spec, start)
+                replace_file(path, installation.to_bytes(state))
+            self._installations[key] = installation
+        return self._installations[key]
+
+    def _state(self) -> str:
+        """A build may read any file."""
+        items = (item for item in self._items if not item.is_folder and not _IN_GITS_FOLDER.match(item.name))
+        stamps = ((i.name, i.status.st_size, i.status.st_mtime_ns, i.status.st_ctime_ns) for i in items)
+        return digest(_FORMAT, sorted(stamps))
+
+    def _node_notes(self) -> list[str]:
+        if not self.has_node_tests or any(item.name == "node_modules" for item in self._items):
+            return []
+        if not re.search(r'[dD]ependencies"\s*:\s*\{\s*"', read_small_file(self._sources["package.json"])):
+            return []
+        return ["Node packages are not fetched. The user can run `npm install --ignore-scripts` beforehand."]
+
+    def _work_out(self, spec: Spec, start: Callable[[Spec], Connection]) -> Installation:
+        from ..packages.project.editable import read_wheel
+        from ..packages.project.files import ProjectFiles
+        from ..packages.project.installing import environment_of
+        from . import building
+
+        files, made = ProjectFiles(self._sources), dict[str, bytes]()
+        items = [item for item in self._items if item.is_in_place()]
+        # With neither a history nor a release's metadata, a version that comes from git has no source.
+        has_version = any(item.name in (".git", "PKG-INFO") for item in items)
+        variables = {} if has_version else dict.fromkeys(_VERSION_VARIABLES.split(), "0.0.0")
+
+        def build(folder: str) -> "Distribution":
+            _log.info("Building the project's %s in a sandbox.", printable(folder))
+            document = files.toml(f"{folder}/pyproject.toml")
+            job = building.Job("editable", folder, document, lambda files: files.copy_in(items), variables)
+            built = building.build(job, building.spec_for_builds(spec), start)
+            made.update(built.made)
+            return read_wheel(building.unzipped(built.wheel), built.workspace, built.is_editable)
+
+        environment, notes = environment_of(files, build)
+        environment.is_isolated = self._declares_python
+        return Installation(environment, [printable(note) for note in notes], made)
+
+
+def plan_project(
+    given: HostPath, files: list[Path], disk_mb: int, taken: list[str], exclude: Sequence[str]
+) -> tuple[Project, Share]:
+    """Lists a project, with the other files to copy beside it. Raises SandboxError or TypeError."""
+    if isinstance(given, Project):
+        return given, plan_copy(files, disk_mb, taken, Selection(exclude, given.source))
+    source = project_folder(given)
+    others = [path for path in files if os.path.realpath(path) != source]
+    share = plan_copy([Path(source), *others], disk_mb, taken, Selection(exclude, source))
+    beside = {os.path.basename(os.path.abspath(path)) for path in others}
+    return Project(source, [item for item in share.items if item.name.partition("/")[0] not in beside]), share
+
+
+def _add_made_files(share: Share, made: dict[str, bytes]) -> None:
+    """Has each generated file, such as a `_version.py`, copied in with the folder that it lies in."""
+    places = {item.name: at for at, item in enumerate(share.items)}
+    for name, content in made.items() if places else ():
+        if name not in places:
+            item = share.items[at := places.get(name.partition("/")[0], 0)]
+            share.items[at] = dataclasses.replace(item, made={**item.made, name: content})
