@@ -4,7 +4,28 @@ from typing import TYPE_CHECKING
 
 from .approval import Approval
 from .box import Sandbox
-from .errors import SandboxBusy, SandboxError, StateDamaged, StoreFull
+from .errors import (
+    AuditFailed,
+    BadShare,
+    CannotStart,
+    CheckpointFailed,
+    LimitExceeded,
+    NewerFormat,
+    PackageError,
+    PoolExhausted,
+    RestoreFailed,
+    SandboxBusy,
+    SandboxClosed,
+    SandboxError,
+    SaveFailed,
+    ServerError,
+    ServerUnavailable,
+    SessionLost,
+    StateDamaged,
+    StoreFull,
+    StoreUnusable,
+    UsageError,
+)
 from .limits import Limits
 from .mark import Mark
 from .options import SandboxOptions
@@ -17,21 +38,37 @@ if TYPE_CHECKING:
 
 __all__ = [
     "Approval",
+    "AuditFailed",
+    "BadShare",
+    "CannotStart",
+    "CheckpointFailed",
+    "LimitExceeded",
     "Limits",
     "Mark",
+    "NewerFormat",
+    "PackageError",
     "Policy",
     "PolicyError",
     "Pool",
+    "PoolExhausted",
+    "RestoreFailed",
     "Result",
     "Sandbox",
     "SandboxBusy",
+    "SandboxClosed",
     "SandboxError",
     "SandboxOptions",
+    "SaveFailed",
+    "ServerError",
+    "ServerUnavailable",
+    "SessionLost",
     "State",
     "StateDamaged",
     "Status",
     "Store",
     "StoreFull",
+    "StoreUnusable",
+    "UsageError",
 ]
 
 

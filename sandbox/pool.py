@@ -11,7 +11,7 @@ from . import backends
 from .backends import remote
 from .backends.jail import PRELOAD_SECONDS, Jail, Spec
 from .box import Sandbox
-from .errors import SandboxError
+from .errors import CannotStart, SandboxClosed, SandboxError, UsageError
 from .host import observation
 from .lists import module_names
 from .options import SandboxOptions, reusable
@@ -28,7 +28,7 @@ class Pool:
     A pool that is dropped closes those that nobody has taken.
 
     Raises:
-        SandboxError: the first sandbox does not start, or a module cannot be preloaded.
+        CannotStart: the first sandbox does not start, or a module cannot be preloaded.
     """
 
     def __init__(
@@ -73,7 +73,9 @@ class Pool:
         """A sandbox that nobody has used. Close it when done; it never comes back to the pool.
 
         Raises:
-            SandboxError: the pool is closed, a sandbox did not start, or none was free within `timeout`.
+            PoolExhausted: none was free within `timeout`.
+            CannotStart: a sandbox did not start.
+            SandboxClosed: the pool is closed.
         """
         return self._own_stock().take(timeout)
 
@@ -104,7 +106,7 @@ class Pool:
         """Closes every sandbox, taken ones too. In a fork of the host, those are the fork's own.
 
         Raises:
-            SandboxError: a stored one could not be saved. It is still open, and all the others are closed.
+            SaveFailed: a stored one could not be saved. It is still open, and all the others are closed.
         """
         self._stock.close()
 
@@ -117,7 +119,7 @@ class Pool:
     def _own_stock(self) -> Stock:
         """In a fork of the host, the first use starts to fill it."""
         if self._ray_process not in (None, os.getpid()):
-            raise SandboxError(
+            raise UsageError(
                 "Ray does not work in a forked process. Join it and make the Pool after the fork."
             )
         self._stock.fill()
@@ -136,7 +138,7 @@ class Pool:
 
         def run(code: str) -> Result:
             if cancel.is_set():
-                raise SandboxError("The batch was stopped.")
+                raise SandboxClosed("The batch was stopped.")
             with self.take() as box:
                 box.core.connection.channel.is_for_one_call = True
                 try:
@@ -204,7 +206,7 @@ class _Maker:
         result = box.python(imports, timeout=PRELOAD_SECONDS, approve=lambda asked: asked.tool == "python")
         if not result.ok:
             box.close()
-            raise SandboxError(f"Cannot preload {', '.join(names)}: {result.observation}")
+            raise CannotStart(f"Cannot preload {', '.join(names)}: {result.observation}")
 
 
 def _not_imported(names: list[str]) -> list[str] | None:

@@ -12,7 +12,7 @@ from collections.abc import Callable
 
 from . import backends, forks, interrupts
 from .box import Sandbox
-from .errors import SandboxError
+from .errors import CannotStart, PoolExhausted, SandboxClosed, SandboxError, class_named, public_name
 
 _STARTERS = 4
 _PING_SECONDS = 1  # Ray takes far longer to report a lost machine
@@ -109,12 +109,14 @@ class Stock:
             if not self.warm:
                 self._changed.notify_all()  # which ends a rest
             if not self._changed.wait_for(lambda: self.warm or self._closed or self._failure, timeout):
-                raise SandboxError(f"No sandbox was free in {timeout} s. Close some, or raise most.")
+                raise PoolExhausted(f"No sandbox was free in {timeout} s. Close some, or raise most.")
             if self._closed:
-                raise SandboxError("The pool is closed.")
+                raise SandboxClosed("The pool is closed.")
             if not self.warm:
-                failure, self._failure = self._failure, None
-                raise SandboxError(str(failure)) from failure
+                failure = self._failure
+                assert failure
+                self._failure = None
+                raise class_named(public_name(failure), CannotStart)(str(failure)) from failure
         finally:
             self._takers -= 1
             if not self._takers:
@@ -160,7 +162,7 @@ class Stock:
                 return self._start()
             with self._changed:
                 if self._changed.wait_for(lambda: self._closed, pause):
-                    raise SandboxError("The pool is closed.")
+                    raise SandboxClosed("The pool is closed.")
         return self._start()
 
     def _note_success(self, box: Sandbox) -> None:

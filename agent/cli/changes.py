@@ -6,13 +6,12 @@ import os
 import re
 import shutil
 import stat
-import tempfile
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 
-from sandbox import Sandbox, SandboxError
+from sandbox import Sandbox, SandboxError, atomic
 from sandbox.descriptions import withheld
 from sandbox.host import replacing, sharing
 from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
@@ -315,13 +314,10 @@ def _replace(target: Path, content: bytes, mode: int) -> None:
     status = target.stat()
     if not os.access(target, os.W_OK):
         raise PermissionError("it is read-only")
-    descriptor, temporary = tempfile.mkstemp(dir=target.parent, prefix=".sandcell-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(content)
-        if (os.stat(temporary).st_uid, os.stat(temporary).st_gid) != (status.st_uid, status.st_gid):
-            shutil.chown(temporary, status.st_uid, status.st_gid)
-        os.chmod(temporary, mode)
-        os.replace(temporary, target)
-    finally:
-        Path(temporary).unlink(missing_ok=True)
+    with atomic.replacing(target) as file:
+        file.write(content)
+        file.flush()  # now, as a write would clear a set-user-ID bit
+        made = os.stat(file.name)
+        if (made.st_uid, made.st_gid) != (status.st_uid, status.st_gid):
+            shutil.chown(file.name, status.st_uid, status.st_gid)
+        os.chmod(file.name, mode)

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
-from sandbox import Approval, Limits, Policy, Sandbox, SandboxError, SandboxOptions
+from sandbox import Approval, LimitExceeded, Limits, Policy, Sandbox, SandboxError, SandboxOptions
 
 from ..sessions.lease import Lease
 from .arguments import LIMITS
@@ -93,7 +93,7 @@ class Workspace:
         try:
             while batch := self._unsaved[:_SAVED_AT_ONCE]:
                 if room < 0:  # Sparse files and links can claim far more than the workspace holds.
-                    raise SandboxError(
+                    raise LimitExceeded(
                         f"The files to save are larger than --disk-mb; {len(self._unsaved):,} are left."
                     )
                 saved = self._save(batch)

@@ -3,7 +3,7 @@
 import threading
 from typing import Self, Unpack, cast
 
-from sandbox import Pool, Sandbox, SandboxError, SandboxOptions, forks
+from sandbox import Pool, Sandbox, SandboxClosed, SandboxOptions, forks
 from sandbox.options import reusable
 
 
@@ -70,7 +70,7 @@ class Lease:
                 if self._closed:  # meanwhile
                     self.box.close()
         if self.box is None:
-            raise SandboxError("The sandbox is closed.")
+            raise SandboxClosed("The sandbox is closed.")
         return self.box
 
     async def aopen(self) -> Sandbox:

@@ -9,7 +9,7 @@ from typing import Any
 from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
-from sandbox import Sandbox, SandboxError
+from sandbox import Sandbox, SandboxBusy
 from sandbox.state.conversation import StoredConversation
 from sandbox.state.session import LOCK_SECONDS
 from sandbox.text import printable
@@ -144,7 +144,7 @@ class FollowingSession(AgentSession):
             self.lease.open()  # a wait for a pool must not keep `close` waiting
         with self._busy:
             if run.ended or run.overtaken:
-                raise SandboxError("A later run has taken this conversation over.")
+                raise SandboxBusy("A later run has taken this conversation over.")
             if not self.has_joined(run):
                 self._hold(run)
                 self._follow(state)

@@ -9,7 +9,7 @@ import sys
 import time
 from importlib.machinery import SourceFileLoader
 
-from ..errors import SandboxError
+from ..errors import CannotStart, SandboxError
 from ..wire.frames import FrameError, FrameReader
 from ..wire.messages import Booted, Message, SourcesWanted
 from .jail import START_SECONDS, Jail
@@ -58,7 +58,7 @@ def boot(jail: Jail, earlier: bytes = b"") -> bytes:
         with contextlib.suppress(SandboxError):
             jail.close()
         if isinstance(error, OSError | EOFError | FrameError):
-            raise SandboxError(f"The sandbox did not start: {jail.error_output() or error}") from None
+            raise CannotStart(f"The sandbox did not start: {jail.error_output() or error}") from None
         raise
     return answer.payload
 

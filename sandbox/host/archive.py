@@ -2,13 +2,13 @@
 
 import contextlib
 import os
-import tempfile
 import zipfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO
 
-from ..errors import SandboxError
+from .. import atomic
+from ..errors import RestoreFailed, SandboxError, SaveFailed, StateDamaged
 from ..wire.messages import BLOCK_SIZE
 from . import saved
 from .saved import Blocks, SavedState
@@ -60,19 +60,12 @@ def write_atomically(path: Path, save: Callable[[Blocks], SavedState]) -> SavedS
         path = path.resolve()
         if path.exists() and not path.is_file():
             raise OSError("it is not a regular file")
-        fd, partial = tempfile.mkstemp(prefix=f".{path.name[:50]}.", suffix=".part", dir=path.parent)
-        try:
-            with open(fd, "wb") as file:
-                state = write(file, save)
-                file.flush()
-                os.fsync(fd)
-            os.replace(partial, path)
-        except BaseException:
-            with contextlib.suppress(OSError):
-                os.unlink(partial)
-            raise
+        with atomic.replacing(path) as file:
+            state = write(file, save)
+            file.flush()
+            os.fsync(file.fileno())
     except OSError as error:
-        raise SandboxError(f"Cannot save to {path}: {error.strerror or error}.") from None
+        raise SaveFailed(f"Cannot save to {path}: {error.strerror or error}.") from None
     return state
 
 
@@ -80,13 +73,13 @@ def write_atomically(path: Path, save: Callable[[Blocks], SavedState]) -> SavedS
 def opened(source: Path | IO[bytes]) -> Iterator[tuple[SavedState, Blocks]]:
     """Raises SandboxError."""
     if isinstance(source, Path) and not source.is_file():
-        raise SandboxError(f"Cannot load {source}: there is no such file.")
+        raise RestoreFailed(f"Cannot load {source}: there is no such file.")
     try:
         file = zipfile.ZipFile(source)
     except PermissionError:
-        raise SandboxError(f"Cannot load {source}: permission denied.") from None
+        raise RestoreFailed(f"Cannot load {source}: permission denied.") from None
     except Exception:
-        raise SandboxError(f"{source} is not a saved session, or is damaged.") from None
+        raise StateDamaged(f"{source} is not a saved session, or is damaged.") from None
     with file:
         archive = Archive(file)
         yield saved.from_bytes(archive.read(_INDEX, saved.MOST_INDEX_BYTES)), archive

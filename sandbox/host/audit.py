@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable, Iterator
 from datetime import UTC, datetime
 
-from ..errors import SandboxError
+from ..errors import AuditFailed
 
 VERSION = 1
 OnCall = Callable[[str, float], object]  # given a status and the seconds
@@ -98,4 +98,4 @@ class AuditLog:
         try:
             yield
         except OSError as error:
-            raise SandboxError(f"Cannot write the audit log {self.path}: {error.strerror or error}") from None
+            raise AuditFailed(f"Cannot write the audit log {self.path}: {error.strerror or error}") from None

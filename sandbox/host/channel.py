@@ -9,7 +9,8 @@ from collections.abc import Iterator
 
 from .. import interrupts
 from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
-from ..errors import NotServed, SandboxError
+from ..backends.remote.failures import class_in
+from ..errors import CannotStart, SandboxError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
 from ..wire.messages import VERSION, CallRequest, GuestConfig, Message, Ready, StartFailed, Unserved
@@ -27,7 +28,7 @@ class Channel:
     """Owns the jail. Several threads may each wait for a reply of their own.
 
     Raises:
-        SandboxError: the guest does not start.
+        CannotStart: the guest does not start.
     """
 
     def __init__(self, jail: Jail, config: GuestConfig) -> None:
@@ -46,7 +47,7 @@ class Channel:
             with contextlib.suppress(SandboxError):
                 jail.close()
             if isinstance(error, ChannelClosed):
-                raise SandboxError(f"The sandbox did not start: {jail.error_output() or error}") from None
+                raise CannotStart(f"The sandbox did not start: {jail.error_output() or error}") from None
             raise
 
     @property
@@ -75,7 +76,12 @@ class Channel:
             raise
 
     def receive(self, request_id: int) -> Message | None:
-        """That request's next message, or None within about one TICK. Raises ChannelClosed or NotServed."""
+        """Returns that request's next message, or None within about one TICK.
+
+        Raises:
+            ChannelClosed: the guest has ended.
+            SandboxError: a server is out of reach, or did not begin the request.
+        """
         inbox = self._inboxes[request_id]
         if not inbox:
             with interrupts.handlers_held_back():  # half a frame would cost the session
@@ -87,9 +93,9 @@ class Channel:
                     self._in_use.release()
         if not inbox and self._broken:
             raise ChannelClosed(self._broken)
-        if isinstance(message := inbox.popleft() if inbox else None, Unserved):
-            raise NotServed(printable(message.reason[:1000]))
-        return message
+        if inbox and isinstance(refusal := inbox[0], Unserved):  # it stays, as no other reply will come
+            raise class_in(refusal)(printable(refusal.reason[:1000]))
+        return inbox.popleft() if inbox else None
 
     def close(self) -> None:
         self._broken = "it was closed"
@@ -104,10 +110,10 @@ class Channel:
                 raise ChannelClosed(f"it was not ready in {START_SECONDS} s")
         del self._inboxes[0]
         if isinstance(first, StartFailed):
-            error = NoMounts if first.for_a_mount else SandboxError
+            error = NoMounts if first.for_a_mount else CannotStart
             raise error(f"The sandbox did not start: {printable(first.reason[:500])}")
         if not isinstance(first, Ready) or first.version != VERSION:
-            raise SandboxError(f"The sandbox did not start: it does not speak version {VERSION} of the wire.")
+            raise CannotStart(f"The sandbox did not start: it does not speak version {VERSION} of the wire.")
         self.ready = first
 
     def _take_turn(self) -> None:

@@ -14,7 +14,16 @@ from typing import TypeVar
 from .. import forks, interrupts
 from ..backends.jail import Launcher, Spec
 from ..backends.remote.protocol import Noted, Reopened
-from ..errors import NotServed, SandboxError, StateDamaged
+from ..errors import (
+    RestoreFailed,
+    SandboxClosed,
+    SandboxError,
+    ServerError,
+    ServerUnavailable,
+    SessionLost,
+    StateDamaged,
+    UsageError,
+)
 from ..text import printable
 from ..wire.messages import CallRequest, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
@@ -32,7 +41,7 @@ _AHEAD = 8  # requests on their way at once, so that neither end waits for the o
 _log = logging.getLogger("sandcell")
 
 
-class Restarted(SandboxError):
+class Restarted(SessionLost):
     """The guest was found dead, and a new one has been started."""
 
 
@@ -158,7 +167,7 @@ class Connection:
             if self._is_restarting:
                 raise
             if self.function_access.is_callers:  # the call finds that out too, and starts another
-                raise SandboxError("The sandbox has ended.") from None
+                raise SessionLost("The sandbox has ended.") from None
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
                     self.restart()
@@ -205,10 +214,11 @@ class Connection:
             self.is_down = True
             if not isinstance(error, SandboxError | ChannelClosed) or isinstance(error, StateDamaged):
                 raise
-            if (self.persistence or isinstance(error, NotServed)) and not self.closed:
-                raise SandboxError(f"The sandbox ended, and is not back yet; try again. {error}") from None
+            if (self.persistence or isinstance(error, ServerError)) and not self.closed:
+                kind = ServerUnavailable if isinstance(error, ServerError) else RestoreFailed
+                raise kind(f"The sandbox ended, and is not back yet; try again. {error}") from None
             self.close()
-            raise SandboxError(f"The sandbox ended, with its variables and files. {error}") from None
+            raise SessionLost(f"The sandbox ended, with its variables and files. {error}") from None
         finally:
             self._is_restarting = False
             self.running = running
@@ -243,18 +253,18 @@ class Connection:
     def require_open(self) -> None:
         if self.closed:
             self.require_own()
-            raise SandboxError("The sandbox is closed.")
+            raise SandboxClosed("The sandbox is closed.")
 
     def require_own(self) -> None:
         if self.is_inherited:
-            raise SandboxError(
+            raise SandboxClosed(
                 "This sandbox belongs to the process that this one was forked from. "
                 "Make a Sandbox after the fork, or take one from a Pool."
             )
 
     def require_no_host_function(self) -> None:
         if self.function_access.is_callers:
-            raise SandboxError(
+            raise UsageError(
                 "A host function cannot do this with the sandbox whose call is waiting for it. "
                 "It can read, list, write and save files, and add new ones."
             )
@@ -292,7 +302,7 @@ class Connection:
 
     def _require_no_call(self) -> None:
         if self.running:  # only the calling thread can get here meanwhile
-            raise SandboxError("A callback cannot change the sandbox whose call is waiting for it.")
+            raise UsageError("A callback cannot change the sandbox whose call is waiting for it.")
 
     def _exchange(
         self,

@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from ..backends.remote.protocol import NeverRan, Noted
-from ..errors import NotServed, SandboxError
+from ..errors import SandboxError, ServerError
 from ..result import Result
 from ..wire import messages as wire
 from . import observation
@@ -185,13 +185,13 @@ class Execution:
             try:
                 channel.send(request)
                 return self._await_end(channel, request.id)
-            except (ChannelClosed, NotServed):
+            except (ChannelClosed, ServerError):
                 raise
             except BaseException:  # Ctrl-C, or a callback that failed: the snippet must not run on unseen
                 self.caller = LocalCaller()  # its callbacks hear no more
                 self.cancels = [stop := threading.Event()]
                 stop.set()
-                with contextlib.suppress(ChannelClosed, NotServed):  # the next call finds that out
+                with contextlib.suppress(ChannelClosed, SandboxError):  # the next call finds that out
                     self._await_end(channel, request.id)
                 raise
 
@@ -231,7 +231,7 @@ class Execution:
     def _send_answer(self, channel: Channel, ticket: int, answer: wire.AnswerBody) -> None:
         try:
             channel.send(wire.HostAnswer(ticket=ticket, body=answer))
-        except NotServed as too_large:
+        except ServerError as too_large:
             channel.send(wire.HostAnswer(ticket=ticket, body=wire.Raised(error=str(too_large))))
 
     @contextlib.contextmanager

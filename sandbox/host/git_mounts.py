@@ -3,11 +3,11 @@
 import hashlib
 import os
 import posixpath
-import tempfile
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
-from ..errors import SandboxError
+from .. import atomic
+from ..errors import BadShare
 from ..packages.cache import cache_folder
 from ..wire.messages import Mount
 from .folders import Found, is_secret, walk
@@ -92,12 +92,11 @@ def _kept(text: str) -> str:
     try:
         if not (path.is_file() and path.read_bytes() == content):
             folder.mkdir(0o700, parents=True, exist_ok=True)
-            with tempfile.NamedTemporaryFile(dir=folder, delete=False) as file:
+            with atomic.replacing(path) as file:
                 file.write(content)
-            os.chmod(file.name, 0o644)  # a container reads it as another user
-            os.replace(file.name, path)
+                os.chmod(file.name, 0o644)  # a container reads it as another user
     except OSError as error:
-        raise SandboxError(
+        raise BadShare(
             f"Cannot keep git's settings in {folder}: {error.strerror}. Set XDG_CACHE_HOME to another folder."
         ) from None
     return str(path)

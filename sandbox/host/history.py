@@ -6,7 +6,7 @@ import functools
 import weakref
 from collections.abc import Iterator
 
-from ..errors import SandboxError
+from ..errors import CheckpointFailed, SandboxError
 from ..limits import Limits
 from ..mark import Mark
 from ..wire import messages as wire
@@ -28,16 +28,16 @@ def checkpoint(guest: Connection, limits: Limits) -> Mark:
         )
     stop = reply.stop if isinstance(reply, wire.HelperEnded) else None
     reason = describe_stop(stop, limits, _SECONDS) if stop else "The interpreter could not fork."
-    raise SandboxError(f"Cannot take a checkpoint. {reason}")
+    raise CheckpointFailed(f"Cannot take a checkpoint. {reason}")
 
 
 def rewind(guest: Connection, limits: Limits, mark: Mark) -> None:
     if not isinstance(mark, Mark):
         raise TypeError(f"rewind takes what checkpoint returned, not {type(mark).__name__}.")
     if mark.released:
-        raise SandboxError("The mark was released.")
+        raise CheckpointFailed("The mark was released.")
     if mark.owner is not guest.channel:
-        raise SandboxError("The mark is another sandbox's, or is from before this one was started anew.")
+        raise CheckpointFailed("The mark is another sandbox's, or is from before this one was started anew.")
     with _explained("rewind", limits):
         guest.ask(wire.Rewind(number=mark.number), wire.Done)
 
@@ -77,4 +77,4 @@ def _explained(action: str, limits: Limits) -> Iterator[None]:
         reason = error.strerror
         if error.errno == errno.ENOSPC:
             reason = f"The files and their copies exceed disk_mb, {limits.disk_mb} MB. Release a mark"
-        raise SandboxError(f"Cannot {action}. {reason}.") from None
+        raise CheckpointFailed(f"Cannot {action}. {reason}.") from None

@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any, NamedTuple
 
-from ..errors import SandboxError
+from ..errors import BadShare
 from ..text import printable
 from .sharing import Item
 
@@ -75,10 +75,10 @@ def refuse_losses(
             and not (is_refresh(item, entry) or _is_same(item, entry))
         ]
     except OSError as error:
-        raise SandboxError(f"Cannot tell what the files would replace: {error}") from None
+        raise BadShare(f"Cannot tell what the files would replace: {error}") from None
     if lost:
         more = f" (and {len(lost) - 1:,} more)" if len(lost) > 1 else ""
-        raise SandboxError(
+        raise BadShare(
             f"The sandbox has another {printable(lost[0])}{more}, which came from elsewhere or was changed "
             f"there, so nothing was added. {remedy}"
         )

@@ -9,7 +9,7 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from ..errors import SandboxError, StateDamaged
+from ..errors import LimitExceeded, NewerFormat, StateDamaged
 from ..limits import Limits
 from ..wire.messages import BLOCK_SIZE, TerminalState
 from ..wire.records import Record, as_json, checked
@@ -77,7 +77,7 @@ def from_bytes(data: bytes) -> SavedState:
     try:
         match document := json.loads(data):
             case {"version": int(version)} if version > VERSION:
-                raise SandboxError(
+                raise NewerFormat(
                     f"The saved session has format {version}, newer than {VERSION}. Upgrade Sandcell."
                 )
         state: SavedState = checked(document, SavedState)
@@ -138,7 +138,7 @@ def require_room(state: SavedState, limits: Limits) -> None:
     memory = sum(stream.size for stream in state.streams)
     for what, size, name in ("files", disk, "disk_mb"), ("variables", memory, "memory_mb"):
         if size > (limit := getattr(limits, name)) << 20:
-            raise SandboxError(
+            raise LimitExceeded(
                 f"The saved session's {what} take {(size >> 20) + 1:,} MB, and {name} is {limit:,}. Raise it."
             )
 

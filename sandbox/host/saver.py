@@ -9,7 +9,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from ..errors import SandboxError
+from ..errors import LimitExceeded, RestoreFailed, SandboxError, SaveFailed, SessionLost
 from ..limits import Limits
 from ..text import printable
 from ..wire import messages as wire
@@ -24,19 +24,19 @@ from .transfer import framefuls, sound
 _MOST_PHRASES = 20
 
 
-class _NotDone(SandboxError):
-    """The interpreter did not get through saving or loading."""
+class _NotLoaded(RestoreFailed):
+    """The interpreter did not get through loading."""
 
 
-class VariablesLost(_NotDone):
+class VariablesLost(SessionLost):
     """The interpreter ended with no standby to take over, so there are no variables to save."""
 
 
-class _DoesNotFit(_NotDone):
+class _DoesNotFit(_NotLoaded):
     """The interpreter met the memory limit."""
 
 
-class _Stopped(_NotDone):
+class _Stopped(_NotLoaded):
     """The interpreter crashed, or ran out of time."""
 
 
@@ -56,7 +56,7 @@ def pickling_library() -> bytes:
     """Returns cloudpickle's source. Only the guest runs it."""
     spec = importlib.util.find_spec("cloudpickle")
     if not spec or not spec.origin:
-        raise SandboxError("cloudpickle is not installed. Install Sandcell again, with its dependencies.")
+        raise SaveFailed("cloudpickle is not installed. Install Sandcell again, with its dependencies.")
     return Path(spec.origin).with_name("cloudpickle.py").read_bytes()
 
 
@@ -73,7 +73,7 @@ def _fetch(blocks: Blocks, name: str) -> bytes:
     except (KeyError, FileNotFoundError):
         pass
     except OSError as error:
-        raise SandboxError(f"The saved session cannot be read now ({error}). Try again.") from None
+        raise RestoreFailed(f"The saved session cannot be read now ({error}). Try again.") from None
     raise saved.damaged("a block is missing, or is not what was saved")
 
 
@@ -114,7 +114,7 @@ class Saver:
         try:
             self._save_files(state, blocks)
         except _FilesChanged as error:
-            raise SandboxError(
+            raise SaveFailed(
                 f"The files changed while they were being saved ({error}). Save again."
             ) from None
         state.withheld, state.memory_mb = list(withheld), self._limits.memory_mb
@@ -135,7 +135,9 @@ class Saver:
                 sizes = {start + entry.path: entry.content.size if entry.content else 0 for entry in tree}
                 self._guest.files.send(_pieces(tree, root, blocks), sizes)
         except OSError as error:
-            raise SandboxError(f"Cannot restore {error.filename or 'the files'}: {error.strerror}.") from None
+            raise RestoreFailed(
+                f"Cannot restore {error.filename or 'the files'}: {error.strerror}."
+            ) from None
         self._guest.ask(wire.SetTerminal(state=state.terminal), wire.Done)
         return self.load_variables(state, blocks)
 
@@ -150,7 +152,7 @@ class Saver:
             self._guest.channel.send(wire.HostAnswer(ticket=question.ticket, body=wire.Done()))
             size = len(question.payload)
             if room < 0 or not isinstance(question.body, wire.PutBlock) or not 0 < size <= wire.BLOCK_SIZE:
-                raise _NotDone("The variables are too large to save. Delete some, or raise memory_mb.")
+                raise SaveFailed("The variables are too large to save. Delete some, or raise memory_mb.")
             try:
                 name = "" if failures else _keep(blocks, question.payload)
             except Exception as error:  # raised once the guest has finished, so that it need not be stopped
@@ -185,7 +187,7 @@ class Saver:
                 left_out=_phrases([*programs, *said["left_out"]]),
             )
         except (LookupError, TypeError, ValueError):
-            raise _NotDone(
+            raise SaveFailed(
                 "The variables could not be saved: the interpreter's account makes no sense."
             ) from None
 
@@ -198,7 +200,9 @@ class Saver:
         def give(question: wire.Question) -> None:
             number = question.body.number if isinstance(question.body, wire.GetBlock) else -1
             if not 0 <= number < len(names):
-                raise _NotDone("The variables could not be loaded: the interpreter asked for no known block.")
+                raise _NotLoaded(
+                    "The variables could not be loaded: the interpreter asked for no known block."
+                )
             data = _fetch(blocks, names[number])
             self._guest.channel.send(wire.HostAnswer(ticket=question.ticket, body=wire.Done(), payload=data))
 
@@ -215,13 +219,13 @@ class Saver:
         while True:
             try:
                 return self._load(request, give, state)
-            except _NotDone as error:  # the files are there all the same
+            except _NotLoaded as error:  # the files are there all the same
                 if not request.streams:
                     raise
                 is_worth_a_try = state.version > 1 and request.without_largest < len(state.names)
                 if not may_give_up:
                     if self._limits.memory_mb < (had := state.memory_mb or Limits().memory_mb):
-                        raise SandboxError(
+                        raise LimitExceeded(
                             f"{error} The session is whole in the store. "
                             f"Try again with memory_mb (--memory-mb) at {had:,}, as when it was saved."
                         ) from None
@@ -243,7 +247,7 @@ class Saver:
                 left_out.append("the imports and the libraries' settings")
             return Restored(_reasons(said["missing"]), _phrases(left_out))
         except (LookupError, TypeError, ValueError):
-            raise _NotDone(
+            raise _NotLoaded(
                 "The variables could not be loaded: the interpreter's account makes no sense."
             ) from None
 
@@ -252,17 +256,18 @@ class Saver:
     ) -> tuple[Any, wire.HelperEnded]:
         ended = self._guest.ask(request, wire.HelperEnded, on_question)
         reason = "It gave no result."
-        failure: type[SandboxError] = _NotDone
+        is_save = isinstance(request, wire.SaveVariables)
+        failure: type[SandboxError] = SaveFailed if is_save else _NotLoaded
         if stop := ended.stop:
             reason = describe_stop(stop, self._limits, request.timeout)
-            if stop.state == "lost" and isinstance(request, wire.SaveVariables):
-                failure = VariablesLost
+            if is_save:
+                failure = VariablesLost if stop.state == "lost" else SaveFailed
             elif stop.cause == "memory":
                 failure = _DoesNotFit
             elif stop.cause in ("crashed", "timeout"):
                 failure = _Stopped
             elif stop.cause == "interrupted":  # by a server, which is no fault of the variables
-                failure = SandboxError
+                failure = RestoreFailed
         elif ended.finished and ended.finished.error:
             reason = printable(ended.finished.error.head[:300])
         else:

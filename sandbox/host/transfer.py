@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from typing import BinaryIO, Protocol, TypeVar
 
-from ..errors import SandboxError
+from ..errors import BadShare, LimitExceeded, SandboxError
 from ..text import printable
 from ..wire.messages import Done, FileData, Message, Piece, ReadFile, WriteFiles
 from .observation import is_plain_path
@@ -91,7 +91,7 @@ class Transfer:
         try:
             self.send(pieces(), sizes)
         except OSError as error:
-            raise SandboxError(f"Cannot share {error.filename or 'the files'}: {error.strerror}") from None
+            raise BadShare(f"Cannot share {error.filename or 'the files'}: {error.strerror}") from None
 
     def read(self, path: str, head: int | None = None) -> Iterator[bytes]:
         return self._read_on(path, only(self._ask_all([self._request(path, 0, head)], FileData)), head)
@@ -104,7 +104,7 @@ class Transfer:
     def save(self, paths: Iterable[str], folder: Path) -> list[Path]:
         paths = list(dict.fromkeys(paths))
         if len(paths) > MOST_SAVED:
-            raise SandboxError(f"At most {MOST_SAVED:,} files are saved at once. Pack them into an archive.")
+            raise LimitExceeded(f"At most {MOST_SAVED:,} files are saved at once. Pack them into an archive.")
         if odd := [path for path in paths if not is_plain_path(path)]:
             raise ValueError(f"{odd[0]!r} is not a path relative to the workspace")
         saved, room = [], self._disk_mb << 20
@@ -125,7 +125,7 @@ class Transfer:
                 with file:
                     for piece in itertools.chain([first], pieces):
                         if (room := room - len(piece)) < 0:
-                            raise SandboxError(f"The files to save exceed disk_mb, {self._disk_mb} MB.")
+                            raise LimitExceeded(f"The files to save exceed disk_mb, {self._disk_mb} MB.")
                         file.write(piece)
             except BaseException:
                 target.unlink()  # half a file would pass for the whole

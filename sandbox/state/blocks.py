@@ -6,7 +6,8 @@ import os
 from collections import Counter
 from pathlib import Path
 
-from ..errors import SandboxError, StateDamaged, StoreFull
+from .. import atomic
+from ..errors import SandboxError, SaveFailed, StateDamaged, StoreFull, StoreUnusable
 from ..host import saved
 from ..host.sharing import disk_cost
 from . import layout
@@ -34,14 +35,14 @@ class BlockStore:
         if not os.listdir(self.folder):
             self.folder.chmod(0o700)
         if any((self.folder / name).exists() for name in (*_FOLDERS, "size")) and not marker.exists():
-            raise SandboxError(f"{self.folder} holds other things under a store's names. Choose another.")
+            raise StoreUnusable(f"{self.folder} holds other things under a store's names. Choose another.")
         if not marker.exists():
-            layout.write(marker, ours)
+            atomic.write(marker, ours)
         found = marker.read_bytes().strip()
         if found == b"1":  # an older Sandcell must now keep out: it would collect what it cannot read
             layout.overwrite(marker, ours)
         elif found != ours:
-            raise SandboxError(f"The store in {self.folder} is damaged or from a newer Sandcell. Upgrade.")
+            raise StoreUnusable(f"The store in {self.folder} is damaged or from a newer Sandcell. Upgrade.")
         for name in _FOLDERS:
             (self.folder / name).mkdir(0o700, exist_ok=True)
 
@@ -95,7 +96,7 @@ class BlockStore:
     def refusal(self, error: OSError) -> SandboxError:
         """Gives the error for a write that failed. On a full disk, it first makes what room it can."""
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            return SandboxError(f"The store in {self.folder} cannot be written: {error.strerror or error}.")
+            return SaveFailed(f"The store in {self.folder} cannot be written: {error.strerror or error}.")
         with contextlib.suppress(OSError), self.lock.held():
             self._collect()
         return StoreFull(f"The disk of the store in {self.folder} is full. Make room, and try again.")

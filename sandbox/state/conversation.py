@@ -8,6 +8,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import atomic
 from ..errors import StateDamaged
 from ..host import saved
 from ..host.saved import SavedState
@@ -119,7 +120,7 @@ class StoredConversation:
         self._make_folders()
         with self.store.lock.held():
             name = layout.digest(f"kept {state.index_name}")
-            layout.write(self.folder / "states" / name, state.index_name.encode())
+            atomic.write(self.folder / "states" / name, state.index_name.encode())
         return OlderState(state, datetime.now().astimezone())
 
     def whole_states(self) -> Iterator[OlderState]:
@@ -170,7 +171,7 @@ class StoredConversation:
         with self.store.lock.held():
             layout.write_head(self.folder, head := Head(state, index_name))
             for each in new_ids:
-                layout.write(self.folder / "states" / layout.digest(each), index_name.encode())
+                atomic.write(self.folder / "states" / layout.digest(each), index_name.encode())
         self._last_saved = index_name, {index_name, *saved.block_names(index)}
         return head
 
@@ -186,10 +187,10 @@ class StoredConversation:
         try:
             self.folder.mkdir(0o700, exist_ok=True)
             if (growth := len(data) - layout.size_of(self.folder / "record")) <= most_unreserved:
-                return layout.write(self.folder / "record", data)
+                return atomic.write(self.folder / "record", data)
             with self.store.lock.held():
                 self.store.reserve(growth)
-                layout.write(self.folder / "record", data)
+                atomic.write(self.folder / "record", data)
         except OSError as error:
             raise self.store.refusal(error) from None
 

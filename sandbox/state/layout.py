@@ -21,10 +21,10 @@ import hashlib
 import json
 import os
 import re
-import tempfile
 from pathlib import Path
 from typing import NamedTuple
 
+from .. import atomic
 from ..host import saved
 
 FORMAT = 2
@@ -50,7 +50,7 @@ def read_head(folder: Path) -> Head | None:
 
 
 def write_head(folder: Path, head: Head) -> None:
-    write(folder / "head", json.dumps({"state": head.state, "index": head.index_name}).encode())
+    atomic.write(folder / "head", json.dumps({"state": head.state, "index": head.index_name}).encode())
 
 
 def digest(text: str) -> str:
@@ -76,18 +76,6 @@ def read(path: Path) -> bytes | None:
         return path.read_bytes()
     except FileNotFoundError:
         return None
-
-
-def write(path: Path, data: bytes) -> None:
-    """Replaces the file whole, or not at all."""
-    descriptor, temporary = tempfile.mkstemp(dir=path.parent, prefix=".new-")
-    try:
-        with open(descriptor, "wb") as file:
-            file.write(data)
-        os.replace(temporary, path)
-    except BaseException:
-        os.unlink(temporary)
-        raise
 
 
 def overwrite(path: Path, data: bytes) -> None:

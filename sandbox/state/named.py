@@ -12,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
-from ..errors import SandboxBusy, SandboxError
+from ..errors import SandboxBusy, SandboxError, UsageError
 from ..host.pending import PendingNotes
 from ..host.sharing import HostPath, Share
 from . import layout
@@ -55,7 +55,7 @@ class NamedSession:
         self._unsaved_stamps: dict[int, dict[str, str]] = {}  # by the sandbox's restarts, as each loses them
 
     def taken(self) -> SandboxError:
-        return SandboxError(f"There is a session named {self.name!r} already. Delete it first.")
+        return UsageError(f"There is a session named {self.name!r} already. Delete it first.")
 
     def release(self) -> None:
         self.stored.unlock()
@@ -107,7 +107,7 @@ class NamedSession:
                 case {"named_session": int(version), "shared": dict()} as record if version == VERSION:
                     return dict(record)
                 case dict():
-                    raise SandboxError(
+                    raise UsageError(
                         f"{self.name!r} in {self.store.folder} is a chat, or is from a newer Sandcell."
                     )
         return {}  # it is damaged, and only told which files had been shared

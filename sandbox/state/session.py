@@ -23,7 +23,7 @@ from enum import StrEnum, auto
 from typing import Generic, Protocol, TypeVar
 
 from ..core import Core
-from ..errors import SandboxBusy, SandboxError, StateDamaged
+from ..errors import RestoreFailed, SandboxBusy, SandboxClosed, SandboxError, SessionLost, StateDamaged
 from ..host import saved
 from ..host.connection import Connection, Restarted
 from ..host.contents import Contents
@@ -216,7 +216,7 @@ class StoredSession(Generic[Box]):
                 self._save()
             has_lost, self._has_lost_changes = self._has_lost_changes, False
             if has_lost and self._guest.pending.loss != "none":
-                raise SandboxError(" ".join(self._guest.pending.in_words()))
+                raise SessionLost(" ".join(self._guest.pending.in_words()))
 
     def begin_trial(self) -> None:
         """Keeps the next call from being saved until `name_state` accepts it."""
@@ -355,7 +355,7 @@ class StoredSession(Generic[Box]):
     @property
     def _guest(self) -> Connection:
         if not self.box:
-            raise SandboxError("The sandbox is closed.")
+            raise SandboxClosed("The sandbox is closed.")
         return self.box.core.connection
 
     def _attach(self, box: Box) -> None:
@@ -378,7 +378,7 @@ class StoredSession(Generic[Box]):
             with self._during(Phase.WAKING):
                 yield
         except OSError as error:
-            raise SandboxError(
+            raise RestoreFailed(
                 f"The session cannot be restored now ({error}). It is whole in the store; try again."
             ) from None
 

@@ -6,7 +6,7 @@ import tempfile
 import weakref
 from pathlib import Path
 
-from ..errors import SandboxError
+from ..errors import StoreUnusable, UsageError
 from ..host.sharing import HostPath
 from . import layout, unsaved
 from .blocks import BlockStore
@@ -29,7 +29,7 @@ class Store(BlockStore):
         try:
             self.prepare()
         except OSError as error:
-            raise SandboxError(f"Cannot keep a store in {self.folder}: {error.strerror}.") from None
+            raise StoreUnusable(f"Cannot keep a store in {self.folder}: {error.strerror}.") from None
 
     @classmethod
     def temporary(cls) -> "Store":
@@ -61,7 +61,7 @@ class Store(BlockStore):
         with conversation.locked():
             older = next((each for each in conversation.whole_states() if each.name == older_state), None)
             if not older:
-                raise SandboxError(f"The session {str(name)!r} has no whole state named {older_state!r}.")
+                raise UsageError(f"The session {str(name)!r} has no whole state named {older_state!r}.")
             unsaved.write(conversation.folder, unsaved.Unsaved(loss="some", notes=[older.note()]))
             conversation.move_head(older.head)
 

@@ -7,9 +7,9 @@ of the same image on the same engine.
 import contextlib
 import hashlib
 import os
-import tempfile
 from pathlib import Path
 
+from ... import atomic
 from ...packages.cache import cache_folder, digest
 from .. import booting
 from ..jail import Jail
@@ -37,6 +37,4 @@ def _keep(path: Path, compiled: bytes) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
     for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[: 1 - _MOST_KEPT]:
         old.unlink()
-    with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-        file.write(b"%b\n%b" % (_checksum(compiled), compiled))
-    os.replace(file.name, path)
+    atomic.write(path, b"%b\n%b" % (_checksum(compiled), compiled))

@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass
 from typing import Any
 
-from ...errors import SandboxError
+from ...errors import CannotStart, SandboxError
 from ...text import printable
 from .. import zones
 from ..jail import BOOT, CPUS, PYTHON_OPTIONS, WORKSPACE, NoMounts, Spec
@@ -43,7 +43,7 @@ def abilities(engine: Engine, runtime: str | None = None) -> Abilities:
     """Raises SandboxError for an engine that says that it cannot hold a sandbox."""
     info = engine.api.info()
     if info.get("OSType", "linux") != "linux":
-        raise SandboxError("This engine does not run Linux containers. Switch it to Linux containers.")
+        raise CannotStart("This engine does not run Linux containers. Switch it to Linux containers.")
     options = [each.split(",") for each in info.get("SecurityOptions") or ()]
     filters = any("name=seccomp" in each and "profile=unconfined" not in each for each in options)
     other_runtime = (runtime or info.get("DefaultRuntime") or "runc") not in _PLAIN_RUNTIMES
@@ -137,13 +137,13 @@ def _unlimited(able: Abilities, dropped: list[str], warnings: list[str]) -> Sand
     )
     said = f" It says: {printable(' '.join(warnings))}" if warnings else ""
     what = f"limit {', '.join(dropped)}" if dropped else "hold every limit"
-    return SandboxError(f"The engine cannot {what}.{said} {remedy}. Or use another backend.")
+    return CannotStart(f"The engine cannot {what}.{said} {remedy}. Or use another backend.")
 
 
 def _adapt_to_podman(body: Json, image_environment: list[str]) -> None:
     settings = body["HostConfig"]
     if settings["Runtime"]:  # it would be passed over, and the boundary be weaker than was asked for
-        raise SandboxError(
+        raise CannotStart(
             "Podman takes no runtime through its socket. Set `runtime` in its containers.conf instead."
         )
     for mount in settings["Mounts"]:

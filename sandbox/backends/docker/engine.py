@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from ...errors import SandboxError
+from ...errors import CannotStart, SandboxError
 from ...text import printable
 
 if TYPE_CHECKING:
@@ -40,7 +40,7 @@ def connect(seconds: int) -> Engine:
     """The caller closes its `api`. Raises SandboxError."""
     address = _address()
     if address.startswith("ssh://") and not importlib.util.find_spec("paramiko"):
-        raise SandboxError("An engine at an ssh:// address needs paramiko. Run: pip install 'docker[ssh]'")
+        raise CannotStart("An engine at an ssh:// address needs paramiko. Run: pip install 'docker[ssh]'")
     if address.startswith("unix:///") and sys.platform != "win32":
         _knock(address.removeprefix("unix://"))
     import docker
@@ -89,8 +89,8 @@ def _address() -> str:
         start = "podman machine start"
         if sys.platform == "linux":
             start = f"systemctl {'--user ' if os.getuid() else ''}enable --now podman.socket"
-        raise SandboxError(f"No Docker engine was found, and Podman's socket is off. Run: {start}")
-    raise SandboxError(f"No Docker engine was found. {_REMEDY}")
+        raise CannotStart(f"No Docker engine was found, and Podman's socket is off. Run: {start}")
+    raise CannotStart(f"No Docker engine was found. {_REMEDY}")
 
 
 def _context_address() -> str:
@@ -128,4 +128,4 @@ def _cannot(action: str, cause: BaseException, remedy: str) -> SandboxError:
     if isinstance(cause, PermissionError):
         remedy = "Join the group `docker`, or use rootless Docker."
     detail = printable(str(getattr(cause, "explanation", None) or cause))
-    return SandboxError(f"Cannot {action}: {detail}. {remedy}".strip())
+    return CannotStart(f"Cannot {action}: {detail}. {remedy}".strip())

@@ -14,7 +14,7 @@ import socket
 from collections.abc import Iterator
 from pathlib import Path
 
-from ...errors import SandboxError
+from ...errors import CannotStart
 from ...guest.linux.cgroups import BEARER, HANDED, OWN_MEMORY
 from ...wire.messages import GuestConfig
 from ..jail import CPUS
@@ -73,7 +73,7 @@ def confine(channel: socket.socket, config: GuestConfig) -> "Cgroup | None":
             on_failure.pop_all()
             return cgroup
     except OSError as error:
-        raise SandboxError(f"The sandbox did not start: it got no cgroup ({error}); {_REMEDY}.") from None
+        raise CannotStart(f"The sandbox did not start: it got no cgroup ({error}); {_REMEDY}.") from None
 
 
 class Cgroup:
@@ -119,7 +119,7 @@ def _find_parent(named: str, user: int) -> Path | str:
         _prepare(home, own)
     except (NoCgroup, OSError) as error:
         if named:
-            raise SandboxError(f"{VARIABLE} names a cgroup that cannot be used: {error}.") from None
+            raise CannotStart(f"{VARIABLE} names a cgroup that cannot be used: {error}.") from None
         return str(error)
     return home
 

@@ -9,7 +9,7 @@ import subprocess
 from collections.abc import Callable
 
 from ... import forks
-from ...errors import SandboxError
+from ...errors import CannotStart
 from ...guest.linux import processes
 from ...text import printable
 from ...wire.messages import GuestConfig
@@ -105,7 +105,7 @@ class StartedJail(LocalJail):
             except BaseException as error:
                 ours.close()
                 if isinstance(error, OSError):
-                    raise SandboxError(f"Cannot start {command[0]}: {error.strerror}.") from None
+                    raise CannotStart(f"Cannot start {command[0]}: {error.strerror}.") from None
                 raise
             finally:
                 theirs.close()
