@@ -5,7 +5,7 @@ import itertools
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from .. import interrupts
 from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
@@ -13,7 +13,16 @@ from ..backends.remote.failures import class_in
 from ..errors import CannotStart, SandboxError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
-from ..wire.messages import VERSION, CallRequest, GuestConfig, Message, Ready, StartFailed, Unserved
+from ..wire.messages import (
+    VERSION,
+    CallRequest,
+    GuestConfig,
+    Interrupt,
+    Message,
+    Ready,
+    StartFailed,
+    Unserved,
+)
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
@@ -22,6 +31,10 @@ _WORTH_A_WRITE = 1 << 18  # a larger payload is slower to copy than to send by i
 
 class ChannelClosed(Exception):
     """The guest ended, stopped reading, or sent something that is not a frame."""
+
+
+class Silent(ChannelClosed):
+    """The guest did not reply by the deadline."""
 
 
 class Channel:
@@ -40,7 +53,9 @@ class Channel:
         self.never_sent: set[int] = set()  # the requests that the guest had ended too early to get
         self.is_for_one_call = False  # so the guest may spare itself the work for a next one
         # One thread at a time uses the jail. The next in line holds the gate, so none can keep it out.
-        self._in_use, self._gate = threading.Lock(), threading.Lock()
+        # The gate is taken first. Both come after every other lock of a sandbox; see connection.py.
+        self._gate = threading.Lock()
+        self._in_use = threading.Lock()
         try:
             self._start(config)
         except BaseException as error:
@@ -75,6 +90,33 @@ class Channel:
                 self.never_sent.add(message.id)
             raise
 
+    def await_reply(
+        self,
+        request_id: int,
+        deadline: Callable[[], float],
+        handle: Callable[[Message], bool] = lambda message: False,
+        should_stop: Callable[[], bool] = lambda: False,
+    ) -> Message:
+        """Waits for the message that ends a request.
+
+        Args:
+            deadline: gives the time to wait until, by `time.monotonic`. It may move meanwhile.
+            handle: is given each message, and returns True for one that is not the reply, such as a question.
+            should_stop: is asked every TICK. Once it returns True, the guest is told to stop the request.
+
+        Raises:
+            Silent: the deadline has passed. Otherwise it raises as `receive` does.
+        """
+        is_stopping = False
+        while True:
+            if not is_stopping and should_stop():
+                self.send(Interrupt(id=request_id))
+                is_stopping = True
+            if (message := self.receive(request_id)) and not handle(message):
+                return message
+            if time.monotonic() > deadline():
+                raise Silent("it stopped answering")
+
     def receive(self, request_id: int) -> Message | None:
         """Returns that request's next message, or None within about one TICK.
 
@@ -105,9 +147,10 @@ class Channel:
         with contextlib.suppress(ChannelClosed):  # reading tells more of why
             self.send(config)
         deadline = time.monotonic() + START_SECONDS
-        while (first := self.receive(0)) is None:
-            if time.monotonic() > deadline:
-                raise ChannelClosed(f"it was not ready in {START_SECONDS} s")
+        try:
+            first = self.await_reply(0, lambda: deadline)
+        except Silent:
+            raise ChannelClosed(f"it was not ready in {START_SECONDS} s") from None
         del self._inboxes[0]
         if isinstance(first, StartFailed):
             error = NoMounts if first.for_a_mount else CannotStart

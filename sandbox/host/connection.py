@@ -1,4 +1,12 @@
-"""A sandbox's guest: starting it, taking turns with it, and starting another if it dies."""
+"""Starts a sandbox's guest, takes turns with it, and starts another if it dies.
+
+A thread takes a sandbox's locks in this order, and may skip any:
+
+1. the turn (`Connection._lock`)
+2. the right to write files beside a call (`FunctionAccess._writing`), whose holder never waits for a turn
+3. a stored conversation's lock, and then its store's (state/locks.py)
+4. the channel's gate, and then its jail (`Channel._gate`, `Channel._in_use`)
+"""
 
 import contextlib
 import errno
@@ -7,7 +15,6 @@ import os
 import threading
 import time
 import weakref
-from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from typing import TypeVar
 
@@ -31,13 +38,13 @@ from .function_access import FunctionAccess
 from .mutations import Mutation
 from .pending import PendingNotes
 from .persistence import Persistence
+from .pipeline import pipelined
 from .sharing import Item
 from .transfer import Reply, Transfer, only
 
 OnQuestion = Callable[[Question], None]
 Value = TypeVar("Value")
 _REQUEST_SECONDS = 120
-_AHEAD = 8  # requests on their way at once, so that neither end waits for the other
 _log = logging.getLogger("sandcell")
 
 
@@ -46,10 +53,12 @@ class Restarted(SessionLost):
 
 
 class Connection:
-    """Raises SandboxError if the guest does not start."""
+    """The host's hold on one guest, and on each that replaces it. Raises CannotStart."""
 
     def __init__(self, backend: str, spec: Spec, launcher: Launcher) -> None:
-        self.backend, self._spec, self._launcher = backend, spec, launcher
+        self.backend = backend
+        self._spec = spec
+        self._launcher = launcher
         self.shared: list[Item] = []  # what a new guest gets again
         self.closed = False
         self.revision = 0
@@ -137,10 +146,10 @@ class Connection:
 
     @contextlib.contextmanager
     def look(self) -> Iterator[None]:
-        """For what only reads: it waits for a write, but not for a running call. Raises SandboxError."""
+        """Lets the caller read. It waits for a write, but not for a running call. Raises SandboxError."""
         has_turn = False
         try:
-            while not (self.running or has_turn):
+            while not (self.running or has_turn or self.function_access.is_writing):
                 has_turn = self._lock.acquire(timeout=TICK)
             self.require_open()
             if has_turn and self.is_down:
@@ -153,7 +162,7 @@ class Connection:
                 self._lock.release()
 
     def ask(self, request: Message, expected: type[Reply], on_question: OnQuestion | None = None) -> Reply:
-        """One request that runs nothing of the model's. Raises OSError, Restarted or SandboxError."""
+        """Sends a request that runs nothing of the model's. Raises OSError, Restarted or SandboxError."""
         return only(self.ask_all([request], expected, on_question))
 
     def ask_all(
@@ -162,7 +171,10 @@ class Connection:
         """Like `ask` for each in turn, with the next few sent ahead. One that fails gives its error."""
         channel = self.channel
         try:
-            return (yield from self._exchange(channel, requests, expected, on_question))
+            yield from pipelined(
+                channel, requests, lambda each: self._await(channel, each, expected, on_question)
+            )
+            return
         except ChannelClosed:
             if self._is_restarting:
                 raise
@@ -185,13 +197,12 @@ class Connection:
         return work()
 
     def is_alive(self, seconds: float = _REQUEST_SECONDS) -> bool:
-        """Whether it answers in that time."""
-        channel, deadline = self.channel, time.monotonic() + seconds
+        """Returns whether the guest answers in that time."""
+        channel = self.channel
+        deadline = time.monotonic() + seconds
         with contextlib.suppress(ChannelClosed, SandboxError), self.turn(), channel.expecting(ping := Ping()):
             channel.send(ping)
-            while time.monotonic() < deadline:
-                if reply := channel.receive(ping.id):
-                    return isinstance(reply, Done)
+            return isinstance(channel.await_reply(ping.id, lambda: deadline), Done)
         return False
 
     def restart(self) -> bool:
@@ -200,7 +211,8 @@ class Connection:
         Raises:
             SandboxError: it is then closed, unless a store or a server has the session for a retry.
         """
-        running, self.running = self.running, None
+        running = self.running
+        self.running = None
         self.revision += 1
         self.restarts += 1
         self.is_down = False
@@ -227,7 +239,8 @@ class Connection:
         """Leaves the guest as a new one would be, with only the shared files."""
         self.revision += 1
         self.ask_retrying(Reset(files=True), Done)
-        self.pending, self.missing = PendingNotes(), {}
+        self.pending = PendingNotes()
+        self.missing = {}
         self._share_again()
 
     def drop_variables(self) -> None:
@@ -288,7 +301,7 @@ class Connection:
         if self.persistence and self.persistence.refill():
             return True
         if isinstance(ready := self.channel.ready, Reopened):  # the server has kept the session
-            self._hear(ready.noted)
+            self._add_notes(ready.noted)
             return True
         self._share_again()
         self.pending.add(PendingNotes("all"))
@@ -297,39 +310,12 @@ class Connection:
     def _share_again(self) -> None:
         self.files.copy_in([item for item in self.shared if item.is_in_place()])
 
-    def _hear(self, noted: Noted) -> None:
+    def _add_notes(self, noted: Noted) -> None:
         self.pending.add(PendingNotes("some" if noted.is_loss else "none", noted.printable_notes()))
 
     def _require_no_call(self) -> None:
         if self.running:  # only the calling thread can get here meanwhile
             raise UsageError("A callback cannot change the sandbox whose call is waiting for it.")
-
-    def _exchange(
-        self,
-        channel: Channel,
-        requests: Iterable[Message],
-        expected: type[Reply],
-        on_question: OnQuestion | None = None,
-    ) -> Iterator[Reply | OSError]:
-        sent: deque[tuple[Message, contextlib.ExitStack]] = deque()
-
-        def oldest() -> Reply | OSError:
-            request, awaited = sent.popleft()
-            with awaited:
-                return self._await(channel, request, expected, on_question)
-
-        try:
-            for request in requests:
-                sent.append((request, awaited := contextlib.ExitStack()))
-                awaited.enter_context(channel.expecting(request))
-                channel.send(request)
-                if len(sent) == _AHEAD:
-                    yield oldest()
-            while sent:
-                yield oldest()
-        finally:
-            for _, awaited in sent:
-                awaited.close()
 
     def _await(
         self, channel: Channel, request: Message, expected: type[Reply], on_question: OnQuestion | None
@@ -337,15 +323,20 @@ class Connection:
         deadline = (
             time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, CallRequest) else 0)
         )
+
+        def handle(message: Message) -> bool:
+            if isinstance(message, Noted):
+                self._add_notes(message)
+            elif isinstance(message, Question) and on_question:
+                on_question(message)
+            return isinstance(message, Noted | Question)
+
+        def should_stop() -> bool:
+            self.require_open()  # its error stops the request, below
+            return False
+
         try:
-            while (reply := channel.receive(request.id)) is None or isinstance(reply, Question | Noted):
-                self.require_open()
-                if isinstance(reply, Noted):
-                    self._hear(reply)
-                elif reply and on_question:
-                    on_question(reply)
-                if time.monotonic() > deadline:
-                    raise ChannelClosed("it stopped answering")
+            reply = channel.await_reply(request.id, lambda: deadline, handle, should_stop)
         except ChannelClosed:
             raise
         except BaseException:

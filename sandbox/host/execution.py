@@ -1,6 +1,7 @@
 """Takes one call from its input to its Result: policy, approval, audit, then the channel."""
 
 import contextlib
+import functools
 import logging
 import threading
 import time
@@ -13,7 +14,7 @@ from ..result import Result
 from ..wire import messages as wire
 from . import observation
 from .callers import Caller, LocalCaller
-from .channel import Channel, ChannelClosed
+from .channel import Channel, ChannelClosed, Silent
 from .connection import Connection
 from .decision import Decision, Rules
 from .pending import PendingNotes
@@ -23,10 +24,6 @@ from .workspace import WrittenPaths
 _SILENCE = 5  # seconds past the guest's own deadline, after which the host stops trusting it to answer
 _SERVERS_SILENCE = 600  # a server keeps that deadline itself, and may first have a session to wake
 _log = logging.getLogger("sandcell")
-
-
-class Silent(ChannelClosed):
-    """The guest did not keep its deadline."""
 
 
 @dataclass
@@ -45,7 +42,7 @@ class Execution:
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
     _deadline: float = field(default=0.0, init=False)
     _request_id: int = field(default=0, init=False)
-    _heard: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
+    _shown: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
     _cut: set[wire.Stream] = field(default_factory=set, init=False)
     _channel: Channel = field(init=False)  # the one that the request was sent on
 
@@ -84,7 +81,7 @@ class Execution:
         """Shows the caller whatever output of the result was not shown live."""
         if not (self.caller.wants_output and (ended := self.ended)):
             return
-        for (name, heard), clip in zip(self._heard.items(), (ended.stdout, ended.stderr), strict=True):
+        for (name, heard), clip in zip(self._shown.items(), (ended.stdout, ended.stderr), strict=True):
             if rest := observation.unheard(clip, heard, self.rules.limits.output_chars):
                 self.caller.show(name, rest)
 
@@ -115,7 +112,8 @@ class Execution:
         return ended
 
     def _refill_variables(self, guest: Connection, has_stopped: bool) -> bool:
-        running, guest.running = guest.running, None  # the call is over, and a guest that dies is restarted
+        running = guest.running
+        guest.running = None  # the call is over, and a guest that dies is restarted
         try:
             return bool(
                 guest.persistence and guest.persistence.refill_variables(with_this_call=not has_stopped)
@@ -196,37 +194,44 @@ class Execution:
                 raise
 
     def _await_end(self, channel: Channel, request_id: int) -> wire.CallEnded | wire.Stranded:
-        told, questions = False, Questions(self.rules)
         silence = _SERVERS_SILENCE if self.rules.is_remote else _SILENCE
-        while time.monotonic() < self._deadline + silence:
-            if self._cancelled and not told:
-                channel.send(wire.Interrupt(id=request_id))
-                told, self._deadline = True, min(self._deadline, time.monotonic())
-            match message := channel.receive(request_id):
-                case wire.CallEnded():
-                    if message.files and self.written is not None and not self.written.is_full:
-                        self.written.add(message.files)
-                    return message
-                case wire.Stranded():
-                    return message
-                case wire.Failed():
-                    raise ChannelClosed(message.reason)
-                case wire.OutputChunk(text="", stream=name):
-                    if name not in self._cut:
-                        self._cut.add(name)
-                        self.caller.show(name, "")
-                case wire.OutputChunk(text=text, stream=name):
-                    if text := text[: self.rules.limits.output_chars - self._heard[name]]:
-                        self._heard[name] += len(text)
-                        self.caller.show(name, text)
-                case wire.Question() if self.in_time():
-                    if answer := self.caller.answer(message, questions, self):
-                        self._send_answer(channel, message.ticket, answer)
-                case NeverRan():
-                    channel.never_sent.add(request_id)
-                case Noted():
-                    self.notes += message.printable_notes()
-        raise Silent
+        handle = functools.partial(self._handle, Questions(self.rules))
+        reply = channel.await_reply(request_id, lambda: self._deadline + silence, handle, self._should_stop)
+        if isinstance(reply, wire.Failed):
+            raise ChannelClosed(reply.reason)
+        assert isinstance(reply, wire.CallEnded | wire.Stranded)
+        written = self.written
+        if isinstance(reply, wire.CallEnded) and reply.files and written is not None and not written.is_full:
+            written.add(reply.files)
+        return reply
+
+    def _should_stop(self) -> bool:
+        if not self._cancelled:
+            return False
+        self._deadline = min(self._deadline, time.monotonic())
+        return True
+
+    def _handle(self, questions: Questions, message: wire.Message) -> bool:
+        """Acts on a message from the running call. Returns False for the one that ends it."""
+        match message:
+            case wire.CallEnded() | wire.Stranded() | wire.Failed():
+                return False
+            case wire.OutputChunk(text="", stream=name):
+                if name not in self._cut:
+                    self._cut.add(name)
+                    self.caller.show(name, "")
+            case wire.OutputChunk(text=text, stream=name):
+                if text := text[: self.rules.limits.output_chars - self._shown[name]]:
+                    self._shown[name] += len(text)
+                    self.caller.show(name, text)
+            case wire.Question() if self.in_time():
+                if answer := self.caller.answer(message, questions, self):
+                    self._send_answer(self._channel, message.ticket, answer)
+            case NeverRan():
+                self._channel.never_sent.add(self._request_id)
+            case Noted():
+                self.notes += message.printable_notes()
+        return True
 
     def _send_answer(self, channel: Channel, ticket: int, answer: wire.AnswerBody) -> None:
         try:

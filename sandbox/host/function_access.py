@@ -1,4 +1,4 @@
-"""Lends a running call's sandbox to the host function that it waits for, which could never get a turn."""
+"""Lets a host function move files while its call holds the turn, which the function could never get."""
 
 import contextlib
 import threading
@@ -9,10 +9,12 @@ _serving: ContextVar[tuple[object, ...]] = ContextVar("sandcell_host_functions",
 
 
 class FunctionAccess:
+    """Knows whether a call is waiting for a host function, and which thread writes files beside it."""
+
     def __init__(self) -> None:
         self._given: object | None = None  # stands for the host function's call
         self._writer: int | None = None  # a thread
-        self._writing = threading.RLock()
+        self._writing = threading.RLock()  # connection.py gives the order of locks
 
     @property
     def is_callers(self) -> bool:
@@ -26,7 +28,7 @@ class FunctionAccess:
 
     @contextlib.contextmanager
     def given(self) -> Iterator[None]:
-        """Around a host function, which must run in a copy of this context."""
+        """Gives the access to a host function, which must run in a copy of this context."""
         self._given = object()
         token = _serving.set((*_serving.get(), self._given))
         try:
@@ -48,6 +50,6 @@ class FunctionAccess:
                 self._writer = outer
 
     def await_writer(self) -> None:
-        """Before the call gives up its turn. A function may outlast it."""
+        """Waits for a write to end before the call gives up its turn, as a function may outlast its call."""
         with self._writing:
             pass

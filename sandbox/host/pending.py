@@ -6,7 +6,9 @@ from typing import Literal
 
 Loss = Literal["none", "some", "all"]  # of the changes that earlier calls reported as made
 _ORDER: Sequence[Loss] = ("none", "some", "all")
-_MOST_NOTES, _MOST_NAMES, _MOST_REASONS = 10, 50, 5
+_MOST_NOTES = 10
+_MOST_NAMES = 50
+_MOST_REASONS = 5
 EVERYTHING_GONE = "The sandbox ended and was started anew, with only the shared files and no variables."
 
 
@@ -27,7 +29,7 @@ class PendingNotes:
         self.missing = self.missing | other.missing
 
     def sentences(self) -> list[str]:
-        """The notes, and one on the variables. A loss of everything is left for the caller to word."""
+        """Returns the notes, and one on the variables. The caller words a loss of everything."""
         if not self.missing:
             return list(self.notes)
         names = [name[:60] for name in self.missing]
@@ -39,5 +41,5 @@ class PendingNotes:
         return [*self.notes, f"The session was restored without these variables: {listed}. Make them again."]
 
     def in_words(self) -> list[str]:
-        """Everything, for a reader that gets no Result."""
+        """Returns everything, for a reader that gets no Result."""
         return [EVERYTHING_GONE, *self.sentences()] if self.loss == "all" else self.sentences()
