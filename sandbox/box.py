@@ -67,7 +67,10 @@ class Sandbox:
     Raises:
         SandboxBusy: the named session is open elsewhere.
         StateDamaged: its latest state cannot be read.
-        SandboxError: no backend works, a path cannot be shared, or the audit log cannot be written.
+        CannotStart: no backend works, or the packages cannot be fetched.
+        BadShare: a path cannot be shared.
+        AuditFailed: the audit log cannot be written.
+        ServerError: the server refuses, or is out of reach.
         TypeError, ValueError: an argument is wrong.
     """
 
@@ -186,7 +189,7 @@ class Sandbox:
         """Runs a snippet in the session. Ctrl-C, or setting `cancel`, stops it and keeps the session.
 
         Raises:
-            SandboxError: the sandbox is closed, or ended and could not be started again.
+            SandboxClosed, SessionLost: the sandbox is closed, or ended and could not be started again.
         """
         caller = LocalCaller(approve, on_output, on_stream)
         return self.core.call("python", code, caller, timeout=timeout, cancel=cancel)
@@ -246,7 +249,7 @@ class Sandbox:
         Adding a source again refreshes its copy. Anything else in the way is only replaced with `replace`.
 
         Raises:
-            SandboxError: a path cannot be shared, or the sandbox has a different file of that name.
+            BadShare: a path cannot be shared, or the sandbox has a different file of that name.
         """
         return self.core.files.add(sharing.as_paths(paths, "add"), replace)
 
@@ -304,7 +307,7 @@ class Sandbox:
         """Marks the variables and the files as they are now, exactly.
 
         Raises:
-            SandboxError: there are 32 marks already, or the limits leave no room for another.
+            CheckpointFailed: there are 32 marks already, or the limits leave no room for another.
         """
         with self.core.connection.turn():
             return history.checkpoint(self.core.connection, self.limits)
@@ -313,7 +316,7 @@ class Sandbox:
         """Goes back, or forward, to a mark, which can be used again. Threads and processes end.
 
         Raises:
-            SandboxError: the mark is gone, or its files do not fit beside the other marks' copies.
+            CheckpointFailed: the mark is gone, or its files do not fit beside the other marks' copies.
         """
         with self.core.connection.change(mutations.REWIND):
             history.rewind(self.core.connection, self.limits, mark)
@@ -322,7 +325,7 @@ class Sandbox:
         """Writes the session to one file, atomically. Returns why any variable is not in it.
 
         Raises:
-            SandboxError: the file cannot be written, or saving met a limit. An older file is then whole.
+            SaveFailed: the file cannot be written, or saving met a limit. An older file is then whole.
         """
         from .host import archive
 
@@ -333,7 +336,7 @@ class Sandbox:
         """A new sandbox with a saved session in it. Its options come from here alone, never from the file.
 
         Raises:
-            SandboxError: the file is damaged, of a newer format, or larger than the limits.
+            StateDamaged, NewerFormat, LimitExceeded: the file is damaged, too new, or too large.
         """
         from .host import archive, saved
 
@@ -381,7 +384,7 @@ class Sandbox:
         """Waits until every change so far is in the store.
 
         Raises:
-            StoreFull, SandboxError: it is not. The session is still live, and is tried again.
+            SaveFailed: it is not. The session is still live, and is tried again.
         """
         self.core.flush()
 
@@ -402,7 +405,7 @@ class Sandbox:
         """Stops any call, and removes the sandbox with all its files. A stored session is saved first.
 
         Raises:
-            StoreFull, SandboxError: it could not be saved, and is still open. `save=False` closes it anyway.
+            SaveFailed: it could not be saved, and is still open. `save=False` closes it anyway.
         """
         self.core.close(save)
 

@@ -13,7 +13,7 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import placement
-from .errors import SandboxError
+from .errors import SessionLost, UsageError
 from .host import mutations
 from .host.callers import LocalCaller
 from .host.decision import Rules
@@ -150,7 +150,7 @@ class Core:
     def flush(self) -> None:
         with self.connection.turn():
             if not self.connection.persistence:
-                raise SandboxError("This sandbox has no store. Make it with name= and store=, or use save.")
+                raise UsageError("This sandbox has no store. Make it with name= and store=, or use save.")
             self.connection.persistence.flush()
 
     def close(self, save: bool = True) -> None:
@@ -173,4 +173,4 @@ class Core:
     def _require_no_pending_loss(self) -> None:
         """Keeps an empty or older session from replacing a good one unnoticed."""
         if self.connection.pending.loss != "none":
-            raise SandboxError("The sandbox ended, with its variables and files, since the last call.")
+            raise SessionLost("The sandbox ended, with its variables and files, since the last call.")

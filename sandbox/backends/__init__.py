@@ -6,7 +6,7 @@ import sys
 from collections.abc import Callable
 from typing import TypeVar
 
-from ..errors import PackageError, SandboxError
+from ..errors import CannotStart, PackageError, SandboxError
 from ..packages.requirements import checked
 from ..wire.messages import GuestConfig
 from .jail import ImageMissing, Jail, Spec
@@ -70,7 +70,7 @@ def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
         _log.warning("Building the sandbox image; this takes a few minutes, once.")
         build_image()
         return start("docker")
-    raise SandboxError(
+    raise CannotStart(
         f"No backend works here. {' '.join(reasons)} "
         "Or run at another machine's `sandcell serve`: set SANDCELL_URL and SANDCELL_TOKEN."
     )

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
 
-from ..errors import SandboxError
+from ..errors import CannotStart
 from ..limits import Limits
 from ..packages.environments import Builder, BuildFailed, Environment, Wanted
 from ..wire.messages import VERSION, GuestConfig, Mount
@@ -27,11 +27,11 @@ START_SECONDS, PRELOAD_SECONDS = 60, 300
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
 
 
-class ImageMissing(SandboxError):
+class ImageMissing(CannotStart):
     """The engine works, but the default image has not been built."""
 
 
-class NoMounts(SandboxError):
+class NoMounts(CannotStart):
     """This backend cannot mount here."""
 
 

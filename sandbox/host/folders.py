@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from ..errors import SandboxError
+from ..errors import BadShare
 from ..secret_names import SECRET_NAMES, TEMPLATE_NAMES
 from ..text import printable
 
@@ -94,7 +94,7 @@ def walk(
         with os.scandir(folder) as entries:
             for entry in entries:
                 if len(os.fsencode(entry.path)) > _LONGEST_PATH:
-                    raise SandboxError(
+                    raise BadShare(
                         f"Cannot share {printable(source)}: a path in it is too long, over {_LONGEST_PATH:,} "
                         f"bytes. Shorten it, or share another folder. It starts {printable(prefix[:100])}"
                     )

@@ -8,7 +8,7 @@ import stat
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
-from ..errors import SandboxError
+from ..errors import BadShare, SandboxError
 from .folders import Skips, closed_paths, is_secret, lies_in, walk
 
 MOST_FILES = 100_000
@@ -80,7 +80,7 @@ def list_tree(
 
 
 def too_many(path: object) -> SandboxError:
-    return SandboxError(f"{path} holds over {MOST_FILES:,} files. Share it with mounts= (--mount).")
+    return BadShare(f"{path} holds over {MOST_FILES:,} files. Share it with mounts= (--mount).")
 
 
 def settle_links(tree: Tree, places: Places) -> None:

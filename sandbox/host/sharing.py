@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from ..errors import SandboxError
+from ..errors import BadShare
 from ..lists import as_list
 from ..wire.messages import Mount
 from .folders import Found, Skips, closed_paths, walk
@@ -61,7 +61,7 @@ class _Room:
 def as_paths(paths: HostPath | Iterable[HostPath], option: str = "files") -> list[Path]:
     listed = as_list(option, paths, str, os.PathLike)
     if "" in listed:  # Path reads it as ".", so a variable that is not set would share the whole folder
-        raise SandboxError('Cannot share an empty path. For the current folder, write ".".')
+        raise BadShare('Cannot share an empty path. For the current folder, write ".".')
     return [Path(path).expanduser() for path in listed]
 
 
@@ -74,12 +74,12 @@ def plan_copy(
         source = _resolve(path)
         is_top = path == Path() or source == selection.project
         if not (name := "." if is_top else os.path.basename(os.path.abspath(path))):
-            raise SandboxError(f"Cannot share {path}: name a folder below it.")
+            raise BadShare(f"Cannot share {path}: name a folder below it.")
         trees.append(tree := list_tree(source, name, skips=selection.skips_in(source)))
         if len(tree.items) > room.entries:
             raise too_many(path)
         if not room.take(tree.items):
-            raise SandboxError(
+            raise BadShare(
                 f"{path} does not fit in the workspace's {disk_mb} MB. "
                 "Raise disk_mb (--disk-mb), or share it with mounts= (--mount). "
                 "To leave a part out, use exclude= (--exclude)."
@@ -102,7 +102,7 @@ def plan_mounts(paths: Iterable[Path], exclude: Sequence[str] = ()) -> list[Moun
         source = _resolve(path)
         name = os.path.basename(os.path.abspath(path))
         if not name:
-            raise SandboxError(f"Cannot mount {path}: name a folder below it.")
+            raise BadShare(f"Cannot mount {path}: name a folder below it.")
         _claim(name, names)
         walked = walk(source, skips=Selection(exclude).skips_in(source))
         found = [each for each in walked if each.unfit or each.entry.name in _TELL_OF_A_REPOSITORY]
@@ -124,25 +124,23 @@ def project_folder(path: HostPath) -> str:
     if not isinstance(path, str | os.PathLike):
         raise TypeError(f"project takes the path of one folder, not {type(path).__name__}.")
     if not os.path.isdir(source := _resolve(*as_paths(path, "project"))):
-        raise SandboxError(f"A project is a folder, and {os.fspath(path)} is a file.")
+        raise BadShare(f"A project is a folder, and {os.fspath(path)} is a file.")
     return source
 
 
 def _claim(name: str, names: set[str]) -> None:
     if name in names:
-        raise SandboxError(
-            f"Two shared paths are both named {name}. Rename one, or share their parent folder."
-        )
+        raise BadShare(f"Two shared paths are both named {name}. Rename one, or share their parent folder.")
     names.add(name)
 
 
 def _resolve(path: Path) -> str:
     if not path.exists():
-        raise SandboxError(f"Cannot share {path}: there is no such file or folder.")
+        raise BadShare(f"Cannot share {path}: there is no such file or folder.")
     if not (path.is_file() or path.is_dir()):
-        raise SandboxError(f"Cannot share {path}: it is not a regular file or a folder.")
+        raise BadShare(f"Cannot share {path}: it is not a regular file or a folder.")
     if not os.access(path, os.R_OK):
-        raise SandboxError(f"Cannot share {path}: permission denied.")
+        raise BadShare(f"Cannot share {path}: permission denied.")
     return os.path.realpath(path)
 
 
@@ -167,7 +165,7 @@ def _mount(source: str, name: str, walked: Iterable[Found]) -> Mount:
     closed |= {each.entry.path for each in found if each.skipped}
     hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
     if len(hidden) > _MOST_HIDDEN:
-        raise SandboxError(
+        raise BadShare(
             f"{source} holds over {_MOST_HIDDEN} secret files, or excluded ones. Mount a folder below it."
         )
     return Mount(name=name, source=source, hidden=sorted(hidden))

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable
 from importlib import resources
 from typing import Any
 
-from ...errors import SandboxError
+from ...errors import CannotStart, SandboxError
 from ...lists import as_list
 from ...text import printable
 from . import engine
@@ -64,9 +64,9 @@ def build_image(
             ):
                 absent = unknown[2]
             if "error" in event and absent in names:
-                raise SandboxError(f"The image did not build: Debian has no package named {absent}.")
+                raise CannotStart(f"The image did not build: Debian has no package named {absent}.")
             if "error" in event:
-                raise SandboxError(
+                raise CannotStart(
                     f"The image did not build: {printable(event['error'].strip())}. "
                     "With no access to a registry or no bridge network, see --base-image and --network."
                 )

@@ -4,7 +4,7 @@ import contextlib
 import os
 import time
 
-from ...errors import SandboxError
+from ...errors import CannotStart, SandboxError
 from ...packages import venvs
 from ...text import printable
 from ...wire.messages import GuestConfig
@@ -109,7 +109,7 @@ class _Container:
             created = self._api.create_container_from_config(request, self._id)  # type: ignore[no-untyped-call]
         except ImageNotFound:
             if spec.image:
-                raise SandboxError(f"The engine has no image {image}. Pull or build it first.") from None
+                raise CannotStart(f"The engine has no image {image}. Pull or build it first.") from None
             raise ImageMissing("The sandbox image is not built yet. Run: sandcell build") from None
         self._id = created["Id"]
         inspected = self._api.inspect_container(self._id)

@@ -7,7 +7,7 @@ import shutil
 import subprocess
 import sys
 
-from ...errors import SandboxError
+from ...errors import CannotStart
 from ...guest.linux import devices
 from ...wire.messages import GuestConfig, Mount
 from ..booting import boot
@@ -19,12 +19,12 @@ _nests: dict[str, bool] = {}  # whether what each program starts may make namesp
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     if sys.platform != "linux":
-        raise SandboxError("bubblewrap needs Linux. Use Docker, or WSL on Windows.")
+        raise CannotStart("bubblewrap needs Linux. Use Docker, or WSL on Windows.")
     from . import templates
     from .processes import StartedJail
 
     if not (program := shutil.which("bwrap")):
-        raise SandboxError("bwrap is not installed. Install it, for example with: apt install bubblewrap")
+        raise CannotStart("bwrap is not installed. Install it, for example with: apt install bubblewrap")
     config = spec.config()
     config.foreign = host_python.add_packages(config, spec, "bubblewrap")
     config.socket_families, config.brokered = spec.private_socket_families, True
@@ -93,7 +93,7 @@ def _can_size(program: str) -> bool:
     try:
         return subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, env={}).returncode == 0
     except OSError as error:
-        raise SandboxError(f"Cannot start {program}: {error.strerror}.") from None
+        raise CannotStart(f"Cannot start {program}: {error.strerror}.") from None
 
 
 def _shown(mount: Mount) -> list[str]:

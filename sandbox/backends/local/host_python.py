@@ -6,7 +6,7 @@ import sys
 import sysconfig
 from collections.abc import Sequence
 
-from ...errors import SandboxError
+from ...errors import CannotStart
 from ...wire.messages import GuestConfig
 from .. import zones
 from ..jail import BOOT, PYTHON_OPTIONS, Spec
@@ -75,7 +75,7 @@ def _visible_from(current: str, libraries: tuple[str, ...]) -> list[str]:
     visible = sorted(path for path in paths if not any(path.startswith(f"{other}/") for other in paths))
     for path in visible:
         if f"{current}/".startswith(f"{os.path.realpath(path)}/"):
-            raise SandboxError(
+            raise CannotStart(
                 f"The current folder lies in {path}, which the sandbox must be able to read. "
                 "Start from another folder, or use the docker backend."
             )

@@ -6,7 +6,7 @@ import os
 import sys
 import tempfile
 
-from ...errors import SandboxError
+from ...errors import CannotStart
 from ...guest.linux.syscalls import ARCHITECTURES
 from ...wire.messages import GuestConfig
 from ..jail import Jail, Spec
@@ -29,7 +29,7 @@ def missing_lock() -> str | None:
 
 def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     if needed := missing_lock():
-        raise SandboxError(
+        raise CannotStart(
             f"The restricted backend's kernel lock needs {needed}. "
             "Install Docker, or on Linux bubblewrap (apt install bubblewrap), and use that backend."
         )
@@ -55,9 +55,7 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
 @functools.cache
 def _guards_folder() -> str:
     if not (guards := importlib.util.find_spec("RestrictedPython")) or not guards.origin:
-        raise SandboxError(
-            "RestrictedPython is not installed. Install Sandcell again, with its dependencies."
-        )
+        raise CannotStart("RestrictedPython is not installed. Install Sandcell again, with its dependencies.")
     return os.path.dirname(guards.origin)
 
 

@@ -11,7 +11,7 @@ import time
 from collections.abc import Callable, Hashable
 
 from ... import forks
-from ...errors import SandboxError
+from ...errors import CannotStart
 from ...guest.linux import descriptors, processes
 from ...guest.linux.trees import remove_tree
 from ...text import printable
@@ -34,7 +34,7 @@ _ANSWER_SECONDS = 20
 _log = logging.getLogger("sandcell")
 
 
-class NoBoundary(SandboxError):
+class NoBoundary(CannotStart):
     """The template works, but the kernel gives its forks no namespaces."""
 
 
@@ -60,7 +60,7 @@ class _Process:
                 break
             jail.close()
             if isinstance(answer, StartFailed):
-                kind = NoMounts if answer.for_a_mount else SandboxError
+                kind = NoMounts if answer.for_a_mount else CannotStart
                 raise kind(f"The sandbox did not start: {jail.error_output() or printable(answer.reason)}")
             assert isinstance(answer, CannotPreload)
             _log.info("A template cannot hold %s, so each sandbox imports it.", answer.name)
@@ -166,7 +166,7 @@ def fork(
     except BaseException as error:
         _release(template, linger=False)
         if isinstance(error, OSError):
-            raise SandboxError(f"The sandbox did not start: {error}.") from None
+            raise CannotStart(f"The sandbox did not start: {error}.") from None
         raise
     jail.after_close.insert(0, lambda: _release(template, linger=True))
     return jail, host_folder
@@ -183,7 +183,7 @@ def _state_of_mounts(spec: Spec) -> Hashable:
     try:
         sources = [os.stat(mount.source) for mount in spec.mounts]
     except OSError as error:
-        raise SandboxError(f"Cannot mount {printable(str(error.filename))}: {error.strerror}.") from None
+        raise CannotStart(f"Cannot mount {printable(str(error.filename))}: {error.strerror}.") from None
     return processes.read("/proc/self/mountinfo"), *((each.st_dev, each.st_ino) for each in sources)
 
 

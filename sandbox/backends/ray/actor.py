@@ -4,12 +4,12 @@ import contextlib
 import itertools
 import threading
 
-from ...errors import PackageError, SandboxError
+from ...errors import CannotStart, SandboxError, class_named, public_name
 from ...wire.messages import GuestConfig
 from .. import launch
 from ..jail import Jail, Spec
 
-Launched = tuple[int, GuestConfig] | str | PackageError  # the jail's number, or why there is none
+Launched = tuple[int, GuestConfig] | SandboxError  # the jail's number, or why there is none
 _LONG_POLL = 1.0
 # A read of this size is taken for part of more, and what follows at once shares its trip.
 _LARGE, _MORE_SECONDS, _MOST_AT_ONCE = 1 << 15, 0.002, 8 << 20
@@ -33,10 +33,8 @@ class Relay:
     def launch(self, name: str, spec: Spec) -> Launched:
         try:
             jail, config = launch(name, spec)
-        except PackageError as error:
-            return PackageError(str(error))
         except SandboxError as error:
-            return str(error)
+            return class_named(public_name(error), CannotStart)(str(error))
         self._lines[number := next(self._numbers)] = _Line(jail)
         return number, config
 

@@ -10,7 +10,7 @@ import threading
 import time
 from typing import Any
 
-from ...errors import PackageError, SandboxError
+from ...errors import CannotStart, PackageError, SandboxError
 from ...extras import require
 from ...wire.messages import GuestConfig
 from ..jail import Jail, NoMounts, Spec
@@ -66,7 +66,7 @@ class Cluster:
     def __init__(self) -> None:
         self._ray = require("ray", extra="ray")
         if not self._ray.is_initialized():
-            raise SandboxError("Join a Ray cluster first: ray.init(address='auto').")
+            raise CannotStart("Join a Ray cluster first: ray.init(address='auto').")
         # No restarts and no retries: Ray must never send a snippet a second time.
         options = {"num_cpus": 0, "max_restarts": 0, "max_task_retries": 0, "max_concurrency": _CALLS_AT_ONCE}
         self._actor = self._ray.remote(**options, enable_task_events=False)(Relay)
@@ -79,7 +79,7 @@ class Cluster:
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         if spec.mounts:
             raise NoMounts("A cluster cannot mount this machine's folders. Use files=.")
-        reason = "The cluster has no live node with a CPU."
+        failure: SandboxError = CannotStart("The cluster has no live node with a CPU.")
         # Each is waited for only while it shows life. If none does, then for as long as a start may take.
         attempts = [(each, False) for each in self._in_turn()]
         for place, is_patient in attempts:
@@ -90,14 +90,14 @@ class Cluster:
                 node.has_failed |= isinstance(error, ConnectionError)
                 if not is_patient and node.is_silent():
                     attempts.append((place, True))
-                reason = f"A node did not answer; each needs Sandcell installed: {error}."
+                failure = CannotStart(f"A node did not answer; each needs Sandcell installed: {error}.")
                 continue
             if isinstance(launched, PackageError):
                 raise launched
-            if not isinstance(launched, str):
+            if not isinstance(launched, SandboxError):
                 return _RemoteJail(node, launched[0], self._ray), launched[1]
-            reason = launched
-        raise SandboxError(reason)
+            failure = launched
+        raise failure
 
     def _launch_on(self, node: _Node, name: str, spec: Spec, is_patient: bool) -> Launched:
         # Each node fetches the packages for its own Python.
