@@ -24,7 +24,7 @@ TOKENS = {"ann": "ann-0123456789abcdef", "bob": "bob-0123456789abcdef"}
 WITH_CONSTANTS = """
 import ast, sys, unittest.mock, sandbox.agent.cli
 for name, value in ast.literal_eval(sys.argv.pop(1)).items():
-    unittest.mock.patch(f"sandbox.server.{name}", value).start()
+    unittest.mock.patch(name if name.startswith("anyio.") else f"sandbox.server.{name}", value).start()
 sys.exit(sandbox.agent.cli.main())
 """
 
@@ -38,7 +38,7 @@ def port_to_keep():
 
 
 class Served:
-    """`constants` replace the server's own, such as {"guard._BODY_SECONDS": 1}, to shorten a wait."""
+    """`constants` replace the server's own or anyio's, such as {"guard._BODY_SECONDS": 1}, to shorten a wait."""
 
     def __init__(self, *flags, tokens=TOKENS, env=None, constants=None, open_files=None):
         self.program = ["-c", WITH_CONSTANTS, repr(constants)] if constants else ["-m", "sandbox.agent.cli"]

@@ -9,7 +9,7 @@ from typing import Any, NoReturn
 
 from sandbox import Limits
 from sandbox.backends import NAMES, remote
-from sandbox.server.caps import Caps
+from sandbox.server.quotas import Quotas
 
 from .report import note
 
@@ -22,7 +22,7 @@ LIMITS = {
     "background_seconds": "processor time between calls, after which background work is paused",
 }
 
-_CAPS = {
+_QUOTAS = {
     "sessions": "sessions awake at once",
     "token_sessions": "the same, for each token",
     "waiting_calls": "calls of one session that run or wait",
@@ -189,12 +189,12 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         default=Limits().function_calls,
         help="one snippet's calls of its client's functions (default: %(default)s)",
     )
-    for name, meaning in _CAPS.items():
+    for name, meaning in _QUOTAS.items():
         add(
             f"--{name.replace('_', '-')}",
             metavar="N",
             type=_positive_number if name in ("idle_seconds", "keep_hours") else _count,
-            default=getattr(Caps(), name),
+            default=getattr(Quotas(), name),
             help=f"{meaning} (default: %(default)s)",
         )
 

@@ -82,7 +82,7 @@ def verify(arguments: Namespace) -> int:
 
 
 def mcp(arguments: Namespace) -> int:
-    from sandbox.server.mcp.tools import serve
+    from sandbox.server.mcp.stdio import serve
 
     # The server's reader cannot be interrupted. Dying at once is clean: the guest ends with its channel.
     for number in signal.valid_signals():

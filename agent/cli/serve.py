@@ -12,7 +12,7 @@ from argparse import Namespace
 
 from sandbox import Limits, Store
 from sandbox.extras import require
-from sandbox.server.caps import Caps
+from sandbox.server.quotas import Quotas
 from sandbox.server.tokens import DEFAULT_NAME, Tokens, read_tokens
 
 from .report import CommandError, note
@@ -26,9 +26,9 @@ def serve(arguments: Namespace) -> int:
         raise CommandError("the server needs Linux; its clients run anywhere")
     for module in "starlette", "uvicorn", "prometheus_client", "mcp":
         require(module, extra="serve")
-    from sandbox.server import descriptors
-    from sandbox.server.guard import Door
-    from sandbox.server.listening import Server, bind
+    from sandbox.server import open_files
+    from sandbox.server.guard import AccessRules
+    from sandbox.server.listening import SandcellServer, bind
     from sandbox.server.manager import Manager
 
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
@@ -47,11 +47,11 @@ def serve(arguments: Namespace) -> int:
             _check_public(arguments, tokens)
         hosts = [*arguments.allow_host, *([arguments.host, socket.gethostname()] if is_public else [])]
         origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
-        door = Door(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
+        access = AccessRules(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
         _prepare_process()
-        open_files = descriptors.raise_limit()
-        flags = [field.name for field in dataclasses.fields(Caps) if not field.kw_only]
-        caps = Caps(**{name: getattr(arguments, name) for name in flags})
+        file_limit = open_files.raise_limit()
+        flags = [field.name for field in dataclasses.fields(Quotas) if not field.kw_only]
+        quotas = Quotas(**{name: getattr(arguments, name) for name in flags})
         store = Store(arguments.store) if arguments.store else Store.temporary()
         store.max_mb = arguments.store_mb
         store.keeps_latest = True  # or one client could push out another's
@@ -59,20 +59,22 @@ def serve(arguments: Namespace) -> int:
         options["limits"] = dataclasses.replace(
             options["limits"] or Limits(), function_calls=arguments.function_calls
         )
-        manager = Manager(options, caps, store)
-        manager.caps = caps = descriptors.fitted(
-            caps, open_files, manager.supply.backend, bool(options.get("audit"))
+        manager = Manager(options, quotas, store)
+        manager.quotas = quotas = open_files.fit_quotas(
+            quotas, file_limit, manager.factory.backend, bool(options.get("audit"))
         )
 
         def announce() -> None:
             url = f"{'https' if tls else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
             most = (
-                f"; sessions awake are capped at {caps.what_caps_sessions}" if caps.is_short_of_files else ""
+                f"; sessions awake are capped at {quotas.session_limit_name}"
+                if quotas.is_short_of_files
+                else ""
             )
-            note(f"serving {manager.supply.backend} sandboxes at {url}{most}")
+            note(f"serving {manager.factory.backend} sandboxes at {url}{most}")
             print(f"SANDCELL_URL={url}", *([f"SANDCELL_TOKEN={made}"] if made else []), sep="\n", flush=True)
 
-        Server(manager, door, tls, announce).run([listener])
+        SandcellServer(manager, access, tls, announce).run([listener])
     return 0 if manager.all_saved else 1
 
 

@@ -8,7 +8,7 @@ from typing import Any
 from ..backends.jail import Jail, Spec
 from ..backends.remote import protocol
 from ..backends.remote.address import Address
-from ..backends.remote.line import Line
+from ..backends.remote.link import ServerLink
 from ..backends.zones import host_zone
 from ..errors import NotServed, SandboxError
 from ..limits import Limits, checked_timeout
@@ -33,15 +33,15 @@ class Remote:
             imports=spec.imports,
             time_zone=host_zone(),
         )
-        line = Line(address, self._request)
-        self._unused, opened = [line], line.opened
+        link = ServerLink(address, self._request)
+        self._unused, opened = [link], link.opened
         self._request.session = opened.session
         try:
             self.limits = lowest(spec.limits, limits_from(opened.limits))
             self.most_seconds = checked_timeout(opened.most_seconds)
             self.policy = within(policy, policy_from(opened.policy))
         except (TypeError, ValueError) as error:
-            line.close()
+            link.close()
             raise SandboxError(f"The terms of {address.url} make no sense: {printable(str(error))}") from None
         self.backend = printable(opened.backend[:20])  # the server's own
         self.withheld = list(filter(is_plain_path, opened.withheld))
@@ -51,13 +51,13 @@ class Remote:
 
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         try:
-            line = self._unused.pop() if self._unused else Line(self.address, self._request)
+            link = self._unused.pop() if self._unused else ServerLink(self.address, self._request)
         except SandboxError as error:  # the server may well have kept the session
             raise NotServed(str(error)) from None
-        self._request.session = line.opened.session
+        self._request.session = link.opened.session
         config = spec.config()
-        config.workspace = printable(line.opened.workspace)
-        return line, config
+        config.workspace = printable(link.opened.workspace)
+        return link, config
 
 
 def fields_of(policy: Policy) -> protocol.PolicyFields:

@@ -12,18 +12,18 @@ from starlette.types import ASGIApp
 
 from ..errors import SandboxError
 from . import jupyter
-from .guard import HEALTH_PATH, METRICS_PATH, Door, Guard, owner_of, response_to
+from .guard import HEALTH_PATH, METRICS_PATH, AccessRules, RequestGuard, owner_of, response_to
 from .manager import Manager
 from .mcp import http as mcp
 from .native import front as native
-from .refusals import Refusal
+from .refusals import RequestRefused
 
 FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
 _log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 
-def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> ASGIApp:
-    """`check_room` raises a Refusal when the server has no connection to spare."""
+def create_app(manager: Manager, access: AccessRules, check_room: Callable[[], None]) -> ASGIApp:
+    """Builds the application. `check_room` must raise RequestRefused when no connection is to spare."""
 
     async def health(request: Request) -> Response:
         return (
@@ -31,11 +31,11 @@ def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> 
         )
 
     async def metrics(request: Request) -> Response:
-        text = manager.metrics_for(owner_of(request.scope), is_alone=len(door.tokens) == 1)
+        text = manager.metrics_for(owner_of(request.scope), is_only_token=len(access.tokens) == 1)
         return Response(text, media_type=CONTENT_TYPE_LATEST)
 
     async def failed(request: Request, error: Exception) -> Response:
-        if isinstance(error, Refusal):
+        if isinstance(error, RequestRefused):
             return response_to(error)
         if isinstance(error, OSError):  # such as a full disk; its paths are not for clients
             _log.warning("A request failed: %s", error)
@@ -48,4 +48,4 @@ def create_app(manager: Manager, door: Door, check_room: Callable[[], None]) -> 
         exception_handlers={SandboxError: failed, OSError: failed},
         lifespan=lambda app: manager.running(),
     )
-    return Guard(app, door, manager.caps.request_bytes, manager.metrics, check_room)
+    return RequestGuard(app, access, manager.quotas.request_bytes, manager.metrics, check_room)

@@ -1,4 +1,4 @@
-"""How connections are let in and how long they stay: never more than there are open files for."""
+"""Accepts no more connections than there are open files for, and drops those that stay silent."""
 
 import asyncio
 import contextlib
@@ -12,18 +12,18 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from uvicorn.server import ServerState
 
-from .caps import Caps
+from .quotas import Quotas
 from .refusals import NoOpenFiles
 
 _SILENT_SECONDS = 10
-_SILENT_IN_A_CROWD = 1  # seconds, when others wait to come in
+_SILENT_SECONDS_WHEN_FULL = 1  # when others wait to come in
 _RETRY_SECONDS = 0.05
 _LAST_DATA = struct.Struct("52xI")  # tcpi_last_data_recv: milliseconds since any came, or since it connected
 _log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 
-class Http(H11Protocol):
-    """uvicorn would wait for ever for a request's headers, before the guard has seen any token."""
+class HttpProtocol(H11Protocol):
+    """Closes a connection that sends no request. uvicorn would wait for ever, with no token seen."""
 
     def connection_made(self, transport: asyncio.Transport) -> None:  # type: ignore[override]
         super().connection_made(transport)
@@ -54,7 +54,7 @@ class Http(H11Protocol):
             self._watch(self.cycle)
 
 
-class WebSocket(WebSocketsSansIOProtocol):
+class WebSocketProtocol(WebSocketsSansIOProtocol):
     """Wants no answer to its pings from Jupyter's clients, as a synchronous one answers only while it reads.
 
     Their machine must still acknowledge each ping, so the kernel finds one that has gone.
@@ -66,40 +66,40 @@ class WebSocket(WebSocketsSansIOProtocol):
         super().start_keepalive()
 
 
-class Connections:
-    """Accepts them in asyncio's place, which takes all that come, and then spins when no file is left."""
+class ConnectionAcceptor:
+    """Accepts connections up to the quota. asyncio would take them all, and spin once no file is left."""
 
-    def __init__(self, caps: Caps) -> None:
-        self._caps = caps
+    def __init__(self, quotas: Quotas) -> None:
+        self._quotas = quotas
         self.state = ServerState()
         self._arriving: dict[asyncio.Task[None], float] = {}  # since when; TLS takes several round trips
 
     def check_room(self) -> None:
-        """Raises a Refusal while there are still a few connections left with which to give it."""
-        most = self._caps.connections - max(2, self._caps.connections // 16)
+        """Raises RequestRefused when only a few connections are left, which are kept for saying so."""
+        most = self._quotas.connections - max(2, self._quotas.connections // 16)
         if len(open := self.state.connections) > most and sum(map(_is_in_use, open)) > most:
             raise NoOpenFiles(
-                f"The server has all the connections that its {self._caps.open_files} open files allow "
+                f"The server has all the connections that its {self._quotas.open_files} open files allow "
                 "(ulimit -n). Try again later."
             )
 
     async def accept(
         self, listener: socket.socket, config: uvicorn.Config, app_state: dict[str, object]
     ) -> None:
-        """Until it is cancelled. Those that do not fit wait in the kernel's queue."""
+        """Accepts connections until it is cancelled. Those that do not fit wait in the kernel's queue."""
         loop = asyncio.get_running_loop()
 
         async def take_in(client: socket.socket) -> None:
             with contextlib.suppress(OSError):  # it has left, or failed at TLS
                 await loop.connect_accepted_socket(
-                    lambda: Http(config, self.state, app_state),
+                    lambda: HttpProtocol(config, self.state, app_state),
                     client,
                     ssl=config.ssl,
                     ssl_handshake_timeout=_SILENT_SECONDS if config.ssl else None,
                 )
 
         while True:
-            if self._count() >= self._caps.connections:
+            if self._count() >= self._quotas.connections:
                 self._drop_the_silent()
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
@@ -109,7 +109,7 @@ class Connections:
                 _log.warning("Cannot accept a connection: %s", error)
                 await asyncio.sleep(_RETRY_SECONDS)
                 continue
-            if self._count() > self._caps.connections // 2 and _waited_in_silence(client):
+            if self._count() > self._quotas.connections // 2 and _waited_in_silence(client):
                 client.close()  # at once, or a queue of such would hold up those behind it
                 continue
             self._arriving[task := asyncio.create_task(take_in(client))] = time.monotonic()
@@ -119,12 +119,12 @@ class Connections:
         return len(self.state.connections) + len(self._arriving)
 
     def _drop_the_silent(self) -> None:
-        long_ago = time.monotonic() - _SILENT_IN_A_CROWD
+        long_ago = time.monotonic() - _SILENT_SECONDS_WHEN_FULL
         for task, since in self._arriving.items():
             if since < long_ago:
                 task.cancel()
         for each in list(self.state.connections):
-            if isinstance(each, Http) and not _is_in_use(each) and each.quiet_since < long_ago:
+            if isinstance(each, HttpProtocol) and not _is_in_use(each) and each.quiet_since < long_ago:
                 each.transport.abort()
 
 
@@ -133,10 +133,10 @@ def _waited_in_silence(client: socket.socket) -> bool:
         if client.recv(1, socket.MSG_PEEK):
             return False
     info = client.getsockopt(socket.IPPROTO_TCP, socket.TCP_INFO, _LAST_DATA.size)
-    return bool(_LAST_DATA.unpack(info)[0] > _SILENT_IN_A_CROWD * 1000)
+    return bool(_LAST_DATA.unpack(info)[0] > _SILENT_SECONDS_WHEN_FULL * 1000)
 
 
 def _is_in_use(connection: object) -> bool:
-    if isinstance(connection, Http):
+    if isinstance(connection, HttpProtocol):
         return connection.has_a_request or connection.transport.get_write_buffer_size() > 0
     return True

@@ -1,4 +1,4 @@
-"""What every request must pass before a front sees it: its Host, its Origin, its token and its size."""
+"""Checks every request's Host, Origin, token and size before a front sees it."""
 
 import asyncio
 import ipaddress
@@ -11,27 +11,28 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .metrics import Metrics
-from .refusals import Forbidden, Refusal, TooLarge, TooSlow, Unauthorized
+from .refusals import Forbidden, RequestRefused, TooLarge, TooSlow, Unauthorized
 from .tokens import Tokens
 
-HEALTH_PATH, METRICS_PATH = "/healthz", "/metrics"
+HEALTH_PATH = "/healthz"
+METRICS_PATH = "/metrics"
 _OWNER = "sandcell.owner"
 _BODY_SECONDS = 60
 
 
 def owner_of(scope: Scope) -> str:
-    """The name of the token that the request came with."""
+    """Returns the name of the token that the request came with."""
     return str(scope[_OWNER])
 
 
-def response_to(refusal: Refusal) -> Response:
+def response_to(refusal: RequestRefused) -> Response:
     headers = {"WWW-Authenticate": "Bearer"} if isinstance(refusal, Unauthorized) else {}
     return JSONResponse({"message": str(refusal), "reason": refusal.reason}, refusal.status, headers)
 
 
 @dataclass(frozen=True)
-class Door:
-    """Who may come in."""
+class AccessRules:
+    """The tokens, host names and origins that the server accepts."""
 
     tokens: Tokens
     hosts: Collection[str] = ()  # names beside localhost, in lower case
@@ -39,7 +40,10 @@ class Door:
     any_address: bool = False  # as a Host; otherwise only loopback's
 
     def check_host(self, host: str) -> None:
-        """A web page can point a name of its own at this machine, but the browser then sends that name."""
+        """Raises Forbidden unless the Host header names this server.
+
+        A web page can point a name of its own at this machine, but the browser then sends that name.
+        """
         try:
             name = urlsplit(f"//{host}").hostname or ""
             if name == "localhost" or name in self.hosts:
@@ -51,22 +55,36 @@ class Door:
         raise Forbidden("The server does not go by this Host. Start it with --allow-host NAME.")
 
     def check_origin(self, origin: str, host: str) -> None:
-        """Some clients that are no browsers name the server itself, which has no page that could ask."""
+        """Raises Forbidden unless the origin is an allowed one, or the server itself.
+
+        Some clients that are not browsers send the server's own address. No page is served from there.
+        """
         if origin not in (f"http://{host}", f"https://{host}", *self.origins):
             raise Forbidden("Web pages may not use the server. To let one, start it with --allow-origin URL.")
 
 
-class Guard:
-    """CORS comes after the Host and the Origin and before the token, which a browser's preflight lacks."""
+class RequestGuard:
+    """ASGI middleware that refuses a request which fails a check.
+
+    CORS comes after the Host and the Origin and before the token, which a browser's preflight lacks.
+    """
 
     def __init__(
-        self, app: ASGIApp, door: Door, most_bytes: int, metrics: Metrics, check_room: Callable[[], None]
+        self,
+        app: ASGIApp,
+        access: AccessRules,
+        most_bytes: int,
+        metrics: Metrics,
+        check_room: Callable[[], None],
     ) -> None:
-        self._app, self._door, self._most_bytes, self._metrics = app, door, most_bytes, metrics
+        self._app = app
+        self._access = access
+        self._most_bytes = most_bytes
+        self._metrics = metrics
         self._check_room = check_room
         self._with_cors = CORSMiddleware(
             self._admit,
-            allow_origins=door.origins,
+            allow_origins=access.origins,
             allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,
@@ -79,33 +97,32 @@ class Guard:
         host = ",".join(_headers(scope, b"host")).lower()
         origins = [origin.lower() for origin in _headers(scope, b"origin")]
         try:
-            self._door.check_host(host)
+            self._access.check_host(host)
             for origin in origins:
-                self._door.check_origin(origin, host)
-        except Refusal as refusal:
+                self._access.check_origin(origin, host)
+        except RequestRefused as refusal:
             _take_token(scope)
             return await self._refuse(refusal, scope, receive, send)
-        is_a_page = any(origin in self._door.origins for origin in origins)
+        is_a_page = any(origin in self._access.origins for origin in origins)
         await (self._with_cors if is_a_page else self._admit)(scope, receive, send)
 
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         token = _take_token(scope)
         try:
             if scope["path"] != HEALTH_PATH:
-                if (name := self._door.tokens.name_of(token)) is None:
+                if (name := self._access.tokens.name_of(token)) is None:
                     raise Unauthorized("The token is missing or wrong.")
                 scope[_OWNER] = name
-                if (
-                    scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH
-                ):  # brief, and needed then
+                # These two are brief, and are needed most when the server is full.
+                if scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH:
                     self._check_room()
                 if scope["type"] == "http":
                     receive = await self._with_whole_body(scope, receive)
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             return await self._refuse(refusal, scope, receive, send)
         await self._app(scope, receive, send)
 
-    async def _refuse(self, refusal: Refusal, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _refuse(self, refusal: RequestRefused, scope: Scope, receive: Receive, send: Send) -> None:
         self._metrics.count_refusal(scope.get(_OWNER, ""), refusal)
         response = response_to(refusal)
         if scope["type"] == "http":
@@ -113,7 +130,7 @@ class Guard:
         await response(scope, receive, send)
 
     async def _with_whole_body(self, scope: Scope, receive: Receive) -> Receive:
-        """Read here, so that no front has begun on a request that turns out too large or too slow."""
+        """Reads the whole body, so that no front begins a request that turns out too large or too slow."""
         too_large = TooLarge(f"A request may hold {self._most_bytes >> 20} MB (--request-mb).")
         if any(int(length) > self._most_bytes for length in _headers(scope, b"content-length")):
             raise too_large
@@ -142,8 +159,9 @@ def _headers(scope: Scope, name: bytes) -> list[str]:
 
 
 def _take_token(scope: Scope) -> bytes:
-    """Removes it from the request too, so that nothing further on can log it."""
-    token, others = b"", []
+    """Returns the request's token and removes it from the request, so that nothing else can log it."""
+    token = b""
+    others = []
     for pair in scope["query_string"].split(b"&"):
         if not pair.startswith(b"token="):
             others.append(pair)

@@ -11,18 +11,19 @@ from collections.abc import Callable, Iterator
 import uvicorn
 
 from .app import create_app
-from .connections import Connections, WebSocket
-from .guard import Door
+from .connections import ConnectionAcceptor, WebSocketProtocol
+from .guard import AccessRules
 from .manager import Manager
 
-_PING_SECONDS, _PONG_SECONDS = 10, 20
+_PING_SECONDS = 10
+_PONG_SECONDS = 20
 _LOGGED_A_MINUTE = 5
 # Each connection inherits these: the kernel drops one whose other end has gone, or reads nothing, for 30 s.
 _TCP_OPTIONS = {socket.TCP_USER_TIMEOUT: 30_000, socket.TCP_KEEPIDLE: 10, socket.TCP_KEEPINTVL: 10}
 
 
 def bind(host: str, port: int) -> socket.socket:
-    """Raises OSError."""
+    """Returns a socket that is bound to this address and does not listen yet. Raises OSError."""
     family, kind, protocol, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
     # asyncio turns Nagle's delay off only if the protocol is named.
     listener = socket.socket(family, kind, protocol)
@@ -38,7 +39,7 @@ def bind(host: str, port: int) -> socket.socket:
     return listener
 
 
-class _FewOfEach(logging.Filter):
+class _LogRateLimit(logging.Filter):
     """Lets each of a library's messages through a few times a minute, as a client can cause it at will."""
 
     def __init__(self) -> None:
@@ -48,31 +49,40 @@ class _FewOfEach(logging.Filter):
 
     def filter(self, record: logging.LogRecord) -> bool:
         if (minute := int(record.created // 60)) != self._minute:
-            self._minute, self._counts = minute, Counter()
+            self._minute = minute
+            self._counts = Counter()
         self._counts[source := (record.pathname, record.lineno)] += 1
         return self._counts[source] <= _LOGGED_A_MINUTE
 
 
-class Server(uvicorn.Server):
-    """`tls` is the files of a certificate and its key. Raises OSError if they cannot be used."""
+class SandcellServer(uvicorn.Server):
+    """uvicorn's server, with a quota on connections and a shutdown that lets calls finish.
+
+    `tls` is the paths of a certificate and its key. Raises OSError if they cannot be used.
+    """
 
     def __init__(
-        self, manager: Manager, door: Door, tls: tuple[str, str | None] | None, on_ready: Callable[[], object]
+        self,
+        manager: Manager,
+        access: AccessRules,
+        tls: tuple[str, str | None] | None,
+        on_ready: Callable[[], object],
     ) -> None:
-        self._manager, self._on_ready = manager, on_ready
-        self._connections = Connections(manager.caps)
+        self._manager = manager
+        self._on_ready = on_ready
+        self._connections = ConnectionAcceptor(manager.quotas)
         for library in "uvicorn.error", "asyncio":
-            logging.getLogger(library).addFilter(_FewOfEach())
+            logging.getLogger(library).addFilter(_LogRateLimit())
         # Below this level, uvicorn logs each address with its query, where Jupyter's clients put the token.
         config = uvicorn.Config(
-            create_app(manager, door, self._connections.check_room),
+            create_app(manager, access, self._connections.check_room),
             log_config=None,
             log_level=logging.WARNING,
             access_log=False,
             lifespan="on",
             loop="asyncio",  # the same whatever else is installed
-            ws=WebSocket,
-            ws_max_size=manager.caps.request_bytes,
+            ws=WebSocketProtocol,
+            ws_max_size=manager.quotas.request_bytes,
             ws_per_message_deflate=False,
             ws_ping_interval=_PING_SECONDS,
             ws_ping_timeout=_PONG_SECONDS,
@@ -107,7 +117,7 @@ class Server(uvicorn.Server):
 
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
-        """uvicorn's own would skip the saving at a second Ctrl-C, and then die of the signal."""
+        """Makes signals stop the server in order. uvicorn's handler skips the saving at a second Ctrl-C."""
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
             if number is signal.SIGTERM or signal.getsignal(number) is not signal.SIG_IGN:
                 asyncio.get_running_loop().add_signal_handler(number, setattr, self, "should_exit", True)

@@ -1,4 +1,4 @@
-"""Every session of the server: whose it is, how many there may be, and when each sleeps or expires."""
+"""Owns the server's sessions: whose each is, how many there may be, and when each sleeps or expires."""
 
 import asyncio
 import contextlib
@@ -13,108 +13,117 @@ from ..errors import SandboxError
 from ..options import SandboxOptions
 from ..state.store import Store
 from . import records
-from .caps import SLEEPERS_FOR_EACH_AWAKE, Caps
+from .factory import SandboxFactory
 from .metrics import Metrics
-from .records import Shape
-from .refusals import NoSuchSession, Stopping, TooMany
-from .session import Session
-from .supply import Supply
-from .workers import work_in_shifts
+from .quotas import ASLEEP_FOR_EACH_AWAKE, Quotas
+from .records import ClientSettings
+from .refusals import NoSuchSession, ServerStopping, TooMany
+from .session import ServerSession, SessionPhase
+from .workers import allow_threads, in_thread, keep_trimming_heap
 
-_TO_FINISH, _TO_STOP = 3, 5  # seconds that running calls get when the server stops
+_FINISH_SECONDS = 3  # that running calls get when the server stops
+_INTERRUPT_SECONDS = 5  # that they then get to answer an interrupt
 _SAVED_AT_ONCE = 8
 _RETRY_SECONDS = 60
 _log = logging.getLogger("sandcell")
 
 
 class Manager:
-    """`options` are those of every sandbox, and the ceilings of what a client may ask for.
+    """Makes, finds and ends sessions, and puts idle ones to sleep.
+
+    Every sandbox gets `options`, which are also the most that a client may ask for.
 
     Raises:
         SandboxError: no sandbox starts, or the store cannot be used.
     """
 
-    def __init__(self, options: SandboxOptions, caps: Caps, store: Store) -> None:
-        self.caps, self.store, self.metrics = caps, store, Metrics()
+    def __init__(self, options: SandboxOptions, quotas: Quotas, store: Store) -> None:
+        self.quotas = quotas
+        self.store = store
+        self.metrics = Metrics()
         self.lifespans: list[contextlib.AbstractAsyncContextManager[Any]] = []  # the fronts' own
         self.stopping = False
         self.all_saved = True
-        self._sessions: dict[str, dict[tuple[str, str], Session]] = {}  # by owner, then by kind and id
+        self._sessions: dict[str, dict[tuple[str, str], ServerSession]] = {}  # by owner, then by kind and id
         self._awake: Counter[str] = Counter()
         self._tasks: set[asyncio.Task[None]] = set()
-        self._tended: set[Session] = set()  # on their way to sleep or to their end
+        self._retiring: set[ServerSession] = set()  # on their way to sleep or to their end
+        # Taken before a session's own lock; session.py has the whole order.
         self._saving = asyncio.Semaphore(_SAVED_AT_ONCE)
         self._started = time.time()
-        self._claim = store.conversation("server")
+        self._store_claim = store.conversation("server")
         try:
-            self._claim.lock()
+            self._store_claim.lock()
         except SandboxError:
             raise SandboxError(f"Another server is using the store in {store.folder}.") from None
         store.is_claimed = True
-        self._find_sleepers()
-        self.supply = Supply(options, caps.sessions)
-        self.limits, self.policy = self.supply.limits, self.supply.policy
+        self._load_sessions()
+        self.factory = SandboxFactory(options, quotas.sessions)
+        self.limits = self.factory.limits
+        self.policy = self.factory.policy
 
-    async def create(self, owner: str, kind: str, shape: Shape | None = None, start: bool = True) -> Session:
-        """Without `start`, it has no sandbox until it is used.
+    async def create(
+        self, owner: str, kind: str, settings: ClientSettings | None = None, start: bool = True
+    ) -> ServerSession:
+        """Makes a session with a new id. Without `start`, it has no sandbox until it is used.
 
         Raises:
-            SandboxError: a Refusal, or no sandbox starts.
+            SandboxError: the request is refused, or no sandbox starts.
         """
-        return await self._add(Session(self, owner, kind, str(uuid.uuid4()), shape), start)
+        return await self._add(ServerSession(self, owner, kind, str(uuid.uuid4()), settings), start)
 
-    async def named(self, owner: str, kind: str, name: str, start: bool = True) -> Session:
-        """The session with this id, which is made if there is none. Otherwise like `create`."""
+    async def named(self, owner: str, kind: str, name: str, start: bool = True) -> ServerSession:
+        """Returns the session with this id. If there is none, makes it as `create` does."""
         with contextlib.suppress(NoSuchSession):
             return self.get(owner, kind, name)
-        return await self._add(Session(self, owner, kind, name, None), start)
+        return await self._add(ServerSession(self, owner, kind, name, None), start)
 
-    def get(self, owner: str, kind: str, id: str) -> Session:
-        """Raises NoSuchSession."""
+    def get(self, owner: str, kind: str, id: str) -> ServerSession:
+        """Returns one of this token's sessions. Raises NoSuchSession."""
         session = self._sessions.get(owner, {}).get((kind, id))
-        if not session or session.ended:
+        if not session or session.has_ended:
             raise NoSuchSession
         return session
 
-    def list(self, owner: str, kind: str) -> list[Session]:
-        return [s for s in self._sessions.get(owner, {}).values() if s.kind == kind and not s.ended]
+    def list(self, owner: str, kind: str) -> list[ServerSession]:
+        return [s for s in self._sessions.get(owner, {}).values() if s.kind == kind and not s.has_ended]
 
-    async def end(self, session: Session) -> None:
-        """Stops its call, and removes it with its variables and files."""
+    async def end(self, session: ServerSession) -> None:
+        """Stops a session's call, and removes the session with its variables and files."""
         await asyncio.shield(self._end(session))
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
-        """For work that must outlast the request that began it."""
+        """Starts a task that outlasts the request that began it."""
         self._tasks.add(task := asyncio.create_task(work))
         task.add_done_callback(self._tasks.discard)
 
-    async def take_place(self, owner: str) -> None:
-        """Counts one more sandbox as awake, in a spared one's place if need be. Raises TooMany."""
+    async def take_slot(self, owner: str) -> None:
+        """Counts one more sandbox as awake, and puts a spared one to sleep if need be. Raises TooMany."""
         while not self._has_room(owner) and (spared := self._longest_spared(owner)):
-            spared.is_spared = False
             with contextlib.suppress(SandboxError):
                 await spared.sleep()
-        if self._awake[owner] >= (most := self.caps.token_sessions):
+        if self._awake[owner] >= (most := self.quotas.token_sessions):
             raise TooMany(f"This token has {most} sessions open (--token-sessions). Close one first.")
-        if self._awake.total() >= self.caps.sessions:
-            cap = self.caps.what_caps_sessions
-            raise TooMany(f"The server has all the sessions that it may ({cap}). Try again later.")
+        if self._awake.total() >= self.quotas.sessions:
+            limit = self.quotas.session_limit_name
+            raise TooMany(f"The server has all the sessions that it may ({limit}). Try again later.")
         self._awake[owner] += 1
 
-    def give_place_back(self, owner: str) -> None:
+    def release_slot(self, owner: str) -> None:
         self._awake[owner] -= 1
 
-    def metrics_for(self, owner: str, is_alone: bool) -> bytes:
+    def metrics_for(self, owner: str, is_only_token: bool) -> bytes:
         self.metrics.sessions.clear()
         for each in self._all():
-            self.metrics.sessions.labels(each.owner, each.kind, "asleep" if each.asleep else "awake").inc()
-        return self.metrics.text_for(owner, is_alone)
+            self.metrics.sessions.labels(each.owner, each.kind, "asleep" if each.is_asleep else "awake").inc()
+        return self.metrics.text_for(owner, is_only_token)
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
         # Each waiting call may hold a thread, and must not keep another session from having one.
-        working = asyncio.create_task(work_in_shifts(self.caps.sessions * (self.caps.waiting_calls + 1)))
-        tending = asyncio.create_task(self._tend())
+        allow_threads(self.quotas.sessions * (self.quotas.waiting_calls + 1))
+        trimming = asyncio.create_task(keep_trimming_heap())
+        retiring = asyncio.create_task(self._retire_idle_sessions())
         try:
             async with contextlib.AsyncExitStack() as fronts:
                 for lifespan in self.lifespans:
@@ -122,51 +131,60 @@ class Manager:
                 yield
                 await self.stop_calls()
         finally:
-            tending.cancel()
-            await asyncio.gather(*map(self._put_away, self._all()))
-            await asyncio.to_thread(self.supply.close)
-            working.cancel()
-            self._claim.unlock()
+            retiring.cancel()
+            await asyncio.gather(*map(self._save_and_end, self._all()))
+            await in_thread(self.factory.close)
+            trimming.cancel()
+            self._store_claim.unlock()
 
     async def stop_calls(self) -> None:
-        """Refuses new ones, lets those that run finish for a moment, and then interrupts them."""
+        """Refuses new calls, lets those that run finish for a moment, and then interrupts them."""
         if self.stopping:
             return
-        self.stopping, began = True, time.monotonic()
-        while (busy := [s for s in self._all() if s.busy]) and (
-            waited := time.monotonic() - began
-        ) < _TO_FINISH + _TO_STOP:
-            for session in busy if waited > _TO_FINISH else ():
-                session.interrupt()
+        self.stopping = True
+        interrupt_at = time.monotonic() + _FINISH_SECONDS
+        while time.monotonic() < interrupt_at + _INTERRUPT_SECONDS:
+            busy = [session for session in self._all() if session.is_busy]
+            if not busy:
+                return
+            if time.monotonic() > interrupt_at:
+                for session in busy:
+                    session.interrupt()
             await asyncio.sleep(0.02)
 
-    def _all(self) -> "tuple[Session, ...]":
+    def _all(self) -> "tuple[ServerSession, ...]":
         return tuple(session for owned in self._sessions.values() for session in owned.values())
 
     def _has_room(self, owner: str) -> bool:
-        return self._awake[owner] < self.caps.token_sessions and self._awake.total() < self.caps.sessions
+        return self._awake[owner] < self.quotas.token_sessions and self._awake.total() < self.quotas.sessions
 
-    def _longest_spared(self, owner: str) -> Session | None:
-        """Gives the spared session that has been idle longest, of those whose place this token could take."""
-        needs_its_own = self._awake[owner] >= self.caps.token_sessions
-        spared = (s for s in self._all() if s.is_spared and (s.owner == owner or not needs_its_own))
-        return min((s for s in spared if not s.stays_awake), key=lambda s: s.last_used, default=None)
+    def _longest_spared(self, owner: str) -> ServerSession | None:
+        """Gives the spared session that has been idle longest, of those whose slot this token could take."""
+        needs_its_own = self._awake[owner] >= self.quotas.token_sessions
+        spared = (
+            s
+            for s in self._all()
+            if s.phase is SessionPhase.SPARED and (s.owner == owner or not needs_its_own)
+        )
+        return min(
+            (s for s in spared if not s.attachment.keeps_awake), key=lambda s: s.last_used, default=None
+        )
 
-    def _find_sleepers(self) -> None:
+    def _load_sessions(self) -> None:
         for conversation in self.store.conversations():
             if record := records.read(conversation):
                 records.migrate(conversation, record)
-                session = Session.asleep_from(self, record)
+                session = ServerSession.from_record(self, record)
                 self._sessions.setdefault(record.owner, {})[record.kind, record.id] = session
 
-    async def _add(self, session: Session, start: bool) -> Session:
+    async def _add(self, session: ServerSession, start: bool) -> ServerSession:
         if self.stopping:
-            raise Stopping
+            raise ServerStopping
         owned = self._sessions.setdefault(session.owner, {})
         if (session.kind, session.id) in owned:
             raise TooMany("A session of this name is just ending. Try again.")
-        if len(owned) >= (most := self.caps.token_sessions * (SLEEPERS_FOR_EACH_AWAKE + 1)):
-            empty = next((s for s in owned.values() if s.never_used and not s.busy), None)
+        if len(owned) >= (most := self.quotas.token_sessions * (ASLEEP_FOR_EACH_AWAKE + 1)):
+            empty = next((s for s in owned.values() if s.phase is SessionPhase.NEW and not s.is_busy), None)
             if not empty:
                 refusal = TooMany(f"This token has {most} sessions, awake or asleep. Close one first.")
                 self.metrics.count_refusal(session.owner, refusal)
@@ -183,36 +201,37 @@ class Manager:
                 raise
         return session
 
-    async def _end(self, session: Session) -> None:
+    async def _end(self, session: ServerSession) -> None:
         try:
             await session.end(delete=True)
         finally:
-            owned, key = self._sessions[session.owner], (session.kind, session.id)
+            owned = self._sessions[session.owner]
+            key = (session.kind, session.id)
             if owned.get(key) is session:
                 del owned[key]
 
-    async def _tend(self) -> None:
+    async def _retire_idle_sessions(self) -> None:
         while True:
-            await asyncio.sleep(min(1, self.caps.idle_seconds / 4))
+            await asyncio.sleep(min(1, self.quotas.idle_seconds / 4))
             for session in self._all():
-                if session not in self._tended and not self.stopping and self._is_due(session):
-                    self._tended.add(session)
+                if session not in self._retiring and not self.stopping and self._is_due(session):
+                    self._retiring.add(session)
                     self.spawn(self._retire(session))
 
-    def _has_expired(self, session: Session) -> bool:
-        """The time for which the server was down does not count."""
-        kept_for = self.caps.idle_seconds + self.caps.keep_hours * 3600
-        return not session.busy and time.time() > max(session.last_used, self._started) + kept_for
+    def _has_expired(self, session: ServerSession) -> bool:
+        """Says whether it has been unused for too long, not counting the time that the server was down."""
+        kept_for = self.quotas.idle_seconds + self.quotas.keep_hours * 3600
+        return not session.is_busy and time.time() > max(session.last_used, self._started) + kept_for
 
-    def _is_due(self, session: Session) -> bool:
-        if session.is_spared:  # until its place is wanted
+    def _is_due(self, session: ServerSession) -> bool:
+        if session.phase is SessionPhase.SPARED:  # until its slot is needed
             return self._has_expired(session)
-        due = min(session.last_used + self.caps.idle_seconds, session.sleeps_at or float("inf"))
-        may_sleep = not (session.busy or session.asleep or session.stays_awake)
-        is_deserted = session.deserted_at is not None and not session.busy
+        due = min(session.last_used + self.quotas.idle_seconds, session.attachment.sleeps_at or float("inf"))
+        may_sleep = not (session.is_busy or session.is_asleep or session.attachment.keeps_awake)
+        is_deserted = session.attachment.deserted_at is not None and not session.is_busy
         return self._has_expired(session) or is_deserted or (may_sleep and time.time() >= due)
 
-    async def _retire(self, session: Session) -> None:
+    async def _retire(self, session: ServerSession) -> None:
         try:
             async with self._saving:
                 if self._has_expired(session):
@@ -221,15 +240,15 @@ class Manager:
                     await session.sleep(only_if_exact=self._has_room(session.owner))
         except (SandboxError, OSError) as error:
             _log.warning("A session of %s stays awake, as it cannot be saved: %s", session.owner, error)
-            await asyncio.sleep(min(_RETRY_SECONDS, self.caps.idle_seconds))
+            await asyncio.sleep(min(_RETRY_SECONDS, self.quotas.idle_seconds))
         finally:
-            self._tended.discard(session)
+            self._retiring.discard(session)
 
-    async def _put_away(self, session: Session) -> None:
+    async def _save_and_end(self, session: ServerSession) -> None:
         try:
             if self.store.lasting:
                 async with self._saving:
-                    await session.sleep(for_good=True)
+                    await session.sleep(even_if_busy=True)
         except (SandboxError, OSError) as error:
             self.all_saved = False
             _log.error("A session of %s is lost, as it cannot be saved: %s", session.owner, error)

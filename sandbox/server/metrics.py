@@ -6,9 +6,9 @@ from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, Proc
 from prometheus_client.metrics_core import Metric
 from prometheus_client.registry import Collector
 
-from .refusals import Refusal
+from .refusals import RequestRefused
 
-OVERSEER = "metrics"  # the token of this name sees every token's figures
+_SEES_ALL = "metrics"  # the token of this name sees every token's figures
 _BUCKETS = (0.001, 0.01, 0.1, 1, 10, 60, 600)
 
 
@@ -33,19 +33,20 @@ class Metrics:
         self._calls.labels(owner, front, status).inc()
         self._seconds.labels(owner).observe(seconds)
 
-    def count_refusal(self, owner: str, refusal: Refusal) -> None:
+    def count_refusal(self, owner: str, refusal: RequestRefused) -> None:
         self._refusals.labels(owner, refusal.reason).inc()
 
-    def text_for(self, owner: str, is_alone: bool) -> bytes:
-        sees_all = is_alone or owner == OVERSEER
-        return generate_latest(self._registry if sees_all else _OwnShare(self._registry, owner))
+    def text_for(self, owner: str, is_only_token: bool) -> bytes:
+        sees_all = is_only_token or owner == _SEES_ALL
+        return generate_latest(self._registry if sees_all else _OneTokensMetrics(self._registry, owner))
 
 
-class _OwnShare(Collector):
-    """A token must not learn of another's sessions, which the process's own figures would show too."""
+class _OneTokensMetrics(Collector):
+    """Collects one token's figures. The process's own are left out, as they reveal others' sessions."""
 
     def __init__(self, registry: CollectorRegistry, owner: str) -> None:
-        self._registry, self._owner = registry, owner
+        self._registry = registry
+        self._owner = owner
 
     def collect(self) -> Iterator[Metric]:
         for metric in self._registry.collect():

@@ -18,8 +18,8 @@ SMALL = 64 << 10  # bytes; only replies that a client has yet to read make a rec
 _VERSION_KEY = "server_session"
 
 
-class Shape(BaseModel):
-    """What a client chose of its sandbox."""
+class ClientSettings(BaseModel):
+    """The settings that a client chose for its sandbox."""
 
     limits: Limits
     functions: dict[str, str] = {}  # each one's docstring
@@ -27,13 +27,15 @@ class Shape(BaseModel):
 
 
 class SessionRecord(BaseModel):
+    """What a new server needs to take over a session. The fields' names are part of the stored format."""
+
     server_session: int = VERSION
     owner: str
     kind: str
     id: str
     last_used: float
     never_used: bool
-    shape: Shape | None
+    shape: ClientSettings | None
     front: dict[str, Any]
     written: list[str]
     outdated: bool = False  # it was written while the session was awake, so `front` may be behind
@@ -43,12 +45,12 @@ class SessionRecord(BaseModel):
 
 
 def write(conversation: StoredConversation, record: SessionRecord) -> None:
-    """Raises SandboxError."""
+    """Replaces the record in the store. Raises SandboxError."""
     conversation.write_record(json.dumps(record.model_dump()).encode(), most_unreserved=SMALL)
 
 
 def read(conversation: StoredConversation) -> SessionRecord | None:
-    """None for a conversation that is not a server's. Raises SandboxError."""
+    """Returns the record, or None for a conversation that is not a server's. Raises SandboxError."""
     try:
         document = json.loads(conversation.read_record() or b"")
     except ValueError:

@@ -1,48 +1,58 @@
-"""Why the server turns a request down. Nothing of the request has run."""
+"""The errors with which the server turns a request down."""
 
 from ..errors import SandboxError
 
 
-class Refusal(SandboxError):
+class RequestRefused(SandboxError):
+    """The server turned a request down, and no part of it has run."""
+
     status = 400  # HTTP's
     reason = "bad_request"  # for programs, and for the metrics
 
 
-class Unauthorized(Refusal):
-    status, reason = 401, "token"
+class Unauthorized(RequestRefused):
+    status = 401
+    reason = "token"
 
 
-class Forbidden(Refusal):
-    status, reason = 403, "forbidden"
+class Forbidden(RequestRefused):
+    status = 403
+    reason = "forbidden"
 
 
-class NoSuchSession(Refusal):
-    """The same for one that never was, one that has ended, and another token's."""
+class NoSuchSession(RequestRefused):
+    """The session never existed, has ended, or is another token's. The client is not told which."""
 
-    status, reason = 404, "no_such_session"
+    status = 404
+    reason = "no_such_session"
 
     def __init__(self) -> None:
         super().__init__("There is no such session.")
 
 
-class TooSlow(Refusal):
-    status, reason = 408, "too_slow"
+class TooSlow(RequestRefused):
+    status = 408
+    reason = "too_slow"
 
 
-class TooLarge(Refusal):
-    status, reason = 413, "too_large"
+class TooLarge(RequestRefused):
+    status = 413
+    reason = "too_large"
 
 
-class TooMany(Refusal):
-    status, reason = 429, "too_many"
+class TooMany(RequestRefused):
+    status = 429
+    reason = "too_many"
 
 
-class NoOpenFiles(Refusal):
-    status, reason = 503, "open_files"
+class NoOpenFiles(RequestRefused):
+    status = 503
+    reason = "open_files"
 
 
-class Stopping(Refusal):
-    status, reason = 503, "stopping"
+class ServerStopping(RequestRefused):
+    status = 503
+    reason = "stopping"
 
     def __init__(self) -> None:
         super().__init__("The server is stopping. Try again when it is back.")

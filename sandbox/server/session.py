@@ -1,111 +1,150 @@
-"""One client's sandbox, which sleeps in the store while nobody uses it."""
+"""One client's session at the server: a sandbox that sleeps in the store while nobody uses it.
+
+| from           | to                        | when                                                        |
+| -------------- | ------------------------- | ----------------------------------------------------------- |
+| NEW, ASLEEP    | WAKING, and then AWAKE    | it is used; if no sandbox starts, it goes back              |
+| AWAKE, SPARED  | FALLING_ASLEEP            | it is idle, its slot is needed, or the server stops         |
+| FALLING_ASLEEP | ASLEEP, SPARED or AWAKE   | the save works, leaves something out, or fails              |
+| SPARED         | AWAKE                     | it is used                                                  |
+| any            | ENDED                     | its client ends it, it expires, or the server stops         |
+"""
 
 import asyncio
 import contextlib
 import copy
+import functools
 import json
 import time
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncIterator
+from enum import Enum, auto
 from typing import Any, Protocol
 
 from ..box import Sandbox
 from ..state.session import StoredSession
 from ..state.store import Store
 from . import records
-from .caps import Caps
+from .attachment import Attachment
+from .factory import SandboxFactory
 from .metrics import Metrics
-from .records import SessionRecord, Shape
-from .refusals import NoSuchSession, Refusal, Stopping, TooMany
-from .supply import Supply
+from .quotas import Quotas
+from .records import ClientSettings, SessionRecord
+from .refusals import NoSuchSession, RequestRefused, ServerStopping, TooMany
+from .workers import in_thread
 
 
-class Keeper(Protocol):
-    """What a session needs of its manager."""
+class SessionServices(Protocol):
+    """The part of the manager that a session uses."""
 
-    caps: Caps
+    quotas: Quotas
     metrics: Metrics
     store: Store
-    supply: Supply
+    factory: SandboxFactory
     stopping: bool
 
-    async def take_place(self, owner: str) -> None: ...
+    async def take_slot(self, owner: str) -> None: ...
 
-    def give_place_back(self, owner: str) -> None: ...
+    def release_slot(self, owner: str) -> None: ...
 
 
-class Session:
-    """Use it on the event loop."""
+class SessionPhase(Enum):
+    NEW = auto()  # it has never had a sandbox
+    WAKING = auto()  # it is getting a slot and a sandbox, and its state is being restored
+    AWAKE = auto()
+    SPARED = auto()  # it is idle, and is left awake only because a save would leave something out
+    FALLING_ASLEEP = auto()  # it is being saved, and its sandbox is being closed
+    ASLEEP = auto()  # only the store has it
+    ENDED = auto()
 
-    def __init__(self, keeper: Keeper, owner: str, kind: str, id: str, shape: Shape | None) -> None:
-        self._keeper, self.owner, self.kind, self.id, self.shape = keeper, owner, kind, id, shape
-        self._record: dict[str, Any] | None = {}  # None while only the store has it
-        self.attachment: Any = None  # the front's, in memory
-        self.make_record: Callable[[], dict[str, Any]] | None = None  # for a front that leaves `record` alone
-        self.on_end: list[Callable[[], object]] = []  # the attachment's
+
+class ServerSession:
+    """A sandbox that belongs to one token, and is started, saved and closed as needed.
+
+    Use it only on the event loop. `owner` is the token's name, and `kind` names the front that made it.
+    """
+
+    def __init__(
+        self, services: SessionServices, owner: str, kind: str, id: str, settings: ClientSettings | None
+    ) -> None:
+        self._services = services
+        self.owner = owner
+        self.kind = kind
+        self.id = id
+        self._settings = settings
+        self.phase = SessionPhase.NEW
+        self.attachment = Attachment()
         self.last_used = time.time()
-        self.sleeps_at: float | None = None  # a front's own time for it, if sooner than the usual
-        # When its client was given up. It sleeps, its attachment ends, and only the store has its record.
-        self.deserted_at: float | None = None
-        self.stays_awake = False  # however idle it is, until it expires
-        self.is_spared = False  # it is idle, and awake only because its save leaves something out
-        self.was_killed = False  # the last server ended while it was awake, so its record may be behind
-        self.ended = False
-        self.never_used = True  # so it has had no sandbox
-        self._box: Sandbox | None = None  # while it has one, it holds a place
+        self.is_record_stale = False  # the last server was killed while this session was awake
+        self._record: dict[str, Any] | None = {}  # None while only the store has it
+        self._box: Sandbox | None = None  # while it has one, it holds one of the manager's slots
         self._written: list[str] = []  # what `take_written` had yet to give when it fell asleep
         self._users = 0
-        self._moving = asyncio.Lock()  # between awake, asleep and ended
-        self._stored = keeper.store.conversation(f"server\0{owner}\0{kind}\0{id}")
-        self._life = StoredSession[Sandbox](self._stored, falls_back=True, after_save=self._note_awake)
+        # Held while the session wakes, falls asleep or ends. Locks are taken in this order:
+        #   1. a front's own locks, or the manager's semaphore for saves;
+        #   2. this lock;
+        #   3. this lock of a SPARED session, to take its slot. That one is awake, so it waits for no slot;
+        #   4. on a worker thread, the locks that state/session.py lists.
+        self._phase_lock = asyncio.Lock()
+        stored = services.store.conversation(f"server\0{owner}\0{kind}\0{id}")
+        self._stored_session = StoredSession[Sandbox](
+            stored, falls_back=True, after_save=self._write_awake_record
+        )
 
     @classmethod
-    def asleep_from(cls, keeper: Keeper, record: SessionRecord) -> "Session":
-        session = cls(keeper, record.owner, record.kind, record.id, record.shape)
+    def from_record(cls, services: SessionServices, record: SessionRecord) -> "ServerSession":
+        """Makes the sleeping session that an earlier server left in the store."""
+        session = cls(services, record.owner, record.kind, record.id, record.shape)
+        session.phase = SessionPhase.NEW if record.never_used else SessionPhase.ASLEEP
+        session.last_used = record.last_used
+        session.is_record_stale = record.outdated
         session._record = record.front if len(json.dumps(record.front)) <= records.SMALL else None
-        session.last_used, session.was_killed = record.last_used, record.outdated
-        session.never_used, session._written = record.never_used, record.written
+        session._written = record.written
         return session
 
     @property
     def record(self) -> dict[str, Any]:
-        """The front's, as JSON; it survives a restart. Raises SandboxError if the store has lost it."""
+        """The JSON that the front keeps across restarts. Raises SandboxError if the store has lost it."""
         if self._record is None:
-            if not (stored := records.read(self._stored)):
+            if not (stored := records.read(self._stored_session.stored)):
                 raise NoSuchSession
             self._record = stored.front
         return self._record
 
     @property
-    def asleep(self) -> bool:
-        """Not while its sandbox starts or closes, as it then holds a place."""
-        return self._box is None and not self._moving.locked()
+    def is_asleep(self) -> bool:
+        """Whether it has no sandbox and holds no slot."""
+        return self.phase in (SessionPhase.NEW, SessionPhase.ASLEEP)
+
+    @property
+    def has_ended(self) -> bool:
+        return self.phase is SessionPhase.ENDED
 
     @property
     def has_a_state(self) -> bool:
         """Whether the store has anything that it could come back at."""
-        return self._stored.head_if_readable() is not None
+        return self._stored_session.stored.head_if_readable() is not None
 
     @property
-    def busy(self) -> bool:
+    def is_busy(self) -> bool:
         return self._users > 0
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Sandbox]:
-        """The sandbox, awake until the block ends. Do not keep it: after a sleep it is another.
+        """Lends the sandbox, and keeps it awake until the block ends. After a sleep it is another object.
 
         Raises:
-            Refusal: a cap is met, the session has ended, or the server is stopping.
-            SandboxError: no sandbox starts. The session sleeps on.
+            RequestRefused: a quota is met, the session has ended, or the server is stopping.
+            SandboxError: no sandbox starts. The session stays asleep.
         """
         self._users += 1
-        self.is_spared = False
+        if self.phase is SessionPhase.SPARED:
+            self._enter(SessionPhase.AWAKE)
         try:
             try:
                 self.check_room(self._users)
                 # A caller that gives up must not leave a sandbox half woken.
-                box = self._box if self._is_ready() else await asyncio.shield(self._wake())
-            except Refusal as refusal:
-                self._keeper.metrics.count_refusal(self.owner, refusal)
+                box = self._box if self.phase is SessionPhase.AWAKE else await asyncio.shield(self._wake())
+            except RequestRefused as refusal:
+                self._services.metrics.count_refusal(self.owner, refusal)
                 raise
             assert box
             yield box
@@ -114,87 +153,119 @@ class Session:
             self.last_used = time.time()
 
     def check_room(self, calls: int) -> None:
-        """Raises a Refusal unless that many calls may wait."""
-        if self._keeper.stopping:
-            raise Stopping
-        if self.ended:
+        """Raises RequestRefused unless the session can take that many running and waiting calls."""
+        if self._services.stopping:
+            raise ServerStopping
+        if self.has_ended:
             raise NoSuchSession
-        if calls > (most := self._keeper.caps.waiting_calls):
+        if calls > (most := self._services.quotas.waiting_calls):
             raise TooMany(f"This session has {most} calls waiting (--waiting-calls). Let some end first.")
 
     def interrupt(self) -> None:
         if self._box:
             self._box.interrupt()
 
-    async def sleep(self, for_good: bool = False, only_if_exact: bool = False) -> None:
-        """Saves it and closes its sandbox, unless it is in use and the server is not stopping `for_good`.
+    async def sleep(self, even_if_busy: bool = False, only_if_exact: bool = False) -> None:
+        """Saves the session and closes its sandbox.
+
+        Args:
+            even_if_busy: the server is stopping, so store it whatever it is doing.
+            only_if_exact: if the save leaves something out, leave the session awake, as SPARED.
 
         Raises:
             SandboxError: it is still awake.
         """
-        async with self._moving:
-            deserted_at = self.deserted_at
-            is_due = for_good or ((self._box or deserted_at) and not self.busy)
-            if self.ended or not is_due or (self._record is None and not self._box):
+        async with self._phase_lock:
+            deserted_at = self.attachment.deserted_at
+            is_due = even_if_busy or ((self._box or deserted_at) and not self.is_busy)
+            is_only_in_store = self._record is None and not self._box
+            if self.has_ended or is_only_in_store or not is_due:
                 return
-            front = self.make_record() if self.make_record else copy.deepcopy(self.record)
-            # Replies that a vanished client has left unread must not stay in memory.
-            only_if_exact = only_if_exact and not (deserted_at and len(json.dumps(front)) > records.SMALL)
-            if not await asyncio.to_thread(self._put_away, front, only_if_exact):
-                self.is_spared = not self.busy
-                return
-            await self._close_box()
-            if deserted_at and deserted_at == self.deserted_at:  # or its client has been back meanwhile
-                self._record = self.deserted_at = None
+            if self._box:
+                await self._fall_asleep(only_if_exact)
+            else:
+                await in_thread(self._write_record, self._front_record(), is_awake=False)
+            # The time differs if the client has been back meanwhile.
+            if self.is_asleep and deserted_at and deserted_at == self.attachment.deserted_at:
+                self._record = None
                 self.detach()
 
     async def end(self, delete: bool) -> None:
-        was_ended, self.ended = self.ended, True
-        async with self._moving:
+        """Closes the sandbox without saving it. With `delete`, also removes the session from the store."""
+        had_ended = self.has_ended
+        self._enter(SessionPhase.ENDED)
+        async with self._phase_lock:
             await self._close_box()
             if delete:
-                await asyncio.to_thread(self._stored.delete, collect_now=False)
-        if not was_ended:
+                await in_thread(self._stored_session.stored.delete, collect_now=False)
+        if not had_ended:
             self.detach()
 
-    def detach(self) -> None:
-        """Ends what a front keeps of it in memory."""
-        while self.on_end:
-            self.on_end.pop()()
-        self.attachment = self.make_record = None
+    def attach(self, attachment: Attachment) -> None:
+        """Gives the session a front's state. From now on, that front keeps the record up to date."""
+        self.attachment = attachment
+        self.is_record_stale = False
 
-    def _is_ready(self) -> bool:
-        return self._box is not None and not self._moving.locked()
+    def detach(self) -> None:
+        """Closes the front's state, and leaves the session with none."""
+        attachment = self.attachment
+        self.attachment = Attachment()
+        attachment.close()
+
+    def _enter(self, phase: SessionPhase) -> None:
+        if not self.has_ended:  # `end` does not wait for the lock to say so
+            self.phase = phase
 
     async def _wake(self) -> Sandbox:
-        async with self._moving:
+        async with self._phase_lock:
             self.check_room(0)
-            if not self._box:
-                await self._keeper.take_place(self.owner)
-                try:
-                    self._box = await asyncio.to_thread(self._open_box)
-                except BaseException:
-                    self._keeper.give_place_back(self.owner)
-                    raise
-                self.never_used = False
+            if self._box:
+                return self._box
+            before = self.phase
+            self._enter(SessionPhase.WAKING)
+            with contextlib.ExitStack() as undo:
+                undo.callback(self._enter, before)
+                await self._services.take_slot(self.owner)
+                undo.callback(self._services.release_slot, self.owner)
+                self._box = await in_thread(self._open_box)
+                undo.pop_all()
+            self._enter(SessionPhase.AWAKE)
             return self._box
+
+    async def _fall_asleep(self, only_if_exact: bool) -> None:
+        self._enter(SessionPhase.FALLING_ASLEEP)
+        outcome = SessionPhase.AWAKE
+        try:
+            front = self._front_record()
+            if self.attachment.deserted_at and len(json.dumps(front)) > records.SMALL:
+                only_if_exact = False  # replies that a vanished client left unread must not stay in memory
+            if await in_thread(self._save_and_close, front, only_if_exact):
+                outcome = SessionPhase.ASLEEP
+                await self._close_box()
+            elif not self.is_busy:
+                outcome = SessionPhase.SPARED
+        finally:
+            self._enter(outcome)
+
+    def _front_record(self) -> dict[str, Any]:
+        made = self.attachment.make_record()
+        return copy.deepcopy(self.record) if made is None else made
 
     async def _close_box(self) -> None:
         if box := self._box:
-            self._box, self.is_spared = None, False
+            self._box = None
             try:
-                await asyncio.to_thread(box.close, save=False)
+                await in_thread(box.close, save=False)
             finally:
-                self._keeper.give_place_back(self.owner)
+                self._services.release_slot(self.owner)
 
     def _open_box(self) -> Sandbox:
-        metrics, owner, kind = self._keeper.metrics, self.owner, self.kind
-        box = self._keeper.supply.take(
-            self.shape, owner, lambda status, seconds: metrics.count_call(owner, kind, status, seconds)
-        )
-        self._life.wake(box)
+        count_call = functools.partial(self._services.metrics.count_call, self.owner, self.kind)
+        box = self._services.factory.take(self._settings, self.owner, count_call)
+        self._stored_session.wake(box)
         try:
-            self._note_awake()  # before any request, as the record's counts of them are behind from now on
+            # Before any request, as the record's counts of them are behind from now on.
+            self._write_awake_record()
         except BaseException:
             box.close(save=False)
             raise
@@ -202,7 +273,7 @@ class Session:
         self._written = []
         return box
 
-    def _put_away(self, front: dict[str, Any], only_if_exact: bool) -> bool:
+    def _save_and_close(self, front: dict[str, Any], only_if_exact: bool) -> bool:
         def write_record() -> None:
             if box := self._box:
                 if not box.core.connection.is_down:
@@ -210,14 +281,11 @@ class Session:
                 self._written = box.core.files.written.peek()
             self._write_record(front, is_awake=False)
 
-        if self._box:
-            return self._life.sleep(only_if_exact, before_closing=write_record)
-        write_record()
-        return True
+        return self._stored_session.sleep(only_if_exact, before_closing=write_record)
 
-    def _note_awake(self) -> None:
+    def _write_awake_record(self) -> None:
         """Writes the record by which the next server finds this session, should this one be killed."""
-        if self._keeper.store.lasting:
+        if self._services.store.lasting:
             # Through JSON, which copies it in one step while the event loop may be changing it.
             self._write_record(json.loads(json.dumps(self.record)), is_awake=True)
 
@@ -227,10 +295,10 @@ class Session:
             kind=self.kind,
             id=self.id,
             last_used=self.last_used,
-            never_used=self.never_used and not is_awake,
-            shape=self.shape,
+            never_used=self.phase is SessionPhase.NEW,
+            shape=self._settings,
             front=front,
             written=self._written,
-            outdated=is_awake or (self.was_killed and not self.attachment),
+            outdated=is_awake or self.is_record_stale,
         )
-        records.write(self._stored, record)
+        records.write(self._stored_session.stored, record)

@@ -12,7 +12,7 @@ _TOKEN = re.compile("[!-~]{1,1000}")  # what a header can carry
 
 
 class Tokens:
-    """Keeps only their hashes. Raises ValueError."""
+    """Looks up tokens, of which it keeps only hashes. Raises ValueError for one that is not valid."""
 
     def __init__(self, by_name: Mapping[str, str]) -> None:
         if not all(map(_TOKEN.fullmatch, by_name.values())):
@@ -26,14 +26,14 @@ class Tokens:
         return len(self._hashes)
 
     def name_of(self, token: bytes) -> str | None:
-        """Takes as long whichever token it is, and however much of one is right."""
+        """Returns the token's name, or None. The time taken reveals nothing of any token."""
         given = _hash(token)
         names = [name for name, known in self._hashes.items() if hmac.compare_digest(given, known)]
         return names[0] if names else None
 
 
 def read_tokens(path: str) -> dict[str, str]:
-    """From a file with a name and a token on each line. Raises ValueError."""
+    """Reads a file with a name and a token on each line. Raises ValueError."""
     try:
         lines = Path(path).expanduser().read_text("utf-8-sig", errors="replace").splitlines()
     except OSError as error:

@@ -1,31 +1,50 @@
-"""The threads that wait on sandboxes for the event loop, and the return of their memory."""
+"""Runs blocking work on worker threads, and gives freed memory back to the system.
+
+glibc keeps a cache of freed blocks for each thread until the thread ends. The cache fills slowly, to 240 KB,
+and asyncio's own threads never end, so a server that used them would grow long after a crowd had come.
+anyio's threads end after ten idle seconds.
+"""
 
 import asyncio
 import ctypes
+import functools
 import platform
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable
+from typing import ParamSpec, TypeVar
 
-_SHIFT_SECONDS = 5
+import anyio.to_thread
+
+_TRIM_SECONDS = 5
 _M_ARENA_MAX = -8
 _glibc = ctypes.CDLL(None) if platform.libc_ver()[0] == "glibc" else None
 
+Arguments = ParamSpec("Arguments")
+Value = TypeVar("Value")
+
+
+async def in_thread(
+    work: Callable[Arguments, Value], *args: Arguments.args, **kwargs: Arguments.kwargs
+) -> Value:
+    """Calls `work` on a worker thread. If the caller is cancelled, work that has begun runs on."""
+    return await anyio.to_thread.run_sync(functools.partial(work, *args, **kwargs), abandon_on_cancel=True)
+
+
+def allow_threads(count: int) -> None:
+    """Sets how many calls of `in_thread` the running event loop may have under way at once."""
+    anyio.to_thread.current_default_thread_limiter().total_tokens = count
+
 
 def share_one_heap() -> None:
-    """Call it before threads start. glibc would make 8 heaps a core, and trims the top of only the first."""
+    """Makes all threads use one heap. Call it before any starts.
+
+    glibc would make 8 heaps for each core, and it trims the top of only the first.
+    """
     if _glibc:
         _glibc.mallopt(_M_ARENA_MAX, 1)
 
 
-async def work_in_shifts(most: int) -> None:
-    """Gives the loop a new default executor every few seconds. What the old one has begun, it finishes.
-
-    An executor's threads never end by themselves, and glibc keeps freed blocks for each until it does. That
-    cache fills slowly, to 240 KB a thread, so a lasting executor grows long after its crowd first came.
-    """
-    loop = asyncio.get_running_loop()
-    while True:
-        loop.set_default_executor(threads := ThreadPoolExecutor(most, "sandcell-server"))
-        await asyncio.sleep(_SHIFT_SECONDS)
-        threads.shutdown(wait=False)
-        if _glibc:
-            _glibc.malloc_trim(ctypes.c_size_t(0))
+async def keep_trimming_heap() -> None:
+    """Returns the heap's free pages to the system every few seconds, until it is cancelled."""
+    while _glibc:
+        await asyncio.sleep(_TRIM_SECONDS)
+        _glibc.malloc_trim(ctypes.c_size_t(0))

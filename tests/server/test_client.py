@@ -14,7 +14,7 @@ from test_packaging import WITHOUT_UNIX
 
 from sandbox import Limits, Policy, Pool, Sandbox, SandboxError
 from sandbox.agent import SandboxMiddleware
-from sandbox.backends.remote import line
+from sandbox.backends.remote import link
 from sandbox.doctor import probe
 from sandbox.verify import run_checks
 
@@ -39,7 +39,7 @@ COUNT = "n = globals().get('n', 0) + 1\nimport time; time.sleep({})\nf'count {{n
 )  # fmt: skip
 def test_a_wrong_option_is_named_and_the_token_is_not(options, said, monkeypatch):
     monkeypatch.delenv("SANDCELL_TOKEN", raising=False)
-    monkeypatch.setattr(line, "connect", lambda *given, **more: pytest.fail("it connected"))
+    monkeypatch.setattr(link, "connect", lambda *given, **more: pytest.fail("it connected"))
     with pytest.raises(ValueError, match=said) as caught:
         Sandbox(**{"url": NOWHERE, "token": "secret"} | options)
     assert "secret" not in str(caught.value)
@@ -159,7 +159,7 @@ def test_whatever_a_break_loses_each_call_runs_once(server, relay):
 
 
 def test_a_server_out_of_reach_is_an_error_and_the_session_is_there_afterwards(server, relay, monkeypatch):
-    monkeypatch.setattr(line, "PATIENCE", 0.5)
+    monkeypatch.setattr(link, "RECONNECT_SECONDS", 0.5)
     with server.box(url=relay.url) as box:
         box.python(COUNT.format(0))
         relay.is_open = False

@@ -11,7 +11,7 @@ from serving import Served
 from support import eventually
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from sandbox.server.jupyter import steps
+from sandbox.server.jupyter import magics
 
 WAIT = "import time; print('go'); time.sleep(50)"
 
@@ -231,7 +231,7 @@ def test_ipythons_lines_run_as_commands(kernel):
     ],
 )
 def test_python_is_never_taken_for_an_ipython_line(cell):
-    assert list(steps.split(cell)) == [("python", cell)]
+    assert list(magics.split(cell)) == [("python", cell)]
 
 
 @pytest.mark.parametrize("session_id", ["first", ""])

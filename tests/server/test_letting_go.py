@@ -22,7 +22,7 @@ HEAD = b"POST /mcp HTTP/1.1\r\nHost: localhost\r\nAuthorization: token %b\r\n" %
 @pytest.fixture(scope="module")
 def hasty(any_backend):
     constants = {
-        "workers._SHIFT_SECONDS": 0.2,
+        "anyio._backends._asyncio._threadpool.max_idle_time": 0.2,
         "guard._BODY_SECONDS": 1,
         "connections._SILENT_SECONDS": 1,
         "listening._PING_SECONDS": 0.1,

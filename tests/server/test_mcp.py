@@ -14,7 +14,7 @@ import pytest
 from mcp import Client, StdioServerParameters, types
 
 from sandbox import Limits, Policy, Sandbox
-from sandbox.server.mcp.tools import create_server
+from sandbox.server.mcp.stdio import create_server
 
 MAIN = "import sys; from sandbox.agent.cli import main; sys.exit(main())"
 

@@ -12,7 +12,7 @@ from serving import Served
 from support import eventually
 
 from sandbox import Policy, Sandbox
-from sandbox.server.mcp.tools import create_server
+from sandbox.server.mcp.stdio import create_server
 
 
 @pytest.fixture(scope="module")
@@ -28,7 +28,7 @@ def tight(any_backend, tmp_path_factory):
         "--waiting-calls",
         2,
     ]
-    constants = {"mcp._LEAVING_SECONDS": 0.5}
+    constants = {"mcp.http._LEAVING_SECONDS": 0.5}
     with Served("--backend", any_backend, "--idle-seconds", 60, *flags, constants=constants) as server:
         yield server
 

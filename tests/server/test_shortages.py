@@ -15,7 +15,7 @@ from serving import Served
 from support import eventually
 
 from sandbox import SandboxError
-from sandbox.server.supply import WARM
+from sandbox.server.factory import WARM_SANDBOXES
 
 OPEN_FILES = 128
 
@@ -91,15 +91,15 @@ def test_the_warm_sandboxes_come_back_after_launches_have_failed(any_backend):
 
     with Served("--backend", any_backend) as server, httpx.Client(trust_env=False, timeout=60) as client:
         kernels = f"{server.url}/api/kernels?token={server.token}"
-        assert eventually(lambda: sandboxes() == WARM, 60) and client.get(kernels).is_success
+        assert eventually(lambda: sandboxes() == WARM_SANDBOXES, 60) and client.get(kernels).is_success
         usual = resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE)
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, (3, usual[1]))  # no launch can work
-        assert "Too many open files" in [client.post(kernels).text for _ in range(WARM + 1)][-1]
+        assert "Too many open files" in [client.post(kernels).text for _ in range(WARM_SANDBOXES + 1)][-1]
         with socket.create_connection(("127.0.0.1", server.port)):  # nor can this be accepted
             assert eventually(lambda: "cannot start a sandbox" in server.log())
         resource.prlimit(server.process.pid, resource.RLIMIT_NOFILE, usual)
         taken = server.sessions("awake")
-        assert eventually(lambda: sandboxes() == taken + WARM, 60)
+        assert eventually(lambda: sandboxes() == taken + WARM_SANDBOXES, 60)
         with server.box() as box:
             assert box.python("6 * 7").value == "42"
         assert len(server.log().splitlines()) < 20, server.log()

@@ -101,7 +101,7 @@ def test_replies_that_a_vanished_client_left_wait_in_the_store_and_not_in_memory
             assert reply.finished.value.head == "1"
 
     flags = "--backend", any_backend, "--idle-seconds", 0.4, "--store", tmp_path / "store"
-    with Served(*flags, constants={"workers._SHIFT_SECONDS": 0.2}) as server:
+    with Served(*flags, constants={"workers._TRIM_SECONDS": 0.2}) as server:
         before = megabytes()
         ways_back = [leave_unread(server, 12) for _ in range(6)]
         assert falls_asleep(server) and eventually(lambda: megabytes() < before + 40)

@@ -18,7 +18,7 @@ from ...wire.records import Record
 
 FOLDER = "/sandbox"
 PATH = f"{FOLDER}/1.{wire.VERSION}"  # the first number is this protocol's own version
-ENDED = 4000  # a WebSocket's closing code: the line is no more
+ENDED = 4000  # a WebSocket's closing code: the link is no more
 _COUNT = struct.Struct(">Q")
 _OVERHEAD = 100  # bytes of memory that a frame costs beside its own
 
@@ -37,11 +37,11 @@ class Open(wire.Message):
     packages: Sequence[str]
     imports: Sequence[str]
     time_zone: str | None = None
-    session: str | None = None  # one whose line has ended; if the server has kept it, it is opened again
+    session: str | None = None  # one whose link has ended; if the server has kept it, it is opened again
 
 
 class Noted(wire.Message):
-    """Before a reply: what the server did first, or what the session has lost."""
+    """Notes that come before a reply: what the server did first, or what the session has lost."""
 
     notes: Sequence[str]
     is_loss: bool = False  # changes that the client was told of are gone
@@ -52,7 +52,7 @@ class Noted(wire.Message):
 
 
 class NeverRan(wire.Message):
-    """Before the line ends for a guest that has died: this call had not reached it."""
+    """Says that a call had not reached a guest that has died. It comes before the link ends."""
 
 
 class Reopened(wire.Ready):
@@ -76,7 +76,7 @@ class Opened(wire.Message):
 class Resume(wire.Message):
     session: str
     received: int
-    to_end: bool = False  # the client is closing, so a session whose line has ended is not to be kept
+    to_end: bool = False  # the client is closing, so a session whose link has ended is not to be kept
 
 
 class Resumed(wire.Message):
@@ -85,7 +85,7 @@ class Resumed(wire.Message):
 
 class Rejected(wire.Message):
     reason: str
-    is_gone: bool = False  # there is no such session, or its line has ended
+    is_gone: bool = False  # there is no such session, or its link has ended
 
 
 class End(wire.Message):
@@ -115,21 +115,21 @@ class Outbox:
         return _COUNT.pack(self.received)
 
     def frame_in(self, message: bytes) -> bytes:
-        """Empty for a mere receipt. The caller counts it as `received`. Raises FrameError."""
+        """Returns the message's frame, or b"" for a receipt. The caller counts it. Raises FrameError."""
         if len(message) < _COUNT.size or (count := _COUNT.unpack_from(message)[0]) > self.sent:
             raise FrameError("a message does not begin with a possible count")
         self._confirm(count)
         return message[_COUNT.size :]
 
     def resume(self, theirs: int) -> None:
-        """`theirs` is how many frames the other end has. Raises FrameError."""
+        """Goes back to the first frame that the other end lacks, given how many it has. Raises FrameError."""
         if not self.confirmed <= theirs <= self.confirmed + len(self.frames):
             raise FrameError("the two ends disagree on what was sent")
         self._confirm(theirs)
         self.sent = theirs
 
     def withdraw(self, count: int) -> None:
-        """Straight after `resume`: the first frames are never to be sent."""
+        """Drops the first frames, so that they are never sent. Call it straight after `resume`."""
         for _ in range(count):
             self.size -= len(self.frames.popleft()) + _OVERHEAD
 
@@ -140,12 +140,12 @@ class Outbox:
 
 
 def length_of(frame: bytes) -> int:
-    """From its beginning."""
+    """Returns a frame's whole length, given its first bytes."""
     return _LENGTHS.size + int(sum(_LENGTHS.unpack_from(frame)))
 
 
 def decode(frame: bytes | str | None) -> wire.Message:
-    """Raises FrameError."""
+    """Returns the message in one whole frame. Raises FrameError."""
     reader = FrameReader()
     reader.feed(frame if isinstance(frame, bytes) else b"")
     if (message := reader.pop()) is None:

@@ -1,4 +1,7 @@
-"""The REST calls and the WebSocket. Of a request for a kernel only the name is read, and only compared."""
+"""Serves Jupyter's REST calls and its WebSocket.
+
+A request for a new kernel can carry a path and an environment. Only its name is read, and only compared.
+"""
 
 import asyncio
 import contextlib
@@ -17,13 +20,13 @@ from ...box import Sandbox
 from ...text import printable
 from ..guard import owner_of, response_to
 from ..manager import Manager
-from ..refusals import Refusal, TooMany
-from ..sample import look_at_a_sandbox
-from ..session import Session
+from ..refusals import RequestRefused, TooMany
+from ..session import ServerSession
+from ..workers import in_thread
 from . import introspection, messages
 from .kernel import Kernel
 from .mailboxes import MOST_CONNECTIONS, Mailbox
-from .messages import Content
+from .messages import JsonObject
 
 _KIND = "jupyter"
 _NAME = "python3"  # what notebooks and clients ask for unless told otherwise
@@ -42,15 +45,16 @@ _SPEC = {
 _CLOSING_SECONDS = 5
 
 
-class _NoSuchSpec(Refusal):
-    status, reason = 404, "no_such_kernelspec"
+class _NoSuchSpec(RequestRefused):
+    status = 404
+    reason = "no_such_kernelspec"
 
     def __init__(self) -> None:
         super().__init__(f"The only kernel here is {_NAME}.")
 
 
 def routes(manager: Manager) -> list[BaseRoute]:
-    api = _Api(manager)
+    api = _JupyterFront(manager)
     manager.lifespans.append(api.running())
     return [
         Route("/api", api.about),
@@ -64,13 +68,13 @@ def routes(manager: Manager) -> list[BaseRoute]:
     ]
 
 
-class _Api:
+class _JupyterFront:
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        self._info = await look_at_a_sandbox(self._manager, _kernel_info)
+        self._info = await in_thread(self._manager.factory.inspect, _kernel_info)
         yield
 
     async def about(self, request: Request) -> Response:
@@ -91,7 +95,7 @@ class _Api:
         try:
             name = (json.loads(await request.body() or "{}") or {}).get("name")
         except (ValueError, AttributeError, RecursionError):
-            raise Refusal("The body must be a JSON object, or empty.") from None
+            raise RequestRefused("The body must be a JSON object, or empty.") from None
         if name and name not in (_NAME, "python"):
             raise _NoSuchSpec
         session = await self._manager.create(owner, _KIND)
@@ -117,9 +121,10 @@ class _Api:
             kernel = self._kernel(socket)
             if not (mailbox := kernel.mailboxes.connect(socket.query_params.get("session_id", ""))):
                 raise TooMany(f"This kernel has {MOST_CONNECTIONS} connections. Close one first.")
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             return await socket.send_denial_response(response_to(refusal))
-        is_v1, evicted = messages.V1 in socket.scope["subprotocols"], mailbox.evicted
+        is_v1 = messages.V1 in socket.scope["subprotocols"]
+        evicted = mailbox.evicted
         tasks: list[asyncio.Task[object]] = []
         try:
             await socket.accept(messages.V1 if is_v1 else None)
@@ -137,18 +142,18 @@ class _Api:
             async with asyncio.timeout(_CLOSING_SECONDS):
                 await socket.close(code, str(fault or mailbox.ending or "The client has connected again."))
 
-    def _session(self, request: HTTPConnection) -> Session:
+    def _session(self, request: HTTPConnection) -> ServerSession:
         return self._manager.get(owner_of(request.scope), _KIND, request.path_params["id"])
 
     def _kernel(self, request: HTTPConnection) -> Kernel:
         session = self._session(request)
-        kernel: Kernel = session.attachment or Kernel(self._manager, session, self._info)
-        session.attachment = kernel
-        return kernel
+        if isinstance(session.attachment, Kernel):
+            return session.attachment
+        return Kernel(self._manager, session, self._info)
 
 
 async def _listen(socket: WebSocket, kernel: Kernel, mailbox: Mailbox, is_v1: bool) -> ValueError | None:
-    """Until the client leaves, or sends what is no message."""
+    """Passes requests to the kernel until the client leaves. Returns the error if one is malformed."""
     connection = secrets.token_hex(4)
     while (frame := await socket.receive())["type"] == "websocket.receive":
         try:
@@ -168,8 +173,8 @@ async def _deliver(socket: WebSocket, mailbox: Mailbox, is_v1: bool) -> None:
             mailbox.sent(message)
 
 
-def _model(session: Session) -> Content:
-    kernel: Kernel | None = session.attachment
+def _model(session: ServerSession) -> JsonObject:
+    kernel = session.attachment if isinstance(session.attachment, Kernel) else None
     return {
         "id": session.id,
         "name": _NAME,
@@ -179,7 +184,7 @@ def _model(session: Session) -> Content:
     }
 
 
-def _kernel_info(box: Sandbox) -> Content:
+def _kernel_info(box: Sandbox) -> JsonObject:
     python = printable(str(box.call_isolated(introspection.python_version))[:20])
     return {
         "protocol_version": messages.PROTOCOL,

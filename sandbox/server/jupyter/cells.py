@@ -10,12 +10,14 @@ from ...box import Sandbox
 from ...descriptions import pictures
 from ...result import Result, Status
 from ...text import printable
-from . import steps
-from .messages import Content
+from . import magics
+from .messages import JsonObject
 
-_MOST_PICTURES, _MOST_PICTURE_CHARS = 32, 8 << 20  # for a cell
+# For one cell:
+_MOST_PICTURES = 32
+_MOST_PICTURE_CHARS = 8 << 20
 _MOST_EXPRESSIONS = 32
-_STOPS = {
+_EXCEPTION_NAMES = {
     Status.TIMEOUT: "TimeoutError",
     Status.OUT_OF_MEMORY: "MemoryError",
     Status.DENIED: "PermissionError",
@@ -25,24 +27,26 @@ _STOPS = {
 _WITHHELD = re.compile(r"output-\d+\.html|figure-\d+\.svg")
 
 
-def failure(name: str, value: str, traceback: list[str] | None = None) -> Content:
+def failure(name: str, value: str, traceback: list[str] | None = None) -> JsonObject:
     return {"status": "error", "ename": name, "evalue": value, "traceback": traceback or [f"{name}: {value}"]}
 
 
 @dataclass
-class Cell:
+class NotebookCell:
+    """One execute_request: its code, its user expressions and its execution count."""
+
     code: str
-    expressions: Content
+    expressions: JsonObject
     count: int
-    show: Callable[[str, Content], None] | None  # gets each message's type and content; None when silent
+    show: Callable[[str, JsonObject], None] | None  # gets each message's type and content; None when silent
     cancel: threading.Event = field(default_factory=threading.Event)
     untold: list[str] = field(default_factory=list)  # notes that wait for a cell that is not silent
 
-    def run(self, box: Sandbox) -> Content:
-        """The reply's content."""
+    def run(self, box: Sandbox) -> JsonObject:
+        """Runs the cell, and returns the content of its reply."""
         result = Result(Status.OK)
-        self._tell()
-        for kind, source in steps.split(self.code):
+        self._show_notes()
+        for kind, source in magics.split(self.code):
             run = box.python if kind == "python" else box.shell
             result = run(source, on_stream=self.show and self._stream, cancel=self.cancel)
             if kind == "python":
@@ -51,7 +55,7 @@ class Cell:
                 self.untold += filter(None, [result.error])
             elif not result.ok:
                 return self._failure(result, "SystemExit" if kind == "python" else "CalledProcessError")
-            self._tell(*result.notes)
+            self._show_notes(*result.notes)
         last_line = self.code.rstrip().rpartition("\n")[2]
         if self.show and result.value is not None and not (last_line[-1:] == ";" and "#" not in last_line):
             self.show("execute_result", {"execution_count": self.count, **_plain(result.value)})
@@ -65,7 +69,7 @@ class Cell:
         if self.show:
             self.show("stream", {"name": name, "text": text})
 
-    def _tell(self, *notes: str) -> None:
+    def _show_notes(self, *notes: str) -> None:
         self.untold += notes
         if self.show and self.untold:
             self._stream("stderr", "".join(f"[sandcell] {printable(note)}\n" for note in self.untold))
@@ -74,7 +78,9 @@ class Cell:
     def _show_files(self, box: Sandbox, result: Result) -> None:
         if not (self.show and result.files):
             return
-        paths, room, left_out = pictures.made_by(result), _MOST_PICTURE_CHARS, []
+        paths = pictures.made_by(result)
+        room = _MOST_PICTURE_CHARS
+        left_out = []
         for path in paths[:_MOST_PICTURES]:
             if (
                 room > 0
@@ -86,29 +92,33 @@ class Cell:
             else:
                 left_out.append(path)
         if left_out := left_out + paths[_MOST_PICTURES:]:
-            self._tell(f"Too many, too large or not a picture, so not shown: {_some(left_out)}")
+            self._show_notes(f"Too many, too large or not a picture, so not shown: {_first_few(left_out)}")
         if withheld := list(filter(_WITHHELD.fullmatch, result.files)):
-            self._tell(f"HTML and SVG can hold scripts, so are saved and not shown: {_some(withheld)}")
+            self._show_notes(
+                f"HTML and SVG can hold scripts, so are saved and not shown: {_first_few(withheld)}"
+            )
         if paths:
             with contextlib.suppress(OSError):  # the next cell tells of any loss
                 box.call_in_session(_close_figures)
 
-    def _evaluate(self, box: Sandbox, source: object) -> Content:
+    def _evaluate(self, box: Sandbox, source: object) -> JsonObject:
         result = box.python(f"({source}\n)", cancel=self.cancel)
         if not result.ok:
             return self._failure(result, "SystemExit")
-        self._tell(*result.notes)
+        self._show_notes(*result.notes)
         return {"status": "ok", **_plain(result.value or "None")}
 
-    def _failure(self, result: Result, name_of_an_exit: str) -> Content:
+    def _failure(self, result: Result, name_of_an_exit: str) -> JsonObject:
         lines = result.error.split("\n") if result.error else []
-        name, value = _STOPS.get(result.status) or result.exception, lines[-1] if lines else ""
+        name = _EXCEPTION_NAMES.get(result.status) or result.exception
+        value = lines[-1] if lines else ""
         if name == result.exception != "KeyboardInterrupt" and name:
             value = result.exception_message or ""
         elif not name and self.cancel.is_set():
             name = "KeyboardInterrupt"
         elif not name and result.exit_code:
-            name, value = name_of_an_exit, value or f"Exit status {result.exit_code}."
+            name = name_of_an_exit
+            value = value or f"Exit status {result.exit_code}."
         if not self.show:
             self.untold += result.notes
         name = name or "SandboxError"
@@ -119,16 +129,17 @@ class Cell:
 _TOO_MANY = failure("ValueError", f"A request has at most {_MOST_EXPRESSIONS} user expressions.")
 
 
-def _plain(text: str) -> Content:
+def _plain(text: str) -> JsonObject:
     return {"data": {"text/plain": text}, "metadata": {}}
 
 
-def _some(paths: list[str]) -> str:
-    return ", ".join(path[-120:] for path in paths[:5]) + f" and {len(paths) - 5:,} more" * (len(paths) > 5)
+def _first_few(paths: list[str]) -> str:
+    shown = ", ".join(path[-120:] for path in paths[:5])
+    return f"{shown} and {len(paths) - 5:,} more" if len(paths) > 5 else shown
 
 
 def _close_figures() -> None:
-    """Runs in the session. In a notebook each cell starts a new figure, where a script would draw on."""
+    """Closes the figures, since in a notebook each cell starts a new one. It runs in the session."""
     import sys
 
     if pyplot := sys.modules.get("matplotlib.pyplot"):

@@ -5,13 +5,14 @@ from collections.abc import Callable
 
 from ...box import Sandbox
 from ...text import printable
-from .messages import Content
+from .messages import JsonObject
 
-_LONGEST_NAME, _MOST_MATCHES = 200, 1000
+_LONGEST_NAME = 200
+_MOST_MATCHES = 1000
 _NAME_AT_THE_END = re.compile(r"[\w.]*\Z")
 
 
-def complete(box: Sandbox, request: Content) -> Content:
+def complete(box: Sandbox, request: JsonObject) -> JsonObject:
     code, cursor = _code_and_cursor(request)
     *path, start = _name_before(code, cursor).split(".")
     found = box.call_in_session(_look_up, path, start)
@@ -25,7 +26,7 @@ def complete(box: Sandbox, request: Content) -> Content:
     }
 
 
-def inspect(box: Sandbox, request: Content) -> Content:
+def inspect(box: Sandbox, request: JsonObject) -> JsonObject:
     code, cursor = _code_and_cursor(request)
     rest = re.match(r"\w*", code[cursor : cursor + _LONGEST_NAME])
     names = [_callee(code, cursor), _name_before(code, cursor + (rest.end() if rest else 0))]
@@ -36,19 +37,19 @@ def inspect(box: Sandbox, request: Content) -> Content:
     return {"found": False, "data": {}, "metadata": {}}
 
 
-def is_complete(box: Sandbox, request: Content) -> Content:
+def is_complete(box: Sandbox, request: JsonObject) -> JsonObject:
     code, _ = _code_and_cursor(request)
-    status = box.call_in_session(_judge, code)
+    status = box.call_in_session(_completeness, code)
     if status != "incomplete":
         return {"status": status if status in ("complete", "invalid") else "unknown"}
     last = code.rpartition("\n")[2]
-    return {
-        "status": status,
-        "indent": " " * (len(last) - len(last.lstrip()) + 4 * last.rstrip().endswith(":")),
-    }
+    indent = len(last) - len(last.lstrip())
+    if last.rstrip().endswith(":"):
+        indent += 4
+    return {"status": status, "indent": " " * indent}
 
 
-ANSWERS: dict[str, Callable[[Sandbox, Content], Content]] = {
+ANSWERS: dict[str, Callable[[Sandbox, JsonObject], JsonObject]] = {
     "complete_request": complete,
     "inspect_request": inspect,
     "is_complete_request": is_complete,
@@ -56,14 +57,15 @@ ANSWERS: dict[str, Callable[[Sandbox, Content], Content]] = {
 
 
 def python_version() -> str:
-    """Runs in the sandbox."""
+    """Returns Python's version. It runs in the sandbox."""
     import sys
 
     return sys.version.split()[0]
 
 
-def _code_and_cursor(request: Content) -> tuple[str, int]:
-    code, cursor = request.get("code"), request.get("cursor_pos")
+def _code_and_cursor(request: JsonObject) -> tuple[str, int]:
+    code = request.get("code")
+    cursor = request.get("cursor_pos")
     if not isinstance(code, str) or not isinstance(cursor, int | None):
         raise ValueError("code must be text, and cursor_pos a whole number.")
     return code, len(code) if cursor is None else min(max(cursor, 0), len(code))
@@ -75,16 +77,20 @@ def _name_before(code: str, end: int) -> str:
 
 
 def _callee(code: str, cursor: int) -> str:
-    """The name before the bracket that the cursor is in."""
+    """Returns the name before the bracket that the cursor is in."""
     depth = 0
     for index in range(cursor - 1, max(cursor - 2000, -1), -1):
-        if (depth := depth + (code[index] == ")") - (code[index] == "(")) < 0:
+        if code[index] == ")":
+            depth += 1
+        elif code[index] == "(":
+            depth -= 1
+        if depth < 0:
             return _name_before(code, index)
     return ""
 
 
 def _look_up(path: list[str], start: str | None) -> list[str] | str | None:
-    """Runs in the session. The names under `path` that begin with `start`; without one, help on `path`."""
+    """Returns the names under `path` that begin with `start`, or else help on it. It runs in the session."""
     import builtins
     import inspect
     import keyword
@@ -110,8 +116,8 @@ def _look_up(path: list[str], start: str | None) -> list[str] | str | None:
     return f"{title}\n\n{inspect.getdoc(value) or ''}".rstrip()
 
 
-def _judge(code: str) -> str:
-    """Runs in the session. As at a prompt, a block ends with an empty line."""
+def _completeness(code: str) -> str:
+    """Says whether code is complete; a block ends with an empty line. It runs in the session."""
     import ast
     import codeop
     import warnings

@@ -1,4 +1,4 @@
-"""A session as a Jupyter kernel: its requests in order, and each one's answer."""
+"""Makes a session behave as a Jupyter kernel."""
 
 import asyncio
 import hashlib
@@ -7,16 +7,18 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ...errors import SandboxError
+from ..attachment import Attachment
 from ..manager import Manager
-from ..refusals import Refusal, TooMany
-from ..session import Session
+from ..refusals import RequestRefused, TooMany
+from ..session import ServerSession
+from ..workers import in_thread
 from . import introspection
-from .cells import Cell, failure
+from .cells import NotebookCell, failure
 from .mailboxes import Mailbox, Mailboxes
-from .messages import Author, Content, Message, Request
-from .relay import Relay
+from .messages import JsonObject, KernelMessage, KernelRequest, MessageWriter
+from .output import OutputBatcher
 
-_MOST_REMEMBERED = 256  # cells, so that one which is sent again does not run again
+_MOST_CELLS_REMEMBERED = 256  # cells, so that one which is sent again does not run again
 _MOST_REPLAYED = 256 << 10  # of the last cell's messages
 # Requests already on their way when a cell fails must be aborted with the rest, as after "Run all".
 _STRAGGLERS_SECONDS = 0.03
@@ -24,54 +26,61 @@ _log = logging.getLogger("sandcell")
 
 
 @dataclass
-class _Job:
-    request: Request
+class _QueuedRequest:
+    request: KernelRequest
     mailbox: Mailbox
-    key: str = ""  # a cell's
-    transcript: list[Message] = field(default_factory=list)
+    key: str = ""  # identifies a cell when it is sent again; empty for any other request
+    transcript: list[KernelMessage] = field(default_factory=list)
     size: int = 0  # of all its messages, kept or not
 
 
-class Kernel:
-    """Use it on the event loop. `info` is the content of its kernel_info_reply."""
+class Kernel(Attachment):
+    """Answers a session's requests in order, and publishes their output to its clients.
 
-    def __init__(self, manager: Manager, session: Session, info: Content) -> None:
-        self._manager, self.session, self._info = manager, session, info
-        self.mailboxes, self._author = Mailboxes(), Author()
-        self._waiting: deque[_Job] = deque()
-        self._running: _Job | None = None
-        self._last: _Job | None = None
-        self._cell: Cell | None = None
-        self._turn = asyncio.Lock()  # a request's, or a restart's
-        self.is_busy = self._overflowed = False
+    Use it only on the event loop. `info` is the content of its kernel_info_reply.
+    """
+
+    def __init__(self, manager: Manager, session: ServerSession, info: JsonObject) -> None:
+        self._manager = manager
+        self.session = session
+        self._info = info
+        self.mailboxes = Mailboxes()
+        self._writer = MessageWriter()
+        self._waiting: deque[_QueuedRequest] = deque()
+        self._running: _QueuedRequest | None = None
+        self._last: _QueuedRequest | None = None
+        self._cell: NotebookCell | None = None
+        self._turn = asyncio.Lock()  # held by a request or a restart, and taken before the session's lock
+        self.is_busy = False
+        self._overflowed = False
         self._record = session.record
         self._record.setdefault("count", 0)
         self._record.setdefault("untold", [])
         self._record.setdefault("seen", {})  # for each recent cell, the connection that brought it
-        session.on_end.append(self._close)
+        session.attach(self)
 
-    def receive(self, request: Request, mailbox: Mailbox, connection: str) -> None:
-        job = _Job(request, mailbox)
+    def receive(self, request: KernelRequest, mailbox: Mailbox, connection: str) -> None:
+        queued = _QueuedRequest(request, mailbox)
         mailbox.unanswered += 1
         if request.kind != "execute_request" and (
             request.channel == "control" or request.kind in ("interrupt_request", "shutdown_request")
         ):
-            return self._answer(job, self._at_once(job))
+            return self._answer(queued, self._reply_without_sandbox(queued))
         if request.kind == "execute_request":
             code = _plain(request.content.get("code"))
-            job.key = hashlib.blake2s(ascii((request.id, code)).encode(), digest_size=12).hexdigest()
-            if self._record["seen"].get(job.key, connection) != connection:
-                return self._repeat(job)
+            queued.key = hashlib.blake2s(ascii((request.id, code)).encode(), digest_size=12).hexdigest()
+            if self._record["seen"].get(queued.key, connection) != connection:
+                return self._repeat(queued)
         try:
             self._check_room(request)
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             self._manager.metrics.count_refusal(self.session.owner, refusal)
-            return self._answer(job, failure("SandboxError", str(refusal)))
-        if job.key:
-            (seen := self._record["seen"])[job.key] = connection
-            if len(seen) > _MOST_REMEMBERED + self._manager.caps.waiting_calls:
+            return self._answer(queued, failure("SandboxError", str(refusal)))
+        if queued.key:
+            (seen := self._record["seen"])[queued.key] = connection
+            if len(seen) > _MOST_CELLS_REMEMBERED + self._manager.quotas.waiting_calls:
                 del seen[next(iter(seen))]
-        self._waiting.append(job)
+        self._waiting.append(queued)
         if not self.is_busy:
             self.is_busy = True
             self._manager.spawn(self._work())
@@ -81,7 +90,7 @@ class Kernel:
             self._cell.cancel.set()
 
     async def restart(self, by_message: bool = False) -> None:
-        """Tells every client, in the messages that jupyter_server's would get. Files stay.
+        """Clears the variables and keeps the files. Clients get the messages that jupyter_server sends.
 
         Raises:
             SandboxError: it was not restarted.
@@ -89,34 +98,38 @@ class Kernel:
         self._abort(self._take_cells())
         self.interrupt()
         async with self._turn, self.session.use() as box:
-            await asyncio.to_thread(box.reset)
+            await in_thread(box.reset)
             self._record.update(count=0, untold=[])
             if by_message:
                 self._announce("status", {"execution_state": "restarting"})
             else:  # at "restarting", JupyterLab would say that the kernel has died
-                request = self._author.request("shutdown_request")
+                request = self._writer.request("shutdown_request")
                 self._announce("status", {"execution_state": "busy"}, request)
                 self._announce("shutdown_reply", {"status": "ok", "restart": True}, request)
                 self._announce("status", {"execution_state": "idle"}, request)
-            self._author = Author()
+            self._writer = MessageWriter()
             self._announce("status", {"execution_state": "starting"})
-            request = self._author.request("kernel_info_request")
+            request = self._writer.request("kernel_info_request")
             for state in "busy", "idle":
                 self._announce("status", {"execution_state": state}, request)
 
-    def _close(self) -> None:
+    def close(self) -> None:
         self._abort(self._take_cells())
         self.interrupt()
         if not self.is_busy:  # otherwise its last answer goes out first
             self.mailboxes.close("The kernel has ended.")
 
-    def _check_room(self, request: Request) -> None:
-        """Once a cell is refused, so are all until the rest have run: later ones must not overtake it."""
+    def _check_room(self, request: KernelRequest) -> None:
+        """Raises RequestRefused if the queue is full, and then until it is empty, to keep cells in order."""
         if self._overflowed:
             raise TooMany("An earlier request did not fit (--waiting-calls). Let the waiting ones end first.")
         self._overflowed = self.is_busy
-        self.session.check_room(len(self._waiting) + bool(self._running) + 1)
-        if request.size + sum(job.request.size for job in self._waiting) > self._manager.caps.request_bytes:
+        running = 1 if self._running else 0
+        self.session.check_room(running + len(self._waiting) + 1)
+        if (
+            request.size + sum(queued.request.size for queued in self._waiting)
+            > self._manager.quotas.request_bytes
+        ):
             raise TooMany("The waiting requests are too large together (--request-mb). Let some end first.")
         self._overflowed = False
 
@@ -127,66 +140,73 @@ class Kernel:
                     if self._waiting:
                         await self._handle(self._waiting.popleft())
         finally:
-            self.is_busy = self._overflowed = False
-            if self.session.ended:
-                self._close()
+            self.is_busy = False
+            self._overflowed = False
+            if self.session.has_ended:
+                self.close()
 
-    async def _handle(self, job: _Job) -> None:
-        self._running, kind, content = job, job.request.kind, job.request.content
-        self._publish(job, "status", {"execution_state": "busy"})
+    async def _handle(self, queued: _QueuedRequest) -> None:
+        self._running = queued
+        kind = queued.request.kind
+        content = queued.request.content
+        self._publish(queued, "status", {"execution_state": "busy"})
         try:
             if kind == "execute_request":
-                reply: Content | None = await self._execute(job)
+                reply: JsonObject | None = await self._execute(queued)
             elif answer := introspection.ANSWERS.get(kind):
                 async with self.session.use() as box:
-                    reply = await asyncio.to_thread(answer, box, content)
+                    reply = await in_thread(answer, box, content)
             else:
-                reply = self._at_once(job)
+                reply = self._reply_without_sandbox(queued)
         except (SandboxError, OSError, ValueError) as error:
-            if isinstance(error, Refusal):  # it did not run, so it may come again
-                self._record["seen"].pop(job.key, None)
+            if isinstance(error, RequestRefused):  # it did not run, so it may come again
+                self._record["seen"].pop(queued.key, None)
             reply = failure("ValueError" if isinstance(error, ValueError) else "SandboxError", str(error))
         except Exception:
             _log.exception("A Jupyter request failed.")
             reply = failure("SandboxError", "The server failed. Its log says why.")
-        doomed = []
-        failed = job.key and reply and reply["status"] == "error"
+        to_abort = []
+        failed = queued.key and reply and reply["status"] == "error"
         if failed and not content.get("silent") and content.get("stop_on_error", True):
             await asyncio.sleep(_STRAGGLERS_SECONDS)
-            doomed = self._take_cells()
+            to_abort = self._take_cells()
         self._running = None
-        self._finish(job, reply)
-        self._abort(doomed)
-        if job.key:
-            self._last, job.request = job, job.request._replace(content={})
+        self._finish(queued, reply)
+        self._abort(to_abort)
+        if queued.key:
+            self._last = queued
+            queued.request = queued.request._replace(content={})
 
-    async def _execute(self, job: _Job) -> Content:
-        content, record = job.request.content, self._record
-        code, expressions = content.get("code"), content.get("user_expressions") or {}
+    async def _execute(self, queued: _QueuedRequest) -> JsonObject:
+        content = queued.request.content
+        record = self._record
+        code = content.get("code")
+        expressions = content.get("user_expressions") or {}
         if not isinstance(code, str) or not isinstance(expressions, dict):
             raise ValueError("code must be text, and user_expressions an object.")
-        relay = None
+        batcher = None
         if not content.get("silent"):
-            record["count"] += bool(content.get("store_history", True))
-            self._publish(job, "execute_input", {"code": code, "execution_count": record["count"]})
-            relay = Relay(lambda kind, output: self._publish(job, kind, output))
-        self._cell = cell = Cell(code, expressions, record["count"], relay.put if relay else None)
+            if content.get("store_history", True):
+                record["count"] += 1
+            self._publish(queued, "execute_input", {"code": code, "execution_count": record["count"]})
+            batcher = OutputBatcher(lambda kind, output: self._publish(queued, kind, output))
+        self._cell = cell = NotebookCell(code, expressions, record["count"], batcher.put if batcher else None)
         try:
             async with self.session.use() as box:
                 cell.untold = list(record["untold"])
                 try:
-                    return await asyncio.to_thread(cell.run, box)
+                    return await in_thread(cell.run, box)
                 finally:
                     record["untold"] = cell.untold[-10:]
         finally:
             self._cell = None
-            if relay:
-                relay.flush()
+            if batcher:
+                batcher.flush()
 
-    def _at_once(self, job: _Job) -> Content | None:
-        """The reply to a request that needs no sandbox. None for a message that takes no reply."""
-        content = job.request.content
-        match job.request.kind:
+    def _reply_without_sandbox(self, queued: _QueuedRequest) -> JsonObject | None:
+        """Returns the reply to a request that needs no sandbox, or None if the message takes no reply."""
+        content = queued.request.content
+        match queued.request.kind:
             case "kernel_info_request":
                 return self._info
             case "history_request":
@@ -201,7 +221,7 @@ class Kernel:
                 self._manager.spawn(self._shut_down(again))
                 return {"restart": again}
             case "comm_open":  # no target is known, and the protocol then wants the comm closed
-                self._publish(job, "comm_close", {"comm_id": _plain(content.get("comm_id")), "data": {}})
+                self._publish(queued, "comm_close", {"comm_id": _plain(content.get("comm_id")), "data": {}})
             case "debug_request":
                 asked = {"request_seq": _plain(content.get("seq")), "command": _plain(content.get("command"))}
                 return {"type": "response", "success": False, "message": "There is no debugger.", **asked}
@@ -215,63 +235,66 @@ class Kernel:
         except SandboxError as error:
             self._record["untold"] = [f"The kernel was not restarted: {error}"]
 
-    def _repeat(self, job: _Job) -> None:
-        """For a cell that a client sends again after it lost its connection."""
-        first = next((j for j in (self._running, self._last, *self._waiting) if j and j.key == job.key), None)
+    def _repeat(self, queued: _QueuedRequest) -> None:
+        """Answers a cell that a client sends again after it lost its connection, without running it twice."""
+        first = next(
+            (j for j in (self._running, self._last, *self._waiting) if j and j.key == queued.key), None
+        )
         if first and (first is not self._last or first.size <= _MOST_REPLAYED):
-            (job if first is self._last else first).mailbox.unanswered -= 1
+            (queued if first is self._last else first).mailbox.unanswered -= 1
             if first.size <= _MOST_REPLAYED:
-                job.mailbox.put_again(first.transcript)
-            first.mailbox = job.mailbox
+                queued.mailbox.put_again(first.transcript)
+            first.mailbox = queued.mailbox
         else:
-            self._answer(job, failure("SandboxError", "This request came before, and is not run again."))
+            self._answer(queued, failure("SandboxError", "This request came before, and is not run again."))
 
-    def _take_cells(self) -> list[_Job]:
-        cells = [job for job in self._waiting if job.key]
-        self._waiting = deque(job for job in self._waiting if not job.key)
+    def _take_cells(self) -> list[_QueuedRequest]:
+        cells = [queued for queued in self._waiting if queued.key]
+        self._waiting = deque(queued for queued in self._waiting if not queued.key)
         return cells
 
-    def _abort(self, jobs: list[_Job]) -> None:
-        for job in jobs:
-            self._record["seen"].pop(job.key, None)
-            self._answer(job, {"status": "aborted"})
+    def _abort(self, requests: list[_QueuedRequest]) -> None:
+        for queued in requests:
+            self._record["seen"].pop(queued.key, None)
+            self._answer(queued, {"status": "aborted"})
 
-    def _answer(self, job: _Job, reply: Content | None) -> None:
-        self._publish(job, "status", {"execution_state": "busy"})
-        self._finish(job, reply)
+    def _answer(self, queued: _QueuedRequest, reply: JsonObject | None) -> None:
+        self._publish(queued, "status", {"execution_state": "busy"})
+        self._finish(queued, reply)
         if self._running:  # or a notebook would show the kernel as idle
             self._publish(self._running, "status", {"execution_state": "busy"})
 
-    def _finish(self, job: _Job, reply: Content | None) -> None:
-        request = job.request
+    def _finish(self, queued: _QueuedRequest, reply: JsonObject | None) -> None:
+        request = queued.request
         if reply is not None:
-            ran = (
-                job.key and reply["status"] != "aborted"
-            )  # a notebook numbers a cell whose reply has a count
+            # A notebook numbers a cell whose reply has a count.
+            ran = queued.key and reply["status"] != "aborted"
             more = {"execution_count": self._record["count"]} if ran else {}
-            if job.key and reply["status"] == "error" and not request.content.get("silent"):
-                self._publish(job, "error", {key: reply[key] for key in ("ename", "evalue", "traceback")})
+            if queued.key and reply["status"] == "error" and not request.content.get("silent"):
+                self._publish(queued, "error", {key: reply[key] for key in ("ename", "evalue", "traceback")})
             kind = request.kind.removesuffix("_request") + "_reply"
-            message = self._author.write(request.channel, kind, {"status": "ok", **reply, **more}, request)
-            job.mailbox.put(self._kept(job, message))
+            message = self._writer.write(request.channel, kind, {"status": "ok", **reply, **more}, request)
+            queued.mailbox.put(self._add_to_transcript(queued, message))
             if kind == "shutdown_reply":  # for the other clients
-                self._publish(job, kind, {"status": "ok", **reply})
-        self._publish(job, "status", {"execution_state": "idle"})
-        job.mailbox.unanswered -= 1
+                self._publish(queued, kind, {"status": "ok", **reply})
+        self._publish(queued, "status", {"execution_state": "idle"})
+        queued.mailbox.unanswered -= 1
 
-    def _publish(self, job: _Job, kind: str, content: Content) -> None:
-        self.mailboxes.publish(self._kept(job, self._author.write("iopub", kind, content, job.request)))
+    def _publish(self, queued: _QueuedRequest, kind: str, content: JsonObject) -> None:
+        self.mailboxes.publish(
+            self._add_to_transcript(queued, self._writer.write("iopub", kind, content, queued.request))
+        )
 
-    def _announce(self, kind: str, content: Content, parent: Request | None = None) -> None:
-        self.mailboxes.publish(self._author.write("iopub", kind, content, parent))
+    def _announce(self, kind: str, content: JsonObject, parent: KernelRequest | None = None) -> None:
+        self.mailboxes.publish(self._writer.write("iopub", kind, content, parent))
 
-    def _kept(self, job: _Job, message: Message) -> Message:
-        job.size += message.size
-        if job.size <= _MOST_REPLAYED:
-            job.transcript.append(message)
+    def _add_to_transcript(self, queued: _QueuedRequest, message: KernelMessage) -> KernelMessage:
+        queued.size += message.size
+        if queued.size <= _MOST_REPLAYED:
+            queued.transcript.append(message)
         return message
 
 
 def _plain(value: object) -> str | int | None:
-    """Of a client's value, what is safe to write out again."""
+    """Returns a client's value if it is safe to write out again, and otherwise None."""
     return value if isinstance(value, str | int) else None

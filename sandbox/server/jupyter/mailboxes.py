@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections import deque
 
-from .messages import Message
+from .messages import KernelMessage
 
 _MOST_OUTPUT = 12 << 20  # unread; past it output is left out, so that replies and statuses still fit
 _MOST_UNREAD = 16 << 20
@@ -12,19 +12,20 @@ _OUTPUTS = {"stream", "display_data", "execute_result", "execute_input"}
 _LEFT_OUT = json.dumps(
     {"name": "stderr", "text": "[sandcell] Output is left out here, as too much was waiting to be read.\n"}
 )
-_MOST_AWAY, _AWAY_SECONDS = 4, 600
+_MOST_AWAY = 4
+_AWAY_SECONDS = 600
 MOST_CONNECTIONS = 16  # to one kernel
 
 
 class Mailbox:
-    """One client's. It outlasts a connection, so that the next one gets what that missed."""
+    """Holds one client's unread messages. It outlasts a connection, so the next gets what that missed."""
 
     def __init__(self, name: str) -> None:
         self.name = name  # the client's `session_id`, if it gave one
         self.unanswered = 0
         self.ending: str | None = None  # why nothing more will come
         self.evicted = asyncio.Event()  # the present connection must go at once
-        self._unread: deque[Message] = deque()
+        self._unread: deque[KernelMessage] = deque()
         self._size = 0
         self._told_of: str | None = None
         self._news = asyncio.Event()
@@ -33,13 +34,14 @@ class Mailbox:
     def is_owed(self) -> bool:
         return bool(self._unread or self.unanswered)
 
-    def put(self, message: Message) -> None:
+    def put(self, message: KernelMessage) -> None:
         if self.ending:
             return
         if self._size + message.size > _MOST_OUTPUT and message.kind in _OUTPUTS:
             if message.parent == self._told_of:
                 return
-            self._told_of, message = message.parent, message._replace(content=_LEFT_OUT).renamed("stream")
+            self._told_of = message.parent
+            message = message._replace(content=_LEFT_OUT).renamed("stream")
         if self._size + message.size > _MOST_UNREAD:
             self._unread.clear()
             self.end("Too many messages were left unread.")
@@ -48,8 +50,8 @@ class Mailbox:
         self._size += message.size
         self._news.set()
 
-    def put_again(self, messages: list[Message]) -> None:
-        """Those of them that are still unread do not come twice."""
+    def put_again(self, messages: list[KernelMessage]) -> None:
+        """Queues messages once more, without doubling those that are still unread."""
         names = {message.id for message in messages}
         others = [message for message in self._unread if message.id not in names]
         self._unread.clear()
@@ -57,14 +59,14 @@ class Mailbox:
         for message in (*others, *messages):
             self.put(message)
 
-    async def peek(self) -> Message | None:
-        """The next message, which stays here until it has been sent. None after the last."""
+    async def peek(self) -> KernelMessage | None:
+        """Waits for the next message, which stays queued until it is `sent`. Returns None after the last."""
         while not (self._unread or self.ending):
             self._news.clear()
             await self._news.wait()
         return self._unread[0] if self._unread else None
 
-    def sent(self, message: Message) -> None:
+    def sent(self, message: KernelMessage) -> None:
         if self._unread and self._unread[0] is message:
             self._size -= self._unread.popleft().size
 
@@ -78,12 +80,12 @@ class Mailboxes:
         self.connected: list[Mailbox] = []
         self._away: dict[Mailbox, asyncio.TimerHandle] = {}
 
-    def publish(self, message: Message) -> None:
+    def publish(self, message: KernelMessage) -> None:
         for mailbox in (*self.connected, *self._away):
             mailbox.put(message)
 
     def connect(self, name: str) -> Mailbox | None:
-        """None if there are too many. A client that is back replaces its old connection, dead or not."""
+        """Returns a client's mailbox, or None if too many are connected. Its old connection is dropped."""
         if name and (mailbox := next((each for each in self.connected if each.name == name), None)):
             mailbox.evicted.set()
             self.disconnect(mailbox)

@@ -11,20 +11,20 @@ PROTOCOL = "5.3"
 V1 = "v1.kernel.websocket.jupyter.org"  # the binary framing; a client that does not ask for it gets JSON
 _MOST_HEADER = 2000  # characters; every answer repeats it
 
-Content = dict[str, Any]
+JsonObject = dict[str, Any]
 
 
-class Request(NamedTuple):
+class KernelRequest(NamedTuple):
     channel: str
     id: str
     kind: str
     header: str  # as JSON
-    content: Content
+    content: JsonObject
     size: int
 
 
-class Message(NamedTuple):
-    """Its parts are JSON already, so that many readers can share them."""
+class KernelMessage(NamedTuple):
+    """A message from the kernel. Its parts are JSON already, so that many readers can share them."""
 
     channel: str
     id: str
@@ -37,7 +37,7 @@ class Message(NamedTuple):
     def size(self) -> int:
         return len(self.header) + len(self.parent) + len(self.content) + 400  # with Python's own overhead
 
-    def renamed(self, kind: str) -> "Message":
+    def renamed(self, kind: str) -> "KernelMessage":
         return self._replace(kind=kind, header=json.dumps(json.loads(self.header) | {"msg_type": kind}))
 
     def as_json(self) -> str:
@@ -54,35 +54,46 @@ class Message(NamedTuple):
 
 
 def timestamp(moment: datetime) -> str:
-    """The one form that jupyter_server's gateway client reads."""
+    """Formats a time in the one form that jupyter_server's gateway client reads."""
     return moment.isoformat(timespec="microseconds").removesuffix("+00:00") + "Z"
 
 
-class Author:
-    """Signs one run of a kernel: by a new `session`, a client knows that it has restarted."""
+class MessageWriter:
+    """Writes the messages of one run of a kernel. A new `session` in them tells clients of a restart."""
 
     def __init__(self) -> None:
-        self._session, self._numbers = secrets.token_hex(16), itertools.count()
+        self._session = secrets.token_hex(16)
+        self._numbers = itertools.count()
 
-    def write(self, channel: str, kind: str, content: Content, parent: Request | None) -> Message:
+    def write(
+        self, channel: str, kind: str, content: JsonObject, parent: KernelRequest | None
+    ) -> KernelMessage:
         name = f"{self._session}_{next(self._numbers)}"
         header = (
             f'{{"msg_id":"{name}","msg_type":"{kind}","session":"{self._session}","username":"sandcell",'
             f'"date":"{timestamp(datetime.now(UTC))}","version":"{PROTOCOL}"}}'
         )
-        return Message(channel, name, kind, header, parent.header if parent else "{}", json.dumps(content))
+        return KernelMessage(
+            channel, name, kind, header, parent.header if parent else "{}", json.dumps(content)
+        )
 
-    def request(self, kind: str) -> Request:
-        """One of the server's own, for what a client asked for by REST."""
+    def request(self, kind: str) -> KernelRequest:
+        """Makes a request that stands for what a client asked for by REST."""
         message = self.write("control", kind, {}, None)
-        return Request(message.channel, message.id, kind, message.header, {}, 0)
+        return KernelRequest(message.channel, message.id, kind, message.header, {}, 0)
 
 
-def read(frame: str | bytes, is_v1: bool) -> Request:
-    """Raises ValueError, in words that fit a close frame. Buffers, which only comms have, are dropped."""
+def read(frame: str | bytes, is_v1: bool) -> KernelRequest:
+    """Parses a client's message, and drops its buffers, which only comms have.
+
+    Raises:
+        ValueError: it is malformed. The text is short enough for a WebSocket's close frame.
+    """
     try:
         fields = _fields(frame, is_v1)
-        name, kind, content = fields["header"]["msg_id"], fields["header"]["msg_type"], fields.get("content")
+        name = fields["header"]["msg_id"]
+        kind = fields["header"]["msg_type"]
+        content = fields.get("content")
         header = json.dumps(fields["header"], allow_nan=False)
     except (ValueError, LookupError, TypeError, RecursionError, struct.error):
         raise ValueError("A message is JSON, with a header that has msg_id and msg_type.") from None
@@ -93,7 +104,7 @@ def read(frame: str | bytes, is_v1: bool) -> Request:
     if not isinstance(content, dict | None):
         raise ValueError("content must be an object.")
     channel = "control" if fields.get("channel") == "control" else "shell"
-    return Request(channel, str(name), kind, header, content or {}, len(frame))
+    return KernelRequest(channel, str(name), kind, header, content or {}, len(frame))
 
 
 def _fields(frame: str | bytes, is_v1: bool) -> Any:

@@ -1,7 +1,7 @@
 """Puts a sandbox's requests for approval to the person behind an MCP client.
 
 A snippet can ask in mid-run. Since revision 2026-07-28 a server asks by ending the request, and the client
-answers by repeating it, so the step has to outlast its request.
+answers by repeating it, so the call has to outlast its request.
 """
 
 import asyncio
@@ -18,10 +18,10 @@ from mcp.types.version import is_version_at_least
 from ...approval import Approval, Approver
 from ...text import printable
 
-Reply = types.CallToolResult | types.InputRequiredResult
+ToolReply = types.CallToolResult | types.InputRequiredResult
 Work = Callable[[Approver | None], Awaitable[types.CallToolResult]]
 _NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}  # accepting the form is the yes
-_PATIENCE = 600  # seconds; the SDK takes no later answer
+_ANSWER_SECONDS = 600  # the SDK takes no later answer
 
 
 def can_ask(client: types.ClientCapabilities | None) -> bool:
@@ -29,7 +29,9 @@ def can_ask(client: types.ClientCapabilities | None) -> bool:
     return asks is not None and (asks.form is not None or asks.url is None)
 
 
-class _Step:
+class _PausableCall:
+    """A tool call that runs as a task of its own, so that it can wait for an answer between requests."""
+
     def __init__(self, work: Work) -> None:
         self._loop = asyncio.get_running_loop()
         self._asked = asyncio.Queue[Approval]()
@@ -38,7 +40,7 @@ class _Step:
         self.task = asyncio.ensure_future(work(self._approve))
 
     async def next_question(self) -> str | None:
-        """None when the step has ended."""
+        """Waits for the call's next question. Returns None when the call has ended."""
         waiting = asyncio.ensure_future(self._asked.get())
         try:
             await asyncio.wait([waiting, self.task], return_when=asyncio.FIRST_COMPLETED)
@@ -58,50 +60,52 @@ class _Step:
         self.answer(None)
 
     def _approve(self, request: Approval) -> bool:
-        """On the sandbox's thread."""
+        """Waits for the person's answer. It is called on the sandbox's thread."""
         self._answer = answer = Future[bool]()
         if self._abandoned:
             return False
         self._loop.call_soon_threadsafe(self._asked.put_nowait, request)
         try:
-            return answer.result(_PATIENCE)
+            return answer.result(_ANSWER_SECONDS)
         except TimeoutError:
             return False
 
 
-class Asker:
-    def __init__(self) -> None:
-        self._paused: dict[str, _Step] = {}
+class Elicitor:
+    """Runs the tool calls of one sandbox, and asks the client whenever one needs approval."""
 
-    async def run(self, context: Context[Any, Any], work: Work) -> Reply:
-        """`work` gets None for an approver if the client cannot ask."""
+    def __init__(self) -> None:
+        self._paused: dict[str, _PausableCall] = {}
+
+    async def run(self, context: Context[Any, Any], work: Work) -> ToolReply:
+        """Starts `work`, or resumes a paused call. `work` gets no approver if the client cannot ask."""
         if context.request_state is not None:
-            if not (step := self._paused.pop(context.request_state, None)):
+            if not (call := self._paused.pop(context.request_state, None)):
                 raise ToolError("That step no longer waits for an answer, and took it for a no.")
-            step.answer((context.input_responses or {}).get("approval"))
+            call.answer((context.input_responses or {}).get("approval"))
         else:
-            self.move_on()
+            self.abandon_questions()
             if not can_ask(context.client_capabilities):
                 return await work(None)
-            step = _Step(work)
+            call = _PausableCall(work)
         try:
-            while (question := await step.next_question()) is not None:
+            while (question := await call.next_question()) is not None:
                 if is_version_at_least(context.protocol_version or "", "2026-07-28"):
-                    self._paused[token := secrets.token_hex()] = step
+                    self._paused[token := secrets.token_hex()] = call
                     form = types.ElicitRequestFormParams(message=question, requested_schema=_NO_FIELDS)
                     requests: types.InputRequests = {"approval": types.ElicitRequest(params=form)}
                     return types.InputRequiredResult(input_requests=requests, request_state=token)
                 try:
-                    step.answer(await context.session.elicit_form(question, _NO_FIELDS, context.request_id))
+                    call.answer(await context.session.elicit_form(question, _NO_FIELDS, context.request_id))
                 except MCPError:
-                    step.answer(None)
-            return step.task.result()
+                    call.answer(None)
+            return call.task.result()
         except BaseException:
-            step.abandon()
-            step.task.cancel()
+            call.abandon()
+            call.task.cancel()
             raise
 
-    def move_on(self) -> None:
-        """A client that sends another step has given up on the question, which would hold that step back."""
+    def abandon_questions(self) -> None:
+        """Answers no to every open question, which would otherwise hold back the client's next call."""
         while self._paused:
             self._paused.popitem()[1].abandon()

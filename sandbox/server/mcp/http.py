@@ -31,84 +31,105 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 from starlette.types import Message, Receive, Scope, Send
 
+from ..attachment import Attachment
 from ..guard import owner_of
 from ..manager import Manager
-from ..refusals import Refusal
-from ..sample import look_at_a_sandbox
-from ..session import Session
+from ..refusals import RequestRefused
+from ..session import ServerSession, SessionPhase
+from ..workers import in_thread
 from .elicitation import can_ask
-from .tools import Description, Desk, with_tools
+from .runner import ToolRunner
+from .tools import SandboxDescription, server_with_tools
 
-_KIND, _NAMED = "mcp", "mcp-named"
+_KIND = "mcp"
+_NAMED = "mcp-named"
 _NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
-_DESK = "sandcell.desk"
-_LINK_SECONDS = 60  # with no request; the next one makes another link
+_RUNNER = "sandcell.runner"
+_TRANSPORT_SECONDS = 60  # with no request; the next one makes another transport
 _PING_SECONDS = 15
-_PATIENCE = 1 / 20  # of the idle time: from the end of a client's stream until its sandbox sleeps
+_SHARE_OF_IDLE_TIME = 1 / 20  # from the end of a client's stream until its sandbox sleeps
 _MOST_UNANSWERED = 64
 _LEAVING_SECONDS = 60  # from a refused DELETE until that client's session, which has no sandbox, is dropped
 
 
 def routes(manager: Manager) -> list[BaseRoute]:
-    front = _Front(manager)
+    front = _McpFront(manager)
     manager.lifespans.append(front.running())
     return [Route("/mcp", front), Route("/mcp/", front), Route("/mcp/{name}", front)]
 
 
-class _Link:
+class _SessionTransport:
     """The SDK's transport for one session. It is made from the record, so a session outlasts a restart."""
 
-    def __init__(self, session: Session) -> None:
+    def __init__(self, session: ServerSession) -> None:
         self._record = session.record
         # Only a stream can carry a question; plain JSON is quicker.
-        self.transport = StreamableHTTPServerTransport(
-            session.id, is_json_response_enabled=not session.record["asks"], idle_timeout=_LINK_SECONDS
+        self.http = StreamableHTTPServerTransport(
+            session.id, is_json_response_enabled=not session.record["asks"], idle_timeout=_TRANSPORT_SECONDS
         )
         self.connection: Connection | None = None
         self.ready = asyncio.Event()
-        self._life = anyio.CancelScope()
+        self._cancel_scope = anyio.CancelScope()
 
     @property
     def is_open(self) -> bool:
-        idle = self.transport.idle_scope
-        return not (self._life.cancel_called or (idle and idle.cancel_called))
+        idle = self.http.idle_scope
+        return not (self._cancel_scope.cancel_called or (idle and idle.cancel_called))
 
     async def run(self, server: Server[Any]) -> None:
         try:
-            async with self.transport.connect() as streams:
+            async with self.http.connect() as streams:
                 dispatcher = JSONRPCDispatcher[Any](*streams, inline_methods=frozenset({"initialize"}))
                 capabilities: dict[str, Any] = {"elicitation": {}} if self._record["asks"] else {}
                 self.connection = Connection.from_envelope(
                     self._record["version"], None, capabilities, outbound=dispatcher
                 )
                 self.ready.set()
-                assert self.transport.idle_scope
-                with self._life, self.transport.idle_scope:
+                assert self.http.idle_scope
+                with self._cancel_scope, self.http.idle_scope:
                     await serve_connection(server, dispatcher, connection=self.connection, lifespan_state={})
         finally:
             self.close()
             self.ready.set()
-            await self.transport.terminate()
+            await self.http.terminate()
 
     def close(self) -> None:
-        self._life.cancel()
+        self._cancel_scope.cancel()
 
 
-class _Front:
+class _McpState(Attachment):
+    """What this front keeps in memory for one session."""
+
+    def __init__(self, session: ServerSession) -> None:
+        self.runner = ToolRunner(session.use)
+        self.transport: _SessionTransport | None = None
+        self.stream_end: asyncio.Event | None = (
+            None  # while the client has a stream open; setting it ends that
+        )
+        self.leaving: asyncio.TimerHandle | None = None  # ends the session, unless its client comes back
+
+    def close(self) -> None:
+        self.runner.close()
+        if self.transport:
+            self.transport.close()
+        if self.stream_end:
+            self.stream_end.set()
+
+
+class _McpFront:
     def __init__(self, manager: Manager) -> None:
         self._manager = manager
-        self._links: dict[Session, _Link] = {}
-        self._streams: dict[Session, asyncio.Event] = {}  # setting it ends the stream
-        self._leaving: dict[Session, asyncio.TimerHandle] = {}
+        self._stream_ends: set[asyncio.Event] = set()
 
     @contextlib.asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        tools = with_tools(await look_at_a_sandbox(self._manager, Description.of), _desk_of)
+        tools = server_with_tools(
+            await in_thread(self._manager.factory.inspect, SandboxDescription.of), _runner_of
+        )
         tools.streamable_http_app(
-            max_request_body_size=self._manager.caps.request_bytes,
-            transport_security=TransportSecuritySettings(
-                enable_dns_rebinding_protection=False
-            ),  # the guard's
+            max_request_body_size=self._manager.quotas.request_bytes,
+            # The guard checks the Host and the Origin.
+            transport_security=TransportSecuritySettings(enable_dns_rebinding_protection=False),
         )
         self._sdk = tools.session_manager
         self._manager.spawn(self._end_streams())
@@ -125,21 +146,24 @@ class _Front:
         message = _object_in(body)
         try:
             response = await self._serve(Request(scope, receive_again), message, send)
-        except Refusal as refusal:
+        except RequestRefused as refusal:
             response = _error(message, refusal.status, str(refusal))
         if response:
             await response(scope, receive, send)
 
     async def _serve(self, request: Request, message: dict[str, Any], send: Send) -> Response | None:
-        """A response, unless the SDK has sent one."""
-        owner, named = owner_of(request.scope), None
+        """Serves a request. Returns the response, or None if the SDK has sent it already."""
+        owner = owner_of(request.scope)
+        named = None
         if (name := request.path_params.get("name")) is not None:
             if not _NAME.fullmatch(name):
-                raise Refusal("A sandbox's name has 1 to 64 letters, digits, dots, dashes or underscores.")
+                raise RequestRefused(
+                    "A sandbox's name has 1 to 64 letters, digits, dots, dashes or underscores."
+                )
             if request.method == "DELETE":
                 return await self._delete_named(owner, name, request.headers.get(MCP_SESSION_ID_HEADER))
             named = await self._manager.named(owner, _NAMED, name, start=False)
-            request.scope[_DESK] = _desk(named)
+            request.scope[_RUNNER] = _state_of(named).runner
         version = request.headers.get(MCP_PROTOCOL_VERSION_HEADER, LATEST_HANDSHAKE_VERSION)
         if version not in HANDSHAKE_PROTOCOL_VERSIONS:
             if not named:
@@ -147,12 +171,12 @@ class _Front:
             await self._sdk.handle_request(request.scope, request.receive, send)
         elif (session_id := request.headers.get(MCP_SESSION_ID_HEADER)) is not None:
             session = self._manager.get(owner, _KIND, session_id)
-            request.scope.setdefault(_DESK, _desk(session))
+            request.scope.setdefault(_RUNNER, _state_of(session).runner)
             return await self._continue(session, request, message, send)
         elif request.method == "POST" and message.get("method") == "initialize":
             await self._begin(owner, request, message, send)
         else:
-            raise Refusal("Begin with an initialize request, and then send its Mcp-Session-Id header.")
+            raise RequestRefused("Begin with an initialize request, and then send its Mcp-Session-Id header.")
         return None
 
     async def _delete_named(self, owner: str, name: str, session_id: str | None) -> Response:
@@ -160,61 +184,64 @@ class _Front:
             await self._manager.end(self._manager.get(owner, _NAMED, name))
             return Response()
         session = self._manager.get(owner, _KIND, session_id)
-        if session.never_used and session not in self._leaving:
+        state = _state_of(session)
+        if session.phase is SessionPhase.NEW and not state.leaving:
             loop = asyncio.get_running_loop()
-            self._leaving[session] = loop.call_later(_LEAVING_SECONDS, self._drop, session)
+            state.leaving = loop.call_later(_LEAVING_SECONDS, self._drop, session, state)
         text = "A named sandbox outlasts its clients. To end it, send DELETE with no Mcp-Session-Id header."
         response = _error({}, 405, text)  # the protocol's own answer, which clients take in silence
         response.headers["Allow"] = "GET, POST"
         return response
 
-    def _drop(self, session: Session) -> None:
-        del self._leaving[session]
-        if session not in self._streams:
+    def _drop(self, session: ServerSession, state: _McpState) -> None:
+        state.leaving = None
+        if not state.stream_end:
             self._manager.spawn(self._manager.end(session))
 
     async def _begin(self, owner: str, request: Request, message: dict[str, Any], send: Send) -> None:
         try:
             asks = can_ask(types.InitializeRequestParams.model_validate(message.get("params")).capabilities)
         except ValueError:
-            raise Refusal("initialize needs protocolVersion, capabilities and clientInfo.") from None
+            raise RequestRefused("initialize needs protocolVersion, capabilities and clientInfo.") from None
         session = await self._manager.create(owner, _KIND, start=False)  # many only come to list the tools
         session.record.update(asks=asks, version=LATEST_HANDSHAKE_VERSION, unanswered=[])
-        link = await self._link(session)
+        transport = await self._transport_of(session)
         try:
-            await link.transport.handle_request(request.scope, request.receive, send)
+            await transport.http.handle_request(request.scope, request.receive, send)
         finally:
-            if link.connection and link.connection.client_params:
-                session.record["version"] = link.connection.protocol_version
+            if transport.connection and transport.connection.client_params:
+                session.record["version"] = transport.connection.protocol_version
             else:
                 await self._manager.end(session)
 
     async def _continue(
-        self, session: Session, request: Request, message: dict[str, Any], send: Send
+        self, session: ServerSession, request: Request, message: dict[str, Any], send: Send
     ) -> Response | None:
-        if leaving := self._leaving.pop(session, None):
-            leaving.cancel()
+        state = _state_of(session)
+        if state.leaving:
+            state.leaving.cancel()
+            state.leaving = None
         if request.method == "DELETE":
             await self._manager.end(session)
             return Response()
-        session.sleeps_at = None
-        if session.asleep:  # its client is still there, so it does not expire
+        state.sleeps_at = None
+        if session.is_asleep:  # its client is still there, so it does not expire
             session.last_used = time.time()
         if request.method == "GET":
-            await self._watch(session, request, send)
+            await self._stream(state, request, send)
             return None
         if "method" in message and "id" in message:
             send = _only_once(session.record["unanswered"], str(message["id"])[:100], request, send)
-        link = await self._link(session)
-        await link.transport.handle_request(request.scope, request.receive, send)
+        transport = await self._transport_of(session)
+        await transport.http.handle_request(request.scope, request.receive, send)
         return None
 
-    async def _watch(self, session: Session, request: Request, send: Send) -> None:
-        """The stream for the server's own messages. It has none, but its end shows that the client went."""
-        if earlier := self._streams.get(session):
-            earlier.set()
-        self._streams[session] = over = asyncio.Event()
-        session.on_end.append(over.set)
+    async def _stream(self, state: _McpState, request: Request, send: Send) -> None:
+        """Serves the stream for the server's own messages. It has none, but its end shows the client left."""
+        if state.stream_end:
+            state.stream_end.set()
+        state.stream_end = over = asyncio.Event()
+        self._stream_ends.add(over)
 
         async def pings() -> AsyncIterator[bytes]:
             while not (over.is_set() or self._manager.stopping):
@@ -227,56 +254,57 @@ class _Front:
             response = StreamingResponse(pings(), headers=headers, media_type="text/event-stream")
             await response(request.scope, request.receive, send)
         finally:
-            with contextlib.suppress(ValueError):
-                session.on_end.remove(over.set)
-            if self._streams.get(session) is over:
-                del self._streams[session]
-                session.sleeps_at = time.time() + self._manager.caps.idle_seconds * _PATIENCE
+            self._stream_ends.discard(over)
+            if state.stream_end is over:
+                state.stream_end = None
+                state.sleeps_at = time.time() + self._manager.quotas.idle_seconds * _SHARE_OF_IDLE_TIME
 
     async def _end_streams(self) -> None:
-        """Or the server would wait for them when it stops."""
+        """Ends every stream when the server stops, which would otherwise wait for them."""
         while not self._manager.stopping:
             await asyncio.sleep(0.25)
-        for over in self._streams.values():
+        for over in self._stream_ends:
             over.set()
 
-    async def _link(self, session: Session) -> _Link:
-        if not ((link := self._links.get(session)) and link.is_open):
-            self._links[session] = link = _Link(session)
-            self._manager.spawn(self._keep(session, link))
-        await link.ready.wait()
-        return link
+    async def _transport_of(self, session: ServerSession) -> _SessionTransport:
+        state = _state_of(session)
+        transport = state.transport
+        if not (transport and transport.is_open):
+            transport = state.transport = _SessionTransport(session)
+            self._manager.spawn(self._run_transport(state, transport))
+        await transport.ready.wait()
+        return transport
 
-    async def _keep(self, session: Session, link: _Link) -> None:
-        session.on_end.append(link.close)
-        if session.ended:
-            link.close()
+    async def _run_transport(self, state: _McpState, transport: _SessionTransport) -> None:
         try:
-            await link.run(self._sdk.app)
+            await transport.run(self._sdk.app)
         finally:
-            with contextlib.suppress(ValueError):
-                session.on_end.remove(link.close)
-            if self._links.get(session) is link:
-                del self._links[session]
+            if state.transport is transport:
+                state.transport = None
 
 
-def _desk(session: Session) -> Desk:
-    if not session.attachment:
-        session.attachment = Desk(session.use)
-        session.on_end.append(session.attachment.close)
-    desk: Desk = session.attachment
-    return desk
+def _state_of(session: ServerSession) -> _McpState:
+    if isinstance(session.attachment, _McpState):
+        return session.attachment
+    state = _McpState(session)
+    session.attach(state)
+    return state
 
 
-def _desk_of(context: Context[Any, Any]) -> Desk:
-    desk: Desk = context.request_context.request.scope[_DESK]  # type: ignore[union-attr]
-    return desk
+def _runner_of(context: Context[Any, Any]) -> ToolRunner:
+    runner: ToolRunner = context.request_context.request.scope[_RUNNER]  # type: ignore[union-attr]
+    return runner
 
 
 def _only_once(unanswered: list[str], name: str, request: Request, send: Send) -> Send:
-    """A client or a proxy may send a request again when its connection drops. Raises Refusal."""
+    """Raises RequestRefused for a request that was sent before and never answered.
+
+    A client or a proxy may repeat one when its connection drops. The returned `send` notes the answer.
+    """
     if name in unanswered:
-        raise Refusal("A request with this id has come before and may have run, so it is not run again.")
+        raise RequestRefused(
+            "A request with this id has come before and may have run, so it is not run again."
+        )
     unanswered.append(name)
     del unanswered[:-_MOST_UNANSWERED]
 
@@ -290,7 +318,7 @@ def _only_once(unanswered: list[str], name: str, request: Request, send: Send) -
 
 
 def _object_in(body: bytes) -> dict[str, Any]:
-    """The SDK says what is wrong with any other body."""
+    """Returns a JSON-RPC message's main fields, or {} for any other body, which the SDK will refuse."""
     try:
         message = pydantic_core.from_json(body)
     except ValueError:

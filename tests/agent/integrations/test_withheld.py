@@ -8,7 +8,7 @@ from scripted import ScriptedModel, call
 
 from sandbox import Sandbox
 from sandbox.agent import PythonREPLTool, PythonTool, SandcellBackend, ShellTool, create_sandbox_agent
-from sandbox.server.mcp.tools import create_server
+from sandbox.server.mcp.stdio import create_server
 
 
 def project():

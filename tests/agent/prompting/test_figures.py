@@ -6,7 +6,7 @@ from PIL import Image
 from scripted import ScriptedModel, call
 
 from sandbox.descriptions import figures
-from sandbox.server.mcp.tools import create_server
+from sandbox.server.mcp.stdio import create_server
 
 TALL = "from PIL import Image; Image.new('1', (2400, 9000), 1).save('tall.png')"
 NOISE = """

@@ -1,4 +1,4 @@
-"""The client's line to one session at a server. It is a Jail, and outlasts the connections that carry it."""
+"""The client's end of the link to one session at a server. server/native/link.py is the other end."""
 
 import contextlib
 import json
@@ -18,20 +18,26 @@ from ..jail import START_SECONDS, NeverSent
 from . import protocol
 from .address import Address
 
-PATIENCE = 30  # seconds of trying to reach a server again
-_CONNECT_SECONDS, _CLOSE_SECONDS = 10, 15
+RECONNECT_SECONDS = 30  # spent trying to reach a server again
+_CONNECT_SECONDS = 10
+_CLOSE_SECONDS = 15
 _RETRY_SECONDS = 0.25
-_RECEIPT_BYTES, _RECEIPT_FRAMES = 1 << 16, 64  # after so much, the server may forget what it has sent
+# After receiving this much, the client sends a receipt, so that the server may forget what it has sent.
+_RECEIPT_BYTES = 1 << 16
+_RECEIPT_FRAMES = 64
 # Outside the tree of loggers, since at the debug level the library logs each header, and so the token.
-_unheard = logging.Logger("websockets", logging.CRITICAL + 1)
+_silent_logger = logging.Logger("websockets", logging.CRITICAL + 1)
 
 
-class _Unreached(SandboxError):
-    """Another try may work."""
+class _Unreachable(SandboxError):
+    """The server could not be reached, and another try may work."""
 
 
-class Line:
-    """Opens a session. Raises SandboxError."""
+class ServerLink:
+    """A Jail whose guest is at a server. It reconnects when its WebSocket breaks, and loses no frame.
+
+    Making one opens the session, or raises SandboxError.
+    """
 
     def __init__(self, address: Address, request: protocol.Open) -> None:
         self._address = address
@@ -44,7 +50,7 @@ class Line:
         self._last_try = 0.0
         self._given_up = 0  # how many frames had been made when their callers were told of a failure
         self._handed_over = 0  # how many frames some connection has taken, so that they may have arrived
-        self._is_over = self._is_configured = False
+        self._is_closed = self._is_configured = False
         self._own_reply = self._begun = b""  # the second is a frame whose payload is still to come
         opened = self._greet(request, START_SECONDS)
         if not isinstance(opened, protocol.Opened):
@@ -53,13 +59,14 @@ class Line:
         self.opened = opened
 
     def send(self, data: bytes, seconds: float) -> None:
-        """Raises NotServed."""
+        """Sends bytes once they make a whole frame. Raises NotServed if that is too large."""
         frame = self._begun = self._begun + data
         if len(frame) < protocol.length_of(frame):
             return
         self._begun = b""
         if not self._is_configured:  # that is the server's to do, and it has
-            self._is_configured, self._own_reply = True, encode(self._ready())
+            self._is_configured = True
+            self._own_reply = encode(self._ready())
             return
         if len(frame) + len(self._outbox.receipt()) > (most := self.opened.most_bytes):
             raise NotServed(f"The server takes {most >> 20} MB in one request (--request-mb).")
@@ -68,12 +75,12 @@ class Line:
             self._flush()
 
     def receive(self, seconds: float) -> bytes:
-        """Raises NotServed too, if the server stays out of reach. The session may still be there."""
+        """Returns the next frame. Raises NotServed if the server stays out of reach."""
         if reply := self._own_reply:
             self._own_reply = b""
             return reply
         with self._lock:
-            if self._is_over:
+            if self._is_closed:
                 raise self._ending()
             if not self._connection:
                 self._try_again(seconds)
@@ -82,13 +89,15 @@ class Line:
         raise TimeoutError
 
     def close(self) -> None:
-        """A session that cannot be reached is left to expire."""
+        """Ends the session at the server. A session that cannot be reached is left to expire."""
         with self._lock, contextlib.suppress(SandboxError, OSError, EOFError, FrameError):
-            deadline, is_told = time.monotonic() + _CLOSE_SECONDS, False
+            deadline = time.monotonic() + _CLOSE_SECONDS
+            is_told = False
             try:
-                while not self._is_over and time.monotonic() < deadline:
+                while not self._is_closed and time.monotonic() < deadline:
                     if not self._connection:
-                        self._given_up, is_told = self._outbox.confirmed + len(self._outbox.frames), False
+                        self._given_up = self._outbox.confirmed + len(self._outbox.frames)
+                        is_told = False
                         self._resume(to_end=True)
                     if not is_told:
                         self._outbox.add(encode(protocol.End()))
@@ -96,7 +105,7 @@ class Line:
                         self._flush()
                     self._read(1)
             finally:
-                self._is_over = True
+                self._is_closed = True
                 self._hang_up()
 
     def error_output(self) -> str:
@@ -143,7 +152,7 @@ class Line:
         return frame
 
     def _broke(self, closed: ConnectionClosed) -> None:
-        self._is_over = bool(closed.rcvd and closed.rcvd.code == protocol.ENDED)
+        self._is_closed = bool(closed.rcvd and closed.rcvd.code == protocol.ENDED)
         self._hang_up()
 
     def _hang_up(self) -> None:
@@ -152,18 +161,18 @@ class Line:
 
     def _try_again(self, seconds: float) -> None:
         now = time.monotonic()
-        if self._failing_since is None or now > self._last_try + PATIENCE:
+        if self._failing_since is None or now > self._last_try + RECONNECT_SECONDS:
             self._failing_since = now
         elif now < self._last_try + _RETRY_SECONDS:
             return time.sleep(seconds)
         try:
-            if now > self._failing_since + PATIENCE:
+            if now > self._failing_since + RECONNECT_SECONDS:
                 self._failing_since = None
             self._resume()
             if self._failing_since is None:  # it answers, and yet no connection has lasted
                 raise SandboxError(f"The connection to {self._address.url} keeps breaking.")
         except SandboxError as error:
-            if self._failing_since is None or not isinstance(error, _Unreached):
+            if self._failing_since is None or not isinstance(error, _Unreachable):
                 self._failing_since = None
                 self._given_up = self._outbox.confirmed + len(self._outbox.frames)
                 raise NotServed(
@@ -174,15 +183,15 @@ class Line:
             self._last_try = time.monotonic()
 
     def _resume(self, to_end: bool = False) -> None:
-        """Raises SandboxError, or EOFError if the line has ended."""
+        """Continues the link on a new connection. Raises SandboxError, or EOFError if it has ended."""
         request = protocol.Resume(session=self.opened.session, received=self._outbox.received, to_end=to_end)
         answer = self._greet(request, _CONNECT_SECONDS)
         if not isinstance(answer, protocol.Resumed):
             self._hang_up()
             if isinstance(answer, protocol.Rejected) and answer.is_gone:
-                self._is_over = True
+                self._is_closed = True
                 raise self._ending()
-            raise _Unreached(self._refusal(answer))
+            raise _Unreachable(self._refusal(answer))
         self._outbox.resume(answer.received)
         self._outbox.withdraw(max(0, self._given_up - answer.received))
         self._given_up = 0
@@ -198,13 +207,14 @@ class Line:
             connection.send(encode(request))
             return protocol.decode(connection.recv(seconds))
         except InvalidStatus as error:
-            status, why = error.response.status_code, _message_in(error.response.body)
-            kind = SandboxError if status in (400, 401, 403) else _Unreached
+            status = error.response.status_code
+            why = _message_in(error.response.body)
+            kind = SandboxError if status in (400, 401, 403) else _Unreachable
             raise kind(f"{address.url} answered {status}. {self._shown(why)}") from None
         except (OSError, WebSocketException, FrameError) as error:
             self._hang_up()
             why = getattr(error, "strerror", None) or str(error) or "no answer"
-            raise _Unreached(
+            raise _Unreachable(
                 f"Cannot reach a Sandcell server at {address.url}: {self._shown(why)}."
             ) from None
         except BaseException:
@@ -223,7 +233,7 @@ class Line:
             close_timeout=1,
             max_size=MAX_FRAME + 1024,
             max_queue=None,  # a full queue would leave pings unanswered while a person is asked
-            logger=_unheard,
+            logger=_silent_logger,
         )
 
     def _refusal(self, answer: wire.Message) -> str:
@@ -231,7 +241,7 @@ class Line:
         return f"{self._address.url} refused. {self._shown(reason)}"
 
     def _shown(self, text: str) -> str:
-        """Whatever answered may have echoed the request."""
+        """Makes an answer safe to show. It may echo the request, so the token is taken out."""
         return printable(text.replace(f"Bearer {self._address.token}", "...")[:1000])
 
 

@@ -22,37 +22,46 @@ _NEEDLESS = re.compile(r"%matplotlib(\s+\w+)?\s*")  # figures are always shown
 _COMMAND = re.compile(r"(?:!(?!!)|%(?=pip |conda ))([^{$]+)")
 
 
-class Step(NamedTuple):
+class CellPart(NamedTuple):
     kind: Literal["python", "line", "script"]  # a `!` line may fail and the cell go on, as in IPython
     source: str
 
 
-def split(cell: str) -> Iterator[Step]:
+def split(cell: str) -> Iterator[CellPart]:
     if not _MAY_HOLD_ONE.search(cell):
-        yield Step("python", cell)
+        yield CellPart("python", cell)
         return
     if script := _SCRIPT.match(cell):
-        yield Step("script", cell[script.end() :])
+        yield CellPart("script", cell[script.end() :])
         return
-    python, done, lines_before = "", 0, 0
+    python = ""
+    done = 0
+    lines_before = 0
     for start, end in _marked_lines(cell):
         command = _COMMAND.fullmatch(cell, start, end)
         if command or _NEEDLESS.fullmatch(cell, start, end):
-            python, done = python + cell[done:start], end
+            python = python + cell[done:start]
+            done = end
         if command:
             if python.strip():
-                yield Step("python", "\n" * lines_before + python)  # so that a traceback's numbers are right
-            python, lines_before = "", lines_before + python.count("\n")
-            yield Step("line", command[1].strip())
+                yield CellPart(
+                    "python", "\n" * lines_before + python
+                )  # so that a traceback's numbers are right
+            lines_before += python.count("\n")
+            python = ""
+            yield CellPart("line", command[1].strip())
     if (python := python + cell[done:]).strip():
-        yield Step("python", "\n" * lines_before + python)
+        yield CellPart("python", "\n" * lines_before + python)
 
 
 def _marked_lines(cell: str) -> Iterator[tuple[int, int]]:
     depth = position = 0
     while token := _TOKEN.search(cell, position):
         position = token.end()
-        depth += bool(token["open"]) - bool(token["close"])
-        if token["mark"] and not depth:
+        if token["open"]:
+            depth += 1
+        elif token["close"]:
+            depth -= 1
+        elif token["mark"] and not depth:
             position = end if (end := cell.find("\n", position)) >= 0 else len(cell)
             yield token.start(), position

@@ -2,11 +2,13 @@
 
 from dataclasses import dataclass, field
 
-SLEEPERS_FOR_EACH_AWAKE = 10
+ASLEEP_FOR_EACH_AWAKE = 10
 
 
 @dataclass(frozen=True)
-class Caps:
+class Quotas:
+    """The limits on all clients together, on each token and on each session."""
+
     sessions: int = 512  # awake, in all
     token_sessions: int = 256  # awake, for each token
     waiting_calls: int = 256  # for each session, with the one that runs
@@ -19,7 +21,8 @@ class Caps:
     is_short_of_files: bool = field(default=False, kw_only=True)  # so `sessions` is below its flag
 
     @property
-    def what_caps_sessions(self) -> str:
+    def session_limit_name(self) -> str:
+        """What limits the number of sessions, in words for an error message."""
         if self.is_short_of_files:
             return f"{self.sessions}, as ulimit -n allows it {self.open_files} open files"
         return "--sessions"

@@ -26,13 +26,20 @@ from ...policy.ceiling import within
 from ...policy.policy import EVERYTHING
 from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME
-from .errand import Errand
+from .exchange import ClientExchange
 
-_LOOKS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)
+_READS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)
 # The guest checks these itself, as it does for a saved session, which is no more trusted.
-_AS_THEY_ARE = (wire.ListFiles, wire.ListLibraries, wire.ListTree, wire.Ping, wire.Reset, wire.SetTerminal)
+_FORWARDED_UNCHANGED = (
+    wire.ListFiles,
+    wire.ListLibraries,
+    wire.ListTree,
+    wire.Ping,
+    wire.Reset,
+    wire.SetTerminal,
+)
 _SAVE_SECONDS = 300
-_SILENCE = 120
+_SILENCE_SECONDS = 120
 _MOST_READ = MAX_FRAME // 2
 _PATHS_A_PAGE = 1000
 # A helper in the session already finds every start of a program refused. This is for one in a new process.
@@ -44,11 +51,12 @@ __import__("sys").addaudithook(__refuse)
 """
 
 
-class Relay:
-    """One session's. `workspace` is the path that its client was told."""
+class RequestForwarder:
+    """Checks and forwards the requests of one session. `workspace` is the path that its client was told."""
 
     def __init__(self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str) -> None:
-        self._policy, self._most_seconds = within(policy, ceiling), most_seconds
+        self._policy = within(policy, ceiling)
+        self._most_seconds = most_seconds
         self._first_workspace = self._last_workspace = workspace
         self._allows_all = EVERYTHING in (ceiling.allow or ())
         self.notes: list[str] = []  # for the next call's observation
@@ -56,61 +64,62 @@ class Relay:
         self._marks: weakref.WeakKeyDictionary[Channel, dict[int, int]] = weakref.WeakKeyDictionary()
 
     @property
-    def has_marks(self) -> bool:
+    def has_checkpoints(self) -> bool:
         return any(marks and not channel.has_ended for channel, marks in list(self._marks.items()))
 
-    def serve(self, box: Sandbox, errand: Errand) -> bytes:
-        """On a thread. Gives the reply's frame.
+    def serve(self, box: Sandbox, exchange: ClientExchange) -> bytes:
+        """Serves a request, and returns the reply's frame. It blocks, so call it on a worker thread.
 
         Raises:
             ChannelClosed: the guest has ended.
             SandboxError: the request was not begun.
         """
         guest = box.core.connection
-        if isinstance(errand.request, _LOOKS) or (guest.running and is_prompt(errand.request)):
+        if isinstance(exchange.request, _READS) or (guest.running and runs_beside_calls(exchange.request)):
             with guest.look():
-                return self._frame_of_reply(box, errand)
+                return self._frame_of_reply(box, exchange)
         with guest.turn():
-            _require_no_loss(guest, errand)  # so that it is not counted as a change
-        change = mutations.of_request(errand.request)
-        with guest.change(change) if change else guest.turn(), guest.stoppable_by(errand.cancelled):
-            return self._frame_of_reply(box, errand)
+            _require_no_loss(guest, exchange)  # so that it is not counted as a change
+        change = mutations.of_request(exchange.request)
+        with guest.change(change) if change else guest.turn(), guest.stoppable_by(exchange.cancelled):
+            return self._frame_of_reply(box, exchange)
 
-    def _frame_of_reply(self, box: Sandbox, errand: Errand) -> bytes:
-        guest, request = box.core.connection, errand.request
-        _require_no_loss(guest, errand)
+    def _frame_of_reply(self, box: Sandbox, exchange: ClientExchange) -> bytes:
+        guest = box.core.connection
+        request = exchange.request
+        _require_no_loss(guest, exchange)
         is_restore = isinstance(request, wire.Reset) and request.files
         if guest.pending and (is_restore or isinstance(request, wire.SaveVariables)):
             pending = guest.take_pending()  # it belongs with the state, which the client is taking over
-            errand.tell(protocol.Noted(notes=pending.sentences()))
+            exchange.send(protocol.Noted(notes=pending.sentences()))
         channel = guest.channel
         try:
-            return errand.frame_of(self._reply(box, errand))
+            return exchange.frame_of(self._reply(box, exchange))
         except ChannelClosed:
             if guest.channel is channel:
                 guest.is_down = True
             raise
 
-    def _reply(self, box: Sandbox, errand: Errand) -> wire.Message:
+    def _reply(self, box: Sandbox, exchange: ClientExchange) -> wire.Message:
         channel = box.core.connection.channel
         if box.workspace != self._first_workspace:
-            self._follow_workspace(box.workspace, errand.request)
-        match request := errand.request:
+            self._follow_workspace(box.workspace, exchange.request)
+        match request := exchange.request:
             case wire.RunPython():
-                return self._call(box, errand, request, "python", request.code)
+                return self._call(box, exchange, request, "python", request.code)
             case wire.RunShell():
-                return self._call(box, errand, request, "terminal", request.script)
+                return self._call(box, exchange, request, "terminal", request.script)
             case wire.RunHelper():
                 text = f"{request.source}\n{request.name}(*{request.arguments})"
                 if not (request.in_session or self._allows_all):
                     request.source = _NO_PROGRAMS + request.source
-                return self._run_logged(box, errand, request, text, self._most_seconds)
+                return self._run_logged(box, exchange, request, text, self._most_seconds)
             case wire.SaveVariables() | wire.LoadVariables():
                 request.payload = pickling_library()
                 text = type(request).__name__
-                return self._run_logged(box, errand, request, text, max(self._most_seconds, _SAVE_SECONDS))
+                return self._run_logged(box, exchange, request, text, max(self._most_seconds, _SAVE_SECONDS))
             case wire.MakeCheckpoint() | wire.Rewind() | wire.ReleaseCheckpoint():
-                return self._about_a_mark(box, errand, request)
+                return self._serve_checkpoint(box, exchange, request)
             case wire.TakeUnreported() if box.core.files.written:  # from before a sleep
                 return wire.Unreported(paths=box.core.files.written.take(_PATHS_A_PAGE), more=True)
             case wire.WriteFiles():
@@ -121,12 +130,12 @@ class Relay:
                 _check_sizes([request.size])
             case wire.ReadPieces():
                 _check_sizes([piece.size for piece in request.pieces])
-            case _ if not isinstance(request, (*_AS_THEY_ARE, wire.TakeUnreported)):
+            case _ if not isinstance(request, (*_FORWARDED_UNCHANGED, wire.TakeUnreported)):
                 raise SandboxError(f"{type(request).__name__} is not a request that the server takes.")
-        return _pass_on(channel, errand)
+        return _forward(channel, exchange)
 
     def _follow_workspace(self, workspace: str, request: wire.Message) -> None:
-        """With no root of its own, `restricted` wakes in another folder. The client's path must hold."""
+        """Rewrites the workspace's old path in a request, as `restricted` may wake in another folder."""
         if workspace != self._last_workspace:
             self._last_workspace = workspace
             self.notes.append(
@@ -141,48 +150,55 @@ class Relay:
                 piece.path = piece.path.replace(self._first_workspace, workspace)
 
     def _call(
-        self, box: Sandbox, errand: Errand, request: wire.CallRequest, tool: str, text: str
+        self, box: Sandbox, exchange: ClientExchange, request: wire.CallRequest, tool: str, text: str
     ) -> wire.Message:
         guest = box.core.connection
         rules = dataclasses.replace(box.core.rules, policy=self._policy)
         timeout = _capped(request.timeout, self._most_seconds)
-        caller = _RemoteCaller(errand, wants_output=request.stream)
-        call = Execution(guest, rules, caller, timeout, [errand.cancelled], stdin=request.payload)
+        caller = _RemoteCaller(exchange, wants_output=request.stream)
+        call = Execution(guest, rules, caller, timeout, [exchange.cancelled], stdin=request.payload)
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
         try:
             result = call.run(tool, text)
         except ChannelClosed:
             if call.was_never_sent(guest.channel):
-                errand.tell(protocol.NeverRan())
+                exchange.send(protocol.NeverRan())
             raise
         if not call.ended:
             hint = f"Refused, and nothing ran: {result.error}"
             return wire.CallEnded(finished=wire.Finished(status="denied", hint=hint))
         if notes := self.notes + call.notes:
             self.notes = []
-            errand.tell(protocol.Noted(notes=notes))
+            exchange.send(protocol.Noted(notes=notes))
         return call.ended
 
     def _run_logged(
-        self, box: Sandbox, errand: Errand, request: wire.CallRequest, text: str, most_seconds: float
+        self,
+        box: Sandbox,
+        exchange: ClientExchange,
+        request: wire.CallRequest,
+        text: str,
+        most_seconds: float,
     ) -> wire.Message:
-        request.timeout, request.stream = _capped(request.timeout, most_seconds), False
+        request.timeout = _capped(request.timeout, most_seconds)
+        request.stream = False
         with box.core.rules.audit.record(box.backend, "helper", text[:MOST_INPUT_CHARS], "allowed") as log:
-            reply = _pass_on(box.core.connection.channel, errand)
+            reply = _forward(box.core.connection.channel, exchange)
             finished = reply.finished if isinstance(reply, wire.HelperEnded) and not reply.stop else None
             log(finished.status if finished else "error")
         return reply
 
-    def _about_a_mark(
+    def _serve_checkpoint(
         self,
         box: Sandbox,
-        errand: Errand,
+        exchange: ClientExchange,
         request: wire.MakeCheckpoint | wire.Rewind | wire.ReleaseCheckpoint,
     ) -> wire.Message:
         marks = self._marks.setdefault(box.core.connection.channel, {})
         if isinstance(request, wire.MakeCheckpoint):
-            request.timeout, request.regions = _capped(request.timeout, _SILENCE), ()
-            if isinstance(reply := _pass_on(box.core.connection.channel, errand), wire.CheckpointMade):
+            request.timeout = _capped(request.timeout, _SILENCE_SECONDS)
+            request.regions = ()
+            if isinstance(reply := _forward(box.core.connection.channel, exchange), wire.CheckpointMade):
                 marks[number := secrets.randbits(48)] = reply.number
                 reply.number = number
             return reply
@@ -191,22 +207,22 @@ class Relay:
             gone = "The mark is gone: the session has slept since, or the server was started anew"
             return wire.Done() if is_release else wire.Failed(errno=errno.ENOENT, reason=gone)
         request.number = marks.pop(request.number) if is_release else marks[request.number]
-        return _pass_on(box.core.connection.channel, errand)
+        return _forward(box.core.connection.channel, exchange)
 
 
 @dataclasses.dataclass
 class _RemoteCaller:
     """Passes a call's output and questions on to the client. The server's own policy has the last word."""
 
-    errand: Errand
+    exchange: ClientExchange
     wants_output: bool
 
     @property
     def approve(self) -> Approver:
-        return _yes
+        return _always_approve
 
     def show(self, stream: wire.Stream, text: str) -> None:
-        self.errand.tell(wire.OutputChunk(text=text, stream=stream))
+        self.exchange.send(wire.OutputChunk(text=text, stream=stream))
 
     def answer(
         self, question: wire.Question, questions: Questions, call: RunningCall
@@ -215,21 +231,21 @@ class _RemoteCaller:
             with call.paused():
                 wait()
 
-        if not (answer := self.errand.ask(question, call.in_time, off_the_clock)):
+        if not (answer := self.exchange.ask(question, call.in_time, off_the_clock)):
             return None
         match question.body, answer.body:
             case wire.CheckCommand(words=words) as asked, wire.Allowed(script=command):
                 if command != (words if isinstance(words, str) else shlex.join(words)):  # a person's edit
                     asked = wire.CheckCommand(words=command, expanded=asked.expanded)
-                return questions.answer(asked, _yes, call.in_time)
+                return questions.answer(asked, _always_approve, call.in_time)
             case (wire.CallFunction(), wire.Returned() | wire.Raised()) | (_, wire.Refused()):
                 return answer.body
         return wire.Refused(reason="The client's answer does not fit the question.")
 
 
-def is_prompt(request: wire.Message) -> bool:
-    """Says whether it is served beside a running call: a look, or a write by the call's host function."""
-    return isinstance(request, _LOOKS) or (isinstance(request, wire.WriteFiles) and request.at_once)
+def runs_beside_calls(request: wire.Message) -> bool:
+    """Says whether a request need not wait for a running call: a read, or a host function's write."""
+    return isinstance(request, _READS) or (isinstance(request, wire.WriteFiles) and request.at_once)
 
 
 def take_pending(box: Sandbox) -> PendingNotes:
@@ -238,16 +254,16 @@ def take_pending(box: Sandbox) -> PendingNotes:
         return box.core.connection.take_pending()
 
 
-def _require_no_loss(guest: Connection, errand: Errand) -> None:
+def _require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
     """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
     if guest.pending.loss != "none":
-        if isinstance(errand.request, wire.RunPython | wire.RunShell):
-            errand.tell(protocol.NeverRan())
+        if isinstance(exchange.request, wire.RunPython | wire.RunShell):
+            exchange.send(protocol.NeverRan())
         raise ChannelClosed("it came back without some changes")
 
 
-def _yes(approval: object) -> bool:
-    """The person who approves is at the client, which sends nothing that they declined."""
+def _always_approve(approval: object) -> bool:
+    """Approves everything, as the client has asked its user and sends nothing that they declined."""
     return True
 
 
@@ -260,22 +276,23 @@ def _check_sizes(sizes: list[int]) -> None:
         raise SandboxError(f"One request reads at most {_MOST_READ >> 20} MB.")
 
 
-def _pass_on(channel: Channel, errand: Errand) -> wire.Message:
-    """Raises ChannelClosed."""
-    request, told = errand.request, False
+def _forward(channel: Channel, exchange: ClientExchange) -> wire.Message:
+    """Sends a request to the guest, and returns its reply. Raises ChannelClosed."""
+    request = exchange.request
+    told = False
     ends = time.monotonic() + (request.timeout if isinstance(request, wire.CallRequest) else 0)
 
     def in_time() -> bool:
-        return not errand.cancelled.is_set() and time.monotonic() < ends
+        return not exchange.cancelled.is_set() and time.monotonic() < ends
 
     with channel.expecting(request):
         channel.send(request)
         while (reply := channel.receive(request.id)) is None or isinstance(reply, wire.Question):
-            if reply and (answer := errand.ask(reply, in_time)):
+            if reply and (answer := exchange.ask(reply, in_time)):
                 channel.send(wire.HostAnswer(ticket=answer.ticket, body=wire.Done(), payload=answer.payload))
-            if errand.cancelled.is_set() and not told:
+            if exchange.cancelled.is_set() and not told:
                 channel.send(wire.Interrupt(id=request.id))
                 told = True
-            if time.monotonic() > ends + _SILENCE:
+            if time.monotonic() > ends + _SILENCE_SECONDS:
                 raise ChannelClosed("it stopped answering")
     return reply

@@ -1,10 +1,11 @@
-"""Where the server's sandboxes come from: a pool for the usual kind, and a start of its own for any other."""
+"""Makes the server's sandboxes."""
 
 import contextlib
 import dataclasses
 import functools
 import threading
 from collections.abc import Callable
+from typing import TypeVar
 
 from .. import backends
 from ..backends.jail import Jail, Spec
@@ -19,14 +20,20 @@ from ..options import SandboxOptions
 from ..policy import Policy
 from ..pool import Pool
 from ..wire.messages import GuestConfig
-from .records import Shape
+from .records import ClientSettings
 
-WARM = 4
+WARM_SANDBOXES = 4
 _STARTS_AT_ONCE = 16  # each takes several open files for a moment
 
+Found = TypeVar("Found")
 
-class Supply:
-    """Raises SandboxError if no sandbox starts with these options."""
+
+class SandboxFactory:
+    """Takes sandboxes from a warm pool, or starts one if a client's settings differ from the server's.
+
+    Raises:
+        SandboxError: no sandbox starts with these options.
+    """
 
     def __init__(self, options: SandboxOptions, most: int) -> None:
         self.limits = options.get("limits") or Limits()
@@ -38,15 +45,15 @@ class Supply:
         self._launcher = options.get("launcher") or backends.launch
         self._options = options | {"audit": None, "launcher": self._launcher}
         self._starting = threading.Semaphore(_STARTS_AT_ONCE)
-        self._pool = Pool(min(WARM, most), most=most + WARM, **self._options)
+        self._pool = Pool(min(WARM_SANDBOXES, most), most=most + WARM_SANDBOXES, **self._options)
         with self._pool.take() as first:
             self.backend = self._options["backend"] = first.backend
 
-    def take(self, shape: Shape | None, owner: str, on_call: OnCall) -> Sandbox:
-        """Raises SandboxError."""
-        limits = lowest(shape.limits, self.limits) if shape else self.limits
-        functions = [_stand_in(name, doc) for name, doc in shape.functions.items()] if shape else []
-        zone = shape.time_zone if shape and shape.time_zone != host_zone() else None
+    def take(self, settings: ClientSettings | None, owner: str, on_call: OnCall) -> Sandbox:
+        """Returns a sandbox whose calls are logged under `owner`. Raises SandboxError."""
+        limits = lowest(settings.limits, self.limits) if settings else self.limits
+        functions = [_stand_in(name, doc) for name, doc in settings.functions.items()] if settings else []
+        zone = settings.time_zone if settings and settings.time_zone != host_zone() else None
         box = None
         if limits == self.limits and not functions and not zone:
             with contextlib.suppress(SandboxError):  # none is warm, and its last failure may be long past
@@ -64,6 +71,11 @@ class Supply:
             raise
         return box
 
+    def inspect(self, look: Callable[[Sandbox], Found]) -> Found:
+        """Calls `look` with a sandbox that no client gets, to learn what every sandbox will be like."""
+        with self.take(None, "", lambda status, seconds: None) as box:
+            return look(box)
+
     def close(self) -> None:
         self._pool.close()
 
@@ -72,10 +84,11 @@ class Supply:
 
 
 def _stand_in(name: str, doc: str) -> Callable[[], None]:
-    """It gives snippets the name. Their calls of it are passed on to the client."""
+    """Makes a host function that only gives snippets a name to call. The client answers the calls."""
 
     def function() -> None:
         raise RuntimeError("It runs at the client.")
 
-    function.__name__, function.__doc__ = name, doc
+    function.__name__ = name
+    function.__doc__ = doc
     return function

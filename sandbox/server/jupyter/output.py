@@ -4,19 +4,20 @@ import asyncio
 import threading
 from collections.abc import Callable
 
-from .messages import Content
+from .messages import JsonObject
 
 _GATHER_SECONDS = 0.02
 
 
-class Relay:
-    def __init__(self, publish: Callable[[str, Content], None]) -> None:
-        self._publish, self._loop = publish, asyncio.get_running_loop()
+class OutputBatcher:
+    def __init__(self, publish: Callable[[str, JsonObject], None]) -> None:
+        self._publish = publish
+        self._loop = asyncio.get_running_loop()
         self._lock = threading.Lock()
-        self._pending: list[tuple[str, Content]] = []
+        self._pending: list[tuple[str, JsonObject]] = []
 
-    def put(self, kind: str, content: Content) -> None:
-        """From any thread."""
+    def put(self, kind: str, content: JsonObject) -> None:
+        """Queues a message. Any thread may call it."""
         with self._lock:
             is_first = not self._pending
             last_kind, last = ("", {}) if is_first else self._pending[-1]
@@ -29,6 +30,7 @@ class Relay:
 
     def flush(self) -> None:
         with self._lock:
-            pending, self._pending = self._pending, []
+            pending = self._pending
+            self._pending = []
         for kind, content in pending:
             self._publish(kind, content)
