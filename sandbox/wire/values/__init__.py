@@ -1,0 +1,1 @@
+"""The arguments and results of host functions as bytes. Start with `codec.py`."""
