@@ -3,7 +3,7 @@
 from typing import Any
 
 
-class Attachment:
+class SessionAttachment:
     """What a front keeps in memory for one session, and what it tells the manager about when to sleep.
 
     Each front has a subclass. A session that no front is using has a plain instance.

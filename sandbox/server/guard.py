@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .metrics import Metrics
-from .refusals import Forbidden, RequestRefused, TooLarge, TooSlow, Unauthorized
+from .refusals import AccessForbidden, RequestRefused, TooLarge, TooSlow, Unauthorized
 from .tokens import Tokens
 
 HEALTH_PATH = "/healthz"
@@ -40,7 +40,7 @@ class AccessRules:
     any_address: bool = False  # as a Host; otherwise only loopback's
 
     def check_host(self, host: str) -> None:
-        """Raises Forbidden unless the Host header names this server.
+        """Raises AccessForbidden unless the Host header names this server.
 
         A web page can point a name of its own at this machine, but the browser then sends that name.
         """
@@ -52,15 +52,17 @@ class AccessRules:
                 return
         except ValueError:
             pass
-        raise Forbidden("The server does not go by this Host. Start it with --allow-host NAME.")
+        raise AccessForbidden("The server does not go by this Host. Start it with --allow-host NAME.")
 
     def check_origin(self, origin: str, host: str) -> None:
-        """Raises Forbidden unless the origin is an allowed one, or the server itself.
+        """Raises AccessForbidden unless the origin is an allowed one, or the server itself.
 
         Some clients that are not browsers send the server's own address. No page is served from there.
         """
         if origin not in (f"http://{host}", f"https://{host}", *self.origins):
-            raise Forbidden("Web pages may not use the server. To let one, start it with --allow-origin URL.")
+            raise AccessForbidden(
+                "Web pages may not use the server. To let one, start it with --allow-origin URL."
+            )
 
 
 class RequestGuard:

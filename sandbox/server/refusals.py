@@ -15,7 +15,7 @@ class Unauthorized(RequestRefused):
     reason = "token"
 
 
-class Forbidden(RequestRefused):
+class AccessForbidden(RequestRefused):
     status = 403
     reason = "forbidden"
 

@@ -23,7 +23,7 @@ from ..box import Sandbox
 from ..state.session import StoredSession
 from ..state.store import Store
 from . import records
-from .attachment import Attachment
+from .attachment import SessionAttachment
 from .factory import SandboxFactory
 from .metrics import Metrics
 from .quotas import Quotas
@@ -71,7 +71,7 @@ class ServerSession:
         self.id = id
         self._settings = settings
         self.phase = SessionPhase.NEW
-        self.attachment = Attachment()
+        self.attachment = SessionAttachment()
         self.last_used = time.time()
         self.is_record_stale = False  # the last server was killed while this session was awake
         self._record: dict[str, Any] | None = {}  # None while only the store has it
@@ -201,7 +201,7 @@ class ServerSession:
         if not had_ended:
             self.detach()
 
-    def attach(self, attachment: Attachment) -> None:
+    def attach(self, attachment: SessionAttachment) -> None:
         """Gives the session a front's state. From now on, that front keeps the record up to date."""
         self.attachment = attachment
         self.is_record_stale = False
@@ -209,7 +209,7 @@ class ServerSession:
     def detach(self) -> None:
         """Closes the front's state, and leaves the session with none."""
         attachment = self.attachment
-        self.attachment = Attachment()
+        self.attachment = SessionAttachment()
         attachment.close()
 
     def _enter(self, phase: SessionPhase) -> None:

@@ -16,7 +16,7 @@ def is_wanted(options: Mapping[str, Any]) -> bool:
 
 
 def address_for(**options: Any) -> "Address | None":
-    """None for a sandbox that runs at no server.
+    """Returns the address of the server that these options name, or None for a local sandbox.
 
     Raises:
         TypeError, ValueError: the options do not go together, or the URL or the token is wrong.
@@ -24,7 +24,9 @@ def address_for(**options: Any) -> "Address | None":
     if not is_wanted(options):
         return None
     chosen = [name for name in ("mounts", "image", "runtime", "launcher") if options[name]]
-    if chosen := ["backend"] * (options["backend"] not in ("auto", NAME)) + chosen:
+    if options["backend"] not in ("auto", NAME):
+        chosen.insert(0, "backend")
+    if chosen:
         remedy = "Copy files in with files= (-f)" if chosen[0] == "mounts" else "Leave it out"
         remedy += "." if _is_named(options) else ", or unset SANDCELL_URL to run on this machine."
         raise ValueError(f"A server's client cannot choose the {chosen[0]}. {remedy}")

@@ -16,7 +16,9 @@ class Address:
 
 
 def find(url: str | None, token: str | None) -> Address:
-    """From the arguments, or else the environment. Never from a `.env`, which may be a stranger's.
+    """Takes the URL and the token from the arguments, or else from the environment.
+
+    It never reads a `.env`, which may be a stranger's.
 
     Raises:
         TypeError, ValueError: one is missing or wrong, or the token would travel unprotected.

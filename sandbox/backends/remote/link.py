@@ -50,8 +50,10 @@ class ServerLink:
         self._last_try = 0.0
         self._given_up = 0  # how many frames had been made when their callers were told of a failure
         self._handed_over = 0  # how many frames some connection has taken, so that they may have arrived
-        self._is_closed = self._is_configured = False
-        self._own_reply = self._begun = b""  # the second is a frame whose payload is still to come
+        self._is_closed = False
+        self._is_configured = False
+        self._own_reply = b""  # the answer to the configuration, which is not sent to the server
+        self._begun = b""  # a frame whose payload is still to come
         opened = self._greet(request, START_SECONDS)
         if not isinstance(opened, protocol.Opened):
             self._hang_up()

@@ -7,7 +7,7 @@ from collections import deque
 from dataclasses import dataclass, field
 
 from ...errors import SandboxError
-from ..attachment import Attachment
+from ..attachment import SessionAttachment
 from ..manager import Manager
 from ..refusals import RequestRefused, TooMany
 from ..session import ServerSession
@@ -34,7 +34,7 @@ class _QueuedRequest:
     size: int = 0  # of all its messages, kept or not
 
 
-class Kernel(Attachment):
+class Kernel(SessionAttachment):
     """Answers a session's requests in order, and publishes their output to its clients.
 
     Use it only on the event loop. `info` is the content of its kernel_info_reply.

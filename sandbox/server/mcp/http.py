@@ -31,7 +31,7 @@ from starlette.responses import JSONResponse, Response, StreamingResponse
 from starlette.routing import BaseRoute, Route
 from starlette.types import Message, Receive, Scope, Send
 
-from ..attachment import Attachment
+from ..attachment import SessionAttachment
 from ..guard import owner_of
 from ..manager import Manager
 from ..refusals import RequestRefused
@@ -97,7 +97,7 @@ class _SessionTransport:
         self._cancel_scope.cancel()
 
 
-class _McpState(Attachment):
+class _McpState(SessionAttachment):
     """What this front keeps in memory for one session."""
 
     def __init__(self, session: ServerSession) -> None:

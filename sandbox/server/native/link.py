@@ -16,7 +16,7 @@ from ...host.channel import ChannelClosed
 from ...policy import Policy
 from ...wire import messages as wire
 from ...wire.frames import FrameError, encode
-from ..attachment import Attachment
+from ..attachment import SessionAttachment
 from ..manager import Manager
 from ..refusals import RequestRefused, TooMany
 from ..session import ServerSession
@@ -34,7 +34,7 @@ _RESTARTING = 1012  # a WebSocket's closing code
 _log = logging.getLogger("sandcell")
 
 
-class ClientLink(Attachment):
+class ClientLink(SessionAttachment):
     """Takes each of a client's requests once, and keeps each reply until the client has confirmed it.
 
     A link outlasts the WebSocket connections that carry it. Use it only on the event loop.
