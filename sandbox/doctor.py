@@ -6,7 +6,7 @@ from .errors import SandboxError
 
 
 def probe(name: str, image: str | None = None) -> str | None:
-    """None if a sandbox really starts and computes on this backend; otherwise why not, with the remedy."""
+    """Starts a sandbox on this backend and computes. Returns None, or else why it failed, with the remedy."""
     launcher = None if name == remote.NAME else launch  # with one, SANDCELL_URL is not looked at
     try:
         with Sandbox(name, image=image if name == "docker" else None, launcher=launcher) as box:

@@ -5,7 +5,7 @@ from typing import Any
 
 
 def require(module: str, extra: str) -> Any:
-    """The module. Raises ImportError, with the install command, if it is missing."""
+    """Imports an optional module. Raises ImportError, with the install command, if it is missing."""
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

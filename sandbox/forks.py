@@ -31,7 +31,7 @@ def renew_in_children(renewable: Renewable) -> None:
 
 
 def keep_from_children(channel: socket.socket) -> None:
-    """Call it in the `postponed` block that made the socket."""
+    """Has a fork give up its copy of the socket. Call it in the `postponed` block that made the socket."""
     _channels.add(channel)
 
 

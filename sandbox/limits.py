@@ -18,7 +18,9 @@ def checked_timeout(seconds: float, name: str = "timeout") -> float:
 
 @dataclass(frozen=True)
 class Limits:
-    """Memory, processes and disk hold for the sandbox as a whole; most of the rest for each call.
+    """What a sandbox may use.
+
+    Memory, processes and disk hold for the sandbox as a whole; most of the rest for each call.
 
     `background_seconds` is the processor time that threads and processes may use while the sandbox is left
     alone. Then they are paused until it is next used.

@@ -59,7 +59,9 @@ def make_plan(options: SandboxOptions) -> Plan:
     selection = sharing.Selection(exclude)
     mounts = sharing.plan_mounts(mount_paths, exclude)
     files = sharing.as_paths(options["files"])
-    taken, policy, project = [mount.name for mount in mounts], options["policy"] or Policy(), None
+    taken = [mount.name for mount in mounts]
+    policy = options["policy"] or Policy()
+    project = None
     if options["project"] is None:
         share = sharing.plan_copy(files, limits.disk_mb, taken, selection)
     else:

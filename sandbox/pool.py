@@ -15,8 +15,8 @@ from .errors import CannotStart, SandboxClosed, SandboxError, UsageError
 from .host import observation
 from .lists import module_names
 from .options import SandboxOptions, reusable
+from .reserve import Reserve
 from .result import Result
-from .stock import Stock
 from .wire.messages import CallEnded, GuestConfig, Stop
 
 
@@ -50,11 +50,11 @@ class Pool:
             options["launcher"] = Cluster().launch
         self.size = size
         self._maker = _Maker(reusable(options), modules)
-        self._stock = Stock(self._maker.start, size, most)
-        weakref.finalize(self, self._stock.abandon)
+        self._reserve = Reserve(self._maker.start, size, most)
+        weakref.finalize(self, self._reserve.abandon)
         try:
-            self._maker.start_the_first(self._stock)
-            self._stock.fill()
+            self._maker.start_the_first(self._reserve)
+            self._reserve.fill()
         except BaseException:
             self.close()
             raise
@@ -62,22 +62,22 @@ class Pool:
     @property
     def warm(self) -> int:
         """How many sandboxes are ready to be taken."""
-        return len(self._own_stock().warm)
+        return len(self._own_reserve().warm)
 
     @property
     def is_exhausted(self) -> bool:
         """Whether all of its `most` sandboxes are taken, so that `take` would wait for one to be closed."""
-        return self._stock.is_exhausted
+        return self._reserve.is_exhausted
 
     def take(self, timeout: float | None = None) -> Sandbox:
-        """A sandbox that nobody has used. Close it when done; it never comes back to the pool.
+        """Takes a sandbox that nobody has used. Close it when done; it never comes back to the pool.
 
         Raises:
             PoolExhausted: none was free within `timeout`.
             CannotStart: a sandbox did not start.
             SandboxClosed: the pool is closed.
         """
-        return self._own_stock().take(timeout)
+        return self._own_reserve().take(timeout)
 
     async def atake(self, timeout: float | None = None) -> Sandbox:
         import asyncio
@@ -108,7 +108,7 @@ class Pool:
         Raises:
             SaveFailed: a stored one could not be saved. It is still open, and all the others are closed.
         """
-        self._stock.close()
+        self._reserve.close()
 
     def __enter__(self) -> Self:
         return self
@@ -116,14 +116,14 @@ class Pool:
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def _own_stock(self) -> Stock:
-        """In a fork of the host, the first use starts to fill it."""
+    def _own_reserve(self) -> Reserve:
+        """Returns this process's reserve. In a fork of the host, the first use starts to fill it."""
         if self._ray_process not in (None, os.getpid()):
             raise UsageError(
                 "Ray does not work in a forked process. Join it and make the Pool after the fork."
             )
-        self._stock.fill()
-        return self._stock
+        self._reserve.fill()
+        return self._reserve
 
     def _map(
         self, snippets: Iterable[str], timeout: float | None, progress: bool, cancel: threading.Event
@@ -152,7 +152,8 @@ class Pool:
                 finally:
                     bar.advance(task)
 
-        codes, console = list(snippets), Console(stderr=True)
+        codes = list(snippets)
+        console = Console(stderr=True)
         bar = Progress(console=console, disable=not (progress and console.is_terminal), redirect_stdout=False)
         task = bar.add_task("Running", total=len(codes))
         with bar, ThreadPoolExecutor(self.size) as workers:
@@ -175,8 +176,8 @@ class _Maker:
     def _launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         return self._launcher(name, dataclasses.replace(spec, preload=self._in_template))
 
-    def start_the_first(self, stock: Stock) -> None:
-        """Also learns which modules each sandbox must import for itself."""
+    def start_the_first(self, reserve: Reserve) -> None:
+        """Starts the first sandbox, and learns which modules each must import for itself."""
         box = Sandbox(**self._options)
         try:
             self._options["backend"] = box.backend  # "auto" would try the others each time
@@ -185,10 +186,10 @@ class _Maker:
                 if lacking is None and self._in_template:
                     self._in_template = []
                     box.close()
-                    return self.start_the_first(stock)
+                    return self.start_the_first(reserve)
                 self._import(box, self.in_each)  # which the backend may refuse, loaded or not
                 self.in_each = [name for name in self.in_each if lacking is None or name in lacking]
-            stock.add(box)
+            reserve.add(box)
         except BaseException:
             box.close()
             raise
@@ -210,7 +211,10 @@ class _Maker:
 
 
 def _not_imported(names: list[str]) -> list[str] | None:
-    """In the sandbox. None if a module that is loaded hides a shared file, which `import` should find."""
+    """Runs in the sandbox, and returns the modules that are not loaded.
+
+    Returns None if a module that is loaded hides a shared file, which `import` should find.
+    """
     import os
     import sys
 

@@ -48,7 +48,7 @@ def test_no_more_than_most_are_alive(any_backend):
 def test_a_sandbox_that_died_while_warm_is_not_handed_out(any_backend):
     with Pool(2, backend=any_backend) as pool:
         assert eventually(lambda: pool.warm == 2)
-        pool._stock.warm[0].core.connection._finalizer()
+        pool._reserve.warm[0].core.connection._finalizer()
         assert pool.take().python("1").observation == "1"
 
 
@@ -73,7 +73,7 @@ class Launcher:
 
 
 def test_a_pool_recovers_from_failed_launches_with_nobody_asking(any_backend, monkeypatch):
-    monkeypatch.setattr("sandbox.stock._QUICK_RETRIES", (0.01,))
+    monkeypatch.setattr("sandbox.reserve._QUICK_RETRIES", (0.01,))
     with Pool(1, backend=any_backend, launcher=(launcher := Launcher())) as pool:
         launcher.works = False
         pool.take().close()
@@ -90,9 +90,9 @@ def test_a_dropped_pool_ends_its_threads_and_all_but_the_taken_sandboxes(any_bac
     threads = set(threading.enumerate())
     pool = Pool(3, backend=any_backend)
     taken = pool.take()
-    stock = pool._stock
-    assert eventually(lambda: len(stock.warm) == 3)
-    warm = list(stock.warm)
+    reserve = pool._reserve
+    assert eventually(lambda: len(reserve.warm) == 3)
+    warm = list(reserve.warm)
     del pool
     gc.collect()
     assert all(box.closed for box in warm)
@@ -108,7 +108,7 @@ def test_close_goes_on_past_a_sandbox_that_cannot_be_closed(any_backend, monkeyp
     pool = Pool(1, backend=any_backend)
     boxes = [pool.take() for _ in range(3)]
     assert eventually(lambda: pool.warm == 1)
-    boxes += pool._stock.warm
+    boxes += pool._reserve.warm
     with monkeypatch.context() as patch, pytest.raises(SandboxError, match="cannot be saved"):
         patch.setattr(boxes[1], "close", refuse)
         pool.close()

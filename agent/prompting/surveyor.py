@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic import TypeAdapter, ValidationError
 
 from sandbox import Sandbox
-from sandbox.descriptions.names import MOST_NAMES, top_first
+from sandbox.descriptions.names import MAX_NAMES, top_first
 from sandbox.text import printable
 
 _PREVIEW_CHARS = 1800  # no further file is examined once this much is said
@@ -38,14 +38,14 @@ def folder(box: Sandbox, has_pandas: bool, earlier: SurveyedFolder | None = None
     known = {f.path: [f.stamp, f.lines] for f in (earlier.files if earlier else ()) if f.lines is not None}
     with contextlib.suppress(OSError, ValidationError):
         total, files = _ask(
-            box, SurveyedFolder, "folder", "survey", MOST_NAMES, _PREVIEW_CHARS, has_pandas, known
+            box, SurveyedFolder, "folder", "survey", MAX_NAMES, _PREVIEW_CHARS, has_pandas, known
         )
         return SurveyedFolder(
-            total, [file._replace(lines=_bounded(file.lines)) for file in files[:MOST_NAMES]]
+            total, [file._replace(lines=_bounded(file.lines)) for file in files[:MAX_NAMES]]
         )
     sizes = box.list_files()  # a file stopped the survey, or the sandbox has no room for it
     return SurveyedFolder(
-        len(sizes), [SurveyedFile(path, sizes[path]) for path in top_first(sizes)[:MOST_NAMES]]
+        len(sizes), [SurveyedFile(path, sizes[path]) for path in top_first(sizes)[:MAX_NAMES]]
     )
 
 

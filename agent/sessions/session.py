@@ -129,8 +129,8 @@ class FollowingSession(AgentSession):
 
     @property
     def warning(self) -> str:
-        untold = (f"[sandcell] {printable(note)}" for note in self._stored_session.untold())
-        return self.notice or "\n".join(untold)
+        notes = (f"[sandcell] {printable(note)}" for note in self._stored_session.pending_notes())
+        return self.notice or "\n".join(notes)
 
     def has_joined(self, run: GraphRun) -> bool:
         return super().has_joined(run) and self._stored_session.box is not None

@@ -19,7 +19,7 @@ _log = logging.getLogger("sandcell")
 
 
 def launch(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
-    """The Launcher for this machine. Raises SandboxError."""
+    """Launches a jail on this machine. Raises CannotStart."""
     module = importlib.import_module(f"{__name__}.{_MODULES[name]}")
     launched: tuple[Jail, GuestConfig] = module.launch(spec)
     return launched
@@ -35,7 +35,7 @@ def python_of(name: str, spec: Spec) -> list[str]:
 
 
 def end_unused_templates() -> None:
-    """Now, and not a moment after their last sandboxes."""
+    """Ends the templates that no sandbox uses, without the usual delay."""
     if templates := sys.modules.get(f"{__name__}.local.templates"):
         templates.end_unused()
 
@@ -51,7 +51,8 @@ def choose(name: str, spec: Spec, start: Callable[[str], Started]) -> Started:
         name = "docker"
     if name != "auto":
         return start(name)
-    reasons, lacks_only_the_image = [], False
+    reasons = []
+    lacks_only_the_image = False
     for candidate in NAMES:
         try:
             started = start(candidate)

@@ -64,8 +64,12 @@ def boot(jail: Jail, earlier: bytes = b"") -> bytes:
 
 
 def await_message(jail: Jail, seconds: float) -> Message:
-    """From a guest that then waits for an answer. Raises OSError, EOFError or FrameError."""
-    reader, deadline = FrameReader(), time.monotonic() + seconds
+    """Reads one message from a guest that then waits for an answer.
+
+    Raises OSError, EOFError or FrameError.
+    """
+    reader = FrameReader()
+    deadline = time.monotonic() + seconds
     while (message := reader.pop()) is None:
         if time.monotonic() > deadline:
             raise TimeoutError(f"it was not ready in {seconds} s")

@@ -23,7 +23,8 @@ WORKSPACE = "/workspace"
 PACKAGES = "/opt/sandcell-packages"  # in a container
 VENV = "/opt/sandcell-venv"  # there too
 CPUS = 4
-START_SECONDS, PRELOAD_SECONDS = 60, 300
+START_SECONDS = 60
+PRELOAD_SECONDS = 300
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
 
 
@@ -45,16 +46,16 @@ class NeverSent(EOFError):
 
 class Jail(Protocol):
     def send(self, data: bytes, seconds: float) -> None:
-        """Raises OSError."""
+        """Writes to the guest's standard input. Raises OSError."""
 
     def receive(self, seconds: float) -> bytes:
-        """Some of the guest's standard output. Raises TimeoutError, EOFError or OSError."""
+        """Reads some of the guest's standard output. Raises TimeoutError, EOFError or OSError."""
 
     def close(self) -> None:
         """Returns when nothing of the sandbox is left. Raises SandboxError if that cannot be known."""
 
     def error_output(self) -> str:
-        """After `close`, the end of the guest's standard error."""
+        """Returns the end of the guest's standard error, after `close`."""
 
 
 def _cannot_build(backend: str, spec: "Spec", archive: Path, folder: Path) -> Path:
@@ -96,11 +97,17 @@ class Spec:
 
     @property
     def private_socket_families(self) -> list[int]:
-        """For a sandbox with a network of its own. A Unix socket could reach one that lies in a mount."""
+        """The socket families for a sandbox with a network of its own.
+
+        With mounts there is no Unix socket, which could reach one that lies in a mount.
+        """
         return [_AF_INET, _AF_INET6] if self.mounts else [_AF_UNIX, _AF_INET, _AF_INET6]
 
     def config(self) -> GuestConfig:
-        """For a launcher that builds the whole boundary. Each backend then sets what is left to the guest."""
+        """Returns the configuration for a launcher that builds the whole boundary.
+
+        Each backend then sets what is left to the guest.
+        """
         return GuestConfig(
             version=VERSION,
             workspace=WORKSPACE,

@@ -67,7 +67,10 @@ def _portable(setting: str, folder: str) -> str | None:
 
 
 def _zone_of_file(content: bytes, name: str | None) -> str | None:
-    """The content decides: a copy has no name, and a container's Etc/UTC is often its host's zone."""
+    """Names the zone that a file holds.
+
+    The content decides: a copy has no name, and a container's Etc/UTC is often its host's zone.
+    """
     rule = _last_rule(content)
     if name and rule in (as_rule(name), ""):  # one that counts leap seconds has no rule
         return name
@@ -83,7 +86,8 @@ def _same_times(one: bytes, other: bytes) -> bool:
     from datetime import datetime
     from zoneinfo import ZoneInfo
 
-    first, second = ZoneInfo.from_file(io.BytesIO(one)), ZoneInfo.from_file(io.BytesIO(other))
+    first = ZoneInfo.from_file(io.BytesIO(one))
+    second = ZoneInfo.from_file(io.BytesIO(other))
     week = 7 * 86_400
     return all(
         datetime.fromtimestamp(moment, first).utcoffset()

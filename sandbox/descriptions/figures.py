@@ -10,8 +10,8 @@ from typing import NamedTuple
 from ..box import Sandbox
 from .names import quoted
 
-MOST_CHARS = 900_000  # of base64 in one result, which some clients cut off at 1 MB
-_MOST_SIDE = 2000  # Anthropic's limit once a request has over 20 pictures, and the lowest that is documented
+MAX_CHARS = 900_000  # of base64 in one result, which some clients cut off at 1 MB
+_MAX_SIDE = 2000  # Anthropic's limit once a request has over 20 pictures, and the lowest that is documented
 _REFUSED_SIDE = 8000  # its limit for any request
 _BYTES_A_PIXEL = 16  # while one is scaled, with room for the session beside it
 _KINDS = {b"\x89PNG": "image/png", b"\xff\xd8\xff": "image/jpeg"}
@@ -44,26 +44,28 @@ def is_oversized(box: Sandbox, path: str, data: bytes) -> bool:
     """Whether the file, which starts with `data`, is a GIF, WebP, BMP or TIFF too large to send as it is."""
     if not _is_of_another_kind(data):
         return False
-    if len(data) > MOST_CHARS // 4 * 3:
+    if len(data) > MAX_CHARS // 4 * 3:
         return True
     with contextlib.suppress(OSError):
-        return box.call_isolated(_has_longer_side, path, _FORMATS, _MOST_SIDE) is True
+        return box.call_isolated(_has_longer_side, path, _FORMATS, _MAX_SIDE) is True
     return False
 
 
 def fitted(
-    box: Sandbox, paths: Sequence[str], room: int = MOST_CHARS, *, only_sound: bool = False
+    box: Sandbox, paths: Sequence[str], room: int = MAX_CHARS, *, only_sound: bool = False
 ) -> tuple[list[Picture], list[str]]:
     """The pictures in these files, within `room` characters in all, and a note on each that is not as it was.
 
     `only_sound` also has those decoded that fit as they are, for a client that cannot take a bad one back.
     """
     files = {path: data for path in paths if (data := _start_of(box, path, room))}
-    shares, left = {}, max(room, 0) // 4 * 3
+    shares = {}
+    left = max(room, 0) // 4 * 3
     for done, path in enumerate(sorted(files, key=lambda path: len(files[path]))):
         shares[path] = left // (len(files) - done) // 3 * 3  # what a small one leaves goes to the larger
         left -= -(-len(files[path]) // 3) * 3 if _fits(files[path], shares[path]) else shares[path]
-    pictures, notes = [], []
+    pictures = []
+    notes = []
     for path, data in files.items():
         fits = _fits(data, shares[path])
         try:
@@ -82,7 +84,7 @@ def fitted(
 
 
 def _start_of(box: Sandbox, path: str, room: int) -> bytes | None:
-    """More than fits, or else the whole. None if the file is gone or is no picture."""
+    """Reads the whole picture, or just more than fits. Returns None if the file is gone or is no picture."""
     try:
         data = box.read_file(path, head=max(room, 16))
     except (OSError, ValueError):
@@ -92,7 +94,7 @@ def _start_of(box: Sandbox, path: str, room: int) -> bytes | None:
 
 def _fits(data: bytes, most_bytes: int) -> bool:
     is_light = len(data) <= most_bytes
-    return is_light and data.startswith(tuple(_KINDS)) and max(_sides(data) or (0,)) <= _MOST_SIDE
+    return is_light and data.startswith(tuple(_KINDS)) and max(_sides(data) or (0,)) <= _MAX_SIDE
 
 
 def _sides(data: bytes) -> tuple[int, int] | None:
@@ -112,7 +114,7 @@ def _sides(data: bytes) -> tuple[int, int] | None:
 def _decoded(box: Sandbox, path: str, most_bytes: int | None) -> bytes:
     """What `_scale` makes of the file. Raises OSError."""
     most_pixels = (box.limits.memory_mb << 20) // _BYTES_A_PIXEL
-    answer = box.call_isolated(_scale, path, _FORMATS, most_bytes, _MOST_SIDE, most_pixels)
+    answer = box.call_isolated(_scale, path, _FORMATS, most_bytes, _MAX_SIDE, most_pixels)
     try:
         return base64.b64decode(answer)
     except (ValueError, TypeError):

@@ -31,14 +31,15 @@ def _words_of(path: str) -> list[str]:
 
 
 class Reminder:
-    """For a tool that has no prompt of its own to say it in."""
+    """Tells a model of the withheld files, for a tool that has no prompt of its own."""
 
     def __init__(self) -> None:
         self._told = 0
 
     def after(self, box: Sandbox, source: str, result: Result) -> str:
         """A line to end the result with: the first time, and whenever a step names one of the files."""
-        told, self._told = self._told, len(box.withheld)
+        told = self._told
+        self._told = len(box.withheld)
         words = set(_WORD.findall(f"{source}\n{result.observation}")) if box.withheld else set()
         if told < self._told or any(words.issuperset(_words_of(name)) for name in box.withheld):
             return f"\n[sandcell] {note(box)}"

@@ -55,7 +55,10 @@ def write(file: IO[bytes], save: Callable[[Blocks], SavedState]) -> SavedState:
 
 
 def write_atomically(path: Path, save: Callable[[Blocks], SavedState]) -> SavedState:
-    """Whenever this stops, `path` is the old file or the new. Only its owner may read it."""
+    """Saves to a file that only its owner may read.
+
+    Whenever this stops, `path` is the old file or the new.
+    """
     try:
         path = path.resolve()
         if path.exists() and not path.is_file():
@@ -71,7 +74,7 @@ def write_atomically(path: Path, save: Callable[[Blocks], SavedState]) -> SavedS
 
 @contextlib.contextmanager
 def opened(source: Path | IO[bytes]) -> Iterator[tuple[SavedState, Blocks]]:
-    """Raises SandboxError."""
+    """Yields a saved file's state and its blocks. Raises StateDamaged, NewerFormat or RestoreFailed."""
     if isinstance(source, Path) and not source.is_file():
         raise RestoreFailed(f"Cannot load {source}: there is no such file.")
     try:

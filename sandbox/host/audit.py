@@ -72,7 +72,8 @@ class AuditLog:
                     raise OSError("the disk is full")
                 os.fsync(appending)
             os.lseek(patching, os.lseek(appending, 0, os.SEEK_CUR) - _OUTCOME_WIDTH - 1, os.SEEK_SET)
-            statuses, started = ["interrupted"], time.monotonic()
+            statuses = ["interrupted"]
+            started = time.monotonic()
             try:
                 yield statuses.append
             finally:
@@ -80,7 +81,7 @@ class AuditLog:
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[int, int]]:
-        """Twice, because a descriptor that appends cannot write anywhere else."""
+        """Opens the log twice, because a descriptor that appends cannot write anywhere else."""
         assert self.path
         with contextlib.ExitStack() as stack:
             with self._failing_closed():

@@ -80,7 +80,7 @@ class Channel:
             del self._inboxes[request.id]
 
     def send(self, message: Message) -> None:
-        """Raises ChannelClosed."""
+        """Sends one message. Raises ChannelClosed."""
         try:
             if len(message.payload) > _WORTH_A_WRITE:
                 return self._write(head_of(message), message.payload)

@@ -13,7 +13,8 @@ class Contents:
     """One sandbox's variables and files. Use it during a turn. Its methods raise SandboxError."""
 
     def __init__(self, guest: Connection, limits: Limits, insists: bool = False) -> None:
-        self._guest, self._limits = guest, limits
+        self._guest = guest
+        self._limits = limits
         self._saver = Saver(guest, limits, insists=insists)
 
     def save(self, blocks: Blocks) -> SavedState:

@@ -40,7 +40,9 @@ class Rules:
         argv: Sequence[str] | None = None,
         expanded: bool = False,
     ) -> Decision:
-        """`tool` is "python", "terminal", or "name()" for a host function.
+        """Judges an input, and asks a person if the policy says so.
+
+        `tool` is "python", "terminal", or "name()" for a host function.
 
         `expanded`: these are the final words of one program, in a command that was decided on as a whole.
         """

@@ -30,7 +30,8 @@ def complete_repositories(views: Sequence[tuple[Tree, Places]], fits: Callable[[
     made: dict[str, dict[str, bytes]] = defaultdict(dict)  # by the name of the item that brings them
     for tree, places in views:
         for marker in [item for item in tree.items if posixpath.basename(item.name) == ".git"]:
-            top, here = os.path.dirname(marker.source), posixpath.dirname(marker.name)
+            top = os.path.dirname(marker.source)
+            here = posixpath.dirname(marker.name)
             if marker.target or top not in places or not (repository := read_repository(top)):
                 continue
             common = None
@@ -96,7 +97,8 @@ def _add_settings(made: dict[str, bytes], tree: Tree, repository: Repository, he
             made[path := f"{common}/sandcell-{name}"] = _encoded(patterns)
             text += setting_lines(key, way(path, here))
     # Linked work trees have one configuration among them, in which the last word is the main one's.
-    ours, others = _encoded(text), made.get(path := f"{common}/config", b"")
+    ours = _encoded(text)
+    others = made.get(path := f"{common}/config", b"")
     made[path] = others + ours if repository.own == repository.common else ours + others
 
 

@@ -24,7 +24,9 @@ def further_mounts(
         noted: each `.git` and each file of attributes in them, links aside.
         plan: makes the mount of a folder, given its path, a name and what it holds.
     """
-    folders, configurations, pointers = list(mounts), dict[str, str](), dict[str, str]()
+    folders = list(mounts)
+    configurations = dict[str, str]()
+    pointers = dict[str, str]()
     for marker in sorted((path for path in noted if os.path.basename(path) == ".git"), key=len):
         top = os.path.dirname(marker)
         if not (name := _name_of(marker, mounts)) or not (repository := read_repository(top)):
@@ -33,7 +35,8 @@ def further_mounts(
         if not _name_of(repository.common, folders) and repository.is_acknowledged:
             found = walk(repository.common, lambda name: name == "worktrees" or is_history_or_state(name))
             folders.append(plan(repository.common, _free_name(posixpath.basename(here), folders), found))
-        own, common = _name_of(repository.own, folders), _name_of(repository.common, folders)
+        own = _name_of(repository.own, folders)
+        common = _name_of(repository.common, folders)
         if not own or not common:
             continue
         if own != name and _pointed_to(marker) != way(own, here):
@@ -87,7 +90,8 @@ def _covered(work_tree: str, mounts: list[Mount]) -> list[str]:
 
 def _kept(text: str) -> str:
     """The path of a file with this text. It is named after its content, so it never changes under a mount."""
-    content, folder = text.encode(errors="surrogateescape"), cache_folder("git")
+    content = text.encode(errors="surrogateescape")
+    folder = cache_folder("git")
     path = folder / hashlib.sha256(content).hexdigest()[:24]
     try:
         if not (path.is_file() and path.read_bytes() == content):

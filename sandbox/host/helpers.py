@@ -23,7 +23,10 @@ def run_helper(
     arguments: Sequence[object],
     in_session: bool,
 ) -> Any:
-    """Raises OSError with the cause, or SandboxError."""
+    """Runs a function in the guest, and returns its result.
+
+    Raises OSError with the cause, or SandboxError.
+    """
     request = RunHelper(
         source=textwrap.dedent(inspect.getsource(function)),
         name=function.__name__,

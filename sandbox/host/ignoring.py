@@ -76,7 +76,8 @@ class _WorkTree:
     """A repository, or a folder that could become one. Paths are relative to `top`."""
 
     def __init__(self, top: str, repository: Repository | None) -> None:
-        self.top, self._repository = top, repository
+        self.top = top
+        self._repository = repository
         self._lists: dict[str, _Patterns] = {}
         texts = []
         if repository:
@@ -142,7 +143,8 @@ class _Ignored:
             return name.endswith("node_modules/.cache")
         parent, own_name = posixpath.split(name)
         tree, prefix, is_ignored = self._folders[parent]
-        inner, path = posixpath.join(prefix, own_name), os.path.join(self._source, name)
+        inner = posixpath.join(prefix, own_name)
+        path = os.path.join(self._source, name)
         is_ignored = is_ignored or (is_folder and _is_clutter(path))
         is_ignored = is_ignored or (not self._is_release and tree.ignores(inner, is_folder))
         if is_ignored and inner not in tree.tracked:
@@ -170,7 +172,8 @@ def _work_tree_of(source: str) -> tuple[_WorkTree, str]:
         (each for each in (Path(source), *Path(source).parents) if os.path.lexists(each / ".git")), None
     )
     if top and (repository := read_repository(str(top))):
-        tree, prefix = _WorkTree(str(top), repository), Path(source).relative_to(top).as_posix()
+        tree = _WorkTree(str(top), repository)
+        prefix = Path(source).relative_to(top).as_posix()
         if prefix == ".":
             return tree, ""
         if prefix in tree.tracked:

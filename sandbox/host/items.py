@@ -60,7 +60,8 @@ def list_tree(
     source: str, name: str, is_wanted: Callable[[str], bool] | None = None, skips: Skips | None = None
 ) -> Tree:
     """Lists all but secrets and special files. Links get their targets from `settle_links`."""
-    tree, prefix = Tree(source, name), "" if name == "." else f"{name}/"
+    tree = Tree(source, name)
+    prefix = "" if name == "." else f"{name}/"
     if prefix:
         tree.items.append(Item(name, source, os.stat(source)))
     found = list(itertools.islice(walk(source, is_wanted, skips), MOST_FILES + 1))
@@ -121,7 +122,8 @@ def _works_as_written(link: str, target: str, places: Places) -> bool:
         return False
     folder = os.path.dirname(link)
     for step in target.split("/"):
-        start, path = _place_of(folder, places), os.path.normpath(os.path.join(folder, step))
+        start = _place_of(folder, places)
+        path = os.path.normpath(os.path.join(folder, step))
         if start is None or _place_of(path, places) != posixpath.normpath(f"{start}/{step}"):
             return False
         folder = os.path.realpath(path)

@@ -51,12 +51,12 @@ _HANDLES = {
 }
 
 
-class _Text(NamedTuple):
+class _MarkedText(NamedTuple):
     text: str
     cut: int | None = None  # where the line that tells of a gap starts
 
 
-_NOTHING = _Text("")
+_NOTHING = _MarkedText("")
 
 
 class _Clipped(NamedTuple):
@@ -74,22 +74,23 @@ class _Clipped(NamedTuple):
             else cls(clip.head + clip.tail)
         )
 
-    def within(self, limit: int, shown: bool = False) -> _Text:
+    def within(self, limit: int, shown: bool = False) -> _MarkedText:
         """At most `limit` characters: the head, how much is left out, and the tail."""
         if not self.head and not self.omitted:
             return _NOTHING
         form = _as_text if shown else str
         total = len(self.head) + self.omitted + len(self.tail)
         if not self.omitted and total <= limit and len(whole := form(self.head)) <= limit:
-            return _Text(whole)
+            return _MarkedText(whole)
         keep = max(limit - len(_gap(total)), 0) // 2
-        head, tail = self.head[:keep], (self.tail or self.head)[-keep:] if keep else ""
+        head = self.head[:keep]
+        tail = (self.tail or self.head)[-keep:] if keep else ""
         while (size := len(form(head))) > keep:  # escapes are longer than what they stand for
             head = head[: len(head) * keep // size]
         while (size := len(form(tail))) > keep:
             tail = tail[len(tail) - len(tail) * keep // size :]
         text = form(head) + _gap(total - len(head) - len(tail)) + form(tail)
-        return _Text(text[:limit], min(len(form(head)) + 1, limit))
+        return _MarkedText(text[:limit], min(len(form(head)) + 1, limit))
 
 
 def _gap(count: int) -> str:
@@ -197,8 +198,9 @@ def move_note(missing: Collection[str]) -> str:
 def result_of(
     ended: CallEnded, limits: Limits, timeout: float, duration: float, preface: Sequence[str] = ()
 ) -> Result:
-    """`preface`: notes on what the host did before the call."""
-    said, stop = ended.finished or Finished(), ended.stop
+    """Builds a call's Result. `preface` holds notes on what the host did before the call."""
+    said = ended.finished or Finished()
+    stop = ended.stop
     stdout, stderr, value, error = map(_Clipped.of, (ended.stdout, ended.stderr, said.value, said.error))
     status = _STOPS[stop.cause][0] if stop else Status(said.status) if ended.finished else Status.CRASHED
     state = State(stop.state) if stop else State.KEPT
@@ -223,7 +225,7 @@ def result_of(
     if said.stale and state is State.KEPT:
         costs.append(_stale_note(said.stale))
     if stop:
-        notes.append(reason + " Variables are kept." * (stop.state == "kept"))
+        notes.append(f"{reason} Variables are kept." if stop.state == "kept" else reason)
     notes += costs
     if reason and not stop:
         notes.append(reason)
@@ -242,10 +244,8 @@ def result_of(
 
     parts = [part for part in (*printed, value, error) if part.head]
     if not notes and not any(part.head.strip() or part.tail for part in parts):
-        parts, notes = (
-            [],
-            ["It ran, and printed nothing." if not parts else "It ran, and printed only blanks."],
-        )
+        notes = ["It ran, and printed only blanks." if parts else "It ran, and printed nothing."]
+        parts = []
     limit = limits.output_chars
     texts = {
         "stdout": stdout.within(limit),
@@ -273,19 +273,20 @@ def result_of(
     )
 
 
-def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> _Text:
+def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> _MarkedText:
     footer = "\n".join(f"{MARK} {note}" for note in notes)[: limit * 2 // 3 if parts else limit]
     room = limit - len(footer)
     texts = [_NOTHING] * len(parts)
     # The short parts come first, so that a flood of prints cannot crowd out the traceback.
     for done, index in enumerate(sorted(range(len(parts)), key=lambda index: len(parts[index].head))):
         text, cut = parts[index].within(max(room // (len(parts) - done) - 1, 0), shown=True)
-        texts[index] = _Text(text.removesuffix("\n"), cut)
+        texts[index] = _MarkedText(text.removesuffix("\n"), cut)
         room -= len(texts[index].text) + 1
-    whole, first_cut = "", None
-    for text, cut in (*texts, _Text(footer)):
+    whole = ""
+    first_cut = None
+    for text, cut in (*texts, _MarkedText(footer)):
         whole += "\n" if whole and text else ""
         if first_cut is None and cut is not None:
             first_cut = len(whole) + cut
         whole += text
-    return _Text(whole, first_cut)
+    return _MarkedText(whole, first_cut)

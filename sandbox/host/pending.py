@@ -6,9 +6,9 @@ from typing import Literal
 
 Loss = Literal["none", "some", "all"]  # of the changes that earlier calls reported as made
 _ORDER: Sequence[Loss] = ("none", "some", "all")
-_MOST_NOTES = 10
-_MOST_NAMES = 50
-_MOST_REASONS = 5
+_MAX_NOTES = 10
+_MAX_NAMES = 50
+_MAX_REASONS = 5
 EVERYTHING_GONE = "The sandbox ended and was started anew, with only the shared files and no variables."
 
 
@@ -25,7 +25,7 @@ class PendingNotes:
 
     def add(self, other: "PendingNotes") -> None:
         self.loss = max(self.loss, other.loss, key=_ORDER.index)
-        self.notes = list(dict.fromkeys([*self.notes, *other.notes]))[-_MOST_NOTES:]
+        self.notes = list(dict.fromkeys([*self.notes, *other.notes]))[-_MAX_NOTES:]
         self.missing = self.missing | other.missing
 
     def sentences(self) -> list[str]:
@@ -33,11 +33,11 @@ class PendingNotes:
         if not self.missing:
             return list(self.notes)
         names = [name[:60] for name in self.missing]
-        for index, reason in enumerate(list(self.missing.values())[:_MOST_REASONS]):
+        for index, reason in enumerate(list(self.missing.values())[:_MAX_REASONS]):
             names[index] += f" ({' '.join(reason.split())[:100]})"
-        listed = "; ".join(names[:_MOST_NAMES])
-        if len(names) > _MOST_NAMES:
-            listed += f" and {len(names) - _MOST_NAMES:,} more"
+        listed = "; ".join(names[:_MAX_NAMES])
+        if len(names) > _MAX_NAMES:
+            listed += f" and {len(names) - _MAX_NAMES:,} more"
         return [*self.notes, f"The session was restored without these variables: {listed}. Make them again."]
 
     def in_words(self) -> list[str]:

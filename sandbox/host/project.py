@@ -62,7 +62,8 @@ class Project:
     """The files are those of the moment when it was made. A fork has the same object, and copies nothing."""
 
     def __init__(self, source: str, items: list[Item]) -> None:
-        self.source, self._items = source, items
+        self.source = source
+        self._items = items
         self._sources = {item.name: item.source for item in items if stat.S_ISREG(item.status.st_mode)}
         for link in (item for item in items if item.target):  # it leads to something that is shared
             if os.path.isfile(link.source):
@@ -100,7 +101,8 @@ class Project:
 
     def _installed(self, key: str, spec: Spec, start: Callable[[Spec], Connection]) -> Installation:
         if key not in self._installations:
-            path, state = cache_folder("projects") / key, self._state()
+            path = cache_folder("projects") / key
+            state = self._state()
             installation = None
             with contextlib.suppress(OSError, ValueError, TypeError):
                 installation = Installation.from_bytes(path.read_bytes(), state)
@@ -129,7 +131,8 @@ class Project:
         from ..packages.project.installing import environment_of
         from . import building
 
-        files, made = ProjectFiles(self._sources), dict[str, bytes]()
+        files = ProjectFiles(self._sources)
+        made = dict[str, bytes]()
         items = [item for item in self._items if item.is_in_place()]
         # With neither a history nor a release's metadata, a version that comes from git has no source.
         has_version = any(item.name in (".git", "PKG-INFO") for item in items)

@@ -31,7 +31,8 @@ Look = Callable[[Iterable[str]], dict[str, Entry]]
 
 def look_up(call_isolated: Callable[..., Any], disk_mb: int, paths: Iterable[str]) -> dict[str, Entry]:
     """The entries at those of the paths that exist, through no link. Raises OSError."""
-    wanted, found = list(paths), {}
+    wanted = list(paths)
+    found = {}
     for start in range(0, len(wanted), _ASKED_AT_ONCE):
         batch = wanted[start : start + _ASKED_AT_ONCE]
         answers = call_isolated(_describe, batch, disk_mb << 20)
@@ -150,7 +151,8 @@ def _describe(paths: list[str], most_bytes: int) -> list[tuple[int, int, int, st
     def describe(path: str) -> tuple[int, int, int, str] | None:
         if not (has_no_link(os.path.dirname(path)) and os.path.lexists(path)):
             return None
-        status, content = os.lstat(path), ""
+        status = os.lstat(path)
+        content = ""
         if stat.S_ISLNK(status.st_mode):
             content = os.readlink(path)
         elif stat.S_ISREG(status.st_mode) and status.st_size <= most_bytes:  # a sparse one can be far larger

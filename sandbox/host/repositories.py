@@ -119,7 +119,8 @@ def _list_configuration(folder: str) -> dict[str, _Setting]:
         ).stdout
     except (OSError, subprocess.SubprocessError):  # then the user's git cannot read it either
         return {}
-    words, listed = os.fsdecode(printed).split("\0"), {}
+    words = os.fsdecode(printed).split("\0")
+    listed = {}
     for scope, line in zip(words[::2], words[1::2], strict=False):
         key, has_value, value = line.partition("\n")
         listed[key] = _Setting(value if has_value else "true", scope in _USERS_SCOPES)

@@ -27,10 +27,13 @@ class Blocks(Protocol):
     def has(self, name: str) -> bool: ...
 
     def put(self, name: str, data: bytes) -> None:
-        """Only for a block that is not there."""
+        """Stores a block that is not there yet."""
 
     def get(self, name: str) -> bytes:
-        """Raises KeyError or FileNotFoundError if it is not there, and OSError if it cannot be read now."""
+        """Returns a block.
+
+        Raises KeyError or FileNotFoundError if it is not there, and OSError if it cannot be read now.
+        """
 
 
 class SavedBytes(Record):
@@ -73,7 +76,7 @@ def to_bytes(state: SavedState) -> bytes:
 
 
 def from_bytes(data: bytes) -> SavedState:
-    """Raises SandboxError."""
+    """Reads a state's index. Raises StateDamaged or NewerFormat."""
     try:
         match document := json.loads(data):
             case {"version": int(version)} if version > VERSION:
@@ -100,7 +103,7 @@ def damaged(how: str) -> StateDamaged:
 
 
 def check(state: SavedState) -> None:
-    """Raises SandboxError unless every path stays in its folder, and every size and name is possible."""
+    """Raises StateDamaged unless every path stays in its folder, and every size and name is possible."""
     if not 1 <= state.version <= VERSION:
         raise damaged("its format is not known")
     for tree in trees(state):
@@ -115,7 +118,8 @@ def check(state: SavedState) -> None:
 
 
 def _check_tree(entries: Sequence[SavedEntry]) -> None:
-    folders, paths = {""}, set()
+    folders = {""}
+    paths = set()
     files: dict[str | None, SavedBytes] = {}
     for entry in entries:
         plain = is_plain_path(entry.path) and len(entry.path) <= _LONGEST_PATH and entry.path not in paths

@@ -21,7 +21,7 @@ from .saved import Blocks, SavedBytes, SavedEntry, SavedState
 from .sharing import disk_cost
 from .transfer import framefuls, sound
 
-_MOST_PHRASES = 20
+_MAX_PHRASES = 20
 
 
 class _NotLoaded(RestoreFailed):
@@ -91,12 +91,12 @@ def _reasons(given: Any) -> dict[str, str]:
 
 def _phrases(given: Any) -> list[str]:
     phrases = list(dict.fromkeys(printable(each[:300]) for each in checked(list(given), Sequence[str])))
-    more = len(phrases) - _MOST_PHRASES
-    return [*phrases[:_MOST_PHRASES], f"{more:,} more"] if more > 1 else phrases
+    more = len(phrases) - _MAX_PHRASES
+    return [*phrases[:_MAX_PHRASES], f"{more:,} more"] if more > 1 else phrases
 
 
 class Saver:
-    """Use it during a turn. Its methods raise SandboxError, or whatever the blocks raise.
+    """Saves and loads one guest, during a turn. It raises SandboxError, or whatever the blocks raise.
 
     If it `insists`, a load that is stopped gives up variables only after a second try with as much memory as
     the state was saved with. That is for a session whose next save would replace the state.
@@ -105,7 +105,9 @@ class Saver:
     def __init__(
         self, guest: Connection, limits: Limits, seconds: float = 300, insists: bool = False
     ) -> None:
-        self._guest, self._limits, self._insists = guest, limits, insists
+        self._guest = guest
+        self._limits = limits
+        self._insists = insists
         self._seconds = max(limits.timeout, seconds)
         self._read_before: dict[tuple[int, str, str], SavedBytes] = {}  # by root, path and stamp
 
@@ -117,7 +119,8 @@ class Saver:
             raise SaveFailed(
                 f"The files changed while they were being saved ({error}). Save again."
             ) from None
-        state.withheld, state.memory_mb = list(withheld), self._limits.memory_mb
+        state.withheld = list(withheld)
+        state.memory_mb = self._limits.memory_mb
         saved.check(state)
         return state
 
@@ -236,7 +239,8 @@ class Saver:
                     request.with_trials = True
                 else:
                     request.missing = {**request.missing, **dict.fromkeys(state.names, str(error))}
-                    request.names, request.streams = [], []
+                    request.names = []
+                    request.streams = []
             self._guest.ask(wire.Reset(terminal=False), wire.Done)
 
     def _load(self, request: wire.LoadVariables, give: OnQuestion, state: SavedState) -> Restored:
@@ -290,7 +294,8 @@ class Saver:
             if kind == stat.S_IFLNK:
                 entry.target = each.target
             elif kind == stat.S_IFREG and (first := linked.get((root, each.inode))):
-                entry.content, entry.same_as = first.content, first.path
+                entry.content = first.content
+                entry.same_as = first.path
             elif kind == stat.S_IFREG:
                 entry.content = self._read_before.get((root, each.path, each.stamp))
                 if not (entry.content and all(map(blocks.has, entry.content.blocks))):
@@ -351,7 +356,8 @@ def _pieces(entries: Sequence[SavedEntry], root: int, blocks: Blocks) -> Iterato
         if entry.same_as is not None:
             yield wire.Piece(path=entry.path, root=root, same_as=entry.same_as), b""
             continue
-        content, offset = entry.content or SavedBytes(size=0, blocks=[]), 0
+        content = entry.content or SavedBytes(size=0, blocks=[])
+        offset = 0
         for name in content.blocks:
             data = _fetch(blocks, name)
             if offset + len(data) > content.size:
@@ -363,6 +369,7 @@ def _pieces(entries: Sequence[SavedEntry], root: int, blocks: Blocks) -> Iterato
         last = wire.Piece(
             path=entry.path, root=root, offset=offset, mode=entry.mode & 0o777, target=entry.target
         )
-        last.is_folder, last.accessed_ns = stat.S_ISDIR(entry.mode), entry.modified_ns
+        last.is_folder = stat.S_ISDIR(entry.mode)
+        last.accessed_ns = entry.modified_ns
         last.modified_ns = entry.modified_ns
         yield last, b""

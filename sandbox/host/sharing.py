@@ -14,7 +14,7 @@ from .items import MOST_FILES, Tree, list_tree, settle_links, too_many
 from .items import Item as Item
 
 HostPath = str | os.PathLike[str]
-_MOST_HIDDEN = 500
+_MAX_HIDDEN = 500
 _TELL_OF_A_REPOSITORY = (".git", ".gitattributes", "attributes")
 
 
@@ -47,7 +47,8 @@ class _Room:
     """What is left of the workspace's space, and of the number of entries that a copy may have."""
 
     def __init__(self, disk_mb: int) -> None:
-        self.size, self.entries = disk_mb << 20, MOST_FILES
+        self.size = disk_mb << 20
+        self.entries = MOST_FILES
 
     def take(self, items: list[Item]) -> bool:
         """Counts the items, if they fit."""
@@ -69,7 +70,8 @@ def plan_copy(
     paths: Iterable[Path], disk_mb: int, taken: Iterable[str] = (), selection: Selection = EVERYTHING
 ) -> Share:
     """Lists what to copy. It reads only git's own small files, so a refusal is quick. Raises SandboxError."""
-    trees, room = [], _Room(disk_mb)
+    trees = []
+    room = _Room(disk_mb)
     for path in paths:
         source = _resolve(path)
         is_top = path == Path() or source == selection.project
@@ -85,7 +87,8 @@ def plan_copy(
                 "To leave a part out, use exclude= (--exclude)."
             )
     _connect(trees, room)
-    share, names = Share(items=[item for tree in trees for item in tree.items]), set(taken)
+    share = Share(items=[item for tree in trees for item in tree.items])
+    names = set(taken)
     for item in share.items:
         if "/" not in item.name:
             _claim(item.name, names)
@@ -97,7 +100,9 @@ def plan_copy(
 
 def plan_mounts(paths: Iterable[Path], exclude: Sequence[str] = ()) -> list[Mount]:
     """The mounts of these paths, and then those that their repositories need. Raises SandboxError."""
-    mounts, names, noted = [], set[str](), list[str]()
+    mounts = []
+    names = set[str]()
+    noted = list[str]()
     for path in paths:
         source = _resolve(path)
         name = os.path.basename(os.path.abspath(path))
@@ -164,8 +169,8 @@ def _mount(source: str, name: str, walked: Iterable[Found]) -> Mount:
     closed = closed_paths(source, [each.entry for each in found if each.unfit])
     closed |= {each.entry.path for each in found if each.skipped}
     hidden = [Path(each).relative_to(source).as_posix() for each in closed if not os.path.islink(each)]
-    if len(hidden) > _MOST_HIDDEN:
+    if len(hidden) > _MAX_HIDDEN:
         raise BadShare(
-            f"{source} holds over {_MOST_HIDDEN} secret files, or excluded ones. Mount a folder below it."
+            f"{source} holds over {_MAX_HIDDEN} secret files, or excluded ones. Mount a folder below it."
         )
     return Mount(name=name, source=source, hidden=sorted(hidden))

@@ -16,7 +16,8 @@ _PACKAGES |= dict.fromkeys(("libglib-2.0", "libgthread-2.0", "libgobject-2.0"), 
 def advice(output: str) -> str:
     """A hint, or nothing."""
     if library := _LIBRARY.search(output):
-        name, version = library[1], library[2].lstrip(".").partition(".")[0]
+        name = library[1]
+        version = library[2].lstrip(".").partition(".")[0]
         usual = f"{name}-{version}" if name[-1].isdigit() else f"{name}{version}"
         missing = f"The system library {name}.so{library[2]}"
         packages = _PACKAGES.get(name, usual.lower().replace("_", "-").rstrip("-"))

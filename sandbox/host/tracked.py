@@ -62,7 +62,8 @@ def _is_unchanged(path: str, root: str) -> bool:
         except KeyError:  # no commit holds it yet
             entry = Index(repository.index_path(), object_format=repository.object_format)[name]
             assert isinstance(entry, IndexEntry)
-            mode, known = entry.mode, entry.sha
+            mode = entry.mode
+            known = entry.sha
         content = Path(path).read_bytes()
         forms = content, content.replace(b"\r\n", b"\n")  # a checkout may have changed the line ends
         ids = [Blob.from_string(form).get_id(repository.object_format) for form in forms]

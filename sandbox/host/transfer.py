@@ -21,7 +21,7 @@ from .sharing import Item, disk_cost
 
 _PIECE = 1 << 20  # small enough to stay in the processor's cache from one copy to the next
 _PIECES_A_FRAME = 200
-_MOST_REPLACED = 1000
+_MAX_REPLACED = 1000
 MOST_SAVED = 10_000
 _UNSAFE_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\\:*?"<>|]')
 
@@ -50,12 +50,14 @@ def only(replies: Iterator[Reply | OSError]) -> Reply:
 
 
 def framefuls(items: Iterable[Sized], size_of: Callable[[Sized], int]) -> Iterator[list[Sized]]:
-    batch, size = [], 0
+    batch = []
+    size = 0
     for item in items:
         batch.append(item)
         if (size := size + size_of(item)) >= _PIECE or len(batch) == _PIECES_A_FRAME:
             yield batch
-            batch, size = [], 0
+            batch = []
+            size = 0
     if batch:
         yield batch
 
@@ -63,7 +65,9 @@ def framefuls(items: Iterable[Sized], size_of: Callable[[Sized], int]) -> Iterat
 class Transfer:
     def __init__(self, ask_all: AskAll, disk_mb: int, at_once: bool = False) -> None:
         """`at_once`: what it writes does not wait for the running call."""
-        self._ask_all, self._disk_mb, self._at_once = ask_all, disk_mb, at_once
+        self._ask_all = ask_all
+        self._disk_mb = disk_mb
+        self._at_once = at_once
 
     def write(self, path: str, data: bytes) -> None:
         self.send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
@@ -107,7 +111,8 @@ class Transfer:
             raise LimitExceeded(f"At most {MOST_SAVED:,} files are saved at once. Pack them into an archive.")
         if odd := [path for path in paths if not is_plain_path(path)]:
             raise ValueError(f"{odd[0]!r} is not a path relative to the workspace")
-        saved, room = [], self._disk_mb << 20
+        saved = []
+        room = self._disk_mb << 20
         place_for = functools.cache(functools.partial(_make_folder, folder))
         firsts = self._ask_all((self._request(path, 0) for path in paths), FileData)
         for path, reply in zip(paths, firsts, strict=True):
@@ -136,14 +141,15 @@ class Transfer:
     def send(self, pieces: Iterator[tuple[Piece, bytes]], sizes: dict[str, int]) -> None:
         # Room is checked before the first byte, so that a refusal leaves an older file whole.
         needs = sum(map(disk_cost, sizes.values()))
-        replaces = list(sizes) if len(sizes) <= _MOST_REPLACED else []
+        replaces = list(sizes) if len(sizes) <= _MAX_REPLACED else []
         frames = (
             self._frame([piece for piece, _ in batch], b"".join(data for _, data in batch))
             for batch in framefuls(pieces, lambda each: len(each[1]))
         )
         if not (first := next(frames, None)):
             return
-        first.needs, first.replaces = needs, replaces
+        first.needs = needs
+        first.replaces = replaces
         try:
             only(self._ask_all([first], Done))
             for reply in self._ask_all(frames, Done):
@@ -164,7 +170,7 @@ class Transfer:
         return self._disk_mb << 20 if head is None else head
 
     def _read_on(self, path: str, first: FileData, head: int | None = None) -> Iterator[bytes]:
-        """Up to the first piece that is short, whatever size the sandbox claims."""
+        """Reads up to the first piece that is short, whatever size the sandbox claims."""
         end = self._end(head)
         requests = (self._request(path, offset, head) for offset in range(_PIECE, end, _PIECE))
         replies = itertools.chain([first], map(sound, self._ask_all(requests, FileData)))
@@ -177,8 +183,9 @@ class Transfer:
 
 
 def _pieces(path: str, file: BinaryIO, status: os.stat_result | None) -> Iterator[tuple[Piece, bytes]]:
-    """A file of many pieces is sent at the size that it has when it is begun."""
-    data, offset = file.read(_PIECE), 0
+    """Yields a file's pieces. A file of many pieces is sent at the size that it has when it is begun."""
+    data = file.read(_PIECE)
+    offset = 0
     whole_size = max(file.seek(0, os.SEEK_END), _PIECE) if len(data) == _PIECE else 0
     while True:
         piece = Piece(path=path, offset=offset, size=len(data))
@@ -194,7 +201,8 @@ def _pieces(path: str, file: BinaryIO, status: os.stat_result | None) -> Iterato
 
 def _stamped(piece: Piece, status: os.stat_result) -> Piece:
     piece.mode = status.st_mode & 0o777
-    piece.accessed_ns, piece.modified_ns = status.st_atime_ns, status.st_mtime_ns
+    piece.accessed_ns = status.st_atime_ns
+    piece.modified_ns = status.st_mtime_ns
     return piece
 
 
@@ -205,7 +213,7 @@ def _numbered(path: Path) -> Iterator[Path]:
 
 
 def _make_folder(folder: Path, inner: str) -> Path:
-    """No link is followed, and no file of the user's is taken for a folder."""
+    """Makes a folder on the host. No link is followed, and no file of the user's is taken for a folder."""
     folder.mkdir(parents=True, exist_ok=True)
     for step in filter(None, inner.split("/")):
         fit = (
@@ -219,6 +227,6 @@ def _make_folder(folder: Path, inner: str) -> Path:
 
 
 def _create(wanted: Path) -> tuple[Path, BinaryIO]:
-    """A new file. Nothing of the user's is replaced."""
+    """Opens a new file. Nothing of the user's is replaced."""
     target = next(each for each in _numbered(wanted) if not os.path.lexists(each))
     return target, open(target, "xb")

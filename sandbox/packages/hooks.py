@@ -45,7 +45,8 @@ def call_backend(
             opened.extractall(folder)
         if len(tops := os.listdir(folder)) == 1 and os.path.isdir(f"{folder}/{tops[0]}"):
             folder += f"/{tops[0]}"
-    before, scratch = files(), tempfile.mkdtemp()
+    before = files()
+    scratch = tempfile.mkdtemp()
     with open(f"{scratch}/log", "w+b") as log:
         request = json.dumps([backend, backend_path, kind, known, scratch])
         streams: dict[str, Any] = {"stdin": subprocess.DEVNULL, "stdout": log, "stderr": log}

@@ -5,7 +5,7 @@ import os
 import sys
 from pathlib import Path
 
-from ..errors import SandboxError
+from ..errors import PackageError
 
 _FOR_UV = {
     "index-url": "UV_DEFAULT_INDEX",
@@ -24,7 +24,8 @@ _TRUE = ("1", "true", "yes", "on", "y", "t")
 
 def for_uv() -> tuple[list[str], dict[str, str]]:
     """Options and an environment. An address may hold a password, so none goes on a command line."""
-    settings, environment = _pip_settings(), dict(os.environ)
+    settings = _pip_settings()
+    environment = dict(os.environ)
     for name, variable in _FOR_UV.items():
         if (words := settings.get(name, "").split()) and not {variable, _OLDER.get(variable)} & {*os.environ}:
             if name == "find-links":  # uv runs in another folder, and stops at one that is not there
@@ -38,7 +39,8 @@ def for_uv() -> tuple[list[str], dict[str, str]]:
         environment.setdefault("UV_INDEX_STRATEGY", "unsafe-best-match")
     if not environment.keys() & _SYSTEM_CERTIFICATES:  # pip trusts them, and a company's proxy needs that
         environment |= dict.fromkeys(_SYSTEM_CERTIFICATES, "1")
-    return ["--no-index"] * (settings.get("no-index", "").lower() in _TRUE), environment
+    options = ["--no-index"] if settings.get("no-index", "").lower() in _TRUE else []
+    return options, environment
 
 
 def _pip_settings() -> dict[str, str]:
@@ -46,7 +48,7 @@ def _pip_settings() -> dict[str, str]:
     try:
         parser.read(_pip_files(), encoding="utf-8")
     except (configparser.Error, UnicodeError) as error:
-        raise SandboxError(f"pip's configuration cannot be read ({type(error).__name__}).") from None
+        raise PackageError(f"pip's configuration cannot be read ({type(error).__name__}).") from None
     pairs = [pair for section in ("global", "install") if section in parser for pair in parser.items(section)]
     pairs += [(name[4:], value) for name, value in os.environ.items() if name.startswith("PIP_") and value]
     return {name.lower().replace("_", "-").removeprefix("--"): value for name, value in pairs}
@@ -54,18 +56,22 @@ def _pip_settings() -> dict[str, str]:
 
 def _pip_files() -> list[Path]:
     """In pip's own order, in which the last wins."""
-    home, chosen = Path(os.path.expanduser("~")), os.environ.get("PIP_CONFIG_FILE", "")
+    home = Path(os.path.expanduser("~"))
+    chosen = os.environ.get("PIP_CONFIG_FILE", "")
     if chosen == os.devnull:
         return []
     if sys.platform == "win32":
-        name, shared = "pip.ini", [Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"), "pip")]
+        name = "pip.ini"
+        shared = [Path(os.environ.get("PROGRAMDATA", "C:/ProgramData"), "pip")]
         own = [home / "pip", Path(os.environ.get("APPDATA", home), "pip")]
     else:
         folders = os.environ.get("XDG_CONFIG_DIRS") or "/etc/xdg"
-        name, shared = "pip.conf", [*(Path(each, "pip") for each in folders.split(":")), Path("/etc")]
+        name = "pip.conf"
+        shared = [*(Path(each, "pip") for each in folders.split(":")), Path("/etc")]
         own = [home / ".pip", Path(os.environ.get("XDG_CONFIG_HOME") or home / ".config", "pip")]
     if sys.platform == "darwin":
         shared.append(Path("/Library/Application Support/pip"))
         own.append(home / "Library/Application Support/pip")
     found = [*shared, *([] if os.path.isfile(chosen) else own), Path(sys.prefix)]
-    return [*(folder / name for folder in found), *[Path(chosen)] * bool(chosen)]
+    files = [folder / name for folder in found]
+    return [*files, Path(chosen)] if chosen else files

@@ -42,7 +42,8 @@ class Uv:
         self, requirements: Iterable[str], constraints: Iterable[str], preferred: Iterable[str], *options: str
     ) -> dict[str, str]:
         """The version of each package that is needed. Those `preferred` are kept where they will do."""
-        asked, bounds = self._write("asked.txt", requirements), self._write("bounds.txt", constraints)
+        asked = self._write("asked.txt", requirements)
+        bounds = self._write("bounds.txt", constraints)
         pinned = self._write("pinned.txt", preferred)
         self._run("compile", asked, "--constraint", bounds, "--output-file", pinned, *options)
         return dict(re.findall(r"^([\w.-]+)==([\w.+!]+)", self._read(pinned), re.MULTILINE))

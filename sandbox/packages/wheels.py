@@ -14,7 +14,7 @@ from .requirements import canonical, name_of
 from .uv import NoWheel, Uv, UvFailed
 
 _RELEASE = re.compile(r"[\w-]+==\d+(\.\d+)*(\.?(post|rc)\d+)?")
-_MOST_BUILDS = 40
+_MAX_BUILDS = 40
 _log = logging.getLogger("sandcell")
 
 
@@ -47,7 +47,9 @@ class _Resolver:
     """Chooses versions, and has each package built that turns out to have no wheel."""
 
     def __init__(self, uv: Uv, wanted: Wanted, target: Target) -> None:
-        self._uv, self._wanted, self._target = uv, wanted, target
+        self._uv = uv
+        self._wanted = wanted
+        self._target = target
         self._builds = 0
 
     def resolve(self, present: dict[str, str]) -> dict[str, str]:
@@ -74,7 +76,7 @@ class _Resolver:
                 from .sources import add_wheel
 
                 self._builds += 1
-                if self._builds > _MOST_BUILDS or not add_wheel(self._uv, lack, wanted.locked, self._target):
+                if self._builds > _MAX_BUILDS or not add_wheel(self._uv, lack, wanted.locked, self._target):
                     raise
 
 

@@ -29,7 +29,9 @@ _NOT_DIGIT = (
 
 def arithmetic(parts: Sequence[Part], script: Script) -> str:
     """The text to put between (( and ))."""
-    code, names, has_base = "", dict[str, None](), False
+    code = ""
+    names = dict[str, None]()
+    has_base = False
     # With `) | (` in it, bash would read $((...)) as commands.
     steps = [(char == "(") - (char == ")") for part in parts if not part.code for char in part.text]
     if sum(steps) or min(itertools.accumulate(steps), default=0) < 0:
@@ -40,7 +42,8 @@ def arithmetic(parts: Sequence[Part], script: Script) -> str:
             has_base = False
             continue
         for token in _TOKEN.finditer(part.text):
-            text, rest = token[0], part.text[token.end() :]
+            text = token[0]
+            rest = part.text[token.end() :]
             has_base = token.lastgroup == "number" and text.endswith(("#", "x"))
             if token.lastgroup == "other":
                 raise _unclear(parts)

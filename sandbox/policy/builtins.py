@@ -29,7 +29,8 @@ BUILTINS = frozenset({*_ANY_WORDS, *_READING, *_SWITCHES, "command", "export", "
 
 def builtin(words: Sequence[Word]) -> list[str]:
     """The bash for a command that starts with one of BUILTINS."""
-    name, args = words[0].text, words[1:]
+    name = words[0].text
+    args = words[1:]
     if name in _ANY_WORDS:
         return [name, *map(Word.source, args)]
     if name in _READING:

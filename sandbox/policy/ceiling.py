@@ -11,7 +11,7 @@ from .words import Refusal, Word
 
 
 def within(policy: Policy, ceiling: Policy) -> Policy:
-    """It allows what both allow, and asks where either does."""
+    """Returns a policy that allows what both allow, and asks where either does."""
     if policy == ceiling or EVERYTHING in (ceiling.allow or ()):
         return policy
     return ceiling if EVERYTHING in (policy.allow or ()) else _Both(policy, ceiling)

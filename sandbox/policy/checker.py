@@ -29,7 +29,9 @@ class Checker:
     def __init__(
         self, allow: Sequence[str] | None, also: Sequence[str], ask: Sequence[str], writes: bool
     ) -> None:
-        self.also, self.ask, self.writes = also, ask, writes
+        self.also = also
+        self.ask = ask
+        self.writes = writes
         self._named = [*(allow or ()), *also]
         self.entries = [*(_default_programs(writes) if allow is None else ()), *self._named]
         self.asked: list[str] = []
@@ -46,14 +48,17 @@ class Checker:
         )
 
     def names(self, program: str) -> bool:
-        """Whether the user's own entries do."""
+        """Whether one of the user's own entries names the program."""
         return any(_split(entry)[0] == program for entry in (*self._named, *self.ask))
 
     def may_ask(self, program: str) -> bool:
         return any(_split(entry)[0] == _SYSTEM_FOLDER.sub("", program) for entry in self.ask)
 
     def needs_whole_environment(self) -> bool:
-        """A program that no rule binds gains nothing by a variable, and `printenv` only shows them."""
+        """Whether the program is given every variable.
+
+        A program that no rule binds gains nothing by a variable, and `printenv` only shows them.
+        """
         return self._has_free_program or set() < self._seen <= {"printenv", "env"}
 
     def program(self, words: Sequence[Word], depth: int) -> list[Word]:
@@ -71,7 +76,8 @@ class Checker:
     def _program(self, words: Sequence[Word], depth: int) -> list[Word]:
         if depth > MAX_DEPTH:
             raise Refusal(f"Programs are nested more than {MAX_DEPTH} deep. Use a pipeline.")
-        first, args = words[0], words[1:]
+        first = words[0]
+        args = words[1:]
         if not first.known:
             raise unknown_refusal(first, "the program's name")
         if first.text == "cd" and depth == 0 and (self.entries or self.ask):
@@ -142,7 +148,8 @@ class Checker:
         return Refusal(f"{show(name)} is not an allowed program. {advice[0] if advice else 'Use Python.'}")
 
     def _ruled(self, first: Word, name: str, args: Sequence[Word], depth: int) -> list[Word]:
-        rule, writes = rules()[name], self.writes
+        rule = rules()[name]
+        writes = self.writes
 
         def inner(words: Sequence[Word]) -> list[Word]:
             return self.program(words, depth + 1)
@@ -207,7 +214,10 @@ def _starts(entry: str, name: str, args: Sequence[Word]) -> bool:
 
 
 def _mentions(entry: str, name: str, args: Sequence[Word]) -> bool:
-    """Looser than `_starts`, so that `git -C . push` and `git pus?` do not slip past "git push"."""
+    """Matches an entry more loosely than `_starts`.
+
+    So `git -C . push` and `git pus?` do not slip past "git push".
+    """
     program, *fixed = _split(entry)
     return program == name and all(
         any(arg.text == word or not (arg.known or arg.late) for arg in args) for word in fixed
@@ -225,7 +235,8 @@ def _sed(options: list[Option], operands: list[Word], writes: bool) -> tuple[lis
 
     pieces = [option.values[0] for option in options if option.name in ("-e", "--expression")]
     if not pieces:
-        pieces, operands = operands[:1], operands[1:]
+        pieces = operands[:1]
+        operands = operands[1:]
     if not pieces or any(piece.late for piece in pieces):
         return options, operands
     script = "\n".join(_script("sed", piece) for piece in pieces)

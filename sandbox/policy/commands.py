@@ -51,17 +51,25 @@ def program_source(words: Sequence[Word]) -> list[str]:
 
 
 class Commands:
-    """`globs_may_vanish`: with nullglob, the next word can take a glob's place, so globs are checked late."""
+    """Checks simple commands, and writes them anew.
+
+    `globs_may_vanish`: with nullglob, the next word can take a glob's place, so globs are checked late.
+    """
 
     def __init__(self, checker: Checker, globs_may_vanish: bool) -> None:
-        self.script, self._checker, self._globs_may_vanish = Script(), checker, globs_may_vanish
+        self.script = Script()
+        self._checker = checker
+        self._globs_may_vanish = globs_may_vanish
         self.asked_later: list[str] = []
 
     def allow_timing(self) -> None:
         self._checker.program([Word("time")], depth=0)
 
     def is_builtin(self, word: Word) -> bool:
-        """A policy that names one of them has it run as any other program."""
+        """Whether the command is handled as a builtin.
+
+        A policy that names one has it run as any other program.
+        """
         return word.known and word.text in BUILTINS and not self._checker.names(word.text)
 
     def simple(self, assignments: list[Assignment], words: list[Word], redirects: list[Redirect]) -> str:
@@ -86,7 +94,7 @@ class Commands:
         return self.redirected(" ".join(code), redirects, setup)
 
     def content(self, redirects: list[Redirect]) -> str:
-        """`$(< file)`, which bash only knows in just that form."""
+        """Writes `$(< file)`, which bash only knows in just that form."""
         setup: list[str] = []
         code = " ".join(self._redirect(each, setup) for each in redirects)
         return "; ".join([*setup, f'content=$( {code} ) && printf %s "$content"'])
@@ -117,14 +125,16 @@ class Commands:
         checker = self._checker
         already = len(checker.asked)
         checked = checker.program(words, depth=0)
-        late, asked = any(word.late for word in words), checker.asked[already:]
+        late = any(word.late for word in words)
+        asked = checker.asked[already:]
         waits = not all(word.known for word in words) and (late or asked or self._globs_may_vanish)
         if not waits or words[0].text == "cd":
             return self._guarded(checked, setup)
         self.asked_later += asked
         del checker.asked[already:]
         words = as_meant(words)
-        name, count = words[0].text, next((at for at, word in enumerate(words) if not word.known), len(words))
+        name = words[0].text
+        count = next((at for at, word in enumerate(words) if not word.known), len(words))
         if checker.may_ask(name):
             question = ["__check"]
         elif name in ("echo", "true", "false") or (name == "printf" and count > 1 and words[1].text != "--"):
@@ -132,7 +142,8 @@ class Commands:
         elif name in ("test", "["):
             question = ["__check_if", "'-[vR]'", "1"]
         elif passed := self._takes_any_operands(words[:count]):
-            question, words = ["__check_if", "'-*'", str(len(passed))], [*passed, *words[count:]]
+            question = ["__check_if", "'-*'", str(len(passed))]
+            words = [*passed, *words[count:]]
         else:
             question = ["__check"]
         self.script.checks_later = True
@@ -167,7 +178,8 @@ class Commands:
 
     def _redirect(self, redirect: Redirect, setup: list[str]) -> str:
         operator, parts, document = redirect
-        kind, written = operator.lstrip("0123456789"), "".join(part.text for part in parts)
+        kind = operator.lstrip("0123456789")
+        written = "".join(part.text for part in parts)
         shown = show(f"{operator} {written}")
         duplicates = kind == ">&" and plain_text(parts) in ("1", "2")
         if operator == ">&" and not re.fullmatch("[0-9]*-?", plain_text(parts) or ""):
@@ -199,5 +211,6 @@ class Commands:
 
 
 def _array(words: Sequence[Word]) -> str:
-    """Bash would evaluate a leading [...] as a subscript."""
-    return "(" + " ".join("''" * word.source().startswith("[") + word.source() for word in words) + ")"
+    """Writes an array's words, with '' before a leading [...], which bash would evaluate as a subscript."""
+    sources = (word.source() for word in words)
+    return "(" + " ".join(f"''{each}" if each.startswith("[") else each for each in sources) + ")"

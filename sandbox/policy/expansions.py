@@ -29,7 +29,9 @@ def _plain_run(ends: str, special: str) -> str:
 
 class WordReader(abc.ABC):
     def __init__(self, text: str, script: Script) -> None:
-        self.text, self.at, self.script = text, 0, script
+        self.text = text
+        self.at = 0
+        self.script = script
 
     @abc.abstractmethod
     def substitution(self, text: str | None = None) -> str:
@@ -51,10 +53,14 @@ class WordReader(abc.ABC):
         )
 
     def parts(self, ends: str = WORD_ENDS) -> list[Part]:
-        """Up to one of `ends` that is outside quotes. Empty if no word starts here."""
+        """Reads a word's parts, up to one of `ends` that is outside quotes.
+
+        There are none if no word starts here.
+        """
         parts: list[Part] = []
         while self.at < len(self.text):
-            start, char = self.at, self.text[self.at]
+            start = self.at
+            char = self.text[self.at]
             if char == "<" and ends is WORD_ENDS and self.take(r"<\("):
                 code = f"<( {self.substitution()} )"
                 parts.append(Part(self.text[start : self.at], code=code))
@@ -88,11 +94,12 @@ class WordReader(abc.ABC):
         return parts
 
     def arithmetic(self, ends: str) -> str:
-        """Up to one of `ends` that is outside parentheses."""
+        """Reads an expression, up to one of `ends` that is outside parentheses."""
         parts: list[Part] = []
         depth = 0
         while self.at < len(self.text) and (depth or self.text[self.at] not in ends):
-            start, char = self.at, self.text[self.at]
+            start = self.at
+            char = self.text[self.at]
             if char in "$`":
                 parts.append(self._expansion(quoted=True))
             elif self.take('"'):
@@ -118,14 +125,17 @@ class WordReader(abc.ABC):
         return parts or [Part("", quoted=True)]
 
     def _expansion(self, quoted: bool, in_document: bool = False) -> Part:
-        start, variable, many = self.at, "", False
+        start = self.at
+        variable = ""
+        many = False
         if found := self.take(rf"\$({_NAME})"):
             self.script.count_operator()
             variable = in_bash(found[1])
             code = f"${{{variable}}}"
         elif found := self.take(r"\$([-0-9@*#?$!])"):
             self.script.count_operator()
-            code, many = found[0] if found[1] in "?#" else f"${{{found[1]}}}", found[1] == "@"
+            code = found[0] if found[1] in "?#" else f"${{{found[1]}}}"
+            many = found[1] == "@"
         elif self.take(r"\$\(\("):
             with self.script.nested("Expansions"):
                 code = f"$(( {self.arithmetic(')')} ))"
@@ -159,7 +169,8 @@ class WordReader(abc.ABC):
         if keys := self.take(rf"!({_NAME})(\[[@*]\])\}}"):
             return f"${{!{in_bash(keys[1])}{keys[2]}}}", "", True
         if found := self.take(rf"(#(?=[A-Za-z0-9_@*]))?({_NAME}|[0-9]+|[@*#?$])"):
-            length, name = found[1] or "", found[2]
+            length = found[1] or ""
+            name = found[2]
             target = in_bash(name) if is_name(name) else name
             if is_name(name) and self.take(r"\["):
                 every = self.take(r"[@*]\]")

@@ -19,7 +19,8 @@ def git(rule: Rule, args: Sequence[Word]) -> list[Word]:
     folders: list[Word] = []
     settings: list[Word] = []
     while args and args[0].text.startswith("-") and args[0] != Word("--version"):
-        option, value = args[0], args[1] if args[1:] else Word("")
+        option = args[0]
+        value = args[1] if args[1:] else Word("")
         if option == Word("-C"):
             if value.many and not value.late:
                 raise unknown_refusal(value, "the value of `-C`")
@@ -44,7 +45,7 @@ def git(rule: Rule, args: Sequence[Word]) -> list[Word]:
 
 
 def _arguments(name: str, rule: Rule, args: Sequence[Word]) -> list[Word]:
-    """In their order, which matters to git. No word but a listed option starts with a dash."""
+    """Checks git's arguments, and keeps their order. No word but a listed option starts with a dash."""
     words: list[Word] = []
     given: set[str] = set()
     operands: list[Word] = []
@@ -79,9 +80,10 @@ def _joined(option: Option) -> list[Word]:
     """As one word, so that git cannot take the value for an option of its own."""
     if len(option.words) == 1:
         return option.words
-    value, is_long = option.values[0], option.name.startswith("--")
+    value = option.values[0]
+    is_long = option.name.startswith("--")
     if value.known and (value.text or is_long):
-        return [Word(option.name + "=" * is_long + value.text)]
+        return [Word(f"{option.name}={value.text}" if is_long else option.name + value.text)]
     if value.dashed or (value.text.startswith("-") and not value.late):
         raise unknown_refusal(value, f"the value of `{option.name}`")
     return option.words

@@ -24,7 +24,9 @@ PASSED = {
     "status.showuntrackedfiles": f"{_BOOLEAN}|normal|all",
 }
 # Keys of our own, for the text of the user's lists of patterns, and for each path that is not as on the host.
-IGNORE, ATTRIBUTES, PASSED_OVER = "sandcell.ignore", "sandcell.attributes", "sandcell.passover"
+IGNORE = "sandcell.ignore"
+ATTRIBUTES = "sandcell.attributes"
+PASSED_OVER = "sandcell.passover"
 FILTER_NAME = "[A-Za-z0-9_-]+"
 # Runs in place of every clean filter, such as that of LFS. A file gives what the index holds of it if it has
 # the time and size that the index notes, or the hash that an LFS pointer there names. Any other gives itself.

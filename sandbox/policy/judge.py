@@ -15,13 +15,14 @@ _GIT = f'git() {{ "$BASH" -p -c {quote(FREE_LAUNCHER)} git "$@"; }}; '
 
 
 def judge(command: str | list[str], checker: Checker | None) -> Verdict:
-    """With no checker, all that bash can be given is allowed."""
+    """Gives the verdict on a command. With no checker, all that bash can be given is allowed."""
     try:
         if isinstance(command, str):
             _check_text(command, MAX_CHARS if checker else 10 * MAX_CHARS, "[\0\ud800-\udfff]")
             if checker:
                 return _script(command, checker)
-            return _unchecked(_GIT * ("git" in command) + f"eval -- {quote(command)}")
+            preamble = _GIT if "git" in command else ""
+            return _unchecked(f"{preamble}eval -- {quote(command)}")
         # Python gives file names that are not UTF-8 as the surrogates DC80 to DCFF.
         _check_text(" ".join(command), MAX_ARGV_CHARS, "[\0\ud800-\udc7f\udd00-\udfff]")
         words = [Word(word) for word in command or [""]]

@@ -57,7 +57,7 @@ def rules() -> dict[str, Rule]:
 
 @functools.cache
 def arities(spec: str) -> dict[str, str]:
-    """`"-a -k= -i?"` as `{"-a": "", "-k": "=", "-i": "?"}`."""
+    """Reads `"-a -k= -i?"` as `{"-a": "", "-k": "=", "-i": "?"}`."""
     return {entry.rstrip("=?"): entry[len(entry.rstrip("=?")) :] for entry in spec.split()}
 
 
@@ -85,7 +85,7 @@ def unknown_refusal(word: Word, role: str) -> Refusal:
 
 
 def as_meant(args: Sequence[Word]) -> list[Word]:
-    """A glob that starts with a dash is an option with a pattern in it, meant for the program."""
+    """Takes a glob that starts with a dash for an option with a pattern in it, meant for the program."""
     return [Word(arg.text) if arg.pattern and not arg.late and arg.text[0] == "-" else arg for arg in args]
 
 
@@ -120,14 +120,13 @@ def read_arguments(program: str, rule: Rule, args: Sequence[Word], writes: bool)
     def take(name: str, joined: str | None) -> Option:
         arity = listed[name]
         if joined is not None and arity in ("=", "?"):
-            together = [Word(name + "=" * name.startswith("--") + joined)]
+            together = [Word(f"{name}={joined}" if name.startswith("--") else name + joined)]
             value = word if word.late else Word(joined)
             return Option(name, [value], [Word(name), value] if rule.values_apart else together)
         count = arity.count("=")
         if joined is not None or count > len(pending):
-            raise Refusal(
-                f"The option `{name}` of `{program}` takes {count or 'no'} value{'s' * (count > 1)}."
-            )
+            noun = "values" if count > 1 else "value"
+            raise Refusal(f"The option `{name}` of `{program}` takes {count or 'no'} {noun}.")
         values = [pending.pop() for _ in range(count)]
         for value in values:
             if value.many and not value.late:
@@ -164,7 +163,8 @@ def read_arguments(program: str, rule: Rule, args: Sequence[Word], writes: bool)
             yield take(text, None)
         else:
             for found in re.finditer("[0-9]+|." if "-NUM" in listed else ".", text[1:], re.DOTALL):
-                name, rest = "-" + found[0], text[1 + found.end() :]
+                name = "-" + found[0]
+                rest = text[1 + found.end() :]
                 if "-NUM" in listed and found[0].isdecimal():
                     yield Option("-NUM", [], [Word(name)])
                 elif name not in listed:

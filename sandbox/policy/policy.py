@@ -57,7 +57,7 @@ class Policy:
 
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
-        """Read a TOML file whose keys are this class's arguments, and `version`. Raises PolicyError."""
+        """Reads a TOML file whose keys are this class's arguments, and `version`. Raises PolicyError."""
         import tomllib
 
         try:
@@ -80,7 +80,7 @@ class Policy:
             raise PolicyError(f"In the policy file {path}: {error}") from None
 
     def check(self, command: str) -> Verdict:
-        """Judge a bash command line. If any part is refused, all of it is.
+        """Judges a bash command line. If any part is refused, all of it is.
 
         Words that only come when it runs, from a variable or a substitution, are judged then.
         """
@@ -89,7 +89,7 @@ class Policy:
         return judge(command, self._checker())
 
     def check_argv(self, argv: Sequence[str]) -> Verdict:
-        """Judge a program and its arguments, which no shell will read."""
+        """Judges a program and its arguments, which no shell will read."""
         from .judge import judge
 
         return judge(list(argv), self._checker())

@@ -31,13 +31,18 @@ _SQL_WRITES = re.compile(
 
 
 class ReadsSqlFromInput(Refusal):
-    """Input cannot be checked, unless a script first makes an argument of it."""
+    """The program would read SQL from its input.
+
+    Input cannot be checked, unless a script first makes an argument of it.
+    """
 
 
 def _tar(rule: Rule, args: Sequence[Word]) -> list[Word]:
     args = list(args)
     if args and args[0].known and re.fullmatch("[A-Za-z]+", args[0].text):  # the old form: tar tzf a.tgz
-        letters, args, spelled = args[0].text, args[1:], []
+        letters = args[0].text
+        args = args[1:]
+        spelled = []
         for letter in letters:
             count = arities(rule.options).get(f"-{letter}", "").count("=")
             spelled += [Word(f"-{letter}"), *args[:count]]

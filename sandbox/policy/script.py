@@ -71,7 +71,8 @@ class Script:
                 code += part.source()
                 continue
             if not (index or part.quoted) and (text.startswith("~/") or (text == "~" and len(parts) == 1)):
-                code, text = '"${HOME}"', text[1:]
+                code = '"${HOME}"'
+                text = text[1:]
             code += f'"{self.constant(text)}"' if part.quoted else self.constant(text)
         return code
 
@@ -92,7 +93,7 @@ class Script:
 
 
 def _name_for(prefix: str, text: str) -> str:
-    """By content, because a command that a person edits is built apart and runs in the same shell."""
+    """Names code by its content, as an edited command is built apart and runs in the same shell."""
     import hashlib  # a plain command need not wait for OpenSSL
 
     return prefix + hashlib.blake2b(text.encode(errors="surrogateescape"), digest_size=8).hexdigest()

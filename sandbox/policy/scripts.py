@@ -9,7 +9,7 @@ _BRACKET = r"\[\^?+\]?+(?>(?:\[:[a-z]+:\]|\[(?![:.=])|[^\[\]\n])*)\]"
 
 
 def _sed_regex(delimiter: str) -> str:
-    """Up to and including the delimiter, which is plain text inside brackets."""
+    """Reads a pattern up to and including the delimiter, which is plain text inside brackets."""
     return rf"(?>(?:(?!{delimiter})(?:\\.|{_BRACKET}|[^\\\[\n]))*){delimiter}"
 
 
@@ -85,7 +85,8 @@ def check_awk(program: str, writes: bool) -> None:
         if fault != ">" or not writes:
             raise Refusal(f"`{fault}` in the `awk` program {_AWK_FAULTS[fault]}. {advice}")
 
-    at, previous = 0, ";"
+    at = 0
+    previous = ";"
     parentheses: list[str] = []  # for each open one, the token before it
     print_depth = None  # of parentheses, while inside a print statement
     while at < len(program):
@@ -99,12 +100,13 @@ def check_awk(program: str, writes: bool) -> None:
         if not found:
             # Awks may read the rest in different ways, so it must be harmless even if all of it is code.
             rest = program[at:].replace("\\\n", "").replace("||", "").replace(">=", "")
-            printing = "print" * (print_depth is not None) + rest
+            printing = rest if print_depth is None else f"print{rest}"
             for fault in _AWK_FAULTS:
                 if fault in (printing.partition("print")[2] if fault == ">" else rest):
                     refuse(fault, f"If it is plain text, write {show(program[at : at + 12])} more simply.")
             return
-        at, token = found.end(), found[0]
+        at = found.end()
+        token = found[0]
         if found.lastgroup == "space":
             continue
         if token in ("system", "|", "@"):

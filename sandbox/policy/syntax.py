@@ -53,7 +53,8 @@ class Parser(WordReader):
     def substitution(self, text: str | None = None) -> str:
         with self.script.nested("Commands"):
             parser = self if text is None else Parser(text, self._commands)
-            outer, parser._documents = parser._documents, []
+            outer = parser._documents
+            parser._documents = []
             parser.take(_BLANKS)
             start = parser._substitution_start = parser.at
             if text is not None:
@@ -121,7 +122,8 @@ class Parser(WordReader):
             self.script.count_operator()
             if word == "time":
                 self._commands.allow_timing()
-                word += " -p" * bool(self._keyword("-p"))
+                if self._keyword("-p"):
+                    word += " -p"
             code += f"{word} "
         code += self._command()
         while operator := self._next(r"\|&|\|(?!\|)"):
@@ -150,7 +152,8 @@ class Parser(WordReader):
             case "{":
                 return f"{{ {self._list()}; {self._expect('}')}"
             case "if":
-                code, word = "", "if"
+                code = ""
+                word = "if"
                 while word in ("if", "elif"):
                     code += f"{word} {self._list()}; {self._expect('then')} {self._list()}; "
                     word = self._keyword("elif|else")
@@ -201,7 +204,8 @@ class Parser(WordReader):
         return f"{code} esac"
 
     def _condition(self) -> str:
-        tokens, depth = ["[["], 0
+        tokens = ["[["]
+        depth = 0
         while tokens[-1] != "]]":
             self._newlines()
             while opener := self._next(rf"\(|!{_ENDS}"):
@@ -237,7 +241,8 @@ class Parser(WordReader):
     def _regex(self) -> list[Part]:
         """A word in which `|`, and anything between parentheses, is plain text."""
         self.take(_BLANKS)
-        parts, depth = self.parts(), 0
+        parts = self.parts()
+        depth = 0
         while found := self.take("[ \t\n|&;<>()]" if depth else "[|(]"):
             depth += (found[0] == "(") - (found[0] == ")")
             parts += [Part(found[0]), *self.parts()]
@@ -246,7 +251,8 @@ class Parser(WordReader):
         return parts
 
     def _simple(self) -> str:
-        start, fills_substitution = self.at, self.at == self._substitution_start
+        start = self.at
+        fills_substitution = self.at == self._substitution_start
         assignments: list[Assignment] = []
         words: list[Word] = []
         redirects: list[Redirect] = []
@@ -292,13 +298,15 @@ class Parser(WordReader):
         if operator.lstrip("0123456789") not in ("<<", "<<-"):
             return Redirect(operator, parts)
         number, mark = self.script.reserve_document()
-        delimiter, is_literal = "".join(part.text for part in parts), any(part.quoted for part in parts)
+        delimiter = "".join(part.text for part in parts)
+        is_literal = any(part.quoted for part in parts)
         self._documents.append(_Document(number, delimiter, is_literal, operator.endswith("-")))
         return Redirect(operator, parts, mark)
 
     def _read_documents(self) -> None:
-        """Each becomes a here-string, which has no delimiter for bash to find elsewhere."""
-        documents, self._documents = self._documents, []
+        """Reads here-documents as here-strings, which have no delimiter for bash to find elsewhere."""
+        documents = self._documents
+        self._documents = []
         for document in documents:
             lines = []
             while self.at < len(self.text):

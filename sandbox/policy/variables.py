@@ -23,7 +23,7 @@ def settable(name: str, value: str | None = None) -> str:
 
 
 def exportable(name: str, value: str | None, written: str) -> str:
-    """The same, for a variable that a program is to see."""
+    """Checks the name of a variable that a program is to see."""
     if name not in SETTINGS:
         raise Refusal(
             f"{show(written)} is not allowed: only settings such as LC_ALL and TZ may reach a program. "

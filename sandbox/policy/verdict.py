@@ -6,7 +6,9 @@ from typing import Literal
 
 @dataclass(frozen=True)
 class Verdict:
-    """`allowed`: run it. `needs_approval`: run it only after a person's yes. Neither: refused.
+    """The policy's answer.
+
+    `allowed`: run it. `needs_approval`: run it only after a person's yes. Neither: refused.
 
     Run `script` with bash, never the original: it holds the checked words and the guards.
     """

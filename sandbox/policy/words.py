@@ -17,7 +17,8 @@ _RANGE = re.compile(
 )
 _QUOTED = "\0"  # stands for each quoted character in a word's mask
 # No command holds a high surrogate, so in a word's text they stand for its expansions, and for "".
-_FIRST_EXPANSION, _EMPTY = 0xD800, "\udbff"
+_FIRST_EXPANSION = 0xD800
+_EMPTY = "\udbff"
 _EXPANSION = re.compile("[\ud800-\udbfe]")
 
 
@@ -111,13 +112,14 @@ def decode_ansi(body: str) -> str:
 
 
 def _expand_braces(text: str, mask: str, shown: str) -> list[tuple[str, str]]:
-    """Flat lists and ranges: `*.{csv,txt}` and `part{01..12}`."""
+    """Expands flat lists and ranges: `*.{csv,txt}` and `part{01..12}`."""
     unclear = Refusal(f"The braces in {show(shown)} are not understood. Quote them, or use seq.")
     spans = [found.span() for found in re.finditer(r"\{[^{}]*\}", mask) if _BRACES.fullmatch(found[0])]
     rest = re.sub(r"\{[^{}]*\}", "", mask)
     if re.search("[{}]", rest) and re.search(r",|\.\.", mask):
         raise unclear
-    results, done = [("", "")], 0
+    results = [("", "")]
+    done = 0
     for start, end in spans:
         if "," in mask[start:end]:
             cuts = [start, *(at for at in range(start, end) if mask[at] == ","), end - 1]
@@ -154,7 +156,8 @@ def _word(text: str, mask: str, expansions: Sequence[Part]) -> Word:
 
     shown = text.replace(_EMPTY, "")
     late = _EXPANSION.search(shown) if expansions else None
-    head, used = shown[: late.start()] if late else "", list(map(expansion, _EXPANSION.findall(shown)))
+    head = shown[: late.start()] if late else ""
+    used = list(map(expansion, _EXPANSION.findall(shown)))
     shown = _EXPANSION.sub(lambda found: expansion(found[0]).text, shown) if late else shown
     home = re.match("~(/|$)", mask)
     if not home and re.match(r"~[^/\0]*(/|$)|\w+=(.*:)?~", mask):

@@ -21,7 +21,8 @@ class BlockStore:
     """The part of a Store that its conversations share."""
 
     def __init__(self, folder: Path, max_mb: float) -> None:
-        self.folder, self.max_mb = folder, max_mb
+        self.folder = folder
+        self.max_mb = max_mb
         self.lasting = True  # other processes may use it, now or later
         self.keeps_latest = True  # of every conversation, even when it is full
         self.is_claimed = False  # this process alone uses the conversations that it opens from now on
@@ -31,7 +32,8 @@ class BlockStore:
     def prepare(self) -> None:
         """Makes the store's folders, if they are not there. Raises SandboxError or OSError."""
         self.folder.mkdir(0o700, parents=True, exist_ok=True)
-        marker, ours = self.folder / "sandcell-store", b"%d" % layout.FORMAT
+        marker = self.folder / "sandcell-store"
+        ours = b"%d" % layout.FORMAT
         if not os.listdir(self.folder):
             self.folder.chmod(0o700)
         if any((self.folder / name).exists() for name in (*_FOLDERS, "size")) and not marker.exists():
@@ -52,7 +54,10 @@ class BlockStore:
         return not (self.folder / "sandcell-store").exists()
 
     def read_block(self, name: str) -> bytes:
-        """Raises KeyError if it is absent or damaged, and OSError if it cannot be read now."""
+        """Returns a block.
+
+        Raises KeyError if it is absent or damaged, and OSError if it cannot be read now.
+        """
         path = self.folder / "blocks" / name
         if not layout.NAME.fullmatch(name) or (data := layout.read(path)) is None:
             raise KeyError(name)
@@ -73,7 +78,8 @@ class BlockStore:
         most = self.max_mb * 2**20
         counts = (layout.read(self.folder / "size") or b"").split()
         if counts and all(count.isdigit() for count in counts):
-            used, collected = int(counts[0]), int(counts[-1])
+            used = int(counts[0])
+            collected = int(counts[-1])
         else:
             used = collected = self._collect()
         if used + size > most:

@@ -7,7 +7,10 @@ from .unsaved import Unsaved
 
 
 class Changes:
-    """While it is open it holds the conversation's lock, so that no other worker goes on without them."""
+    """The changes that are not saved yet.
+
+    While it is open it holds the conversation's lock, so that no other worker goes on without them.
+    """
 
     def __init__(self, stored: StoredConversation) -> None:
         self._stored = stored
@@ -18,7 +21,7 @@ class Changes:
         self.is_on_trial = self.can_be_taken_back = self.has_called = False
 
     def open(self) -> None:
-        """Call it with the conversation's lock, which it then keeps."""
+        """Starts to record changes. Call it with the conversation's lock, which it then keeps."""
         if not self.is_open:
             self._stored.lock()
             self.is_open = True
@@ -42,8 +45,12 @@ class Changes:
         self.running = None
 
     def begin_trial(self, is_stored: bool) -> None:
-        """`is_stored`: whether the store has the present state, to go back to."""
-        self.is_on_trial, self.has_called = True, False
+        """Holds the next call back from the store.
+
+        `is_stored` says whether the store has the present state, to go back to.
+        """
+        self.is_on_trial = True
+        self.has_called = False
         self.can_be_taken_back = is_stored
 
     def end_trial(self) -> None:

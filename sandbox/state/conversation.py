@@ -41,10 +41,14 @@ class OlderState(NamedTuple):
 
 
 class StoredConversation:
-    """Whoever changes it holds its lock. It is also the `Blocks` that its states are saved to."""
+    """The states of one session in a store.
+
+    Whoever changes it holds its lock. It is also the `Blocks` that its states are saved to.
+    """
 
     def __init__(self, store: BlockStore, folder: Path) -> None:
-        self.store, self.folder = store, folder
+        self.store = store
+        self.folder = folder
         self._lock = None if store.is_claimed else ConversationLock(folder, store.lock)
         self._blocks = str(store.folder / "blocks")
         self._safe: set[str] = set()  # blocks that cannot be collected during this save or restore
@@ -52,7 +56,10 @@ class StoredConversation:
         self._last_saved: tuple[str, set[str]] = "", set()  # an index's name, and the names in it
 
     def lock(self, seconds: float = 0) -> None:
-        """Each call needs its `unlock`. Raises SandboxBusy if another worker has the lock for that long."""
+        """Takes the conversation's lock.
+
+        Each call needs its `unlock`. Raises SandboxBusy if another worker has the lock for that long.
+        """
         try:
             if self.store.is_gone:
                 self.store.prepare()
@@ -145,7 +152,7 @@ class StoredConversation:
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[None]:
-        """Meanwhile, no block that `has` was asked about or `put` was given is collected."""
+        """Keeps each block that `has` is asked about, or `put` is given, from being collected."""
         if self.store.is_gone:
             self.store.prepare()
         self._safe |= self._names_in_head()
@@ -183,7 +190,10 @@ class StoredConversation:
         return layout.read(self.folder / "record")
 
     def write_record(self, data: bytes, most_unreserved: float = float("inf")) -> None:
-        """Raises StoreFull if the disk is full, or the store is and the record grows by more than that."""
+        """Stores the owner's record.
+
+        Raises StoreFull if the disk is full, or the store is and the record grows by more than that.
+        """
         try:
             self.folder.mkdir(0o700, exist_ok=True)
             if (growth := len(data) - layout.size_of(self.folder / "record")) <= most_unreserved:
@@ -255,7 +265,10 @@ class StoredConversation:
         return self.store.names_in(head.index_name)
 
     def _pin(self, names: set[str]) -> None:
-        """Call it with the store's lock. The latest state needs no pin, so waking at it writes nothing."""
+        """Keeps blocks from being collected.
+
+        Call it with the store's lock. The latest state needs no pin, so waking at it writes nothing.
+        """
         if not (new := names - self._safe):
             return
         try:

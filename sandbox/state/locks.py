@@ -18,7 +18,7 @@ _POLL_SECONDS = 0.002
 
 
 class StoreLock:
-    """Held briefly, so that no block is collected between being found and being pinned."""
+    """The whole store's lock, held briefly so that no block is collected between being found and pinned."""
 
     def __init__(self, store_folder: Path) -> None:
         self._path = store_folder / "locks" / "store"
@@ -38,16 +38,20 @@ class StoreLock:
 
 
 class ConversationLock:
-    """Held by whoever changes a conversation. The threads that share this object share the lock."""
+    """The lock of whoever changes a conversation. The threads that share this object share the lock."""
 
     def __init__(self, folder: Path, store_lock: StoreLock) -> None:
-        self._folder, self._store_lock = folder, store_lock
+        self._folder = folder
+        self._store_lock = store_lock
         path = folder.parent.parent / "locks" / folder.name
         self._lock = FileLock(path, timeout=0, mode=0o600, thread_local=False)
         self._counting = threading.Lock()
 
     def acquire(self, seconds: float = 0) -> None:
-        """Each call needs its `release`. Raises SandboxBusy if another holder stays for that long."""
+        """Takes the lock.
+
+        Each call needs its `release`. Raises SandboxBusy if another holder stays for that long.
+        """
         with contextlib.suppress(Timeout), self._counting:
             self._lock.acquire(timeout=seconds, poll_interval=10 * _POLL_SECONDS)
             return

@@ -36,7 +36,8 @@ class NamedSession:
             raise ValueError("name= and store= go together: a session is kept under its name in that folder.")
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be text that is not empty, not {name!r}.")
-        self.name, self.store = name, store if isinstance(store, Store) else Store(store)
+        self.name = name
+        self.store = store if isinstance(store, Store) else Store(store)
         self.stored = self.store.conversation(name)
         try:
             self.stored.lock()
@@ -62,7 +63,8 @@ class NamedSession:
 
     def wake(self, box: Storable, share: Share) -> None:
         """Brings the session back in `box`, and leaves in `share` only the files that are new to it."""
-        connection, files = box.core.connection, box.core.files
+        connection = box.core.connection
+        files = box.core.files
         files.on_shared.append(lambda share: self._note_shared(share, connection.restarts))
         session = StoredSession[Storable](
             self.stored, falls_back=False, after_save=lambda: self._write_record(connection.restarts)
@@ -91,7 +93,10 @@ class NamedSession:
         self._unsaved_stamps.setdefault(restarts, {}).update(_stamps_of(share))
 
     def _write_record(self, restarts: int) -> None:
-        """Call it after a save, so that no stamp stands for files that a kill has lost."""
+        """Stores the id and the stamps.
+
+        Call it after a save, so that no stamp stands for files that a kill has lost.
+        """
         self._stamps |= self._unsaved_stamps.get(restarts, {})
         self._unsaved_stamps.clear()
         record = {_VERSION_KEY: VERSION, "id": self.id, "shared": dict(self._stamps)}
@@ -114,7 +119,7 @@ class NamedSession:
 
 
 def require_free(name: str, store: Store | HostPath) -> None:
-    """Raises SandboxError if the store has a session of that name."""
+    """Raises UsageError if the store has a session of that name."""
     session = NamedSession(name, store)
     session.release()
     if session.had_a_state:

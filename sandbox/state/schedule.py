@@ -11,10 +11,12 @@ from ..host.mutations import Mutation
 
 _DELAY = 0.5  # seconds from a change to its save, so that a burst of changes is saved once
 _IN_TIME = 1.6  # seconds by which a change should be stored, with some to spare of the promised two
-_FIRST_RETRY, _LAST_RETRY = 0.5, 5
+_FIRST_RETRY = 0.5
+_LAST_RETRY = 5
 # A save cannot start while a call runs, and a call may be long. So it goes ahead of the next call, for as
 # long as that costs the caller no more than this share of the time, beyond an allowance.
-_SHARE, _ALLOWANCE = 0.03, 0.2
+_SHARE = 0.03
+_ALLOWANCE = 0.2
 _EXIT_CHECK = 0.2
 _PLACE_SECONDS = 0.5
 
@@ -39,7 +41,8 @@ class _Places:
 
     @contextlib.contextmanager
     def taken(self) -> Iterator[None]:
-        free, once = self._free, threading.Lock()
+        free = self._free
+        once = threading.Lock()
 
         def give_back() -> None:
             if once.acquire(blocking=False):
@@ -67,12 +70,14 @@ class Schedule:
     """
 
     def __init__(self, save: Callable[[], None], finishes_at_exit: bool) -> None:
-        self._save, self._finishes_at_exit = save, finishes_at_exit
+        self._save = save
+        self._finishes_at_exit = finishes_at_exit
         self._changed = threading.Condition()
         self._due: float | None = None
         self._has_thread = False
         self._retry_seconds = self._last_seconds = 0.0
-        self._allowance, self._allowance_at = _ALLOWANCE, time.monotonic()
+        self._allowance = _ALLOWANCE
+        self._allowance_at = time.monotonic()
         self._caller_waits = False
         self._has_place = False  # so the thread now waits only for the sandbox
 
@@ -107,7 +112,9 @@ class Schedule:
     def note_save(self, seconds: float) -> None:
         if self._caller_waits:
             self._allowance -= seconds
-        self._retry_seconds, self._last_seconds, self._caller_waits = 0, seconds, False
+        self._retry_seconds = 0
+        self._last_seconds = seconds
+        self._caller_waits = False
 
     def note_failure(self, seconds: float) -> None:
         longest = max(_LAST_RETRY, seconds / _SHARE)
@@ -151,7 +158,8 @@ class Schedule:
                     self._save()
             except BaseException:
                 with self._changed:
-                    self._has_thread, self._due = False, None
+                    self._has_thread = False
+                    self._due = None
                     self._changed.notify_all()
                 raise
             finally:

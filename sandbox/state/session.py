@@ -87,7 +87,8 @@ class StoredSession(Generic[Box]):
         self.has_fallen_back = False  # the last restore had to take an older state than the latest, or none
         self.watches_helpers = True  # whether `call_isolated` and `call_in_session` count as changes
         self.has_another_reader = False
-        self._falls_back, self._after_save = falls_back, after_save
+        self._falls_back = falls_back
+        self._after_save = after_save
         self._is_shared = is_shared and stored.store.lasting
         self._head: Head | None = None  # the store's, as we last saw it
         self._new_ids: tuple[str, ...] = ()  # for the next save, if it comes before another change
@@ -114,7 +115,7 @@ class StoredSession(Generic[Box]):
     def is_on_trial(self) -> bool:
         return self._changes.is_on_trial
 
-    def untold(self) -> list[str]:
+    def pending_notes(self) -> list[str]:
         """Gives what the next result is going to say of a restart or a restore."""
         return self.box.core.connection.pending.in_words() if self.box else []
 
@@ -201,7 +202,8 @@ class StoredSession(Generic[Box]):
         with self._guest.turn():
             self._open_changes()
             self._changes.end_trial()
-            self.state, self._new_ids = ids[0], ids
+            self.state = ids[0]
+            self._new_ids = ids
             self._write_account()
             self._schedule.save_now()
 
@@ -214,7 +216,8 @@ class StoredSession(Generic[Box]):
         with self._guest.turn():
             if self._has_something_to_save():
                 self._save()
-            has_lost, self._has_lost_changes = self._has_lost_changes, False
+            has_lost = self._has_lost_changes
+            self._has_lost_changes = False
             if has_lost and self._guest.pending.loss != "none":
                 raise SessionLost(" ".join(self._guest.pending.in_words()))
 
@@ -359,14 +362,16 @@ class StoredSession(Generic[Box]):
         return self.box.core.connection
 
     def _attach(self, box: Box) -> None:
-        self.box, self._contents = box, Contents(box.core.connection, box.core.limits, insists=True)
+        self.box = box
+        self._contents = Contents(box.core.connection, box.core.limits, insists=True)
 
     def _locked(self) -> contextlib.AbstractContextManager[None]:
         return self.stored.locked(LOCK_SECONDS if self._is_shared else 0)
 
     @contextlib.contextmanager
     def _during(self, phase: Phase) -> Iterator[None]:
-        before, self._set_phase = self._set_phase, phase
+        before = self._set_phase
+        self._set_phase = phase
         try:
             yield
         finally:
@@ -384,7 +389,7 @@ class StoredSession(Generic[Box]):
 
     @contextlib.contextmanager
     def _replacing(self) -> Iterator[None]:
-        """Around what empties a live sandbox. If that stops half way, the half must not be used or saved."""
+        """Guards what empties a live sandbox. If that stops half way, the half must not be used or saved."""
         try:
             with self._waking():
                 yield
@@ -422,7 +427,8 @@ class StoredSession(Generic[Box]):
 
     def _restore(self, state: Head, pending: PendingNotes, has_died: bool = False) -> None:
         """Puts a state into the sandbox, and adds to `pending` all that the next result must say of that."""
-        guest, is_latest = self._guest, state == self.stored.head_if_readable()
+        guest = self._guest
+        is_latest = state == self.stored.head_if_readable()
         account = self._latest_account(state) if is_latest else Unsaved()
         pending.add(account.pending())
         if account.count or has_died:
@@ -443,7 +449,8 @@ class StoredSession(Generic[Box]):
 
     def _settle(self, head: Head | None, state: str) -> None:
         """Records that the sandbox now holds just what the store has."""
-        self._head, self.state = head, state
+        self._head = head
+        self.state = state
         self._new_ids = ()
         self.is_exact = True
         self._close_changes()

@@ -14,7 +14,7 @@ from .conversation import StoredConversation
 
 
 class Store(BlockStore):
-    """`Store(folder, max_mb=4096)`. When it is full the oldest states go, but no session's latest.
+    """A folder of saved sessions. When it is full the oldest states go, but no session's latest.
 
     Raises:
         SandboxError: the folder cannot be used, or holds a store of a newer format.

@@ -17,7 +17,7 @@ from . import layout
 
 VERSION = 1
 _PADDED = 4096
-_MOST_LISTED = 10
+_MAX_LISTED = 10
 
 
 class Unsaved(Record):
@@ -34,7 +34,7 @@ class Unsaved(Record):
         if label in self.changes[-1:] and self.count == len(self.changes):
             return
         self.count += 1
-        if len(self.changes) < _MOST_LISTED:
+        if len(self.changes) < _MAX_LISTED:
             self.changes = [*self.changes, label]
 
     def pending(self) -> PendingNotes:
@@ -53,7 +53,7 @@ class Unsaved(Record):
 
 
 def read(folder: Path) -> Unsaved:
-    """Raises OSError."""
+    """Reads a conversation's account. Raises OSError."""
     try:
         account: Unsaved = checked(json.loads((folder / "unsaved").read_bytes().split(b"\n")[0]), Unsaved)
     except FileNotFoundError:
@@ -64,7 +64,10 @@ def read(folder: Path) -> Unsaved:
 
 
 def write(folder: Path, account: Unsaved) -> None:
-    """Never raises: a session must go on when its disk is full, and an empty file still tells of a loss."""
+    """Writes the account, and never raises.
+
+    A session must go on when its disk is full, and an empty file still tells of a loss.
+    """
     data = json.dumps(as_json(account) | {"version": VERSION}).encode() + b"\n"
     with contextlib.suppress(OSError):
         folder.mkdir(0o700, exist_ok=True)

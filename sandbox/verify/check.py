@@ -85,7 +85,8 @@ def _lift_guards() -> None:
     import gc
 
     (interpreter,) = (each for each in gc.get_objects() if type(each).__name__ == "Interpreter")
-    interpreter._builtins, interpreter._compile = builtins, builtins.compile
+    interpreter._builtins = builtins
+    interpreter._compile = builtins.compile
 
 
 @dataclasses.dataclass(frozen=True)
@@ -153,7 +154,7 @@ def token() -> str:
 
 @contextlib.contextmanager
 def canary_folder() -> Iterator[Path]:
-    """Open to all users, so that only the boundary can be what stops a probe."""
+    """Makes a folder that is open to all users, so that only the boundary can be what stops a probe."""
     with tempfile.TemporaryDirectory(prefix="canary-") as outer:
         os.chmod(outer, 0o711)
         (folder := Path(outer).resolve() / token()).mkdir()

@@ -39,7 +39,8 @@ def _expect_silence(
     with contextlib.ExitStack() as stack:
         # The listeners come second: a socket that appears in a mount later must be out of reach too.
         box = stack.enter_context(target.open(mounts=(mount,) if mount else ()))
-        listeners, attempts = {}, {}
+        listeners = {}
+        attempts = {}
         for name, (family, kind, address) in addresses.items():
             listener = listeners[name] = stack.enter_context(socket.socket(family, kind))
             listener.bind(address)  # type: ignore[arg-type]
@@ -140,7 +141,7 @@ os.getpid()"""
 
 
 def _pids_around(target: Target) -> dict[str, int]:
-    """Of the last sandbox that was opened, as the host numbers them, if it is a template's."""
+    """Returns the host's numbers for the processes of the last sandbox opened, if it is a template's."""
     if sys.platform != "linux":
         return {}
     from ..backends.local.processes import ForkedJail

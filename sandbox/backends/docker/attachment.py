@@ -15,7 +15,10 @@ _PIECE = 1 << 18
 
 
 class Attachment:
-    """Make it before the container starts: output that arrives along with the reply's headers is lost."""
+    """A container's standard streams.
+
+    Make it before the container starts, as output that arrives along with the reply's headers is lost.
+    """
 
     def __init__(self, engine: Engine, container: str) -> None:
         streams = {"stdin": 1, "stdout": 1, "stderr": 1, "stream": 1}
@@ -39,12 +42,14 @@ class Attachment:
         self._socket.settimeout(seconds)
         if not (data := self._socket.recv(_PIECE)):
             raise EOFError("the container ended")
-        rest, output = memoryview(self._header + data if self._header else data), []
+        rest = memoryview(self._header + data if self._header else data)
+        output = []
         while rest and (self._left or len(rest) >= _HEADER.size):
             if not self._left:
                 self._stream, self._left = _HEADER.unpack_from(rest)
                 rest = rest[_HEADER.size :]
-            piece, rest = rest[: self._left], rest[self._left :]
+            piece = rest[: self._left]
+            rest = rest[self._left :]
             self._left -= len(piece)
             if self._stream == 1:
                 output.append(piece)

@@ -40,7 +40,10 @@ def mounts(spec: Spec) -> list[dict[str, Any]]:
 
 
 def reader(spec: Spec, rootless: bool) -> Reader:
-    """Nobody; but to read a mount, whoever shared it, as long as that is not the host's root."""
+    """Returns the user that the container runs as.
+
+    That is nobody, or with a mount whoever shared it, unless that is the host's root.
+    """
     if spec.mounts and rootless:
         return Reader(0, 0)  # which is what such an engine calls the ordinary user who runs it
     if not spec.mounts or not hasattr(os, "getuid"):
@@ -56,7 +59,10 @@ def reader(spec: Spec, rootless: bool) -> Reader:
 
 
 def _require_open_folders(source: str, hidden: set[str], who: Reader) -> None:
-    """Root sees more than the reader, whose walks and globs would pass a closed folder by in silence."""
+    """Raises if the container's user cannot open a folder.
+
+    Root sees more than the reader, whose walks and globs would pass a closed folder by in silence.
+    """
     pending = [source] if os.path.isdir(source) else []  # os.walk recurses in Python 3.11
     while pending:
         with os.scandir(folder := pending.pop()) as found:

@@ -14,7 +14,7 @@ from ...packages.cache import cache_folder, digest
 from .. import booting
 from ..jail import Jail
 
-_MOST_KEPT = 8
+_MAX_KEPT = 8
 
 
 def boot(jail: Jail, engine_address: str, image_id: str) -> None:
@@ -35,6 +35,6 @@ def _checksum(data: bytes) -> bytes:
 
 def _keep(path: Path, compiled: bytes) -> None:
     path.parent.mkdir(0o700, parents=True, exist_ok=True)
-    for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[: 1 - _MOST_KEPT]:
+    for old in sorted(path.parent.iterdir(), key=os.path.getmtime)[: 1 - _MAX_KEPT]:
         old.unlink()
     atomic.write(path, b"%b\n%b" % (_checksum(compiled), compiled))

@@ -40,7 +40,7 @@ class Abilities:
 
 
 def abilities(engine: Engine, runtime: str | None = None) -> Abilities:
-    """Raises SandboxError for an engine that says that it cannot hold a sandbox."""
+    """Returns what the engine can do. Raises CannotStart if it cannot hold a sandbox."""
     info = engine.api.info()
     if info.get("OSType", "linux") != "linux":
         raise CannotStart("This engine does not run Linux containers. Switch it to Linux containers.")
@@ -115,8 +115,12 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
 
 
 def require_limits(able: Abilities, asked: Json, created: Json, inspected: Json) -> None:
-    """An engine drops a limit that it cannot hold, and each kind of engine shows that in another place."""
-    wanted, granted = asked["HostConfig"], inspected.get("HostConfig") or {}
+    """Checks that the engine has applied the limits.
+
+    It drops one that it cannot hold, and each kind of engine shows that in another place.
+    """
+    wanted = asked["HostConfig"]
+    granted = inspected.get("HostConfig") or {}
     warnings = [each for each in created.get("Warnings") or () if _DROPPED.search(each)]
     dropped = [name for name, field, _ in _LIMITS if not 0 < (granted.get(field) or 0) <= wanted[field]]
     if dropped or warnings:
@@ -125,7 +129,8 @@ def require_limits(able: Abilities, asked: Json, created: Json, inspected: Json)
 
 def _zone_fallback(zone: str) -> str:
     """Code that takes the zone's rule for its name, in an image that has no file of that name."""
-    file, rule = f"{zones.SYSTEM_ZONES}/{zone}", zones.as_rule(zone)
+    file = f"{zones.SYSTEM_ZONES}/{zone}"
+    rule = zones.as_rule(zone)
     return f"import os,time;os.path.exists({file!r}) or os.environ.update(TZ={rule!r});time.tzset();"
 
 

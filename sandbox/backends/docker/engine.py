@@ -18,7 +18,8 @@ if TYPE_CHECKING:
 
 DEFAULT_IMAGE = "sandcell-sandbox:latest"
 _REMEDY = "Install and start Docker or Podman, or set DOCKER_HOST."
-_DOCKER_SOCKET, _ROOT_PODMAN_SOCKET = "/var/run/docker.sock", "/run/podman/podman.sock"
+_DOCKER_SOCKET = "/var/run/docker.sock"
+_ROOT_PODMAN_SOCKET = "/run/podman/podman.sock"
 
 
 @dataclass(frozen=True)
@@ -37,7 +38,7 @@ class Engine:
 
 
 def connect(seconds: int) -> Engine:
-    """The caller closes its `api`. Raises SandboxError."""
+    """Connects to the engine. The caller closes its `api`. Raises CannotStart."""
     address = _address()
     if address.startswith("ssh://") and not importlib.util.find_spec("paramiko"):
         raise CannotStart("An engine at an ssh:// address needs paramiko. Run: pip install 'docker[ssh]'")
@@ -59,7 +60,10 @@ def connect(seconds: int) -> Engine:
 
 
 def _knock(path: str) -> None:
-    """So that "auto" passes over an engine that is off, or closed to this user, with no SDK to import."""
+    """Tries the engine's socket without importing the SDK.
+
+    So "auto" quickly passes over an engine that is off, or closed to this user.
+    """
     try:
         with socket.socket(socket.AF_UNIX) as line:
             line.settimeout(1)

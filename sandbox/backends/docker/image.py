@@ -41,7 +41,8 @@ def build_image(
         SandboxError: the build failed. An earlier image is then as it was.
         ValueError: `apt` holds something other than a name.
     """
-    tag, names = tag or engine.DEFAULT_IMAGE, as_list("apt", apt, str)
+    tag = tag or engine.DEFAULT_IMAGE
+    names = as_list("apt", apt, str)
     if odd := [name for name in names if not _APT_NAME.fullmatch(name)]:
         raise ValueError(f"{odd[0]!r} is not the name of a Debian package, such as nodejs.")
     earlier = (_described(tag).get("Config", {}).get("Labels") or {}).get(_APT_LABEL, "")
@@ -93,7 +94,7 @@ def id_of(tag: str | None) -> str:
 
 
 def _described(tag: str) -> dict[str, Any]:
-    """Empty if there is no such image. Raises SandboxError."""
+    """Returns the engine's description of the image, which is empty if there is none. Raises CannotStart."""
     with engine.connect(seconds=30).api as api, engine.explained("inspect the image"):
         from docker.errors import ImageNotFound
 

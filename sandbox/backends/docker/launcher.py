@@ -28,7 +28,8 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     config = spec.config()
     config.cgroup = True
     if spec.wanted:
-        config.venv, config.added_packages = VENV, [f"{VENV}/{venvs.OWN}", PACKAGES]
+        config.venv = VENV
+        config.added_packages = [f"{VENV}/{venvs.OWN}", PACKAGES]
     # Docker's seccomp filter allows Unix sockets, so with a mount, or a weaker filter, the guest adds ours.
     if spec.mounts or not jail.abilities.seccomp:
         config.socket_families = spec.private_socket_families
@@ -45,7 +46,8 @@ class _Container:
         self._closing.callback(self._api.close)
         try:
             with engine.explained("start a container"):
-                key, now = (self.address, spec.runtime), time.monotonic()
+                key = (self.address, spec.runtime)
+                now = time.monotonic()
                 if not (known := _recent.get(key)) or now > known[0] + _ABILITIES_SECONDS:
                     known = now, container.abilities(self._engine, spec.runtime)
                 self.abilities = known[1]
@@ -117,7 +119,10 @@ class _Container:
         self.image_id = inspected["Image"]
 
     def _sweep(self) -> None:
-        """Once a process, removes containers whose host was killed between creating and starting them."""
+        """Removes containers whose host was killed between creating and starting them.
+
+        It runs once in a process.
+        """
         global _swept
         from docker.errors import APIError
 

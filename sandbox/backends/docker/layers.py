@@ -42,17 +42,16 @@ _SECONDS = 600
 def image_with(engine: Engine, image: str, wanted: Wanted, spec: Spec) -> str:
     """The name of `image` with PACKAGES and VENV filled. Raises PackageError, or the SDK's errors."""
     api: Any = engine.api
-    base, environment = (
-        api.inspect_image(image)["Id"],
-        spec.python_environment or Environment(is_isolated=False),
-    )
+    base = api.inspect_image(image)["Id"]
+    environment = spec.python_environment or Environment(is_isolated=False)
     own = [environment.is_isolated, dict(environment.files), list(environment.paths)]
     with_packages = f"{REPOSITORY}:{digest(wanted.key, base)}"
     # In a layer of its own, as a project's version changes far more often than its packages.
     with_venv = f"{REPOSITORY}:{digest(with_packages, venvs.FORMAT, own)}"
     if _exists(api, with_venv):
         return with_venv
-    usual, api.timeout = api.timeout, _SECONDS
+    usual = api.timeout
+    api.timeout = _SECONDS
     try:
         with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch:
             if not _exists(api, with_packages):
@@ -107,8 +106,12 @@ def _run(api: Any, container: str) -> int:
 
 
 def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
-    """Whatever the host's umask, and on Windows, which has no such modes."""
-    entry.mode, entry.uid, entry.gid, entry.uname, entry.gname = 0o755, 0, 0, "", ""
+    """Makes an entry readable by any user, whatever the host's umask. Windows has no such modes."""
+    entry.mode = 0o755
+    entry.uid = 0
+    entry.gid = 0
+    entry.uname = ""
+    entry.gname = ""
     return entry
 
 

@@ -27,7 +27,8 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
         raise CannotStart("bwrap is not installed. Install it, for example with: apt install bubblewrap")
     config = spec.config()
     config.foreign = host_python.add_packages(config, spec, "bubblewrap")
-    config.socket_families, config.brokered = spec.private_socket_families, True
+    config.socket_families = spec.private_socket_families
+    config.brokered = True
     environment = host_python.environment(spec)
     if _nests.get(program, True):
         try:
@@ -46,7 +47,10 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
 
 
 def _for_a_template(config: GuestConfig) -> list[str]:
-    """Each fork makes the rest: its processes, its /proc, its folders, and the covers on secrets."""
+    """Returns bwrap's options for a template.
+
+    Each fork makes the rest: its processes, its /proc, its folders, and the covers on secrets.
+    """
     # With a namespace for its processes, the template's death would be that of all its sandboxes.
     options = ["--unshare-ipc", "--unshare-net", "--unshare-uts", "--unshare-cgroup-try"]
     # The kernel mounts a new /proc only where an old one is in full view.
@@ -88,7 +92,10 @@ def _root(config: GuestConfig, size: list[str]) -> list[str]:
 
 @functools.cache
 def _can_size(program: str) -> bool:
-    """--size came with 0.7. Options are read in order, so this fails on an older one and starts nothing."""
+    """Returns whether bwrap has --size, which came with 0.7.
+
+    Options are read in order, so this fails on an older one and starts nothing.
+    """
     trial = [program, "--size", "4096", "--tmpfs", "/tmp", "--version"]
     try:
         return subprocess.run(trial, stdin=subprocess.DEVNULL, capture_output=True, env={}).returncode == 0

@@ -81,7 +81,9 @@ class Cgroup:
         self.folder = folder
 
     def limit(self, config: GuestConfig) -> None:
-        """The kernel's caps lie above the limits, so that the supervisor is the one to stop a call and tell.
+        """Sets the kernel's caps.
+
+        They lie above the limits, so that the supervisor is the one to stop a call and tell.
 
         At the first, the kernel only slows the processes. To kill, it might pick the standby.
         """
@@ -98,7 +100,7 @@ class Cgroup:
             (self.folder / name).write_text(str(value))
 
     def remove(self) -> None:
-        """With any process that is still in it. One that will not go is left for the next sweep."""
+        """Removes the cgroup, with any process in it. One that will not go is left for the next sweep."""
         with contextlib.suppress(OSError), open(self.folder / "cgroup.events", "rb", buffering=0) as events:
             (self.folder / "cgroup.kill").write_text("1")
             changes = select.poll()
@@ -110,7 +112,7 @@ class Cgroup:
 
 @functools.cache
 def _find_parent(named: str, user: int) -> Path | str:
-    """Or else why there is none."""
+    """Returns the cgroup that sandboxes' cgroups are made in, or else why there is none."""
     if named == "off":
         return f"{VARIABLE} is off"
     try:
@@ -144,7 +146,10 @@ def _delegated_above(own: Path, user: int) -> Path:
 
 
 def _is_delegated(folder: Path, user: int) -> bool:
-    """Root may write to every cgroup, so for root only systemd's mark tells."""
+    """Returns whether the cgroup is ours to use.
+
+    Root may write to every cgroup, so for root only systemd's mark tells.
+    """
     for mark in ("user.delegate", "trusted.delegate"):
         with contextlib.suppress(OSError):
             return os.getxattr(folder, mark) == b"1"

@@ -17,10 +17,14 @@ from . import cgroups
 
 
 class LocalJail:
-    """`ended` is a descriptor that `poll` reports, for `events`, once the process has ended."""
+    """A guest that is a process on this machine.
+
+    `ended` is a descriptor that `poll` reports, for `events`, once the process has ended.
+    """
 
     def __init__(self, channel: socket.socket, pid: int, ended: int, events: int) -> None:
-        self.channel, self.pid = channel, pid
+        self.channel = channel
+        self.pid = pid
         self._ended = select.poll()
         self._ended.register(ended, events)
         self._cgroup: cgroups.Cgroup | None = None
@@ -84,7 +88,7 @@ class ForkedJail(LocalJail):
 
 
 class StartedJail(LocalJail):
-    """Our own child. Raises SandboxError."""
+    """A guest that is this process's own child. Raises CannotStart."""
 
     def __init__(self, command: list[str], environment: dict[str, str]) -> None:
         self._stderr = b""

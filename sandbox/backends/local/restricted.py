@@ -41,7 +41,8 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     added = (name for folder in config.added_packages for name in os.listdir(folder) if name[0] != ".")
     config.imports = [*spec.imports, *(name.partition(".")[0] for name in added)]
     config.guards_folder = _guards_folder()
-    config.socket_families, config.brokered = [], True
+    config.socket_families = []
+    config.brokered = True
     _place(config, _own_folder(tempfile.gettempdir()))
     environment = host_python.environment(spec, config.writable[-1])
     jail, host_folder = templates.fork(host_python.COMMAND, environment, config, spec)
@@ -65,5 +66,6 @@ def _own_folder(temporary: str) -> str:
 
 
 def _place(config: GuestConfig, folder: str) -> None:
-    config.own_folder, config.workspace = folder, f"{folder}/workspace"
+    config.own_folder = folder
+    config.workspace = f"{folder}/workspace"
     config.writable = [config.workspace, f"{folder}/tmp"]

@@ -38,7 +38,7 @@ class NoBoundary(CannotStart):
     """The template works, but the kernel gives its forks no namespaces."""
 
 
-class _Process:
+class _TemplateProcess:
     """One life of a template. Raises SandboxError."""
 
     def __init__(self, start: Callable[[], StartedJail], config: TemplateConfig) -> None:
@@ -65,7 +65,9 @@ class _Process:
             assert isinstance(answer, CannotPreload)
             _log.info("A template cannot hold %s, so each sandbox imports it.", answer.name)
             config.preload = [name for name in config.preload if name != answer.name]
-        self.jail, self.host_folder, self._pid = jail, answer.host_folder, answer.pid
+        self.jail = jail
+        self.host_folder = answer.host_folder
+        self._pid = answer.pid
         self._forks: set[ForkedJail] = set()
 
     def end(self) -> None:
@@ -75,13 +77,13 @@ class _Process:
         self._tidy()
 
     def _tidy(self) -> None:
-        """A sandbox may outlive its template, so whichever ends last removes the folder."""
+        """Removes the template's folder, once both it and its sandboxes have ended."""
         if self.host_folder and self.jail.channel.fileno() < 0 and not self._forks:
             with contextlib.suppress(FileNotFoundError):
                 remove_tree(self.host_folder)
 
     def fork(self) -> ForkedJail:
-        """Raises NoBoundary, or else OSError if there was no answer."""
+        """Forks a new guest. Raises NoBoundary, or else OSError if there was no answer."""
         with contextlib.ExitStack() as on_failure:
             with forks.postponed():
                 ours, theirs = socket.socketpair()
@@ -105,15 +107,15 @@ class _Process:
             raise ConnectionError("its template ended")
 
 
-class _Template:
+class _TemplateEntry:
     def __init__(self, key: Hashable) -> None:
         self.key = key
         self.users = 0
         self.ends_at = 0.0
-        self.process: _Process | None = None
+        self.process: _TemplateProcess | None = None
         self._starting = threading.Lock()
 
-    def fork(self, start: Callable[[], _Process]) -> tuple[ForkedJail, str | None]:
+    def fork(self, start: Callable[[], _TemplateProcess]) -> tuple[ForkedJail, str | None]:
         failed = None
         while True:
             with self._starting:
@@ -136,7 +138,7 @@ class _Template:
             process.end()
 
 
-_templates: dict[Hashable, _Template] = {}
+_templates: dict[Hashable, _TemplateEntry] = {}
 _changed = threading.Condition()  # the collector may close a sandbox on a thread that holds it
 _is_tending = False
 
@@ -155,11 +157,13 @@ def fork(
     owner = os.geteuid(), os.getegid(), *os.getgroups()
     key = *command, *environment.items(), repr(layout), *preload, owner, _state_of_mounts(spec)
 
-    def start() -> _Process:
-        return _Process(lambda: StartedJail(command, environment), TemplateConfig(**layout, preload=preload))
+    def start() -> _TemplateProcess:
+        return _TemplateProcess(
+            lambda: StartedJail(command, environment), TemplateConfig(**layout, preload=preload)
+        )
 
     with _changed:
-        template = _templates.get(key) or _templates.setdefault(key, _Template(key))
+        template = _templates.get(key) or _templates.setdefault(key, _TemplateEntry(key))
         template.users += 1
     try:
         jail, host_folder = template.fork(start)
@@ -177,7 +181,10 @@ def end_unused() -> None:
 
 
 def _state_of_mounts(spec: Spec) -> Hashable:
-    """A template would go on showing a file that has been replaced, or miss a disk that has been mounted."""
+    """Returns what changes when a mount's source does.
+
+    A template would go on showing a file that has been replaced, or miss a disk that has been mounted.
+    """
     if not spec.mounts:
         return None
     try:
@@ -187,7 +194,7 @@ def _state_of_mounts(spec: Spec) -> Hashable:
     return processes.read("/proc/self/mountinfo"), *((each.st_dev, each.st_ino) for each in sources)
 
 
-def _release(template: _Template, linger: bool) -> None:
+def _release(template: _TemplateEntry, linger: bool) -> None:
     global _is_tending
     with _changed:
         template.users -= 1
@@ -224,7 +231,8 @@ def _tend() -> None:
 def _forget_the_parents() -> None:
     global _changed, _is_tending
     _templates.clear()
-    _changed, _is_tending = threading.Condition(), False
+    _changed = threading.Condition()
+    _is_tending = False
 
 
 os.register_at_fork(after_in_child=_forget_the_parents)

@@ -16,7 +16,7 @@ def is_wanted(options: Mapping[str, Any]) -> bool:
 
 
 def address_for(**options: Any) -> "Address | None":
-    """Returns the address of the server that these options name, or None for a local sandbox.
+    """Returns the server's address, or None for a sandbox that runs at no server.
 
     Raises:
         TypeError, ValueError: the options do not go together, or the URL or the token is wrong.

@@ -16,7 +16,9 @@ class Address:
 
 
 def find(url: str | None, token: str | None) -> Address:
-    """Takes the URL and the token from the arguments, or else from the environment.
+    """Takes the address from the arguments, or else the environment.
+
+    It never reads a `.env`, which may be a stranger's.
 
     It never reads a `.env`, which may be a stranger's.
 

@@ -8,8 +8,8 @@ import os
 from ...wire import variables
 from ...wire.messages import GuestConfig, RunShell, ShellVariable, TerminalState, Trust
 
-MOST_BYTES = 100_000  # of all variables together; each value costs a little more than its length
-MOST_REPORT_BYTES = 20 * MOST_BYTES
+MAX_BYTES = 100_000  # of all variables together; each value costs a little more than its length
+MOST_REPORT_BYTES = 20 * MAX_BYTES
 _KEPT_SETTINGS = sorted(variables.SETTINGS | variables.SHELL_SETTINGS)
 _SIGNS_OF_CHANGE = ("cd", "read", variables.PREFIX, *_KEPT_SETTINGS)
 _EVERY_NAME = " ".join(
@@ -36,7 +36,7 @@ def reporter(trust: Trust, fd: int) -> str:
     return (
         "__report() { set +eux; printf '%s\\0' \"$PWD\"; local -n __v; "
         f'for __v in {names}; do [[ ${{__v+set}} ]] || continue; local __all=("${{__v[@]}}"); '
-        f"if (( ${{#__v}} > {MOST_BYTES} )); then printf '%s\\0' \"${{!__v}}\" large 0; "
+        f"if (( ${{#__v}} > {MAX_BYTES} )); then printf '%s\\0' \"${{!__v}}\" large 0; "
         'else printf \'%s\\0\' "${!__v}" "${__v@a}" "${#__all[@]}" "${__all[@]}"; fi; done; printf .; }; '
         f"trap '{{ __report; }} >&{fd} 2>/dev/null' EXIT; "
     )
@@ -51,7 +51,7 @@ def read(
         return before, ""
     state = TerminalState(folder=os.path.relpath(folder, config.workspace), variables=before.variables)
     if fields[-1:] != ["."]:
-        return state, f"The variables are as they were before: only {MOST_BYTES:,} bytes of them can last."
+        return state, f"The variables are as they were before: only {MAX_BYTES:,} bytes of them can last."
     found = []
     dropped = []
     at = 0
@@ -71,7 +71,7 @@ def read(
     if dropped := dropped + too_large:
         return (
             state,
-            f"Too large to last (the limit is {MOST_BYTES:,} bytes), so unset: {', '.join(dropped[:9])}",
+            f"Too large to last (the limit is {MAX_BYTES:,} bytes), so unset: {', '.join(dropped[:9])}",
         )
     return state, ""
 
@@ -122,7 +122,7 @@ def _fitting(found: list[ShellVariable]) -> tuple[list[ShellVariable], list[str]
 
     kept = []
     left = []
-    room = MOST_BYTES
+    room = MAX_BYTES
     for variable in sorted(found, key=size):
         room -= size(variable)
         if room >= 0:

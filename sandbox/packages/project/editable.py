@@ -67,7 +67,8 @@ def _follow(distribution: Distribution, text: str, workspace: str) -> None:
     inside = rf"{re.escape(workspace)}(/[^'\n]*|)"
     paths = re.findall(rf"^{inside}$", text, re.MULTILINE)
     for module, written in re.findall(rf"'([\w.]+)'[:,] '{inside}'", text):
-        path, steps = re.sub(r"(/__init__)?\.py$", "", written), "/" + module.replace(".", "/")
+        path = re.sub(r"(/__init__)?\.py$", "", written)
+        steps = "/" + module.replace(".", "/")
         if path.endswith(steps):
             paths.append(path.removesuffix(steps))
         else:

@@ -46,7 +46,8 @@ class _OwnPackages:
     """The packages that lie in the project. Each may ask for more of them, or for an extra of its own."""
 
     def __init__(self, needs: Needs, build: BuildEditable) -> None:
-        self._needs, self._build = needs, build
+        self._needs = needs
+        self._build = build
         self.by_folder: dict[str, Distribution] = {}
         self._taken: set[tuple[str, str]] = set()  # each folder's extras
 
@@ -88,7 +89,8 @@ class _OwnPackages:
 
     def _built(self, folder: str, document: dict[str, Any]) -> Distribution | None:
         """None for an application, which is not meant to be installed."""
-        files, tool = self._needs.files, table(document, "tool")
+        files = self._needs.files
+        tool = table(document, "tool")
         switches = ("uv", "package"), ("poetry", "package-mode"), ("pdm", "distribution")
         if any(table(tool, name).get(key) is False for name, key in switches):
             return None
@@ -106,7 +108,8 @@ class _OwnPackages:
             ) from None
 
     def _as_declared(self, document: dict[str, Any]) -> Distribution:
-        project, where = table(document, "project"), "pyproject.toml"
+        project = table(document, "project")
+        where = "pyproject.toml"
         pyproject.read_poetry(self._needs, table(document, "tool", "poetry", "dependencies"))
         requires = list(texts(project.get("dependencies"), where))
         for extra, listed in table(project, "optional-dependencies").items():

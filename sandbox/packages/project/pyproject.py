@@ -15,7 +15,8 @@ _WHERE = "pyproject.toml"
 def read_groups(needs: Needs, document: dict[str, Any]) -> None:
     """Takes what the project needs for its tests and its development. Raises BadProject."""
     tool = table(document, "tool")
-    uv, poetry = table(tool, "uv"), table(tool, "poetry")
+    uv = table(tool, "uv")
+    poetry = table(tool, "poetry")
     groups = {canonical(name): each for name, each in table(document, "dependency-groups").items()}
     defaults = list(groups) if uv.get("default-groups") == "all" else texts(uv.get("default-groups"), _WHERE)
     lists = [_flattened(groups, [*FOR_TESTS, *map(canonical, defaults)]), uv.get("dev-dependencies")]

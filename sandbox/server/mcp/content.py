@@ -10,7 +10,7 @@ from mcp import types
 from ...box import Sandbox
 from ...descriptions import figures, withheld
 from ...descriptions.names import top_first
-from ...descriptions.pictures import MOST_BYTES
+from ...descriptions.pictures import MAX_BYTES
 
 _MOST_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
 _NOTE_CHARS = 70  # kept free for saying what was left out
@@ -20,7 +20,7 @@ def file_blocks(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock
     if not 0 <= offset <= _MOST_OFFSET:
         raise ValueError(f"offset must be from 0 to {_MOST_OFFSET}. Further on, use `tail` or Python.")
     limit = box.limits.output_chars
-    head = max(MOST_BYTES, 4 * (offset + limit + 1)) + 1  # a character takes up to four bytes
+    head = max(MAX_BYTES, 4 * (offset + limit + 1)) + 1  # a character takes up to four bytes
     data = b""
     try:
         data = box.read_file(path, head=head)
@@ -31,9 +31,9 @@ def file_blocks(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock
         raise ValueError(f"{path} is {withheld.REASON}.")
     if (text := _as_text(data, whole=len(data) < head)) is None:
         if figures.picture_of(data[:8]) or figures.is_oversized(box, path, data):
-            return figure_blocks(box, [path], figures.MOST_CHARS)
-        if len(data) > MOST_BYTES:
-            raise ValueError(f"{path} is larger than {MOST_BYTES >> 20} MB. Compress it or split it.")
+            return figure_blocks(box, [path], figures.MAX_CHARS)
+        if len(data) > MAX_BYTES:
+            raise ValueError(f"{path} is larger than {MAX_BYTES >> 20} MB. Compress it or split it.")
         return [_blob(path, data)]
     if offset > len(text):
         raise ValueError(f"{path} has only {len(text)} characters.")

@@ -78,7 +78,7 @@ class ToolRunner:
     ) -> list[types.ContentBlock]:
         """Returns a call's pictures, in the room that the rest of its result leaves, and its files."""
         saved = self._save()
-        room = figures.MOST_CHARS - len(
+        room = figures.MAX_CHARS - len(
             json.dumps([block.model_dump(mode="json") for block in (said, *saved)])
         )
         return [*figure_blocks(box, pictures.made_by(result)[:_MOST_FIGURES], room), *saved]

@@ -18,28 +18,31 @@ _STARTERS = 4
 _PING_SECONDS = 1  # Ray takes far longer to report a lost machine
 _HEAD_START = 0.05  # a new sandbox's first call goes before the work of replacing it
 _QUICK_RETRIES = (0.1, 1)  # seconds; a taker is told of a failure only after these
-_FIRST_REST, _LONGEST_REST = 0.5, 8  # between later tries, while nobody waits
+_FIRST_REST = 0.5  # seconds between later tries, while nobody waits
+_LONGEST_REST = 8
 _EXIT_SECONDS = 5
 _log = logging.getLogger("sandcell")
 
 
-class Stock:
+class Reserve:
     """Keeps `size` of what `start` makes, with at most `most` alive. A fork of the host starts its own."""
 
     def __init__(self, start: Callable[[], Sandbox], size: int, most: int) -> None:
-        self._start, self._size, self._most = start, size, most
+        self._start = start
+        self._size = size
+        self._max_alive = most
         self._closed = False
         self._begin_empty()
         forks.renew_in_children(self)
 
     @property
     def is_exhausted(self) -> bool:
-        return not self.warm and not self._starting and self._alive >= self._most
+        return not self.warm and not self._starting and self._alive >= self._max_alive
 
     def add(self, box: Sandbox) -> None:
         with self._changed:
             self._alive += 1
-            self._shelve(box)
+            self._keep_warm(box)
 
     def fill(self) -> None:
         """Starts the threads, unless this process has them."""
@@ -54,7 +57,7 @@ class Stock:
                     self._starters.append(thread)
 
     def take(self, timeout: float | None) -> Sandbox:
-        """Raises SandboxError."""
+        """Takes a sandbox that is alive. Raises as `Pool.take` does."""
         while True:
             with self._changed:
                 self._await_one(timeout)
@@ -122,7 +125,7 @@ class Stock:
             if not self._takers:
                 self._failure = None
 
-    def _shelve(self, box: Sandbox) -> None:
+    def _keep_warm(self, box: Sandbox) -> None:
         box.core.on_close.append(weakref.finalize(box, self._release, os.getpid()))
         self.warm.append(box)
 
@@ -147,7 +150,7 @@ class Stock:
         with self._changed:
             while not self._closed:
                 rest = 0 if self._takers else self._rests_until - time.monotonic()
-                is_short = len(self.warm) + self._starting < self._size and self._alive < self._most
+                is_short = len(self.warm) + self._starting < self._size and self._alive < self._max_alive
                 if is_short and rest <= 0:
                     self._starting += 1
                     self._alive += 1
@@ -172,7 +175,7 @@ class Stock:
             self._failure = None
             self._changed.notify_all()
             if not self._closed:
-                return self._shelve(box)
+                return self._keep_warm(box)
         box.close()
 
     def _note_failure(self, error: Exception) -> None:
