@@ -399,7 +399,9 @@ class Sandbox:
         return self.policy.describe(missing if isinstance(missing, list) else ())
 
     def describe_functions(self) -> str:
-        return "\n".join(f"{f.name}{f.signature}: {f.doc}" for f in self.core.rules.functions.values())
+        """Lists the host functions for a model, with any that a server offers."""
+        ours = [function.describe() for function in self.core.rules.functions.values()]
+        return "\n".join(ours + (self.core.server.functions if self.core.server else []))
 
     def close(self, *, save: bool = True) -> None:
         """Stops any call, and removes the sandbox with all its files. A stored session is saved first.

@@ -187,7 +187,7 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         metavar="N",
         type=partial(parse_limit, "function_calls"),
         default=Limits().function_calls,
-        help="one snippet's calls of its client's functions (default: %(default)s)",
+        help="one snippet's calls of host functions (default: %(default)s)",
     )
     for name, meaning in _QUOTAS.items():
         add(
@@ -211,6 +211,13 @@ def _add_files_and_limits(parser: argparse.ArgumentParser) -> None:
     )
     add("--mount", action="append", default=[], metavar="FOLDER", help="show a folder read-only; repeatable")
     add("--audit", metavar="FILE", help="append one JSON line for each call to this log")
+    parser.add_argument(
+        "--functions",
+        action="append",
+        default=[],
+        metavar="FILE.py",
+        help="let snippets call this file's public functions, which run outside the sandbox; repeatable",
+    )
     add = parser.add_argument_group("limits").add_argument
     for name, meaning in LIMITS.items():
         add(

@@ -10,6 +10,7 @@ from pathlib import Path
 from sandbox import Approval, LimitExceeded, Limits, Policy, Sandbox, SandboxError, SandboxOptions
 
 from ..sessions.lease import Lease
+from . import functions
 from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note
 
@@ -61,6 +62,7 @@ def sandbox_options(arguments: Namespace) -> SandboxOptions:
         "mounts": arguments.mount,
         "limits": limits,
         "audit": arguments.audit,
+        "functions": functions.from_files(arguments.functions),
     }
 
 

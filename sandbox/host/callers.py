@@ -1,31 +1,17 @@
 """Whoever waits for a call: it is shown the live output, and is asked the call's questions."""
 
-import contextlib
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Protocol
 
-from ..approval import Approval, Approver
+from ..approval import Approver
 from ..text import printable
 from ..wire import messages as wire
-from .connection import Connection
 from .observation import LIVE_CUT
-from .questions import Questions
+from .running import Answerer, RunningCall
 
 OnOutput = Callable[[str], object]
 OnStream = Callable[[wire.Stream, str], object]
-
-
-class RunningCall(Protocol):
-    """What a caller needs of the call that asks it a question."""
-
-    connection: Connection
-
-    def in_time(self) -> bool:
-        """Returns False once the call is cancelled or past its deadline."""
-
-    def paused(self) -> contextlib.AbstractContextManager[None]:
-        """Stops the clock, here and in the guest, while a person is asked."""
 
 
 class Caller(Protocol):
@@ -40,10 +26,8 @@ class Caller(Protocol):
     def show(self, stream: wire.Stream, text: str) -> None:
         """Takes live output. No text means that the stream goes on unseen."""
 
-    def answer(
-        self, question: wire.Question, questions: Questions, call: RunningCall
-    ) -> wire.AnswerBody | None:
-        """Answers a question of the running code. Returns None if the call's time ran out first."""
+    def answerer(self, call: RunningCall) -> Answerer:
+        """Makes what answers the questions of that call's code."""
 
 
 @dataclass
@@ -64,15 +48,7 @@ class LocalCaller:
         if self.on_stream and text:
             self.on_stream(stream, text)
 
-    def answer(
-        self, question: wire.Question, questions: Questions, call: RunningCall
-    ) -> wire.AnswerBody | None:
-        approve = self.approve
+    def answerer(self, call: RunningCall) -> Answerer:
+        from .answerer import LocalAnswerer
 
-        def ask(approval: Approval) -> bool | str:
-            with call.paused():
-                return approve(approval) if approve else False
-
-        is_function = isinstance(question.body, wire.CallFunction)
-        with call.connection.function_access.given() if is_function else contextlib.nullcontext():
-            return questions.answer(question.body, ask if approve else None, call.in_time)
+        return LocalAnswerer(call, self.approve)

@@ -1,7 +1,6 @@
 """Takes one call from its input to its Result: policy, approval, audit, then the channel."""
 
 import contextlib
-import functools
 import logging
 import threading
 import time
@@ -18,7 +17,7 @@ from .channel import Channel, ChannelClosed, Silent
 from .connection import Connection
 from .decision import Decision, Rules
 from .pending import PendingNotes
-from .questions import Questions
+from .running import Answerer
 from .workspace import WrittenPaths
 
 _SILENCE = 5  # seconds past the guest's own deadline, after which the host stops trusting it to answer
@@ -40,7 +39,10 @@ class Execution:
     restarts_the_guest: bool = True  # or else one that has ended raises ChannelClosed
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
-    _deadline: float = field(default=0.0, init=False)
+    _deadline: float = field(default=0.0, init=False)  # on the clock of `_now`
+    # The seconds of past pauses, and when the present one began. One value, as other threads read it.
+    _pauses: tuple[float, float | None] = field(default=(0.0, None), init=False)
+    _answerer: Answerer | None = field(default=None, init=False)  # made at the first question
     _request_id: int = field(default=0, init=False)
     _shown: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
     _cut: set[wire.Stream] = field(default_factory=set, init=False)
@@ -155,7 +157,12 @@ class Execution:
 
     def in_time(self) -> bool:
         """Returns False once the call is cancelled or past its deadline."""
-        return not self._cancelled and time.monotonic() < self._deadline
+        return not self._cancelled and self._now() < self._deadline
+
+    def _now(self) -> float:
+        """Returns the time on a clock that stands while a person is asked."""
+        seconds, began = self._pauses
+        return (began or time.monotonic()) - seconds
 
     def _exchange(self, channel: Channel, tool: str, decision: Decision) -> wire.CallEnded | wire.Stranded:
         if self._cancelled:
@@ -176,7 +183,7 @@ class Execution:
             request.stream = True
         if channel.is_for_one_call and isinstance(request, wire.RunPython):
             request.is_last = True
-        self._deadline = time.monotonic() + timeout
+        self._deadline = self._now() + timeout
         with channel.expecting(request):
             self._channel = channel
             self._request_id = request.id
@@ -194,9 +201,13 @@ class Execution:
                 raise
 
     def _await_end(self, channel: Channel, request_id: int) -> wire.CallEnded | wire.Stranded:
-        silence = _SERVERS_SILENCE if self.rules.is_remote else _SILENCE
-        handle = functools.partial(self._handle, Questions(self.rules))
-        reply = channel.await_reply(request_id, lambda: self._deadline + silence, handle, self._should_stop)
+        reply = None
+        try:
+            reply = channel.await_reply(request_id, self._silent_after, self._handle, self._should_stop)
+        finally:
+            if answerer := self._answerer:
+                self._answerer = None
+                answerer.finish(waits=reply is not None)
         if isinstance(reply, wire.Failed):
             raise ChannelClosed(reply.reason)
         assert isinstance(reply, wire.CallEnded | wire.Stranded)
@@ -205,13 +216,20 @@ class Execution:
             written.add(reply.files)
         return reply
 
+    def _silent_after(self) -> float:
+        silence = _SERVERS_SILENCE if self.rules.is_remote else _SILENCE
+        return time.monotonic() + self._deadline - self._now() + silence
+
     def _should_stop(self) -> bool:
+        """Is asked every TICK, so it also does what host functions have left to this thread."""
+        if self._answerer:
+            self._answerer.attend()
         if not self._cancelled:
             return False
-        self._deadline = min(self._deadline, time.monotonic())
+        self._deadline = min(self._deadline, self._now())
         return True
 
-    def _handle(self, questions: Questions, message: wire.Message) -> bool:
+    def _handle(self, message: wire.Message) -> bool:
         """Acts on a message from the running call. Returns False for the one that ends it."""
         match message:
             case wire.CallEnded() | wire.Stranded() | wire.Failed():
@@ -225,29 +243,32 @@ class Execution:
                     self._shown[name] += len(text)
                     self.caller.show(name, text)
             case wire.Question() if self.in_time():
-                if answer := self.caller.answer(message, questions, self):
-                    self._send_answer(self._channel, message.ticket, answer)
+                self._answerer = self._answerer or self.caller.answerer(self)
+                self._answerer.hear(message)
             case NeverRan():
                 self._channel.never_sent.add(self._request_id)
             case Noted():
                 self.notes += message.printable_notes()
         return True
 
-    def _send_answer(self, channel: Channel, ticket: int, answer: wire.AnswerBody) -> None:
+    def reply(self, ticket: int, answer: wire.AnswerBody) -> None:
+        """Answers a question of the running code, from any thread. Raises ChannelClosed."""
+        payload = vars(answer).pop("payload", b"")
         try:
-            channel.send(wire.HostAnswer(ticket=ticket, body=answer))
+            self._channel.send(wire.HostAnswer(ticket=ticket, body=answer, payload=payload))
         except ServerError as too_large:
-            channel.send(wire.HostAnswer(ticket=ticket, body=wire.Raised(error=str(too_large))))
+            self._channel.send(wire.HostAnswer(ticket=ticket, body=wire.Raised(error=str(too_large))))
 
     @contextlib.contextmanager
     def paused(self) -> Iterator[None]:
         """Stops the clock, here and in the guest, while a person is asked."""
         self._channel.send(wire.PauseClock())
-        began = time.monotonic()
+        seconds, began = self._pauses[0], time.monotonic()
+        self._pauses = seconds, began
         try:
             yield
         finally:
-            self._deadline += time.monotonic() - began
+            self._pauses = seconds + time.monotonic() - began, None
             self._channel.send(wire.ResumeClock())
 
 

@@ -12,14 +12,14 @@ class FunctionAccess:
     """Knows whether a call is waiting for a host function, and which thread writes files beside it."""
 
     def __init__(self) -> None:
-        self._given: object | None = None  # stands for the host function's call
+        self._given: set[object] = set()  # each stands for a call of a host function
         self._writer: int | None = None  # a thread
         self._writing = threading.RLock()  # connection.py gives the order of locks
 
     @property
     def is_callers(self) -> bool:
         """Whether the running call waits for this very code."""
-        return self.is_writing or (self._given is not None and self._given in _serving.get())
+        return self.is_writing or any(each in self._given for each in _serving.get())
 
     @property
     def is_writing(self) -> bool:
@@ -28,14 +28,18 @@ class FunctionAccess:
 
     @contextlib.contextmanager
     def given(self) -> Iterator[None]:
-        """Gives the access to a host function, which must run in a copy of this context."""
-        self._given = object()
-        token = _serving.set((*_serving.get(), self._given))
+        """Gives the access to a host function, on its thread. Several may have it at once."""
+        self._given.add(grant := object())
+        token = _serving.set((*_serving.get(), grant))
         try:
             yield
         finally:
             _serving.reset(token)
-            self._given = None
+            self._given.discard(grant)
+
+    def revoke(self) -> None:
+        """Ends the access of functions that outlast their snippet."""
+        self._given.clear()
 
     @contextlib.contextmanager
     def writing(self) -> Iterator[bool]:

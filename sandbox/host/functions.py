@@ -1,23 +1,35 @@
-"""Functions of the host that a snippet may call. Only JSON values cross, in either direction."""
+"""Functions of the host that a snippet may call. `function_calls.py` runs them."""
 
 import functools
 import inspect
-import json
 import keyword
+import typing
 from collections.abc import Callable, Iterable
 from typing import Any
 
-from ..wire.arrays import plain
 
-MOST_VALUE_CHARS = 8 << 20
+def is_tool(target: object) -> bool:
+    """Says whether it is a LangChain tool. That is known by its shape, so LangChain is not imported."""
+    return not inspect.isclass(target) and hasattr(target, "invoke") and hasattr(target, "tool_call_schema")
+
+
+class ClientsFunction:
+    """Gives a server's snippets a name to call. The client answers the calls."""
+
+    def __init__(self, name: str, doc: str) -> None:
+        self.__name__, self.__doc__ = name, doc
+
+    def __call__(self) -> None:
+        raise RuntimeError("It runs at the client.")
 
 
 class HostFunction:
-    """A plain function, or a LangChain tool: that is known by its shape, so LangChain is not imported."""
+    """A plain function, or a LangChain tool."""
 
     def __init__(self, target: Any) -> None:
-        self._is_tool = hasattr(target, "invoke") and hasattr(target, "tool_call_schema")
+        self._is_tool = is_tool(target)
         self._target = target
+        self.runs_at_the_client = isinstance(target, ClientsFunction)
         self.name: str = target.name if self._is_tool else getattr(target, "__name__", "")
         if (
             not (self._is_tool or callable(target))
@@ -26,33 +38,49 @@ class HostFunction:
         ):
             raise ValueError(f"A host function needs a name that Python can call, and {target!r} has none.")
         if self._is_tool:
-            shown = (f"{name}: {field.get('type', 'any')}" for name, field in target.args.items())
-            self.signature, self.doc = f"({', '.join(shown)})", str(target.description)
+            types = _types_of_tool(target)
+            # Binding refuses other names, such as those of arguments that only the host may inject.
+            kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
+            self._signature = inspect.Signature([inspect.Parameter(name, kind) for name in types])
+            self.signature = f"({', '.join(f'{name}: {shown}' for name, shown in types.items())})"
+            self.doc = str(target.description)
         else:
-            self.signature, self.doc = str(inspect.signature(target)), inspect.getdoc(target) or ""
+            self._signature = inspect.signature(target)
+            self.signature, self.doc = str(self._signature), inspect.getdoc(target) or ""
 
-    def call(self, args: list[Any], kwargs: dict[str, Any]) -> str:
-        """The result as JSON. Raises whatever the function or the check of its arguments raises."""
-        value = self._call_tool(args, kwargs) if self._is_tool else self._validated(*args, **kwargs)
+    def describe(self) -> str:
+        return f"{self.name}{self.signature}: {self.doc}"
+
+    def call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
+        """Returns the result. Raises whatever the function or the check of its arguments raises."""
+        bound = self._bind(args, kwargs)
+        if self._is_tool:
+            only_async = getattr(self._target, "func", True) is None
+            value = (self._target.ainvoke if only_async else self._target.invoke)(dict(bound.arguments))
+        else:
+            value = self._validated(*bound.args, **bound.kwargs)
         if inspect.iscoroutine(value):
             import asyncio
 
             value = asyncio.run(value)
-        try:
-            text = json.dumps(value, allow_nan=False, default=plain)
-        except (TypeError, ValueError) as error:
-            raise TypeError(f"{self.name}() returned something that is not a JSON value: {error}") from None
-        if len(text) > MOST_VALUE_CHARS:
-            raise ValueError(f"{self.name}() returned more than {MOST_VALUE_CHARS >> 20} MB")
-        return text
+        return value
 
-    def _call_tool(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
-        # Binding refuses other names, such as those of arguments that only the host may inject.
-        kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-        signature = inspect.Signature([inspect.Parameter(name, kind) for name in self._target.args])
-        arguments = dict(signature.bind_partial(*args, **kwargs).arguments)
-        only_async = getattr(self._target, "func", True) is None
-        return self._target.ainvoke(arguments) if only_async else self._target.invoke(arguments)
+    def _bind(self, args: list[Any], kwargs: dict[str, Any]) -> inspect.BoundArguments:
+        from .arguments import as_annotated
+
+        bound = self._signature.bind_partial(*args, **kwargs)
+        for name, value in bound.arguments.items():
+            bound.arguments[name] = as_annotated(value, self._annotations.get(name, Any))
+        return bound
+
+    @functools.cached_property
+    def _annotations(self) -> dict[str, Any]:
+        if self._is_tool:
+            return _annotations_of_tool(self._target)
+        function = self._target
+        while isinstance(function, functools.partial):
+            function = function.func
+        return typing.get_type_hints(function) if inspect.isroutine(function) else {}
 
     @functools.cached_property
     def _validated(self) -> Callable[..., Any]:
@@ -62,6 +90,21 @@ class HostFunction:
         checking = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
         validated: Callable[..., Any] = checking(self._target)
         return validated
+
+
+def _annotations_of_tool(tool: Any) -> dict[str, Any]:
+    if fields := getattr(tool.tool_call_schema, "model_fields", None):
+        return {name: field.annotation for name, field in fields.items()}
+    return dict.fromkeys(tool.args, list)  # its schema is JSON's, so it wants Python's own types
+
+
+def _types_of_tool(tool: Any) -> dict[str, str]:
+    from pydantic.errors import PydanticInvalidForJsonSchema
+
+    try:
+        return {name: field.get("type", "any") for name, field in tool.args.items()}
+    except PydanticInvalidForJsonSchema:  # it takes something like a frame
+        return {name: inspect.formatannotation(it) for name, it in _annotations_of_tool(tool).items()}
 
 
 def by_name(targets: Iterable[Any]) -> dict[str, HostFunction]:

@@ -44,6 +44,10 @@ class Remote:
             link.close()
             raise SandboxError(f"The terms of {address.url} make no sense: {printable(str(error))}") from None
         self.backend = printable(opened.backend[:20])  # the server's own
+        # Those of the server's own that none of ours takes the place of.
+        self.functions = [
+            printable(text) for name, text in opened.functions.items() if name not in spec.functions
+        ]
         self.withheld = list(filter(is_plain_path, opened.withheld))
         for name, granted in dataclasses.asdict(self.limits).items():
             if granted < getattr(spec.limits, name) != getattr(Limits(), name):

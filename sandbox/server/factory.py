@@ -13,6 +13,7 @@ from ..backends.zones import host_zone
 from ..box import Sandbox
 from ..errors import SandboxError
 from ..host.audit import AuditLog, OnCall
+from ..host.functions import ClientsFunction, by_name
 from ..host.remote import lowest
 from ..limits import Limits
 from ..lists import as_list
@@ -40,10 +41,13 @@ class SandboxFactory:
         self.policy = options.get("policy") or Policy()
         self.packages = as_list("packages", options.get("packages", ()), str)
         self.imports = as_list("imports", options.get("imports", ()), str)
+        functions = as_list("functions", options.get("functions", ()))
+        self.functions = by_name(functions)
+        self._functions = dict(zip(self.functions, functions, strict=True))  # as `Sandbox` takes them
         self._audit = AuditLog(options.get("audit")).path
         # With a launcher named, SANDCELL_URL cannot make the server a client.
         self._launcher = options.get("launcher") or backends.launch
-        self._options = options | {"audit": None, "launcher": self._launcher}
+        self._options = options | {"audit": None, "functions": functions, "launcher": self._launcher}
         self._starting = threading.Semaphore(_STARTS_AT_ONCE)
         self._pool = Pool(min(WARM_SANDBOXES, most), most=most + WARM_SANDBOXES, **self._options)
         with self._pool.take() as first:
@@ -52,13 +56,15 @@ class SandboxFactory:
     def take(self, settings: ClientSettings | None, owner: str, on_call: OnCall) -> Sandbox:
         """Returns a sandbox whose calls are logged under `owner`. Raises SandboxError."""
         limits = lowest(settings.limits, self.limits) if settings else self.limits
-        functions = [_stand_in(name, doc) for name, doc in settings.functions.items()] if settings else []
+        clients = settings.functions if settings else {}
         zone = settings.time_zone if settings and settings.time_zone != host_zone() else None
         box = None
-        if limits == self.limits and not functions and not zone:
+        if limits == self.limits and not clients and not zone:
             with contextlib.suppress(SandboxError):  # none is warm, and its last failure may be long past
                 box = self._pool.take(timeout=0)
         if box is None:
+            functions = [function for name, function in self._functions.items() if name not in clients]
+            functions += [ClientsFunction(name, doc) for name, doc in clients.items()]
             launcher = functools.partial(self._launch_in, zone)
             with self._starting:
                 box = Sandbox(
@@ -81,14 +87,3 @@ class SandboxFactory:
 
     def _launch_in(self, zone: str | None, backend: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         return self._launcher(backend, dataclasses.replace(spec, time_zone=zone))
-
-
-def _stand_in(name: str, doc: str) -> Callable[[], None]:
-    """Makes a host function that only gives snippets a name to call. The client answers the calls."""
-
-    def function() -> None:
-        raise RuntimeError("It runs at the client.")
-
-    function.__name__ = name
-    function.__doc__ = doc
-    return function

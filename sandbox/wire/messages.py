@@ -9,4 +9,4 @@ from .subjects.saving import *
 from .subjects.standbys import *
 from .subjects.starting import *
 
-VERSION = 4  # a change that an older peer would misread needs a new one
+VERSION = 5  # a change that an older peer would misread needs a new one

@@ -143,25 +143,3 @@ def test_folding_agrees_with_a_terminal(text, size):
         screen.write(text[start : start + size])
     screen.finish()
     assert "".join(kept).rstrip() == "\n".join(map(str.rstrip, terminal.display)).rstrip()
-
-
-def test_host_functions_take_and_give_what_json_has_an_equal_of(backend):
-    import numpy
-
-    def echo(*values):
-        return [repr(values), numpy.arange(2)]
-
-    with Sandbox(backend, functions=[echo]) as box:
-        given = "np.int64(2**53 + 1), np.float32(0.5), np.True_, np.eye(2, dtype=int), pd.Series([1, None], dtype='Int64')"
-        result = box.python(f"import numpy as np, pandas as pd\necho({given}, pd.Index(['a']))")
-        assert result.value == repr(
-            ["(9007199254740993, 0.5, True, [[1, 0], [0, 1]], [1, None], ['a'])", [0, 1]]
-        )
-        for odd in (
-            "np.datetime64(1, 'ns')",
-            "np.array([1j])",
-            "np.array([np.nan])",
-            "pd.DataFrame()",
-            "np.longdouble(1)",
-        ):
-            assert "takes only JSON values" in box.python(f"echo({odd})").error

@@ -50,11 +50,11 @@ def test_a_snippet_calls_functions_and_tools_from_threads_and_workers(backend):
     [
         ("get_weather(5)", "valid string"),
         ("get_weather('a', colour=1)", "colour"),
-        ("get_weather({1})", "JSON"),
+        ("get_weather(len)", "cannot cross"),
         ("add('x')", "valid integer"),
         ("add(1, secret='mine')", "secret"),
         ("broken('raise')", "KeyError: 'no such city'"),
-        ("broken('value')", "not a JSON value"),
+        ("broken('value')", "type object cannot cross"),
     ],
 )
 def test_a_bad_call_is_an_error_in_the_snippet(any_backend, code, named):

@@ -164,7 +164,7 @@ def test_a_large_request_is_refused_and_the_session_kept(strict):
         box.python("x = 1")
         with pytest.raises(SandboxError, match="3 MB in one request"):
             box.shell("wc -c", stdin=bytes(4 << 20))
-        assert "3 MB in one request" in box.python("big()").error
+        assert box.python("len(big())").value == str(4 << 20)  # it goes in pieces
         box.write_file("pieces", bytes(7 << 20))
         assert box.python("x").value == "1" and len(box.read_file("pieces")) == 7 << 20
 

@@ -70,6 +70,7 @@ class Opened(wire.Message):
     most_bytes: int  # of one message
     policy: PolicyFields  # the server's
     withheld: Sequence[str]
+    functions: Mapping[str, str]  # the server's own, each with its description
     reopened: Noted | None = None  # for a session that the server had kept
 
 

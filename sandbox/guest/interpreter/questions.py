@@ -1,23 +1,11 @@
 """How a snippet asks the host: for a command's verdict, or for a host function's result."""
 
 import _socket
-from collections.abc import Callable
 from os import close, dup
-from typing import Any
 
-from ...wire import jsontext
 from ...wire.blocking import exchange
-from ...wire.messages import QUESTIONS_FD, Allowed, CallFunction, CheckCommand, Raised, Refused, Returned
+from ...wire.messages import QUESTIONS_FD, Allowed, CheckCommand, Message, Raised, Refused
 from ..linux import descriptors
-
-
-def _plain(value: object) -> object:
-    from ...wire.arrays import plain
-
-    return plain(value)
-
-
-_to_json = jsontext.writer(_plain, allow_nan=False)
 
 
 class Forbidden(Exception):
@@ -34,24 +22,9 @@ class HostFunctionError(Exception):
 
 def checked(question: CheckCommand) -> Allowed:
     """Returns what to run in place of a command line or an argument list. Raises Denied."""
-    answer = _ask(question)
+    answer = ask(question)
     assert isinstance(answer, Allowed)
     return answer
-
-
-def host_function(name: str, doc: str) -> Callable[..., Any]:
-    def call(*args: object, **kwargs: object) -> Any:
-        try:
-            arguments = _to_json({"args": args, "kwargs": kwargs})
-        except (TypeError, ValueError, RecursionError) as error:
-            raise TypeError(f"{name}() runs on the host and takes only JSON values: {error}") from None
-        answer = _ask(CallFunction(name=name, arguments=arguments))
-        assert isinstance(answer, Returned)
-        return jsontext.read(answer.value)
-
-    call.__name__ = call.__qualname__ = name
-    call.__doc__ = doc
-    return call
 
 
 def new_question_socket() -> int:
@@ -68,17 +41,19 @@ def new_question_socket() -> int:
     return fd
 
 
-def _ask(question: CheckCommand | CallFunction) -> Allowed | Returned:
+def ask(question: Message) -> Message:
+    """Asks one question on a socket of its own. Raises as `accepted` does."""
     line = new_question_socket()
     try:
-        answer = exchange(line, question)
+        return accepted(exchange(line, question))
     finally:
         close(line)
-    match answer:
-        case Allowed() | Returned():
-            return answer
-        case Refused(reason=reason):
-            raise Denied(reason)
-        case Raised(error=error):
-            raise HostFunctionError(error)
-    raise EOFError("The supervisor did not answer.")
+
+
+def accepted(answer: Message) -> Message:
+    """Returns the answer, unless it is a no. Raises Denied or HostFunctionError."""
+    if isinstance(answer, Refused):
+        raise Denied(answer.reason)
+    if isinstance(answer, Raised):
+        raise HostFunctionError(answer.error)
+    return answer

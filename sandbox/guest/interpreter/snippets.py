@@ -31,9 +31,9 @@ from ...wire.messages import (
     SaveVariables,
 )
 from . import errors, helpers, hooks
+from .functions import host_function
 from .modules import stale
 from .modules.sources import Sources
-from .questions import host_function
 from .rollback.handles import OpenFiles
 from .rollback.standby import Standby
 from .unpatched import deep_recursion, unpatched_builtins, without_workspace
@@ -73,7 +73,7 @@ class Interpreter:
             self._builtins = guards.builtins
             self._compile = guards.compile
         for name, doc in config.functions.items():
-            setattr(self._builtins, name, host_function(name, doc))
+            setattr(self._builtins, name, host_function(name, doc, config.memory))
 
     def serve(self) -> None:
         standby = Standby(self._open_files)

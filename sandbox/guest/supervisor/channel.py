@@ -9,11 +9,14 @@ from collections.abc import Callable
 
 from ...wire.frames import FrameError
 from ...wire.messages import (
+    PIECES_AHEAD,
     CallFunction,
     CallRequest,
     CheckCommand,
+    EndCall,
     Failed,
     GetBlock,
+    GetPiece,
     HostAnswer,
     Interrupt,
     ListFiles,
@@ -23,6 +26,7 @@ from ...wire.messages import (
     OutputChunk,
     PauseClock,
     PutBlock,
+    PutPiece,
     Question,
     QuestionBody,
     ReadFile,
@@ -36,7 +40,7 @@ from ...wire.messages import (
 from .loop import Link, Loop
 
 _QUESTIONS: dict[type, tuple[type, ...]] = {
-    RunPython: (CheckCommand, CallFunction),
+    RunPython: (CheckCommand, CallFunction, PutPiece, GetPiece, EndCall),
     SaveVariables: (PutBlock,),
     LoadVariables: (GetBlock,),
 }
@@ -90,9 +94,10 @@ class HostChannel:
 
         A helper may ask nothing, even if a snippet has got its own code to run there.
         """
+        most_open = PIECES_AHEAD if isinstance(question, GetPiece) else 1
         if (
             type(question) not in _QUESTIONS.get(type(self._call), ())
-            or caller.send in self._callers.values()
+            or list(self._callers.values()).count(caller.send) >= most_open
         ):
             return caller.send(Refused(reason="This only works while a snippet is running."))
         assert isinstance(question, QuestionBody)

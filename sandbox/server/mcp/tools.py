@@ -10,7 +10,7 @@ from mcp.server.mcpserver import Context
 
 from ...box import Sandbox
 from ...descriptions import withheld
-from ...descriptions.abilities import libraries
+from ...descriptions.abilities import functions_note, libraries
 from .content import file_blocks, file_listing, text_block
 from .elicitation import ToolReply
 from .runner import ToolRunner
@@ -22,10 +22,11 @@ class SandboxDescription(NamedTuple):
     libraries: str
     terminal: str
     withheld: str
+    functions: str
 
     @classmethod
     def of(cls, box: Sandbox) -> "SandboxDescription":
-        return cls(libraries(box), box.describe_terminal(), withheld.note(box))
+        return cls(libraries(box), box.describe_terminal(), withheld.note(box), functions_note(box))
 
 
 def server_with_tools(
@@ -45,7 +46,7 @@ def server_with_tools(
     @server.tool(
         description=f"Run Python in a sandbox with no network. It has {description.libraries}. Variables and "
         "files last between calls. Returns what is printed, the value of the last expression, and Matplotlib "
-        "figures.",
+        f"figures. {description.functions}".rstrip(),
         annotations=closed_world,
     )
     async def python(code: str, context: Context[Any, Any]) -> ToolReply:

@@ -2,14 +2,11 @@
 
 import queue
 import threading
-import time
 from collections.abc import Callable
 
 from ...host.channel import TICK
 from ...wire import messages as wire
 from ...wire.frames import encode
-
-_MOST_PAUSED = 600  # seconds for which a client may stop one call's clock, to ask a person
 
 
 class ClientExchange:
@@ -21,10 +18,10 @@ class ClientExchange:
         self._post = post
         self.id = request.id  # the client's; the guest is given another
         self.cancelled = threading.Event()
-        self._received: queue.SimpleQueue[wire.Message] = queue.SimpleQueue()
-        self._ticket: int | None = None  # of the question that the client has yet to answer
-        self._awaited: type | None = None  # a question allows one pause, and then its end
-        self._pause_left: float = _MOST_PAUSED
+        self._received: queue.SimpleQueue[wire.Message | None] = queue.SimpleQueue()
+        self._tickets: set[int] = set()  # of the questions that the client has yet to answer
+        self._pauses_allowed = 0  # a question allows one
+        self._is_paused = False
 
     def cancel(self) -> None:
         self.cancelled.set()
@@ -32,14 +29,23 @@ class ClientExchange:
     def receive(self, message: wire.HostAnswer | wire.PauseClock | wire.ResumeClock) -> None:
         """Hands a client's message to the serving thread, or drops it if that is not waiting for it."""
         if isinstance(message, wire.HostAnswer):
-            if message.ticket != self._ticket:
+            if message.ticket not in self._tickets:
                 return
-            self._ticket = self._awaited = None
-        elif type(message) is self._awaited:
-            self._awaited = wire.ResumeClock if isinstance(message, wire.PauseClock) else None
+            self._tickets.discard(message.ticket)
+        elif isinstance(message, wire.PauseClock):
+            if self._is_paused or not (self._tickets and self._pauses_allowed):
+                return
+            self._pauses_allowed -= 1
+            self._is_paused = True
+        elif self._is_paused:
+            self._is_paused = False
         else:
             return
         self._received.put(message)
+
+    def wake(self) -> None:
+        """Makes `next_message` look at its time at once."""
+        self._received.put(None)
 
     def frame_of(self, message: wire.Message) -> bytes:
         message.id = self.id
@@ -48,44 +54,26 @@ class ClientExchange:
     def send(self, message: wire.Message) -> None:
         self._post(self.frame_of(message))
 
-    def ask(
-        self,
-        question: wire.Question,
-        in_time: Callable[[], bool],
-        off_the_clock: Callable[[Callable[[], None]], None] | None = None,
-    ) -> wire.HostAnswer | None:
-        """Asks the client, and returns its answer, or None if the time runs out first.
-
-        `off_the_clock` runs its argument with the call's clock stopped.
-        """
-        self._ticket = question.ticket
-        self._awaited = wire.PauseClock
+    def pose(self, question: wire.Question) -> None:
+        """Asks the client, whose answer `next_message` will give."""
+        self._tickets.add(question.ticket)
+        self._pauses_allowed += 1
         self.send(question)
-        early: list[wire.Message] = []  # an answer that came in place of the pause's end
 
-        def await_person() -> None:
-            began = time.monotonic()
-            received = self._next(lambda: in_pause_time(began))
-            self._pause_left -= time.monotonic() - began
-            early.extend(filter(None, [received]))
+    def ask(self, question: wire.Question, in_time: Callable[[], bool]) -> wire.HostAnswer | None:
+        """Asks the client, and returns its answer, or None if the time runs out first."""
+        self.pose(question)
+        while message := self.next_message(in_time):
+            if isinstance(message, wire.HostAnswer) and message.ticket == question.ticket:
+                return message
+        return None
 
-        def in_pause_time(began: float) -> bool:
-            return not self.cancelled.is_set() and time.monotonic() < began + self._pause_left
-
-        try:
-            while message := early.pop() if early else self._next(in_time):
-                if isinstance(message, wire.HostAnswer) and message.ticket == question.ticket:
-                    return message
-                if isinstance(message, wire.PauseClock) and off_the_clock:
-                    off_the_clock(await_person)
-            return None
-        finally:
-            self._ticket = self._awaited = None
-
-    def _next(self, in_time: Callable[[], bool]) -> wire.Message | None:
+    def next_message(self, in_time: Callable[[], bool]) -> wire.Message | None:
+        """Waits for an answer, or for a pause's start or end. Returns None if the time runs out first."""
         while in_time():
             try:
-                return self._received.get(timeout=TICK)
+                if message := self._received.get(timeout=TICK):
+                    return message
             except queue.Empty:
                 continue
         return None

@@ -3,22 +3,19 @@
 import dataclasses
 import errno
 import secrets
-import shlex
 import time
 import weakref
-from collections.abc import Callable
 
 from ...approval import Approver
 from ...backends.remote import protocol
 from ...box import Sandbox
 from ...errors import SandboxError
 from ...host import mutations
-from ...host.callers import RunningCall
 from ...host.channel import Channel, ChannelClosed
 from ...host.connection import Connection
 from ...host.execution import Execution
 from ...host.pending import PendingNotes
-from ...host.questions import Questions
+from ...host.running import Answerer, RunningCall
 from ...host.saver import pickling_library
 from ...limits import MOST_INPUT_CHARS
 from ...policy import Policy
@@ -26,6 +23,7 @@ from ...policy.ceiling import within
 from ...policy.policy import EVERYTHING
 from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME
+from .answerer import RemoteAnswerer, always_approve
 from .exchange import ClientExchange
 
 _READS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)
@@ -219,28 +217,14 @@ class _RemoteCaller:
 
     @property
     def approve(self) -> Approver:
-        return _always_approve
+        return always_approve
 
     def show(self, stream: wire.Stream, text: str) -> None:
         self.exchange.send(wire.OutputChunk(text=text, stream=stream))
 
-    def answer(
-        self, question: wire.Question, questions: Questions, call: RunningCall
-    ) -> wire.AnswerBody | None:
-        def off_the_clock(wait: Callable[[], None]) -> None:
-            with call.paused():
-                wait()
-
-        if not (answer := self.exchange.ask(question, call.in_time, off_the_clock)):
-            return None
-        match question.body, answer.body:
-            case wire.CheckCommand(words=words) as asked, wire.Allowed(script=command):
-                if command != (words if isinstance(words, str) else shlex.join(words)):  # a person's edit
-                    asked = wire.CheckCommand(words=command, expanded=asked.expanded)
-                return questions.answer(asked, _always_approve, call.in_time)
-            case (wire.CallFunction(), wire.Returned() | wire.Raised()) | (_, wire.Refused()):
-                return answer.body
-        return wire.Refused(reason="The client's answer does not fit the question.")
+    def answerer(self, call: RunningCall) -> Answerer:
+        own = [name for name, function in call.rules.functions.items() if not function.runs_at_the_client]
+        return RemoteAnswerer(call, self.exchange, own)
 
 
 def runs_beside_calls(request: wire.Message) -> bool:
@@ -260,11 +244,6 @@ def _require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
         if isinstance(exchange.request, wire.RunPython | wire.RunShell):
             exchange.send(protocol.NeverRan())
         raise ChannelClosed("it came back without some changes")
-
-
-def _always_approve(approval: object) -> bool:
-    """Approves everything, as the client has asked its user and sends nothing that they declined."""
-    return True
 
 
 def _capped(seconds: float, most: float) -> float:

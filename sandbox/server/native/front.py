@@ -108,6 +108,7 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             most_bytes=manager.quotas.request_bytes,
             policy=fields_of(manager.policy),
             withheld=box.withheld,
+            functions={name: function.describe() for name, function in factory.functions.items()},
             reopened=reopened,
         )
 

@@ -13,11 +13,46 @@ class CheckCommand(Message):
     expanded: bool = False  # a running script asks, with one program's final words
 
 
+VALUE_PIECE = 1_000_000  # bytes; a server takes no less than 1 MB in a request
+SMALL_ARGUMENTS = 1 << 16
+PIECES_AHEAD = 4  # the questions that one caller may have open
+
+
 class CallFunction(Message):
-    """Calls a host function. Answered by Returned, Raised or Refused."""
+    """Calls a host function. Answered by PieceWanted, Returned, Raised or Refused.
+
+    Its payload is the arguments, if they are small. `wire/values` has their form.
+    """
 
     name: str
-    arguments: str  # a JSON object with "args" and "kwargs"
+    size: int  # of the arguments
+
+
+class AboutCall(Message):
+    call: int  # the ticket of the CallFunction
+
+
+class PieceWanted(AboutCall):
+    """The host is ready for a PutPiece."""
+
+
+class PutPiece(AboutCall):
+    """Its payload is the next piece of the arguments. Answered as CallFunction is."""
+
+
+class GetPiece(AboutCall):
+    """Answered by Done, with the next piece of the result as its payload."""
+
+
+class EndCall(AboutCall):
+    """No more is wanted of a result that has several pieces. Answered by Done."""
+
+
+class CheckFunction(Message):
+    """From a server: may its own function be called with these? Answered by Allowed or Refused."""
+
+    name: str
+    arguments: str  # as a person is shown them
 
 
 class Allowed(Message):
@@ -26,8 +61,10 @@ class Allowed(Message):
     trust: Trust = "rules"
 
 
-class Returned(Message):
-    value: str  # JSON
+class Returned(AboutCall):
+    """Its payload is the first piece of the result."""
+
+    size: int
 
 
 class Raised(Message):
@@ -50,8 +87,9 @@ class GetBlock(Message):
     number: int
 
 
-QuestionBody = CheckCommand | CallFunction | PutBlock | GetBlock
-AnswerBody = Allowed | Returned | Raised | Refused | Done
+FunctionQuestion = CallFunction | PutPiece | GetPiece | EndCall
+QuestionBody = CheckCommand | CheckFunction | FunctionQuestion | PutBlock | GetBlock
+AnswerBody = Allowed | PieceWanted | Returned | Raised | Refused | Done
 
 
 class Question(Message):

@@ -227,6 +227,6 @@ def _module_for(library: str) -> Any:
     except ImportError as error:
         missing = error.name or library
         raise CannotCross(
-            f"it needs {missing}, which is not installed. Add that, or pass lists and dicts"
+            f"a value from {library} needs {missing}, which is not installed. Add it, or pass lists and dicts"
         ) from None
     return sys.modules[name]
