@@ -32,7 +32,7 @@ def create_sandbox_agent(
     protocol: Protocol = "auto",
     system_prompt: str | None = None,
     response_format: Any = None,
-    max_steps: int = 12,
+    max_steps: int | None = None,
     context_tokens: int | None = None,
     checkpointer: Checkpointer = None,
     middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
@@ -50,7 +50,8 @@ def create_sandbox_agent(
         protocol: how the model calls tools. "auto" starts with "native" and moves to "text" if it must.
         system_prompt: added to the agent's own instructions.
         response_format: a schema, as in `create_agent`. The answer is then in `structured_response`.
-        max_steps: how many replies with calls the model may make for one question.
+        max_steps: how many replies with calls the model may make for one question. By default 12, and
+            60 in a sandbox with a project.
         context_tokens: the model's context size, if its profile does not give it.
         sandbox, pool, store, idle_timeout, show_figures: as in `SandboxMiddleware`.
         options: the arguments of `Sandbox`.
@@ -60,7 +61,7 @@ def create_sandbox_agent(
     """
     if protocol not in get_args(Protocol):
         raise ValueError(f"protocol must be 'auto', 'native' or 'text', and is {protocol!r}.")
-    if max_steps < 1 or (context_tokens is not None and context_tokens < 1):
+    if any(number is not None and number < 1 for number in (max_steps, context_tokens)):
         raise ValueError("max_steps and context_tokens must be at least 1.")
     tools = as_list("tools", tools)
     if odd := [tool for tool in tools if not (isinstance(tool, BaseTool) or callable(tool))]:

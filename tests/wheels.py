@@ -1,6 +1,24 @@
-"""Makes wheels, so that no test of `packages=` needs an index."""
+"""Makes wheels and source archives, so that no test of packages or projects needs the public index."""
 
+import contextlib
+import functools
+import http.server
+import io
+import os
+import re
+import tarfile
+import threading
 import zipfile
+from importlib import metadata
+
+import pytest
+
+from sandbox.backends.docker import layers
+
+# What pytest and setuptools do not import here, and would take seconds to compile.
+_UNUSED = re.compile(
+    r"pygments/(lexers/(?!__init__|_mapping|python|diff|special)|styles/(?!__init__|_mapping))|/tests/"
+)
 
 
 def make_wheel(folder, name, version, files=None, requires=(), tag="py3-none-any"):
@@ -13,3 +31,64 @@ def make_wheel(folder, name, version, files=None, requires=(), tag="py3-none-any
     with zipfile.ZipFile(folder / f"{name}-{version}-{tag}.whl", "w") as wheel:
         for path, text in files.items():
             wheel.writestr(path, text)
+
+
+def make_source(folder, name, version, files):
+    with tarfile.open(path := folder / f"{name}-{version}.tar.gz", "w:gz") as archive:
+        for inner, text in files.items():
+            (entry := tarfile.TarInfo(f"{name}-{version}/{inner}")).size = len(text.encode())
+            archive.addfile(entry, io.BytesIO(text.encode()))
+    return path
+
+
+def repack(folder, *names):
+    """Makes wheels of pure distributions that are installed beside the tests."""
+    for found in map(metadata.distribution, names):
+        with zipfile.ZipFile(folder / f"{found.name}-{found.version}-py3-none-any.whl", "w") as wheel:
+            paths = [each for each in found.files if each.suffix != ".pyc" and each.parts[0] != ".."]
+            paths = [each for each in paths if not _UNUSED.search(str(each))]
+            for path in paths:
+                is_record = path.name == "RECORD" and len(path.parts) == 2
+                wheel.writestr(
+                    str(path), "".join(f"{p},,\n" for p in paths) if is_record else path.read_binary()
+                )
+
+
+def repack_pytest(folder):
+    repack(folder, "pytest", "pluggy", "iniconfig", "packaging", "pygments")
+
+
+@contextlib.contextmanager
+def only_source(folder, cache):
+    """Makes a folder the only source of packages, with a cache of its own. Removes the images made meanwhile."""
+    folder.mkdir(exist_ok=True)
+    built, build = [], layers._build
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
+            patch.delenv(name)
+        settings = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder)}
+        for name, value in (settings | {"XDG_CACHE_HOME": str(cache), "UV_NO_CONFIG": "1"}).items():
+            patch.setenv(name, value)
+        patch.setattr(layers, "_build", lambda *given: (build(*given), built.append((given[0], given[-1]))))
+        yield folder
+        for api, tag in reversed(built):
+            api.remove_image(tag, force=True)
+            api.close()
+
+
+@contextlib.contextmanager
+def serving(folder):
+    """Serves a folder on loopback. Yields its address, and the list of the paths that are asked for."""
+    asked = []
+
+    class Handler(http.server.SimpleHTTPRequestHandler):
+        def log_message(self, *arguments):
+            asked.append(self.path)
+
+    handler = functools.partial(Handler, directory=folder)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield f"http://127.0.0.1:{server.server_port}", asked
+        finally:
+            server.shutdown()

@@ -7,7 +7,7 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 from sandbox import Sandbox
 from sandbox.backends.zones import host_zone
 from sandbox.descriptions import withheld
-from sandbox.descriptions.abilities import functions_note, libraries
+from sandbox.descriptions.abilities import functions_note, libraries, project_note
 from sandbox.descriptions.names import FILES_HEADING, listed, quoted
 
 from . import mentions, surveyor
@@ -86,6 +86,8 @@ def facts(box: Sandbox) -> str:
         f"and {limits.output_chars} characters of output.",
         box.describe_terminal(),
     ]
+    if described := project_note(box):
+        lines.append(described)
     if functions := functions_note(box):
         lines.append(functions)
     return "\n".join(lines)

@@ -15,6 +15,9 @@ from .preamble import Preamble
 from .responses import Response
 from .steps import Request, Steps, arun, run
 
+_STEPS = 12
+_STEPS_IN_A_PROJECT = 60  # reading, editing and testing take a step each, many times over
+
 
 class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
     """Fits each request to the model, and turns each reply into plain tool calls.
@@ -25,7 +28,11 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
     """
 
     def __init__(
-        self, protocol: Protocol, max_steps: int, context_tokens: int | None, briefing: Callable[[], Briefing]
+        self,
+        protocol: Protocol,
+        max_steps: int | None,
+        context_tokens: int | None,
+        briefing: Callable[[], Briefing],
     ) -> None:
         self._protocol = protocol
         self._max_steps = max_steps
@@ -47,6 +54,7 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
     def _steps(self, request: Request) -> Steps[Response]:
         model = identity(request.model)
         briefing = self._briefing()
+        max_steps = self._max_steps or (_STEPS_IN_A_PROJECT if briefing.box.core.project else _STEPS)
         if model not in self._evidence:
             self._evidence.setdefault(model, ModelEvidence.of(request.model, self._context_tokens))
         evidence = self._evidence[model]
@@ -57,10 +65,10 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
             view = None
         if not view or not view.can_take(request.messages):
             view = ConversationView(
-                self._max_steps, evidence.count, PortableMessages(evidence.author, preamble.arguments)
+                max_steps, evidence.count, PortableMessages(evidence.author, preamble.arguments)
             )
         view.take(request.messages)
-        exchange = Exchange(request, self._protocol, self._max_steps, evidence, briefing, preamble, view)
+        exchange = Exchange(request, self._protocol, max_steps, evidence, briefing, preamble, view)
         response = yield from exchange.run()
         self._latest[briefing] = evidence, preamble, view
         return response

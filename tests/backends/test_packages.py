@@ -15,10 +15,10 @@ from pathlib import Path
 
 import pytest
 from support import missing, need
-from wheels import make_wheel
+from wheels import make_wheel, only_source
 
 from sandbox import Sandbox, SandboxError, Status
-from sandbox.backends.docker import engine, image, layers
+from sandbox.backends.docker import engine, image
 from sandbox.doctor import advice
 from sandbox.packages import indexes
 
@@ -26,20 +26,10 @@ ROOT = Path(__file__).parents[2]
 
 
 @pytest.fixture
-def index(tmp_path, monkeypatch):
+def index(tmp_path):
     """An empty folder of wheels, as the only source; and an empty cache."""
-    for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
-        monkeypatch.delenv(name)
-    (folder := tmp_path / "wheels").mkdir()
-    settings = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder)}
-    for name, value in (settings | {"XDG_CACHE_HOME": str(tmp_path / "cache"), "UV_NO_CONFIG": "1"}).items():
-        monkeypatch.setenv(name, value)
-    built, build = [], layers._build
-    monkeypatch.setattr(layers, "_build", lambda *given: (build(*given), built.append(given[-1])))
-    yield folder
-    for tag in reversed(built):
-        with engine.connect(30).api as api:
-            api.remove_image(tag, force=True)
+    with only_source(tmp_path / "wheels", tmp_path / "cache") as folder:
+        yield folder
 
 
 @pytest.fixture
