@@ -333,7 +333,7 @@ class Sandbox:
 
     @classmethod
     def load(cls, path: HostPath, backend: str = "auto", **options: Any) -> Self:
-        """A new sandbox with a saved session in it. Its options come from here alone, never from the file.
+        """Makes a sandbox with a saved session in it. Its options come from here alone, never from the file.
 
         Raises:
             StateDamaged, NewerFormat, LimitExceeded: the file is damaged, too new, or too large.
@@ -350,7 +350,7 @@ class Sandbox:
             return cls._from_state(state, blocks, backend, **options)
 
     def fork(self, **options: Unpack[SandboxOptions]) -> Self:
-        """An independent sandbox that starts from this state, with this one's options but for `options`.
+        """Makes an independent sandbox from this state, with this one's options but for `options`.
 
         Raises:
             SandboxError: as for `save` and for a new Sandbox.

@@ -95,8 +95,6 @@ class ServerUnavailable(ServerError):
     """
 
 
-NotServed = ServerError
-
 _BY_NAME = {
     kind.__name__: kind
     for kind in list(globals().values())

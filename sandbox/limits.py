@@ -1,6 +1,6 @@
 from dataclasses import dataclass
 
-MOST_INPUT_CHARS = 1_000_000
+MAX_INPUT_CHARS = 1_000_000
 _RANGES = {
     "memory_mb": (32, 1 << 30),
     "processes": (4, 1 << 20),

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from . import backends
 from .backends import remote
 from .backends.jail import Spec
-from .errors import SandboxError
+from .errors import UsageError
 from .host.connection import Connection
 from .options import SandboxOptions
 from .plan import Plan
@@ -32,7 +32,7 @@ def connect(plan: Plan) -> "tuple[Connection, Remote | None]":
     from .host.remote import Remote
 
     if plan.project and plan.project.is_python:
-        raise SandboxError("A server installs no project of a client's. Start the server with --project.")
+        raise UsageError("A server installs no project of a client's. Start the server with --project.")
     server = Remote(plan.address, plan.spec, plan.policy)
     connection = Connection(remote.NAME, dataclasses.replace(plan.spec, limits=server.limits), server.launch)
     connection.withheld = server.withheld

@@ -18,7 +18,8 @@ class LocalAnswerer:
     """Host functions run on threads of their own, but `approve` only on the call's, one at a time."""
 
     def __init__(self, call: RunningCall, approve: Approver | None) -> None:
-        self._call, self._approve = call, approve
+        self._call = call
+        self._approve = approve
         self._questions = Questions(call.rules)
         self._functions = FunctionCalls(call, self._decide_function)
         self._approvals: queue.SimpleQueue[tuple[Approval, _Answers]] = queue.SimpleQueue()

@@ -85,4 +85,4 @@ def opened(source: Path | IO[bytes]) -> Iterator[tuple[SavedState, Blocks]]:
         raise StateDamaged(f"{source} is not a saved session, or is damaged.") from None
     with file:
         archive = Archive(file)
-        yield saved.from_bytes(archive.read(_INDEX, saved.MOST_INDEX_BYTES)), archive
+        yield saved.from_bytes(archive.read(_INDEX, saved.MAX_INDEX_BYTES)), archive

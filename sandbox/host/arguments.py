@@ -6,12 +6,14 @@ import reprlib
 import typing
 from typing import Any
 
-from ..limits import MOST_INPUT_CHARS
+from ..limits import MAX_INPUT_CHARS
 from ..wire.values.codec import ValueReader, ValueWriter, library_of
 from ..wire.values.stream import TAG, Node, TooLarge
 
 _SUMMARY = "summary"
-_SUMMARY_CHARS, _MOST_ITEMS, _MOST_TABLES = 2000, 100, 100
+_SUMMARY_CHARS = 2000
+_MAX_ITEMS = 100
+_MAX_TABLES = 100
 _short = reprlib.Repr()
 _short.maxstring = _short.maxother = _SUMMARY_CHARS
 _short.maxlevel = 3
@@ -24,14 +26,15 @@ class Arguments:
     """
 
     def __init__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         for spelling in _Spelling(), _Spelling(shortens=True):
             try:
                 tree = {"args": spelling.each(args), "kwargs": spelling.by_name(kwargs)}
             except TooLarge:
                 continue
             self.text = json.dumps(tree, ensure_ascii=False)
-            if len(self.text) <= MOST_INPUT_CHARS:
+            if len(self.text) <= MAX_INPUT_CHARS:
                 break
         else:
             spelling = _Spelling()
@@ -56,7 +59,7 @@ class _Spelling(ValueWriter):
     uses_raw_bytes = False
 
     def __init__(self, shortens: bool = False) -> None:
-        super().__init__(16 * MOST_INPUT_CHARS)  # as it counts memory, this is no less than a text's worth
+        super().__init__(16 * MAX_INPUT_CHARS)  # as it counts memory, this is no less than a text's worth
         self.summarised: list[Any] = []
         self._shortens = shortens
 
@@ -72,7 +75,7 @@ class _Spelling(ValueWriter):
         elif not hasattr(value, "__len__") and not _is_arrows(value):
             is_long = False
         else:
-            is_long = bool(library_of(type(value))) or (self._shortens and len(value) > _MOST_ITEMS)
+            is_long = bool(library_of(type(value))) or (self._shortens and len(value) > _MAX_ITEMS)
         return self.summary(value) if is_long else super().node(value)
 
     def summary(self, value: Any) -> Node:
@@ -80,7 +83,7 @@ class _Spelling(ValueWriter):
         self.summarised.append(value)
         size = getattr(value, "shape", None) if library_of(type(value)) else (len(value),)
         # Showing a frame takes milliseconds.
-        start = _short.repr(value) if len(self.summarised) <= _MOST_TABLES else ""
+        start = _short.repr(value) if len(self.summarised) <= _MAX_TABLES else ""
         return {
             TAG: _SUMMARY,
             "number": len(self.summarised),

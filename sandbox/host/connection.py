@@ -37,7 +37,7 @@ from .channel import TICK, Channel, ChannelClosed
 from .function_access import FunctionAccess
 from .mutations import Mutation
 from .pending import PendingNotes
-from .persistence import Persistence
+from .persistence import SessionPersistence
 from .pipeline import pipelined
 from .sharing import Item
 from .transfer import Reply, Transfer, only
@@ -64,7 +64,7 @@ class Connection:
         self.revision = 0
         self.restarts = 0
         self.is_down = False  # it must be started anew before it is used, which has failed so far
-        self.persistence: Persistence | None = None
+        self.persistence: SessionPersistence | None = None
         self.pending = PendingNotes()
         self.withheld: list[str] = []
         self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why

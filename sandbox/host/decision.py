@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..approval import Approval, Approver
-from ..limits import MOST_INPUT_CHARS, Limits
+from ..limits import MAX_INPUT_CHARS, Limits
 from ..policy import Policy, Verdict
 from .audit import AuditLog
 from .functions import HostFunction
@@ -53,7 +53,7 @@ class Rules:
             return Decision(how, text, to_run, "", checked.checks_later, checked.trust)
 
         if not (checked.allowed or checked.needs_approval):
-            return Decision("refused", text[:MOST_INPUT_CHARS], refusal=checked.reason)
+            return Decision("refused", text[:MAX_INPUT_CHARS], refusal=checked.reason)
         question = "" if checked.approval_waits else checked.reason
         if not question and (expanded or not self.approve_all):
             return run("allowed", text, checked)
@@ -70,8 +70,8 @@ class Rules:
         return Decision("refused", answer, refusal=checked.reason)
 
     def _check(self, tool: str, text: str, argv: Sequence[str] | None) -> Verdict:
-        if len(text) > MOST_INPUT_CHARS:
-            reason = f"The input is longer than {MOST_INPUT_CHARS:,} characters. Put data in a file."
+        if len(text) > MAX_INPUT_CHARS:
+            reason = f"The input is longer than {MAX_INPUT_CHARS:,} characters. Put data in a file."
             return Verdict(False, reason=reason)
         if tool == "terminal":
             return self.policy.check(text) if argv is None else self.policy.check_argv(argv)

@@ -263,7 +263,8 @@ class Execution:
     def paused(self) -> Iterator[None]:
         """Stops the clock, here and in the guest, while a person is asked."""
         self._channel.send(wire.PauseClock())
-        seconds, began = self._pauses[0], time.monotonic()
+        seconds = self._pauses[0]
+        began = time.monotonic()
         self._pauses = seconds, began
         try:
             yield

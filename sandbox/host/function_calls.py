@@ -19,7 +19,7 @@ from .functions import HostFunction
 from .running import RunningCall
 
 MOST_AT_ONCE = 16
-_MOST_WAITING = 256  # as many as the guest's supervisor lets ask at a time
+_MAX_WAITING = 256  # as many as the guest's supervisor lets ask at a time
 _ERROR_CHARS = 2000
 _QUICK_SECONDS = 0.005
 # Given the ticket of the question, the tool and the arguments' text, on the function's thread.
@@ -48,7 +48,8 @@ class FunctionCalls:
     """`hear`, `check` and `finish` are for the thread of the snippet's call."""
 
     def __init__(self, call: RunningCall, decide: Decide) -> None:
-        self._call, self._decide = call, decide
+        self._call = call
+        self._decide = decide
         self._memory = call.rules.limits.memory_mb << 20
         self._changed = threading.Condition()
         self._waiting: deque[_FunctionCall] = deque()
@@ -102,8 +103,8 @@ class FunctionCalls:
         if body.size > self._memory:
             return wire.Raised(error=f"{body.name}() was given more than the sandbox's memory (memory_mb).")
         with self._changed:
-            if len(self._waiting) >= _MOST_WAITING:
-                return wire.Refused(reason=f"{_MOST_WAITING} calls of host functions are waiting already.")
+            if len(self._waiting) >= _MAX_WAITING:
+                return wire.Refused(reason=f"{_MAX_WAITING} calls of host functions are waiting already.")
             self._waiting.append(_FunctionCall(function, question, body.size))
             self._begin_what_fits()
         return None
@@ -152,7 +153,8 @@ class FunctionCalls:
                 self._begin_what_fits()
 
     def _answer(self, call: _FunctionCall) -> wire.AnswerBody:
-        name, charge = call.function.name, functools.partial(self._charge, call)
+        name = call.function.name
+        charge = functools.partial(self._charge, call)
         try:
             arguments = Arguments.of(decode(self._pieces(call), call.size, charge))
         except Abandoned:

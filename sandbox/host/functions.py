@@ -17,7 +17,8 @@ class ClientsFunction:
     """Gives a server's snippets a name to call. The client answers the calls."""
 
     def __init__(self, name: str, doc: str) -> None:
-        self.__name__, self.__doc__ = name, doc
+        self.__name__ = name
+        self.__doc__ = doc
 
     def __call__(self) -> None:
         raise RuntimeError("It runs at the client.")
@@ -46,7 +47,8 @@ class HostFunction:
             self.doc = str(target.description)
         else:
             self._signature = inspect.signature(target)
-            self.signature, self.doc = str(self._signature), inspect.getdoc(target) or ""
+            self.signature = str(self._signature)
+            self.doc = inspect.getdoc(target) or ""
 
     def describe(self) -> str:
         return f"{self.name}{self.signature}: {self.doc}"
@@ -84,7 +86,10 @@ class HostFunction:
 
     @functools.cached_property
     def _validated(self) -> Callable[..., Any]:
-        """Making it takes longer than all the rest of a call."""
+        """Returns the function with a check of its arguments.
+
+        Making it takes longer than all the rest of a call.
+        """
         from pydantic import ConfigDict, validate_call
 
         checking = validate_call(config=ConfigDict(arbitrary_types_allowed=True))

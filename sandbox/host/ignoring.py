@@ -12,7 +12,7 @@ import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from ..errors import SandboxError
+from ..errors import BadShare
 from ..policy import git_settings
 from ..text import printable
 from .folders import Skips
@@ -97,7 +97,7 @@ class _WorkTree:
             kind = get_object_format(self._repository.settings.get("extensions.objectformat"))
             names = [os.fsdecode(name) for name in Index(path, object_format=kind)]
         except Exception as error:  # a damaged index can raise anything
-            raise SandboxError(
+            raise BadShare(
                 f"Cannot tell what git tracks in {printable(self.top)}, as its index cannot be read "
                 f"({type(error).__name__}). Share it with files= (-f) and exclude= (--exclude)."
             ) from None

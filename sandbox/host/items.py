@@ -11,7 +11,7 @@ from dataclasses import dataclass, field
 from ..errors import BadShare, SandboxError
 from .folders import Skips, closed_paths, is_secret, lies_in, walk
 
-MOST_FILES = 100_000
+MAX_FILES = 100_000
 Places = Mapping[str, str]  # for each path of the host's that is shared, its name in the workspace
 
 
@@ -64,8 +64,8 @@ def list_tree(
     prefix = "" if name == "." else f"{name}/"
     if prefix:
         tree.items.append(Item(name, source, os.stat(source)))
-    found = list(itertools.islice(walk(source, is_wanted, skips), MOST_FILES + 1))
-    if len(found) > MOST_FILES:
+    found = list(itertools.islice(walk(source, is_wanted, skips), MAX_FILES + 1))
+    if len(found) > MAX_FILES:
         raise too_many(source)
     closed = closed_paths(source, [each.entry for each in found if each.unfit])
     for entry, inner, _, skipped in found:
@@ -81,7 +81,7 @@ def list_tree(
 
 
 def too_many(path: object) -> SandboxError:
-    return BadShare(f"{path} holds over {MOST_FILES:,} files. Share it with mounts= (--mount).")
+    return BadShare(f"{path} holds over {MAX_FILES:,} files. Share it with mounts= (--mount).")
 
 
 def settle_links(tree: Tree, places: Places) -> None:

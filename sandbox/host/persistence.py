@@ -5,7 +5,7 @@ from typing import Protocol
 from .mutations import Mutation
 
 
-class Persistence(Protocol):
+class SessionPersistence(Protocol):
     """Keeps a sandbox in a store. The connection calls all but the last three methods during a turn."""
 
     has_another_reader: bool  # a result's notes are also due to someone who will not see that result

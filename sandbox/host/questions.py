@@ -8,12 +8,14 @@ from ..wire.messages import Allowed, CheckCommand, CheckFunction, Refused
 from .decision import Decision, Rules
 
 # A loop asks for nothing, and the log is on the host's disk, so one snippet's share of it is bounded.
-_MOST_REFUSALS_LOGGED, _REFUSAL_CHARS = 100, 1000
-_MOST_COMMAND_CHARS, _LINE_CHARS = 4_000_000, 200
+_MAX_REFUSALS_LOGGED = 100
+_REFUSAL_CHARS = 1000
+_MAX_COMMAND_CHARS = 4_000_000
+_LINE_CHARS = 200
 
 
 class Questions:
-    """Those of one snippet. Several threads may have functions decided at once."""
+    """Answers the questions of one snippet, and counts them against its budgets."""
 
     def __init__(self, rules: Rules) -> None:
         self._rules = rules
@@ -27,7 +29,8 @@ class Questions:
             tool = f"{question.name[:100]}()"
             decision = self.decide_function(tool, question.arguments, approve)
         else:
-            tool, decision = "terminal", self._decide_command(question, approve)
+            tool = "terminal"
+            decision = self._decide_command(question, approve)
             if decision.refusal:
                 self.log_refusal(tool, decision)
         if decision.refusal:
@@ -39,7 +42,7 @@ class Questions:
     def _decide_command(self, question: CheckCommand, approve: Approver | None) -> Decision:
         words = question.words
         text, argv = (words, None) if isinstance(words, str) else (shlex.join(words), words)
-        if self._rules.audit.path and self._command_chars > _MOST_COMMAND_CHARS:
+        if self._rules.audit.path and self._command_chars > _MAX_COMMAND_CHARS:
             return Decision(
                 "refused", text, refusal="This snippet's commands have filled its share of the log."
             )
@@ -58,12 +61,12 @@ class Questions:
         return decision
 
     def log_refusal(self, tool: str, decision: Decision) -> None:
-        if (refusals := next(self._refusals)) > _MOST_REFUSALS_LOGGED:
+        if (refusals := next(self._refusals)) > _MAX_REFUSALS_LOGGED:
             return
         text = decision.text
         if len(text) > _REFUSAL_CHARS:
             text = f"{text[:_REFUSAL_CHARS]} [{len(text) - _REFUSAL_CHARS:,} more characters]"
-        if refusals == _MOST_REFUSALS_LOGGED:
+        if refusals == _MAX_REFUSALS_LOGGED:
             text += " [this snippet's later refusals are not logged]"
         with self._rules.audit.record(self._rules.backend, tool, text, decision.verdict) as log:
             log("denied")

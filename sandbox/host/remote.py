@@ -1,4 +1,4 @@
-"""A sandbox's dealings with a server: what it asks for, and what it is granted."""
+"""Opens a session at a server, and keeps what it asked for and what was granted."""
 
 import dataclasses
 import logging
@@ -10,7 +10,7 @@ from ..backends.remote import protocol
 from ..backends.remote.address import Address
 from ..backends.remote.link import ServerLink
 from ..backends.zones import host_zone
-from ..errors import NotServed, SandboxError
+from ..errors import SandboxError, ServerError, ServerUnavailable
 from ..limits import Limits, checked_timeout
 from ..packages.requirements import checked
 from ..policy import Policy
@@ -34,7 +34,8 @@ class Remote:
             time_zone=host_zone(),
         )
         link = ServerLink(address, self._request)
-        self._unused, opened = [link], link.opened
+        self._unused = [link]
+        opened = link.opened
         self._request.session = opened.session
         try:
             self.limits = lowest(spec.limits, limits_from(opened.limits))
@@ -42,7 +43,7 @@ class Remote:
             self.policy = within(policy, policy_from(opened.policy))
         except (TypeError, ValueError) as error:
             link.close()
-            raise SandboxError(f"The terms of {address.url} make no sense: {printable(str(error))}") from None
+            raise ServerError(f"The terms of {address.url} make no sense: {printable(str(error))}") from None
         self.backend = printable(opened.backend[:20])  # the server's own
         # Those of the server's own that none of ours takes the place of.
         self.functions = [
@@ -57,7 +58,7 @@ class Remote:
         try:
             link = self._unused.pop() if self._unused else ServerLink(self.address, self._request)
         except SandboxError as error:  # the server may well have kept the session
-            raise NotServed(str(error)) from None
+            raise ServerUnavailable(str(error)) from None
         self._request.session = link.opened.session
         config = spec.config()
         config.workspace = printable(link.opened.workspace)
@@ -69,12 +70,12 @@ def fields_of(policy: Policy) -> protocol.PolicyFields:
 
 
 def policy_from(fields: protocol.PolicyFields) -> Policy:
-    """Raises ValueError."""
+    """Builds a policy from its fields. Raises ValueError."""
     return Policy(fields.allow, fields.also, fields.ask, fields.writes)
 
 
 def limits_from(fields: Mapping[str, Any]) -> Limits:
-    """Raises TypeError or ValueError."""
+    """Builds limits from their fields. Raises TypeError or ValueError."""
     return Limits(**fields)
 
 

@@ -17,7 +17,7 @@ from .observation import is_plain_path
 from .sharing import disk_cost
 
 VERSION = 2
-MOST_INDEX_BYTES = 128 << 20
+MAX_INDEX_BYTES = 128 << 20
 _LONGEST_PATH = 3000
 
 

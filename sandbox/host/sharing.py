@@ -10,7 +10,7 @@ from ..errors import BadShare
 from ..lists import as_list
 from ..wire.messages import Mount
 from .folders import Found, Skips, closed_paths, walk
-from .items import MOST_FILES, Tree, list_tree, settle_links, too_many
+from .items import MAX_FILES, Tree, list_tree, settle_links, too_many
 from .items import Item as Item
 
 HostPath = str | os.PathLike[str]
@@ -48,7 +48,7 @@ class _Room:
 
     def __init__(self, disk_mb: int) -> None:
         self.size = disk_mb << 20
-        self.entries = MOST_FILES
+        self.entries = MAX_FILES
 
     def take(self, items: list[Item]) -> bool:
         """Counts the items, if they fit."""

@@ -22,7 +22,7 @@ from .sharing import Item, disk_cost
 _PIECE = 1 << 20  # small enough to stay in the processor's cache from one copy to the next
 _PIECES_A_FRAME = 200
 _MAX_REPLACED = 1000
-MOST_SAVED = 10_000
+MAX_SAVED = 10_000
 _UNSAFE_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\\:*?"<>|]')
 
 
@@ -107,8 +107,8 @@ class Transfer:
 
     def save(self, paths: Iterable[str], folder: Path) -> list[Path]:
         paths = list(dict.fromkeys(paths))
-        if len(paths) > MOST_SAVED:
-            raise LimitExceeded(f"At most {MOST_SAVED:,} files are saved at once. Pack them into an archive.")
+        if len(paths) > MAX_SAVED:
+            raise LimitExceeded(f"At most {MAX_SAVED:,} files are saved at once. Pack them into an archive.")
         if odd := [path for path in paths if not is_plain_path(path)]:
             raise ValueError(f"{odd[0]!r} is not a path relative to the workspace")
         saved = []

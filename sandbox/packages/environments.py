@@ -67,7 +67,7 @@ class Wanted:
 
 
 @dataclass(frozen=True)
-class Target:
+class TargetPython:
     """The Python that packages are fetched for."""
 
     version: tuple[int, int]

@@ -11,18 +11,18 @@ from pathlib import Path
 from ..guest.libraries import installed
 from . import venvs
 from .cache import cache_folder, digest, explained, kept
-from .environments import Builder, Environment, Target, Wanted
+from .environments import Builder, Environment, TargetPython, Wanted
 from .requirements import canonical
 
 
-def host_target(site_packages: Sequence[str], build: Builder) -> Target:
+def host_target(site_packages: Sequence[str], build: Builder) -> TargetPython:
     """The host's own Python, as the backends that run it show it."""
     present = {canonical(name): version for name, version in installed(site_packages).items()}
     key = sys.implementation.cache_tag, sys.abiflags, os.uname().machine
-    return Target(sys.version_info[:2], key, build, present)
+    return TargetPython(sys.version_info[:2], key, build, present)
 
 
-def library_for(wanted: Wanted, target: Target) -> Path:
+def library_for(wanted: Wanted, target: TargetPython) -> Path:
     """A folder for `sys.path` with what is wanted, and what it needs. Raises PackageError."""
     shelf = cache_folder("packages") / digest(wanted.key, *target.key)
     with explained():
@@ -48,7 +48,7 @@ def venv_for(library: Path, environment: Environment | None, site_packages: Sequ
     )
 
 
-def _fetch(wanted: Wanted, target: Target, folder: Path) -> None:
+def _fetch(wanted: Wanted, target: TargetPython, folder: Path) -> None:
     from .wheels import unpack
 
     borrowed = unpack(wanted, target, library := folder / "lib")

@@ -17,12 +17,12 @@ from packaging.version import Version
 from ..errors import PackageError
 from ..text import printable
 from .cache import cache_folder, digest, kept
-from .environments import BuildFailed, Target
+from .environments import BuildFailed, TargetPython
 from .requirements import name_of
 from .uv import NoWheel, Uv, without_passwords
 
 
-def add_wheel(uv: Uv, lack: NoWheel, locked: Sequence[str], target: Target) -> bool:
+def add_wheel(uv: Uv, lack: NoWheel, locked: Sequence[str], target: TargetPython) -> bool:
     """Gives uv a wheel for what it lacks. Returns False if there is no new one. Raises PackageError."""
     archive = uv.built.with_name("source")
     if not (version := _download(uv, _choices(lack, locked), target, archive)):
@@ -51,7 +51,7 @@ def _choices(lack: NoWheel, locked: Sequence[str]) -> list[str]:
     return [lack.name + versions for versions in (*fitting, *reversed(lack.ranges))]
 
 
-def _download(uv: Uv, choices: list[str], target: Target, path: Path) -> Version | None:
+def _download(uv: Uv, choices: list[str], target: TargetPython, path: Path) -> Version | None:
     request = {"sources": uv.sources(), "choices": choices, "python": target.version, "path": str(path)}
     ended = subprocess.run(
         [sys.executable, "-P", str(Path(__file__).with_name("download.py"))],

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from ..errors import PackageError
 from ..guest.libraries import ADDED
-from .environments import BuildFailed, Target, Wanted
+from .environments import BuildFailed, TargetPython, Wanted
 from .requirements import canonical, name_of
 from .uv import NoWheel, Uv, UvFailed
 
@@ -18,7 +18,7 @@ _MAX_BUILDS = 40
 _log = logging.getLogger("sandcell")
 
 
-def unpack(wanted: Wanted, target: Target, folder: Path) -> dict[str, str]:
+def unpack(wanted: Wanted, target: TargetPython, folder: Path) -> dict[str, str]:
     """Fills `folder` with what is wanted and what that needs. Raises PackageError.
 
     Returns the versions that the target has already and that will do. Those are not fetched.
@@ -46,7 +46,7 @@ def unpack(wanted: Wanted, target: Target, folder: Path) -> dict[str, str]:
 class _Resolver:
     """Chooses versions, and has each package built that turns out to have no wheel."""
 
-    def __init__(self, uv: Uv, wanted: Wanted, target: Target) -> None:
+    def __init__(self, uv: Uv, wanted: Wanted, target: TargetPython) -> None:
         self._uv = uv
         self._wanted = wanted
         self._target = target

@@ -10,7 +10,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
 from starlette.types import ASGIApp
 
-from ..errors import SandboxError
+from ..errors import SandboxError, ServerUnavailable
 from . import jupyter
 from .guard import HEALTH_PATH, METRICS_PATH, AccessRules, RequestGuard, owner_of, response_to
 from .manager import Manager
@@ -39,7 +39,7 @@ def create_app(manager: Manager, access: AccessRules, check_room: Callable[[], N
             return response_to(error)
         if isinstance(error, OSError):  # such as a full disk; its paths are not for clients
             _log.warning("A request failed: %s", error)
-            error = SandboxError(f"The server failed: {error.strerror or 'see its log'}.")
+            error = ServerUnavailable(f"The server failed: {error.strerror or 'see its log'}.")
         return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
 
     routes = [Route(HEALTH_PATH, health), Route(METRICS_PATH, metrics)]

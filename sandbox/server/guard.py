@@ -11,7 +11,7 @@ from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from .metrics import Metrics
-from .refusals import AccessForbidden, RequestRefused, TooLarge, TooSlow, Unauthorized
+from .refusals import AccessForbidden, RequestRefused, RequestTooLarge, TooSlow, Unauthorized
 from .tokens import Tokens
 
 HEALTH_PATH = "/healthz"
@@ -133,7 +133,7 @@ class RequestGuard:
 
     async def _with_whole_body(self, scope: Scope, receive: Receive) -> Receive:
         """Reads the whole body, so that no front begins a request that turns out too large or too slow."""
-        too_large = TooLarge(f"A request may hold {self._most_bytes >> 20} MB (--request-mb).")
+        too_large = RequestTooLarge(f"A request may hold {self._most_bytes >> 20} MB (--request-mb).")
         if any(int(length) > self._most_bytes for length in _headers(scope, b"content-length")):
             raise too_large
         body = bytearray()

@@ -9,7 +9,7 @@ from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
-from ..errors import SandboxError
+from ..errors import SandboxBusy, SandboxError
 from ..options import SandboxOptions
 from ..state.store import Store
 from . import records
@@ -55,7 +55,7 @@ class Manager:
         try:
             self._store_claim.lock()
         except SandboxError:
-            raise SandboxError(f"Another server is using the store in {store.folder}.") from None
+            raise SandboxBusy(f"Another server is using the store in {store.folder}.") from None
         store.is_claimed = True
         self._load_sessions()
         self.factory = SandboxFactory(options, quotas.sessions)

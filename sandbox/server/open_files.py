@@ -3,7 +3,7 @@
 import dataclasses
 import resource
 
-from ..errors import SandboxError
+from ..errors import CannotStart
 from .factory import WARM_SANDBOXES
 from .quotas import Quotas
 
@@ -37,7 +37,7 @@ def fit_quotas(quotas: Quotas, limit: int, backend: str, is_audited: bool) -> Qu
     left = limit - _FOR_THE_PROCESS - for_starts_and_saves - WARM_SANDBOXES * for_a_sandbox
     sessions = min(quotas.sessions, (left - more_connections) // (for_a_session + 1))
     if sessions < 1:
-        raise SandboxError(f"A limit of {limit} open files leaves no room for a session. Raise ulimit -n.")
+        raise CannotStart(f"A limit of {limit} open files leaves no room for a session. Raise ulimit -n.")
     return dataclasses.replace(
         quotas,
         sessions=sessions,

@@ -8,7 +8,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field, ValidationError
 
-from ..errors import SandboxError
+from ..errors import NewerFormat, StateDamaged
 from ..limits import Limits
 from ..state import unsaved
 from ..state.conversation import StoredConversation
@@ -58,11 +58,11 @@ def read(conversation: StoredConversation) -> SessionRecord | None:
     if not isinstance(document, dict) or _VERSION_KEY not in document:
         return None
     if document[_VERSION_KEY] not in (1, VERSION):
-        raise SandboxError(f"{conversation.store.folder} holds sessions of a newer Sandcell. Upgrade.")
+        raise NewerFormat(f"{conversation.store.folder} holds sessions of a newer Sandcell. Upgrade.")
     try:
         return SessionRecord.model_validate(document)
     except ValidationError:
-        raise SandboxError(f"The session in {conversation.folder} is damaged. Delete that folder.") from None
+        raise StateDamaged(f"The session in {conversation.folder} is damaged. Delete that folder.") from None
 
 
 def migrate(conversation: StoredConversation, record: SessionRecord) -> None:

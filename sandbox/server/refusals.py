@@ -1,9 +1,9 @@
 """The errors with which the server turns a request down."""
 
-from ..errors import SandboxError
+from ..errors import ServerError, ServerUnavailable
 
 
-class RequestRefused(SandboxError):
+class RequestRefused(ServerError):
     """The server turned a request down, and no part of it has run."""
 
     status = 400  # HTTP's
@@ -30,27 +30,27 @@ class NoSuchSession(RequestRefused):
         super().__init__("There is no such session.")
 
 
-class TooSlow(RequestRefused):
+class TooSlow(RequestRefused, ServerUnavailable):
     status = 408
     reason = "too_slow"
 
 
-class TooLarge(RequestRefused):
+class RequestTooLarge(RequestRefused):
     status = 413
     reason = "too_large"
 
 
-class TooMany(RequestRefused):
+class TooMany(RequestRefused, ServerUnavailable):
     status = 429
     reason = "too_many"
 
 
-class NoOpenFiles(RequestRefused):
+class NoOpenFiles(RequestRefused, ServerUnavailable):
     status = 503
     reason = "open_files"
 
 
-class ServerStopping(RequestRefused):
+class ServerStopping(RequestRefused, ServerUnavailable):
     status = 503
     reason = "stopping"
 

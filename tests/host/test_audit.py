@@ -68,7 +68,7 @@ def test_a_loop_cannot_fill_the_hosts_disk(backend, tmp_path, monkeypatch, ask):
     def note(text: str):
         pass
 
-    monkeypatch.setattr(questions, "_MOST_COMMAND_CHARS", 50_000)
+    monkeypatch.setattr(questions, "_MAX_COMMAND_CHARS", 50_000)
     log = tmp_path / "audit.jsonl"
     with Sandbox(
         backend, audit=log, functions=[note], limits=Limits(function_calls=1, output_chars=100)

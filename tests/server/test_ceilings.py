@@ -7,7 +7,7 @@ import pytest
 from serving import ByHand
 from websockets.exceptions import ConnectionClosed
 
-from sandbox import Limits, Policy, SandboxError
+from sandbox import AuditFailed, Limits, Policy, SandboxError, ServerError, ServerUnavailable
 from sandbox.backends.remote import protocol
 from sandbox.policy.ceiling import within
 from sandbox.wire import messages as wire
@@ -25,7 +25,7 @@ def test_a_client_gets_the_lower_of_its_own_limits_and_the_servers(strict, caplo
         assert box.python("x = b'x' * (200 << 20); import time; time.sleep(1)").status == "out_of_memory"
         assert box.read_file("given.txt") == b"from the owner"
         assert "2 s" in box.python("import time; time.sleep(20)", timeout=100).observation
-    with pytest.raises(SandboxError, match="not started with `--with polars`"):
+    with pytest.raises(ServerError, match="not started with `--with polars`"):
         strict.box(packages=["polars"])
 
 
@@ -138,7 +138,7 @@ def test_a_broken_message_ends_only_its_own_session(strict, message):
 def test_past_a_cap_on_sessions_comes_a_refusal_and_a_closed_one_frees_its_place(strict):
     bob = strict.tokens["bob"]
     with strict.box() as first, strict.box():
-        with pytest.raises(SandboxError, match="--token-sessions"):
+        with pytest.raises(ServerUnavailable, match="--token-sessions"):
             strict.box()
         with strict.box(token=bob):
             with pytest.raises(SandboxError, match=r"\(--sessions"):
@@ -162,7 +162,7 @@ def test_a_large_request_is_refused_and_the_session_kept(strict):
 
     with strict.box(functions=[big]) as box:
         box.python("x = 1")
-        with pytest.raises(SandboxError, match="3 MB in one request"):
+        with pytest.raises(ServerError, match="3 MB in one request"):
             box.shell("wc -c", stdin=bytes(4 << 20))
         assert box.python("len(big())").value == str(4 << 20)  # it goes in pieces
         box.write_file("pieces", bytes(7 << 20))
@@ -204,3 +204,17 @@ def test_a_person_may_take_longer_than_the_timeout_and_may_edit(strict):
 
     with strict.box(policy=Policy(ask=["ls"]), approve=approve) as box:
         assert box.python("import subprocess; _ = subprocess.run(['ls'])", timeout=0.6).stdout == "edited\n"
+
+
+def test_an_error_at_the_server_keeps_its_class(strict):
+    with strict.box() as box:
+        box.python("x = 1")
+        aside = strict.audit.rename(strict.audit.with_suffix(".aside"))
+        strict.audit.mkdir()
+        try:
+            with pytest.raises(AuditFailed):
+                box.python("x = 2")
+        finally:
+            strict.audit.rmdir()
+            aside.rename(strict.audit)
+        assert box.python("x").value == "1"

@@ -12,7 +12,7 @@ from serving import Relay, Served
 from support import eventually, need
 from test_packaging import WITHOUT_UNIX
 
-from sandbox import Limits, Policy, Pool, Sandbox, SandboxError
+from sandbox import Limits, Policy, Pool, Sandbox, SandboxError, ServerUnavailable
 from sandbox.agent import SandboxMiddleware
 from sandbox.backends.remote import link
 from sandbox.doctor import probe
@@ -164,7 +164,7 @@ def test_a_server_out_of_reach_is_an_error_and_the_session_is_there_afterwards(s
         box.python(COUNT.format(0))
         relay.is_open = False
         relay.cut()
-        with pytest.raises(SandboxError, match=r"Cannot reach .* The session is kept"):
+        with pytest.raises(ServerUnavailable, match=r"Cannot reach .* The session is kept"):
             box.python(COUNT.format(0))
         relay.is_open = True
         assert box.python(COUNT.format(0)).value == "'count 2'"  # the one that failed did not run late

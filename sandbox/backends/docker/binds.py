@@ -13,7 +13,7 @@ _NOBODY = 65534
 _MOUNT_TABLE = "/proc/self/mounts"
 
 
-class Reader(NamedTuple):
+class MountUser(NamedTuple):
     user: int
     group: int
     other_groups: tuple[int, ...] = ()
@@ -39,26 +39,26 @@ def mounts(spec: Spec) -> list[dict[str, Any]]:
     return [{**each, "ReadOnly": True} for each in found]
 
 
-def reader(spec: Spec, rootless: bool) -> Reader:
+def reader(spec: Spec, rootless: bool) -> MountUser:
     """Returns the user that the container runs as.
 
     That is nobody, or with a mount whoever shared it, unless that is the host's root.
     """
     if spec.mounts and rootless:
-        return Reader(0, 0)  # which is what such an engine calls the ordinary user who runs it
+        return MountUser(0, 0)  # which is what such an engine calls the ordinary user who runs it
     if not spec.mounts or not hasattr(os, "getuid"):
-        return Reader(_NOBODY, _NOBODY)
+        return MountUser(_NOBODY, _NOBODY)
     if os.getuid():
-        return Reader(os.getuid(), os.getgid() or _NOBODY, tuple(filter(None, os.getgroups())))
+        return MountUser(os.getuid(), os.getgid() or _NOBODY, tuple(filter(None, os.getgroups())))
     owner = os.stat(spec.mounts[0].source)
-    chosen = Reader(owner.st_uid, owner.st_gid or _NOBODY) if owner.st_uid else Reader(_NOBODY, _NOBODY)
+    chosen = MountUser(owner.st_uid, owner.st_gid or _NOBODY) if owner.st_uid else MountUser(_NOBODY, _NOBODY)
     if sys.platform == "linux":  # elsewhere the engine's virtual machine decides who may read
         for mount in spec.mounts:
             _require_open_folders(mount.source, {os.path.join(mount.source, h) for h in mount.hidden}, chosen)
     return chosen
 
 
-def _require_open_folders(source: str, hidden: set[str], who: Reader) -> None:
+def _require_open_folders(source: str, hidden: set[str], who: MountUser) -> None:
     """Raises if the container's user cannot open a folder.
 
     Root sees more than the reader, whose walks and globs would pass a closed folder by in silence.

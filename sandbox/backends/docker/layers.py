@@ -12,7 +12,7 @@ from typing import Any
 from ...errors import PackageError
 from ...packages import venvs
 from ...packages.cache import digest
-from ...packages.environments import Environment, Target, Wanted
+from ...packages.environments import Environment, TargetPython, Wanted
 from ...packages.requirements import canonical
 from ...text import printable
 from ..jail import PACKAGES, VENV, Spec
@@ -115,7 +115,7 @@ def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
     return entry
 
 
-def _target(api: Any, base: str, spec: Spec) -> Target:
+def _target(api: Any, base: str, spec: Spec) -> TargetPython:
     """Asks the image about its Python."""
     with _container(api, base, ["-c", _FACTS], _NOBODY) as container:
         _run(api, container)
@@ -127,7 +127,7 @@ def _target(api: Any, base: str, spec: Spec) -> Target:
             platform = f"manylinux_2_{max(n for n in _GLIBC_MINORS if n <= int(release.split('.')[1]))}"
         versions = {canonical(name): str(version) for name, version in present.items()}
         options = [f"--python-version={major}.{minor}", f"--python-platform={machine}-{platform}"]
-        return Target((major, minor), [base], spec.builder_on("docker"), versions, options)
+        return TargetPython((major, minor), [base], spec.builder_on("docker"), versions, options)
     except (ValueError, TypeError, LookupError):
         raise PackageError(
             "The image does not say which Python it has. It needs python3, 3.11 or later."

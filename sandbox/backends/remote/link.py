@@ -10,12 +10,12 @@ from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketExce
 from websockets.sync.client import ClientConnection, connect
 
 from ... import forks
-from ...errors import NotServed, SandboxError
+from ...errors import SandboxError, ServerError, ServerUnavailable
 from ...text import printable
 from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME, FrameError, encode
 from ..jail import START_SECONDS, NeverSent
-from . import protocol
+from . import failures, protocol
 from .address import Address
 
 RECONNECT_SECONDS = 30  # spent trying to reach a server again
@@ -27,10 +27,6 @@ _RECEIPT_BYTES = 1 << 16
 _RECEIPT_FRAMES = 64
 # Outside the tree of loggers, since at the debug level the library logs each header, and so the token.
 _silent_logger = logging.Logger("websockets", logging.CRITICAL + 1)
-
-
-class _Unreachable(SandboxError):
-    """The server could not be reached, and another try may work."""
 
 
 class ServerLink:
@@ -57,11 +53,11 @@ class ServerLink:
         opened = self._greet(request, START_SECONDS)
         if not isinstance(opened, protocol.Opened):
             self._hang_up()
-            raise SandboxError(self._refusal(opened))
+            raise failures.class_in(opened)(self._refusal(opened))
         self.opened = opened
 
     def send(self, data: bytes, seconds: float) -> None:
-        """Sends bytes once they make a whole frame. Raises NotServed if that is too large."""
+        """Sends bytes once they make a whole frame. Raises ServerError if that is too large."""
         frame = self._begun = self._begun + data
         if len(frame) < protocol.length_of(frame):
             return
@@ -71,13 +67,13 @@ class ServerLink:
             self._own_reply = encode(self._ready())
             return
         if len(frame) + len(self._outbox.receipt()) > (most := self.opened.most_bytes):
-            raise NotServed(f"The server takes {most >> 20} MB in one request (--request-mb).")
+            raise ServerError(f"The server takes {most >> 20} MB in one request (--request-mb).")
         with self._lock:
             self._outbox.add(frame)
             self._flush()
 
     def receive(self, seconds: float) -> bytes:
-        """Returns the next frame. Raises NotServed if the server stays out of reach."""
+        """Returns the next frame. Raises ServerUnavailable if the server stays out of reach."""
         if reply := self._own_reply:
             self._own_reply = b""
             return reply
@@ -172,12 +168,12 @@ class ServerLink:
                 self._failing_since = None
             self._resume()
             if self._failing_since is None:  # it answers, and yet no connection has lasted
-                raise SandboxError(f"The connection to {self._address.url} keeps breaking.")
-        except SandboxError as error:
-            if self._failing_since is None or not isinstance(error, _Unreachable):
+                raise ServerUnavailable(f"The connection to {self._address.url} keeps breaking.")
+        except ServerError as error:
+            if self._failing_since is None or not isinstance(error, ServerUnavailable):
                 self._failing_since = None
                 self._given_up = self._outbox.confirmed + len(self._outbox.frames)
-                raise NotServed(
+                raise type(error)(
                     f"{error} What was under way may have run, and will not run twice. "
                     "The session is kept for when the server is back."
                 ) from None
@@ -193,7 +189,7 @@ class ServerLink:
             if isinstance(answer, protocol.Rejected) and answer.is_gone:
                 self._is_closed = True
                 raise self._ending()
-            raise _Unreachable(self._refusal(answer))
+            raise ServerUnavailable(self._refusal(answer))
         self._outbox.resume(answer.received)
         self._outbox.withdraw(max(0, self._given_up - answer.received))
         self._given_up = 0
@@ -211,12 +207,12 @@ class ServerLink:
         except InvalidStatus as error:
             status = error.response.status_code
             why = _message_in(error.response.body)
-            kind = SandboxError if status in (400, 401, 403) else _Unreachable
+            kind = ServerError if status in (400, 401, 403) else ServerUnavailable
             raise kind(f"{address.url} answered {status}. {self._shown(why)}") from None
         except (OSError, WebSocketException, FrameError) as error:
             self._hang_up()
             why = getattr(error, "strerror", None) or str(error) or "no answer"
-            raise _Unreachable(
+            raise ServerUnavailable(
                 f"Cannot reach a Sandcell server at {address.url}: {self._shown(why)}."
             ) from None
         except BaseException:

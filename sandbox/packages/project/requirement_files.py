@@ -19,7 +19,7 @@ _INDEX = re.compile(r"-[if]|--(index-url|extra-index-url|find-links)")
 
 def read_usual_files(needs: Needs) -> None:
     """Raises BadProject."""
-    reader = _Reader(needs)
+    reader = _RequirementsReader(needs)
     for name in filter(_USUAL.fullmatch, needs.files.names()):
         reader.read(name, needs.files.text(name), are_constraints=False)
 
@@ -33,10 +33,10 @@ def read_tox(needs: Needs) -> None:
         raise BadProject("tox.ini", error) from None
     lines = parser.get("testenv", "deps", fallback="").replace("{toxinidir}/", "").splitlines()
     for_all = (line for line in lines if not re.search(r"[{:]", line))
-    _Reader(needs).read("tox.ini", "\n".join(for_all), are_constraints=False)
+    _RequirementsReader(needs).read("tox.ini", "\n".join(for_all), are_constraints=False)
 
 
-class _Reader:
+class _RequirementsReader:
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
         self._seen: set[tuple[str, bool]] = set()

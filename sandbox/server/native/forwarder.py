@@ -9,7 +9,7 @@ import weakref
 from ...approval import Approver
 from ...backends.remote import protocol
 from ...box import Sandbox
-from ...errors import SandboxError
+from ...errors import ServerError
 from ...host import mutations
 from ...host.channel import Channel, ChannelClosed
 from ...host.connection import Connection
@@ -17,7 +17,7 @@ from ...host.execution import Execution
 from ...host.pending import PendingNotes
 from ...host.running import Answerer, RunningCall
 from ...host.saver import pickling_library
-from ...limits import MOST_INPUT_CHARS
+from ...limits import MAX_INPUT_CHARS
 from ...policy import Policy
 from ...policy.ceiling import within
 from ...policy.policy import EVERYTHING
@@ -57,7 +57,6 @@ class RequestForwarder:
         self._most_seconds = most_seconds
         self._first_workspace = self._last_workspace = workspace
         self._allows_all = EVERYTHING in (ceiling.allow or ())
-        self.notes: list[str] = []  # for the next call's observation
         # By each guest: our numbers for its marks, and its own. After a sleep, its own would be used again.
         self._marks: weakref.WeakKeyDictionary[Channel, dict[int, int]] = weakref.WeakKeyDictionary()
 
@@ -101,7 +100,7 @@ class RequestForwarder:
     def _reply(self, box: Sandbox, exchange: ClientExchange) -> wire.Message:
         channel = box.core.connection.channel
         if box.workspace != self._first_workspace:
-            self._follow_workspace(box.workspace, exchange.request)
+            self._follow_workspace(box.core.connection, exchange.request)
         match request := exchange.request:
             case wire.RunPython():
                 return self._call(box, exchange, request, "python", request.code)
@@ -129,16 +128,16 @@ class RequestForwarder:
             case wire.ReadPieces():
                 _check_sizes([piece.size for piece in request.pieces])
             case _ if not isinstance(request, (*_FORWARDED_UNCHANGED, wire.TakeUnreported)):
-                raise SandboxError(f"{type(request).__name__} is not a request that the server takes.")
+                raise ServerError(f"{type(request).__name__} is not a request that the server takes.")
         return _forward(channel, exchange)
 
-    def _follow_workspace(self, workspace: str, request: wire.Message) -> None:
+    def _follow_workspace(self, guest: Connection, request: wire.Message) -> None:
         """Rewrites the workspace's old path in a request, as `restricted` may wake in another folder."""
+        workspace = guest.workspace
         if workspace != self._last_workspace:
             self._last_workspace = workspace
-            self.notes.append(
-                f"The session slept while it was idle. The working directory is now {workspace}"
-            )
+            note = f"The session slept while it was idle. The working directory is now {workspace}"
+            guest.pending.add(PendingNotes(notes=[note]))
         if isinstance(request, wire.RunHelper):
             request.arguments = request.arguments.replace(self._first_workspace, workspace)
         elif isinstance(request, wire.ReadFile):
@@ -165,9 +164,8 @@ class RequestForwarder:
         if not call.ended:
             hint = f"Refused, and nothing ran: {result.error}"
             return wire.CallEnded(finished=wire.Finished(status="denied", hint=hint))
-        if notes := self.notes + call.notes:
-            self.notes = []
-            exchange.send(protocol.Noted(notes=notes))
+        if call.notes:
+            exchange.send(protocol.Noted(notes=call.notes))
         return call.ended
 
     def _run_logged(
@@ -180,7 +178,7 @@ class RequestForwarder:
     ) -> wire.Message:
         request.timeout = _capped(request.timeout, most_seconds)
         request.stream = False
-        with box.core.rules.audit.record(box.backend, "helper", text[:MOST_INPUT_CHARS], "allowed") as log:
+        with box.core.rules.audit.record(box.backend, "helper", text[:MAX_INPUT_CHARS], "allowed") as log:
             reply = _forward(box.core.connection.channel, exchange)
             finished = reply.finished if isinstance(reply, wire.HelperEnded) and not reply.stop else None
             log(finished.status if finished else "error")
@@ -252,26 +250,25 @@ def _capped(seconds: float, most: float) -> float:
 
 def _check_sizes(sizes: list[int]) -> None:
     if min(sizes, default=0) < 0 or sum(sizes) > _MOST_READ:
-        raise SandboxError(f"One request reads at most {_MOST_READ >> 20} MB.")
+        raise ServerError(f"One request reads at most {_MOST_READ >> 20} MB.")
 
 
 def _forward(channel: Channel, exchange: ClientExchange) -> wire.Message:
     """Sends a request to the guest, and returns its reply. Raises ChannelClosed."""
     request = exchange.request
-    told = False
     ends = time.monotonic() + (request.timeout if isinstance(request, wire.CallRequest) else 0)
 
     def in_time() -> bool:
         return not exchange.cancelled.is_set() and time.monotonic() < ends
 
+    def pass_question_on(message: wire.Message) -> bool:
+        if not isinstance(message, wire.Question):
+            return False
+        if answer := exchange.ask(message, in_time):
+            channel.send(wire.HostAnswer(ticket=answer.ticket, body=wire.Done(), payload=answer.payload))
+        return True
+
     with channel.expecting(request):
         channel.send(request)
-        while (reply := channel.receive(request.id)) is None or isinstance(reply, wire.Question):
-            if reply and (answer := exchange.ask(reply, in_time)):
-                channel.send(wire.HostAnswer(ticket=answer.ticket, body=wire.Done(), payload=answer.payload))
-            if exchange.cancelled.is_set() and not told:
-                channel.send(wire.Interrupt(id=request.id))
-                told = True
-            if time.monotonic() > ends + _SILENCE_SECONDS:
-                raise ChannelClosed("it stopped answering")
-    return reply
+        deadline = ends + _SILENCE_SECONDS
+        return channel.await_reply(request.id, lambda: deadline, pass_question_on, exchange.cancelled.is_set)

@@ -8,7 +8,7 @@ import keyword
 from starlette.routing import BaseRoute, WebSocketRoute
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from ...backends.remote import protocol
+from ...backends.remote import failures, protocol
 from ...backends.zones import checked_zone
 from ...errors import SandboxError
 from ...host.remote import fields_of, limits_from, lowest, policy_from
@@ -41,7 +41,11 @@ def routes(manager: Manager) -> list[BaseRoute]:
             try:
                 link, answer = await _greet(manager, owner_of(websocket.scope), first.get("bytes") or b"")
             except (SandboxError, TypeError, ValueError) as error:
-                answer = protocol.Rejected(reason=str(error), is_gone=isinstance(error, NoSuchSession))
+                answer = protocol.Rejected(
+                    reason=str(error),
+                    is_gone=isinstance(error, NoSuchSession),
+                    payload=failures.payload_for(error),
+                )
                 await websocket.send_bytes(encode(answer))
                 return await websocket.close()
             await link.carry(websocket, encode(answer))

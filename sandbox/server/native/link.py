@@ -10,7 +10,7 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from ...backends.remote import protocol
+from ...backends.remote import failures, protocol
 from ...errors import SandboxError
 from ...host.channel import ChannelClosed
 from ...policy import Policy
@@ -76,10 +76,7 @@ class ClientLink(SessionAttachment):
             return None
         frames = map(base64.b64decode, record["unconfirmed"])
         outbox = protocol.Outbox(record["received"], record["confirmed"], frames)
-        notes = record.get("notes", [])
-        link = cls(manager, session, Policy(**record["policy"]), record["workspace"], outbox)
-        link._forwarder.notes = notes
-        return link
+        return cls(manager, session, Policy(**record["policy"]), record["workspace"], outbox)
 
     @property
     def keeps_awake(self) -> bool:
@@ -90,7 +87,6 @@ class ClientLink(SessionAttachment):
         return {
             "policy": dataclasses.asdict(self._policy),
             "workspace": self._workspace,
-            "notes": list(self._forwarder.notes),
             "received": self._outbox.received,
             "confirmed": self._outbox.confirmed,
             "unconfirmed": [base64.b64encode(frame).decode() for frame in self._outbox.frames],
@@ -227,7 +223,7 @@ class ClientLink(SessionAttachment):
             if self._outbox.size > 8 * _MOST_UNCONFIRMED or len(self._outbox.frames) > 50_000:
                 raise FrameError("it reads no replies") from None
             self._manager.metrics.count_refusal(self._session.owner, refusal)
-            return self._post(encode(wire.Unserved(id=exchange.id, reason=str(refusal))))
+            return self._post(encode(failures.unserved(exchange.id, refusal)))
         self._exchanges.append(exchange)
         self._manager.spawn(self._run(exchange))
 
@@ -242,7 +238,7 @@ class ClientLink(SessionAttachment):
                     self._post(reply)
         except SandboxError as error:
             if not self._session.has_ended:
-                self._post(encode(wire.Unserved(id=exchange.id, reason=str(error))))
+                self._post(encode(failures.unserved(exchange.id, error)))
         except ChannelClosed:
             self.end()  # the client opens it again, as after any guest's death
         except Exception as error:
