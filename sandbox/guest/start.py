@@ -22,7 +22,7 @@ from . import libraries
 from .interpreter import helpers, snippets
 from .linux import cgroups, mounts
 from .linux.trees import remove_tree
-from .supervisor.children import CannotStart
+from .supervisor.children import StartError
 from .supervisor.interpreter import UntrustedCode
 from .supervisor.requests import Supervisor
 
@@ -62,7 +62,7 @@ def main(compiled: bytes) -> None:
             config, _untrusted_code(config, template), shares_host_root=host_folder is not None
         )
         supervisor.serve()
-    except CannotStart as error:
+    except StartError as error:
         os.write(1, encode(StartFailed(reason=str(error))))
         sys.exit()
     finally:
@@ -81,7 +81,7 @@ def _read_config() -> FilesystemConfig:
     except (EOFError, ConnectionError):
         sys.exit()
     if not isinstance(config, FilesystemConfig) or config.version != VERSION:
-        raise CannotStart("its launcher is of another release. Install the same Sandcell on every machine.")
+        raise StartError("its launcher is of another release. Install the same Sandcell on every machine.")
     return config
 
 
@@ -107,13 +107,13 @@ def _check_folders(config: GuestConfig) -> None:
         for folder in config.writable if config.size_folders else ():
             mounts.resize(folder, config.disk_backstop)
     except OSError as error:
-        raise CannotStart(
+        raise StartError(
             f"its folders cannot be capped ({error.strerror}). Install bubblewrap 0.7 or later."
         ) from None
     for mount in config.mounts:
         path = f"{config.workspace}/{mount.name}"
         if not os.access(path, os.R_OK | (os.X_OK if os.path.isdir(path) else 0)):
-            raise CannotStart(
+            raise StartError(
                 f"the sandbox's user may not read the mount {mount.name}. "
                 "Let other users read it, or share it with files= (--file)."
             )

@@ -4,7 +4,7 @@ import errno
 from typing import Any
 
 from ...wire.messages import Clip, Finished, GuestConfig
-from .questions import Forbidden
+from .questions import SandboxRefusal
 from .rollback import handles
 from .unpatched import deep_recursion, without_workspace
 
@@ -21,7 +21,7 @@ def report(error: BaseException, config: GuestConfig) -> Finished:
     name = error.name if isinstance(error, NameError) else None
     return Finished(
         status="denied"
-        if isinstance(error, Forbidden)
+        if isinstance(error, SandboxRefusal)
         else "out_of_memory"
         if isinstance(error, MemoryError)
         else "error",

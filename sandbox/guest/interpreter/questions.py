@@ -8,11 +8,11 @@ from ...wire.messages import QUESTIONS_FD, Allowed, CheckCommand, Message, Raise
 from ..linux import descriptors
 
 
-class Forbidden(Exception):
+class SandboxRefusal(Exception):
     """Something that the sandbox refuses. If one of these ends a snippet, its status is `denied`."""
 
 
-class Denied(Forbidden, PermissionError):
+class Denied(SandboxRefusal, PermissionError):
     """A refused command. It is a PermissionError, so that libraries which merely try a program carry on."""
 
 

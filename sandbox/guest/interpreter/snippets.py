@@ -39,7 +39,7 @@ from .rollback.standby import Standby
 from .unpatched import deep_recursion, unpatched_builtins, without_workspace
 
 if TYPE_CHECKING:
-    from .state.persistence import Persistence
+    from .state.requests import StateRequests
 
 _CO_COROUTINE = 0x80
 _IDLE_MILLISECONDS = 3
@@ -65,7 +65,7 @@ class Interpreter:
         stale.follow_imports(config.writable, [*config.site_packages, *config.foreign])
         self._first_path = sys.path
         self._first_environment = dict(os.environ._data)  # type: ignore[attr-defined]
-        self._known_persistence: Persistence | None = None
+        self._known_state: StateRequests | None = None
         if config.guards_folder:
             from .restricted.guards import Guards
 
@@ -106,7 +106,7 @@ class Interpreter:
                 case SaveVariables():
                     send(LINK_FD, self._save(request))
                 case LoadVariables():
-                    send(LINK_FD, self._persistence().load(request))
+                    send(LINK_FD, self._state().load(request))
                 case SaveAgain():
                     standby.reap(request.killed)
                 case CloseFiles():
@@ -125,25 +125,25 @@ class Interpreter:
         sys.modules["__main__"] = self._module
         vars(self._module)["__builtins__"] = self._builtins
 
-    def _persistence(self) -> "Persistence":
+    def _state(self) -> "StateRequests":
         self._restore_main()
         self._open_files.flush()
-        if not self._known_persistence:
+        if not self._known_state:
             with unpatched_builtins(), deep_recursion(), without_workspace():
-                from .state.persistence import Persistence
-            self._known_persistence = Persistence(
+                from .state.requests import StateRequests
+            self._known_state = StateRequests(
                 self._config, self._sources, self._first_path, self._first_environment
             )
-        return self._known_persistence
+        return self._known_state
 
     def _save(self, request: SaveVariables) -> Finished:
-        persistence = self._persistence()
+        state = self._state()
         _signal.signal(_signal.SIGINT, self._interrupt)
         _signal.pthread_sigmask(_signal.SIG_UNBLOCK, [_signal.SIGINT])
         try:
             try:
                 self._running = True
-                return persistence.save(request, list(self._open_files.descriptors()), self._pending_tasks())
+                return state.save(request, list(self._open_files.descriptors()), self._pending_tasks())
             finally:
                 self._running = False
         except KeyboardInterrupt:

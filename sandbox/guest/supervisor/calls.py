@@ -27,7 +27,7 @@ from ..linux import processes
 from ..linux.cgroups import CgroupCounters
 from .capture import Capture
 from .channel import HostChannel
-from .children import CannotStart, Children
+from .children import Children, StartError
 from .disk import DiskTracker
 from .files import Files
 from .interpreter import InterpreterProcess, MarkProcess, UntrustedCode
@@ -77,10 +77,10 @@ class CallRunner:
         self.interpreter = InterpreterProcess(loop, self.children, programs, self._output, host.ask)
 
     def prove(self) -> None:
-        """Raises CannotStart unless all that a call needs has been seen to work."""
+        """Raises StartError unless all that a call needs has been seen to work."""
         if not self.interpreter.works():
             said = self._output[1].take().head.strip()[-300:] or "it cannot fork, or /proc hides its children"
-            raise CannotStart(f"its interpreter does not work on this kernel ({said}). Use another backend.")
+            raise StartError(f"its interpreter does not work on this kernel ({said}). Use another backend.")
 
     def python(self, request: RunPython) -> CallEnded | Stranded:
         """Runs a snippet."""

@@ -20,7 +20,7 @@ from .loop import Loop
 _LOCKED = b"\0"  # a child's first word; any other byte is the number of its error
 
 
-class CannotStart(Exception):
+class StartError(Exception):
     """This machine lacks something that calls need. The message gives the remedy."""
 
 
@@ -65,7 +65,7 @@ class Children:
 
         Raises:
             OSError: there is no room for a process.
-            CannotStart: the child could not be locked, and so ran nothing.
+            StartError: the child could not be locked, and so ran nothing.
         """
         ours, theirs = _socket.socketpair()
         try:
@@ -78,7 +78,7 @@ class Children:
             theirs.close()
         if word and word != _LOCKED:
             cause = "another seccomp listener is in force" if word[0] == errno.EBUSY else os.strerror(word[0])
-            raise CannotStart(
+            raise StartError(
                 f"the kernel would not lock it ({cause}), as happens on gVisor, and on WSL 2 with mirrored "
                 "networking. Use the docker backend."
             )

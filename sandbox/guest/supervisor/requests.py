@@ -26,7 +26,7 @@ _AFTER_A_TRANSFER = (wire.RunPython, wire.RunShell, wire.Reset, wire.Rewind)
 
 
 class Supervisor:
-    """Answers the host's requests, one at a time. Creating it or serving raises CannotStart."""
+    """Answers the host's requests, one at a time. Creating it or serving raises StartError."""
 
     def __init__(self, config: wire.GuestConfig, programs: UntrustedCode, shares_host_root: bool) -> None:
         self._config = config

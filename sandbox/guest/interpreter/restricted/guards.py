@@ -13,7 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
-from ..questions import Forbidden
+from ..questions import SandboxRefusal
 from ..unpatched import deep_recursion, unpatched_builtins
 from .imports import ALLOWED
 from .language import LanguagePolicy, NotAllowed, attribute_refusal
@@ -21,7 +21,7 @@ from .language import LanguagePolicy, NotAllowed, attribute_refusal
 _AS_THEY_ARE = contextlib.nullcontext()
 
 
-class ImportNotAllowed(Forbidden, ImportError):
+class ImportNotAllowed(SandboxRefusal, ImportError):
     """A refused import. It is an ImportError, so that code with a fallback takes that."""
 
 

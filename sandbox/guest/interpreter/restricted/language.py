@@ -9,7 +9,7 @@ from typing import Any
 
 from RestrictedPython.transformer import INSPECT_ATTRIBUTES, RestrictingNodeTransformer
 
-from ..questions import Forbidden
+from ..questions import SandboxRefusal
 
 _OURS = "__globals__ __builtins__ __subclasses__ __code__ __closure__ __self__ __loader__ __spec__ __import__"
 _INTERNALS = (INSPECT_ATTRIBUTES | frozenset(_OURS.split())) - {"tb_next"}
@@ -21,7 +21,7 @@ _UNCHANGED = """
 """
 
 
-class NotAllowed(Forbidden):
+class NotAllowed(SandboxRefusal):
     """The snippet uses something that the restricted backend refuses."""
 
 

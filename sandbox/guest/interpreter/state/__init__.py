@@ -1,1 +1,1 @@
-"""Saving and loading a session. `persistence.py` is the way in."""
+"""Saving and loading a session. `state.py` is the way in."""

@@ -72,7 +72,7 @@ class Streams:
     def file(self, number: int) -> io.BufferedReader:
         self._file.close()
         self._file = self._searched(self._streams[number])
-        return io.BufferedReader(_Reader(self._file), SMALL)
+        return io.BufferedReader(_BlockReader(self._file), SMALL)
 
     def read(self, number: int) -> bytearray:
         whole = bytearray()
@@ -129,7 +129,7 @@ def _fetched(numbers: Sequence[int]) -> Generator[bytes, None, None]:
             yield block
 
 
-class _Reader(io.RawIOBase):
+class _BlockReader(io.RawIOBase):
     def __init__(self, blocks: Iterator[bytes]) -> None:
         self._blocks = blocks
         self._rest = memoryview(b"")

@@ -13,7 +13,7 @@ from .save.saving import Saving
 from .surroundings import Surroundings
 
 
-class Persistence:
+class StateRequests:
     """Saves and loads the variables. `path` and `environment` are as they were before any snippet."""
 
     def __init__(
