@@ -31,6 +31,15 @@ def test_a_candidate_that_is_made_again_replaces_the_first():
     assert (rollback.state, rollback.accepted) == (RollbackState.READY, 12)
 
 
+def test_a_standby_that_is_offered_again_is_not_let_go():
+    (rollback := after_a_snippet()).commit()
+    rollback.run()
+    rollback.finish()
+    rollback.saved(11, fragile=True)
+    assert not rollback.commit()
+    assert (rollback.state, rollback.roll_back()) == (RollbackState.READY, 11)
+
+
 def test_events_out_of_turn_change_nothing():
     rollback = after_a_snippet()
     rollback.commit()

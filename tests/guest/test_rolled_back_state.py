@@ -33,6 +33,13 @@ def test_a_side_effect_happens_once(box):
     assert box.read_file("log") == b"."
 
 
+def test_a_rollback_works_after_a_save(any_box, tmp_path):
+    any_box.python("x = 1")
+    any_box.save(tmp_path / "saved")
+    crash(any_box)
+    assert any_box.python("x").value == "1"
+
+
 LATER = {
     "a thread": "import threading; threading.Timer(0.05, change).start()",
     "a signal": "import signal; signal.signal(signal.SIGALRM, change); signal.setitimer(0, 0.05)",

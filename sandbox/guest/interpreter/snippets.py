@@ -48,7 +48,7 @@ _LAST_MILLISECONDS = 100
 
 
 class Interpreter:
-    """Answers the supervisor's requests, and forks a standby after each."""
+    """Answers the supervisor's requests, and forks a standby after each that can change the session."""
 
     def __init__(self, config: GuestConfig) -> None:
         self._config = config
@@ -93,7 +93,7 @@ class Interpreter:
                     if request.is_last:  # the end comes first, unless the supervisor has trouble to mend
                         link.poll(_LAST_MILLISECONDS)
                 case MakeStandby():
-                    pass  # one is made after every request
+                    pass  # that is done below
                 case RunHelper():
                     self._restore_main()
                     send(LINK_FD, helpers.run(request))
@@ -104,7 +104,11 @@ class Interpreter:
                     if not woken:
                         send(LINK_FD, Finished())
                 case SaveVariables():
-                    send(LINK_FD, self._save(request))
+                    finished = self._save(request)
+                    finished.keeps_standby = standby.is_alive()
+                    send(LINK_FD, finished)
+                    if finished.keeps_standby:
+                        continue
                 case LoadVariables():
                     send(LINK_FD, self._state().load(request))
                 case SaveAgain():

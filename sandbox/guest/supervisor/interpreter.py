@@ -268,6 +268,8 @@ class InterpreterProcess:
         match message:
             case Finished() if self.rollback.finish():
                 self.finished = message  # it is forking already, while we check the limits
+                if vars(message).pop("keeps_standby", False) and isinstance(self._request, SaveVariables):
+                    self.rollback.saved(self.rollback.accepted, self.rollback.fragile)
             case StandbyMade():
                 self.rollback.saved(message.pid, message.fragile)
                 self.handles = message.handles or self.handles

@@ -99,6 +99,9 @@ class Rollback:
         """Accepts the candidate. Returns the standby that is no longer needed."""
         if not self._take(RollbackEvent.COMMIT):
             return NOBODY
+        if self.candidate == self.accepted:  # after a save, which keeps the standby that it had
+            self._accept(self.candidate, self._candidate_fragile)
+            return NOBODY
         self._retired = self.accepted
         self._accept(self.candidate, self._candidate_fragile)
         return self._retired

@@ -133,6 +133,7 @@ class Finished(Message):
     stale: StaleModules | None = None
     redirected: bool = False  # sys.stdout leads nowhere
     new_threads: bool = False
+    keeps_standby: bool = False  # a save changes nothing, so no new one follows. The host never sees this
     holds_files: bool = False  # open for writing, so they may take space and have no name
 
 

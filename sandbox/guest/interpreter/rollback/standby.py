@@ -58,6 +58,9 @@ class Standby:
         for name in WAITS:
             setattr(os, name, self._hidden_from(getattr(os, name)))
 
+    def is_alive(self) -> bool:
+        return self._pid != 0 and not _reaped(self._pid, os.WNOHANG)
+
     def save(self, just_flushed: bool) -> bool:
         """Forks the standby. Returns False here, and True in the standby if it is ever woken."""
         snapshot = ForkSnapshot(self._open_files, just_flushed)
