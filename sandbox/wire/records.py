@@ -19,17 +19,15 @@ class Malformed(ValueError):
 class Record:
     """A typed JSON object. Declare its fields as for a dataclass.
 
-    Defaults must be immutable; fields left unset are not sent. The class's name travels with it, so a class
-    that is renamed gives its first name as `sent_as`, for released clients and stored files.
+    Defaults must be immutable; fields left unset are not sent. The class's name travels with it, so to
+    rename one is to change the wire, or the format of a file that stores it.
     """
 
-    _sent_as: ClassVar[str]
     _fields: ClassVar[dict[str, Any]] = {}
     _required: ClassVar[frozenset[str]] = frozenset()
 
-    def __init_subclass__(cls, sent_as: str | None = None) -> None:
-        cls._sent_as = sent_as or cls.__name__
-        _CLASSES[cls._sent_as] = cls
+    def __init_subclass__(cls) -> None:
+        _CLASSES[cls.__name__] = cls
         cls._fields = cls._fields | cls.__annotations__
         cls._required = frozenset(name for name in cls._fields if not hasattr(cls, name))
 
@@ -44,7 +42,7 @@ class Record:
 
 
 def as_json(record: Record) -> dict[str, object]:
-    return {KIND: record._sent_as, **vars(record)}
+    return {KIND: type(record).__name__, **vars(record)}
 
 
 def checked(value: Any, declared: Any) -> Any:

@@ -36,18 +36,6 @@ def test_frames_come_back_whole_however_the_stream_is_cut(items, step):
     assert found == [message for message, _ in items]
 
 
-def test_a_renamed_message_travels_under_the_name_that_released_clients_know():
-    released = {
-        b'{"op":"Output","text":"a"}': messages.OutputChunk(text="a"),
-        b'{"op":"Answer","ticket":1,"body":{"op":"Done"}}': messages.HostAnswer(
-            ticket=1, body=messages.Done()
-        ),
-    }
-    for header, message in released.items():
-        assert read(framed(header)) == message
-        assert json.loads(encode(message)[8:]) == json.loads(header)
-
-
 JSON = st.recursive(
     st.none() | st.booleans() | st.integers() | st.floats(allow_nan=False) | st.text(),
     lambda inner: st.lists(inner, max_size=2) | st.dictionaries(st.text(), inner, max_size=2),

@@ -84,7 +84,7 @@ class ResumeClock(Message):
     pass
 
 
-class OutputChunk(Message, sent_as="Output"):
+class OutputChunk(Message):
     """The next piece of a stream's head. With no text, the head is full and more has been printed."""
 
     text: str

@@ -99,7 +99,7 @@ class Question(Message):
     body: QuestionBody
 
 
-class HostAnswer(Message, sent_as="Answer"):
+class HostAnswer(Message):
     """Carries the host's answer to the Question with the same ticket, with its body's payload."""
 
     ticket: int
