@@ -36,7 +36,7 @@ _NEVER_EMPTY = (
 
 EXAMPLES = """examples:
   sandcell ask "Which region sold most?" -f sales.csv
-  sandcell chat -f .
+  sandcell chat --project .
   sandcell python '2 ** 100'
   sandcell shell 'wc -l *.csv' -f .
 
@@ -114,6 +114,14 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     )
     build.add_argument(
         "--base-image", metavar="IMAGE", help="a Debian image to start from, such as a mirror's"
+    )
+    build.add_argument(
+        "--apt",
+        nargs="+",
+        action="extend",
+        default=[],
+        metavar="NAME",
+        help="add Debian packages, such as nodejs",
     )
     build.add_argument("--network", help="the network for the build's downloads, such as host")
 
@@ -209,6 +217,14 @@ def _add_files_and_limits(parser: argparse.ArgumentParser) -> None:
         metavar="PATH",
         help="copy a file or folder in; repeatable",
     )
+    add("--project", metavar="FOLDER", help="copy a project in, install what it needs, and allow its tests")
+    add(
+        "--exclude",
+        action="append",
+        default=[],
+        metavar="PATTERN",
+        help="leave out what matches, as in a .gitignore; repeatable",
+    )
     add("--mount", action="append", default=[], metavar="FOLDER", help="show a folder read-only; repeatable")
     add("--audit", metavar="FILE", help="append one JSON line for each call to this log")
     parser.add_argument(
@@ -245,7 +261,7 @@ def _add_boundary(parser: argparse.ArgumentParser, may_be_remote: bool) -> None:
         help="add a library, such as scikit-learn or 'polars>=1'; repeatable",
     )
     add("--shell", choices=["inspect", "all"], default="inspect", help="all: bash runs any command")
-    add("--allow-tests", action="store_true", help="let the terminal run pytest and unittest")
+    add("--allow-tests", action="store_true", help="let the terminal run pytest, unittest and npm test")
     add("--policy", metavar="FILE", help="a TOML file that shapes the terminal's allow-list")
 
 

@@ -24,18 +24,23 @@ _MOST_DIFF_BYTES = 1 << 20
 _GIT = re.compile(r"(\.git|git~\d)[. ]*(:.*)?", re.IGNORECASE)
 
 
-def shares_of(paths: Iterable[str | Path], disk_mb: int) -> list[SharedPath]:
+def shares_of(
+    paths: Iterable[str | Path], disk_mb: int, selection: sharing.Selection = sharing.EVERYTHING
+) -> list[SharedPath]:
     """Records the digests of the files that are about to be shared.
 
     Call it before they are copied in: an edit in between then counts as the host's, and is safe.
     """
     shares = []
     for path in sharing.as_paths(paths):
-        items = [item for item in sharing.plan_copy([path], disk_mb).items if not _is_ignored(item.name)]
+        planned = sharing.plan_copy([path], disk_mb, selection=selection)
+        items = [item for item in planned.items if not _is_ignored(item.name)]
         whole = Path(os.path.abspath(path))
         # A folder may be named through a link. A file that is a link stays one, so that nothing follows it.
         source = whole.resolve() if whole.is_dir() else whole.parent.resolve() / whole.name
-        share = SharedPath("" if path == Path() else whole.name, str(source), whole.is_dir(), {})
+        share = SharedPath(
+            "" if selection.goes_to_the_top(path) else whole.name, str(source), whole.is_dir(), {}
+        )
         for item in items:
             if stat.S_ISREG(item.status.st_mode):
                 share.digests[item.name] = replacing.content_of(item)
@@ -66,7 +71,7 @@ def refuse_losses(box: Sandbox, paths: list[Path], new: list[SharedPath], earlie
             return False
         return _is_ignored(name) or _is_untouched(before, name, entry)
 
-    items = sharing.plan_copy(paths, box.limits.disk_mb).items
+    items = sharing.plan_copy(paths, box.limits.disk_mb, selection=box.core.files.selection).items
     remedy = "Rename yours, or have the sandbox's moved or deleted first."
     replacing.refuse_losses(items, partial(_look_up, box), is_refresh, remedy)
 
@@ -178,10 +183,11 @@ class FileChange:
 def changes(box: Sandbox, shares: list[SharedPath], mounts: list[str]) -> list[FileChange]:
     """Lists the workspace's changes. Only a file that was copied in can count as deleted."""
     owners = _owners(shares)
+    generated = box.core.project.generated if box.core.project else ()
     others = [
         path
         for path in box.list_files()
-        if not (path in owners or _is_ignored(path) or path.split("/")[0] in mounts)
+        if not (path in owners or path in generated or _is_ignored(path) or path.split("/")[0] in mounts)
         and not withheld.covers(box, path)
     ]
     entries = _look_up(box, paths := sorted([*owners, *others]))
@@ -214,22 +220,24 @@ def changes(box: Sandbox, shares: list[SharedPath], mounts: list[str]) -> list[F
     return found
 
 
-def changed_on_the_host(shares: list[SharedPath], disk_mb: int, output: Path) -> list[str]:
+def changed_on_the_host(box: Sandbox, shares: list[SharedPath], output: Path) -> list[str]:
     """Gives the workspace's name of each shared file that the host has since changed, deleted or added.
 
     What lies in the `output` folder came from the sandbox, and is no news.
     """
     owners = _owners(shares)
     changed = set[str]()
+    selection = box.core.files.selection
     for share in {(each.name, each.source): each for each in shares}.values():
         try:
-            items = sharing.plan_copy([Path(share.source)], disk_mb).items
+            items = sharing.plan_copy([Path(share.source)], box.limits.disk_mb, selection=selection).items
         except SandboxError:  # it is gone, or has outgrown the workspace
             changed.add(share.name or ".")
             continue
         now = {}
         for item in items:
-            path = "/".join(filter(None, [share.name, item.name.partition("/")[2]]))
+            inner = item.name if share.source == selection.project else item.name.partition("/")[2]
+            path = "/".join(filter(None, [share.name, inner]))
             is_output = path not in owners and Path(item.source).is_relative_to(output)
             if not (stat.S_ISDIR(item.status.st_mode) or _is_ignored(path) or is_output):
                 now[path] = replacing.content_of(item)

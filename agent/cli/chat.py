@@ -12,7 +12,7 @@ from prompt_toolkit.key_binding import KeyBindings
 from prompt_toolkit.output import create_output
 
 from sandbox import SandboxError
-from sandbox.host.sharing import as_paths
+from sandbox.host.sharing import Selection, as_paths
 
 from .changes import shares_of
 from .commands import NAMES, ChatCommands
@@ -34,7 +34,8 @@ def chat(arguments: Namespace) -> int:
         if is_resumed := bool(record.state):  # Its own files come first.
             more_files = arguments.file
             arguments.file = []
-        record.shares += shares_of(arguments.file, arguments.disk_mb)
+        shared = [record.project, *arguments.file] if record.project and not is_resumed else arguments.file
+        record.shares += shares_of(shared, arguments.disk_mb, Selection(record.exclude, record.project))
         with loading_model(arguments) as wait_for_model, open_workspace(arguments) as workspace:
             model = wait_for_model()
             from .conversation import Conversation

@@ -92,9 +92,10 @@ class ChatCommands:
 
     def add(self, paths: list[Path]) -> None:
         with self._history.turn(f"/add {' '.join(map(str, paths))}"):
-            shares = shares_of(paths, self._workspace.box.limits.disk_mb)
-            refuse_losses(self._workspace.box, paths, shares, self._record.shares)
-            names = self._workspace.box.add(*paths, replace=True)
+            box = self._workspace.box
+            shares = shares_of(paths, box.limits.disk_mb, box.core.files.selection)
+            refuse_losses(box, paths, shares, self._record.shares)
+            names = box.add(*paths, replace=True)
             self._record.shares += shares
         self._say(f"Added {', '.join(names) or 'nothing'}.")
 

@@ -40,6 +40,8 @@ def _parts(record: ChatRecord, present: Boundary) -> Iterator[ChatCell | str]:
     boundary = (steps[0].boundary if steps else None) or present
     limits = ", ".join(f"{name}={value!r}" for name, value in record.limits.items() if name.isidentifier())
     fixed = [f"mounts={record.mounts!r}", f"packages={record.packages!r}", f"limits=Limits({limits})"]
+    fixed += [f"project={record.project!r}"] if record.project else []
+    fixed += [f"exclude={record.exclude!r}"] if record.exclude else []
     arguments = "".join(f"    {each},\n" for each in [*_arguments(boundary), *fixed])
     yield f"{_IMPORTS}\n\nchat = Replay(\n{arguments})"
     additions = _additions(record)

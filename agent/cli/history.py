@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Unpack
 
 from sandbox import Limits, Mark, Sandbox, SandboxError, SandboxOptions, StateDamaged, Store
 from sandbox.descriptions.names import listed
+from sandbox.host.sharing import project_folder
 from sandbox.state.conversation import StoredConversation
 from sandbox.state.layout import Head
 from sandbox.state.session import StoredSession
@@ -76,15 +77,27 @@ def _store(arguments: Namespace) -> Store | None:
 
 
 def restore_options(arguments: Namespace, record: ChatRecord) -> None:
-    """Adds a resumed chat's mounts, libraries and limits to those that the flags give."""
+    """Adds a resumed chat's project, mounts, libraries and limits to those that the flags give."""
     for gone in [path for path in record.mounts if not os.path.exists(path)]:
         note(f"{gone} was mounted, and is gone")
         record.mounts.remove(gone)
     mounts = [path and os.path.abspath(os.path.expanduser(path)) for path in arguments.mount]
     record.mounts = arguments.mount = list(dict.fromkeys([*record.mounts, *mounts]))
     record.packages = arguments.packages = merged(record.packages, arguments.packages)
+    record.exclude = arguments.exclude = [*record.exclude, *arguments.exclude]
+    _restore_project(arguments, record)
     for name in LIMITS.keys() & record.limits.keys() - arguments.limits_given:
         setattr(arguments, name, record.limits[name])
+
+
+def _restore_project(arguments: Namespace, record: ChatRecord) -> None:
+    given = None if arguments.project is None else project_folder(arguments.project)
+    if record.state and given not in (None, record.project):
+        raise CommandError(f"the chat {record.name} did not begin with that project; start a new one")
+    if record.project and not os.path.isdir(record.project):
+        note(f"the project {record.project} is gone, so its files are here without its packages")
+        record.project = None
+    record.project = arguments.project = given or record.project
 
 
 def merged(packages: list[str], more: list[str]) -> list[str]:
@@ -123,9 +136,8 @@ class ChatHistory:
             if not session.box:
                 session.start_anew(self._workspace.box)
         self._conversation.continue_from(record.messages, record.sandbox_id)
-        disk_mb = self._workspace.box.limits.disk_mb
         output = self._workspace.folder.resolve()
-        if is_resumed and (changed := changed_on_the_host(record.shares, disk_mb, output)):
+        if is_resumed and (changed := changed_on_the_host(self._workspace.box, record.shares, output)):
             notes.append(
                 "These files have changed on the user's machine since they were shared, and the sandbox has "
                 f"them as they were: {listed(changed)}. The user's /add brings in the new ones."

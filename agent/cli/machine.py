@@ -26,7 +26,8 @@ def build(arguments: Namespace) -> int:
     def progress(line: str) -> None:
         print(printable(line.rstrip()), flush=True)
 
-    note(f"built {build_image(arguments.image, arguments.base_image, arguments.network, progress)}")
+    tag = build_image(arguments.image, arguments.base_image, arguments.network, progress, arguments.apt)
+    note(f"built {tag}")
     return 0
 
 

@@ -86,6 +86,8 @@ class ChatRecord:
     points: list[UndoPoint] = field(default_factory=list)
     mounts: list[str] = field(default_factory=list)
     packages: list[str] = field(default_factory=list)
+    project: str | None = None  # its real path
+    exclude: list[str] = field(default_factory=list)
     limits: dict[str, int | float] = field(default_factory=dict)
 
     def to_bytes(self) -> bytes:

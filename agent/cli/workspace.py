@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandbox import Approval, LimitExceeded, Limits, Policy, Sandbox, SandboxError, SandboxOptions
+from sandbox.policy.testing import allowing_tests
 
 from ..sessions.lease import Lease
 from . import functions
@@ -15,13 +16,6 @@ from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note
 
 _SAVED_AT_ONCE = 1000
-_TEST_RUNNERS = (
-    "python -m pytest",
-    "python3 -m pytest",
-    "pytest",
-    "python -m unittest",
-    "python3 -m unittest",
-)
 
 
 def read_input(arguments: Namespace) -> str:
@@ -43,7 +37,7 @@ def boundary_options(arguments: Namespace) -> SandboxOptions:
     if arguments.shell == "all":
         policy = Policy(["*"], ask=policy.ask)
     elif arguments.allow_tests:
-        policy = Policy(policy.allow, [*policy.also, *_TEST_RUNNERS], policy.ask, policy.writes)
+        policy = allowing_tests(policy)
     return {
         "backend": arguments.backend,
         "image": arguments.image,
@@ -59,6 +53,8 @@ def sandbox_options(arguments: Namespace) -> SandboxOptions:
     return {
         **boundary_options(arguments),
         "files": arguments.file,
+        "project": arguments.project,
+        "exclude": arguments.exclude,
         "mounts": arguments.mount,
         "limits": limits,
         "audit": arguments.audit,

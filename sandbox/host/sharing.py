@@ -25,6 +25,10 @@ class Selection:
     exclude: Sequence[str] = ()  # patterns, as in a .gitignore at the top of each folder
     project: str | None = None  # the real path of the folder of which only git's choice is copied
 
+    def goes_to_the_top(self, path: Path) -> bool:
+        """Whether what the folder holds is copied to the top of the workspace, and not under its name."""
+        return path == Path() or os.path.realpath(path) == self.project
+
     def skips_in(self, source: str) -> Skips | None:
         if not self.exclude and source != self.project:
             return None
@@ -74,8 +78,7 @@ def plan_copy(
     room = _Room(disk_mb)
     for path in paths:
         source = _resolve(path)
-        is_top = path == Path() or source == selection.project
-        if not (name := "." if is_top else os.path.basename(os.path.abspath(path))):
+        if not (name := "." if selection.goes_to_the_top(path) else os.path.basename(os.path.abspath(path))):
             raise BadShare(f"Cannot share {path}: name a folder below it.")
         trees.append(tree := list_tree(source, name, skips=selection.skips_in(source)))
         if len(tree.items) > room.entries:

@@ -20,7 +20,7 @@ _ADVICE = {
     "curl wget ssh scp ping dig nc": "The sandbox has no network; use the files in the workspace.",
 }
 _INSTALLS = re.compile(r"(pip3?|python3? -m pip|uv|uv pip|conda|apt|apt-get) (install|add)\b")
-_TESTS = re.compile(r"pytest\b|python3? -m (pytest|unittest)\b")
+_TESTS = re.compile(r"pytest\b|python3? -m (pytest|unittest)\b|npm (run )?test\b")
 
 
 class Checker:

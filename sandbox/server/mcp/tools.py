@@ -10,7 +10,7 @@ from mcp.server.mcpserver import Context
 
 from ...box import Sandbox
 from ...descriptions import withheld
-from ...descriptions.abilities import functions_note, libraries
+from ...descriptions.abilities import functions_note, libraries, project_note
 from .content import file_blocks, file_listing, text_block
 from .elicitation import ToolReply
 from .runner import ToolRunner
@@ -23,10 +23,17 @@ class SandboxDescription(NamedTuple):
     terminal: str
     withheld: str
     functions: str
+    project: str
 
     @classmethod
     def of(cls, box: Sandbox) -> "SandboxDescription":
-        return cls(libraries(box), box.describe_terminal(), withheld.note(box), functions_note(box))
+        return cls(
+            libraries(box),
+            box.describe_terminal(),
+            withheld.note(box),
+            functions_note(box),
+            project_note(box),
+        )
 
 
 def server_with_tools(
@@ -38,7 +45,7 @@ def server_with_tools(
         version=version("sandcell"),
         log_level=None,  # it would take over the root logger
         subscriptions=False,  # the tools never change, and a listener would keep a server from stopping
-        instructions=description.withheld or None,
+        instructions=f"{description.project}\n{description.withheld}".strip() or None,
     )
     closed_world = types.ToolAnnotations(open_world_hint=False)
     reads = types.ToolAnnotations(open_world_hint=False, read_only_hint=True)
