@@ -1,16 +1,18 @@
 """The host's end of the one channel to a guest."""
 
 import contextlib
+import errno
 import itertools
 import threading
 import time
 from collections import deque
 from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING
 
 from .. import interrupts
 from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
 from ..backends.remote.failures import class_in
-from ..errors import CannotStart, SandboxError
+from ..errors import CannotStart, SandboxError, ServerError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
 from ..wire.messages import (
@@ -21,8 +23,12 @@ from ..wire.messages import (
     Message,
     Ready,
     StartFailed,
+    StreamMessage,
     Unserved,
 )
+
+if TYPE_CHECKING:
+    from .streams import Streams
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
@@ -40,6 +46,8 @@ class Silent(ChannelClosed):
 class Channel:
     """Owns the jail. Several threads may each wait for a reply of their own.
 
+    Whoever waits reads the jail. While there are streams, a thread of the channel's own reads it instead.
+
     Raises:
         CannotStart: the guest does not start.
     """
@@ -56,6 +64,9 @@ class Channel:
         # The gate is taken first. Both come after every other lock of a sandbox; see connection.py.
         self._gate = threading.Lock()
         self._in_use = threading.Lock()
+        self._streams: Streams | None = None
+        self._has_reader = False  # the channel's own thread reads, and the turns are only for sending
+        self._arrived = threading.Condition()
         try:
             self._start(config)
         except BaseException as error:
@@ -68,6 +79,16 @@ class Channel:
     @property
     def has_ended(self) -> bool:
         return bool(self._broken)
+
+    @property
+    def streams(self) -> "Streams":
+        """The streams that share this channel. They end with it."""
+        with self._arrived:
+            if self._streams is None:
+                from .streams import Streams
+
+                self._streams = Streams(self._send_for_stream, self._start_reader)
+            return self._streams
 
     @contextlib.contextmanager
     def expecting(self, request: Message) -> Iterator[None]:
@@ -125,12 +146,15 @@ class Channel:
             SandboxError: a server is out of reach, or did not begin the request.
         """
         inbox = self._inboxes[request_id]
-        if not inbox:
+        if self._has_reader:
+            with self._arrived:
+                self._arrived.wait_for(lambda: inbox or self._broken or not self._has_reader, TICK)
+        elif not inbox:
             with interrupts.handlers_held_back():  # half a frame would cost the session
                 self._take_turn()
                 try:
-                    if not inbox and not self._broken:
-                        self._read()
+                    if not inbox and not self._broken and not self._has_reader:
+                        self._read(TICK)
                 finally:
                     self._in_use.release()
         if not inbox and self._broken:
@@ -141,6 +165,8 @@ class Channel:
 
     def close(self) -> None:
         self._broken = "it was closed"
+        if self._streams:
+            self._streams.end_all()
         self._jail.close()
 
     def _start(self, config: GuestConfig) -> None:
@@ -163,12 +189,62 @@ class Channel:
         with self._gate:
             self._in_use.acquire()
 
-    def _read(self) -> None:
+    def _start_reader(self) -> None:
+        with interrupts.handlers_held_back():
+            self._take_turn()
+            try:
+                if not self._has_reader:
+                    threading.Thread(target=self._read_on, name="sandcell-channel", daemon=True).start()
+                    self._has_reader = True
+            finally:
+                self._in_use.release()
+
+    def _read_on(self) -> None:
+        """Reads until the channel ends, or has no more streams."""
+        streams = self.streams
+        while not self._broken:
+            try:
+                self._read(_SEND_SECONDS)  # some jails have one timeout for both ways
+            except ServerError as error:  # the server is out of reach, and frames have been given up
+                streams.end_all()
+                for inbox in list(self._inboxes.values()):
+                    inbox.append(Unserved(reason=str(error)))
+                self._wake_waiters()
+            except Exception as error:  # or the callers would wait for a reader that has gone
+                self._broken = self._broken or repr(error)
+            if not streams.are_in_use and self._stop_reader():
+                break
+        if self._broken:
+            streams.end_all()
+        self._wake_waiters()
+
+    def _stop_reader(self) -> bool:
+        self._take_turn()
+        self._has_reader = self.streams.are_in_use  # one may have been opened meanwhile
+        has_stopped = not self._has_reader
+        self._in_use.release()
+        return has_stopped
+
+    def _wake_waiters(self) -> None:
+        with self._arrived:
+            self._arrived.notify_all()
+
+    def _send_for_stream(self, message: Message) -> None:
         try:
-            self._reader.feed(self._jail.receive(TICK))
+            self.send(message)
+        except (ChannelClosed, ServerError) as error:
+            raise ConnectionResetError(errno.ECONNRESET, f"The sandbox is out of reach: {error}") from None
+
+    def _read(self, seconds: float) -> None:
+        try:
+            self._reader.feed(self._jail.receive(seconds))
             while message := self._reader.pop():
                 if (inbox := self._inboxes.get(message.id)) is not None:
                     inbox.append(message)
+                    if self._streams:
+                        self._wake_waiters()
+                elif self._streams and isinstance(message, StreamMessage):
+                    self._streams.hear(message)
         except TimeoutError:
             pass
         except (OSError, EOFError, FrameError) as error:

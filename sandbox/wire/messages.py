@@ -8,5 +8,6 @@ from .subjects.questions import *
 from .subjects.saving import *
 from .subjects.standbys import *
 from .subjects.starting import *
+from .subjects.streams import *
 
 VERSION = 5  # a change that an older peer would misread needs a new one

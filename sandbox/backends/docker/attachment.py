@@ -3,11 +3,13 @@
 import contextlib
 import queue
 import socket
+import ssl
 import struct
 import threading
 from typing import Any
 
 from ... import forks
+from ..sockets import SharedTls, send_all
 from .engine import Engine
 
 _HEADER = struct.Struct(">BxxxI")  # which stream, and how many bytes
@@ -30,11 +32,15 @@ class Attachment:
                 forks.keep_from_children(carrier)
         if engine.is_named_pipe:
             self._socket = _NamedPipe(self._socket)
+        elif isinstance(self._socket, ssl.SSLSocket):
+            self._socket = SharedTls(self._socket)
         self._header = b""  # one that has come only in part
         self._stream = self._left = 0  # of the last whole one
         self.stderr = b""  # its end
 
     def send(self, data: bytes, seconds: float) -> None:
+        if type(self._socket) in (socket.socket, SharedTls):
+            return send_all(self._socket, data, seconds)
         self._socket.settimeout(seconds)
         self._socket.sendall(data)
 

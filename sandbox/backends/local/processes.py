@@ -13,6 +13,7 @@ from ...errors import CannotStart
 from ...guest.linux import processes
 from ...text import printable
 from ...wire.messages import GuestConfig
+from ..sockets import send_all
 from . import cgroups
 
 
@@ -25,6 +26,7 @@ class LocalJail:
     def __init__(self, channel: socket.socket, pid: int, ended: int, events: int) -> None:
         self.channel = channel
         self.pid = pid
+        channel.settimeout(1)  # so that `send` keeps its deadline before anything is received
         self._ended = select.poll()
         self._ended.register(ended, events)
         self._cgroup: cgroups.Cgroup | None = None
@@ -39,8 +41,7 @@ class LocalJail:
             raise
 
     def send(self, data: bytes, seconds: float) -> None:
-        self.channel.settimeout(seconds)
-        self.channel.sendall(data)
+        send_all(self.channel, data, seconds)
 
     def receive(self, seconds: float) -> bytes:
         self.channel.settimeout(seconds)

@@ -155,22 +155,25 @@ class _RemoteJail:
         self._number = number
         self._ray = ray
         self._turns = itertools.count()
-        self._pending: Any = None
+        self._pending: Any = None  # the one request for output, which a sender may make too
+        self._asking = threading.Lock()
         self._error_output = ""
 
     def send(self, data: bytes, seconds: float) -> None:
         actor = self._node.actor
         turn = (self._number, next(self._turns), seconds)
-        if not self._pending and len(data) <= _INLINE:
-            # One trip for a request and its reply. A failure shows when that is awaited.
-            self._pending = actor.exchange.remote(*turn, data)
-            return
+        with self._asking:
+            if not self._pending and len(data) <= _INLINE:
+                # One trip for a request and its reply. A failure shows when that is awaited.
+                self._pending = actor.exchange.remote(*turn, data)
+                return
         pieces = [data[at : at + _INLINE] for at in range(0, len(data), _INLINE)]
         self._node.get(actor.send.remote(*turn, *pieces), seconds)
 
     def receive(self, seconds: float) -> bytes:
         # The same request is waited for again after a timeout, or its bytes would be lost.
-        self._pending = self._pending or self._node.actor.receive.remote(self._number)
+        with self._asking:
+            self._pending = self._pending or self._node.actor.receive.remote(self._number)
         data: bytes = self._node.get(self._pending, seconds)
         self._pending = None
         return data

@@ -22,6 +22,7 @@ RECONNECT_SECONDS = 30  # spent trying to reach a server again
 _CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 15
 _RETRY_SECONDS = 0.25
+_LONGEST_READ = 0.1  # seconds for which `close` may have to wait for a reader
 # After receiving this much, the client sends a receipt, so that the server may forget what it has sent.
 _RECEIPT_BYTES = 1 << 16
 _RECEIPT_FRAMES = 64
@@ -40,7 +41,8 @@ class ServerLink:
         self._outbox = protocol.Outbox()
         self._connection: ClientConnection | None = None
         self._open_connection = contextlib.ExitStack()
-        self._lock = threading.Lock()  # a reader may be at work when another thread closes
+        self._reading = threading.Lock()  # a reader may be at work when another thread closes
+        self._lock = threading.RLock()  # taken second. A reader lets it go while it waits, so others can send
         self._unreceipted = self._unreceipted_frames = 0
         self._failing_since: float | None = None
         self._last_try = 0.0
@@ -77,18 +79,20 @@ class ServerLink:
         if reply := self._own_reply:
             self._own_reply = b""
             return reply
-        with self._lock:
-            if self._is_closed:
-                raise self._ending()
-            if not self._connection:
-                self._try_again(seconds)
+        seconds = min(seconds, _LONGEST_READ)
+        with self._reading:
+            with self._lock:
+                if self._is_closed:
+                    raise self._ending()
+                if not self._connection:
+                    self._try_again(seconds)
             if frame := self._read(seconds):
                 return frame
         raise TimeoutError
 
     def close(self) -> None:
         """Ends the session at the server. A session that cannot be reached is left to expire."""
-        with self._lock, contextlib.suppress(SandboxError, OSError, EOFError, FrameError):
+        with self._reading, self._lock, contextlib.suppress(SandboxError, OSError, EOFError, FrameError):
             deadline = time.monotonic() + _CLOSE_SECONDS
             is_told = False
             try:
@@ -132,16 +136,17 @@ class ServerLink:
     def _read(self, seconds: float) -> bytes:
         frame = b""
         try:
-            if not self._connection:
+            if not (connection := self._connection):
                 return frame
-            message = self._connection.recv(seconds, decode=False)
-            if frame := self._outbox.frame_in(message):
-                self._outbox.received += 1
-                self._unreceipted += len(frame)
-                self._unreceipted_frames += 1
-            if self._unreceipted >= _RECEIPT_BYTES or self._unreceipted_frames >= _RECEIPT_FRAMES:
-                self._unreceipted = self._unreceipted_frames = 0
-                self._connection.send(self._outbox.receipt())
+            message = connection.recv(seconds, decode=False)
+            with self._lock:
+                if frame := self._outbox.frame_in(message):
+                    self._outbox.received += 1
+                    self._unreceipted += len(frame)
+                    self._unreceipted_frames += 1
+                if self._unreceipted >= _RECEIPT_BYTES or self._unreceipted_frames >= _RECEIPT_FRAMES:
+                    self._unreceipted = self._unreceipted_frames = 0
+                    connection.send(self._outbox.receipt())
             self._failing_since = None
         except TimeoutError:
             self._failing_since = None
@@ -150,8 +155,9 @@ class ServerLink:
         return frame
 
     def _broke(self, closed: ConnectionClosed) -> None:
-        self._is_closed = bool(closed.rcvd and closed.rcvd.code == protocol.ENDED)
-        self._hang_up()
+        with self._lock:
+            self._is_closed = bool(closed.rcvd and closed.rcvd.code == protocol.ENDED)
+            self._hang_up()
 
     def _hang_up(self) -> None:
         self._connection = None

@@ -135,6 +135,12 @@ class Background:
         """Notes that the host has asked for something, which renews the allowance."""
         self._is_wanted = True
 
+    def wake(self) -> None:
+        """Lets processes go on that were stopped only because all of them waited, as bytes have come."""
+        if self._stopped_until and self._paused_at is None:
+            self._release()
+            self._due = time.monotonic() + IDLE_CHECK
+
     def postpone(self) -> None:
         """Delays the next check after a call, whose retired standby may still hold its pages."""
         is_spent = self._paused_at is not None  # the call was a save, and the pause goes on at once

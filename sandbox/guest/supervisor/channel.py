@@ -35,6 +35,7 @@ from ...wire.messages import (
     RunPython,
     SaveVariables,
     Stream,
+    StreamMessage,
     WriteFiles,
 )
 from .loop import Link, Loop
@@ -71,6 +72,10 @@ class HostChannel:
             self._link.send(message)
         except FrameError as error:
             self._link.send(Failed(id=message.id, errno=errno.E2BIG, reason=str(error)))
+
+    def send_behind(self, message: Message) -> None:
+        """Sends a stream's message, which every reply may overtake."""
+        self._link.send_behind(message)
 
     def begin(self, call: CallRequest) -> None:
         self._call = call
@@ -127,7 +132,7 @@ class HostChannel:
                 if caller := self._callers.pop(message.ticket, None):
                     message.body.payload = message.payload
                     caller(message.body)
-            case ReadFile() | ListFiles() | ListLibraries() | WriteFiles(at_once=True):
+            case ReadFile() | ListFiles() | ListLibraries() | WriteFiles(at_once=True) | StreamMessage():
                 self._answer_now(message)
             case _:
                 self.requests.append(message)

@@ -6,7 +6,7 @@ import time
 from collections import deque
 from collections.abc import Callable
 
-from ...wire.frames import FrameError, FrameReader, head_of
+from ...wire.frames import FrameError, FrameReader, encode, head_of
 from ...wire.messages import Message
 
 _FOR_EVER = float("inf")
@@ -73,6 +73,7 @@ class Link:
         self._on_end = on_end
         self._reader = FrameReader()
         self._outbox: deque[memoryview] = deque()
+        self._behind: deque[Message] = deque()  # these enter the outbox one at a time, when it is empty
         self.is_open = True
         os.set_blocking(read_fd, False)
         os.set_blocking(write_fd, False)
@@ -94,6 +95,13 @@ class Link:
                 self._outbox.append(memoryview(message.payload))
             self._flush(0)
 
+    def send_behind(self, message: Message) -> None:
+        """Sends a message once nothing else waits. Such messages keep their order among themselves."""
+        if self.is_open:
+            self._behind.append(message)
+            if not self._outbox:
+                self._flush(0)
+
     def drain(self) -> None:
         """Hears what a peer that has ended left in the pipe."""
         while self.is_open and self._receive(0):
@@ -107,7 +115,9 @@ class Link:
 
     def _flush(self, events: int) -> None:
         try:
-            while self._outbox:
+            while self._outbox or self._behind:
+                if not self._outbox:
+                    self._outbox.append(memoryview(encode(self._behind.popleft())))
                 first = self._outbox[0]
                 if (written := os.write(self._write_fd, first)) < len(first):
                     self._outbox[0] = first[written:]
@@ -116,6 +126,7 @@ class Link:
         except BlockingIOError:
             pass
         except OSError:
+            self._behind.clear()
             self._outbox.clear()  # the reading side reports the end
         if self._outbox:
             self._loop.watch(self._write_fd, self._flush, select.POLLOUT)

@@ -18,6 +18,7 @@ from .uploads import Uploads
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoints
+    from .streams import Streams
 
 # The host sends these by itself, to see that we live or to save us, so they leave paused work paused.
 _AUTOMATIC = (wire.Ping, wire.ListTree, wire.ReadPieces)
@@ -66,8 +67,12 @@ class Supervisor:
         self._calls.children.kill()
 
     def _answer_at_once(self, request: wire.Message) -> None:
-        self._background.note_use()
-        self._answer(request)
+        if not isinstance(request, wire.StreamMessage):
+            self._background.note_use()
+            return self._answer(request)
+        if isinstance(request, wire.OpenStream):
+            self._background.note_use()
+        self._streams.hear(request)
 
     def _answer(self, request: wire.Message) -> None:
         try:
@@ -128,6 +133,12 @@ class Supervisor:
                 self._terminal.state = request.state
                 return wire.Done()
         return wire.Failed(errno=errno.ENOSYS, reason=f"{type(request).__name__} is not a request")
+
+    @functools.cached_property
+    def _streams(self) -> "Streams":
+        from .streams import Streams
+
+        return Streams(self._loop, self._config, self._host.send_behind, self._background.wake)
 
     @functools.cached_property
     def _checkpoints(self) -> "Checkpoints":

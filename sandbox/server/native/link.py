@@ -23,6 +23,7 @@ from ..session import ServerSession
 from ..workers import in_thread
 from .exchange import ClientExchange
 from .forwarder import RequestForwarder, runs_beside_calls
+from .streams import StreamRelay
 
 _GRACE_SECONDS = 20  # for which a call runs on, and the session stays awake, after its client has gone
 _MOST_UNCONFIRMED = 16 << 20  # bytes of replies, past which no request is begun
@@ -56,6 +57,7 @@ class ClientLink(SessionAttachment):
         self._workspace = workspace
         self._forwarder = RequestForwarder(policy, manager.policy, manager.limits.timeout, workspace)
         self._exchanges: list[ClientExchange] = []
+        self._streams = StreamRelay(session, self._post)
         # A request holds one of these two, never both, and takes it before the session's lock.
         self._in_order = asyncio.Lock()
         self._beside_calls = asyncio.Lock()
@@ -80,10 +82,11 @@ class ClientLink(SessionAttachment):
 
     @property
     def keeps_awake(self) -> bool:
-        """Whether a connected client holds checkpoints, which are processes and cannot be stored."""
-        return self._connection is not None and self._forwarder.has_checkpoints
+        """Whether a connected client holds checkpoints or streams, which cannot be stored."""
+        return self._connection is not None and (self._forwarder.has_checkpoints or self._streams.has_streams)
 
     def make_record(self) -> dict[str, Any]:
+        self._streams.give_up()
         return {
             "policy": dataclasses.asdict(self._policy),
             "workspace": self._workspace,
@@ -93,6 +96,7 @@ class ClientLink(SessionAttachment):
         }
 
     def close(self) -> None:
+        self._streams.give_up()
         self._is_closed = True
         self._changed.set()
         if self._connection is None:  # a connection first sends what is left
@@ -142,6 +146,7 @@ class ClientLink(SessionAttachment):
     def _start_grace_period(self) -> None:
         def give_up() -> None:
             self._is_given_up = True
+            self._streams.give_up()
             self._cancel_requests()
             self._leave_if_deserted()
 
@@ -207,6 +212,9 @@ class ClientLink(SessionAttachment):
                     exchange.receive(message)
             case _ if self._manager.stopping:
                 return False
+            case wire.StreamMessage():
+                self._require_a_reader()
+                self._streams.hear(message)
             case _:
                 self._begin(ClientExchange(message, len(frame), self._post_from_thread))
         self._outbox.received += 1
@@ -220,12 +228,16 @@ class ClientLink(SessionAttachment):
             if waiting_bytes > max(self._manager.quotas.request_bytes, _BYTES_AHEAD):
                 raise TooMany("This session's waiting calls are too large together (--request-mb).")
         except RequestRefused as refusal:
-            if self._outbox.size > 8 * _MOST_UNCONFIRMED or len(self._outbox.frames) > 50_000:
-                raise FrameError("it reads no replies") from None
+            self._require_a_reader()
             self._manager.metrics.count_refusal(self._session.owner, refusal)
             return self._post(encode(failures.unserved(exchange.id, refusal)))
         self._exchanges.append(exchange)
         self._manager.spawn(self._run(exchange))
+
+    def _require_a_reader(self) -> None:
+        """Raises FrameError if the client goes on asking while it confirms nothing that it is sent."""
+        if self._outbox.size > 8 * _MOST_UNCONFIRMED or len(self._outbox.frames) > 50_000:
+            raise FrameError("it reads no replies")
 
     async def _run(self, exchange: ClientExchange) -> None:
         try:
