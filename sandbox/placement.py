@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING
 from . import backends
 from .backends import remote
 from .backends.jail import Spec
-from .errors import UsageError
 from .host.connection import Connection
 from .options import SandboxOptions
 from .plan import Plan
+from .policy import Policy
 
 if TYPE_CHECKING:
+    from .backends.remote.address import Address
     from .host.remote import Remote
 
 
@@ -29,14 +30,12 @@ def connect(plan: Plan) -> "tuple[Connection, Remote | None]":
             return start(_with_project(plan, lambda: backends.python_of(name, plan.spec), start))
 
         return backends.choose(plan.backend, plan.spec, start_on), None
-    from .host.remote import Remote
+    address = plan.address
 
-    if plan.project and plan.project.is_python:
-        raise UsageError("A server installs no project of a client's. Start the server with --project.")
-    server = Remote(plan.address, plan.spec, plan.policy)
-    connection = Connection(remote.NAME, dataclasses.replace(plan.spec, limits=server.limits), server.launch)
-    connection.withheld = server.withheld
-    return connection, server
+    def start_a_build(spec: Spec) -> Connection:
+        return _open_at(address, dataclasses.replace(spec, limits=plan.spec.limits), Policy())[0]
+
+    return _open_at(address, _with_project(plan, lambda: address.url, start_a_build), plan.policy)
 
 
 def options_for_fork(own: SandboxOptions, changes: SandboxOptions) -> SandboxOptions:
@@ -55,3 +54,12 @@ def _with_project(plan: Plan, python: Callable[[], object], start: Callable[[Spe
         return plan.spec
     environment = plan.project.install(python, plan.spec, start, plan.share)
     return dataclasses.replace(plan.spec, python_environment=environment)
+
+
+def _open_at(address: "Address", spec: Spec, policy: Policy) -> "tuple[Connection, Remote]":
+    from .host.remote import Remote
+
+    server = Remote(address, spec, policy)
+    connection = Connection(remote.NAME, dataclasses.replace(spec, limits=server.limits), server.launch)
+    connection.withheld = server.withheld
+    return connection, server

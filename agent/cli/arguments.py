@@ -191,6 +191,11 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
     add("--store", metavar="FOLDER", help="keep sessions there, also through a restart")
     add("--store-mb", metavar="N", type=_count, default=4096, help="its size (default: %(default)s)")
     add(
+        "--allow-projects",
+        action="store_true",
+        help="fetch whatever a client's project needs from this machine's index; needs --shell all",
+    )
+    add(
         "--function-calls",
         metavar="N",
         type=partial(parse_limit, "function_calls"),

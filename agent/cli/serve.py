@@ -31,6 +31,12 @@ def serve(arguments: Namespace) -> int:
     from sandbox.server.listening import SandcellServer, bind
     from sandbox.server.manager import Manager
 
+    if arguments.allow_projects and arguments.project is not None:
+        raise CommandError(
+            "give either --project, for every session, or --allow-projects, for each client's own"
+        )
+    if arguments.allow_projects and arguments.shell != "all":
+        raise CommandError("--allow-projects needs --shell all, as a project's build may start any program")
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
     made = None if given or arguments.tokens else secrets.token_urlsafe(32)
     tokens = Tokens(
@@ -59,7 +65,7 @@ def serve(arguments: Namespace) -> int:
         options["limits"] = dataclasses.replace(
             options["limits"] or Limits(), function_calls=arguments.function_calls
         )
-        manager = Manager(options, quotas, store)
+        manager = Manager(options, quotas, store, arguments.allow_projects)
         manager.quotas = quotas = open_files.fit_quotas(
             quotas, file_limit, manager.factory.backend, bool(options.get("audit"))
         )

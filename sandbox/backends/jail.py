@@ -25,6 +25,7 @@ VENV = "/opt/sandcell-venv"  # there too
 CPUS = 4
 START_SECONDS = 60
 PRELOAD_SECONDS = 300
+FETCH_SECONDS = 900  # for a start elsewhere that may have to fetch packages
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
 
 

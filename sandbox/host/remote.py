@@ -33,6 +33,8 @@ class Remote:
             imports=spec.imports,
             time_zone=host_zone(),
         )
+        if spec.python_environment:  # an older server knows no such field
+            self._request.python_environment = spec.python_environment
         link = ServerLink(address, self._request)
         self._unused = [link]
         opened = link.opened

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Callable
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from .. import backends
 from ..backends.jail import Jail, Spec
@@ -18,10 +18,11 @@ from ..host.remote import lowest
 from ..limits import Limits
 from ..lists import as_list
 from ..options import SandboxOptions
-from ..policy import Policy
+from ..packages.environments import Environment
 from ..pool import Pool
 from ..wire.messages import GuestConfig
 from .records import ClientSettings
+from .refusals import RequestRefused
 
 WARM_SANDBOXES = 4
 _STARTS_AT_ONCE = 16  # each takes several open files for a moment
@@ -36,9 +37,9 @@ class SandboxFactory:
         SandboxError: no sandbox starts with these options.
     """
 
-    def __init__(self, options: SandboxOptions, most: int) -> None:
+    def __init__(self, options: SandboxOptions, most: int, allows_projects: bool = False) -> None:
+        self._allows_projects = allows_projects
         self.limits = options.get("limits") or Limits()
-        self.policy = options.get("policy") or Policy()
         self.packages = as_list("packages", options.get("packages", ()), str)
         self.imports = as_list("imports", options.get("imports", ()), str)
         functions = as_list("functions", options.get("functions", ()))
@@ -52,20 +53,33 @@ class SandboxFactory:
         self._pool = Pool(min(WARM_SANDBOXES, most), most=most + WARM_SANDBOXES, **self._options)
         with self._pool.take() as first:
             self.backend = self._options["backend"] = first.backend
+            self.policy = first.policy
+
+    def require_projects(self) -> None:
+        """Raises RequestRefused unless clients may have the server fetch what their projects need."""
+        if not self._allows_projects:
+            raise RequestRefused(
+                "The server was not started with `--allow-projects --shell all`, "
+                "so it installs no project of a client's."
+            )
 
     def take(self, settings: ClientSettings | None, owner: str, on_call: OnCall) -> Sandbox:
         """Returns a sandbox whose calls are logged under `owner`. Raises SandboxError."""
         limits = lowest(settings.limits, self.limits) if settings else self.limits
         clients = settings.functions if settings else {}
         zone = settings.time_zone if settings and settings.time_zone != host_zone() else None
+        changes: dict[str, Any] = {"time_zone": zone} if zone else {}
+        if settings and settings.python_environment is not None:
+            self.require_projects()  # it may have been stored by a server with other flags
+            changes |= {"packages": (), "python_environment": Environment(**settings.python_environment)}
         box = None
-        if limits == self.limits and not clients and not zone:
+        if limits == self.limits and not clients and not changes:
             with contextlib.suppress(SandboxError):  # none is warm, and its last failure may be long past
                 box = self._pool.take(timeout=0)
         if box is None:
             functions = [function for name, function in self._functions.items() if name not in clients]
             functions += [ClientsFunction(name, doc) for name, doc in clients.items()]
-            launcher = functools.partial(self._launch_in, zone)
+            launcher = functools.partial(self._launch_with, changes)
             with self._starting:
                 box = Sandbox(
                     **self._options | {"limits": limits, "functions": functions, "launcher": launcher}
@@ -85,5 +99,5 @@ class SandboxFactory:
     def close(self) -> None:
         self._pool.close()
 
-    def _launch_in(self, zone: str | None, backend: str, spec: Spec) -> tuple[Jail, GuestConfig]:
-        return self._launcher(backend, dataclasses.replace(spec, time_zone=zone))
+    def _launch_with(self, changes: dict[str, Any], backend: str, spec: Spec) -> tuple[Jail, GuestConfig]:
+        return self._launcher(backend, dataclasses.replace(spec, **changes))

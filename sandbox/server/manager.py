@@ -37,7 +37,9 @@ class Manager:
         SandboxError: no sandbox starts, or the store cannot be used.
     """
 
-    def __init__(self, options: SandboxOptions, quotas: Quotas, store: Store) -> None:
+    def __init__(
+        self, options: SandboxOptions, quotas: Quotas, store: Store, allows_projects: bool = False
+    ) -> None:
         self.quotas = quotas
         self.store = store
         self.metrics = Metrics()
@@ -58,7 +60,7 @@ class Manager:
             raise SandboxBusy(f"Another server is using the store in {store.folder}.") from None
         store.is_claimed = True
         self._load_sessions()
-        self.factory = SandboxFactory(options, quotas.sessions)
+        self.factory = SandboxFactory(options, quotas.sessions, allows_projects)
         self.limits = self.factory.limits
         self.policy = self.factory.policy
 

@@ -1,6 +1,7 @@
 """What the store keeps with a session's state, as the record of its conversation.
 
-It is one JSON object with the fields of `SessionRecord`. A change to them needs a new VERSION.
+It is one JSON object with the fields of `SessionRecord`. A change to them needs a new VERSION, unless
+it adds one that has a default.
 """
 
 import json
@@ -24,6 +25,7 @@ class ClientSettings(BaseModel):
     limits: Limits
     functions: dict[str, str] = {}  # each one's docstring
     time_zone: str | None = None
+    python_environment: dict[str, Any] | None = None  # the fields of a project's `Environment`
 
 
 class SessionRecord(BaseModel):

@@ -5,12 +5,14 @@ import shutil
 import pytest
 from made_up import git, shop, write
 from scripted import ScriptedModel, call
+from serving import Served
 from support import need
 
 from sandbox import Policy, Pool, Sandbox, SandboxError, Status
 from sandbox.agent import create_sandbox_agent
 from sandbox.backends import NAMES
 from sandbox.host import building
+from sandbox.server.mcp.stdio import create_server
 
 BREAK = "import pathlib; p = pathlib.Path('src/shop/__init__.py'); p.write_text(p.read_text().replace('sum', 'max'))"
 
@@ -53,6 +55,31 @@ def test_a_fork_a_pool_and_a_named_session_have_the_project(project, any_backend
             assert twin.shell("pytest --version").ok
     with Sandbox(name="a", store=tmp_path, **options) as box:
         assert box.python(check).value == "2" and "NOTES.md" not in box.list_files()
+
+
+def test_a_server_installs_a_clients_project_only_if_it_may_and_again_after_a_restart(
+    project, any_backend, tmp_path
+):
+    flags = "--allow-projects", "--shell", "all", "--store", tmp_path / "store"
+    with Served("--backend", any_backend, *flags) as server:
+        options = {"url": server.url, "token": server.token}
+        with Sandbox(project=project, **options) as box:
+            assert "2 passed" in box.shell("pytest -q").stdout
+            assert box.python(BREAK).ok
+            server.stop()
+            server.start()
+            assert "1 failed, 1 passed" in box.shell("pytest -q").stdout
+    with Served("--backend", any_backend, "--project", project) as server:
+        options = {"url": server.url, "token": server.token}
+        with pytest.raises(SandboxError, match="not started with `--allow-projects"):
+            Sandbox(project=project, **options)
+        with Sandbox(policy=Policy(["*"]), **options) as box:
+            assert "2 passed" in box.shell("pytest -q").stdout
+
+
+def test_an_mcp_client_is_told_of_the_project(project, any_backend):
+    with Sandbox(any_backend, project=project) as box:
+        assert "`pytest -q`" in create_server(box).instructions
 
 
 def test_a_list_of_the_users_own_is_not_widened(project, any_backend):

@@ -13,11 +13,10 @@ from typing import Any
 from ...errors import CannotStart, PackageError, SandboxError
 from ...extras import require
 from ...wire.messages import GuestConfig
-from ..jail import Jail, NoMounts, Spec
+from ..jail import FETCH_SECONDS, Jail, NoMounts, Spec
 from .actor import JailActor, Launched
 
 _SECONDS = 60
-_FETCH_SECONDS = 900
 _CLOSE_SECONDS = 10
 _CALLS_AT_ONCE = 1000
 _INLINE = 96_000  # Ray takes a larger argument through its object store, which is slower
@@ -115,7 +114,7 @@ class Cluster:
 
     def _launch_on(self, node: _ClusterNode, name: str, spec: Spec, is_patient: bool) -> Launched:
         # Each node fetches the packages for its own Python.
-        deadline = time.monotonic() + (_FETCH_SECONDS if spec.wanted else _SECONDS)
+        deadline = time.monotonic() + (FETCH_SECONDS if spec.wanted else _SECONDS)
         asked = None
         while (is_patient or not node.is_silent()) and time.monotonic() < deadline:
             asked = asked or node.actor.launch.remote(name, spec)

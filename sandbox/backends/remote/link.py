@@ -14,7 +14,7 @@ from ...errors import SandboxError, ServerError, ServerUnavailable
 from ...text import printable
 from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME, FrameError, encode
-from ..jail import START_SECONDS, NeverSent
+from ..jail import FETCH_SECONDS, START_SECONDS, NeverSent
 from . import failures, protocol
 from .address import Address
 
@@ -52,7 +52,7 @@ class ServerLink:
         self._is_configured = False
         self._own_reply = b""  # the answer to the configuration, which is not sent to the server
         self._begun = b""  # a frame whose payload is still to come
-        opened = self._greet(request, START_SECONDS)
+        opened = self._greet(request, FETCH_SECONDS if request.python_environment else START_SECONDS)
         if not isinstance(opened, protocol.Opened):
             self._hang_up()
             raise failures.class_in(opened)(self._refusal(opened))

@@ -11,6 +11,7 @@ import struct
 from collections import deque
 from collections.abc import Iterable, Mapping, Sequence
 
+from ...packages.environments import Environment
 from ...text import printable
 from ...wire import messages as wire
 from ...wire.frames import _LENGTHS, FrameError, FrameReader
@@ -37,6 +38,7 @@ class Open(wire.Message):
     packages: Sequence[str]
     imports: Sequence[str]
     time_zone: str | None = None
+    python_environment: Environment | None = None  # a project's, or a build's
     session: str | None = None  # one whose link has ended; if the server has kept it, it is opened again
 
 

@@ -87,11 +87,12 @@ async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[ClientLink
 async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[ClientLink, Message]:
     factory = manager.factory
     policy: Policy = policy_from(request.policy)
-    offered = requirements.checked(factory.packages)
-    for package in requirements.checked(request.packages):
-        if package not in (*offered, *map(requirements.name_of, offered)):
-            added = f"It adds: {', '.join(offered)}." if offered else "It adds none."
-            raise RequestRefused(f"The server was not started with `--with {package}`. {added}")
+    packages = requirements.checked(request.packages)
+    if environment := request.python_environment:
+        factory.require_projects()
+        environment.requirements = [*environment.requirements, *packages]
+    else:
+        _require_offered(packages, requirements.checked(factory.packages))
     if factory.backend == "restricted" and (more := set(request.imports) - set(factory.imports)):
         raise RequestRefused(f"The server's restricted backend does not allow importing {min(more)[:100]!r}.")
     if not all(name.isidentifier() and not keyword.iskeyword(name) for name in request.functions):
@@ -100,6 +101,7 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
     zone = checked_zone(request.time_zone) if request.time_zone else None
     session, reopened = await _reopen(manager, owner, request.session)
     settings = ClientSettings(limits=limits, functions=dict(request.functions), time_zone=zone)
+    settings.python_environment = vars(environment) if environment else None
     session = session or await manager.create(owner, KIND, settings)
     async with session.use() as box:
         link = ClientLink(manager, session, policy, box.workspace, protocol.Outbox())
@@ -115,6 +117,13 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             functions={name: function.describe() for name, function in factory.functions.items()},
             reopened=reopened,
         )
+
+
+def _require_offered(packages: list[str], offered: list[str]) -> None:
+    for package in packages:
+        if package not in (*offered, *map(requirements.name_of, offered)):
+            added = f"It adds: {', '.join(offered)}." if offered else "It adds none."
+            raise RequestRefused(f"The server was not started with `--with {package}`. {added}")
 
 
 async def _reopen(
