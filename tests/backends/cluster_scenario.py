@@ -14,7 +14,7 @@ fcntl.ioctl(socket.socket(), 0x8914, struct.pack("16sH14x", b"lo", 0x41))  # bri
 import ray  # noqa: E402
 from ray.cluster_utils import Cluster  # noqa: E402
 
-from sandbox import Pool, Sandbox  # noqa: E402
+from sandbox import PackageError, Pool, Sandbox  # noqa: E402
 from sandbox.backends.ray.cluster import Cluster as Launcher  # noqa: E402
 from sandbox.guest.linux import processes  # noqa: E402
 from sandbox.verify import CHECKS, Target  # noqa: E402
@@ -29,6 +29,10 @@ try:
     checks = {check.name: check.run(target).passed for check in CHECKS if check.name in wanted}
     with Sandbox(sys.argv[1], packages=["demo"], launcher=Launcher().launch) as box:
         checks["packages"] = box.python("import demo").ok
+    try:
+        Sandbox(sys.argv[1], packages=["absent"], launcher=Launcher().launch).close()
+    except PackageError:
+        checks["typed_error"] = True
     started, killed = [], threading.Event()
 
     def hold(number: int) -> None:
