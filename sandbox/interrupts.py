@@ -16,24 +16,24 @@ _RAISING = [
 
 
 @contextlib.contextmanager
-def held_back(most_seconds: float | None = None) -> Iterator[None]:
-    """Lets Ctrl-C act when the block ends. With `most_seconds`, also after so long, or at a second press."""
+def held_back(max_seconds: float | None = None) -> Iterator[None]:
+    """Lets Ctrl-C act when the block ends. With `max_seconds`, also after so long, or at a second press."""
     is_main = threading.current_thread() is threading.main_thread()
     handler = _signal.getsignal(_signal.SIGINT) if is_main else None
-    if not callable(handler) or (most_seconds and hasattr(handler, "is_ours")):  # the outer block decides
+    if not callable(handler) or (max_seconds and hasattr(handler, "is_ours")):  # the outer block decides
         yield
         return
     pressed: list[tuple[object, ...]] = []
     unfinished = _thread.allocate_lock()
 
     def hear(*event: object) -> None:
-        if most_seconds and pressed:
+        if max_seconds and pressed:
             pressed.clear()
             handler(*event)
             return
         pressed.append(event)
-        if most_seconds and unfinished.acquire(blocking=False):
-            _thread.start_new_thread(press_again, (most_seconds,))
+        if max_seconds and unfinished.acquire(blocking=False):
+            _thread.start_new_thread(press_again, (max_seconds,))
 
     def press_again(seconds: float) -> None:
         if not unfinished.acquire(timeout=seconds) and pressed:

@@ -92,8 +92,8 @@ def _start_of(box: Sandbox, path: str, room: int) -> bytes | None:
     return data if data.startswith(tuple(_KINDS)) or _is_of_another_kind(data) else None
 
 
-def _fits(data: bytes, most_bytes: int) -> bool:
-    is_light = len(data) <= most_bytes
+def _fits(data: bytes, max_bytes: int) -> bool:
+    is_light = len(data) <= max_bytes
     return is_light and data.startswith(tuple(_KINDS)) and max(_sides(data) or (0,)) <= _MAX_SIDE
 
 
@@ -111,10 +111,10 @@ def _sides(data: bytes) -> tuple[int, int] | None:
     return None
 
 
-def _decoded(box: Sandbox, path: str, most_bytes: int | None) -> bytes:
+def _decoded(box: Sandbox, path: str, max_bytes: int | None) -> bytes:
     """What `_scale` makes of the file. Raises OSError."""
-    most_pixels = (box.limits.memory_mb << 20) // _BYTES_A_PIXEL
-    answer = box.call_isolated(_scale, path, _FORMATS, most_bytes, _MAX_SIDE, most_pixels)
+    max_pixels = (box.limits.memory_mb << 20) // _BYTES_A_PIXEL
+    answer = box.call_isolated(_scale, path, _FORMATS, max_bytes, _MAX_SIDE, max_pixels)
     try:
         return base64.b64decode(answer)
     except (ValueError, TypeError):
@@ -130,8 +130,8 @@ def _has_longer_side(path: str, formats: list[str], side: int) -> bool:
         return max(file.size) > side
 
 
-def _scale(path: str, formats: list[str], most_bytes: int | None, side: int, most_pixels: int) -> str:
-    """Runs in the sandbox, and gives a copy in base64. With no `most_bytes`, it only decodes the file.
+def _scale(path: str, formats: list[str], max_bytes: int | None, side: int, max_pixels: int) -> str:
+    """Runs in the sandbox, and gives a copy in base64. With no `max_bytes`, it only decodes the file.
 
     It gives nothing if the sandbox lacks Pillow, which comes with Matplotlib.
     """
@@ -147,10 +147,10 @@ def _scale(path: str, formats: list[str], most_bytes: int | None, side: int, mos
     Image.MAX_IMAGE_PIXELS = None
     with Image.open(path, formats=formats) as file:
         file.draft(None, (side, side))  # a JPEG can be decoded at a fraction of its size
-        if file.width * file.height > most_pixels:
+        if file.width * file.height > max_pixels:
             raise OSError(f"{file.width} by {file.height} pixels are too many to scale")
         picture: Image.Image = ImageOps.exif_transpose(file)
-    if most_bytes is None:
+    if max_bytes is None:
         return ""
     if file.format == "TIFF" and picture.mode in ("I", "F"):  # measurements, on no fixed scale
         low, high = typing.cast(tuple[float, float], picture.getextrema())
@@ -163,7 +163,7 @@ def _scale(path: str, formats: list[str], most_bytes: int | None, side: int, mos
         opaque = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture).convert("RGB")
         for kind, form in ("PNG", picture), ("JPEG", opaque):
             form.save(copy := io.BytesIO(), kind, quality=85)
-            if copy.tell() <= most_bytes:
+            if copy.tell() <= max_bytes:
                 return base64.b64encode(copy.getvalue()).decode()
         side = max(picture.size) * 2 // 3
     return ""

@@ -31,16 +31,16 @@ class Archive:
     def get(self, name: str) -> bytes:
         return self.read(f"blocks/{name}", BLOCK_SIZE)
 
-    def read(self, name: str, most: int) -> bytes:
+    def read(self, name: str, max_bytes: int) -> bytes:
         try:
             member = self._file.getinfo(name)
-            if member.file_size > most or member.compress_type not in (
+            if member.file_size > max_bytes or member.compress_type not in (
                 zipfile.ZIP_STORED,
                 zipfile.ZIP_DEFLATED,
             ):
                 raise saved.damaged(f"{name} is too large, or packed in an unknown way")
             with self._file.open(member) as stream:
-                return stream.read(most)
+                return stream.read(max_bytes)
         except SandboxError:
             raise
         except Exception:  # zipfile has a kind for each way that a file can be bad

@@ -133,7 +133,7 @@ def _is_same(item: Item, entry: Entry) -> bool:
     return stat.S_ISDIR(mode) or content_of(item) == entry.content
 
 
-def _describe(paths: list[str], most_bytes: int) -> list[tuple[int, int, int, str] | None]:
+def _describe(paths: list[str], max_bytes: int) -> list[tuple[int, int, int, str] | None]:
     """Runs in the sandbox."""
     import contextlib
     import functools
@@ -155,7 +155,7 @@ def _describe(paths: list[str], most_bytes: int) -> list[tuple[int, int, int, st
         content = ""
         if stat.S_ISLNK(status.st_mode):
             content = os.readlink(path)
-        elif stat.S_ISREG(status.st_mode) and status.st_size <= most_bytes:  # a sparse one can be far larger
+        elif stat.S_ISREG(status.st_mode) and status.st_size <= max_bytes:  # a sparse one can be far larger
             with contextlib.suppress(OSError), open(path, "rb", buffering=0) as file:
                 content = hashlib.file_digest(file, "sha256").hexdigest()
         return status.st_mode, status.st_size, status.st_mtime_ns, content

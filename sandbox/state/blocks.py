@@ -75,18 +75,20 @@ class BlockStore:
 
     def reserve(self, size: int) -> None:
         """Counts that many more bytes as used. Call it with the lock. Raises StoreFull."""
-        most = self.max_mb * 2**20
+        max_bytes = self.max_mb * 2**20
         counts = (layout.read(self.folder / "size") or b"").split()
         if counts and all(count.isdigit() for count in counts):
             used = int(counts[0])
             collected = int(counts[-1])
         else:
             used = collected = self._collect()
-        if used + size > most:
-            used = collected = self._collect(most * 0.9 - size)  # with some to spare, as collecting is slow
+        if used + size > max_bytes:
+            used = collected = self._collect(
+                max_bytes * 0.9 - size
+            )  # with some to spare, as collecting is slow
         elif used > max(2 * collected, _WORTH_COLLECTING):  # a session that is saved often leaves much behind
             used = collected = self._collect()
-        if used + size > most:
+        if used + size > max_bytes:
             raise StoreFull(
                 f"The store in {self.folder} is full at {self.max_mb:g} MB. "
                 "Delete conversations, or raise max_mb (--store-mb)."
