@@ -1,22 +1,21 @@
 """A host function's arguments: as a person reads and edits them, and as its annotations want them."""
 
+import contextlib
 import inspect
+import itertools
 import json
-import reprlib
 import typing
+from collections.abc import Collection
 from typing import Any
 
 from ..limits import MAX_INPUT_CHARS
 from ..wire.values.codec import ValueReader, ValueWriter, library_of
-from ..wire.values.stream import TAG, Node, TooLarge
+from ..wire.values.stream import TAG, CannotCross, Node, TooLarge
 
 _SUMMARY = "summary"
-_SUMMARY_CHARS = 2000
-_MAX_ITEMS = 100
-_MAX_TABLES = 100
-_short = reprlib.Repr()
-_short.maxstring = _short.maxother = _SUMMARY_CHARS
-_short.maxlevel = 3
+_LONG_TEXT, _LONG_LIST = 2000, 100  # past these, one is shortened if the whole is too long
+_MAX_SHOWN, _FIRST_SHOWN, _MAX_COLUMNS = 10_000, 5, 50  # of an array or a table
+_SUMMARY_BYTES = 4000
 
 
 class Arguments:
@@ -26,21 +25,16 @@ class Arguments:
     """
 
     def __init__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self.args = args
-        self.kwargs = kwargs
+        self.args, self.kwargs = args, kwargs
         for spelling in _Spelling(), _Spelling(shortens=True):
-            try:
-                tree = {"args": spelling.each(args), "kwargs": spelling.by_name(kwargs)}
-            except TooLarge:
-                continue
-            self.text = json.dumps(tree, ensure_ascii=False)
-            if len(self.text) <= MAX_INPUT_CHARS:
-                break
+            with contextlib.suppress(TooLarge, CannotCross):
+                self.text = _dumps({"args": spelling.each(args), "kwargs": spelling.by_name(kwargs)})
+                if len(self.text) <= MAX_INPUT_CHARS:
+                    break
         else:
             spelling = _Spelling()
-            tree = {"args": spelling.summary(args), "kwargs": spelling.summary(kwargs)}
-            self.text = json.dumps(tree, ensure_ascii=False)
-        self._summarised = spelling.summarised
+            self.text = _dumps({"args": spelling.summary(args, {}), "kwargs": spelling.summary(kwargs, {})})
+        self._summaries = spelling.summaries
 
     @classmethod
     def of(cls, value: object) -> "Arguments":
@@ -52,15 +46,21 @@ class Arguments:
 
     def edited(self, text: str, charge: typing.Callable[[int], None]) -> "Arguments":
         """Returns the arguments that a person made of `text`. A summary that is left stands for its value."""
-        return self.of(_EditReader(self._summarised, charge).value(json.loads(text)))
+        return self.of(_EditReader(self._summaries, charge).value(json.loads(text)))
+
+
+def _dumps(tree: object) -> str:
+    return json.dumps(tree, ensure_ascii=False)
 
 
 class _Spelling(ValueWriter):
+    """It calls no library's `repr`, which a small value can be made to keep busy for any time."""
+
     uses_raw_bytes = False
 
     def __init__(self, shortens: bool = False) -> None:
         super().__init__(16 * MAX_INPUT_CHARS)  # as it counts memory, this is no less than a text's worth
-        self.summarised: list[Any] = []
+        self.summaries: list[tuple[Node, Any]] = []  # each with the value that it stands for
         self._shortens = shortens
 
     def each(self, args: list[Any]) -> list[Any]:
@@ -70,40 +70,62 @@ class _Spelling(ValueWriter):
         return self.tree(kwargs) if TAG in kwargs else {name: self.tree(it) for name, it in kwargs.items()}
 
     def node(self, value: Any) -> Any:
-        if isinstance(value, str | bytes | bytearray):
-            is_long = self._shortens and len(value) > _SUMMARY_CHARS
-        elif not hasattr(value, "__len__") and not _is_arrows(value):
-            is_long = False
-        else:
-            is_long = bool(library_of(type(value))) or (self._shortens and len(value) > _MAX_ITEMS)
-        return self.summary(value) if is_long else super().node(value)
+        kind = type(value)
+        if kind in (str, bytes, bytearray) and self._shortens and len(value) > _LONG_TEXT:
+            return self.summary(value, {"begins": self.node(value[:_LONG_TEXT])})
+        if isinstance(value, str | bytes | bytearray | int | float):
+            return super().node(value)
+        library = library_of(kind)
+        if library == "pyarrow" or (library and hasattr(value, "__len__")):
+            return self.summary(value, self._contents(value))
+        if self._shortens and isinstance(value, Collection) and len(value) > _LONG_LIST:
+            first = itertools.islice(value.items() if isinstance(value, dict) else value, _FIRST_SHOWN)
+            return self.summary(value, {"begins": self.node(list(first))})
+        return super().node(value)
 
-    def summary(self, value: Any) -> Node:
-        self.charge(_SUMMARY_CHARS)
-        self.summarised.append(value)
+    def summary(self, value: Any, contents: Node) -> Node:
+        self.charge(_SUMMARY_BYTES)
         size = getattr(value, "shape", None) if library_of(type(value)) else (len(value),)
-        # Showing a frame takes milliseconds.
-        start = _short.repr(value) if len(self.summarised) <= _MAX_TABLES else ""
+        node = {TAG: _SUMMARY, "number": len(self.summaries), "of": type(value).__name__, "size": size}
+        self.summaries.append((node | contents, value))
+        return node | contents
+
+    def _contents(self, value: Any) -> Node:
+        """Shows the items of numpy's and pandas' values, and of other tables the columns' names."""
+        if library_of(type(value)) not in ("numpy", "pandas"):
+            names = getattr(getattr(value, "schema", None), "names", [])
+            return {"columns": self.node((names() if callable(names) else names)[:_MAX_COLUMNS])}
+        is_whole = value.size <= (_LONG_LIST if self._shortens else _MAX_SHOWN)
+        key, count = ("items", value.size) if is_whole else ("begins", _FIRST_SHOWN)
+        if not hasattr(type(value), "columns"):
+            return {key: self.node(_first_items(value, count))}
+        columns = list(itertools.islice(value.items(), _MAX_COLUMNS))
         return {
-            TAG: _SUMMARY,
-            "number": len(self.summarised),
-            "of": type(value).__name__,
-            "size": size,
-            "in part": start[:_SUMMARY_CHARS],
+            "columns": self.node([name for name, _ in columns]),
+            key: self.node([_first_items(column, count) for _, column in columns]),
         }
 
 
-def _is_arrows(value: object) -> bool:
-    return library_of(type(value)) == "pyarrow"
+def _first_items(array: Any, count: int) -> list[Any] | None:
+    if hasattr(array.dtype, "pyarrow_dtype") or array.dtype.kind == "V":  # one item can be of any size
+        return None
+    if library_of(type(array)) == "numpy":
+        first = array.__array__().flat[:count]
+        return list(first if array.dtype.kind in "Mm" else first.tolist())
+    return list(getattr(array, "iloc", array)[:count])
 
 
 class _EditReader(ValueReader):
-    def __init__(self, summarised: list[Any], charge: typing.Callable[[int], None]) -> None:
+    def __init__(self, summaries: list[tuple[Node, Any]], charge: typing.Callable[[int], None]) -> None:
         super().__init__(iter(()), 0, charge)
-        self._summarised = dict(enumerate(summarised, 1))
+        self._summarised = {_dumps(node): value for node, value in summaries}
 
     def tagged(self, tag: str, node: Node) -> Any:
-        return self._summarised[node["number"]] if tag == _SUMMARY else super().tagged(tag, node)
+        if tag != _SUMMARY:
+            return super().tagged(tag, node)
+        if (text := _dumps(node)) not in self._summarised:
+            raise ValueError("a summary cannot be edited; leave it as it is, or put a value in its place")
+        return self._summarised[text]
 
 
 def as_annotated(value: Any, annotation: Any) -> Any:

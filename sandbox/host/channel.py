@@ -60,12 +60,13 @@ class Channel:
         self._broken = ""
         self.never_sent: set[int] = set()  # the requests that the guest had ended too early to get
         self.is_for_one_call = False  # so the guest may spare itself the work for a next one
-        # One thread at a time uses the jail. The next in line holds the gate, so none can keep it out.
+        # One thread at a time reads the jail. The next in line holds the gate, so none can keep it out.
         # The gate is taken first. Both come after every other lock of a sandbox; see connection.py.
         self._gate = threading.Lock()
         self._in_use = threading.Lock()
+        self._sending = threading.Lock()  # apart from those, so that an answer never waits for a reader
         self._streams: Streams | None = None
-        self._has_reader = False  # the channel's own thread reads, and the turns are only for sending
+        self._has_reader = False  # the channel's own thread reads, and no other
         self._arrived = threading.Condition()
         try:
             self._start(config)
@@ -204,7 +205,7 @@ class Channel:
         streams = self.streams
         while not self._broken:
             try:
-                self._read(_SEND_SECONDS)  # some jails have one timeout for both ways
+                self._read(_SEND_SECONDS)
             except ServerError as error:  # the server is out of reach, and frames have been given up
                 streams.end_all()
                 for inbox in list(self._inboxes.values()):
@@ -253,8 +254,7 @@ class Channel:
                 self.never_sent.update(error.request_ids)
 
     def _write(self, *parts: bytes) -> None:
-        with interrupts.handlers_held_back():  # half a frame would cost the session
-            self._take_turn()
+        with interrupts.handlers_held_back(), self._sending:  # half a frame would cost the session
             try:
                 if self._broken:
                     raise ChannelClosed(self._broken)
@@ -262,5 +262,3 @@ class Channel:
                     self._jail.send(part, _SEND_SECONDS)
             except OSError as error:
                 raise ChannelClosed(str(error)) from None
-            finally:
-                self._in_use.release()

@@ -5,7 +5,7 @@ A thread takes a sandbox's locks in this order, and may skip any:
 1. the turn (`Connection._lock`)
 2. the right to write files beside a call (`FunctionAccess._writing`), whose holder never waits for a turn
 3. a stored conversation's lock, and then its store's (state/locks.py)
-4. the channel's gate, and then its jail (`Channel._gate`, `Channel._in_use`)
+4. the channel's gate, and then its reading (`Channel._gate`, `Channel._in_use`); or its sending
 """
 
 import contextlib

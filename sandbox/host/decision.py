@@ -75,6 +75,6 @@ class Rules:
             return Verdict(False, reason=reason)
         if tool == "terminal":
             return self.policy.check(text) if argv is None else self.policy.check_argv(argv)
-        if tool.endswith("()") and tool[:-2] in self.policy.ask:
+        if tool.endswith("()") and self.policy.asks_about_function(tool[:-2]):
             return Verdict(False, True, f"The policy asks before {tool} is called.", text)
         return Verdict(True, script=text)

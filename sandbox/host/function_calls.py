@@ -18,10 +18,9 @@ from .decision import Decision
 from .functions import HostFunction
 from .running import RunningCall
 
-MOST_AT_ONCE = 16
+MAX_AT_ONCE = 16
 _MAX_WAITING = 256  # as many as the guest's supervisor lets ask at a time
 _ERROR_CHARS = 2000
-_QUICK_SECONDS = 0.005
 # Given the ticket of the question, the tool and the arguments' text, on the function's thread.
 Decide = Callable[[int, str, str], Decision]
 
@@ -56,16 +55,14 @@ class FunctionCalls:
         self._begun: dict[int, _FunctionCall] = {}
         self._running: set[_FunctionCall] = set()  # those that are in the user's function
         self._is_over = False
-        self._replied = threading.Event()
         self._failure: BaseException | None = None
 
     def has(self, number: int) -> bool:
         return number in self._begun
 
     def hear(self, question: wire.Question) -> None:
-        """Takes a question about a host function."""
+        """Takes a question about a host function, and never waits for one."""
         body = question.body
-        self._replied.clear()
         if isinstance(body, wire.CallFunction):
             answer = self._enqueue(question, body)
         elif isinstance(body, wire.AboutCall) and (call := self._begun.get(body.call)):
@@ -74,8 +71,6 @@ class FunctionCalls:
             answer = wire.Refused(reason="The host does not offer that.")
         if answer:
             self._call.reply(question.ticket, answer)
-        else:  # a reply cannot be sent while this thread waits on the channel
-            self._replied.wait(_QUICK_SECONDS)
 
     def check(self) -> None:
         """Raises what must stop the snippet, such as an audit log that cannot be written."""
@@ -110,7 +105,7 @@ class FunctionCalls:
         return None
 
     def _begin_what_fits(self) -> None:
-        while self._waiting and len(self._begun) < MOST_AT_ONCE:
+        while self._waiting and len(self._begun) < MAX_AT_ONCE:
             if sum(each.size for each in self._begun.values()) + self._waiting[0].size > self._memory:
                 return
             call = self._waiting.popleft()
@@ -140,7 +135,6 @@ class FunctionCalls:
             if self._is_over or not self._call.in_time():
                 return
             self._call.reply(call.question.ticket, answer)
-            self._replied.set()
             if call.result:
                 call.heard.get()  # it keeps its place, so that only so many results are held
         except (Abandoned, ChannelClosed):  # the snippet's own thread meets the channel's end too
@@ -220,7 +214,6 @@ class FunctionCalls:
             call.wants_a_piece = True
             try:
                 self._call.reply(call.question.ticket, wire.PieceWanted(call=call.number))
-                self._replied.set()
             except (ChannelClosed, SandboxError):
                 raise Abandoned from None
             if not (question := call.heard.get()):

@@ -3,6 +3,7 @@
 import functools
 import inspect
 import keyword
+import types
 import typing
 from collections.abc import Callable, Iterable
 from typing import Any
@@ -39,11 +40,11 @@ class HostFunction:
         ):
             raise ValueError(f"A host function needs a name that Python can call, and {target!r} has none.")
         if self._is_tool:
-            types = _types_of_tool(target)
+            shown = _types_of_tool(target)
             # Binding refuses other names, such as those of arguments that only the host may inject.
             kind = inspect.Parameter.POSITIONAL_OR_KEYWORD
-            self._signature = inspect.Signature([inspect.Parameter(name, kind) for name in types])
-            self.signature = f"({', '.join(f'{name}: {shown}' for name, shown in types.items())})"
+            self._signature = inspect.Signature([inspect.Parameter(name, kind) for name in shown])
+            self.signature = f"({', '.join(f'{name}: {it}' for name, it in shown.items())})"
             self.doc = str(target.description)
         else:
             self._signature = inspect.signature(target)
@@ -76,10 +77,18 @@ class HostFunction:
         return bound
 
     @functools.cached_property
+    def _function(self) -> Any:
+        """The target in a form that pydantic takes, which one under `functools.cache` is not."""
+        target = self._target
+        if isinstance(target, types.FunctionType | types.MethodType | functools.partial):
+            return target
+        return functools.wraps(target)(lambda *args, **kwargs: target(*args, **kwargs))
+
+    @functools.cached_property
     def _annotations(self) -> dict[str, Any]:
         if self._is_tool:
             return _annotations_of_tool(self._target)
-        function = self._target
+        function = self._function
         while isinstance(function, functools.partial):
             function = function.func
         return typing.get_type_hints(function) if inspect.isroutine(function) else {}
@@ -93,7 +102,7 @@ class HostFunction:
         from pydantic import ConfigDict, validate_call
 
         checking = validate_call(config=ConfigDict(arbitrary_types_allowed=True))
-        validated: Callable[..., Any] = checking(self._target)
+        validated: Callable[..., Any] = checking(self._function)
         return validated
 
 

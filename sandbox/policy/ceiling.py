@@ -25,6 +25,9 @@ class _Both(Policy):
         super().__init__(policy.allow, policy.also, policy.ask, policy.writes)
         object.__setattr__(self, "ceiling", ceiling)
 
+    def asks_about_function(self, name: str) -> bool:
+        return super().asks_about_function(name) or self.ceiling.asks_about_function(name)
+
     def _checker(self) -> Checker:
         return _BothCheckers(self, self.ceiling)
 

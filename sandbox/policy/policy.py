@@ -55,6 +55,10 @@ class Policy:
                 "checked then. Leave one out; approve_all (--approve) asks about every call."
             )
 
+    def asks_about_function(self, name: str) -> bool:
+        """Says whether a call of that host function needs a person's yes."""
+        return name in self.ask
+
     @classmethod
     def from_file(cls, path: str | os.PathLike[str]) -> "Policy":
         """Reads a TOML file whose keys are this class's arguments, and `version`. Raises PolicyError."""

@@ -13,7 +13,8 @@ import pytest
 from langchain_core.tools import tool
 
 from sandbox import Limits, Policy, Sandbox, SandboxError
-from sandbox.host.function_calls import MOST_AT_ONCE
+from sandbox.host.arguments import Arguments
+from sandbox.host.function_calls import MAX_AT_ONCE
 
 MOMENT = datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo"))
 THREADS = "from concurrent.futures import ThreadPoolExecutor\n"
@@ -109,7 +110,7 @@ def test_rows_are_saved_with_the_session(any_backend, tmp_path):
 def test_a_missing_library_is_named_and_holds_up_no_later_call(any_backend):
     code = f"""import sys
 sys.modules['pandas'] = sys.modules['numpy'] = None
-for _ in range({MOST_AT_ONCE + 1}):
+for _ in range({MAX_AT_ONCE + 1}):
     try: zeros(2)
     except Exception as error: last = error
 print(last)
@@ -119,7 +120,7 @@ orders(1)"""
         assert "needs numpy, which is not installed" in result.stdout and "from pandas needs" in result.error
 
 
-def test_a_person_sees_and_edits_typed_arguments(shared, any_backend):
+def test_a_person_sees_and_edits_typed_arguments(any_backend):
     shown = []
 
     def approve(asked):
@@ -134,8 +135,20 @@ def test_a_person_sees_and_edits_typed_arguments(shared, any_backend):
     assert (text["$type"], text["of"], text["size"]) == ("summary", "str", [2_000_000])
 
 
+def test_a_summary_shows_what_fits_and_cannot_be_edited_in_part():
+    frame = pd.DataFrame({"to": ["ann", "bob"], "price": Decimal(1)})
+    arguments = Arguments([frame, np.zeros((2,) * 20)], {})
+    small, large = json.loads(arguments.text)["args"]
+    assert small["columns"] == ["to", "price"] and small["items"][0] == ["ann", "bob"]
+    assert large["begins"] == [0] * 5 and large["size"] == [2] * 20
+    assert arguments.edited(arguments.text, lambda size: None).args[0] is frame
+    with pytest.raises(ValueError, match="cannot be edited"):
+        arguments.edited(arguments.text.replace("bob", "eve"), lambda size: None)
+    assert len(Arguments([[["x" * 1000] * 100] * 100], {}).text) < 1000
+
+
 def test_calls_at_once_are_bounded_counted_and_logged(any_backend, tmp_path):
-    together, running, counts = threading.Barrier(MOST_AT_ONCE, timeout=30), set(), []
+    together, running, counts = threading.Barrier(MAX_AT_ONCE, timeout=30), set(), []
 
     def meet(n: int):
         running.add(n)
@@ -147,11 +160,11 @@ def test_calls_at_once_are_bounded_counted_and_logged(any_backend, tmp_path):
     code = """pool = ThreadPoolExecutor(40)
 errors = [each.exception() for each in [pool.submit(meet, n) for n in range(40)]]
 import os; errors.count(None), len(os.listdir())"""
-    limits = Limits(function_calls=2 * MOST_AT_ONCE)
+    limits = Limits(function_calls=2 * MAX_AT_ONCE)
     with Sandbox(any_backend, functions=[meet], limits=limits, audit=tmp_path / "log") as box:
         assert box.python(THREADS + code).value == "(32, 32)"
     statuses = [json.loads(line)["status"] for line in (tmp_path / "log").read_text().splitlines()[1:]]
-    assert max(counts) == MOST_AT_ONCE and sorted(statuses) == ["denied"] * 8 + ["ok"] * 32
+    assert max(counts) == MAX_AT_ONCE and sorted(statuses) == ["denied"] * 8 + ["ok"] * 32
 
 
 @pytest.mark.parametrize("is_remote", [False, True])

@@ -17,6 +17,7 @@ import pandas as pd
 import pyarrow as pa
 import pytest
 
+from sandbox.host.arguments import Arguments
 from sandbox.wire.values import of_pandas
 from sandbox.wire.values.codec import Encoded, decode
 from sandbox.wire.values.stream import CannotCross, TooLarge, Writer
@@ -24,6 +25,7 @@ from sandbox.wire.values.stream import CannotCross, TooLarge, Writer
 OSLO = ZoneInfo("Europe/Oslo")
 Point = collections.namedtuple("Point", "x count")
 MOST = 64 << 20
+VIEW = pa.string_view() if int(pa.__version__.partition(".")[0]) >= 18 else pa.large_string()
 
 
 def bytes_of(value):
@@ -36,7 +38,10 @@ def read(data):
 
 
 def crossed(value):
-    return read(bytes_of(value))
+    back = read(bytes_of(value))
+    shown = Arguments([back], {})  # whatever crosses can be put to a person, who may leave it as it is
+    assert shown.edited(shown.text, lambda size: None).text == shown.text
+    return back
 
 
 def forged(tree, raw=b""):
@@ -204,7 +209,7 @@ def wide_table():
         pa.array([{"a": 1, "b": ["x"]}, None, {"a": None, "b": []}]),
         pa.array([[("k", 1)], None, [("l", None)]], pa.map_(pa.string(), pa.int8())),
         pa.array(["a", None, "a"]).dictionary_encode(),
-        pa.array(["a" * 20, None, "b"], pa.string_view()),
+        pa.array(["a" * 20, None, "b"], VIEW),
     ]
     return pa.table(columns, [str(column.type) for column in columns], metadata={b"k": b"\xff"})
 
@@ -235,7 +240,7 @@ def test_what_was_sliced_off_or_masked_stays_behind():
     numbers, texts = pa.array([1, secret]), pa.array(["a", "withheld", "b"])
     frame = pd.DataFrame({"a": ["x", "withheld"], "b": pd.array([1, secret])})
     for value in [
-        *(numbers[:1], texts[:1], texts[2:], texts.cast(pa.string_view())[:1], pa.array([[1], [secret]])[:1]),
+        *(numbers[:1], texts[:1], texts[2:], texts.cast(VIEW)[:1], pa.array([[1], [secret]])[:1]),
         pa.Array.from_buffers(pa.int64(), 2, [pa.py_buffer(b"\1"), numbers.buffers()[1]]),
         *(frame[:1], frame.set_index(["a", "b"])[:1], frame.b.where(frame.b == 1)),
         np.ma.array([1, secret], mask=[0, 1]),

@@ -34,15 +34,17 @@ class Attachment:
             self._socket = _NamedPipe(self._socket)
         elif isinstance(self._socket, ssl.SSLSocket):
             self._socket = SharedTls(self._socket)
+        elif over_ssh:
+            self._socket = _SshChannel(self._socket)
         self._header = b""  # one that has come only in part
         self._stream = self._left = 0  # of the last whole one
         self.stderr = b""  # its end
 
     def send(self, data: bytes, seconds: float) -> None:
-        if type(self._socket) in (socket.socket, SharedTls):
-            return send_all(self._socket, data, seconds)
-        self._socket.settimeout(seconds)
-        self._socket.sendall(data)
+        """Sends while another thread may be receiving, with a timeout of its own."""
+        if isinstance(self._socket, _NamedPipe):
+            return self._socket.sendall(data, seconds)
+        send_all(self._socket, data, seconds)
 
     def receive(self, seconds: float) -> bytes:
         self._socket.settimeout(seconds)
@@ -71,6 +73,20 @@ class Attachment:
         self._socket.close()
 
 
+class _SshChannel:
+    """Gives paramiko's channel bytes, since it takes no view of them."""
+
+    def __init__(self, channel: Any) -> None:
+        self._channel = channel
+        self.settimeout, self.recv, self.close = channel.settimeout, channel.recv, channel.close
+        channel.settimeout(1)  # so that `send` keeps its deadline before anything is received
+
+    def send(self, data: memoryview) -> int:
+        if not (sent := self._channel.send(bytes(data[: 1 << 15]))):
+            raise BrokenPipeError("the connection to the engine has closed")
+        return int(sent)
+
+
 class _NamedPipe:
     """Makes the SDK's Windows pipe time out and fail as a socket does.
 
@@ -88,9 +104,9 @@ class _NamedPipe:
     def settimeout(self, seconds: float) -> None:
         self._seconds = seconds
 
-    def sendall(self, data: bytes) -> None:
+    def sendall(self, data: bytes, seconds: float) -> None:
         try:
-            self._pipe.settimeout(self._seconds)
+            self._pipe.settimeout(seconds)
             self._pipe.sendall(data)
         except Exception as error:  # pywin32's errors are no OSError
             raise OSError(str(error) or "the pipe timed out") from error

@@ -18,8 +18,8 @@ from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME, head_of
 from .exchange import ClientExchange
 
-_MOST_PAUSED = 600  # seconds for which a client may stop one call's clock, to ask a person
-_MOST_OPEN = 512  # questions that the client has yet to answer
+_MAX_PAUSED = 600  # seconds for which a client may stop one call's clock, to ask a person
+_MAX_OPEN = 512  # questions that the client has yet to answer
 _MISFIT = "The client's answer does not fit the question."
 
 
@@ -43,7 +43,6 @@ class RemoteAnswerer:
         self._open: dict[int, _Open] = {}
         self._posing = threading.Lock()
         self._is_over = False
-        self._replied = threading.Event()
         self._failure: Exception | None = None
         self._listener = threading.Thread(target=self._listen, name="sandcell-answers", daemon=True)
         self._listener.start()
@@ -55,9 +54,7 @@ class RemoteAnswerer:
             case wire.AboutCall(call=number) if self._functions.has(number):
                 self._functions.hear(question)
             case body:
-                self._replied.clear()
                 self._pose(question, functools.partial(self._pass_on, question.ticket, body))
-                self._replied.wait(0.005)  # a reply cannot be sent while this thread waits on the channel
 
     def attend(self) -> None:
         self._functions.check()
@@ -74,13 +71,13 @@ class RemoteAnswerer:
         size = len(head_of(question)) + len(question.payload)
         with self._posing:
             sizes = [each.size for each in list(self._open.values())]
-            if len(sizes) < _MOST_OPEN and sum(sizes) + size <= MAX_FRAME:
+            if len(sizes) < _MAX_OPEN and sum(sizes) + size <= MAX_FRAME:
                 self._open[question.ticket] = _Open(size, on_answer)
                 return self._exchange.pose(question)
         on_answer(wire.Refused(reason="Too many questions are waiting for the client."))
 
     def _listen(self) -> None:
-        pause_left: float = _MOST_PAUSED
+        pause_left: float = _MAX_PAUSED
         try:
             while message := self._exchange.next_message(lambda: not self._is_over):
                 if isinstance(message, wire.PauseClock) and self._call.in_time():
@@ -117,7 +114,6 @@ class RemoteAnswerer:
         ):
             answer = wire.Refused(reason=_MISFIT)
         self._call.reply(ticket, answer)
-        self._replied.set()
 
     def _decide_own_function(self, ticket: int, tool: str, text: str) -> Decision:
         """Lets the client's policy and person decide first, as they do on a command."""

@@ -13,11 +13,11 @@ from .. import jsontext
 from . import columns, rows
 from .stream import ITEM_BYTES, TAG, CannotCross, Node, Reader, TooLarge, Writer, expect, refusal
 
-MOST_DEPTH = 200
+MAX_DEPTH = 200
 _LENGTH_BYTES = 8
 _LONGEST_INLINE = 1024  # a longer text goes with the raw bytes
 _LEAST_COLUMN = 16  # a shorter list is not worth looking over as a whole
-_MOST_COMPARISONS = 10_000_000  # among keys that have the same hash
+_MAX_COMPARISONS = 10_000_000  # among keys that have the same hash
 _LIBRARIES = ("numpy", "pandas", "pyarrow", "polars")
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -79,7 +79,7 @@ class ValueWriter(Writer):
         try:
             return self.node(value)
         except RecursionError:
-            raise CannotCross(f"it holds itself, or is nested more than {MOST_DEPTH} deep") from None
+            raise CannotCross(f"it holds itself, or is nested more than {MAX_DEPTH} deep") from None
 
     def node(self, value: Any) -> Any:
         kind = type(value)
@@ -88,7 +88,7 @@ class ValueWriter(Writer):
         if kind is str:
             return self._text(value)
         self._depth += 1
-        if self._depth > MOST_DEPTH:
+        if self._depth > MAX_DEPTH:
             raise RecursionError
         if kind is list:
             node = self._list(value)
@@ -166,8 +166,8 @@ class ValueReader(Reader):
         if kind is not list and kind is not dict:
             return node
         self._depth += 1
-        if self._depth > 2 * MOST_DEPTH + 2:  # a tuple is an object and a list
-            raise TooLarge(f"it is nested more than {MOST_DEPTH} deep")
+        if self._depth > 2 * MAX_DEPTH + 2:  # a tuple is an object and a list
+            raise TooLarge(f"it is nested more than {MAX_DEPTH} deep")
         if kind is list:
             value: Any = list(map(self.value, node))
         elif TAG in node:
@@ -213,9 +213,9 @@ class ValueReader(Reader):
     def _keys(self, keys: list[Any]) -> list[Any]:
         """Numbers can be chosen to have one hash, and a set of those takes quadratic time to make."""
         self.charge(ITEM_BYTES * len(keys))
-        if not self.is_trusted and len(keys) ** 2 > _MOST_COMPARISONS:
+        if not self.is_trusted and len(keys) ** 2 > _MAX_COMPARISONS:
             comparisons = sum(alike * alike for alike in Counter(map(hash, keys)).values())
-            if comparisons > _MOST_COMPARISONS + 16 * len(keys):
+            if comparisons > _MAX_COMPARISONS + 16 * len(keys):
                 raise TooLarge("too many of its keys have the same hash")
         return keys
 

@@ -16,7 +16,7 @@ from .stream import ITEM_BYTES, TAG, CannotCross, Node, Reader, Writer, expect, 
 _MASKED = {"b": pd.arrays.BooleanArray, "f": pd.arrays.FloatingArray}
 _MASKED |= dict.fromkeys("iu", pd.arrays.IntegerArray)
 _FREQUENCY = re.compile(r"[\w-]{1,40}", re.ASCII)
-_MOST_BLOCKS = 100  # pandas warns of a frame whose columns lie in more
+_MAX_BLOCKS = 100  # pandas warns of a frame whose columns lie in more
 
 
 def write(writer: Writer, value: Any) -> Node:
@@ -65,7 +65,7 @@ def _read_frame(reader: Reader, node: Node) -> Any:
     # As series with their types named, or pandas would guess the types of object columns anew.
     arrays = (_read_array(reader, array) for array in node["arrays"])
     series = dict(enumerate(pd.Series(array, positions, array.dtype, copy=False) for array in arrays))
-    frame = pd.DataFrame(series, positions, copy=len(series) > _MOST_BLOCKS)
+    frame = pd.DataFrame(series, positions, copy=len(series) > _MAX_BLOCKS)
     frame.index, frame.columns = index, columns
     frame.attrs = attrs
     return frame

@@ -31,6 +31,16 @@ def _survives(dtype: Any) -> bool:
 
 
 def read(reader: Reader, kind: str, node: Node) -> Any:
-    frame = pl.DataFrame(of_pyarrow.read(reader, "Table", node["table"]))
+    table = of_pyarrow.read(reader, "Table", node["table"])
+    if any(map(_would_be_expanded, table.schema.types)):
+        raise ValueError("it has categories that are not text")
+    frame = pl.DataFrame(table)
     frame.columns = node["names"]  # polars renames a column that has no name
     return frame.to_series() if kind == "Series" else frame
+
+
+def _would_be_expanded(kind: Any) -> bool:
+    """polars keeps a dictionary of texts, but of any other it makes a copy for each row."""
+    if pa.types.is_dictionary(kind):
+        return str(kind.value_type) not in ("string", "large_string", "string_view")
+    return any(_would_be_expanded(kind.field(each).type) for each in range(kind.num_fields))

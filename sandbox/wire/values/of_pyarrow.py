@@ -28,7 +28,6 @@ _DEEPEST_TYPE = 32
 
 def write(writer: Writer, value: Any) -> Node:
     if isinstance(value, pa.Table | pa.RecordBatch):
-        writer.require_room(value.nbytes)
         return {
             TAG: "pyarrow.Table" if isinstance(value, pa.Table) else "pyarrow.RecordBatch",
             "fields": [_spell_field(field) for field in value.schema],
@@ -38,7 +37,6 @@ def write(writer: Writer, value: Any) -> Node:
     if isinstance(value, pa.Scalar):
         return write(writer, pa.repeat(value, 1)) | {TAG: "pyarrow.Scalar"}
     if isinstance(value, pa.Array | pa.ChunkedArray):
-        writer.require_room(value.nbytes)
         tag = "pyarrow.Array" if isinstance(value, pa.Array) else "pyarrow.ChunkedArray"
         return {TAG: tag, "type": _spell_type(value.type), "chunks": _write_chunks(writer, value)}
     raise refusal(value, "Make a pyarrow.Table of it.")
@@ -166,7 +164,9 @@ def _write_array(writer: Writer, array: Any) -> Node:
     if not len(array) or pa.types.is_null(kind):
         return {"length": len(array)}
     if copied := _IN_PLACE_OF_VIEWS.get(str(kind)):
-        return _write_array(writer, array.cast(copied))
+        return _write_array(writer, _cast_view(array, copied))
+    if "_view" not in str(kind):  # `nbytes` knows no views
+        writer.require_room(array.nbytes)
     array = _compact(array)
     node: Node = {"length": len(array), "has_nulls": array.null_count > 0}
     validity, *buffers = array.buffers()
@@ -183,18 +183,32 @@ def _write_array(writer: Writer, array: Any) -> Node:
     return node
 
 
+def _cast_view(array: Any, kind: Any) -> Any:
+    try:
+        return array.cast(kind)
+    except pa.ArrowNotImplementedError:
+        raise CannotCross("Arrow's string and binary views need pyarrow 18 or later") from None
+
+
 def _compact(array: Any) -> Any:
     """Returns an equal array whose buffers hold nothing else: no rest of a slice, no value behind a null."""
     if array.null_count and "_view" not in str(array.type):  # `take` knows no views
         import pyarrow.compute as pc
 
         array = array.take(pc.indices_nonzero(pa.repeat(True, len(array))))
-    is_whole = not array.offset and array.get_total_buffer_size() == array.nbytes
-    is_flat = not array.type.num_fields
-    # `nbytes` leaves out the last offset.
-    if is_flat and not array.offset and _is_text(array.type):
-        is_whole = array.get_total_buffer_size() - array.nbytes == _OFFSET_BYTES[str(array.type)]
-    return array if is_whole and is_flat else pa.concat_arrays([array])
+    if array.offset or array.type.num_fields:
+        return pa.concat_arrays([array])
+    # Other buffers are cut to the array's length as they are written, but not that of the texts.
+    is_whole = not _is_text(array.type) or _text_span(array) == (0, len(array.buffers()[2] or b""))
+    return array if is_whole else pa.concat_arrays([array])
+
+
+def _text_span(array: Any) -> tuple[int, int]:
+    width = _OFFSET_BYTES[str(array.type)]
+    offsets = (
+        memoryview(array.buffers()[1][: width * (len(array) + 1)]).cast("B").cast("q" if width == 8 else "i")
+    )
+    return offsets[0], offsets[-1]
 
 
 def _read_chunks(reader: Reader, kind: Any, chunks: list[Node]) -> Any:
@@ -212,7 +226,7 @@ def _read_array(reader: Reader, kind: Any, node: Node) -> Any:
     if not length:
         return pa.array([], kind)
     if copied := _IN_PLACE_OF_VIEWS.get(str(kind)):
-        return _read_array(reader, copied, node).cast(kind)
+        return _cast_view(_read_array(reader, copied, node), kind)
     sizes = [] if pa.types.is_null(kind) else _own_sizes(kind, length)
     if not sum(sizes):  # with no bytes, it could still have any number of rows
         reader.charge(8 * length)

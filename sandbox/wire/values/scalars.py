@@ -12,7 +12,7 @@ from uuid import UUID
 from .stream import CannotCross, refusal
 
 # Making an int of a larger Decimal, or reducing a longer fraction, could hold the host for minutes.
-_MOST_EXPONENT, _LONGEST_FRACTION = 200_000, 20_000
+_MAX_EXPONENT, _LONGEST_FRACTION = 200_000, 20_000
 ZONE_KEY = re.compile(r"[A-Za-z][\w+-]{0,30}(/[\w+-]{1,30}){0,3}", re.ASCII)
 
 
@@ -81,8 +81,8 @@ def _parse_timedelta(text: str) -> timedelta:
 
 def _parse_decimal(text: str) -> Decimal:
     number = Decimal(text)
-    if abs(number.adjusted()) > _MOST_EXPONENT or len(text) > 2 * _MOST_EXPONENT:
-        raise CannotCross(f"a Decimal with more than {_MOST_EXPONENT:,} places cannot cross")
+    if abs(number.adjusted()) > _MAX_EXPONENT or len(text) > 2 * _MAX_EXPONENT:
+        raise CannotCross(f"a Decimal with more than {_MAX_EXPONENT:,} places cannot cross")
     return number
 
 
