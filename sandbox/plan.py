@@ -14,7 +14,7 @@ from .limits import Limits
 from .lists import as_list, module_names
 from .options import SandboxOptions
 from .policy import Policy
-from .policy.testing import allowing_tests
+from .policy.testing import allowing_commits, allowing_tests
 
 if TYPE_CHECKING:
     from .backends.remote.address import Address
@@ -70,7 +70,7 @@ def make_plan(options: SandboxOptions) -> Plan:
         project, share = plan_project(options["project"], files, limits.disk_mb, taken, exclude)
         selection = sharing.Selection(exclude, project.source)
         if policy.allow is None:  # a list of the user's own is exact
-            policy = allowing_tests(policy, project.has_node_tests)
+            policy = allowing_commits(allowing_tests(policy, project.has_node_tests))
     asked_for = mounts[: len(mount_paths)]  # the rest are what git needs
     share.withheld += [f"{mount.name}/{path}" for mount in asked_for for path in mount.hidden]
 

@@ -15,13 +15,13 @@ from sandbox import Sandbox, SandboxError, atomic
 from sandbox.descriptions import withheld
 from sandbox.host import replacing, sharing
 from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
+from sandbox.wire.git_paths import is_in_git
 
 from .record import SharedPath
+from .renames import find_renames
 from .report import note
 
 _MOST_DIFF_BYTES = 1 << 20
-# With the other spellings that Windows takes for it.
-_GIT = re.compile(r"(\.git|git~\d)[. ]*(:.*)?", re.IGNORECASE)
 
 
 def shares_of(
@@ -94,14 +94,18 @@ class FileChange:
         assert self.share
         return _host_path(self.share, self.path)
 
-    def conflict(self) -> str | None:
-        """Returns the reason why the file must not be written back, or None."""
+    def unfit(self) -> str | None:
+        """Returns the reason why the file has no place on the host, or None."""
         if not self.share:
             return "it lies in no folder that was shared"
         if not self.path.isprintable() or "\\" in self.path or (os.name == "nt" and ":" in self.path):
             return "its name is not safe on this machine"
-        if any(map(_GIT.fullmatch, self.target.parts)):
-            return "it lies in .git"
+        return "it lies in .git" if is_in_git(self.target.as_posix()) else None
+
+    def conflict(self) -> str | None:
+        """Returns the reason why the file must not be written back, or None."""
+        if reason := self.unfit():
+            return reason
         if any(path.is_symlink() for path in (self.target, *self.target.parents)):
             return "a link is on its path"
         if os.path.lexists(self.target) if not self._before else not self._is_as_shared():
@@ -112,6 +116,10 @@ class FileChange:
             if self.executable and bits not in (self._executable_before, self.executable):
                 return "its mode has changed on this machine since it was shared"
         return None
+
+    def shared_content(self) -> bytes | None:
+        """Returns the file as it was shared, if the host still has it so."""
+        return self.target.read_bytes() if self._before and self._is_as_shared() else None
 
     def diff(self) -> Iterator[str]:
         if self.executable is not None:
@@ -201,9 +209,12 @@ def changes(box: Sandbox, shares: list[SharedPath], mounts: list[str]) -> list[F
         if share and path in share.links:
             note(f"left out {path}, a link that was changed or deleted in the sandbox")
             continue
+        if share and entry and stat.S_ISDIR(entry.mode):
+            found.append(FileChange(path, share, None))
+            continue
         try:
             content = box.read_file(path)
-        except FileNotFoundError:
+        except (FileNotFoundError, NotADirectoryError):
             found += [FileChange(path, share, None)] if share else []
             continue
         except (OSError, ValueError) as error:
@@ -218,6 +229,32 @@ def changes(box: Sandbox, shares: list[SharedPath], mounts: list[str]) -> list[F
             change.executable = None if bits == before else bits
         found.append(change)
     return found
+
+
+def with_renames(found: list[FileChange]) -> list[tuple[FileChange, str | None]]:
+    """Gives each change, with the new path if it is a rename. A rename is one change to the old file."""
+    new = {change.path: change for change in found if change.kind == "new"}
+    gone = {change.path: change for change in found if change.kind == "deleted" and new}
+    renames = find_renames(
+        {path: change.shared_content() or b"" for path, change in gone.items()},
+        {path: change.content or b"" for path, change in new.items()},
+    )
+    targets = {source: target for target, source in renames.items()}
+    shown = []
+    for change in (change for change in found if change.path not in renames):
+        if target := targets.get(change.path):
+            assert change.share
+            bits = new[target].executable or 0
+            changed_bits = None if bits == change.share.executable.get(change.path, bits) else bits
+            change = FileChange(change.path, change.share, new[target].content, changed_bits)
+        shown.append((change, target))
+    return shown
+
+
+def share_of(path: str, shares: list[SharedPath]) -> SharedPath | None:
+    """Returns the shared path that a file came with, or else the shared folder that it lies in."""
+    owner = next((share for share in reversed(shares) if path in share.digests), None)
+    return owner or _folder_of(path, shares)
 
 
 def changed_on_the_host(box: Sandbox, shares: list[SharedPath], output: Path) -> list[str]:
@@ -307,7 +344,7 @@ def _folder_of(path: str, shares: list[SharedPath]) -> SharedPath | None:
 
 
 def _is_ignored(path: str) -> bool:
-    return any(step in CACHES or _GIT.fullmatch(step) for step in path.split("/"))
+    return is_in_git(path) or not CACHES.isdisjoint(path.split("/"))
 
 
 def _lines(data: bytes) -> list[str] | None:

@@ -17,7 +17,7 @@ from rich.filesize import decimal
 from sandbox.text import printable
 
 from .arguments import LIMITS, parse_limit
-from .changes import FileChange, changes, refuse_losses, shares_of
+from .changes import FileChange, changes, refuse_losses, shares_of, with_renames
 from .display import PlainConsole, spelled_out
 from .history import ChatHistory, merged
 from .report import CommandError, describe, has_terminal, note
@@ -34,7 +34,7 @@ HELP = """/add PATH        copy a file or folder into the sandbox (Tab completes
 /python CODE     run your own line in the session; also /shell COMMAND
 /install NAME    add a library, and keep the variables
 /limits [NAME N] show the limits, or change one
-/export [FILE]   write the steps as a notebook (.ipynb) or a script (.py)
+/export [FILE]   write the steps (.ipynb or .py), or the changes for git (.patch)
 /reset           forget the conversation and the variables; files stay
 exit             leave (also quit, 退出, 結束 or Ctrl-D)
 Ctrl-C stops a step. Alt-Enter adds a line. Up and Ctrl-R search the history."""
@@ -121,14 +121,15 @@ class ChatCommands:
             raise CommandError(f"nothing named {unknown[0]} has changed; /diff shows what has")
         return [change for change in found if any(_is_chosen(change.path, word) for word in words)]
 
-    def _show(self, change: FileChange) -> None:
-        self._screen.print(f"{change.kind}: {spelled_out(change.path)}", style="bold")
-        for style, lines in itertools.groupby(change.diff(), lambda line: _DIFF_STYLES.get(line[:1])):
-            self._screen.print("\n".join(map(spelled_out, lines)), style=style)
+    def _show(self, found: list[FileChange]) -> None:
+        for change, new_path in with_renames(found):
+            title = f"renamed: {change.path} -> {new_path}" if new_path else f"{change.kind}: {change.path}"
+            self._screen.print(spelled_out(title), style="bold")
+            for style, lines in itertools.groupby(change.diff(), lambda line: _DIFF_STYLES.get(line[:1])):
+                self._screen.print("\n".join(map(spelled_out, lines)), style=style)
 
     def _diff(self, typed: str) -> None:
-        for change in (found := self._changes(typed)):
-            self._show(change)
+        self._show(found := self._changes(typed))
         if not found:
             self._say("Nothing has changed.")
 
@@ -145,8 +146,7 @@ class ChatCommands:
             raise CommandError("/apply needs a yes, and with no terminal to ask on the answer is no")
         from .approval import confirm
 
-        for change in ready:
-            self._show(change)
+        self._show(ready)
         self._screen.print()
         for change in ready:  # The diffs may have scrolled out of sight.
             self._say(f"{'delete' if change.content is None else 'write':<6} {change.target}")
@@ -186,6 +186,11 @@ class ChatCommands:
 
         default = re.sub(r"[^\w-]", "_", self._record.name) + ".ipynb"
         path = Path(typed.strip("'\"") or default).expanduser()
+        if path.suffix == ".patch":
+            from .patches.series import export_patch
+
+            found = self._changes("")  # first, as it brings the record's shares up to date
+            return self._say(export_patch(self._workspace.box, self._record.shares, found, path))
         export(self._record, path, self._conversation.boundary())
         self._say(f"Wrote {path}. It runs the steps in a sandbox like this one.")
 

@@ -28,7 +28,7 @@ _MAGICS = {"python": "%%sandbox", "terminal": "%%sandbox_terminal"}
 def export(record: ChatRecord, path: Path, boundary: Boundary) -> None:
     """Writes the chat to a new file. `boundary` is the present one, for steps that did not note their own."""
     if path.suffix not in (".ipynb", ".py"):
-        raise CommandError("name a notebook (.ipynb) or a script (.py)")
+        raise CommandError("name a notebook (.ipynb), a script (.py) or a patch (.patch)")
     parts = list(_parts(record, boundary))
     text = json.dumps(_notebook(parts), indent=1) if path.suffix == ".ipynb" else "\n\n".join(_script(parts))
     write_new(path, f"{text}\n".encode())

@@ -22,6 +22,10 @@ PYTHON_OPTIONS = ["-I", "-u", "-X", "utf8"]
 WORKSPACE = "/workspace"
 PACKAGES = "/opt/sandcell-packages"  # in a container
 VENV = "/opt/sandcell-venv"  # there too
+GIT_NAME = "Sandcell"
+GIT_EMAIL = "sandcell@localhost"
+# Maintenance would go on behind a commit, and be killed with its locks held.
+_GIT_SETTINGS = {"user.name": GIT_NAME, "user.email": GIT_EMAIL, "maintenance.auto": "false"}
 CPUS = 4
 START_SECONDS = 60
 PRELOAD_SECONDS = 300
@@ -136,6 +140,9 @@ class Spec:
             "TZ": checked_zone(self.time_zone) if self.time_zone else host_zone(),
             # By default these start a thread for each of the host's cores, and threads count as processes.
             **dict.fromkeys(("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "POLARS_MAX_THREADS"), threads),
+            "GIT_CONFIG_COUNT": str(len(_GIT_SETTINGS)),
+            **{f"GIT_CONFIG_KEY_{number}": key for number, key in enumerate(_GIT_SETTINGS)},
+            **{f"GIT_CONFIG_VALUE_{number}": value for number, value in enumerate(_GIT_SETTINGS.values())},
         }
 
 

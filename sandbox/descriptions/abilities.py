@@ -27,4 +27,6 @@ def project_note(box: Sandbox) -> str:
         lines.append(f"Run its tests in the terminal with {' or '.join(allowed)}, also after each change.")
     if not box.policy.check("echo > file").allowed:
         lines.append("Edit its files with Python.")
+    if box.policy.check("git commit").allowed:
+        lines.append("git can add and commit, and knows who you are.")
     return " ".join([*lines, *found.notes[:10]])

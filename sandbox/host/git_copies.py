@@ -8,11 +8,13 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 
 from ..errors import SandboxError
+from ..policy.git_settings import SHARED_COMMIT
 from .items import Item, Places, Tree, list_tree, settle_links, way
 from .repositories import (
     PATTERN_FILES,
     Repository,
     configuration,
+    head_of,
     is_history,
     is_history_or_state,
     read_repository,
@@ -92,6 +94,9 @@ def _add_settings(made: dict[str, bytes], tree: Tree, repository: Repository, he
     text = configuration(repository, attribute_files, (name.removeprefix(prefix) for name in altered))
     # These are for a git that no rule binds, which reads the configuration as it is.
     text += setting_lines("core.quotepath", "false")
+    text += setting_lines("core.hookspath", "/dev/null")  # the user's hooks need the user's machine
+    if head := head_of(repository):
+        text += setting_lines(SHARED_COMMIT, head)
     for key, name, our_key in PATTERN_FILES:
         if patterns := repository.settings.get(our_key):
             made[path := f"{common}/sandcell-{name}"] = _encoded(patterns)

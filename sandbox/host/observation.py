@@ -10,6 +10,7 @@ from typing import NamedTuple
 from ..limits import Limits
 from ..result import Result, State, Status
 from ..text import printable
+from ..wire.git_paths import is_in_git
 from ..wire.messages import LONGEST_PATH, CallEnded, Cause, Clip, Finished, Redrawn, StaleModules, Stop
 from . import system_parts
 
@@ -115,6 +116,11 @@ def is_plain_path(path: str) -> bool:
     return "\0" not in path and not {"", ".", ".."} & set(path.split("/"))
 
 
+def is_output(path: str) -> bool:
+    """Whether a path that the guest reports as written may be passed on as that."""
+    return is_plain_path(path) and not is_in_git(path)
+
+
 def refused(reason: str, limits: Limits) -> Result:
     room = limits.output_chars - len(MARK) - 1
     text, cut = _Clipped(f"Refused, and nothing ran: {reason}").within(room, shown=True)
@@ -208,7 +214,7 @@ def result_of(
         state = State.LOST
     code = said.exit_code if ended.finished or not stop else stop.exit_code
     exit_code = code if code is not None and abs(code) < 256 else None
-    files = list(filter(is_plain_path, ended.files))
+    files = list(filter(is_output, ended.files))
     reason = describe_stop(stop, limits, timeout) if stop else _one_line(said.hint)
     if status is Status.ERROR and not reason:
         clips = filter(None, (said.error, ended.stderr, ended.stdout))

@@ -4,6 +4,7 @@ The repository may be a stranger's. So its configuration is only listed, which r
 it names leads to nothing else of the user's.
 """
 
+import contextlib
 import os
 import re
 import shutil
@@ -68,6 +69,19 @@ def read_repository(top: str) -> Repository | None:
         pointer = _follow(own, read_small_file(os.path.join(own, "gitdir")))
         is_acknowledged = is_registered and pointer == os.path.join(top, ".git")
     return Repository(top, own, common, _passed(listed) | _patterns(listed, top), is_acknowledged)
+
+
+def head_of(repository: Repository) -> str | None:
+    """The id of the commit that is checked out, "none" before the first, or None if that cannot be told."""
+    text = read_small_file(os.path.join(repository.own, "HEAD")).strip()
+    if branch := re.fullmatch(r"ref: (refs/heads(/[^./\\\0][^/\\\0]*)+)", text):
+        text = read_small_file(os.path.join(repository.common, branch[1])).strip()
+        if not text and os.path.isfile(packed := os.path.join(repository.common, "packed-refs")):
+            with contextlib.suppress(OSError), open(packed, encoding="utf-8", errors="replace") as lines:
+                text = next((line.split()[0] for line in lines if line.endswith(f" {branch[1]}\n")), "")
+        if not text:
+            return "none"
+    return text if re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", text) else None
 
 
 def configuration(repository: Repository, attribute_files: Iterable[str], passed_over: Iterable[str]) -> str:

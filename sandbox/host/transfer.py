@@ -15,6 +15,7 @@ from typing import BinaryIO, Protocol, TypeVar
 
 from ..errors import BadShare, LimitExceeded, SandboxError
 from ..text import printable
+from ..wire.git_paths import is_in_git
 from ..wire.messages import Done, FileData, Message, Piece, ReadFile, WriteFiles
 from .observation import is_plain_path
 from .sharing import Item, disk_cost
@@ -23,6 +24,7 @@ _PIECE = 1 << 20  # small enough to stay in the processor's cache from one copy 
 _PIECES_A_FRAME = 200
 _MAX_REPLACED = 1000
 MAX_SAVED = 10_000
+_GITS_HEAD = re.compile(rb"ref:|[0-9a-fA-F]{40}")
 _UNSAFE_IN_A_NAME = re.compile(r'[\x00-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff\\:*?"<>|]')
 
 
@@ -111,6 +113,11 @@ class Transfer:
             raise LimitExceeded(f"At most {MAX_SAVED:,} files are saved at once. Pack them into an archive.")
         if odd := [path for path in paths if not is_plain_path(path)]:
             raise ValueError(f"{odd[0]!r} is not a path relative to the workspace")
+        if in_git := list(filter(is_in_git, paths)):
+            logging.getLogger("sandcell").warning(
+                "Not saved, as nothing in .git is: %s", printable(in_git[0])
+            )
+            paths = [path for path in paths if not is_in_git(path)]
         saved = []
         room = self._disk_mb << 20
         place_for = functools.cache(functools.partial(_make_folder, folder))
@@ -125,6 +132,8 @@ class Transfer:
                     )
                 continue
             inner, _, name = _UNSAFE_IN_A_NAME.sub("_", path).rpartition("/")
+            if name.upper().rstrip(". ") == "HEAD" and _GITS_HEAD.match(first):
+                name = "HEAD.txt"  # or git would take the folder for a repository, and obey its `config`
             target, file = _create(place_for(inner) / name)
             try:
                 with file:

@@ -11,7 +11,7 @@ from ..text import printable
 from ..wire import messages as wire
 from . import helpers, mutations, sharing
 from .connection import Connection
-from .observation import is_plain_path
+from .observation import is_output, is_plain_path
 from .sharing import HostPath
 
 _MAX_WRITTEN = 1_000_000  # paths that are remembered until someone takes them
@@ -32,7 +32,7 @@ class WrittenPaths:
         return len(self._paths) >= _MAX_WRITTEN
 
     def add(self, paths: Iterable[str]) -> None:
-        self._paths.update(dict.fromkeys(filter(is_plain_path, paths)))
+        self._paths.update(dict.fromkeys(filter(is_output, paths)))
 
     def peek(self) -> list[str]:
         return list(self._paths)

@@ -27,6 +27,7 @@ PASSED = {
 IGNORE = "sandcell.ignore"
 ATTRIBUTES = "sandcell.attributes"
 PASSED_OVER = "sandcell.passover"
+SHARED_COMMIT = "sandcell.commit"  # what HEAD was when a copy was made, or "none" before the first commit
 FILTER_NAME = "[A-Za-z0-9_-]+"
 # Runs in place of every clean filter, such as that of LFS. A file gives what the index holds of it if it has
 # the time and size that the index notes, or the hash that an LFS pointer there names. Any other gives itself.

@@ -217,7 +217,7 @@ def test_more_files_than_a_result_names_are_counted_and_can_be_taken(box):
 def test_caches_are_no_results(box):
     paths = ["__pycache__/a.pyc", "r/.git/index", "r/.pytest_cache/v/a", "index", "r/.git/HEAD"]
     code = f"import os\nfor p in {paths}: os.makedirs(os.path.dirname(p) or '.', exist_ok=True); open(p, 'w').close()"
-    assert box.python(code).files == box.take_written() == ["index", "r/.git/HEAD"]
+    assert box.python(code).files == box.take_written() == ["index"]
 
 
 @pytest.mark.parametrize("size", [(1 << 20) - 1, 1 << 20, (1 << 20) + 1, 11 << 20])

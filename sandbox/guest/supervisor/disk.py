@@ -12,6 +12,7 @@ import struct
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
 
+from ...wire.git_paths import is_in_git
 from ...wire.messages import LONGEST_PATH
 from ..linux import kernel
 
@@ -45,11 +46,8 @@ def cost_of(path: str, entry: FileInfo | None) -> int:
     return max(BLOCK, -(-entry.size // BLOCK) * BLOCK)
 
 
-def _is_cache(path: str) -> bool:
-    *folders, name = path.split("/")
-    return not _CACHE_FOLDERS.isdisjoint(folders) or (
-        name in ("index", "index.lock") and folders[-1:] == [".git"]
-    )
+def _is_no_result(path: str) -> bool:
+    return not _CACHE_FOLDERS.isdisjoint(path.split("/")[:-1]) or is_in_git(path)
 
 
 def _open_up(folder: str, mode: int) -> None:
@@ -183,7 +181,7 @@ class DiskTracker:
             elif (
                 now.kind == stat.S_IFREG
                 and path.startswith(self._prefix)
-                and not _is_cache(self.relative(path))
+                and not _is_no_result(self.relative(path))
             ):
                 files.append(self.relative(path))
         return files
