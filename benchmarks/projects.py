@@ -45,13 +45,13 @@ class Project:
 
 PROJECTS = {
     "inflection": Project("inflection==0.5.1", "setup.py", "inflection/__init__.py", '"st"', '"ts"'),
-    "pluggy": Project("pluggy==1.7.0", "setuptools-scm", "src/pluggy/_callers.py", "reversed(hook_impls)", "hook_impls"),
+    "pluggy": Project("pluggy==1.7.0", "setuptools-scm", "src/pluggy/_execution.py", "reversed(hook_impls)", "hook_impls"),
     # Its benchmarks would run for a fixed time.
     "humanize": Project("humanize==4.17.0", "hatchling", "src/humanize/filesize.py", "1024", "1023", "pytest -q --benchmark-disable"),
     "itsdangerous": Project("itsdangerous==2.2.0", "flit", "src/itsdangerous/timed.py", "age > max_age", "age < max_age"),
-    "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/_utils.py", '"utf-8"', '"utf-8"'),
+    "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/api.py", '== "true"', '!= "true"'),
     "dep-logic": Project("dep-logic==0.8.1", "pdm", "src/dep_logic/specifiers/range.py", "return True", "return False"),
-    "node": Project("json-stable-stringify@1.0.1", "npm", "index.js", ".sort(", ".slice(0) || (", "npm test"),
+    "node": Project("json-stable-stringify@1.0.1", "npm", "index.js", ".sort(", ".reverse(", "npm test"),
 }  # fmt: skip
 PINS = "import importlib.metadata as m; print(*(f'{d.name}=={d.version}' for d in m.distributions()))"
 START = """

@@ -10,7 +10,7 @@ import shlex
 import sys
 import sysconfig
 
-FORMAT = 1  # raise it with any change of the layout, as environments are cached
+FORMAT = 2  # raise it with any change of the layout, as environments are cached
 OWN = "project"  # the folder, in an environment, of what a project installs of itself
 _SYSTEM_PROGRAMS = ("/bin", "/usr/bin", "/usr/local/bin")
 # Both sh and Python can read this. A `#!` line could hold neither a space nor a long path.
@@ -22,7 +22,23 @@ from {module} import {first}
 if __name__ == "__main__":
     sys.exit({function}())
 """
-_WORKSPACE = "os.environ.get('SANDCELL_WORKSPACE', '/workspace')"
+# Runs as each Python starts.
+_STARTUP = """import os, site, sys, time
+from _frozen_importlib_external import SourceFileLoader
+
+for folder in {folders!a}:
+    site.addsitedir(folder)
+workspace = os.environ.get("SANDCELL_WORKSPACE", "/workspace")
+sys.path += [os.path.normpath(os.path.join(workspace, path)) for path in {paths!a}]
+
+# Bytecode is checked by the source's size and its time in whole seconds, so it could hide a quick edit.
+def set_data(loader, *arguments, write=SourceFileLoader.set_data, **options):
+    path = getattr(loader, "path", "")
+    if not (os.path.exists(path) and time.time() - os.path.getmtime(path) < 1.5):
+        write(loader, *arguments, **options)
+
+SourceFileLoader.set_data = set_data
+"""
 
 
 def create(
@@ -43,10 +59,10 @@ def create(
         _write(f"{folder}/{OWN}/{name}", text)
     home = os.path.dirname(getattr(sys, "_base_executable", sys.executable))
     _write(f"{folder}/pyvenv.cfg", f"home = {home}\ninclude-system-site-packages = false\n")
-    lines = [f"import site; site.addsitedir({each!a})" for each in (f"{final}/{OWN}", library, *bases)]
-    lines += [f"import os, sys; sys.path.append(os.path.normpath({_WORKSPACE} + {'/' + p!a}))" for p in paths]
     site_packages = sysconfig.get_path("purelib", "venv", {"base": folder})
-    _write(f"{site_packages}/sandcell.pth", "\n".join(lines))
+    startup = _STARTUP.format(folders=[f"{final}/{OWN}", library, *bases], paths=paths)
+    _write(f"{site_packages}/_sandcell_startup.py", startup)
+    _write(f"{site_packages}/sandcell.pth", "import _sandcell_startup\n")
 
     os.mkdir(f"{folder}/bin")
     for name in "python", "python3", f"python3.{sys.version_info.minor}":
