@@ -45,14 +45,27 @@ class Project:
 
 PROJECTS = {
     "inflection": Project("inflection==0.5.1", "setup.py", "inflection/__init__.py", '"st"', '"ts"'),
-    "pluggy": Project("pluggy==1.7.0", "setuptools-scm", "src/pluggy/_execution.py", "reversed(hook_impls)", "hook_impls"),
+    "pluggy": Project(
+        "pluggy==1.7.0", "setuptools-scm", "src/pluggy/_execution.py", "reversed(hook_impls)", "hook_impls"
+    ),
     # Its benchmarks would run for a fixed time.
-    "humanize": Project("humanize==4.17.0", "hatchling", "src/humanize/filesize.py", "1024", "1023", "pytest -q --benchmark-disable"),
-    "itsdangerous": Project("itsdangerous==2.2.0", "flit", "src/itsdangerous/timed.py", "age > max_age", "age < max_age"),
+    "humanize": Project(
+        "humanize==4.17.0",
+        "hatchling",
+        "src/humanize/filesize.py",
+        "1024",
+        "1023",
+        "pytest -q --benchmark-disable",
+    ),
+    "itsdangerous": Project(
+        "itsdangerous==2.2.0", "flit", "src/itsdangerous/timed.py", "age > max_age", "age < max_age"
+    ),
     "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/api.py", '== "true"', '!= "true"'),
-    "dep-logic": Project("dep-logic==0.8.1", "pdm", "src/dep_logic/specifiers/range.py", "return True", "return False"),
+    "dep-logic": Project(
+        "dep-logic==0.8.1", "pdm", "src/dep_logic/specifiers/range.py", "return True", "return False"
+    ),
     "node": Project("json-stable-stringify@1.0.1", "npm", "index.js", ".sort(", ".reverse(", "npm test"),
-}  # fmt: skip
+}
 PINS = "import importlib.metadata as m; print(*(f'{d.name}=={d.version}' for d in m.distributions()))"
 START = """
 import logging, sys, time
@@ -73,7 +86,9 @@ def download(project: Project, folder: Path) -> Path:
     """Unpacks the project's source release, and gives its folder."""
     if not project.is_node:
         finder = PackageFinder(no_binary=[":all:"])
-        return finder.download_and_unpack(finder.find_best_match(project.release).best.link, folder / "source")
+        return finder.download_and_unpack(
+            finder.find_best_match(project.release).best.link, folder / "source"
+        )
     with tarfile.open(folder / run("npm", "pack", project.release, folder=folder).strip()) as archive:
         archive.extractall(folder, filter="data")
     run("npm", "install", "--ignore-scripts", "--no-audit", folder=folder / "package")
@@ -91,7 +106,18 @@ def install_outside(project: Project, source: Path, box: Sandbox, copy: Path) ->
     others = [pin for pin in pins if "==" in pin and pin.replace("_", "-") != project.release]
     uv = partial(run, find_uv_bin(), folder=copy, env=indexes.for_uv()[1])
     uv("venv", "--no-project", "--python", sys.executable, venv := copy.with_suffix(".venv"))
-    uv("pip", "install", "--no-config", "--python", venv, "--compile-bytecode", "--no-deps", "-e", ".", *others)
+    uv(
+        "pip",
+        "install",
+        "--no-config",
+        "--python",
+        venv,
+        "--compile-bytecode",
+        "--no-deps",
+        "-e",
+        ".",
+        *others,
+    )
     return {**os.environ, "PATH": f"{venv}/bin:{os.environ['PATH']}"}
 
 
@@ -139,7 +165,9 @@ def measure(project: Project, source: Path, backend: str, image: str | None, rou
         suite = compared(inside, outside, rounds)
     with mock.patch.dict(os.environ, UV_OFFLINE="1", UV_NO_CACHE="1"):
         for start in start_here, start_in_a_new_process:
-            with_project, plain = (partial(start, backend, image, each, source) for each in ("project", "files"))
+            with_project, plain = (
+                partial(start, backend, image, each, source) for each in ("project", "files")
+            )
             cells.append(compared(with_project, plain, rounds))
     return [*cells, suite]
 
@@ -147,7 +175,9 @@ def measure(project: Project, source: Path, backend: str, image: str | None, rou
 def main() -> None:
     parser = argument_parser(__doc__, parts=PROJECTS, backends=NAMES)
     parser.add_argument("--rounds", type=int, default=5)
-    parser.add_argument("--node-image", help="a Docker image with npm; without one, docker skips that project")
+    parser.add_argument(
+        "--node-image", help="a Docker image with npm; without one, docker skips that project"
+    )
     arguments = parser.parse_args()
     logging.disable()
     print("| project | built with | backend | tests | first start, s | second start, ms ", end="")
@@ -162,7 +192,9 @@ def main() -> None:
                     continue
                 image = arguments.node_image if needs_image else None
                 cells = measure(project, source, backend, image, arguments.rounds)
-                print("|", " | ".join([project.release, project.built_with, backend, *cells]), "|", flush=True)
+                print(
+                    "|", " | ".join([project.release, project.built_with, backend, *cells]), "|", flush=True
+                )
 
 
 if __name__ == "__main__":

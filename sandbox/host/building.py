@@ -39,6 +39,7 @@ class Built(NamedTuple):
     is_editable: bool
     made: dict[str, bytes]  # the files that it added to the source
     workspace: str
+    python: str  # its version
 
 
 @dataclasses.dataclass(frozen=True)
@@ -84,9 +85,15 @@ def build(job: Job, spec: Spec, start: Start) -> Built:
                 match helpers.run_helper(guest, spec.limits, call_backend, arguments, in_session=False):
                     case {"requires": list(more)}:
                         requires = [*requires, *map(str, more)]
-                    case {"wheel": str(path), "made": str(made), "is_editable": bool(is_editable)}:
+                    case {
+                        "wheel": str(path),
+                        "made": str(made),
+                        "is_editable": bool(is_editable),
+                        "python": str(python),
+                    }:
                         wheel, files = (guest.files.read_whole(each) for each in (path, made))
-                        return Built(_wheel_name(path), wheel, is_editable, unzipped(files), guest.workspace)
+                        name = _wheel_name(path)
+                        return Built(name, wheel, is_editable, unzipped(files), guest.workspace, python[:20])
                     case {"log": str(log)}:
                         lines = "\n".join(log.strip().splitlines()[-12:])[-1200:]
                         advice = system_parts.advice(log)

@@ -33,9 +33,11 @@ def skipping(source: str, exclude: Sequence[str], is_project: bool) -> Skips:
         if "/.git/" in f"/{name}":  # a part of a repository would be a damaged one
             return None
         is_folder = entry.is_dir(follow_symlinks=False)
-        if excluded.match(name, is_folder):
+        if is_excluded := excluded.match(name, is_folder):
             return "excluded"
-        return "ignored" if ignored and entry.name != ".git" and ignored.holds(name, is_folder) else None
+        if ignored and entry.name != ".git" and ignored.holds(name, is_folder, is_excluded is False):
+            return "ignored"
+        return None
 
     return skips
 
@@ -44,10 +46,10 @@ class _Patterns:
     """Lines as in a .gitignore."""
 
     def __init__(self, lines: Iterable[str], strict: bool = False) -> None:
-        from dulwich.ignore import translate
-
         self._rules: list[tuple[re.Pattern[bytes], bool, bool]] = []
         for line in lines:
+            from dulwich.ignore import translate  # slow to import, and a release has no list to read
+
             if strict:  # as a shell completes a path
                 line = re.sub(r"^\./", "/", line)
             elif line.startswith("#"):
@@ -88,14 +90,18 @@ class _WorkTree:
     @functools.cached_property
     def tracked(self) -> set[str]:
         """Each path in the index, and the folders that lead to it."""
-        from dulwich.index import Index
+        if not self._repository:
+            return set()
+        from dulwich.index import read_index
         from dulwich.object_format import get_object_format
 
-        if not self._repository or not os.path.isfile(path := os.path.join(self._repository.own, "index")):
-            return set()
+        own = Path(self._repository.own)
+        names: list[str] = []
         try:
             kind = get_object_format(self._repository.settings.get("extensions.objectformat"))
-            names = [os.fsdecode(name) for name in Index(path, object_format=kind)]
+            for path in filter(Path.is_file, [own / "index", *own.glob("sharedindex.*")]):
+                with path.open("rb") as file:
+                    names += [os.fsdecode(entry.name) for entry in read_index(file, kind)]
         except Exception as error:  # a damaged index can raise anything
             raise BadShare(
                 f"Cannot tell what git tracks in {printable(self.top)}, as its index cannot be read "
@@ -133,12 +139,13 @@ class _Ignored:
         self._source = source
         tree, prefix = _work_tree_of(source)
         # A source release holds generated files that its .gitignore names.
-        self._is_release = not tree.tracked and os.path.isfile(os.path.join(source, "PKG-INFO"))
+        self._is_release = os.path.isfile(os.path.join(source, "PKG-INFO")) and not tree.tracked
         self._has_node_tests = has_node_tests(source)
         # For each folder: its work tree, its path in that, and whether only tracked files count there.
         self._folders = {"": (tree, prefix, False)}
 
-    def holds(self, name: str, is_folder: bool) -> bool:
+    def holds(self, name: str, is_folder: bool, is_asked_for: bool) -> bool:
+        """`is_asked_for`: a pattern of the user's that starts with `!` brings the path back."""
         if self._has_node_tests and "/node_modules/" in f"/{name}/":
             return name.endswith("node_modules/.cache")
         parent, own_name = posixpath.split(name)
@@ -147,6 +154,7 @@ class _Ignored:
         path = os.path.join(self._source, name)
         is_ignored = is_ignored or (is_folder and _is_clutter(path))
         is_ignored = is_ignored or (not self._is_release and tree.ignores(inner, is_folder))
+        is_ignored = is_ignored and not is_asked_for
         if is_ignored and inner not in tree.tracked:
             return True
         if is_folder and os.path.lexists(os.path.join(path, ".git")) and (within := read_repository(path)):

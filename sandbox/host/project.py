@@ -28,7 +28,7 @@ if TYPE_CHECKING:
     from ..packages.project.editable import Distribution
 
 _log = logging.getLogger("sandcell")
-_FORMAT = 1  # raise it whenever the same files would give another installation
+_FORMAT = 2  # raise it whenever the same files would give another installation
 _DECLARES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|([\w.-]*|tests?/)requirements[\w./-]*\.txt")
 # Of git's folder, only these can change the version that a build gives.
 _IN_GITS_FOLDER = re.compile(r"\.git/(?!HEAD$|packed-refs$|refs/(heads|tags)/)")
@@ -144,7 +144,9 @@ class Project:
             job = building.Job("editable", folder, document, lambda files: files.copy_in(items), variables)
             built = building.build(job, building.spec_for_builds(spec), start)
             made.update(built.made)
-            return read_wheel(building.unzipped(built.wheel), built.workspace, built.is_editable)
+            return read_wheel(
+                building.unzipped(built.wheel), built.workspace, built.is_editable, built.python
+            )
 
         environment, notes = environment_of(files, build)
         environment.is_isolated = self._declares_python

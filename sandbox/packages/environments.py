@@ -22,6 +22,7 @@ class Environment(Record):
     """The packages of a project or of a build."""
 
     requirements: Sequence[str] = ()
+    optional: Sequence[str] = ()  # those of them that are left out if they cannot be had
     constraints: Sequence[str] = ()
     locked: Sequence[str] = ()  # each is `name==version`, perhaps with a marker
     provided: Sequence[str] = ()  # the project's own distributions, which are never fetched
@@ -38,6 +39,7 @@ class Wanted:
     constraints: list[str] = field(default_factory=list)
     locked: list[str] = field(default_factory=list)
     provided: list[str] = field(default_factory=list)
+    optional: list[str] = field(default_factory=list)
     may_borrow: bool = True  # what the sandbox has already is not fetched, where its version will do
 
     @classmethod
@@ -47,7 +49,10 @@ class Wanted:
         requirements = sorted({*checked(packages), *environment.requirements})
         lists = environment.constraints, environment.locked, environment.provided
         constraints, locked, provided = map(sorted, lists)
-        return cls(requirements, constraints, locked, provided, may_borrow=not environment.is_isolated)
+        optional = sorted(set(environment.optional) - set(checked(packages)))
+        return cls(
+            requirements, constraints, locked, provided, optional, may_borrow=not environment.is_isolated
+        )
 
     @property
     def key(self) -> object:

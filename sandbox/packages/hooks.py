@@ -11,11 +11,13 @@ def call_backend(
     The result has one of these:
         "log": the end of what a failed build printed.
         "requires": all that the backend asks for, if any of that is not `known`. Nothing is built then.
-        "wheel": its path. With it come "made", a zip of the new files in the workspace, and "is_editable".
+        "wheel": its path. With it come "made", a zip of the new files in the workspace, "is_editable",
+            and "python", the version that built it.
     """
     import json
     import os
     import subprocess
+    import sys
     import tarfile
     import tempfile
     import zipfile
@@ -57,6 +59,7 @@ def call_backend(
     with open(f"{scratch}/result.json") as file:
         result: dict[str, Any] = json.load(file)
     if "wheel" in result:
+        result["python"] = "{}.{}.{}".format(*sys.version_info)
         made = sorted(files() - before) if kind == "editable" else []
         out = os.path.basename(tempfile.mkdtemp(dir="."))
         with open(f"{scratch}/{result['wheel']}", "rb") as wheel:

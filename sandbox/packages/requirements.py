@@ -19,7 +19,7 @@ def checked(packages: Iterable[str]) -> list[str]:
         if len(text) > 200 or not (match := _REQUIREMENT.fullmatch(text)) or _FILE.search(text):
             raise ValueError(
                 f"{package!r} is not a package's name. Give one such as polars or 'polars>=1': "
-                "not an option, a path or a URL."
+                "not an option, a path or a URL. For a folder of your own, use project= (--project)."
             )
         wanted.add(canonical(match[1]) + text[match.end(1) :].replace(" ", ""))
     return sorted(wanted)

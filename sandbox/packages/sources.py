@@ -21,25 +21,40 @@ from .environments import BuildFailed, TargetPython
 from .requirements import name_of
 from .uv import NoWheel, Uv, without_passwords
 
+_MAX_BUILDS = 60
 
-def add_wheel(uv: Uv, lack: NoWheel, locked: Sequence[str], target: TargetPython) -> bool:
-    """Gives uv a wheel for what it lacks. Returns False if there is no new one. Raises PackageError."""
-    archive = uv.built.with_name("source")
-    if not (version := _download(uv, _choices(lack, locked), target, archive)):
-        return False
 
-    def build(folder: Path) -> None:
-        logging.getLogger("sandcell").warning("Building %s %s in a sandbox.", lack.name, version)
-        try:
-            _require_release(target.build(archive, folder).name, lack.name, version)
-        except PackageError as error:
-            raise BuildFailed(f"{lack.name} {version} has no wheel, and its build failed. {error}") from None
+class Sources:
+    """Supplies the wheels that one resolution lacks."""
 
-    key = digest(lack.name, hashlib.sha256(archive.read_bytes()).hexdigest(), target.key)
-    (wheel,) = kept(cache_folder("wheels") / key, build).glob("*.whl")
-    if is_new := not (uv.built / wheel.name).exists():
-        shutil.copy(wheel, uv.built)
-    return is_new
+    def __init__(self, uv: Uv, locked: Sequence[str], target: TargetPython) -> None:
+        self._uv, self._locked, self._target = uv, locked, target
+        self._tried: dict[str, BuildFailed | None] = {}
+
+    def add_wheel(self, lack: NoWheel) -> bool:
+        """Gives uv a wheel for what it lacks. Returns False if there is no new one. Raises PackageError."""
+        archive = self._uv.built.with_name("source")
+        if not (version := _download(self._uv, _choices(lack, self._locked), self._target, archive)):
+            return False
+        key = digest(lack.name, hashlib.sha256(archive.read_bytes()).hexdigest(), self._target.key)
+        if failure := self._tried.get(key):
+            raise failure
+        if key in self._tried or len(self._tried) >= _MAX_BUILDS:
+            return False
+        self._tried[key] = None
+
+        def build(folder: Path) -> None:
+            logging.getLogger("sandcell").warning("Building %s %s in a sandbox.", lack.name, version)
+            try:
+                _require_release(self._target.build(archive, folder).name, lack.name, version)
+            except PackageError as error:
+                failure = BuildFailed(f"{lack.name} {version} has no wheel, and its build failed. {error}")
+                self._tried[key] = failure
+                raise failure from None
+
+        for wheel in kept(cache_folder("wheels") / key, build).glob("*.whl"):
+            shutil.copy(wheel, self._uv.built)
+        return True
 
 
 def _choices(lack: NoWheel, locked: Sequence[str]) -> list[str]:

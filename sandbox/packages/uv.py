@@ -16,7 +16,11 @@ class UvFailed(PackageError):
     """uv's own account of why, without passwords."""
 
 
-class NoWheel(UvFailed):
+class NoSolution(UvFailed):
+    """The index has no versions that fit. Another try would not help, as it might with the network."""
+
+
+class NoWheel(NoSolution):
     """A package is needed that only has source archives, in one of these ranges of versions."""
 
     name: str
@@ -99,7 +103,7 @@ def _failure(printed: str) -> UvFailed:
     reason = without_passwords(said.partition(" hint: ")[0].removeprefix("error: "))[:700]
     # uv has no other way to tell which package it is. If its words change, nothing is built.
     if not (hint := re.search(r"Wheels are required for `([\w.-]+)`", said)):
-        return UvFailed(reason)
+        return NoSolution(reason) if "No solution found" in said else UvFailed(reason)
     error = NoWheel(reason)
     error.name = canonical(hint[1])
     ranges = re.findall(rf" {re.escape(hint[1])}([<>=!][\w.,*+!<>=]+) has no usable wheels", said)

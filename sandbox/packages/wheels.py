@@ -1,5 +1,6 @@
 """Fetches wheels for a guest's Python. What has none is built in a sandbox, so no code runs on the host."""
 
+import contextlib
 import csv
 import logging
 import re
@@ -11,10 +12,11 @@ from ..errors import PackageError
 from ..guest.libraries import ADDED
 from .environments import BuildFailed, TargetPython, Wanted
 from .requirements import canonical, name_of
-from .uv import NoWheel, Uv, UvFailed
+from .sources import Sources
+from .uv import NoSolution, NoWheel, Uv, UvFailed
 
 _RELEASE = re.compile(r"[\w-]+==\d+(\.\d+)*(\.?(post|rc)\d+)?")
-_MAX_BUILDS = 40
+_FOR_GOOD = NoSolution, BuildFailed  # failures that another try would meet again
 _log = logging.getLogger("sandcell")
 
 
@@ -33,7 +35,7 @@ def unpack(wanted: Wanted, target: TargetPython, folder: Path) -> dict[str, str]
     with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch:
         uv = Uv(Path(scratch), target.options)
         try:
-            pins = _Resolver(uv, wanted, target).resolve(present)
+            pins = _Resolver(uv, wanted, target, present).resolve()
             borrowed = {name: pin for name, pin in pins.items() if present.get(name) == pin}
             uv.install({n: pin for n, pin in pins.items() if n not in (*borrowed, *wanted.provided)}, folder)
         except (UvFailed, BuildFailed) as error:
@@ -46,37 +48,48 @@ def unpack(wanted: Wanted, target: TargetPython, folder: Path) -> dict[str, str]
 class _Resolver:
     """Chooses versions, and has each package built that turns out to have no wheel."""
 
-    def __init__(self, uv: Uv, wanted: Wanted, target: TargetPython) -> None:
-        self._uv = uv
-        self._wanted = wanted
-        self._target = target
-        self._builds = 0
-
-    def resolve(self, present: dict[str, str]) -> dict[str, str]:
+    def __init__(self, uv: Uv, wanted: Wanted, target: TargetPython, present: dict[str, str]) -> None:
+        self._uv, self._wanted = uv, wanted
+        self._sources = Sources(uv, wanted.locked, target)
         known = filter(_RELEASE.fullmatch, (f"{name}=={version}" for name, version in present.items()))
-        preferred = [*self._wanted.locked, *known]
-        # Left to itself, uv would go back to any release, however old, for which all has wheels.
-        exact = self._wanted.locked or [f"{n}=={pin}" for n, pin in self._within([], [], "--no-deps").items()]
+        self._preferred = [*wanted.locked, *known]
+
+    def resolve(self) -> dict[str, str]:
+        """One tool for development that cannot be had must not keep a project's tests from running."""
+        wanted = self._wanted
+        with contextlib.suppress(*(_FOR_GOOD if wanted.optional else ())):
+            return self._closest(wanted.requirements)
+        taken = [each for each in wanted.requirements if each not in wanted.optional]
+        self._within(taken, [])
+        for each in wanted.optional:
+            try:
+                self._within([*taken, each], [])
+                taken.append(each)
+            except _FOR_GOOD as error:
+                _log.warning("%s is left out. %s", each, error)
+        return self._closest(taken)
+
+    def _closest(self, requirements: list[str]) -> dict[str, str]:
+        """The locked versions, or else the newest, if those can be had."""
+        exact = self._wanted.locked
+        if not exact:  # uv would go back to any release, however old, for which all has wheels
+            exact = [f"{name}=={pin}" for name, pin in self._within(requirements, [], "--no-deps").items()]
         try:
-            return self._within(exact, preferred)
-        except (UvFailed, BuildFailed) as error:
-            pins = self._within([], preferred)
+            return self._within(requirements, exact)
+        except _FOR_GOOD as error:
+            pins = self._within(requirements, [])
             if self._wanted.locked or isinstance(error, BuildFailed):
                 _log.warning("Other versions were taken for %s. %s", _differing(exact, pins), error)
             return pins
 
-    def _within(self, exact: Sequence[str], preferred: Sequence[str], *options: str) -> dict[str, str]:
-        wanted = self._wanted
+    def _within(self, requirements: list[str], exact: list[str], *options: str) -> dict[str, str]:
         while True:
             try:
                 return self._uv.resolve(
-                    wanted.requirements, [*wanted.constraints, *exact], preferred, *options
+                    requirements, [*self._wanted.constraints, *exact], self._preferred, *options
                 )
             except NoWheel as lack:
-                from .sources import add_wheel
-
-                self._builds += 1
-                if self._builds > _MAX_BUILDS or not add_wheel(self._uv, lack, wanted.locked, self._target):
+                if not self._sources.add_wheel(lack):
                     raise
 
 

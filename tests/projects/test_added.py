@@ -56,6 +56,17 @@ def test_a_locked_version_that_cannot_be_had_is_told(index, any_backend, tmp_pat
     assert "Other versions were taken for helper (2.0)" in caplog.text
 
 
+def test_a_tool_that_cannot_be_had_is_left_out_but_not_what_the_project_runs_on(
+    index, any_backend, tmp_path, caplog
+):
+    (tmp_path / "requirements-dev.txt").write_text("absent\nhelper")
+    with Sandbox(any_backend, project=tmp_path) as box:
+        assert box.python("import helper").ok and "absent is left out" in caplog.text
+    (tmp_path / "requirements.txt").write_text("absent")
+    with pytest.raises(SandboxError, match="Cannot fetch absent"):
+        Sandbox(any_backend, project=tmp_path)
+
+
 def test_a_missing_system_library_gets_its_remedy(any_backend):
     load = "import sqlite3; raise ImportError('libzzz.so.3: cannot open shared object file: No such file')"
     with Sandbox(any_backend, policy=Policy(["*"])) as box:

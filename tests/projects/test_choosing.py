@@ -31,6 +31,20 @@ def test_it_is_what_git_tracks_or_would_track(repository, inner):
     assert copied(repository / inner) == set(filter(None, listed.split("\0")))
 
 
+@pytest.mark.parametrize("how", ["--index-version=4", "--split-index", "--untracked-cache"])
+def test_each_form_of_the_index_is_read(repository, how):
+    git(repository, "update-index", how)
+    assert "build/forced" in copied(repository)
+
+
+def test_an_exclamation_mark_brings_back_what_git_ignores(repository):
+    assert copied(repository, ["!build", "!/a.log"]) - copied(repository) == {
+        "build/a",
+        "build/new/a",
+        "a.log",
+    }
+
+
 def test_a_repository_within_has_its_own_rules(repository):
     git(write(repository / "inner", {"a.log": "", "b": "", ".gitignore": "b"}), "init")
     assert {name for name in copied(repository) if "inner" in name} == {"inner/a.log", "inner/.gitignore"}

@@ -181,6 +181,7 @@ def test_a_malformed_file_is_named(read, name, text):
     ],
 )
 def test_each_kind_of_editable_wheel_leads_to_the_workspace(name, text, paths):
-    members = {name: text.encode(), "a-1.dist-info/METADATA": b"Name: A\n"}
-    distribution = read_wheel(members, "/ws", is_editable=True)
+    members = {name: text.encode(), "a-1.dist-info/METADATA": b"Name: A\nRequires-Python: >=3.12\n"}
+    distribution = read_wheel(members, "/ws", is_editable=True, python="3.11.2")
     assert distribution.paths == paths and list(distribution.files) == ["a-1.dist-info/METADATA"]
+    assert distribution.notes == ["The project needs Python >=3.12, and the sandbox has 3.11.2."]

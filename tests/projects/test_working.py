@@ -84,7 +84,9 @@ def test_an_mcp_client_is_told_of_the_project(project, any_backend):
 
 def test_an_edit_of_the_same_size_in_the_same_second_counts(project, any_backend):
     with Sandbox(any_backend, project=project, policy=Policy(["*"])) as box:
-        step = "echo N=$n >src/quick.py; touch -d @$now src/quick.py; python -c 'import quick; print(quick.N)'"
+        step = (
+            "echo N=$n >src/quick.py; touch -d @$now src/quick.py; python -c 'import quick; print(quick.N)'"
+        )
         # The pause that a busy machine may put between the steps must not pass for the end of that second.
         assert box.shell(f"now=$((EPOCHSECONDS + 600)); for n in 1 2; do {step}; done").stdout == "1\n2\n"
 

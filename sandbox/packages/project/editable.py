@@ -3,11 +3,14 @@
 Such a wheel names the workspace that it was built in, which is at another path in a later sandbox.
 """
 
+import contextlib
 import email
 import posixpath
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+
+from packaging.specifiers import SpecifierSet
 
 from ..environments import BuildFailed
 from ..requirements import canonical
@@ -30,6 +33,7 @@ class Distribution:
     requires: list[str]  # as in a wheel's metadata, where a marker tells which extra one belongs to
     files: dict[str, str] = field(default_factory=dict)
     paths: list[str] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
     def requirements(self, extra: str) -> list[str]:
         """Those of one extra, or with "" those that it always has."""
@@ -41,8 +45,8 @@ class Distribution:
         return [_EXTRA.sub(settled, each) for each in chosen]
 
 
-def read_wheel(members: Mapping[str, bytes], workspace: str, is_editable: bool) -> Distribution:
-    """`members` has the content of each file in the wheel. Raises BuildFailed."""
+def read_wheel(members: Mapping[str, bytes], workspace: str, is_editable: bool, python: str) -> Distribution:
+    """`members` has the content of each file in the wheel, and `python` is a version. Raises BuildFailed."""
     texts = {name: data.decode(errors="replace") for name, data in members.items() if b"\0" not in data}
     found = (text for name, text in texts.items() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
     metadata = email.message_from_string(next(found, ""))
@@ -51,6 +55,9 @@ def read_wheel(members: Mapping[str, bytes], workspace: str, is_editable: bool) 
     requires = [" ".join(each.split()) for each in metadata.get_all("Requires-Dist", [])]
     requires = [each.replace(f"file://{workspace}", PROJECT_URI) for each in requires]
     distribution = Distribution(canonical(metadata["Name"]), requires)
+    with contextlib.suppress(ValueError):
+        if not (wanted := SpecifierSet(metadata.get("Requires-Python", ""))).contains(python):
+            distribution.notes.append(f"The project needs Python {wanted}, and the sandbox has {python}.")
     for name, text in texts.items():
         is_pointer = "/" not in name and ("editable" in name or workspace in text)
         if is_pointer:

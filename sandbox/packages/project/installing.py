@@ -1,5 +1,6 @@
 """Works out a project's environment: all that it declares, and its own packages from the working copy."""
 
+import contextlib
 import posixpath
 from collections.abc import Callable
 from typing import Any
@@ -33,6 +34,7 @@ def environment_of(files: ProjectFiles, build: BuildEditable) -> tuple[Environme
     provided = sorted({each.name for each in distributions if each.name})
     environment = Environment(
         requirements=sorted({*map(str, fetched), "pytest"}),
+        optional=sorted(set(map(str, fetched)) - needs.essential - {"pytest"}),
         constraints=sorted(set(needs.constraints)),
         locked=locked_versions(files),
         provided=provided,
@@ -69,11 +71,12 @@ class _OwnPackages:
 
     def _take(self, folder: str, extra: str) -> None:
         self._taken.add((folder, extra))
-        if folder not in self.by_folder:
-            self.by_folder[folder] = self._load(folder)
-        distribution = self.by_folder[folder]
-        for text in distribution.requirements(extra):
-            self._needs.add(text, "dependencies", folder)
+        with contextlib.nullcontext() if extra else self._needs.adding_essentials():
+            if folder not in self.by_folder:
+                self.by_folder[folder] = self._load(folder)
+            distribution = self.by_folder[folder]
+            for text in distribution.requirements(extra):
+                self._needs.add(text, "dependencies", folder)
         self._needs.places[distribution.name] = folder
 
     def _load(self, folder: str) -> Distribution:
@@ -81,6 +84,7 @@ class _OwnPackages:
         document = files.toml(f"{folder}/pyproject.toml")
         pyproject.read_uv_sources(self._needs, document, folder)
         distribution = self._built(folder, document) or self._as_declared(document)
+        self._needs.notes += distribution.notes
         if not distribution.paths and not any(name.endswith(".py") for name in distribution.files):
             source = posixpath.normpath(f"{folder}/src")
             has_source = any(name.startswith(f"{source}/") for name in files.names())

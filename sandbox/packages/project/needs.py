@@ -1,7 +1,9 @@
 """What a project's files ask for, sorted into what is fetched, what is its own, and what is passed over."""
 
+import contextlib
 import posixpath
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from urllib.parse import unquote
 
@@ -25,6 +27,13 @@ class Needs:
     folders: list[tuple[str, set[str]]] = field(default_factory=list)  # packages within it, and their extras
     places: dict[str, str] = field(default_factory=dict)  # by name, where a package is said to come from
     notes: list[str] = field(default_factory=list)
+    essential: set[str] = field(default_factory=set)  # the requirements without which it cannot run at all
+
+    @contextlib.contextmanager
+    def adding_essentials(self) -> Iterator[None]:
+        before = len(self.requirements)
+        yield
+        self.essential.update(map(str, self.requirements[before:]))
 
     def add(self, text: str, where: str, folder: str = ".") -> None:
         """Takes a requirement, or a path from `folder`. Raises BadProject."""

@@ -20,6 +20,8 @@ _INDEX = re.compile(r"-[if]|--(index-url|extra-index-url|find-links)")
 def read_usual_files(needs: Needs) -> None:
     """Raises BadProject."""
     reader = _RequirementsReader(needs)
+    with needs.adding_essentials():
+        reader.read("requirements.txt", needs.files.text("requirements.txt"), are_constraints=False)
     for name in filter(_USUAL.fullmatch, needs.files.names()):
         reader.read(name, needs.files.text(name), are_constraints=False)
 
