@@ -27,7 +27,7 @@ from server import remote
 
 CLIENTS_A_PROCESS, CALLS_A_CLIENT = 10, 20
 KILLED_EVERY = 5  # one process in so many
-MOST_GROWTH = 0.02  # from the middle third of the rounds to the last third; the first only warms up
+MAX_GROWTH = 0.02  # from the middle third of the rounds to the last third; the first only warms up
 # So that the killed clients' sessions go to sleep within the round, and expire within the next two.
 BRIEF = ["--idle-seconds", "8", "--keep-hours", str(30 / 3600)]
 
@@ -135,7 +135,7 @@ def crowd(server: Address, count: int, rounds: int, fronts: list[str]) -> bool:
     for when, figures in memory.items():
         middle, last = statistics.mean(figures[-2 * third : -third]), statistics.mean(figures[-third:])
         print(f"\nMemory {when} a round: {middle:.1f} MB in the middle third, and {last:.1f} MB in the last.")
-        is_sound &= last <= middle * (1 + MOST_GROWTH)
+        is_sound &= last <= middle * (1 + MAX_GROWTH)
     return is_sound
 
 

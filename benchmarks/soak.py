@@ -23,7 +23,7 @@ from sandbox.guest.linux import kernel, processes
 LIMITS = Limits(memory_mb=48, disk_mb=4, timeout=120)
 PRELUDE = "import faulthandler, os, signal, time\ncount, items = 0, []"
 STAGES = 10
-MOST_GROWTH_MB = 2
+MAX_GROWTH_MB = 2
 # Each step's share of 1,000.
 MIX = {
     "add": 400, "append": 200, "show": 80, "fail": 50, "ask_host": 50, "write_inside": 40, "write": 30,
@@ -254,7 +254,7 @@ def soak(backends: list[str], sandboxes: int, calls: int, seed: int) -> bool:
             user.box.close()
     print("\n" + ", ".join(f"{name} {count:,}" for name, count in steps.most_common()))
     (memory, descriptors), (last_memory, last_descriptors) = sizes[1], sizes[-1]
-    return not wrong and last_memory < memory + MOST_GROWTH_MB and last_descriptors <= descriptors
+    return not wrong and last_memory < memory + MAX_GROWTH_MB and last_descriptors <= descriptors
 
 
 if __name__ == "__main__":

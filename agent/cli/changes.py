@@ -21,7 +21,7 @@ from .record import SharedPath
 from .renames import find_renames
 from .report import note
 
-_MOST_DIFF_BYTES = 1 << 20
+_MAX_DIFF_BYTES = 1 << 20
 
 
 def shares_of(
@@ -129,10 +129,7 @@ class FileChange:
         if self._before and not self._is_as_shared():
             yield "The file that was shared has changed since, so there is nothing to compare with."
             return
-        if (
-            max(len(self.content or b""), self.target.stat().st_size if self._before else 0)
-            > _MOST_DIFF_BYTES
-        ):
+        if max(len(self.content or b""), self.target.stat().st_size if self._before else 0) > _MAX_DIFF_BYTES:
             yield f"Too large to show; it now has {len(self.content or b''):,} bytes."
             return
         old, new = (

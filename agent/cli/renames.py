@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 _LEAST_SIMILARITY = 0.5  # as in git
-_MOST_COMPARISONS = 10_000
+_MAX_COMPARISONS = 10_000
 
 
 def find_renames(deleted: Mapping[str, bytes], new: Mapping[str, bytes]) -> dict[str, str]:
@@ -22,7 +22,7 @@ def find_renames(deleted: Mapping[str, bytes], new: Mapping[str, bytes]) -> dict
 
     sources = [path for content, paths in by_content.items() if content for path in paths]
     targets = [path for path, content in new.items() if content and path not in renames]
-    if not 0 < len(sources) * len(targets) <= _MOST_COMPARISONS:
+    if not 0 < len(sources) * len(targets) <= _MAX_COMPARISONS:
         return renames
     before = {path: Counter(deleted[path].splitlines(keepends=True)) for path in sources}
     scored = []

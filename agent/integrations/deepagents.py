@@ -26,9 +26,9 @@ from sandbox.descriptions import withheld
 
 from ..sessions.lease import Lease, Leaseholder
 
-_MOST_MEDIA_BYTES = 500 * 1024  # as in deepagents' own backends
-_MOST_TEXT_BYTES = 32 << 20
-_MOST_FOUND = 100_000
+_MAX_MEDIA_BYTES = 500 * 1024  # as in deepagents' own backends
+_MAX_TEXT_BYTES = 32 << 20
+_MAX_FOUND = 100_000
 _OFFLOADED = re.compile("/(large_tool_results|conversation_history|blobs)(/|$)")  # deepagents writes to these
 _EXIT_CODES = {Status.DENIED: 126, Status.TIMEOUT: 124, Status.OUT_OF_MEMORY: 137}
 _ERRORS = {
@@ -85,8 +85,8 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
             data = self._read(file_path)
             kind = mimetypes.guess_type(file_path)[0] or ""
             if kind == "application/pdf" or (kind.startswith(("image", "audio", "video")) and b"\0" in data):
-                if len(data) > _MOST_MEDIA_BYTES:
-                    raise ValueError(f"Binary file exceeds maximum preview size of {_MOST_MEDIA_BYTES} bytes")
+                if len(data) > _MAX_MEDIA_BYTES:
+                    raise ValueError(f"Binary file exceeds maximum preview size of {_MAX_MEDIA_BYTES} bytes")
                 return protocol.ReadResult(
                     file_data={"content": base64.b64encode(data).decode(), "encoding": "base64"}
                 )
@@ -193,9 +193,9 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
         return self._path(path) if path and path.strip("/.") else self.sandbox.workspace
 
     def _read(self, path: str) -> bytes:
-        data = self.sandbox.read_file(self._path(path), head=_MOST_TEXT_BYTES + 1)
-        if len(data) > _MOST_TEXT_BYTES:
-            raise ValueError(f"it is larger than {_MOST_TEXT_BYTES >> 20} MB. Use head, sed or grep on it.")
+        data = self.sandbox.read_file(self._path(path), head=_MAX_TEXT_BYTES + 1)
+        if len(data) > _MAX_TEXT_BYTES:
+            raise ValueError(f"it is larger than {_MAX_TEXT_BYTES >> 20} MB. Use head, sed or grep on it.")
         return data
 
     def _inside(self, function: Callable[..., object], *arguments: object) -> Any:
@@ -203,7 +203,7 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
             return self.sandbox.call_isolated(function, *arguments)
 
     def _find(self, root: str, deep: bool) -> list[protocol.FileInfo]:
-        found = self._inside(_list, root, deep, _MOST_FOUND)
+        found = self._inside(_list, root, deep, _MAX_FOUND)
         entries: dict[str, protocol.FileInfo] = {
             str(path): {"path": str(path), "is_dir": bool(is_dir), "size": int(size)}
             for path, is_dir, size in found
@@ -217,7 +217,7 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
     def _matching(self, pattern: str | None, path: str | None) -> tuple[list[protocol.FileInfo], bool]:
         root = self._root(path)
         files = self._find(root, deep=True)
-        truncated = len(files) >= _MOST_FOUND
+        truncated = len(files) >= _MAX_FOUND
         if pattern:
             wanted = utils.compile_grep_include_glob(pattern.removeprefix(root) or pattern)
             files = [

@@ -25,8 +25,8 @@ _LONGEST_RESULT = 8000
 _SHORTEST_RESULT = 250
 _ANSWER_CHARS = 300
 # Providers limit a request's bytes and pictures, whatever room the context has.
-_MOST_FIGURES = 20
-_MOST_FIGURE_CHARS = 18_000_000
+_MAX_FIGURES = 20
+_MAX_FIGURE_CHARS = 18_000_000
 
 T = TypeVar("T")
 Group = list[AnyMessage]  # a question or a reply, with the results and asides that follow it
@@ -212,4 +212,4 @@ def figures_in(messages: Sequence[AnyMessage]) -> list[str]:
 
 
 def are_few(figures: Sequence[str], share: float = 1) -> bool:
-    return len(figures) <= _MOST_FIGURES * share and sum(map(len, figures)) <= _MOST_FIGURE_CHARS * share
+    return len(figures) <= _MAX_FIGURES * share and sum(map(len, figures)) <= _MAX_FIGURE_CHARS * share

@@ -11,7 +11,7 @@ from typing import Any
 from sandbox import Sandbox, SandboxError
 from sandbox.text import printable
 
-_MOST = 2
+_MAX_SHOWN = 2
 _HINT_CHARS = 500
 _NOTHING = re.compile(
     r"Empty DataFrame|Series\(\[\]|^(?:np\.\w+\()?(?:0|0\.0|nan|\[\s*\]|\{\})\)?$", re.MULTILINE
@@ -51,7 +51,7 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = ""
     except (OSError, SandboxError):  # the step's own result stands without a hint
         return ""
     lines = dict.fromkeys(filter(None, [*map(str, found if isinstance(found, list) else []), mismatch]))
-    return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MOST])
+    return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MAX_SHOWN])
 
 
 def after_command(command: str, result: Mapping[str, Any]) -> str:

@@ -16,7 +16,7 @@ from sandbox import Sandbox
 from . import surveyor
 
 MENTIONS_HEADING = "Cells that the question may mean:"
-_MOST = 3
+_MAX_SHOWN = 3
 _TABLE_BYTES = 500_000
 _QUESTION_WORDS = 80
 _CELL_CHARS = 60
@@ -73,7 +73,7 @@ def _conditions(question: str, table: surveyor.TableCells) -> list[str]:
     ]
     chosen: list[_Match] = []
     for match in sorted(matches, key=lambda match: match[:2], reverse=True):
-        if len(chosen) < _MOST and all(set(match.places).isdisjoint(each.places) for each in chosen):
+        if len(chosen) < _MAX_SHOWN and all(set(match.places).isdisjoint(each.places) for each in chosen):
             chosen.append(match)
     chosen.sort(key=lambda match: match.places.start)
     return list(dict.fromkeys(filter(None, (_condition(match, table) for match in chosen))))

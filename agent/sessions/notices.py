@@ -13,7 +13,7 @@ from .marks import mark_for
 from .session import AgentSession
 
 _NO_FILES = "The working directory is now empty."
-_MOST_FIGURES = 4
+_MAX_FIGURES = 4
 
 
 def question_to_brief(messages: Sequence[AnyMessage], session: AgentSession) -> int | None:
@@ -67,7 +67,7 @@ def annotated_result(
         if hint:
             result.content = joined(result.content, hint, "\n")
             result.artifact["hint"] = hint
-    drawn = [path for path in result.artifact["files"] if path.endswith(".png")][-_MOST_FIGURES:]
+    drawn = [path for path in result.artifact["files"] if path.endswith(".png")][-_MAX_FIGURES:]
     if drawn and notes_of(reply).get("sees_figures"):
         shown, remarks = figures.fitted(session.lease.open(), drawn)
         result.content = joined(result.content, "\n".join(remarks), "\n")

@@ -17,7 +17,7 @@ from .lease import Lease
 from .session import AgentSession, FollowingSession
 from .storage import Storage
 
-_MOST_KEPT_AWAKE = 32  # idle sandboxes that stay awake, because their saves leave something out
+_MAX_KEPT_AWAKE = 32  # idle sandboxes that stay awake, because their saves leave something out
 _ROOM_CHECK_SECONDS = 1
 _RETRY_SECONDS = 30
 _current: ContextVar[AgentSession] = ContextVar("sandcell_session")
@@ -178,7 +178,7 @@ class SessionRegistry:
                     self._kept_awake[session] = None
 
     def _has_room_for(self, session: AgentSession) -> bool:
-        is_pushed_out = session in list(self._kept_awake)[:-_MOST_KEPT_AWAKE]
+        is_pushed_out = session in list(self._kept_awake)[:-_MAX_KEPT_AWAKE]
         return not (is_pushed_out or session.lease.is_needed_by_pool)
 
     def _detach_runs(self, key: SessionKey, session: AgentSession) -> None:

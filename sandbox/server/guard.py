@@ -81,7 +81,7 @@ class RequestGuard:
     ) -> None:
         self._app = app
         self._access = access
-        self._most_bytes = most_bytes
+        self._max_bytes = most_bytes
         self._metrics = metrics
         self._check_room = check_room
         self._with_cors = CORSMiddleware(
@@ -133,15 +133,15 @@ class RequestGuard:
 
     async def _with_whole_body(self, scope: Scope, receive: Receive) -> Receive:
         """Reads the whole body, so that no front begins a request that turns out too large or too slow."""
-        too_large = RequestTooLarge(f"A request may hold {self._most_bytes >> 20} MB (--request-mb).")
-        if any(int(length) > self._most_bytes for length in _headers(scope, b"content-length")):
+        too_large = RequestTooLarge(f"A request may hold {self._max_bytes >> 20} MB (--request-mb).")
+        if any(int(length) > self._max_bytes for length in _headers(scope, b"content-length")):
             raise too_large
         body = bytearray()
         try:
             async with asyncio.timeout(_BODY_SECONDS):
                 while (message := await receive())["type"] == "http.request":
                     body += message.get("body", b"")
-                    if len(body) > self._most_bytes:
+                    if len(body) > self._max_bytes:
                         raise too_large
                     if not message.get("more_body"):
                         message = {"type": "http.request", "body": bytes(body)}

@@ -24,17 +24,17 @@ from sandbox.wire.values.stream import CannotCross, TooLarge, Writer
 
 OSLO = ZoneInfo("Europe/Oslo")
 Point = collections.namedtuple("Point", "x count")
-MOST = 64 << 20
+MAX = 64 << 20
 VIEW = pa.string_view() if int(pa.__version__.partition(".")[0]) >= 18 else pa.large_string()
 
 
 def bytes_of(value):
-    return b"".join(Encoded(value, MOST).pieces(1000))
+    return b"".join(Encoded(value, MAX).pieces(1000))
 
 
 def read(data):
     pieces = (data[start : start + 999] for start in range(0, len(data), 999))
-    return decode(pieces, len(data), Writer(MOST).charge)
+    return decode(pieces, len(data), Writer(MAX).charge)
 
 
 def crossed(value):

@@ -16,7 +16,7 @@ from sandbox.text import printable
 
 from ..renames import find_renames
 
-_MOST_LINES = 50_000  # comparing more would take minutes
+_MAX_LINES = 50_000  # comparing more would take minutes
 _BYTES_A_LINE = 52
 _LENGTH_LETTERS = b"ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz"
 # git would take such a line of a message for the start of a diff, of another mail, or for a header.
@@ -124,7 +124,7 @@ def _diff(
 
 def _goes_as_text(content: bytes) -> bool:
     """`git am` would drop the CR of each CRLF in a diff, so such a file goes whole, as a binary one does."""
-    return b"\0" not in content and b"\r" not in content and content.count(b"\n") <= _MOST_LINES
+    return b"\0" not in content and b"\r" not in content and content.count(b"\n") <= _MAX_LINES
 
 
 def _hunks(old: bytes, new: bytes) -> Iterator[bytes]:

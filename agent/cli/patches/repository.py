@@ -11,7 +11,7 @@ from sandbox import Sandbox
 from sandbox.policy.git_settings import SHARED_COMMIT
 
 _PIECE = 8 << 20
-_MOST_COMMITS = 500
+_MAX_COMMITS = 500
 
 
 @dataclass
@@ -46,7 +46,7 @@ class Repository:
 def read_repository(box: Sandbox, folder: str, was_shared: bool, changed: list[str]) -> Repository:
     """Raises OSError or ValueError. If it `was_shared`, it was a repository before the sandbox had it."""
     key = SHARED_COMMIT if was_shared else None
-    found = box.call_isolated(_describe, folder, key, changed, _MOST_COMMITS)
+    found = box.call_isolated(_describe, folder, key, changed, _MAX_COMMITS)
     return TypeAdapter(Repository).validate_python(found)
 
 

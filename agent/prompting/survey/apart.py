@@ -14,7 +14,7 @@ from collections.abc import Callable
 
 from .failures import FILE_SECONDS, TOO_LARGE, TOO_SLOW, describe_failure
 
-_MOST_BYTES = 400_000_000
+_MAX_BYTES = 400_000_000
 
 
 def run_in_child(describe: Callable[[], list[str]]) -> list[str]:
@@ -44,14 +44,14 @@ def run_in_child(describe: Callable[[], list[str]]) -> list[str]:
 
 
 def _limit_memory() -> None:
-    """Allows `_MOST_BYTES` more than the process has now.
+    """Allows `_MAX_BYTES` more than the process has now.
 
     Libraries such as pyarrow reserve gigabytes that count too. A sandbox may have no /proc to say how many,
     so the limit rises until there is that much room.
     """
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
-    for limit in range(_MOST_BYTES, 1000 * _MOST_BYTES, _MOST_BYTES // 4):
+    for limit in range(_MAX_BYTES, 1000 * _MAX_BYTES, _MAX_BYTES // 4):
         with contextlib.suppress(OSError, ValueError):
             resource.setrlimit(resource.RLIMIT_DATA, (limit, hard))
-            mmap.mmap(-1, _MOST_BYTES, mmap.MAP_PRIVATE).close()
+            mmap.mmap(-1, _MAX_BYTES, mmap.MAP_PRIVATE).close()
             return

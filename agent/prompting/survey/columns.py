@@ -17,7 +17,7 @@ _DATE = re.compile(r"(\d\d?)([-/.])(\d\d?)\2(\d{4}|\d\d)(?:([ T])(\d\d?):\d\d(:\
 _LABELS = re.compile(
     r"(?<![a-z])(version|release|section|chapter|code|id|icd\d*)(?![a-z])|版本", re.IGNORECASE
 )
-_MOST_NOTES = 2  # of one sort
+_MAX_NOTES = 2  # of one sort
 
 
 def names_of(header: list[str]) -> list[str]:
@@ -279,7 +279,7 @@ class Columns:
                 )
                 if not re.fullmatch(r"\d+(\.\d+){2,}", strange):  # a version or an address
                     odd.append(f"Column {show(column.label)} holds text such as {show(strange)}")
-        self.notes += [f"{note}: clean it before any arithmetic." for note in odd[:_MOST_NOTES]]
+        self.notes += [f"{note}: clean it before any arithmetic." for note in odd[:_MAX_NOTES]]
         if types:
             self.options["dtype"] = types
 
@@ -296,7 +296,7 @@ class Columns:
                 dates = set(filter(cells.is_date_or_time, column.values))
                 mixed.append(oddities.among_dates(column.label, column.values, dates))
         for notes in (leftovers, mixed):
-            self.notes += list(filter(None, notes))[: _MOST_NOTES * 2]
+            self.notes += list(filter(None, notes))[: _MAX_NOTES * 2]
 
 
 def _is_only_a_number(text: str) -> bool:

@@ -9,7 +9,7 @@ from typing import Any
 
 from .failures import FILE_SECONDS, TOO_SLOW, describe_failure
 
-_MOST_COUNTED = 100_000
+_MAX_COUNTED = 100_000
 _ALL_SECONDS = 4  # of processor time
 _TABLES = tuple(
     table + packing for table in (".csv", ".tsv", ".tab", ".psv") for packing in ("", ".gz", ".bz2", ".xz")
@@ -76,7 +76,7 @@ def _first_files(most: int) -> tuple[int, list[str]]:
         dotted = [name for name in names if name[0] == "."]
         chosen = heapq.nsmallest(most + len(dotted), names)
         first += [("/." in f"/{folder}{name}", folder.count("/"), folder + name) for name in chosen]
-        if (count := count + len(names)) >= _MOST_COUNTED:
+        if (count := count + len(names)) >= _MAX_COUNTED:
             break
     return count, [path for *_, path in heapq.nsmallest(most, first)]
 

@@ -9,8 +9,8 @@ from .lines import preview, quote
 
 _HEAD_BYTES = 64_000
 _JSON_BYTES = 5_000_000
-_MOST_TABLES = 12
-_MOST_FIELDS = 30
+_MAX_TABLES = 12
+_MAX_FIELDS = 30
 _COUNTING_STEPS = 2_000  # thousands of SQLite's instructions for one table
 
 
@@ -60,7 +60,7 @@ def _sqlite(path: str) -> list[str]:
     )
     found = database.execute(f"{query} ORDER BY type, name").fetchall()
     lines = [f"SQLite. Open it with: con = sqlite3.connect({path!r})"]
-    for name, sort in found[:_MOST_TABLES]:
+    for name, sort in found[:_MAX_TABLES]:
         line = f"{sort.capitalize()} {name!r}"
         try:
             columns = database.execute("SELECT name, type FROM pragma_table_info(?)", [name]).fetchall()
@@ -73,8 +73,8 @@ def _sqlite(path: str) -> list[str]:
         except sqlite3.OperationalError:  # it needs an extension, or too long to count
             pass
         lines.append(line)
-    if len(found) > _MOST_TABLES:
-        lines.append(f"Also: {_listed(name for name, _ in found[_MOST_TABLES:])}")
+    if len(found) > _MAX_TABLES:
+        lines.append(f"Also: {_listed(name for name, _ in found[_MAX_TABLES:])}")
     if os.path.exists(f"{path}-wal") and os.path.getsize(f"{path}-wal"):
         lines.append("Its -wal file holds later changes, which are not counted here.")
     return lines
@@ -173,7 +173,7 @@ def document(path: str, alone: bool, has_pandas: bool) -> list[str]:
     ]
 
 
-def _listed(items: Iterable[str], count: int | None = None, most: int = _MOST_FIELDS) -> str:
+def _listed(items: Iterable[str], count: int | None = None, most: int = _MAX_FIELDS) -> str:
     from itertools import islice
 
     shown = list(items if count is None else islice(items, most))

@@ -10,7 +10,7 @@ _WHOLE_CHARS = 2_000_000
 _CELL_CHARS = 20  # a cell counts for that many, besides its text
 _HEAD_CELLS = 15_000
 _TAIL_ROWS = 100
-_MOST_ODD_ROWS = 500
+_MAX_ODD_ROWS = 500
 _ROWS_OF_A_MIX = 20
 Range = tuple[int, int, int, int]  # top, left, bottom and right
 
@@ -66,7 +66,7 @@ def _sample(rows: Iterable[list[Any]]) -> tuple[list[tuple[int, list[Any]]], int
             if not (is_empty and was_empty):
                 tail.append((index, row))
             was_empty = is_empty
-        if len(odd) < _MOST_ODD_ROWS:
+        if len(odd) < _MAX_ODD_ROWS:
             mix = tuple([None if cell == "" else type(cell) for cell in row])
             mixes[mix] += 1
             if mixes[mix] <= _ROWS_OF_A_MIX:

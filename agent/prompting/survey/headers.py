@@ -7,7 +7,7 @@ from .cells import filled, is_number, is_year, kind, show, some
 from .grid import Range
 from .layout import Rows
 
-_MOST_LABEL_WORDS = 3
+_MAX_LABEL_WORDS = 3
 
 
 class Header(NamedTuple):
@@ -45,9 +45,7 @@ def _header(rows: Rows, merged: list[Range], top: int) -> Header:
     unnamed = {column for column, name in enumerate(lower) if groups[column] and not name}
     named = [(group, name) for group, name in zip(groups, lower, strict=True) if name]
     tells_apart = len(set(named)) > len({name for _, name in named})
-    are_labels = all(
-        len(cell.split()) <= _MOST_LABEL_WORDS and not re.search("[:：]", cell) for cell in upper
-    )
+    are_labels = all(len(cell.split()) <= _MAX_LABEL_WORDS and not re.search("[:：]", cell) for cell in upper)
     if tells_apart or unnamed & tall or (unnamed and are_labels):
         return Header(top + 1, [f"{group} {name}".strip() for group, name in zip(groups, lower, strict=True)])
     over = [f"{show(upper[a])} is over {some(lower[a : b + 1], 4)}" for a, b in sorted(spans) if b > a]

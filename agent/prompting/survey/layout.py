@@ -13,9 +13,9 @@ from .cells import amounts, filled, is_blank, is_date_or_time, is_number, is_yea
 from .strays import RowPattern, may_sign_off
 
 Rows = list[list[str]]
-_MOST_TITLE_ROWS = 60
-_MOST_SUBTOTALS = 20
-_MOST_FOOT_ROWS = 5
+_MAX_TITLE_ROWS = 60
+_MAX_SUBTOTALS = 20
+_MAX_FOOT_ROWS = 5
 _MAY_BE_DATA = "If the first row is data and not a header, add header=None."
 _TOTALS = (
     r"(?:grand |sub[- ]?)?totals?|sum|summe|zwischensumme|gesamt(?:summe)?|insgesamt|totale"
@@ -79,7 +79,7 @@ class TableLayout:
         counts = Counter(filled(row) for row in rows[:300] if any(row) and not row[0].startswith("#"))
         usual = max(counts, key=lambda count: (counts[count] * min(count, 2), count), default=1)
         top = next(index for index, row in enumerate(rows) if any(row))
-        for index in range(top, min(len(rows), top + _MOST_TITLE_ROWS)):
+        for index in range(top, min(len(rows), top + _MAX_TITLE_ROWS)):
             if not any(row := rows[index]):
                 continue
             below = [each for each in rows[index + 1 : index + 200] if any(each)]
@@ -173,7 +173,7 @@ class TableLayout:
     def _foot(self) -> tuple[list[int], RowPattern]:
         """Returns the last few rows from the bottom up, and the pattern of those above them."""
         last = self._filled_rows(range(self.end - 1, self.first - 1, -1), 50)
-        size = min(_MOST_FOOT_ROWS, len(last) // 2)
+        size = min(_MAX_FOOT_ROWS, len(last) // 2)
         # Rows with a number in them are data or totals, and so show the pattern.
         foot = list(takewhile(lambda at: not any(map(is_number, self.rows[at])), last[:size])) or last[:1]
         return foot, RowPattern([self.rows[at] for at in last[len(foot) :]])
@@ -221,11 +221,9 @@ class TableLayout:
         span = range(self.first, self.end)
         suspects = [index for index in span if _names_a_total("".join(rows[index]).lower())]
         labels = {at: label for at in suspects if (label := _label(rows[at]))}
-        proved = (
-            [index for index in self._sums if index in span] if len(self._sums) <= _MOST_SUBTOTALS else []
-        )
+        proved = [index for index in self._sums if index in span] if len(self._sums) <= _MAX_SUBTOTALS else []
         labels |= {index: next(filter(None, rows[index]), "") for index in proved}
-        if self.whole and len(labels) <= _MOST_SUBTOTALS:
+        if self.whole and len(labels) <= _MAX_SUBTOTALS:
             data = [index for index in span if index not in labels and any(rows[index])]
             for index in (at for at in labels if _is_total(labels[at]) and at not in self._sums):
                 previous = max((at for at in labels if at < index), default=-1)

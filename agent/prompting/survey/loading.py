@@ -2,7 +2,7 @@
 
 from typing import Any
 
-_MOST_CHARS = 1200
+_MAX_CHARS = 1200
 _UNPACKERS = {"gz": "gzip", "bz2": "bz2", "xz": "lzma"}
 _AS_TEXT = "Too many columns need care, so all load as text: convert those that you use."
 _ABOUT_VALUES = (
@@ -31,7 +31,7 @@ def has_quick_parser() -> bool:
 def with_pandas(reader: str, path: str, options: dict[str, Any], ending: str = "") -> list[str]:
     """Writes the line that loads a table with pandas, after a note if it needs one."""
     notes = []
-    if len(repr({name: options[name] for name in _ABOUT_VALUES if name in options})) > _MOST_CHARS:
+    if len(repr({name: options[name] for name in _ABOUT_VALUES if name in options})) > _MAX_CHARS:
         options = {name: value for name, value in options.items() if name not in _ABOUT_VALUES}
         options |= {"dtype": "str", "keep_default_na": False, "na_values": [""]}
         notes.append(_AS_TEXT)

@@ -6,7 +6,7 @@ from xml.etree.ElementTree import Element, XMLPullParser
 
 from .grid import Markup, letters
 
-_MOST_BYTES = 5_000_000  # of its XML, from the start
+_MAX_BYTES = 5_000_000  # of its XML, from the start
 _TABLE = "{urn:oasis:names:tc:opendocument:xmlns:table:1.0}"
 _OFFICE = "{urn:oasis:names:tc:opendocument:xmlns:office:1.0}"
 _SUM = re.compile(r"(?:SUM\(|SUBTOTAL\(\d+;)([A-Z]+)\d+:\1\d+\)")
@@ -16,7 +16,7 @@ def read(archive: zipfile.ZipFile) -> dict[str, Markup]:
     """Returns each sheet's markup, by its name."""
     parser: XMLPullParser[Element] = XMLPullParser(["start"])
     with archive.open("content.xml") as part:
-        parser.feed(part.read(_MOST_BYTES))
+        parser.feed(part.read(_MAX_BYTES))
     root = next(iter(parser.read_events()))[-1]
     assert isinstance(root, Element)
     return {table.get(f"{_TABLE}name", ""): _markup(table) for table in root.iter(f"{_TABLE}table")}

@@ -15,7 +15,7 @@ _FEW_CHARS = 200  # a scan may be stamped with a page number or a heading
 _STAMP_CHARS = 500  # a court's or an archive's, on a picture that fills the page
 _MANY_STRINGS = 30
 _SCAN_PIXELS = 400_000  # a page at 72 dots an inch has more
-_MOST_RANGES = 12
+_MAX_RANGES = 12
 
 
 def describe(path: str, alone: bool, has_pandas: bool) -> list[str]:
@@ -60,8 +60,8 @@ def _is_scan(page: PageObject) -> bool:
     strings = len(re.findall(rb"T[jJ]\s", content))
     draws = re.search(rb"\s(?:Do|BI)\s", content + b" ")
     # Extracting the text is slow. But some programs write a stamp letter by letter.
-    most_strings = _STAMP_CHARS if draws and _has_large_picture(page) else _MANY_STRINGS
-    if strings > most_strings or (strings and not draws):
+    max_strings = _STAMP_CHARS if draws and _has_large_picture(page) else _MANY_STRINGS
+    if strings > max_strings or (strings and not draws):
         return False
     areas = []
 
@@ -91,4 +91,4 @@ def _ranges(numbers: list[int]) -> str:
         for _, run in itertools.groupby(enumerate(numbers), lambda each: each[1] - each[0])
     ]
     named = [f"{run[0]}-{run[-1]}" if len(run) > 1 else str(run[0]) for run in runs]
-    return ", ".join(named[:_MOST_RANGES]) + (" and more" if len(named) > _MOST_RANGES else "")
+    return ", ".join(named[:_MAX_RANGES]) + (" and more" if len(named) > _MAX_RANGES else "")

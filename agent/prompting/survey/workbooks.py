@@ -11,9 +11,9 @@ from .cells import some
 from .engines import Book, Calamine, NeedsCalamine, Openpyxl, WorkbookLocked, Xlrd, has_calamine
 from .grid import Markup, Sheet
 
-_MOST_SHEETS = 12
-_MOST_BYTES = 100_000_000  # of a file that is read whole
-_MOST_XLRD_BYTES = 3_000_000
+_MAX_SHEETS = 12
+_MAX_BYTES = 100_000_000  # of a file that is read whole
+_MAX_XLRD_BYTES = 3_000_000
 # How much of the sheets' XML each library reads in good time:
 _CALAMINE_BYTES = 15_000_000
 _OPENPYXL_BYTES = 1_500_000
@@ -41,11 +41,11 @@ def _describe(path: str, magic: bytes, alone: bool, has_pandas: bool) -> list[st
     names = list(book.sheets)
     count = 4 if alone and len(names) == 1 else 3 if len(names) < 5 else 2
     lines = []
-    for name in names[:_MOST_SHEETS]:
+    for name in names[:_MAX_SHEETS]:
         markup = markups.get(name) or Markup()
         sheet = Sheet(name, book.sheets[name], book.rows(name), markup, book.engine)
         lines += sheets.describe(path, sheet, count, has_pandas)
-    if rest := names[_MOST_SHEETS:]:
+    if rest := names[_MAX_SHEETS:]:
         lines.append(f"Sheets not examined, which may have titles and totals too: {some(rest, 30)}")
     return lines
 
@@ -57,7 +57,7 @@ def _open_zip(path: str) -> tuple[Book, dict[str, Markup]]:
             from . import xlsx
 
             is_quick = has_calamine()
-            copy, markups = xlsx.read(archive, _MOST_SHEETS, _CALAMINE_BYTES if is_quick else _OPENPYXL_BYTES)
+            copy, markups = xlsx.read(archive, _MAX_SHEETS, _CALAMINE_BYTES if is_quick else _OPENPYXL_BYTES)
             return Calamine(copy) if is_quick else Openpyxl(copy), markups
         if not has_calamine():
             raise NeedsCalamine
@@ -73,17 +73,17 @@ def _open_compound(path: str) -> tuple[Book, dict[str, Markup]]:
     if not (has_calamine() or find_spec("xlrd")):
         raise NeedsCalamine
     book = _open_whole(path, Calamine if has_calamine() else Xlrd)
-    if os.path.getsize(path) <= _MOST_XLRD_BYTES:
+    if os.path.getsize(path) <= _MAX_XLRD_BYTES:
         with contextlib.suppress(Exception):  # xlrd refuses some files that calamine reads
             from . import xls
 
-            return book, xls.read(path, _MOST_SHEETS)
+            return book, xls.read(path, _MAX_SHEETS)
     return book, {}
 
 
 def _open_whole(path: str, engine: type[Calamine | Xlrd]) -> Book:
     """Opens a workbook by what it holds and not by its name, as pandas does."""
-    if os.path.getsize(path) > _MOST_BYTES:
+    if os.path.getsize(path) > _MAX_BYTES:
         raise MemoryError
     with open(path, "rb") as file:
         return engine(file)

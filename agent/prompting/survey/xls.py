@@ -6,7 +6,7 @@ import xlrd
 
 from .grid import Markup, letters, padded_digits
 
-_MOST_ROWS = 2000  # in which formats and formulas are looked for
+_MAX_ROWS = 2000  # in which formats and formulas are looked for
 
 
 def read(path: str, most: int) -> dict[str, Markup]:
@@ -22,7 +22,7 @@ def read(path: str, most: int) -> dict[str, Markup]:
         if book.datemode:
             markup.day_zero = "1904-01-01"
         for column in range(page.ncols):
-            cells = page.col_slice(column, 0, min(page.nrows, _MOST_ROWS))
+            cells = page.col_slice(column, 0, min(page.nrows, _MAX_ROWS))
             numbers = [cell for cell in cells if cell.ctype == xlrd.XL_CELL_NUMBER]
             if padded := max((digits[cell.xf_index] for cell in numbers), default=0):
                 markup.padded[column] = padded

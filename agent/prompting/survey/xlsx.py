@@ -15,7 +15,7 @@ from .grid import Markup, Range, padded_digits
 # The two ends of a sheet that is not read whole:
 _HEAD_BYTES = 400_000
 _TAIL_BYTES = 100_000
-_MOST_BYTES = 100_000_000  # to unpack from one workbook
+_MAX_BYTES = 100_000_000  # to unpack from one workbook
 _ROW = re.compile(rb"<(\w+:)?row[ >]")
 _REFERENCE = re.compile(rb'( r="[A-Z]*)(\d+)')
 # A cell's attributes, its formula and its value.
@@ -46,7 +46,7 @@ class _Workbook:
         self._archive = archive
         self._copy = copy
         self._members = {each.filename.lower().replace("\\", "/"): each for each in archive.infolist()}
-        self._room = _MOST_BYTES
+        self._room = _MAX_BYTES
         self._whole_room = whole_bytes
 
     def read(self, most: int) -> dict[str, Markup]:

@@ -13,7 +13,7 @@ from . import procfs
 # gVisor has neither, and some kernels are built without.
 _LISTS_CHILDREN = os.path.exists("/proc/thread-self/children")
 SUMS_SHARES = os.path.exists("/proc/self/smaps_rollup")
-_MOST_KEPT_OPEN = 40  # processes; enough for all the marks
+_MAX_KEPT_OPEN = 40  # processes; enough for all the marks
 
 
 class Process(NamedTuple):
@@ -85,7 +85,7 @@ class ProcessTree:
         return _children_of_task(pid, task)
 
     def _open(self, pid: int) -> bool:
-        if not _LISTS_CHILDREN or len(self._files) >= _MOST_KEPT_OPEN:
+        if not _LISTS_CHILDREN or len(self._files) >= _MAX_KEPT_OPEN:
             return False
         fds = []
         try:

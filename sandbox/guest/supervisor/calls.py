@@ -38,7 +38,7 @@ from .watchdog import Watchdog
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
 _BUSY_CHECK = 0.01
 IDLE_CHECK = 0.25
-_MOST_NAMED = 100
+_MAX_NAMED = 100
 _LIBRARY_WORKERS = ("joblib.externals.loky", "multiprocessing.resource_tracker")  # they start again on need
 
 
@@ -121,7 +121,7 @@ class CallRunner:
         commands = [processes.command_of(each.pid) for each in found if each.alive and each.resident_pages]
         return [
             os.path.basename(words[0])[:60]
-            for words in commands[:_MOST_NAMED]
+            for words in commands[:_MAX_NAMED]
             if words[0] and not any(sign in word for word in words for sign in _LIBRARY_WORKERS)
         ]
 
@@ -316,7 +316,7 @@ class CallRunner:
             report.files = files
             report.file_count = count
         if self._cleaned:
-            report.cleaned = self._cleaned[:_MOST_NAMED]
+            report.cleaned = self._cleaned[:_MAX_NAMED]
             report.cleaned_count = len(self._cleaned)
             self._cleaned = []
         return report
@@ -340,9 +340,9 @@ class CallRunner:
             stop.state = "rolled_back"
             stop.handles = [
                 Handle(path=self._disk.relative(each.path)[:300], fate=each.fate)
-                for each in self.interpreter.handles[:_MOST_NAMED]
+                for each in self.interpreter.handles[:_MAX_NAMED]
             ]
-            stop.left_out = [each[:100] for each in self.interpreter.left_out[:_MOST_NAMED]]
+            stop.left_out = [each[:100] for each in self.interpreter.left_out[:_MAX_NAMED]]
             stop.fragile = self.interpreter.was_fragile or had_processes
         else:
             stop.state = "lost"

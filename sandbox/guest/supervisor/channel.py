@@ -99,10 +99,10 @@ class HostChannel:
 
         A helper may ask nothing, even if a snippet has got its own code to run there.
         """
-        most_open = PIECES_AHEAD if isinstance(question, GetPiece) else 1
+        max_open = PIECES_AHEAD if isinstance(question, GetPiece) else 1
         if (
             type(question) not in _QUESTIONS.get(type(self._call), ())
-            or list(self._callers.values()).count(caller.send) >= most_open
+            or list(self._callers.values()).count(caller.send) >= max_open
         ):
             return caller.send(Refused(reason="This only works while a snippet is running."))
         assert isinstance(question, QuestionBody)

@@ -119,7 +119,7 @@ class Command:
             data = socket.recv(_CHUNK)
         except BlockingIOError:
             return False
-        if len(self._report) < shell_state.MOST_REPORT_BYTES:
+        if len(self._report) < shell_state.MAX_REPORT_BYTES:
             self._report += data
         return bool(data)
 

@@ -22,8 +22,8 @@ _IN_IGNORED = 0x8000  # the watch has gone with its folder
 _WATCH = _IN_MODIFY | _IN_ATTRIB | _IN_CLOSE_WRITE | _IN_MOVE | _IN_CREATE | _IN_DELETE | _IN_DONT_FOLLOW
 BLOCK = 4096
 TOO_DEEP = 1 << 60  # the cost of a path below which nothing can be seen, so that it is never kept
-_MOST_NAMED = 10_000  # paths in one message
-_MOST_NAMED_CHARS = 3_000_000
+_MAX_NAMED = 10_000  # paths in one message
+_MAX_NAMED_CHARS = 3_000_000
 # Tools make these for themselves, and again when they are missing, so they are nobody's results.
 _CACHE_FOLDERS = frozenset(["__pycache__", ".pytest_cache", ".mypy_cache", ".ruff_cache"])
 
@@ -71,8 +71,8 @@ def _outermost(paths: Collection[str]) -> list[str]:
 
 
 def _first_page(paths: list[str]) -> list[str]:
-    room = _MOST_NAMED_CHARS
-    return [path for path in paths[:_MOST_NAMED] if (room := room - len(path)) >= 0]
+    room = _MAX_NAMED_CHARS
+    return [path for path in paths[:_MAX_NAMED] if (room := room - len(path)) >= 0]
 
 
 class DiskTracker:

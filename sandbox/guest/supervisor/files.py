@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from ...wire.messages import Piece
 from ..linux.trees import remove_tree
 
-MOST_LISTED = 100_000
+MAX_LISTED = 100_000
 _NO_LINK_NO_WAIT = os.O_NOFOLLOW | os.O_NONBLOCK  # opening a pipe would otherwise wait
 
 
@@ -124,7 +124,7 @@ class Files:
             os.unlink(name, dir_fd=folder)
 
     def listing(self) -> dict[str, int]:
-        return dict(itertools.islice(self._walk(), MOST_LISTED))
+        return dict(itertools.islice(self._walk(), MAX_LISTED))
 
     def _link(self, existing: str, path: str) -> None:
         with (

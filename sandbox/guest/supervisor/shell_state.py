@@ -9,7 +9,7 @@ from ...wire import variables
 from ...wire.messages import GuestConfig, RunShell, ShellVariable, TerminalState, Trust
 
 MAX_BYTES = 100_000  # of all variables together; each value costs a little more than its length
-MOST_REPORT_BYTES = 20 * MAX_BYTES
+MAX_REPORT_BYTES = 20 * MAX_BYTES
 _KEPT_SETTINGS = sorted(variables.SETTINGS | variables.SHELL_SETTINGS)
 _SIGNS_OF_CHANGE = ("cd", "read", variables.PREFIX, *_KEPT_SETTINGS)
 _EVERY_NAME = " ".join(

@@ -20,7 +20,7 @@ from .children import Children
 from .loop import Loop
 
 _LINE_FD = 3  # in the starter
-_MOST_FDS = 8
+_MAX_FDS = 8
 _LARGE_INPUT = 1 << 20
 _CODE = struct.Struct("h")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
@@ -115,7 +115,7 @@ def _serve() -> None:
 
     signal.signal(signal.SIGHUP, end_with_the_supervisor)
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGHUP)
-    while extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MOST_FDS), _socket.MSG_CMSG_CLOEXEC)[1]:
+    while extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MAX_FDS), _socket.MSG_CMSG_CLOEXEC)[1]:
         command_fd, *fds = memoryview(extras[0][2]).cast("i")
         try:
             given = b"".join(iter(functools.partial(os.read, command_fd, 1 << 16), b""))

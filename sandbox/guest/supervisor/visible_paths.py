@@ -13,7 +13,7 @@ from collections.abc import Sequence
 from ..linux import devices, kernel
 from .notifications import Notification
 
-_MOST_LINKS = 40
+_MAX_LINKS = 40
 _STAT_SIZE = {"x86_64": 144, "aarch64": 128}[os.uname().machine]
 _STATX_SIZE = 256
 _STATFS_SIZE = 120
@@ -89,7 +89,7 @@ class VisiblePaths:
             if (steps or follow) and (target := _link_target(here)):
                 if place == f"{own}/fd" and not steps:
                     return here, True
-                if (links := links + 1) > _MOST_LINKS:
+                if (links := links + 1) > _MAX_LINKS:
                     raise OSError(errno.ELOOP, "")
                 steps += target.split("/")[::-1]
                 here = "" if target.startswith("/") else place

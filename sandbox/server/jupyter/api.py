@@ -25,7 +25,7 @@ from ..session import ServerSession
 from ..workers import in_thread
 from . import introspection, messages
 from .kernel import Kernel
-from .mailboxes import MOST_CONNECTIONS, Mailbox
+from .mailboxes import MAX_CONNECTIONS, Mailbox
 from .messages import JsonObject
 
 _KIND = "jupyter"
@@ -120,7 +120,7 @@ class _JupyterFront:
         try:
             kernel = self._kernel(socket)
             if not (mailbox := kernel.mailboxes.connect(socket.query_params.get("session_id", ""))):
-                raise TooMany(f"This kernel has {MOST_CONNECTIONS} connections. Close one first.")
+                raise TooMany(f"This kernel has {MAX_CONNECTIONS} connections. Close one first.")
         except RequestRefused as refusal:
             return await socket.send_denial_response(response_to(refusal))
         is_v1 = messages.V1 in socket.scope["subprotocols"]

@@ -14,9 +14,9 @@ from . import magics
 from .messages import JsonObject
 
 # For one cell:
-_MOST_PICTURES = 32
-_MOST_PICTURE_CHARS = 8 << 20
-_MOST_EXPRESSIONS = 32
+_MAX_PICTURES = 32
+_MAX_PICTURE_CHARS = 8 << 20
+_MAX_EXPRESSIONS = 32
 _EXCEPTION_NAMES = {
     Status.TIMEOUT: "TimeoutError",
     Status.OUT_OF_MEMORY: "MemoryError",
@@ -60,7 +60,7 @@ class NotebookCell:
         if self.show and result.value is not None and not (last_line[-1:] == ";" and "#" not in last_line):
             self.show("execute_result", {"execution_count": self.count, **_plain(result.value)})
         answers = {
-            name: self._evaluate(box, source) if index < _MOST_EXPRESSIONS else _TOO_MANY
+            name: self._evaluate(box, source) if index < _MAX_EXPRESSIONS else _TOO_MANY
             for index, (name, source) in enumerate(self.expressions.items())
         }
         return {"status": "ok", "user_expressions": answers, "payload": []}
@@ -79,9 +79,9 @@ class NotebookCell:
         if not (self.show and result.files):
             return
         paths = pictures.made_by(result)
-        room = _MOST_PICTURE_CHARS
+        room = _MAX_PICTURE_CHARS
         left_out = []
-        for path in paths[:_MOST_PICTURES]:
+        for path in paths[:_MAX_PICTURES]:
             if (
                 room > 0
                 and (picture := pictures.read(box, path))
@@ -91,7 +91,7 @@ class NotebookCell:
                 self.show("display_data", {"data": data, "metadata": {}, "transient": {}})
             else:
                 left_out.append(path)
-        if left_out := left_out + paths[_MOST_PICTURES:]:
+        if left_out := left_out + paths[_MAX_PICTURES:]:
             self._show_notes(f"Too many, too large or not a picture, so not shown: {_first_few(left_out)}")
         if withheld := list(filter(_WITHHELD.fullmatch, result.files)):
             self._show_notes(
@@ -126,7 +126,7 @@ class NotebookCell:
         return failure(name, value, [*(lines or [f"{name}: {value}"]), *notes])
 
 
-_TOO_MANY = failure("ValueError", f"A request has at most {_MOST_EXPRESSIONS} user expressions.")
+_TOO_MANY = failure("ValueError", f"A request has at most {_MAX_EXPRESSIONS} user expressions.")
 
 
 def _plain(text: str) -> JsonObject:

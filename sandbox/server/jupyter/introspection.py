@@ -8,7 +8,7 @@ from ...text import printable
 from .messages import JsonObject
 
 _LONGEST_NAME = 200
-_MOST_MATCHES = 1000
+_MAX_MATCHES = 1000
 _NAME_AT_THE_END = re.compile(r"[\w.]*\Z")
 
 
@@ -16,7 +16,7 @@ def complete(box: Sandbox, request: JsonObject) -> JsonObject:
     code, cursor = _code_and_cursor(request)
     *path, start = _name_before(code, cursor).split(".")
     found = box.call_in_session(_look_up, path, start)
-    names = found[:_MOST_MATCHES] if isinstance(found, list) else []
+    names = found[:_MAX_MATCHES] if isinstance(found, list) else []
     matches = [name for name in names if isinstance(name, str) and name[:_LONGEST_NAME].isidentifier()]
     return {
         "matches": [name[:_LONGEST_NAME] for name in matches],

@@ -18,8 +18,8 @@ from .mailboxes import Mailbox, Mailboxes
 from .messages import JsonObject, KernelMessage, KernelRequest, MessageWriter
 from .output import OutputBatcher
 
-_MOST_CELLS_REMEMBERED = 256  # cells, so that one which is sent again does not run again
-_MOST_REPLAYED = 256 << 10  # of the last cell's messages
+_MAX_CELLS_REMEMBERED = 256  # cells, so that one which is sent again does not run again
+_MAX_REPLAYED = 256 << 10  # of the last cell's messages
 # Requests already on their way when a cell fails must be aborted with the rest, as after "Run all".
 _STRAGGLERS_SECONDS = 0.03
 _log = logging.getLogger("sandcell")
@@ -78,7 +78,7 @@ class Kernel(SessionAttachment):
             return self._answer(queued, failure("SandboxError", str(refusal)))
         if queued.key:
             (seen := self._record["seen"])[queued.key] = connection
-            if len(seen) > _MOST_CELLS_REMEMBERED + self._manager.quotas.waiting_calls:
+            if len(seen) > _MAX_CELLS_REMEMBERED + self._manager.quotas.waiting_calls:
                 del seen[next(iter(seen))]
         self._waiting.append(queued)
         if not self.is_busy:
@@ -240,9 +240,9 @@ class Kernel(SessionAttachment):
         first = next(
             (j for j in (self._running, self._last, *self._waiting) if j and j.key == queued.key), None
         )
-        if first and (first is not self._last or first.size <= _MOST_REPLAYED):
+        if first and (first is not self._last or first.size <= _MAX_REPLAYED):
             (queued if first is self._last else first).mailbox.unanswered -= 1
-            if first.size <= _MOST_REPLAYED:
+            if first.size <= _MAX_REPLAYED:
                 queued.mailbox.put_again(first.transcript)
             first.mailbox = queued.mailbox
         else:
@@ -290,7 +290,7 @@ class Kernel(SessionAttachment):
 
     def _add_to_transcript(self, queued: _QueuedRequest, message: KernelMessage) -> KernelMessage:
         queued.size += message.size
-        if queued.size <= _MOST_REPLAYED:
+        if queued.size <= _MAX_REPLAYED:
             queued.transcript.append(message)
         return message
 

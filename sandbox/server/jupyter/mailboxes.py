@@ -6,15 +6,15 @@ from collections import deque
 
 from .messages import KernelMessage
 
-_MOST_OUTPUT = 12 << 20  # unread; past it output is left out, so that replies and statuses still fit
-_MOST_UNREAD = 16 << 20
+_MAX_OUTPUT = 12 << 20  # unread; past it output is left out, so that replies and statuses still fit
+_MAX_UNREAD = 16 << 20
 _OUTPUTS = {"stream", "display_data", "execute_result", "execute_input"}
 _LEFT_OUT = json.dumps(
     {"name": "stderr", "text": "[sandcell] Output is left out here, as too much was waiting to be read.\n"}
 )
-_MOST_AWAY = 4
+_MAX_AWAY = 4
 _AWAY_SECONDS = 600
-MOST_CONNECTIONS = 16  # to one kernel
+MAX_CONNECTIONS = 16  # to one kernel
 
 
 class Mailbox:
@@ -37,12 +37,12 @@ class Mailbox:
     def put(self, message: KernelMessage) -> None:
         if self.ending:
             return
-        if self._size + message.size > _MOST_OUTPUT and message.kind in _OUTPUTS:
+        if self._size + message.size > _MAX_OUTPUT and message.kind in _OUTPUTS:
             if message.parent == self._told_of:
                 return
             self._told_of = message.parent
             message = message._replace(content=_LEFT_OUT).renamed("stream")
-        if self._size + message.size > _MOST_UNREAD:
+        if self._size + message.size > _MAX_UNREAD:
             self._unread.clear()
             self.end("Too many messages were left unread.")
             return self.evicted.set()
@@ -89,7 +89,7 @@ class Mailboxes:
         if name and (mailbox := next((each for each in self.connected if each.name == name), None)):
             mailbox.evicted.set()
             self.disconnect(mailbox)
-        if len(self.connected) >= MOST_CONNECTIONS:
+        if len(self.connected) >= MAX_CONNECTIONS:
             return None
         if mailbox := next((each for each in self._away if each.name == name and not each.ending), None):
             self._away.pop(mailbox).cancel()
@@ -101,7 +101,7 @@ class Mailboxes:
         self.connected.remove(mailbox)
         if mailbox.is_owed and not mailbox.ending:
             self._away[mailbox] = asyncio.get_running_loop().call_later(_AWAY_SECONDS, self._forget, mailbox)
-        if len(self._away) > _MOST_AWAY:
+        if len(self._away) > _MAX_AWAY:
             self._forget(next(iter(self._away)))
 
     def close(self, reason: str) -> None:

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 PROTOCOL = "5.3"
 V1 = "v1.kernel.websocket.jupyter.org"  # the binary framing; a client that does not ask for it gets JSON
-_MOST_HEADER = 2000  # characters; every answer repeats it
+_MAX_HEADER = 2000  # characters; every answer repeats it
 
 JsonObject = dict[str, Any]
 
@@ -97,8 +97,8 @@ def read(frame: str | bytes, is_v1: bool) -> KernelRequest:
         header = json.dumps(fields["header"], allow_nan=False)
     except (ValueError, LookupError, TypeError, RecursionError, struct.error):
         raise ValueError("A message is JSON, with a header that has msg_id and msg_type.") from None
-    if len(header) > _MOST_HEADER:
-        raise ValueError(f"A header has at most {_MOST_HEADER:,} characters.")
+    if len(header) > _MAX_HEADER:
+        raise ValueError(f"A header has at most {_MAX_HEADER:,} characters.")
     if not (isinstance(kind, str) and kind.isascii() and kind.isidentifier()):
         raise ValueError("msg_type must be a plain name.")
     if not isinstance(content, dict | None):

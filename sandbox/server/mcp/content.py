@@ -12,13 +12,13 @@ from ...descriptions import figures, withheld
 from ...descriptions.names import top_first
 from ...descriptions.pictures import MAX_BYTES
 
-_MOST_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
+_MAX_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
 _NOTE_CHARS = 70  # kept free for saying what was left out
 
 
 def file_blocks(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock]:
-    if not 0 <= offset <= _MOST_OFFSET:
-        raise ValueError(f"offset must be from 0 to {_MOST_OFFSET}. Further on, use `tail` or Python.")
+    if not 0 <= offset <= _MAX_OFFSET:
+        raise ValueError(f"offset must be from 0 to {_MAX_OFFSET}. Further on, use `tail` or Python.")
     limit = box.limits.output_chars
     head = max(MAX_BYTES, 4 * (offset + limit + 1)) + 1  # a character takes up to four bytes
     data = b""

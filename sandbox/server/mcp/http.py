@@ -48,7 +48,7 @@ _RUNNER = "sandcell.runner"
 _TRANSPORT_SECONDS = 60  # with no request; the next one makes another transport
 _PING_SECONDS = 15
 _SHARE_OF_IDLE_TIME = 1 / 20  # from the end of a client's stream until its sandbox sleeps
-_MOST_UNANSWERED = 64
+_MAX_UNANSWERED = 64
 _LEAVING_SECONDS = 60  # from a refused DELETE until that client's session, which has no sandbox, is dropped
 
 
@@ -306,7 +306,7 @@ def _only_once(unanswered: list[str], name: str, request: Request, send: Send) -
             "A request with this id has come before and may have run, so it is not run again."
         )
     unanswered.append(name)
-    del unanswered[:-_MOST_UNANSWERED]
+    del unanswered[:-_MAX_UNANSWERED]
 
     async def send_and_note(message: Message) -> None:
         is_last = message["type"] == "http.response.body" and not message.get("more_body")

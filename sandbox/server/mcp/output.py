@@ -11,7 +11,7 @@ from ...errors import SandboxError
 from ...text import printable
 from .content import text_block
 
-_MOST_LINKS = 20
+_MAX_LINKS = 20
 
 
 class OutputFolder:
@@ -31,7 +31,7 @@ class OutputFolder:
         except (OSError, SandboxError) as error:
             return [text_block(printable(f"[sandcell] The files could not be saved for the user: {error}"))]
         self._unsaved.clear()
-        if not (shown := saved[:_MOST_LINKS]):
+        if not (shown := saved[:_MAX_LINKS]):
             return []
         names = ", ".join(map(str, shown))
         if more_saved := len(saved) - len(shown):

@@ -21,7 +21,7 @@ from .content import figure_blocks, from_base64, text_block
 from .elicitation import Elicitor, ToolReply
 from .output import OutputFolder
 
-_MOST_FIGURES = 4
+_MAX_FIGURES = 4
 
 
 class ToolRunner:
@@ -81,7 +81,7 @@ class ToolRunner:
         room = figures.MAX_CHARS - len(
             json.dumps([block.model_dump(mode="json") for block in (said, *saved)])
         )
-        return [*figure_blocks(box, pictures.made_by(result)[:_MOST_FIGURES], room), *saved]
+        return [*figure_blocks(box, pictures.made_by(result)[:_MAX_FIGURES], room), *saved]
 
     def _save(self, *more: str) -> list[types.ContentBlock]:
         return self._output.save(*more) if self._output else []

@@ -38,7 +38,7 @@ _FORWARDED_UNCHANGED = (
 )
 _SAVE_SECONDS = 300
 _SILENCE_SECONDS = 120
-_MOST_READ = MAX_FRAME // 2
+_MAX_READ = MAX_FRAME // 2
 _PATHS_A_PAGE = 1000
 # A helper in the session already finds every start of a program refused. This is for one in a new process.
 _NO_PROGRAMS = """\
@@ -54,7 +54,7 @@ class RequestForwarder:
 
     def __init__(self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str) -> None:
         self._policy = within(policy, ceiling)
-        self._most_seconds = most_seconds
+        self._max_seconds = most_seconds
         self._first_workspace = self._last_workspace = workspace
         self._allows_all = EVERYTHING in (ceiling.allow or ())
         # By each guest: our numbers for its marks, and its own. After a sleep, its own would be used again.
@@ -110,11 +110,11 @@ class RequestForwarder:
                 text = f"{request.source}\n{request.name}(*{request.arguments})"
                 if not (request.in_session or self._allows_all):
                     request.source = _NO_PROGRAMS + request.source
-                return self._run_logged(box, exchange, request, text, self._most_seconds)
+                return self._run_logged(box, exchange, request, text, self._max_seconds)
             case wire.SaveVariables() | wire.LoadVariables():
                 request.payload = pickling_library()
                 text = type(request).__name__
-                return self._run_logged(box, exchange, request, text, max(self._most_seconds, _SAVE_SECONDS))
+                return self._run_logged(box, exchange, request, text, max(self._max_seconds, _SAVE_SECONDS))
             case wire.MakeCheckpoint() | wire.Rewind() | wire.ReleaseCheckpoint():
                 return self._serve_checkpoint(box, exchange, request)
             case wire.TakeUnreported() if box.core.files.written:  # from before a sleep
@@ -151,7 +151,7 @@ class RequestForwarder:
     ) -> wire.Message:
         guest = box.core.connection
         rules = dataclasses.replace(box.core.rules, policy=self._policy)
-        timeout = _capped(request.timeout, self._most_seconds)
+        timeout = _capped(request.timeout, self._max_seconds)
         caller = _RemoteCaller(exchange, wants_output=request.stream)
         call = Execution(guest, rules, caller, timeout, [exchange.cancelled], stdin=request.payload)
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
@@ -249,8 +249,8 @@ def _capped(seconds: float, most: float) -> float:
 
 
 def _check_sizes(sizes: list[int]) -> None:
-    if min(sizes, default=0) < 0 or sum(sizes) > _MOST_READ:
-        raise ServerError(f"One request reads at most {_MOST_READ >> 20} MB.")
+    if min(sizes, default=0) < 0 or sum(sizes) > _MAX_READ:
+        raise ServerError(f"One request reads at most {_MAX_READ >> 20} MB.")
 
 
 def _forward(channel: Channel, exchange: ClientExchange) -> wire.Message:

@@ -26,7 +26,7 @@ from .forwarder import RequestForwarder, runs_beside_calls
 from .streams import StreamRelay
 
 _GRACE_SECONDS = 20  # for which a call runs on, and the session stays awake, after its client has gone
-_MOST_UNCONFIRMED = 16 << 20  # bytes of replies, past which no request is begun
+_MAX_UNCONFIRMED = 16 << 20  # bytes of replies, past which no request is begun
 _CONFIRM_SECONDS = 60
 # A transfer sends this much without waiting for replies, and still counts as one call.
 _PIECES_AHEAD = 16
@@ -236,7 +236,7 @@ class ClientLink(SessionAttachment):
 
     def _require_a_reader(self) -> None:
         """Raises FrameError if the client goes on asking while it confirms nothing that it is sent."""
-        if self._outbox.size > 8 * _MOST_UNCONFIRMED or len(self._outbox.frames) > 50_000:
+        if self._outbox.size > 8 * _MAX_UNCONFIRMED or len(self._outbox.frames) > 50_000:
             raise FrameError("it reads no replies")
 
     async def _run(self, exchange: ClientExchange) -> None:
@@ -262,7 +262,7 @@ class ClientLink(SessionAttachment):
 
     async def _await_confirmation(self, exchange: ClientExchange) -> None:
         deadline = time.monotonic() + _CONFIRM_SECONDS
-        while self._outbox.size > _MOST_UNCONFIRMED:
+        while self._outbox.size > _MAX_UNCONFIRMED:
             if exchange.cancelled.is_set() or time.monotonic() > deadline:
                 raise TooMany("The client has not read the earlier replies.")
             await asyncio.sleep(0.005)

@@ -341,7 +341,7 @@ def test_an_idle_sandbox_that_cannot_be_saved_whole_is_spared_while_there_is_roo
 
 
 def test_the_longest_idle_of_too_many_spared_sandboxes_sleeps(worker, monkeypatch):
-    monkeypatch.setattr("sandbox.agent.sessions.registry._MOST_KEPT_AWAKE", 1)
+    monkeypatch.setattr("sandbox.agent.sessions.registry._MAX_KEPT_AWAKE", 1)
     chat, boxes = worker(idle_timeout=0.1), []
     for name in "ab":
         chat.say("numbers = (n for n in range(9))", {"configurable": {"thread_id": name}})

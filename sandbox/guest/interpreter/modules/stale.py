@@ -13,7 +13,7 @@ from ....wire.messages import StaleModules
 from ..unpatched import without_workspace
 
 _CLOCK_TICK_NS = 20_000_000  # a file that is written twice within one may keep its time
-_MOST_NAMED = 20
+_MAX_NAMED = 20
 
 
 class _Imported:
@@ -83,7 +83,7 @@ def find(source: str, variables: dict[str, Any], workspace: str) -> StaleModules
             if paths := [
                 loaded[name].path.removeprefix(f"{workspace}/") for name in order if name in changed
             ]:
-                return StaleModules(paths=paths[:_MOST_NAMED], to_reload=order[:_MOST_NAMED])
+                return StaleModules(paths=paths[:_MAX_NAMED], to_reload=order[:_MAX_NAMED])
     return None
 
 

@@ -8,7 +8,7 @@ from typing import Any
 
 from ...linux import kernel
 
-_MOST_COPIED = 16 << 20  # after every call
+_MAX_COPIED = 16 << 20  # after every call
 _MAP_SHARED = 1
 _ACCESS_COPY = 3
 _NAMELESS: list[ReferenceType[Any]] = []  # the mappings that are shared, and have no file that keeps them
@@ -73,7 +73,7 @@ class SharedContents:
         self._semaphores = [(each, each._get_value()) for each in semaphores]
         self._copies: list[tuple[ReferenceType[Any], bytes]] = []
         self._is_whole = True
-        room = _MOST_COPIED
+        room = _MAX_COPIED
         mappings = [each for reference in list(_NAMELESS) if (each := reference()) is not None]
         for mapping in sorted((each for each in mappings if not each.closed), key=len):
             if (room := room - len(mapping)) >= 0:
@@ -92,7 +92,7 @@ class SharedContents:
             if semaphore.maxvalue > 1 or semaphore._count():  # a lock that a dead child held stays free
                 for _ in range(semaphore._get_value() - value):
                     kernel.call("sem_trywait", semaphore.handle)
-        return [] if self._is_whole else [f"the contents of shared memory beyond {_MOST_COPIED >> 20} MB"]
+        return [] if self._is_whole else [f"the contents of shared memory beyond {_MAX_COPIED >> 20} MB"]
 
 
 def note_contents() -> SharedContents | None:

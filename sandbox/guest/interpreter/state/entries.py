@@ -24,7 +24,7 @@ _PYTHONS_OWN = frozenset(f"__{name}__" for name in _MODULES_OWN.split())
 _PLAIN = (int, float, complex, str, bytes, bool, type(None), tuple, frozenset, list, dict, set)
 _STREAMS = ("stdin", "stdout", "stderr", "path", "modules")  # of `sys`, which are kept in other ways
 _WITHOUT_SETS = (int, float, str, FunctionType, ModuleType)
-_MOST_SEARCHED = 2000
+_MAX_SEARCHED = 2000
 _ITEMS_COMPARED = 50
 
 
@@ -113,7 +113,7 @@ def _orders(value: object, seen: set[int], scope: SaveScope) -> object:
     """
     sets: list[tuple[object, list[object]]] = []
     pending: list[Any] = [value]
-    for each in itertools.islice(pending, _MOST_SEARCHED):
+    for each in itertools.islice(pending, _MAX_SEARCHED):
         kind = type(each)
         if kind in _WITHOUT_SETS or id(each) in seen:
             continue

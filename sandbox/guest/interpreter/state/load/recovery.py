@@ -20,7 +20,7 @@ from .trials import TrialSteps
 _BUILDING = {pickle.REDUCE: 2, pickle.NEWOBJ: 2, pickle.NEWOBJ_EX: 3, pickle.STACK_GLOBAL: 2}
 _FILLING = {pickle.BUILD: 1, pickle.APPEND: 1, pickle.SETITEM: 2}
 _FILLING_TO_MARK = (pickle.APPENDS, pickle.SETITEMS, pickle.ADDITEMS)
-_MOST_ITEMS = 10_000
+_MAX_ITEMS = 10_000
 _METHODS = "init repr eq lt le gt ge hash setattr delattr replace getstate setstate dataclass_params"
 _GENERATED = {f"__{name}__" for name in _METHODS.split()}
 _CLASS_OPTIONS = ("init", "repr", "eq", "order", "unsafe_hash", "frozen")
@@ -138,7 +138,7 @@ class _TolerantUnpickler(pickle._Unpickler):
                     self._steps.begin_next()
                 # A plain container takes a stand-in, so that a class's other members can still be told apart.
                 is_plain = type(target) in (list, dict)
-                if self.refusal and is_plain and len(target) > _MOST_ITEMS:
+                if self.refusal and is_plain and len(target) > _MAX_ITEMS:
                     raise self.refusal
                 if not (fault := None if is_plain else self.fault_in([target, parts])):
                     self.faultless.pop(id(target), None)

@@ -22,7 +22,7 @@ _PRAGMAS = """
     trusted_schema ignore_check_constraints legacy_alter_table reverse_unordered_selects secure_delete
     locking_mode query_only
 """
-_MOST_COUNTED = 5_000_000
+_MAX_COUNTED = 5_000_000
 _ATTRIBUTES = ("row_factory", "text_factory")
 _CREATE = re.compile(r"CREATE (UNIQUE )?(TABLE|INDEX|VIEW|TRIGGER) ")
 
@@ -223,7 +223,7 @@ def sqlite_connection(
 
 def _catch_up(connection: Any, changes: int, last_row: int) -> None:
     """Brings `total_changes` and `last_insert_rowid()` to where they were, by rows that it throws away."""
-    if count := min(max(changes - connection.total_changes, 0), _MOST_COUNTED):
+    if count := min(max(changes - connection.total_changes, 0), _MAX_COUNTED):
         _rows(connection, "ATTACH ':memory:' AS sandcell")
         _rows(connection, "CREATE TABLE sandcell.counter (a)")
         numbers = f"WITH n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {count})"

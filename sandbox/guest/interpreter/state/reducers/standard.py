@@ -38,7 +38,7 @@ _ITERATORS = {type(iter(getattr({}, name)())): name for name in ("keys", "values
 # The registry finds classes by name, and these have none in any module.
 vars(sys.modules[__name__]).update({kind.__name__: kind for kind in (*_VIEWS, *_ITERATORS)})
 KeyWrapper = type(functools.cmp_to_key(operator.sub))
-_MOST_REPLAYED_CALLS = 2_000_000
+_MAX_REPLAYED_CALLS = 2_000_000
 
 
 # Views and iterators
@@ -287,10 +287,10 @@ def fill_cache(made: Any, state: tuple[dict[str, Any], list[Any], tuple[int, int
         point_at(lambda *arguments, **options: next(results))
         for arguments, options, _ in calls:
             made(*arguments, **options)
-        for _ in range(min(hits, _MOST_REPLAYED_CALLS) if calls else 0):
+        for _ in range(min(hits, _MAX_REPLAYED_CALLS) if calls else 0):
             made(*calls[-1][0], **calls[-1][1])
         point_at(miss)
-        for _ in range(min(misses - len(calls), _MOST_REPLAYED_CALLS)):
+        for _ in range(min(misses - len(calls), _MAX_REPLAYED_CALLS)):
             with contextlib.suppress(LookupError):
                 made(made)
         point_at(members["__wrapped__"])

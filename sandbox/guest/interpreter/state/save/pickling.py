@@ -31,7 +31,7 @@ from ..reducers import (  # noqa: F401 - importing them registers their reducers
 
 _OFTEN = 20  # references to one number. pickle would make a new object for each
 _LARGE_BYTES = 1 << 20
-_MOST_PATHS_TRIED = 1000
+_MAX_PATHS_TRIED = 1000
 _SUPPRESS = "==SUPPRESS=="  # a text that argparse compares with `is`
 
 
@@ -121,7 +121,7 @@ class Pickler(PlainPickler):
 
     def _is_a_file(self, text: str) -> bool:
         self._paths_tried += 1
-        return self._paths_tried <= _MOST_PATHS_TRIED and os.path.lexists(text)
+        return self._paths_tried <= _MAX_PATHS_TRIED and os.path.lexists(text)
 
 
 @functools.cache
