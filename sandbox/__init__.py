@@ -34,6 +34,7 @@ from .pool import Pool
 from .result import Result, State, Status
 
 if TYPE_CHECKING:
+    from .network.secrets import Secret
     from .state.store import Store
 
 __all__ = [
@@ -59,6 +60,7 @@ __all__ = [
     "SandboxError",
     "SandboxOptions",
     "SaveFailed",
+    "Secret",
     "ServerError",
     "ServerUnavailable",
     "SessionLost",
@@ -73,7 +75,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Imports the store only when it is used, as its locks' library is slow to load."""
+    """Imports the store and secrets only when they are used, as they are slow to load."""
+    if name == "Secret":
+        from .network.secrets import Secret
+
+        return Secret
     if name != "Store":
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     from .state.store import Store

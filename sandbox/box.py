@@ -3,7 +3,7 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, Unpack
 
@@ -27,6 +27,7 @@ from .wire import messages as wire
 
 if TYPE_CHECKING:
     from .host.saved import Blocks, SavedState
+    from .network.secrets import Secret
     from .state.named import NamedSession
     from .state.store import Store
 
@@ -51,6 +52,9 @@ class Sandbox:
         runtime: the Docker runtime, such as "runsc".
         imports: modules that the restricted backend allows beyond its own list.
         packages: libraries to fetch on the host and show read-only, such as "polars>=1".
+        network: the only hosts that code may connect to, such as "api.example.com", "*.example.org" or
+            "db.internal:5432". One with no port means 80 and 443. With none, there is no network.
+        secrets: environment variables that hold a placeholder, for which the host puts in a `Secret`'s value.
         audit: a file that gets one JSON line for each call.
         functions: host functions or LangChain tools, which snippets call by name.
         approve: asked about what needs a yes; answers True, False or an edited input.
@@ -88,6 +92,8 @@ class Sandbox:
         runtime: str | None = None,
         imports: Iterable[str] = (),
         packages: Iterable[str] = (),
+        network: Iterable[str] | None = None,
+        secrets: "Mapping[str, Secret] | None" = None,
         audit: HostPath | None = None,
         functions: Iterable[Any] = (),
         approve: Approver | None = None,
@@ -110,6 +116,8 @@ class Sandbox:
             runtime=runtime,
             imports=imports,
             packages=packages,
+            network=network,
+            secrets=secrets,
             audit=audit,
             functions=functions,
             approve=approve,
@@ -397,6 +405,10 @@ class Sandbox:
         """The policy in words for a model, without the programs that this sandbox lacks. Raises OSError."""
         missing = self.call_isolated(missing_programs, self.policy.programs())
         return self.policy.describe(missing if isinstance(missing, list) else ())
+
+    def describe_network(self) -> str:
+        """Returns the hosts that code may reach and the secrets that it may use, in words for a model."""
+        return self.core.network.describe()
 
     def describe_functions(self) -> str:
         """Lists the host functions for a model, with any that a server offers."""

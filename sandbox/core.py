@@ -20,6 +20,7 @@ from .host.decision import Rules
 from .host.execution import Execution
 from .host.workspace import WorkspaceFiles
 from .limits import checked_timeout
+from .network_access import NetworkAccess
 from .options import SandboxOptions
 from .plan import Plan
 from .result import Result
@@ -52,6 +53,7 @@ class Core:
         mounted = [mount.name for mount in plan.spec.mounts]
         self.files = WorkspaceFiles(self.connection, self.limits, mounted, plan.selection)
         self.project = plan.project
+        self.network = NetworkAccess(self.connection, self.server, plan.gateway)
         self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
         self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
         self._worker: ThreadPoolExecutor | None = None

@@ -7,6 +7,8 @@ _RANGES = {
     "disk_mb": (1, 1 << 30),
     "output_chars": (100, 600_000),
     "function_calls": (0, 1 << 30),
+    "connections": (1, 200),
+    "network_mb": (1, 1 << 30),
 }
 
 
@@ -33,6 +35,8 @@ class Limits:
     output_chars: int = 10_000
     function_calls: int = 100  # to host functions
     background_seconds: float = 300
+    connections: int = 128  # to listed hosts, open at once
+    network_mb: int = 4096  # both ways together, from the end of one call to the end of the next
 
     def __post_init__(self) -> None:
         checked_timeout(self.timeout)

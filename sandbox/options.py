@@ -1,13 +1,16 @@
 """The one typed configuration of a sandbox, for whatever passes it on."""
 
-from collections.abc import Iterable, Iterator
-from typing import Any, TypedDict, cast
+from collections.abc import Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any, TypedDict, cast
 
 from .approval import Approver
 from .backends.jail import Launcher
 from .host.sharing import HostPath
 from .limits import Limits
 from .policy import Policy
+
+if TYPE_CHECKING:
+    from .network.secrets import Secret
 
 
 class SandboxOptions(TypedDict, total=False):
@@ -24,6 +27,8 @@ class SandboxOptions(TypedDict, total=False):
     runtime: str | None
     imports: Iterable[str]
     packages: Iterable[str]
+    network: Iterable[str] | None
+    secrets: "Mapping[str, Secret] | None"
     audit: HostPath | None
     functions: Iterable[Any]
     approve: Approver | None

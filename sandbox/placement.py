@@ -45,6 +45,8 @@ def options_for_fork(own: SandboxOptions, changes: SandboxOptions) -> SandboxOpt
         options |= {"backend": "auto", "url": None, "token": None}
     if changes.get("url"):
         options |= {"backend": "auto", "launcher": None}
+    if not changes.get("network", True):  # a fork with no network has no use for them
+        options["secrets"] = None
     return options | changes
 
 

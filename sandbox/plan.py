@@ -1,5 +1,6 @@
 """Checks a sandbox's options and works out what they ask for, before anything is started."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -19,6 +20,8 @@ from .policy.testing import allowing_commits, allowing_tests
 if TYPE_CHECKING:
     from .backends.remote.address import Address
     from .host.project import Project
+    from .network.gateway import Gateway
+    from .network.secrets import Secret
 
 
 @dataclass(frozen=True)
@@ -31,6 +34,7 @@ class Plan:
     policy: Policy
     functions: dict[str, HostFunction]
     audit: AuditLog
+    gateway: "Gateway | None"  # if this process is to make its connections
     share: sharing.Share  # the files to copy in
     selection: sharing.Selection
     project: "Project | None"
@@ -54,6 +58,8 @@ def make_plan(options: SandboxOptions) -> Plan:
     address = remote.address_for(**options | {"mounts": mount_paths})
     host_functions = by_name(functions)
     audit = AuditLog(options["audit"])
+    hosts = as_list("network", options["network"] or (), str)
+    gateway = _plan_network(hosts, options["secrets"], limits, audit, is_remote=address is not None)
 
     exclude = as_list("exclude", options["exclude"], str)
     selection = sharing.Selection(exclude)
@@ -84,6 +90,8 @@ def make_plan(options: SandboxOptions) -> Plan:
         docs,
         packages,
         builder=_build_archive,
+        hosts=hosts,
+        network=gateway.guest_config() if gateway else None,
     )
     for_a_fork = options | {
         "files": (),
@@ -92,6 +100,8 @@ def make_plan(options: SandboxOptions) -> Plan:
         "mounts": [path.absolute() for path in mount_paths],
         "imports": imports,
         "packages": packages,
+        "network": hosts,
+        "secrets": dict(options["secrets"] or {}),
         "audit": audit.path,
         "functions": functions,
         "url": address.url if address else None,
@@ -105,11 +115,24 @@ def make_plan(options: SandboxOptions) -> Plan:
         policy=policy,
         functions=host_functions,
         audit=audit,
+        gateway=gateway,
         share=share,
         selection=selection,
         project=project,
         options=for_a_fork,
     )
+
+
+def _plan_network(
+    hosts: list[str], secrets: "Mapping[str, Secret] | None", limits: Limits, audit: AuditLog, is_remote: bool
+) -> "Gateway | None":
+    if secrets and is_remote:
+        raise ValueError("A server's client cannot bring secrets. Start the server with --secret NAME@HOST.")
+    if is_remote or not (hosts or secrets):
+        return None
+    from .network.gateway import Gateway
+
+    return Gateway(hosts, secrets or {}, limits, audit)
 
 
 def _build_archive(backend: str, spec: Spec, archive: Path, folder: Path) -> Path:

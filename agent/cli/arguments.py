@@ -20,6 +20,8 @@ LIMITS = {
     "disk_mb": "size of the workspace",
     "output_chars": "output kept from each call",
     "background_seconds": "processor time between calls, after which background work is paused",
+    "connections": "connections to listed hosts at once",
+    "network_mb": "what they may move in each call",
 }
 
 _QUOTAS = {
@@ -264,6 +266,20 @@ def _add_boundary(parser: argparse.ArgumentParser, may_be_remote: bool) -> None:
         default=[],
         metavar="NAME",
         help="add a library, such as scikit-learn or 'polars>=1'; repeatable",
+    )
+    add(
+        "--net",
+        action="append",
+        default=[],
+        metavar="HOST[:PORT]",
+        help="let code reach this host, such as api.example.com or '*.example.org'; repeatable",
+    )
+    add(
+        "--secret",
+        action="append",
+        default=[],
+        metavar="NAME@HOST",
+        help="put this environment variable into requests to that host, unseen by the code; repeatable",
     )
     add("--shell", choices=["inspect", "all"], default="inspect", help="all: bash runs any command")
     add("--allow-tests", action="store_true", help="let the terminal run pytest, unittest and npm test")

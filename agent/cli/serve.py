@@ -8,6 +8,7 @@ import secrets
 import socket
 import ssl
 import sys
+import threading
 from argparse import Namespace
 
 from sandbox import Limits, Store
@@ -66,8 +67,10 @@ def serve(arguments: Namespace) -> int:
             options["limits"] or Limits(), function_calls=arguments.function_calls
         )
         manager = Manager(options, quotas, store, arguments.allow_projects)
+        dialled = file_limit // 10 if manager.factory.hosts else 0
+        manager.factory.connection_places = threading.Semaphore(dialled)
         manager.quotas = quotas = open_files.fit_quotas(
-            quotas, file_limit, manager.factory.backend, bool(options.get("audit"))
+            quotas, file_limit, manager.factory.backend, bool(options.get("audit")), dialled
         )
 
         def announce() -> None:

@@ -14,6 +14,7 @@ from ..sessions.lease import Lease
 from . import functions
 from .arguments import LIMITS
 from .report import CommandError, describe, has_terminal, note
+from .secrets import secrets_from
 
 _SAVED_AT_ONCE = 1000
 
@@ -44,6 +45,8 @@ def boundary_options(arguments: Namespace) -> SandboxOptions:
         "runtime": arguments.runtime,
         "policy": policy,
         "packages": arguments.packages,
+        "network": arguments.net,
+        "secrets": secrets_from(arguments.secret),
         "url": getattr(arguments, "url", None),  # `serve` has no such flag
     }
 

@@ -10,7 +10,7 @@ from typing import Protocol
 from ..errors import CannotStart
 from ..limits import Limits
 from ..packages.environments import Builder, BuildFailed, Environment, Wanted
-from ..wire.messages import VERSION, GuestConfig, Mount
+from ..wire.messages import VERSION, GuestConfig, Mount, NetworkConfig
 from .zones import checked_zone, host_zone
 
 # All that a backend runs. It reads the rest from the host.
@@ -31,6 +31,7 @@ START_SECONDS = 60
 PRELOAD_SECONDS = 300
 FETCH_SECONDS = 900  # for a start elsewhere that may have to fetch packages
 _AF_UNIX, _AF_INET, _AF_INET6 = 1, 2, 10  # Linux's numbers, whatever the host is
+INTERNET_FAMILIES = [_AF_INET, _AF_INET6]
 
 
 class ImageMissing(CannotStart):
@@ -81,6 +82,8 @@ class Spec:
     python_environment: Environment | None = None  # a project's, or a build's
     # Given a backend's name and this, builds a package. It is handed down, as it needs a whole sandbox.
     builder: Callable[[str, "Spec", Path, Path], Path] = _cannot_build
+    hosts: Sequence[str] = ()  # the list, for a server
+    network: NetworkConfig | None = None  # for a guest whose connections this process makes
     build_depth: int = 0  # how many builds this sandbox lies within
 
     @property
@@ -106,7 +109,7 @@ class Spec:
 
         With mounts there is no Unix socket, which could reach one that lies in a mount.
         """
-        return [_AF_INET, _AF_INET6] if self.mounts else [_AF_UNIX, _AF_INET, _AF_INET6]
+        return INTERNET_FAMILIES if self.mounts else [_AF_UNIX, *INTERNET_FAMILIES]
 
     def config(self) -> GuestConfig:
         """Returns the configuration for a launcher that builds the whole boundary.
@@ -126,6 +129,7 @@ class Spec:
             disk_backstop=self.disk_backstop,
             output_chars=self.limits.output_chars,
             background_seconds=self.limits.background_seconds,
+            network=self.network,
             project_paths=self.python_environment.paths if self.python_environment else (),
         )
 

@@ -100,6 +100,7 @@ class Template:
         if not self._config.own_folder:
             pid = int(os.readlink("/proc/self"))
             mounts.renew_proc()
+        if self._config.socket_families:  # which `restricted` has only with a network
             namespaces.enter_own_network()
         kernel.drop_privileges()
         return pid
@@ -115,6 +116,13 @@ class Template:
                 )
                 self._say(StartFailed(reason=reason, for_a_mount=True))
                 self._end()
+            if self._config.socket_families:
+                reason = (
+                    f"the restricted backend needs user namespaces for a network ({error.strerror}). "
+                    "Use bubblewrap or docker."
+                )
+                self._say(StartFailed(reason=reason))
+                self._end()
             return False
         return True
 
@@ -123,7 +131,10 @@ class Template:
 
         config = self._config
         kernel.prctl(kernel.PR_SET_NO_NEW_PRIVS, 1)
-        if config.own_folder:  # a library gets no more of the host here than it would in a sandbox
+        # A library gets no more of the host here than it would in a sandbox.
+        if config.own_folder and config.socket_families:
+            namespaces.enter_own_network()
+        elif config.own_folder:
             seccomp.install(seccomp.without_sockets(), brokered=False)
         if self.host_folder:
             os.environ["HOME"] = os.environ["TMPDIR"] = self.host_folder

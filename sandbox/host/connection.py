@@ -73,6 +73,8 @@ class Connection:
         self.is_inherited = False  # this process is a fork of the one that it belongs to
         self._lock = threading.RLock()
         self.function_access = FunctionAccess()
+        self.on_start: list[Callable[[Channel], object]] = []  # each hears of every later guest
+        self.after_call: list[Callable[[], list[str]]] = []  # each gives notes for a call that has ended
         forks.renew_in_children(self)
         self._start()
 
@@ -295,6 +297,8 @@ class Connection:
             self.channel = Channel(jail, config)
             self._finalizer = weakref.finalize(self, _close_if_ours, self.channel, self.backend, os.getpid())
         self.workspace = config.workspace
+        for hear in self.on_start:
+            hear(self.channel)
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)
 
     def _refill(self) -> bool:

@@ -72,6 +72,8 @@ class Execution:
                 self._tell(guest.pending if self._cancelled else guest.take_pending(), ended)
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
+            for take_notes in guest.after_call:
+                self.notes += take_notes()
             self.ended = ended
             seconds = time.monotonic() - started
             result = observation.result_of(ended, limits, self.timeout, seconds, self.notes)

@@ -19,6 +19,8 @@ from ..text import printable
 from ..wire.messages import GuestConfig
 from .observation import is_plain_path
 
+_LONGEST_DESCRIPTION = 10_000
+
 
 class Remote:
     """Opens a session, which the first `launch` hands over. Raises SandboxError."""
@@ -32,6 +34,7 @@ class Remote:
             packages=checked(spec.packages),
             imports=spec.imports,
             time_zone=host_zone(),
+            hosts=spec.hosts,
         )
         if spec.python_environment:  # an older server knows no such field
             self._request.python_environment = spec.python_environment
@@ -51,6 +54,7 @@ class Remote:
         self.functions = [
             printable(text) for name, text in opened.functions.items() if name not in spec.functions
         ]
+        self.network = printable(opened.network[:_LONGEST_DESCRIPTION])
         self.withheld = list(filter(is_plain_path, opened.withheld))
         for name, granted in dataclasses.asdict(self.limits).items():
             if granted < getattr(spec.limits, name) != getattr(Limits(), name):

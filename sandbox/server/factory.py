@@ -4,7 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 from .. import backends
@@ -25,6 +25,7 @@ from .records import ClientSettings
 from .refusals import RequestRefused
 
 WARM_SANDBOXES = 4
+_MOST_HOSTS = 1000
 _STARTS_AT_ONCE = 16  # each takes several open files for a moment
 
 Found = TypeVar("Found")
@@ -42,6 +43,8 @@ class SandboxFactory:
         self.limits = options.get("limits") or Limits()
         self.packages = as_list("packages", options.get("packages", ()), str)
         self.imports = as_list("imports", options.get("imports", ()), str)
+        self.connection_places: threading.Semaphore | None = None  # for all sandboxes' connections together
+        self.hosts = as_list("network", options.get("network") or (), str)
         functions = as_list("functions", options.get("functions", ()))
         self.functions = by_name(functions)
         self._functions = dict(zip(self.functions, functions, strict=True))  # as `Sandbox` takes them
@@ -49,6 +52,7 @@ class SandboxFactory:
         # With a launcher named, SANDCELL_URL cannot make the server a client.
         self._launcher = options.get("launcher") or backends.launch
         self._options = options | {"audit": None, "functions": functions, "launcher": self._launcher}
+        self._options["network"] = self.hosts
         self._starting = threading.Semaphore(_STARTS_AT_ONCE)
         self._pool = Pool(min(WARM_SANDBOXES, most), most=most + WARM_SANDBOXES, **self._options)
         with self._pool.take() as first:
@@ -86,10 +90,26 @@ class SandboxFactory:
                 )
         try:
             box.core.rules.audit.assign(self._audit, owner, on_call)
+            if gateway := box.core.network.gateway:
+                gateway.hold_to(settings.hosts if settings else None, self.connection_places)
         except BaseException:
             box.close()
             raise
         return box
+
+    def check_hosts(self, hosts: Sequence[str]) -> None:
+        """Raises RequestRefused unless the server's list covers these, and ValueError if one is mistaken."""
+        if not hosts:
+            return
+        from ..network import hosts as host_list
+
+        if len(hosts) > _MOST_HOSTS:
+            raise RequestRefused(f"A client may list at most {_MOST_HOSTS:,} hosts.")
+        ceiling = host_list.parse_list(self.hosts)
+        for entry in host_list.parse_list(hosts):
+            if not host_list.within(entry, ceiling):
+                listed = f"It allows: {', '.join(self.hosts)}." if self.hosts else "It allows no host."
+                raise RequestRefused(f"The server was not started with `--net {entry}`. {listed}")
 
     def inspect(self, look: Callable[[Sandbox], Found]) -> Found:
         """Calls `look` with a sandbox that no client gets, to learn what every sandbox will be like."""

@@ -24,8 +24,10 @@ def raise_limit() -> int:
     return limit
 
 
-def fit_quotas(quotas: Quotas, limit: int, backend: str, is_audited: bool) -> Quotas:
+def fit_quotas(quotas: Quotas, limit: int, backend: str, is_audited: bool, dialled: int = 0) -> Quotas:
     """Returns quotas on sessions and connections that fit in `limit` together. Each session has a connection.
+
+    `dialled` is how many connections the sandboxes may have to listed hosts.
 
     Raises:
         SandboxError: not even one session fits.
@@ -35,6 +37,7 @@ def fit_quotas(quotas: Quotas, limit: int, backend: str, is_audited: bool) -> Qu
     for_starts_and_saves = limit // 12
     more_connections = limit // 10
     left = limit - _FOR_THE_PROCESS - for_starts_and_saves - WARM_SANDBOXES * for_a_sandbox
+    left -= dialled * (1 + (_FOR_ITS_AUDIT if is_audited else 0))
     sessions = min(quotas.sessions, (left - more_connections) // (for_a_session + 1))
     if sessions < 1:
         raise CannotStart(f"A limit of {limit} open files leaves no room for a session. Raise ulimit -n.")

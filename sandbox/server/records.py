@@ -25,6 +25,7 @@ class ClientSettings(BaseModel):
     limits: Limits
     functions: dict[str, str] = {}  # each one's docstring
     time_zone: str | None = None
+    hosts: list[str] = []  # of the server's list. A record that lacks this has no network
     python_environment: dict[str, Any] | None = None  # the fields of a project's `Environment`
 
 

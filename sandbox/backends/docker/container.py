@@ -88,6 +88,10 @@ def request(engine: Engine, able: Abilities, spec: Spec, image: str) -> Json:
         "AutoRemove": True,
         "Runtime": spec.runtime or "",
     }
+    if (
+        spec.network and not engine.is_podman
+    ):  # the host's domains would be added to the names that code asks for
+        settings |= {"Dns": ["127.0.0.1"], "DnsSearch": ["."]}
     if spec.mounts and able.selinux:  # the other way to read a mount is to relabel the user's files
         settings["SecurityOpt"].append("label=disable")
     environment = spec.environment()

@@ -9,9 +9,14 @@ import tempfile
 from ...errors import CannotStart
 from ...guest.linux.syscalls import ARCHITECTURES
 from ...wire.messages import GuestConfig
-from ..jail import Jail, Spec
+from ..jail import INTERNET_FAMILIES, Jail, Spec
 
 _MACHINE_FACTS = ["/proc/cpuinfo", "/proc/meminfo", "/sys/devices/system/cpu"]
+_NETWORK_MODULES = """
+    ftplib http imaplib poplib smtplib socket socketserver ssl urllib xmlrpc
+    aiohttp asyncpg boto3 botocore certifi httpx psycopg psycopg2 pymongo pymysql redis requests sqlalchemy
+    urllib3 websockets
+"""
 
 
 def missing_lock() -> str | None:
@@ -42,6 +47,9 @@ def launch(spec: Spec) -> tuple[Jail, GuestConfig]:
     config.imports = [*spec.imports, *(name.partition(".")[0] for name in added)]
     config.guards_folder = _guards_folder()
     config.socket_families = []
+    if spec.network:  # the guest then enters a network of its own, which has only a loopback
+        config.socket_families = INTERNET_FAMILIES
+        config.imports = [*config.imports, *_NETWORK_MODULES.split()]
     config.brokered = True
     _place(config, _own_folder(tempfile.gettempdir()))
     environment = host_python.environment(spec, config.writable[-1])

@@ -38,6 +38,7 @@ class Open(wire.Message):
     packages: Sequence[str]
     imports: Sequence[str]
     time_zone: str | None = None
+    hosts: Sequence[str] = ()  # those of the server's list that the client wants to reach
     python_environment: Environment | None = None  # a project's, or a build's
     session: str | None = None  # one whose link has ended; if the server has kept it, it is opened again
 
@@ -73,6 +74,7 @@ class Opened(wire.Message):
     policy: PolicyFields  # the server's
     withheld: Sequence[str]
     functions: Mapping[str, str]  # the server's own, each with its description
+    network: str = ""  # what may be reached, in words for a model
     reopened: Noted | None = None  # for a session that the server had kept
 
 

@@ -36,6 +36,7 @@ def command_line(
     else:
         passed |= {name: value for name, value in environment.items() if _may_pass(name, value, trust)}
         passed["PATH"] = search
+        passed |= {name: own[name] for name in variables.CERTIFICATES if name in own and name not in passed}
         # The script knows the caller's variables by their prefix, whether or not programs get them.
         for name, value in environment.items():
             if variables.PREFIX + name in script and variables.is_name(name):

@@ -23,6 +23,8 @@ _SET_MODE_FILTER, _NEW_LISTENER = 1, 8
 _NAMESPACE_FLAGS = 0x7E020000  # every CLONE_NEW*
 _SOCKET_TYPE_MASK = 0xF
 _THIS_PROCESS = 0
+_ADDRESS_LENGTH = 5  # which argument of sendto that is
+NETWORK_CALLS = frozenset(["connect", "sendto"])
 
 # Queries and descriptor flags only: the others change inode flags or aim SIGIO at a chosen process.
 _IOCTLS = {
@@ -70,6 +72,12 @@ def _allow_unless(argument: int, value: int) -> bytes:
     """Allows the call at once unless the argument is `value`; otherwise goes on."""
     load = _instruction(_LOAD_WORD, _AT_ARGUMENTS + 8 * argument)
     return load + _skip_one_if_among([value]) + _verdict(_ALLOW)
+
+
+def _allow_if_zero(argument: int) -> bytes:
+    """Allows the call at once if the argument is zero; otherwise goes on."""
+    load = _instruction(_LOAD_WORD, _AT_ARGUMENTS + 8 * argument)
+    return load + _instruction(_JUMP_IF_EQUAL, 0, 0, 1) + _verdict(_ALLOW)
 
 
 def _open_flags(argument: int, hide_paths: bool) -> bytes:
@@ -121,6 +129,8 @@ def build(socket_families: tuple[int, ...], brokered: frozenset[str], hide_paths
     if "rt_sigaction" in brokered:
         # Only as dash calls it, with no place for the old action. So bash never waits for the broker.
         checks["rt_sigaction"] = _allow_unless(0, _signal.SIGCHLD) + _allow_unless(2, 0)
+    if "sendto" in brokered:
+        checks["sendto"] = _allow_if_zero(_ADDRESS_LENGTH)
     if not families:  # on one of a pair they can only fail, but their error tells whether a path exists
         checks["bind"] = checks["connect"] = _fail(errno.EPERM)
     program = _instruction(_LOAD_WORD, _AT_ARCHITECTURE)
@@ -141,6 +151,19 @@ def without_sockets() -> bytes:
     """Assembles a filter that refuses only new sockets. Pairs are still allowed."""
     refuse = _instruction(_JUMP_IF_EQUAL, syscalls.numbers()["socket"], 0, 1) + _fail(errno.EPERM)
     return _instruction(_LOAD_WORD, _AT_NUMBER) + refuse + _verdict(_ALLOW)
+
+
+def handing_over_network() -> bytes:
+    """Assembles a filter that refuses nothing, and sends the broker the calls that name an address."""
+    program = _instruction(_LOAD_WORD, _AT_ARCHITECTURE)
+    program += _skip_one_if_among([syscalls.ARCHITECTURES[os.uname().machine]]) + _verdict(_ALLOW)
+    program += _instruction(_LOAD_WORD, _AT_NUMBER)
+    for name, check in (("connect", b""), ("sendto", _allow_if_zero(_ADDRESS_LENGTH))):
+        body = check + _verdict(_NOTIFY)
+        program += (
+            _instruction(_JUMP_IF_EQUAL, syscalls.numbers()[name], 0, len(body) // _INSTRUCTION.size) + body
+        )
+    return program + _verdict(_ALLOW)
 
 
 def install(program: bytes, brokered: bool) -> int:

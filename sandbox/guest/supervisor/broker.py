@@ -12,7 +12,7 @@ import stat
 import struct
 from collections.abc import Callable, Sequence
 
-from ..linux import kernel, processes, procfs, syscalls
+from ..linux import kernel, processes, procfs, seccomp, syscalls
 from .loop import Loop
 from .notifications import Notification
 
@@ -41,6 +41,7 @@ class Broker:
         self._loop = loop
         self._writable = writable
         self._may_fork = may_fork
+        self.on_network_call: Callable[[str, Notification], None] | None = None  # it answers, now or later
         self._visible = None
         if visible is not None:
             from . import visible_paths
@@ -58,7 +59,10 @@ class Broker:
             result = None
             error = 0
             try:
-                result = self._decide(syscalls.names()[call.number], call)
+                name = syscalls.names()[call.number]
+                if self.on_network_call and name in seccomp.NETWORK_CALLS:
+                    return self.on_network_call(name, call)
+                result = self._decide(name, call)
             except OSError as refusal:
                 error = refusal.errno or errno.EPERM
             except (OverflowError, ValueError):

@@ -27,6 +27,8 @@ class StartError(Exception):
 def filter_for(layout: FilesystemConfig, brokered: bool, hide_paths: bool) -> bytes:
     """Returns the seccomp filter. It is cached, so a template builds it once for all its sandboxes."""
     calls = brokered_calls(hide_paths) if brokered else frozenset()
+    if brokered and isinstance(layout, GuestConfig) and layout.network:
+        calls |= seccomp.NETWORK_CALLS
     return seccomp.build(tuple(layout.socket_families or ()), calls, hide_paths)
 
 
@@ -41,11 +43,11 @@ class Children:
         self._exits: dict[int, int | None] = {}
         self.protected: set[int] = set()  # checkpoints' marks, which `kill` passes by
         self._filter = b""
-        self._broker = None
+        self.broker = None
         hide_paths = shares_host_root and config.readable is not None
-        if config.brokered:
+        if config.brokered or config.network:
             visible = [path for path, _ in self._file_rules()] if hide_paths else None
-            self._broker = Broker(loop, config.writable, may_fork, visible)
+            self.broker = Broker(loop, config.writable, may_fork, visible)
         if config.socket_families is not None:
             self._filter = filter_for(config, config.brokered, hide_paths)
         self._harden_supervisor()
@@ -78,12 +80,13 @@ class Children:
             theirs.close()
         if word and word != _LOCKED:
             cause = "another seccomp listener is in force" if word[0] == errno.EBUSY else os.strerror(word[0])
+            remedy = "Use the docker backend" + (", with no network." if self._config.network else ".")
             raise StartError(
                 f"the kernel would not lock it ({cause}), as happens on gVisor, and on WSL 2 with mirrored "
-                "networking. Use the docker backend."
+                f"networking. {remedy}"
             )
-        if listener is not None and self._broker:
-            self._broker.serve(listener)
+        if listener is not None and self.broker:
+            self.broker.serve(listener)
         self.follow(pid)
         return pid
 
@@ -172,9 +175,15 @@ class Children:
             landlock.restrict(self._file_rules())
         else:
             landlock.scope_signals()
-        if self._broker:
-            descriptors.send(parent, seccomp.install(self._filter, brokered=True))
-            return
-        if self._filter:
-            seccomp.install(self._filter, brokered=False)
-        parent.send(_LOCKED)
+        listener = None
+        if self._config.brokered:
+            listener = seccomp.install(self._filter, brokered=True)
+        else:
+            if self._config.network:  # first, as the other filter allows no further one
+                listener = seccomp.install(seccomp.handing_over_network(), brokered=True)
+            if self._filter:
+                seccomp.install(self._filter, brokered=False)
+        if listener is None:
+            parent.send(_LOCKED)
+        else:
+            descriptors.send(parent, listener)

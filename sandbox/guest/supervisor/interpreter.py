@@ -85,6 +85,7 @@ class InterpreterProcess:
         self._loop = loop
         self._children = children
         self._on_question = on_question
+        self.on_replaced: Callable[[], object] = lambda: None  # at a rollback, a rewind or a reset
         self._ours, theirs = _socket.socketpair()
         self._questions, their_questions = _socket.socketpair()
         self._sockets = self._ours, theirs, self._questions, their_questions
@@ -234,6 +235,7 @@ class InterpreterProcess:
         self.await_standby(_WAKE_SECONDS)  # its own standby is the proof that it woke
 
     def _disconnect(self) -> None:
+        self.on_replaced()
         self._link.close()
         self._children.forget(self.pid)
         for socket in self._sockets:  # half-said things

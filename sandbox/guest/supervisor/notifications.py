@@ -12,6 +12,7 @@ _RECEIVE, _SEND, _IS_VALID = 0xC0502100, 0xC0182101, 0x80082102  # the listener'
 _NOTIFICATION = struct.Struct("QIIiIQ6Q")
 _RESPONSE = struct.Struct("QqiI")
 _FLAG_CONTINUE = 1
+_ADD_DESCRIPTOR, _UNDER_THAT_NUMBER = 0x40182103, 1
 _LONGEST_PATH = 4096
 
 
@@ -63,9 +64,18 @@ class Notification:
         fcntl.ioctl(self._listener, _IS_VALID, struct.pack("Q", self._token))
         kernel.call("process_vm_writev", self.caller, ours, 1, theirs, 1, 0)
 
-    def answer(self, result: int | None, error: int = 0) -> None:
-        """Lets the caller go on. With neither a result nor an error, the kernel carries the call out."""
+    def replace_descriptor(self, number: int, ours: int, flags: int) -> None:
+        """Puts a copy of our descriptor in place of the caller's. It needs Linux 5.9."""
+        request = struct.pack("QIIII", self._token, _UNDER_THAT_NUMBER, ours, number, flags)
+        fcntl.ioctl(self._listener, _ADD_DESCRIPTOR, request)
+
+    def let_go_of_memory(self) -> None:
         if self._memory >= 0:
             os.close(self._memory)
+            self._memory = -1
+
+    def answer(self, result: int | None, error: int = 0) -> None:
+        """Lets the caller go on. With neither a result nor an error, the kernel carries the call out."""
+        self.let_go_of_memory()
         flags = _FLAG_CONTINUE if result is None and not error else 0
         fcntl.ioctl(self._listener, _SEND, _RESPONSE.pack(self._token, result or 0, -error, flags))

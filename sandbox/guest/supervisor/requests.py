@@ -31,6 +31,10 @@ class Supervisor:
 
     def __init__(self, config: wire.GuestConfig, programs: UntrustedCode, shares_host_root: bool) -> None:
         self._config = config
+        if config.network:
+            from . import network
+
+            network.prepare(config, config.network)
         self._loop = Loop()
         self._host = HostChannel(self._loop, self._answer_at_once)
         mounts = [f"{config.workspace}/{mount.name}" for mount in config.mounts]
@@ -42,6 +46,10 @@ class Supervisor:
         )
         self._terminal = Terminal(self._loop, config, self._calls)
         self._background = Background(self._loop, config, self._calls)
+        if config.network and (broker := self._calls.children.broker):
+            connections = network.Network(self._loop, self._streams)
+            broker.on_network_call = connections.answer
+            self._calls.interpreter.on_replaced = connections.end_all
 
     def serve(self) -> None:
         self._calls.prove()

@@ -29,6 +29,7 @@ class Stream:
         self._streams, self._loop, self.number = streams, streams.loop, number
         self.on_answer: Callable[[int], object] | None = None  # hears 0, or the errno of a refusal
         self.on_close: Callable[[], object] | None = None
+        self.to_skip = 0  # bytes at the start of the source that are not for the host
         self._source = self._sink = -1
         self._credit = wire.STREAM_WINDOW  # bytes that we may still send
         self._unwritten: deque[memoryview] = deque()
@@ -98,6 +99,11 @@ class Stream:
         except OSError as error:
             return self.close(error.errno or errno.EIO)
         self._streams.on_activity()
+        if data and self.to_skip:
+            skipped = min(self.to_skip, len(data))
+            self.to_skip -= skipped
+            if not (data := data[skipped:]):
+                return
         if data:
             self._credit -= len(data)
             self._streams.send(wire.StreamData(stream=self.number, payload=data))

@@ -97,10 +97,13 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
         raise RequestRefused(f"The server's restricted backend does not allow importing {min(more)[:100]!r}.")
     if not all(name.isidentifier() and not keyword.iskeyword(name) for name in request.functions):
         raise RequestRefused("A host function needs a name that Python can call.")
+    factory.check_hosts(request.hosts)
     limits = lowest(limits_from(request.limits), manager.limits)
     zone = checked_zone(request.time_zone) if request.time_zone else None
     session, reopened = await _reopen(manager, owner, request.session)
-    settings = ClientSettings(limits=limits, functions=dict(request.functions), time_zone=zone)
+    settings = ClientSettings(
+        limits=limits, functions=dict(request.functions), time_zone=zone, hosts=list(request.hosts)
+    )
     settings.python_environment = vars(environment) if environment else None
     session = session or await manager.create(owner, KIND, settings)
     async with session.use() as box:
@@ -115,6 +118,7 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             policy=fields_of(manager.policy),
             withheld=box.withheld,
             functions={name: function.describe() for name, function in factory.functions.items()},
+            network=box.describe_network(),
             reopened=reopened,
         )
 

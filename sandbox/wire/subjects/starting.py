@@ -33,6 +33,13 @@ class FilesystemConfig(Message):
     guards_folder: str | None = None  # RestrictedPython's; with it, the language guards are on
 
 
+class NetworkConfig(Record):
+    """All that a guest with a network is told of it. The list of hosts and the secrets stay on the host."""
+
+    placeholders: Mapping[str, str]  # environment variables that stand for secrets
+    certificates: str  # to trust, as PEM
+
+
 class GuestConfig(FilesystemConfig):
     """The host's first message. Answered by Ready or StartFailed. Sizes are in bytes."""
 
@@ -47,6 +54,7 @@ class GuestConfig(FilesystemConfig):
     size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
     brokered: bool = False
     cgroup: bool = False
+    network: NetworkConfig | None = None
 
 
 class TemplateConfig(FilesystemConfig):

@@ -26,6 +26,20 @@ class LocalPort(StreamTarget):
     port: int
 
 
+class Dial(StreamTarget):
+    """A TCP connection that the sandbox's code wants. The guest opens it, and the host decides.
+
+    The host sends StreamOpened twice: when it has allowed the connection, and when it has made it.
+    """
+
+    host: str
+    port: int
+    is_loopback: bool = False
+    is_served_inside: bool = (
+        False  # the sandbox has a server there, which gets it unless the list says otherwise
+    )
+
+
 class StreamMessage(Message):
     """The class of all messages about a stream."""
 

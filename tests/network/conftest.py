@@ -1,0 +1,35 @@
+import pytest
+import trustme
+from listeners import WebServer, World, without_proxies
+
+
+@pytest.fixture(scope="module", autouse=True)
+def settings():
+    with without_proxies() as patch:
+        yield patch
+
+
+@pytest.fixture
+def world(monkeypatch):
+    return World(monkeypatch)
+
+
+@pytest.fixture(scope="module")
+def authority(settings, tmp_path_factory):
+    """One that the host trusts, as it would a company's."""
+    authority = trustme.CA()
+    authority.cert_pem.write_to_path(path := tmp_path_factory.mktemp("authority") / "ca.pem")
+    settings.setenv("SSL_CERT_FILE", str(path))
+    return authority
+
+
+@pytest.fixture(scope="module")
+def web():
+    with WebServer() as server:
+        yield server
+
+
+@pytest.fixture(scope="module")
+def secure_web(authority):
+    with WebServer(authority.issue_cert("localhost", "api.test", "other.test", "*.wild.test")) as server:
+        yield server
