@@ -180,6 +180,7 @@ def main() -> None:
     )
     arguments = parser.parse_args()
     logging.disable()
+    os.environ.pop("PYTHONDONTWRITEBYTECODE", None)  # it would slow only the suite outside
     print("| project | built with | backend | tests | first start, s | second start, ms ", end="")
     print("| the same in a new process | suite, ms |\n" + "| --- " * 8 + "|")
     for name in arguments.only:

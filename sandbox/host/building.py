@@ -95,9 +95,9 @@ def build(job: Job, spec: Spec, start: Start) -> Built:
                         name = _wheel_name(path)
                         return Built(name, wheel, is_editable, unzipped(files), guest.workspace, python[:20])
                     case {"log": str(log)}:
-                        lines = "\n".join(log.strip().splitlines()[-12:])[-1200:]
+                        lines = "\n".join(log.strip().splitlines()[-8:])[-1200:]
                         advice = system_parts.advice(log)
-                        raise BuildFailed(printable(f"Its output ends:\n{lines}\n{advice}".strip()))
+                        raise BuildFailed(printable(f"{advice} Its output ends:\n{lines}".strip()))
             except OSError as error:
                 raise BuildFailed(printable(str(error))) from None
     raise BuildFailed("Its build backend keeps asking for more packages.")

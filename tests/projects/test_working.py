@@ -125,7 +125,7 @@ def test_setup_py_alone_tells_what_is_needed_and_a_change_of_it_counts(index, an
 
 def test_a_failed_build_is_told_with_its_output(index, any_backend, tmp_path):
     write(tmp_path, {"setup.py": "raise SystemExit('gcc: not found\\x1b[2J')"})
-    with pytest.raises(SandboxError, match=r"(?s)does not build.*gcc: not found.*build --apt gcc") as caught:
+    with pytest.raises(SandboxError, match=r"(?s)does not build.*build --apt gcc.*gcc: not found") as caught:
         Sandbox(any_backend, project=tmp_path)
     assert "\x1b" not in str(caught.value)
 
