@@ -4,6 +4,7 @@ import contextlib
 import functools
 import importlib.util
 import json
+import os
 import stat
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
@@ -42,6 +43,12 @@ class _Stopped(_NotLoaded):
 
 class _FilesChanged(Exception):
     """The guest's files could not be read as they were listed."""
+
+
+class _Block(NamedTuple):
+    name: str
+    size: int
+    fingerprint: str
 
 
 class Restored(NamedTuple):
@@ -110,6 +117,9 @@ class Saver:
         self._insists = insists
         self._seconds = max(limits.timeout, seconds)
         self._read_before: dict[tuple[int, str, str], SavedBytes] = {}  # by root, path and stamp
+        self._key = os.urandom(16).hex()
+        # The last save's blocks, by the guest's fingerprints. So it can name only what it has sent itself.
+        self._sent_before: dict[str, _Block] = {}
 
     def save(self, blocks: Blocks, withheld: Sequence[str]) -> SavedState:
         state = self.save_variables(blocks)
@@ -145,7 +155,8 @@ class Saver:
         return self.load_variables(state, blocks)
 
     def save_variables(self, blocks: Blocks) -> SavedState:
-        kept: dict[int, tuple[str, int]] = {}
+        known = [block for block in self._sent_before.values() if blocks.has(block.name)]
+        kept = dict(enumerate(known))
         names: set[str] = set()
         failures: list[Exception] = []
         room = 4 * self._limits.memory_mb << 20  # an attempt may fail part of the way
@@ -163,24 +174,32 @@ class Saver:
                 name = ""
             room -= disk_cost(0 if name in names else size)
             names.add(name)
-            kept[question.body.number] = name, size
+            kept[question.body.number] = _Block(name, size, question.body.fingerprint[:64])
 
+        request = wire.SaveVariables(
+            payload=pickling_library(),
+            timeout=self._seconds,
+            key=self._key,
+            known=[block.fingerprint for block in known],
+        )
         try:
-            said, ended = self._run(
-                wire.SaveVariables(payload=pickling_library(), timeout=self._seconds), take, "saved"
-            )
+            said, ended = self._run(request, take, "saved")
         finally:
             if failures:
                 raise failures[0]
         try:
             streams = [[kept[number] for number in stream] for stream in said["streams"]]
+            self._sent_before = {
+                block.fingerprint: block for stream in streams for block in stream if block.fingerprint
+            }
             programs = [f"the child process {name}" for name in ended.programs]
             return SavedState(
                 version=saved.VERSION,
                 entries=[],
                 names=checked(said["names"], Sequence[str]),
                 streams=[
-                    SavedBytes(size=sum(n for _, n in s), blocks=[name for name, _ in s]) for s in streams
+                    SavedBytes(size=sum(each.size for each in stream), blocks=[each.name for each in stream])
+                    for stream in streams
                 ],
                 missing=_reasons(said["missing"]),
                 path=[],

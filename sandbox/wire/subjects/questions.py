@@ -78,7 +78,8 @@ class Refused(Message):
 class PutBlock(Message):
     """Stores the next block of the variables that are being saved, which is its payload."""
 
-    number: int  # from 0. If the save begins again, so do the numbers
+    number: int  # after those that are known. If the save begins again, so do the numbers
+    fingerprint: str = ""  # by which a later save can name it
 
 
 class GetBlock(Message):

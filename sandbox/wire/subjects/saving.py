@@ -8,6 +8,7 @@ from .calls import CallRequest, TerminalState
 
 MOST_MARKS = 32
 BLOCK_SIZE = 4 << 20
+MALLOC_HEADER = 16  # how far into a page glibc starts a large allocation, and so a snapshot each buffer
 
 
 class Region(Record):
@@ -41,6 +42,11 @@ class ReleaseCheckpoint(Message):
 
 class SaveVariables(CallRequest):
     """Pickles the variables into PutBlocks. Its payload is cloudpickle's source. Answered by HelperEnded."""
+
+    key: str = ""  # for fingerprints, in hexadecimal
+    known: Sequence[
+        str
+    ] = ()  # the fingerprints of the blocks that need not be sent. They have the first numbers
 
 
 class LoadVariables(CallRequest):

@@ -31,7 +31,7 @@ class StateRequests:
         def work() -> object:
             before = BeforeSave()
             with unpatched_builtins(), deep_recursion():
-                return self._saving.run(before, fds, left_out)
+                return self._saving.run(request, before, fds, left_out)
 
         constructors.install(request.payload)
         return _reply(work)

@@ -7,19 +7,22 @@ from typing import Any
 
 from .....wire.blocking import exchange, receive, send
 from .....wire.frames import FrameReader
-from .....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock
+from .....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock, SaveVariables
 from ...questions import new_question_socket
+from .fingerprints import fingerprint
 
 SMALL = 1 << 16  # less than this is not worth a block of its own
 _LONGEST_SOUGHT = 4096  # a path
 
 
 class BlockWriter:
-    """A file that sends what is written to it. The host numbers the blocks of one save as they come."""
+    """A file that sends what is written to it, but for the blocks that the host has from the last save."""
 
-    def __init__(self, line: int) -> None:
+    def __init__(self, line: int, request: SaveVariables) -> None:
         self._line = line
-        self._sent = 0
+        self._key = bytes.fromhex(request.key)
+        self._known = {each: number for number, each in enumerate(request.known)}
+        self._next_number = len(request.known)
         self._numbers: list[int] = []
         self._pending = bytearray()
 
@@ -47,11 +50,20 @@ class BlockWriter:
         self._numbers.clear()
 
     def _send(self, block: Any) -> None:
-        if not isinstance(exchange(self._line, PutBlock(payload=block, number=self._sent)), Done):
-            raise SystemExit("The call has ended.")
-        self._numbers.append(self._sent)
-        self._sent += 1
+        number = self._known.get(self._fingerprint(block)) if self._known else None
+        if number is None:
+            number = self._next_number
+            self._next_number += 1
+            # A copy, as another process may write to shared memory between the fingerprint and the sending.
+            data = bytes(block)
+            put = PutBlock(payload=data, number=number, fingerprint=self._fingerprint(data))
+            if not isinstance(exchange(self._line, put), Done):
+                raise SystemExit("The call has ended.")
+        self._numbers.append(number)
         self._pending.clear()
+
+    def _fingerprint(self, block: Any) -> str:
+        return fingerprint(memoryview(block), self._key) if self._key and len(block) >= SMALL else ""
 
 
 class Streams:

@@ -20,12 +20,12 @@ from ..common.constructors import (
     setter,
 )
 from ..common.folders import portable_path
+from ..common.memory import address_of
 from ..common.scope import Reduction, SaveScope, reduces
 from .instances import blank
 
 _BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
 _MOST_ROOTS = 100  # arrays in which memory with no known owner is looked for
-_FULL_READ_ONLY = 0x11C  # PyBUF_FULL_RO
 
 
 @reduces("numpy", "ndarray")
@@ -158,11 +158,7 @@ def _address(memory: Any) -> int:
     """Returns where the first item of an array or a memoryview lies."""
     if type(memory) is not memoryview:
         return int(sys.modules["numpy"].ndarray.ctypes.__get__(memory).data)
-    description = (ctypes.c_void_p * 16)()  # room for a Py_buffer, which starts with the address
-    ctypes.pythonapi.PyObject_GetBuffer(ctypes.py_object(memory), description, _FULL_READ_ONLY)
-    address = description[0] or 0
-    ctypes.pythonapi.PyBuffer_Release(description)
-    return address
+    return address_of(memory)
 
 
 def _flat(array: Any) -> Any:

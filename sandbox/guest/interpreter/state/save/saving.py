@@ -14,12 +14,12 @@ from os import _exit, close, pipe, read, write
 from typing import Any
 
 from .....wire.blocking import send
-from .....wire.messages import Forked
+from .....wire.messages import Forked, SaveVariables
 from ....linux import descriptors
 from ... import errors
 from ...questions import new_question_socket
 from ...rollback.standby import fork_quietly, reap
-from ..common import constructors
+from ..common import constructors, fingerprints
 from ..common.blocks import BlockWriter
 from ..common.scope import BeforeSave, EntryKey, SaveScope
 from ..reducers import duck, files, tables
@@ -42,7 +42,9 @@ class Saving:
         self._surroundings = surroundings
         self._earlier_saves = EarlierSaves()
 
-    def run(self, before: BeforeSave, fds: list[int], left_out: list[str]) -> dict[str, object]:
+    def run(
+        self, request: SaveVariables, before: BeforeSave, fds: list[int], left_out: list[str]
+    ) -> dict[str, object]:
         """Returns each stream's block numbers, the variables' names, why any is missing, and what else is."""
         surroundings = self._surroundings
         variables = vars(sys.modules["__main__"])
@@ -53,7 +55,9 @@ class Saving:
         left_out = activity.describe(surroundings.ownership) + left_out
         earlier = {name: reason for name, reason in errors.MISSING.items() if name not in variables}
         failures: dict[EntryKey, str] = {}
-        while not (report := self._in_fork(scope, failures)):
+        if request.known:  # so that each fork has it
+            fingerprints.library()
+        while not (report := self._in_fork(request, scope, failures)):
             pass
         failures = {EntryKey(*key): reason for key, reason in report["failures"]}
         self._earlier_saves.failed = (
@@ -72,7 +76,9 @@ class Saving:
             "left_out": left_out + report["left_out"],
         }
 
-    def _in_fork(self, scope: SaveScope, failures: dict[EntryKey, str]) -> dict[str, Any] | None:
+    def _in_fork(
+        self, request: SaveVariables, scope: SaveScope, failures: dict[EntryKey, str]
+    ) -> dict[str, Any] | None:
         """Returns the fork's report, or None if it died of an entry, which is then added to `failures`."""
         pid = 0
         read_end, write_end = pipe()
@@ -80,7 +86,7 @@ class Saving:
             gc.disable()  # in the fork, a finalizer could remove the session's files
             try:
                 if not (pid := fork_quietly()):
-                    self._work(scope, failures, write_end)
+                    self._work(request, scope, failures, write_end)
             finally:
                 close(write_end)
                 if scope.before.collects:
@@ -104,7 +110,9 @@ class Saving:
             self._earlier_saves.hung[key] = id(vars(scope.main).get(key.name))
         return None
 
-    def _work(self, scope: SaveScope, failures: dict[EntryKey, str], write_end: int) -> None:
+    def _work(
+        self, request: SaveVariables, scope: SaveScope, failures: dict[EntryKey, str], write_end: int
+    ) -> None:
         """Pickles the session in the fork, and never returns."""
 
         def tell(word: object) -> None:
@@ -120,7 +128,7 @@ class Saving:
             scope.open_files = files.reopen_read_only(scope.open_fds)
             _prepare_process(scope.before)
             writer = EntryWriter(scope, self._earlier_saves, failures, lambda key: tell(key and tuple(key)))
-            streams, keys = writer.write(BlockWriter(line), self._surroundings)
+            streams, keys = writer.write(BlockWriter(line, request), self._surroundings)
             report = {
                 "streams": streams,
                 "names": [key.name for key in keys if key.kind == "variable"],
