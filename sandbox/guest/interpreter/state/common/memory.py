@@ -56,7 +56,11 @@ def _has_pages_of_its_own(address: int, size: int) -> bool:
 
     Another allocator may discard pages and take them for zeros, where they would be the snapshot's once more.
     """
-    if address % _PAGE != MALLOC_HEADER or size < 2 * _PAGE or not hasattr(kernel.libc, "gnu_get_libc_version"):
+    if (
+        address % _PAGE != MALLOC_HEADER
+        or size < 2 * _PAGE
+        or not hasattr(kernel.libc, "gnu_get_libc_version")
+    ):
         return False
     before, whole = struct.unpack("QQ", ctypes.string_at(address - MALLOC_HEADER, MALLOC_HEADER))
     return bool(not before and whole % _PAGE == _IS_MMAPPED and 0 < whole - size < 2 * _PAGE)
