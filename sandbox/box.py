@@ -276,6 +276,18 @@ class Sandbox:
         wanted = as_list("paths", paths, str, os.PathLike)
         return self.core.files.copy_out(wanted, Path(folder).expanduser())
 
+    def install(self, *packages: str) -> dict[str, str]:
+        """Adds libraries, like `packages=`, to the running session. No rewind, restore or restart undoes it.
+
+        Variables, threads and marks stay. But if another version is there already, or the files would take
+        over a quarter of `disk_mb`, the session moves as for `fork`. It returns why any variable was lost.
+
+        Raises:
+            PackageError, ServerError: they cannot be fetched, or the server refuses. Nothing has changed.
+            ValueError: one is not a package's name.
+        """
+        return self.core.install(as_list("packages", packages, str))
+
     def packages(self) -> list[str]:
         """The libraries that a snippet can import: the well-known ones, and those of `packages=`."""
         return list(self.versions())
@@ -284,6 +296,7 @@ class Sandbox:
         """The same libraries, each with its version, or "" if that is not known."""
         with self.core.connection.look():
             found = self.core.connection.ask_retrying(wire.ListLibraries(), wire.Libraries).versions
+        found = {**found, **self.core.connection.live_packages.versions()}
         names = sorted(name for name in found if name.isidentifier() and len(name) <= 60)
         return {name: printable(found[name][:40]) for name in names[:100]}
 

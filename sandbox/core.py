@@ -6,7 +6,9 @@ A new option is checked in `plan.py` and takes effect in `Core.__init__`. A new 
 own, talks to the guest through `connection`, and puts its clean-up in `on_close`.
 """
 
+import contextlib
 import contextvars
+import dataclasses
 import functools
 import threading
 from collections.abc import Callable
@@ -18,10 +20,12 @@ from .host import mutations
 from .host.callers import LocalCaller
 from .host.decision import Rules
 from .host.execution import Execution
+from .host.sharing import Share
 from .host.workspace import WorkspaceFiles
 from .limits import checked_timeout
 from .network_access import NetworkAccess
 from .options import SandboxOptions
+from .packages import requirements
 from .plan import Plan
 from .result import Result
 from .wire import messages as wire
@@ -53,6 +57,8 @@ class Core:
         mounted = [mount.name for mount in plan.spec.mounts]
         self.files = WorkspaceFiles(self.connection, self.limits, mounted, plan.selection)
         self.project = plan.project
+        self._plan = plan
+        self._installing = threading.Lock()  # held through a fetch, during which calls can go on
         self.network = NetworkAccess(self.connection, self.server, plan.gateway)
         self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
         self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
@@ -121,6 +127,34 @@ class Core:
         with self.connection.change(mutations.RESET):
             self.connection.ask_retrying(wire.Reset(), wire.Done)
             self.connection.pending.missing.clear()
+
+    def install(self, packages: list[str]) -> dict[str, str]:
+        """Adds packages to the running guest. Returns why any variable was lost."""
+        from .host import installing
+
+        wanted = requirements.checked(packages)
+        self.connection.require_open()
+        self.connection.require_no_host_function()
+        if not wanted:
+            return {}
+        line = self.rules.audit.record(self.backend, "install", " ".join(wanted), "allowed")
+        with self._installing, line as log:
+            log("error")
+            spec = self._plan.spec
+            spec = dataclasses.replace(spec, packages=requirements.merged(spec.packages, wanted))
+            plan = dataclasses.replace(self._plan, backend=self.backend, spec=spec, share=Share())
+            donor, server = placement.connect(plan)
+            lost = {}
+            with contextlib.closing(donor), self.connection.change(mutations.install(wanted)):
+                if not installing.copy_packages(self.connection, donor, self.limits, wanted):
+                    lost = installing.move_session(self.connection, donor, self.limits, self.save)
+                    self.server = server
+                elif not self.server:  # a server starts its session again as it first did
+                    self.connection.start_next_with(spec.packages)
+                self._plan = plan
+                self.options["packages"] = list(spec.packages)
+            log("ok")
+        return lost
 
     # Saved states
 

@@ -40,6 +40,13 @@ def ask_user(request: Approval) -> bool | str:
         return False
 
 
+def ask_to_install(request: Approval) -> bool:
+    screen = PlainConsole(sys.stderr)
+    screen.print(printable(f"The model asks for a library: {request.input}"), style="bold")
+    screen.print(printable(request.reason), style="yellow")
+    return confirm("Install? [y]es, [N]o: ")
+
+
 def confirm(question: str) -> bool:
     _discard_typed_keys()
     try:

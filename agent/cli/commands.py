@@ -19,7 +19,7 @@ from sandbox.text import printable
 from .arguments import LIMITS, parse_limit
 from .changes import FileChange, changes, refuse_losses, shares_of, with_renames
 from .display import PlainConsole, spelled_out
-from .history import ChatHistory, merged
+from .history import ChatHistory
 from .report import CommandError, describe, has_terminal, note
 from .workspace import Workspace
 
@@ -67,8 +67,7 @@ class ChatCommands:
                 with self._history.turn(line):
                     return self._conversation.run(tool, source, self._record.cells)
             case ["/install", typed]:
-                self._history.move(packages=merged(self._record.packages, shlex.split(typed)))
-                self._say(f"Installed {typed}.")
+                self._install(shlex.split(typed))
             case ["/undo"]:
                 self._say(f"Took back: {self._history.undo()[:200]}")
             case ["/reset"]:
@@ -98,6 +97,14 @@ class ChatCommands:
             names = box.add(*paths, replace=True)
             self._record.shares += shares
         self._say(f"Added {', '.join(names) or 'nothing'}.")
+
+    def _install(self, packages: list[str]) -> None:
+        from .libraries import outcome
+
+        said = outcome(packages, self._workspace.box.install(*packages))
+        self._conversation.tell(f"[sandcell] {said}")
+        self._history.keep()
+        self._say(said)
 
     def _say(self, text: str) -> None:
         self._screen.print(printable(text))

@@ -24,8 +24,9 @@ from ..models.errors import ModelError
 from ..sessions.session import sandbox_ids
 from ..sessions.tools import source_of
 from .display import PlainConsole, TurnView
+from .libraries import HOW_TO_ASK, INSTALL, LibraryRequests, ask_person, read_request
 from .record import Boundary, ChatCell
-from .report import CommandError, note
+from .report import CommandError, has_terminal, note
 from .workspace import Workspace, approve
 
 _STEP_KEYS = ("tool", "input", "status", "observation", "files")
@@ -77,11 +78,14 @@ class Conversation:
         self._approved: list[str] = []  # within the step that is running
         self._as_dicts: dict[int, tuple[BaseMessage, dict[str, Any]]] = {}  # by id, which holding it reserves
         model.callbacks = [self.usage]
+        self._libraries = LibraryRequests(lambda: workspace.box)
+        instructions = filter(None, [HOW_TO_ASK if has_terminal() else "", arguments.system])
         self._new_agent = partial(
             create_sandbox_agent,
             model,
             protocol=arguments.protocol,
-            system_prompt=arguments.system,
+            system_prompt="\n\n".join(instructions),
+            middleware=[self._libraries],
             context_tokens=arguments.context_tokens,
             **({"max_steps": arguments.max_steps} if arguments.max_steps else {}),
         )
@@ -160,12 +164,15 @@ class Conversation:
         view = TurnView(self._screen, self._markdown)
         self.steps = []
         self._approved = []
+        self._libraries.declined.clear()
         edits: dict[tuple[str, str], str] = {}
         cells.append(ChatCell("question", question))
         self._put(self._messages())  # or every earlier turn's checkpoints would stay in memory
 
         def ask_approval(request: Approval) -> bool | str:
             view.end_line()
+            if request.tool == INSTALL:
+                return ask_person(request)
             if isinstance(answer := self._approve(request), str):
                 edits[request.tool, request.input] = answer
             return answer
@@ -185,7 +192,9 @@ class Conversation:
                         case Step():
                             self.steps.append({key: getattr(event, key) for key in _STEP_KEYS})
                             ran = edits.pop((event.tool, source_of(event.input)), event.input)
-                            if event.result:  # a reply that was corrected has none
+                            if asked := read_request(source_of(ran)):  # an export starts with the library
+                                ran = asked.rest or ("" if event.status == "ok" else ran)
+                            if event.result and (ran or not asked):  # a corrected reply has no result
                                 cells.append(self._cell(event.tool, ran, event.result))
                             view.step(event.status, event.observation, event.cut)
                             view.wait("thinking")

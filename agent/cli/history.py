@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Unpack
 from sandbox import Limits, Mark, Sandbox, SandboxError, SandboxOptions, StateDamaged, Store
 from sandbox.descriptions.names import listed
 from sandbox.host.sharing import project_folder
+from sandbox.packages.requirements import merged
 from sandbox.state.conversation import StoredConversation
 from sandbox.state.layout import Head
 from sandbox.state.session import StoredSession
@@ -98,10 +99,6 @@ def _restore_project(arguments: Namespace, record: ChatRecord) -> None:
         note(f"the project {record.project} is gone, so its files are here without its packages")
         record.project = None
     record.project = arguments.project = given or record.project
-
-
-def merged(packages: list[str], more: list[str]) -> list[str]:
-    return list(dict.fromkeys([*packages, *more]))
 
 
 class ChatHistory:
@@ -203,7 +200,6 @@ class ChatHistory:
         self._workspace.lease.renew(twin)
         self._restarts = 0
         self._marks.clear()
-        self.record.packages = list(options.get("packages", self.record.packages))
         self._conversation.continue_from(self.record.messages, self.record.sandbox_id)
         self.keep()
 
@@ -214,6 +210,7 @@ class ChatHistory:
         box = self._workspace.box
         record.state = uuid.uuid4().hex
         record.messages = self._conversation.messages()
+        record.packages = list(box.core.options["packages"])
         defaults = asdict(Limits())
         record.limits = {name: value for name, value in asdict(box.limits).items() if value != defaults[name]}
         if self._session:

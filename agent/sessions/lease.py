@@ -54,6 +54,8 @@ class Lease:
         box = self.box
         self.box = successor
         if box:
+            if (packages := box.core.options["packages"]) and not (self.borrowed or self._pool):
+                self.options["packages"] = packages  # with those that were installed since it started
             box.close()
 
     def another(self) -> "Lease":

@@ -2,10 +2,11 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 
 ADDED = ".sandcell-added"  # in the folder of fetched packages: a module and its version on each line
+LIVE = ".sandcell-packages"  # in the temporary folder: what was added while the sandbox ran
 CANNOT_INSTALL = (
     "Nothing can be installed from in here. The user can add a library with --with NAME, "
     "/install NAME in the chat, or Sandbox(packages=[...])."
@@ -25,6 +26,7 @@ _INSTALLED_AS = {
 }
 _SEARCH_PATH = sys.path  # the interpreter makes its own list, so no snippet changes this one
 _ADDED_FOLDERS: list[str] = []
+_access = os.access  # a snippet may patch it
 
 
 def add_folders(folders: Sequence[str]) -> None:
@@ -42,6 +44,27 @@ def enter_venv(venv: str, added: Sequence[str]) -> None:
     os.environ["PATH"] = f"{venv}/bin:{os.environ.get('PATH', os.defpath)}"
     sys.executable = f"{venv}/bin/python3"
     _ADDED_FOLDERS[:] = added
+
+
+def live_folder(writable: Sequence[str]) -> str:
+    return f"{writable[1]}/{LIVE}"
+
+
+def enter_live(folder: str) -> None:
+    """Has this process, and the programs that it starts, import from the live folder if there is one."""
+    if _access(folder, os.F_OK):
+        sys.path_importer_cache.pop(folder, None)
+        if folder not in sys.path:
+            add_folders([folder])
+            os.environ.update(live_variables(folder, os.environ, with_programs=True))
+
+
+def live_variables(folder: str, environment: Mapping[str, str], with_programs: bool) -> dict[str, str]:
+    """Returns the variables that lead a program to the live folder, if there is one."""
+    if not _access(folder, os.F_OK):
+        return {}
+    wanted = {"PYTHONPATH": folder, "PATH": f"{folder}/bin"} if with_programs else {"PYTHONPATH": folder}
+    return {name: ":".join(filter(None, [environment.get(name), last])) for name, last in wanted.items()}
 
 
 def installed(folders: Sequence[str]) -> dict[str, str]:

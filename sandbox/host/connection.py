@@ -9,13 +9,14 @@ A thread takes a sandbox's locks in this order, and may skip any:
 """
 
 import contextlib
+import dataclasses
 import errno
 import logging
 import os
 import threading
 import time
 import weakref
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TypeVar
 
 from .. import forks, interrupts
@@ -35,6 +36,7 @@ from ..text import printable
 from ..wire.messages import CallRequest, Done, Failed, Interrupt, Message, Ping, Question, Reset
 from .channel import TICK, Channel, ChannelClosed
 from .function_access import FunctionAccess
+from .live_packages import LivePackages
 from .mutations import Mutation
 from .pending import PendingNotes
 from .persistence import SessionPersistence
@@ -75,6 +77,7 @@ class Connection:
         self.function_access = FunctionAccess()
         self.on_start: list[Callable[[Channel], object]] = []  # each hears of every later guest
         self.after_call: list[Callable[[], list[str]]] = []  # each gives notes for a call that has ended
+        self.live_packages = LivePackages()
         forks.renew_in_children(self)
         self._start()
 
@@ -245,6 +248,34 @@ class Connection:
         self.missing = {}
         self._share_again()
 
+    def start_next_with(self, packages: Sequence[str]) -> None:
+        """Sets the packages that each later guest starts with."""
+        self._spec = dataclasses.replace(self._spec, packages=packages)
+
+    def put_packages_back(self) -> None:
+        """Copies in again what was installed, after the files have gone back to an earlier time."""
+        try:
+            self.live_packages.put_back(self.ask_all, self.files)
+        except OSError as error:
+            self.pending.add(PendingNotes(notes=[f"The libraries that were installed are gone: {error}."]))
+
+    def hand_over(self) -> tuple[Channel, Spec, Launcher]:
+        """Closes this connection, and leaves its guest running for the caller."""
+        self.closed = True
+        self._finalizer.detach()
+        return self.channel, self._spec, self._launcher
+
+    def take_over(self, other: "Connection") -> None:
+        """Goes on with the guest of another connection, which holds the same session. Ours ends."""
+        end_ours = self._finalizer
+        with interrupts.held_back(interrupts.BRIEFLY):
+            channel, self._spec, self._launcher = other.hand_over()
+            self._hold(channel, other.workspace)
+        self.missing = other.missing
+        self.pending.add(other.pending)
+        with contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
+            end_ours()
+
     def drop_variables(self) -> None:
         """Takes over from a guest that has lost its variables the duty of telling so."""
         self.ask(Reset(), Done)
@@ -294,12 +325,16 @@ class Connection:
         started = time.monotonic()
         with interrupts.held_back(interrupts.BRIEFLY):
             jail, config = self._launcher(self.backend, self._spec)
-            self.channel = Channel(jail, config)
-            self._finalizer = weakref.finalize(self, _close_if_ours, self.channel, self.backend, os.getpid())
-        self.workspace = config.workspace
-        for hear in self.on_start:
-            hear(self.channel)
+            self._hold(Channel(jail, config), config.workspace)
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)
+
+    def _hold(self, channel: Channel, workspace: str) -> None:
+        self.channel = channel
+        self._finalizer = weakref.finalize(self, _close_if_ours, channel, self.backend, os.getpid())
+        self.workspace = workspace
+        self.live_packages.note_start(self._spec.packages)
+        for hear in self.on_start:
+            hear(channel)
 
     def _refill(self) -> bool:
         if self.persistence and self.persistence.refill():
@@ -313,6 +348,7 @@ class Connection:
 
     def _share_again(self) -> None:
         self.files.copy_in([item for item in self.shared if item.is_in_place()])
+        self.put_packages_back()
 
     def _add_notes(self, noted: Noted) -> None:
         self.pending.add(PendingNotes("some" if noted.is_loss else "none", noted.printable_notes()))

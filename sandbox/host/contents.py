@@ -27,9 +27,10 @@ class Contents:
 
     def restore(self, state: SavedState, blocks: Blocks, keep_files: bool = False) -> None:
         """Replaces the variables and the files. Call `check` first if there is anything to lose."""
-        restored = self._saver.restore(state, blocks, keep_files)
+        restored = self._saver.restore(self._guest.live_packages.without_copies(state), blocks, keep_files)
         self._guest.pending = PendingNotes()  # it was about what has just been replaced
         self._guest.withheld = sorted({*self._guest.withheld, *state.withheld})
+        self._guest.put_packages_back()
         self._note(state, restored.missing, restored.left_out)
 
     def restore_variables(self, state: SavedState, blocks: Blocks) -> None:

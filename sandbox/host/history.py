@@ -40,6 +40,7 @@ def rewind(guest: Connection, limits: Limits, mark: Mark) -> None:
         raise CheckpointFailed("The mark is another sandbox's, or is from before this one was started anew.")
     with _explained("rewind", limits):
         guest.ask(wire.Rewind(number=mark.number), wire.Done)
+    guest.put_packages_back()
 
 
 def move_to_new_interpreter(guest: Connection, limits: Limits) -> list[str] | None:

@@ -31,6 +31,10 @@ def write(path: str) -> Mutation:
     return Mutation(_label("the writing of", path))
 
 
+def install(packages: list[str]) -> Mutation:
+    return Mutation(_label("the installing of", ", ".join(packages)))
+
+
 def share(names: list[str]) -> Mutation:
     return Mutation(_label("the sharing of", ", ".join(names)))
 

@@ -1,7 +1,7 @@
 """What may be asked for as a package: a name, with extras, versions and a marker, but never an address."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 _NAME = r"[A-Za-z0-9](?:[A-Za-z0-9._-]*[A-Za-z0-9])?"
 _VERSION = r"(?:[=!~]=|[<>]=?) *[0-9][A-Za-z0-9.*+!]*"
@@ -37,6 +37,12 @@ def checked_with_markers(requirements: Iterable[str]) -> list[str]:
             raise ValueError(f"{text!r} is not a package's name with versions")
         wanted.add(str(parsed))
     return sorted(wanted)
+
+
+def merged(packages: Sequence[str], more: Sequence[str]) -> list[str]:
+    """Returns both lists as one. A new requirement with versions takes the place of one of its name."""
+    pinned = {name_of(each) for each in more if not set(each).isdisjoint("<=>")}
+    return list(dict.fromkeys([*(each for each in packages if name_of(each) not in pinned), *more]))
 
 
 def name_of(requirement: str) -> str:

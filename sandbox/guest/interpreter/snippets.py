@@ -30,6 +30,7 @@ from ...wire.messages import (
     SaveAgain,
     SaveVariables,
 )
+from .. import libraries
 from . import errors, helpers, hooks
 from .functions import host_function
 from .modules import stale
@@ -62,7 +63,8 @@ class Interpreter:
         self._open_files = OpenFiles(max(self._output) + 1)
         self._abandoned: list[object] = []  # closing these would touch descriptors that are gone
         hooks.install(config, self._sources)
-        stale.follow_imports(config.writable, [*config.site_packages, *config.foreign])
+        self._live_folder = libraries.live_folder(config.writable)
+        stale.follow_imports(config.writable, [*config.site_packages, *config.foreign, self._live_folder])
         self._first_path = sys.path
         self._first_environment = dict(os.environ._data)  # type: ignore[attr-defined]
         self._known_state: StateRequests | None = None
@@ -222,6 +224,7 @@ class Interpreter:
                 setattr(sys, name, io.TextIOWrapper(raw, "utf-8", "backslashreplace", write_through=True))
         vars(self._module)["__builtins__"] = self._builtins
         sys.path_importer_cache.pop(self._config.workspace, None)
+        libraries.enter_live(self._live_folder)
 
     def _evaluate(self, source: str) -> object:
         name = self._sources.add(source)

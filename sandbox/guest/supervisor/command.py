@@ -18,7 +18,7 @@ from ...wire.messages import (
     RunShell,
     TerminalState,
 )
-from ..libraries import CANNOT_INSTALL
+from ..libraries import CANNOT_INSTALL, live_folder, live_variables
 from ..linux import bash
 from . import shell_state
 from .calls import CallRunner
@@ -195,6 +195,8 @@ class Command:
         script = prelude + restore + request.script
         folder = shell_state.folder_of(state, self._config)
         own = _own_environment()
+        # The folder is writable, so under a policy no program's name may lead there.
+        own = own | live_variables(live_folder(self._config.writable), own, request.trust == "all")
         environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
         arguments, environment = bash.command_line(script, environment, request.trust, own)
         return encode_command([*arguments, *values], environment, [folder, workspace], numbers)

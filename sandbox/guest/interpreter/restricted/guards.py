@@ -13,6 +13,7 @@ from types import CodeType, ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
+from ...libraries import live_folder
 from ..questions import SandboxRefusal
 from ..unpatched import deep_recursion, unpatched_builtins
 from .imports import ALLOWED
@@ -44,6 +45,7 @@ class Guards:
 
     def __init__(self, config: GuestConfig) -> None:
         self._own_folders = tuple(f"{folder}/" for folder in config.writable)
+        self._live_folder = f"{live_folder(config.writable)}/"  # its libraries are no snippet's code
         self._imports = ALLOWED.union(config.imports)
         guarded: dict[str, Any] = {
             "__import__": self._import,
@@ -127,7 +129,9 @@ class Guards:
 
     def _workspace_finder(self, path: str) -> FileFinder:
         """Finds modules in the writable folders, and holds them to the same policy as snippets."""
-        if not f"{os.path.abspath(path)}/".startswith(self._own_folders) or not os.path.isdir(path):
+        folder = f"{os.path.abspath(path)}/"
+        is_users = folder.startswith(self._own_folders) and not folder.startswith(self._live_folder)
+        if not is_users or not os.path.isdir(path):
             raise ImportError(path)
         guards = self
 

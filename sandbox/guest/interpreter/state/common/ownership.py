@@ -7,6 +7,7 @@ from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 from .....wire.messages import GuestConfig
+from ....libraries import live_folder
 from ...modules.sources import Sources
 from .constructors import MODULE
 from .patches import Patches, Target
@@ -26,7 +27,7 @@ class Ownership:
         self._sources = sources
         self._folders = tuple(f"{folder}/" for folder in config.writable)
         self._mounts = tuple(f"{config.workspace}/{mount.name}" for mount in config.mounts)
-        self._foreign = tuple(f"{path}/" for path in config.foreign)
+        self._foreign = tuple(f"{path}/" for path in (*config.foreign, live_folder(config.writable)))
         self._modules: dict[str, ModuleType] = {}
         self._texts: set[str] = set()
         self._names: dict[int, list[tuple[str, str]]] = {}  # by id: where the libraries hold an object

@@ -1,0 +1,91 @@
+"""`Sandbox.install` adds a library to a running session, and it stays."""
+
+import pytest
+from made_up import shop
+from support import need
+from wheels import make_wheel
+
+from sandbox import Limits, PackageError, Policy, Sandbox, ServerError
+from sandbox.backends import NAMES
+from sandbox.packages import wheels
+
+# The restricted backend would refuse both lines in a snippet.
+LATE = "import socket, helper\n(lambda: 0).__globals__\nclass Thing: version = helper.VERSION\n"
+USE = "import late; late.Thing.version"
+
+
+@pytest.fixture(scope="module", autouse=True)
+def library(index):
+    scripts = {"late-1.0.dist-info/entry_points.txt": "[console_scripts]\nlate-cli = late:main\n"}
+    files = {"late/__init__.py": f"{LATE}def main(): print('ran')\n", **scripts}
+    make_wheel(index, "late", "1.0", files, requires=["helper"])
+    make_wheel(index, "large", "1.0", {"large.py": "", "large.dat": "x" * (3 << 20)})
+
+
+def end_the_guest(box):
+    box.core.connection.channel.close()
+
+
+@pytest.mark.parametrize("name", NAMES)
+def test_nothing_is_lost_and_the_library_outlasts_a_rewind_a_fork_and_a_restart(name):
+    with Sandbox(need(name), policy=Policy(["*"])) as box:
+        assert box.python("numbers = (n for n in range(9)); next(numbers)").ok and not box.python(USE).ok
+        mark = box.checkpoint()
+        assert box.install("Late") == {} and box.versions()["late"] == "1.0"
+        result = box.python(f"{USE}, next(numbers)")
+        assert (result.value, result.files) == ("('2.0', 1)", []) and not box.list_files()
+        assert box.shell("late-cli; python3 -c 'import late'").stdout == "ran\n"
+        box.rewind(mark)
+        assert box.python(f"{USE}, next(numbers)").value == "('2.0', 1)"
+        box.reset()
+        assert box.python(f"{USE}; thing = late.Thing()").ok
+        with box.fork() as twin:
+            assert (
+                twin.python("type(thing) is late.Thing, '.sandcell-p' in late.__file__").value
+                == "(True, False)"
+            )
+        end_the_guest(box)
+        box.list_files()
+        assert box.restarts == 1 and box.python(USE).value == "'2.0'"
+
+
+def test_a_stored_session_has_it_with_no_fetch(any_backend, tmp_path, monkeypatch):
+    with Sandbox(any_backend, name="a", store=tmp_path) as box:
+        box.install("late")
+        assert box.python(f"{USE}; thing = late.Thing()").ok
+    monkeypatch.delattr(wheels, "unpack")
+    with Sandbox(any_backend, name="a", store=tmp_path) as box:
+        assert box.python("thing.version").value == "'2.0'" and box.core.options["packages"] == []
+
+
+def test_another_version_or_a_large_library_moves_the_session_and_says_what_is_lost(any_backend, tmp_path):
+    options = {"packages": ["helper==1.0"], "limits": Limits(disk_mb=8), "name": "a", "store": tmp_path}
+    with Sandbox(any_backend, **options) as box:
+        assert box.python(
+            "import helper; kept = 5; numbers = (n for n in range(9)); open('f', 'w').close()"
+        ).ok
+        assert list(box.install("helper==2.0")) == ["numbers"]
+        result = box.python("kept, helper.VERSION")
+        assert result.value == "(5, '2.0')" and "numbers" in result.observation
+        assert box.install("large") == {}
+        assert box.python("import large; kept").value == "5" and list(box.list_files()) == ["f"]
+
+
+def test_a_projects_tests_see_it_and_a_failure_changes_nothing(any_backend, tmp_path):
+    with Sandbox(any_backend, project=shop(tmp_path / "shop")) as box:
+        for bad in "--index-url=http://127.0.0.1:9", "late @ file:///x", "./late", "late\n-i x":
+            with pytest.raises(ValueError, match="not a package's name"):
+                box.install(bad)
+        with pytest.raises(PackageError, match="absent"):
+            box.install("absent")
+        assert box.install("late") == {} and box.core.options["packages"] == ["late"]
+        box.write_file("tests/test_late.py", f"def test_it(): {USE}")
+        assert "3 passed" in box.shell("pytest -q").stdout
+
+
+def test_a_server_refuses_what_it_does_not_offer(server):
+    with Sandbox(url=server.url, token=server.token) as box:
+        box.python("kept = 5")
+        with pytest.raises(ServerError, match="not started with `--with late`"):
+            box.install("late")
+        assert box.python("kept").value == "5"
