@@ -1,6 +1,7 @@
 """A host function's arguments: as a person reads and edits them, and as its annotations want them."""
 
 import contextlib
+import functools
 import inspect
 import itertools
 import json
@@ -9,7 +10,7 @@ from collections.abc import Collection
 from typing import Any
 
 from ..limits import MAX_INPUT_CHARS
-from ..wire.values.codec import ValueReader, ValueWriter, library_of
+from ..wire.values.codec import ValueReader, ValueWriter, library_of, python_equal
 from ..wire.values.stream import TAG, CannotCross, Node, TooLarge
 
 _SUMMARY = "summary"
@@ -152,23 +153,23 @@ def _names_a_library(annotation: Any, seen: set[int]) -> bool:
 
 
 def _plain(value: Any, annotation: Any) -> Any:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is dict:
+        if set(map(type, value)) <= {str} and all(map(_stays, set(map(type, value.values())))):
+            return value
         key_type, item_type = _parameters(annotation, dict, 2)
         return {_plain_key(key, key_type): _plain(item, item_type) for key, item in value.items()}
     if kind is list or kind is tuple or kind is set:
-        if set(map(type, value)) <= {int, float, str, bool, type(None)}:
+        if all(map(_stays, set(map(type, value)))):
             return value
         (item_type,) = _parameters(annotation, list, 1)
         return kind(_plain(item, item_type) for item in value)
-    if kind.__module__ == "builtins" or library_of(kind) not in ("numpy", "pandas"):
-        return value
-    if kind.__name__ == "NAType":
-        return None
-    # A date would become a bare count of nanoseconds, and a record would lose its fields' names.
-    if getattr(getattr(value, "dtype", None), "kind", "V") in "biufUTO" and hasattr(value, "tolist"):
-        return _plain(value.tolist(), annotation)
-    return value
+    return value if _stays(kind) or (equal := python_equal(value)) is value else _plain(equal, annotation)
+
+
+@functools.lru_cache(maxsize=256)
+def _stays(kind: type) -> bool:
+    return kind not in (dict, list, tuple, set) and not library_of(kind)
 
 
 def _plain_key(key: Any, annotation: Any) -> Any:

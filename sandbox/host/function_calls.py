@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator
 from ..errors import SandboxError
 from ..wire import messages as wire
 from ..wire.values.codec import Encoded, decode
-from ..wire.values.stream import CannotCross, TooLarge
+from ..wire.values.stream import CannotCross, LibraryMissing, TooLarge
 from .arguments import Arguments
 from .channel import TICK, ChannelClosed
 from .decision import Decision
@@ -154,7 +154,9 @@ class FunctionCalls:
         except Abandoned:
             raise
         except BaseException as error:  # a library's panic is no Exception
-            return _raised(f"The host cannot take the arguments of {name}()", error)
+            raised = _raised(f"The host cannot take the arguments of {name}()", error)
+            raised.lacks_library = isinstance(error, LibraryMissing)
+            return raised
         with contextlib.ExitStack() as access:
             with self._changed:
                 self._require_wanted()

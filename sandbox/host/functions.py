@@ -91,7 +91,7 @@ class HostFunction:
         function = self._function
         while isinstance(function, functools.partial):
             function = function.func
-        return typing.get_type_hints(function) if inspect.isroutine(function) else {}
+        return typing.get_type_hints(function)
 
     @functools.cached_property
     def _validated(self) -> Callable[..., Any]:

@@ -76,7 +76,7 @@ def test_streams_carry_bytes_between_and_during_calls_and_end_with_the_sandbox(b
         listener.join()
         box.interrupt()
 
-    result = box.python("import time; print('now'); time.sleep(60)", timeout=90, on_output=speak_and_stop)
+    result = box.python("import time; print(end='now'); time.sleep(60)", timeout=90, on_output=speak_and_stop)
     assert heard == [data]
     assert "interrupted" in result.observation.lower()
     assert 0 < int(box.python("flooded").value) < 64 << 20  # of 256 MB: windows, and the kernel's buffers

@@ -1,5 +1,6 @@
 import json
 import sqlite3
+import sys
 import threading
 from contextlib import closing
 from datetime import datetime
@@ -38,7 +39,7 @@ def zeros(megabytes: int):
     return np.broadcast_to(np.uint8(0), megabytes << 20)
 
 
-def plain(n: int, flag: bool, values: list, by_year: dict[str, Any]):
+def plain(n: "int", flag: bool, values: list, by_year: dict[str, Any]):
     return repr((n, flag, values, by_year))
 
 
@@ -115,9 +116,22 @@ for _ in range({MAX_AT_ONCE + 1}):
     except Exception as error: last = error
 print(last)
 orders(1)"""
-    with Sandbox(any_backend, functions=[zeros, orders]) as box:
+
+    def mean():
+        return np.float32(0.5)
+
+    with Sandbox(any_backend, functions=[zeros, orders, mean]) as box:
         result = box.python(code)
         assert "needs numpy, which is not installed" in result.stdout and "from pandas needs" in result.error
+        assert box.python("mean()").value == "0.5"
+
+
+def test_a_host_with_no_numpy_gets_pythons_equals(shared, monkeypatch):
+    for library in "numpy", "pandas":
+        monkeypatch.setitem(sys.modules, f"sandbox.wire.values.of_{library}", None)  # its import fails
+    given = "np.int64(1), np.eye(2, dtype=int), pd.Series([1, None], dtype='Int64'), pd.Index(['a'])"
+    assert shared.python(f"echo([{given}])").value == "[1, [[1, 0], [0, 1]], [1, None], ['a']]"
+    assert "The host cannot take" in shared.python("echo(pd.DataFrame())").error
 
 
 def test_a_person_sees_and_edits_typed_arguments(any_backend):

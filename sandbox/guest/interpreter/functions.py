@@ -7,14 +7,20 @@ from typing import Any
 from ...wire import messages as wire
 from ...wire.blocking import exchange, receive, send
 from ...wire.frames import FrameReader
-from .questions import HostFunctionError, accepted, ask, new_question_socket
+from .questions import HostFunctionError, accepted, new_question_socket
 
 
 def host_function(name: str, doc: str, memory: int) -> Callable[..., Any]:
     def call(*args: object, **kwargs: object) -> Any:
         line = new_question_socket()
         try:
-            return _fetch(line, name, _send(line, name, {"args": list(args), "kwargs": kwargs}, memory))
+            arguments = {"args": list(args), "kwargs": kwargs}
+            answer = _send(line, name, arguments, memory, as_equals=False)
+            if isinstance(answer, wire.Raised) and answer.lacks_library:
+                answer = _send(line, name, arguments, memory, as_equals=True)
+            returned = accepted(answer)
+            assert isinstance(returned, wire.Returned)
+            return _fetch(line, name, returned)
         finally:
             close(line)
 
@@ -23,20 +29,19 @@ def host_function(name: str, doc: str, memory: int) -> Callable[..., Any]:
     return call
 
 
-def _send(line: int, name: str, arguments: object, memory: int) -> wire.Returned:
+def _send(line: int, name: str, arguments: object, memory: int, as_equals: bool) -> wire.Message:
     from ...wire.values import codec, stream  # only now, so that no sandbox's start waits for them
 
     try:
-        encoded = codec.Encoded(arguments, memory)
+        encoded = codec.Encoded(arguments, memory, as_equals)
     except (stream.CannotCross, stream.TooLarge) as error:
         kind = TypeError if isinstance(error, TypeError) else ValueError
         raise kind(f"{name}() runs on the host, which cannot be given that: {error}") from None
     pieces = encoded.pieces(wire.VALUE_PIECE)
     payload = next(pieces) if encoded.size <= wire.SMALL_ARGUMENTS else b""
-    answer = accepted(exchange(line, wire.CallFunction(name=name, size=encoded.size, payload=payload)))
+    answer = exchange(line, wire.CallFunction(name=name, size=encoded.size, payload=payload))
     while isinstance(answer, wire.PieceWanted):
-        answer = accepted(exchange(line, wire.PutPiece(call=answer.call, payload=next(pieces))))
-    assert isinstance(answer, wire.Returned)
+        answer = exchange(line, wire.PutPiece(call=answer.call, payload=next(pieces)))
     return answer
 
 
@@ -49,7 +54,16 @@ def _fetch(line: int, name: str, returned: wire.Returned) -> Any:
         raise HostFunctionError(f"{name}() ran, but the sandbox cannot take its result: {error}") from None
     finally:
         if returned.size > wire.VALUE_PIECE:
-            ask(wire.EndCall(call=returned.call))  # not on `line`, where pieces may still be on their way
+            _end(returned.call)
+
+
+def _end(call: int) -> None:
+    """Waits for no answer, since none comes after an interrupt."""
+    line = new_question_socket()  # on the call's own, pieces may still be on their way
+    try:
+        send(line, wire.EndCall(call=call))
+    finally:
+        close(line)
 
 
 def _pieces(line: int, returned: wire.Returned) -> Iterator[bytes]:

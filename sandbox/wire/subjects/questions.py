@@ -69,6 +69,7 @@ class Returned(AboutCall):
 
 class Raised(Message):
     error: str
+    lacks_library: bool = False  # so nothing ran, and the arguments may be sent in another form
 
 
 class Refused(Message):

@@ -11,7 +11,18 @@ from typing import Any
 
 from .. import jsontext
 from . import columns, rows
-from .stream import ITEM_BYTES, TAG, CannotCross, Node, Reader, TooLarge, Writer, expect, refusal
+from .stream import (
+    ITEM_BYTES,
+    TAG,
+    CannotCross,
+    LibraryMissing,
+    Node,
+    Reader,
+    TooLarge,
+    Writer,
+    expect,
+    refusal,
+)
 
 MAX_DEPTH = 200
 _LENGTH_BYTES = 8
@@ -25,10 +36,14 @@ _to_json = jsontext.writer()
 
 
 class Encoded:
-    """A value's bytes. Raises CannotCross or TooLarge."""
+    """A value's bytes. Raises CannotCross or TooLarge.
 
-    def __init__(self, value: object, most: int) -> None:
+    `as_equals` is for a reader with no numpy or pandas: their values go as Python's equals, if any.
+    """
+
+    def __init__(self, value: object, most: int, as_equals: bool = False) -> None:
         writer = ValueWriter(most)
+        writer.as_equals = as_equals
         text = _to_json(writer.tree(value)).encode()
         self._parts = [memoryview(len(text).to_bytes(_LENGTH_BYTES) + text), *writer.parts]
         self.size = sum(map(len, self._parts))
@@ -52,7 +67,7 @@ def decode(pieces: Iterator[bytes], size: int, charge: Callable[[int], None] | N
     """Returns the value in `size` bytes. With `charge`, which hears of the memory needed, none is trusted.
 
     Raises:
-        CannotCross: a library is missing.
+        CannotCross: a library or a time zone is missing.
         Exception: of any kind, if the bytes are no value.
     """
     reader = ValueReader(pieces, size, charge)
@@ -71,8 +86,22 @@ def library_of(kind: type) -> str | None:
     return next((package for package in packages if package in _LIBRARIES), None)
 
 
+def python_equal(value: Any) -> Any:
+    """Returns a scalar, an array or a series as Python's own types, or else as it is."""
+    kind = type(value)
+    if library_of(kind) not in ("numpy", "pandas"):
+        return value
+    if kind.__name__ == "NAType":
+        return None
+    # A date would become a bare count of nanoseconds, and a record would lose its fields' names.
+    if getattr(getattr(value, "dtype", None), "kind", "V") in "biufUTO" and hasattr(value, "tolist"):
+        return value if type(equal := value.tolist()) is kind else equal  # a long double has no equal
+    return value
+
+
 class ValueWriter(Writer):
     uses_raw_bytes = True  # for what could also be spelled in the tree
+    as_equals = False
     _depth = 0
 
     def tree(self, value: object) -> Any:
@@ -96,7 +125,8 @@ class ValueWriter(Writer):
             self.charge(ITEM_BYTES * len(value) + sum(map(len, value)))
             node = dict(zip(value, map(self.node, value.values()), strict=True))
         elif kind is not tuple and (library := library_of(kind)):
-            node = _module_for(library).write(self, value)
+            equal = python_equal(value) if self.as_equals else value
+            node = _module_for(library).write(self, value) if equal is value else self.node(equal)
         else:
             node = self._container(value) or self._single(value)
         self._depth -= 1
@@ -208,7 +238,13 @@ class ValueReader(Reader):
 
     def _from_library(self, library: str, kind: str, node: Node) -> Any:
         self.charge(16 * ITEM_BYTES)
-        return _module_for(library).read(self, kind, node)
+        try:
+            module = _module_for(library)
+        except LibraryMissing:
+            if library == "numpy" and (kind == "text" or (kind == "scalar" and node["dtype"][1] in "biufc")):
+                return self.value(node["value"])  # Python's own holds it exactly
+            raise
+        return module.read(self, kind, node)
 
     def _keys(self, keys: list[Any]) -> list[Any]:
         """Numbers can be chosen to have one hash, and a set of those takes quadratic time to make."""
@@ -226,7 +262,7 @@ def _module_for(library: str) -> Any:
         __import__(name)
     except ImportError as error:
         missing = error.name or library
-        raise CannotCross(
+        raise LibraryMissing(
             f"a value from {library} needs {missing}, which is not installed. Add it, or pass lists and dicts"
         ) from None
     return sys.modules[name]

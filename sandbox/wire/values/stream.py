@@ -14,7 +14,11 @@ Node = dict[str, Any]
 
 
 class CannotCross(TypeError):
-    """A value has a type that cannot be written, or that the reader has no library for."""
+    """A value has a type that cannot be written or read."""
+
+
+class LibraryMissing(CannotCross):
+    """The reader lacks the library that a value comes from."""
 
 
 class TooLarge(ValueError):
