@@ -26,6 +26,8 @@ from .errors import (
     StoreUnusable,
     UsageError,
 )
+from .judging.cases import Case
+from .judging.verdicts import CaseStatus, CaseVerdict, ProgramVerdict
 from .limits import Limits
 from .mark import Mark
 from .options import SandboxOptions
@@ -42,6 +44,9 @@ __all__ = [
     "AuditFailed",
     "BadShare",
     "CannotStart",
+    "Case",
+    "CaseStatus",
+    "CaseVerdict",
     "CheckpointFailed",
     "LimitExceeded",
     "Limits",
@@ -52,6 +57,7 @@ __all__ = [
     "PolicyError",
     "Pool",
     "PoolExhausted",
+    "ProgramVerdict",
     "RestoreFailed",
     "Result",
     "Sandbox",

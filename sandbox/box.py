@@ -15,7 +15,7 @@ from .host import helpers, history, mutations, sharing
 from .host.callers import LocalCaller, OnOutput, OnStream
 from .host.installed import missing_programs
 from .host.sharing import HostPath
-from .limits import Limits
+from .limits import Limits, input_bytes
 from .lists import as_list
 from .mark import Mark
 from .options import SandboxOptions
@@ -30,8 +30,6 @@ if TYPE_CHECKING:
     from .network.secrets import Secret
     from .state.named import NamedSession
     from .state.store import Store
-
-_MAX_STDIN = 32 << 20  # it travels in one frame
 
 
 class Sandbox:
@@ -188,7 +186,9 @@ class Sandbox:
         self,
         code: str,
         *,
+        stdin: str | bytes | None = None,
         timeout: float | None = None,
+        cpu_seconds: float | None = None,
         on_output: OnOutput | None = None,
         on_stream: OnStream | None = None,
         approve: Approver | None = None,
@@ -196,11 +196,24 @@ class Sandbox:
     ) -> Result:
         """Runs a snippet in the session. Ctrl-C, or setting `cancel`, stops it and keeps the session.
 
+        Args:
+            stdin: what the snippet and its child processes read from descriptor 0, in this call only.
+            timeout: the limit of real time, in place of the sandbox's.
+            cpu_seconds: a limit of processor time, beside that.
+
         Raises:
             SandboxClosed, SessionLost: the sandbox is closed, or ended and could not be started again.
         """
         caller = LocalCaller(approve, on_output, on_stream)
-        return self.core.call("python", code, caller, timeout=timeout, cancel=cancel)
+        return self.core.call(
+            "python",
+            code,
+            caller,
+            timeout=timeout,
+            cancel=cancel,
+            stdin=input_bytes(stdin),
+            cpu_seconds=cpu_seconds,
+        )
 
     def shell(
         self,
@@ -208,19 +221,23 @@ class Sandbox:
         *,
         stdin: str | bytes | None = None,
         timeout: float | None = None,
+        cpu_seconds: float | None = None,
         on_output: OnOutput | None = None,
         on_stream: OnStream | None = None,
         approve: Approver | None = None,
         cancel: threading.Event | None = None,
     ) -> Result:
-        """Runs a command as far as the policy allows, with `stdin` as input. Otherwise like `python`."""
-        if not isinstance(stdin, str | bytes | None):
-            raise TypeError(f"stdin must be text or bytes, not {type(stdin).__name__}.")
-        data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin or b""
-        if len(data) > _MAX_STDIN:
-            raise ValueError(f"stdin holds at most {_MAX_STDIN >> 20} MB. Use write_file, and `< file`.")
+        """Runs a command as far as the policy allows. Otherwise like `python`."""
         caller = LocalCaller(approve, on_output, on_stream)
-        return self.core.call("terminal", command, caller, timeout=timeout, cancel=cancel, stdin=data)
+        return self.core.call(
+            "terminal",
+            command,
+            caller,
+            timeout=timeout,
+            cancel=cancel,
+            stdin=input_bytes(stdin),
+            cpu_seconds=cpu_seconds,
+        )
 
     async def apython(self, code: str, **options: Any) -> Result:
         """Like `python`. Calls run in the order made; cancelling one stops it and keeps the session."""

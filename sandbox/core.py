@@ -75,25 +75,63 @@ class Core:
         timeout: float | None = None,
         cancel: threading.Event | None = None,
         stdin: bytes = b"",
+        cpu_seconds: float | None = None,
     ) -> Result:
         """Runs a snippet if `tool` is "python", or a command if it is "terminal"."""
+        seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
+        if cpu_seconds is not None:
+            checked_timeout(cpu_seconds, "cpu_seconds")
+        return self._execute(tool, text, caller, seconds, cancel, stdin, cpu_seconds=cpu_seconds)[0]
+
+    def run_case(
+        self,
+        tool: str,
+        text: str,
+        case: wire.CaseOptions,
+        timeout: float,
+        cancel: threading.Event,
+        stdin: bytes,
+    ) -> tuple[Result, wire.CallEnded | None]:
+        """Runs one case of a judged program. Also returns the guest's report, unless it was refused."""
+        return self._execute(tool, text, LocalCaller(), timeout, cancel, stdin, case=case)
+
+    def _execute(
+        self,
+        tool: str,
+        text: str,
+        caller: LocalCaller,
+        seconds: float,
+        cancel: threading.Event | None,
+        stdin: bytes,
+        cpu_seconds: float | None = None,
+        case: wire.CaseOptions | None = None,
+    ) -> tuple[Result, wire.CallEnded | None]:
         if not isinstance(text, str):
             raise TypeError(f"The input must be text, not {type(text).__name__}.")
-        seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
+        if tool == "python" and len(stdin) > self.limits.disk_mb << 20:
+            raise ValueError(f"stdin is kept as a file, so it must fit in disk_mb ({self.limits.disk_mb}).")
         if self.server:
             seconds = min(seconds, self.server.most_seconds)
         caller.approve = caller.approve or self.options["approve"]
         stop = threading.Event()
         cancels = [stop, cancel] if cancel else [stop]
         execution = Execution(
-            self.connection, self.rules, caller, seconds, cancels, self.files.written, stdin
+            self.connection,
+            self.rules,
+            caller,
+            seconds,
+            cancels,
+            self.files.written,
+            stdin,
+            cpu_seconds,
+            case,
         )
         self._about_to_run = self._about_to_run or stop
         try:
             with self.connection.change(mutations.call(tool, text)), self.connection.stoppable_by(stop):
                 result = execution.run(tool, text)
                 execution.show_the_rest()
-                return result
+                return result, execution.ended
         finally:
             if self._about_to_run is stop:
                 self._about_to_run = None

@@ -1,6 +1,7 @@
 from dataclasses import dataclass
 
 MAX_INPUT_CHARS = 1_000_000
+_MAX_STDIN = 32 << 20  # it travels in one frame
 _RANGES = {
     "memory_mb": (32, 1 << 30),
     "processes": (4, 1 << 20),
@@ -16,6 +17,16 @@ def checked_timeout(seconds: float, name: str = "timeout") -> float:
     if isinstance(seconds, bool) or not isinstance(seconds, int | float) or not 0 < seconds <= 1e6:
         raise ValueError(f"{name} must be a number of seconds above 0 and at most 1,000,000, not {seconds!r}")
     return seconds
+
+
+def input_bytes(stdin: str | bytes | None) -> bytes:
+    """Returns a call's standard input as bytes. Raises TypeError or ValueError."""
+    if not isinstance(stdin, str | bytes | None):
+        raise TypeError(f"stdin must be text or bytes, not {type(stdin).__name__}.")
+    data = stdin.encode(errors="surrogateescape") if isinstance(stdin, str) else stdin or b""
+    if len(data) > _MAX_STDIN:
+        raise ValueError(f"stdin holds at most {_MAX_STDIN >> 20} MB. Use write_file, and read that file.")
+    return data
 
 
 @dataclass(frozen=True)

@@ -7,12 +7,15 @@ import weakref
 from collections.abc import Iterable
 from typing import Self, Unpack
 
-from . import backends
+from . import backends, batches
 from .backends import remote
 from .backends.jail import PRELOAD_SECONDS, Jail, Spec
 from .box import Sandbox
-from .errors import CannotStart, SandboxClosed, SandboxError, UsageError
+from .errors import CannotStart, SandboxError, UsageError
 from .host import observation
+from .judging.cases import Cases
+from .judging.judge import Compare, Judge, Language
+from .judging.verdicts import ProgramVerdict
 from .lists import module_names
 from .options import SandboxOptions, reusable
 from .reserve import Reserve
@@ -94,13 +97,51 @@ class Pool:
     async def amap(
         self, snippets: Iterable[str], *, timeout: float | None = None, progress: bool = True
     ) -> list[Result]:
-        import asyncio
+        return await batches.on_a_thread(lambda cancel: self._map(snippets, timeout, progress, cancel))
 
-        cancel = threading.Event()
-        try:
-            return await asyncio.to_thread(self._map, snippets, timeout, progress, cancel)
-        finally:
-            cancel.set()
+    def judge(
+        self,
+        programs: Iterable[str],
+        cases: Cases,
+        *,
+        timeout: float | None = None,
+        compare: Compare | None = None,
+        stop_early: bool = False,
+        language: Language = "python",
+        progress: bool = True,
+    ) -> list[ProgramVerdict]:
+        """Runs each program as a script against each of its cases. Returns their verdicts, in order.
+
+        Each program has a sandbox of its own, `size` at a time, and each case a clean interpreter and folder.
+
+        Args:
+            cases: `(stdin, expected)` pairs and `Case` objects for all programs, or a list of them for each.
+            timeout: a case's seconds of processor time and sleep together. The default is the sandboxes'.
+            compare: given the output and the expected output, says whether to accept it. It runs on the host,
+                on several threads. Without it, only white space at the ends of lines may differ.
+            stop_early: skip a program's other cases once one has not passed.
+
+        Raises:
+            TypeError, ValueError: an argument is wrong.
+            CannotStart, SandboxClosed: as for `take`.
+        """
+        judge = Judge(self.take, language, timeout, compare, stop_early)
+        return self._judge(judge, programs, cases, progress, threading.Event())
+
+    async def ajudge(
+        self,
+        programs: Iterable[str],
+        cases: Cases,
+        *,
+        timeout: float | None = None,
+        compare: Compare | None = None,
+        stop_early: bool = False,
+        language: Language = "python",
+        progress: bool = True,
+    ) -> list[ProgramVerdict]:
+        """Like `judge`. Cancelling it stops the programs that are running, and starts no more."""
+        judge = Judge(self.take, language, timeout, compare, stop_early)
+        return await batches.on_a_thread(lambda cancel: self._judge(judge, programs, cases, progress, cancel))
 
     def close(self) -> None:
         """Closes every sandbox, taken ones too. In a fork of the host, those are the fork's own.
@@ -128,17 +169,7 @@ class Pool:
     def _map(
         self, snippets: Iterable[str], timeout: float | None, progress: bool, cancel: threading.Event
     ) -> list[Result]:
-        from concurrent.futures import ThreadPoolExecutor
-
-        from rich.console import Console
-        from rich.progress import Progress
-
-        if isinstance(snippets, str | bytes):
-            raise TypeError("map takes a list of snippets, not one string.")
-
         def run(code: str) -> Result:
-            if cancel.is_set():
-                raise SandboxClosed("The batch was stopped.")
             with self.take() as box:
                 box.core.connection.channel.is_for_one_call = True
                 try:
@@ -149,18 +180,17 @@ class Pool:
                     return observation.result_of(
                         CallEnded(stop=Stop(cause="lost", state="lost")), box.limits, 0, 0
                     )
-                finally:
-                    bar.advance(task)
 
-        codes = list(snippets)
-        console = Console(stderr=True)
-        bar = Progress(console=console, disable=not (progress and console.is_terminal), redirect_stdout=False)
-        task = bar.add_task("Running", total=len(codes))
-        with bar, ThreadPoolExecutor(self.size) as workers:
-            try:
-                return list(workers.map(run, codes))
-            finally:
-                cancel.set()
+        if isinstance(snippets, str | bytes):
+            raise TypeError("map takes a list of snippets, not one string.")
+        return batches.run_all(run, list(snippets), self.size, "Running" if progress else None, cancel)
+
+    def _judge(
+        self, judge: Judge, programs: Iterable[str], cases: Cases, progress: bool, cancel: threading.Event
+    ) -> list[ProgramVerdict]:
+        work = judge.pair_up(programs, cases)
+        title = "Judging" if progress else None
+        return batches.run_all(lambda each: judge.run(*each, cancel), work, self.size, title, cancel)
 
 
 class _Maker:

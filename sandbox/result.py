@@ -40,6 +40,10 @@ class Result:
     undefined_name: str | None = None  # the name that a NameError is about
     exception_message: str | None = None  # the start of what that exception says
     notes: list[str] = field(default_factory=list)  # what `error` leaves out, such as what a stop has cost
+    cpu_seconds: float = 0.0  # the processor time of the call's threads and processes
+    peak_memory_mb: float = (
+        0.0  # the most that they held at once; a snippet's includes the session's variables
+    )
 
     @property
     def ok(self) -> bool:

@@ -19,9 +19,10 @@ from ..wire.messages import (
     TemplateConfig,
 )
 from . import libraries
-from .interpreter import helpers, snippets
+from .interpreter import helpers, scripts, snippets
 from .linux import cgroups, mounts
 from .linux.trees import remove_tree
+from .supervisor.case_starter import RunScript
 from .supervisor.children import StartError
 from .supervisor.interpreter import UntrustedCode
 from .supervisor.requests import Supervisor
@@ -88,18 +89,27 @@ def _read_config() -> FilesystemConfig:
 def _untrusted_code(config: GuestConfig, template: "Template | None") -> UntrustedCode:
     reseed = template.reseed if template else lambda: None
 
+    project = [os.path.normpath(f"{config.workspace}/{path}") for path in config.project_paths]
+
     def interpreter() -> None:
         reseed()
-        project = [os.path.normpath(f"{config.workspace}/{path}") for path in config.project_paths]
         libraries.add_folders([*config.added_packages, *project])
         snippets.main(config)
+
+    def script(source: bytes) -> RunScript:
+        compiled = scripts.Script(config, source, reseed)
+        libraries.add_folders([*config.added_packages, *project])  # only now, as nothing more is imported
+        sys.path.insert(0, config.workspace)
+        return compiled.run
 
     def helper(call: RunHelper) -> None:
         reseed()
         libraries.add_folders(config.added_packages)
         helpers.main(call, config.workspace)
 
-    return UntrustedCode(interpreter, helper, template.prove_once if template else lambda proof: proof())
+    return UntrustedCode(
+        interpreter, helper, script, template.prove_once if template else lambda proof: proof()
+    )
 
 
 def _check_folders(config: GuestConfig) -> None:

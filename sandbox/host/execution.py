@@ -36,6 +36,8 @@ class Execution:
     cancels: list[threading.Event]  # setting any of them stops the call
     written: WrittenPaths | None = None  # gains the files of this call, even if it ends in an exception
     stdin: bytes = b""
+    cpu_seconds: float | None = None
+    case: wire.CaseOptions | None = None
     restarts_the_guest: bool = True  # or else one that has ended raises ChannelClosed
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
@@ -178,9 +180,14 @@ class Execution:
                 timeout=timeout,
                 checks_later=decision.checks_later,
                 trust=decision.trust,
-                payload=self.stdin,
             )
         )
+        if self.stdin:
+            request.payload = self.stdin
+        if self.cpu_seconds is not None:
+            request.cpu_seconds = self.cpu_seconds
+        if self.case:
+            request.case = self.case
         if self.caller.wants_output:
             request.stream = True
         if channel.is_for_one_call and isinstance(request, wire.RunPython):

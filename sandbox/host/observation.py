@@ -11,7 +11,17 @@ from ..limits import Limits
 from ..result import Result, State, Status
 from ..text import printable
 from ..wire.git_paths import is_in_git
-from ..wire.messages import LONGEST_PATH, CallEnded, Cause, Clip, Finished, Redrawn, StaleModules, Stop
+from ..wire.messages import (
+    LONGEST_PATH,
+    MAX_CASE_OUTPUT,
+    CallEnded,
+    Cause,
+    Clip,
+    Finished,
+    Redrawn,
+    StaleModules,
+    Stop,
+)
 from . import system_parts
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
@@ -20,6 +30,8 @@ _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
 _FILES_NAMED = 10
 _STOPS: dict[Cause, tuple[Status, str]] = {
     "timeout": (Status.TIMEOUT, "Stopped at the time limit of {timeout:g} s."),
+    "cpu_seconds": (Status.TIMEOUT, "Stopped at this call's limit of processor time."),
+    "output": (Status.ERROR, f"Stopped at the output limit of {MAX_CASE_OUTPUT >> 20} MB."),
     "interrupted": (Status.ERROR, "Interrupted."),
     "memory": (Status.OUT_OF_MEMORY, "Stopped at the memory limit of {memory_mb} MB."),
     "processes": (Status.ERROR, "Stopped at the limit of {processes} processes and threads."),
@@ -276,7 +288,13 @@ def result_of(
         _one_line(said.undefined_name or "", 100) or None,
         said.exception_message and said.exception_message[:1000],
         costs,
+        _bounded(ended.cpu_microseconds) / 1e6,
+        _bounded(ended.peak_kilobytes) / 1024,
     )
+
+
+def _bounded(count: int) -> int:
+    return count if 0 < count < 1 << 62 else 0
 
 
 def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> _MarkedText:

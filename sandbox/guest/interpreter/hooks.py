@@ -83,13 +83,9 @@ def install(config: GuestConfig, sources: Sources) -> None:
     vars(builtins).update(exit=sys.exit, quit=sys.exit)  # the usual ones close standard input
     vars(builtins)["display"] = _later("values", "display")
     site.sethelper()
-    programs.check_os()
     sources.follow_imports(config.writable)
-    set_environment(config)
     sys.set_int_max_str_digits(0)  # the time limit already bounds what a long number can cost
     hooks = {
-        "subprocess": programs.check_subprocess,
-        "multiprocessing": _prefer_fork,
         "linecache": sources.hand_to,
         "mmap": shared_memory.follow_mappings,
     }
@@ -104,13 +100,25 @@ def install(config: GuestConfig, sources: Sources) -> None:
         "plotly.io": _later("values", "fit_plotly"),
         "IPython.display": _later("values", "fit_ipython"),
     }
+    if "mmap" in sys.builtin_module_names:  # no hook sees its import
+        __import__("mmap")
+    _fit_to_boundary(config, hooks)
+
+
+def install_for_scripts(config: GuestConfig) -> None:
+    """Adjusts only what the policy and the boundary need, for a program that must behave as anywhere else."""
+    _fit_to_boundary(config, {})
+
+
+def _fit_to_boundary(config: GuestConfig, more_hooks: dict[str, Callable[[Any], None]]) -> None:
+    programs.check_os()
+    set_environment(config)
+    hooks = {"subprocess": programs.check_subprocess, "multiprocessing": _prefer_fork, **more_hooks}
     if config.readable is not None:
         hooks["multiprocessing.synchronize"] = _use_private_semaphores
         hooks["multiprocessing.heap"] = lambda heap: setattr(heap.Arena, "_dir_candidates", [])
     if config.socket_families is not None and _socket.AF_UNIX not in config.socket_families:
         hooks["multiprocessing.managers"] = _refuse_managers
-    if "mmap" in sys.builtin_module_names:  # no hook sees its import
-        __import__("mmap")
     for name in filter(sys.modules.__contains__, hooks):
         hooks[name](sys.modules[name])
     sys.meta_path.insert(0, _AfterImport(hooks, config.workspace))

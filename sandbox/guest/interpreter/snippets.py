@@ -31,7 +31,7 @@ from ...wire.messages import (
     SaveVariables,
 )
 from .. import libraries
-from . import errors, helpers, hooks
+from . import errors, helpers, hooks, standard_input
 from .functions import host_function
 from .modules import stale
 from .modules.sources import Sources
@@ -91,7 +91,9 @@ class Interpreter:
             woken = False
             match request := receive(LINK_FD, reader):
                 case RunPython():
-                    send(LINK_FD, self._run(request.code))
+                    send(
+                        LINK_FD, self._run_with_input(request) if request.payload else self._run(request.code)
+                    )
                     if request.is_last:  # the end comes first, unless the supervisor has trouble to mend
                         link.poll(_LAST_MILLISECONDS)
                 case MakeStandby():
@@ -173,6 +175,22 @@ class Interpreter:
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._running:
             raise KeyboardInterrupt
+
+    def _run_with_input(self, request: RunPython) -> Finished:
+        with contextlib.ExitStack() as stack:
+            try:
+                folder = self._config.writable[1]
+                stack.enter_context(
+                    standard_input.given(vars(request).pop("payload"), folder, self._builtins)
+                )
+            except OSError as error:
+                return Finished(
+                    status="error", hint=f"Nothing ran, as stdin could not be stored: {error.strerror}."
+                )
+            finished = self._run(request.code)
+        if finished.exception == "EOFError":  # the usual hint says that there is never any input
+            finished.hint = ""
+        return finished
 
     def _run(self, source: str) -> Finished:
         pid = getpid()

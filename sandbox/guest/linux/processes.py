@@ -23,6 +23,7 @@ class Process(NamedTuple):
     alive: bool  # False for a zombie
     threads: int
     resident_pages: int
+    reaped_ticks: int  # the processor time of the children that it has waited for
 
 
 def read(path: str) -> bytes:
@@ -123,7 +124,8 @@ def _walk(
             pending += children(pid, task)
             if alive and not pages:  # a main thread that has left shows no memory
                 pages = int((read(f"{procfs.root}/{task}/statm") or b"0 0").split()[1])
-        found.append(Process(pid, int(fields[1]), int(fields[2]), alive, threads, pages))
+        ticks = int(fields[13]) + int(fields[14])
+        found.append(Process(pid, int(fields[1]), int(fields[2]), alive, threads, pages, ticks))
     return found
 
 
@@ -143,8 +145,17 @@ def tasks(pid: int) -> list[int]:
 
 def is_stopped(pid: int) -> bool:
     """Whether each of its threads is stopped or has ended."""
+    return all(state in b"TZX" for state in _thread_states(pid))
+
+
+def wants_a_processor(process: Process) -> bool:
+    """Whether one of its threads runs, waits for its turn to, or waits for a disk."""
+    return any(state in (b"R", b"D") for state in _thread_states(process.pid))
+
+
+def _thread_states(pid: int) -> Iterable[bytes]:
     stats = (read(f"{procfs.root}/{pid}/task/{task}/stat") for task in tasks(pid))
-    return all(each.rpartition(b") ")[2][:1] in b"TZX" for each in stats)
+    return (each.rpartition(b") ")[2][:1] for each in stats)
 
 
 def cpu_seconds(pid: int) -> float:
@@ -200,15 +211,38 @@ def memory(members: list[Process], standbys: Container[int]) -> int:
     return total + sum(_share(process, whole=process.pid not in standbys) for process in others)
 
 
+def memory_together(members: list[Process]) -> int:
+    """Returns the bytes that some of the sandbox's processes hold, counting a shared page at most once."""
+    largest = max(members, key=lambda each: each.resident_pages)
+    shares = 0
+    # Pages that they share with a standby count only in part above, so the largest is also taken whole.
+    around_largest = largest.resident_pages * os.sysconf("SC_PAGE_SIZE")
+    for process in members:
+        sums = read(f"{procfs.root}/{process.pid}/smaps_rollup")
+        shares += _bytes_in(sums, b"Pss")
+        if process is not largest:
+            around_largest += _private_bytes(sums)
+    return max(shares, around_largest)
+
+
+def high_water_bytes(pid: int) -> int:
+    """Returns the most memory that a process has ever held, or 0 if it is gone."""
+    return _bytes_in(read(f"{procfs.root}/{pid}/status"), b"VmHWM")
+
+
+def _bytes_in(text: bytes, name: bytes) -> int:
+    return int((text.partition(b"\n%b:" % name)[2] or b"0").split(None, 1)[0]) * 1024
+
+
+def _private_bytes(sums: bytes) -> int:
+    return _bytes_in(sums, b"Private_Clean") + _bytes_in(sums, b"Private_Dirty")
+
+
 def _share(process: Process, whole: bool) -> int:
     """Returns a process's proportional set size; unless `whole`, without the pages that are its alone."""
     sums = read(f"{procfs.root}/{process.pid}/smaps_rollup")
-
-    def size(name: bytes) -> int:
-        return int((sums.partition(b"\n%b:" % name)[2] or b"0").split()[0]) * 1024
-
     if sums:
-        return size(b"Pss") - (0 if whole else size(b"Private_Clean") + size(b"Private_Dirty"))
+        return _bytes_in(sums, b"Pss") - (0 if whole else _private_bytes(sums))
     is_there = read(f"{procfs.root}/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
     if whole and is_there:  # but its sums are closed to us
         return process.resident_pages * os.sysconf("SC_PAGE_SIZE")

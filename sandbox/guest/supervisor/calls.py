@@ -32,7 +32,8 @@ from .disk import DiskTracker
 from .files import Files
 from .interpreter import InterpreterProcess, MarkProcess, UntrustedCode
 from .loop import Link, Loop
-from .starter import Starter
+from .starter import Starter, serve_commands
+from .usage import UsageMeter
 from .watchdog import Watchdog
 
 _GRACE = 0.3  # seconds for an interrupted snippet to unwind before it is killed
@@ -40,6 +41,8 @@ _BUSY_CHECK = 0.01
 IDLE_CHECK = 0.25
 _MAX_NAMED = 100
 _LIBRARY_WORKERS = ("joblib.externals.loky", "multiprocessing.resource_tracker")  # they start again on need
+
+Check = Callable[[], Cause | None]  # asked after each reading of a call's processes; a cause stops the call
 
 
 class CallRunner:
@@ -66,15 +69,30 @@ class CallRunner:
         self._cleaned: list[Cleaned] = []
         self.was_paused = False
         self.counters = CgroupCounters(config.cgroup)
-        # The starter is ours as the standbys are, so the limits spare it as they do them.
-        self._watchdog = Watchdog(
-            config, disk, self.counters, lambda: self.interpreter.rollback.standbys + self.starter.pids
-        )
+        self.meter = UsageMeter()
+        self._watchdog = Watchdog(config, disk, self.counters, self._sleepers)
         self.children = Children(loop, config, self._watchdog.may_fork, shares_host_root)
-        self.starter = Starter(loop, self.children)
+        self._starters: list[Starter] = []
+        self.starter = self.add_starter(serve_commands)
         self.ask_host = host.forward
         self._output = self.captures()
         self.interpreter = InterpreterProcess(loop, self.children, programs, self._output, host.ask)
+
+    def add_starter(self, serve: Callable[[], None], *more_fds: int) -> Starter:
+        self._starters.append(Starter(self._loop, self.children, self.meter, serve, *more_fds))
+        return self._starters[-1]
+
+    def _sleepers(self) -> tuple[int, ...]:
+        """Returns the pids of the standbys and the starters, which are ours, and which the limits spare."""
+        pids = self.interpreter.rollback.standbys
+        for starter in self._starters:
+            pids += starter.pids
+        return pids
+
+    @property
+    def is_paused(self) -> bool:
+        """Whether the running call's clock stands, as a person is being asked."""
+        return self._host.deadline == float("inf")
 
     def prove(self) -> None:
         """Raises StartError unless all that a call needs has been seen to work."""
@@ -87,7 +105,11 @@ class CallRunner:
         self._recover_between_calls(None)
         if self.interpreter.is_stranded:
             return Stranded()
-        return self.report(*self._in_interpreter(request), self._output)
+        finished, stop = self._in_interpreter(request)
+        self.meter.read_high_water(self.interpreter.pid)
+        if not stop and self._is_over_cpu_seconds(request):  # it ended between two readings
+            stop = Stop(cause="cpu_seconds")
+        return self.report(finished, stop, self._output)
 
     def helper(self, request: CallRequest) -> HelperEnded:
         """Runs a helper, a checkpoint, a save or a load.
@@ -116,7 +138,7 @@ class CallRunner:
         """Returns the name of each process that snippets have started, but for libraries' idle workers."""
         interpreter = self.interpreter
         interpreter.await_standby()
-        ours = {interpreter.pid, *interpreter.rollback.standbys, *self.starter.pids, *self.children.protected}
+        ours = {interpreter.pid, *self._sleepers(), *self.children.protected}
         found = [each for each in processes.descendants(os.getpid()) if each.pid not in ours]
         commands = [processes.command_of(each.pid) for each in found if each.alive and each.resident_pages]
         return [
@@ -184,12 +206,15 @@ class CallRunner:
         """Runs a request in the interpreter. Returns how it ended, and why it was stopped."""
         interpreter = self.interpreter
         earlier = self._watchdog.pids
+        self._begin_metering_the_session()
         interpreter.run(request)
         cause = self._wait(request, interpreter.has_ended)
-        if cause in ("timeout", "interrupted", "processes") and not interpreter.has_ended():
+        if cause in ("timeout", "cpu_seconds", "interrupted", "processes") and not interpreter.has_ended():
             processes.kill([interpreter.pid], signal.SIGINT)
             self._loop.until(interpreter.has_ended, _GRACE)
         finished = interpreter.finished
+        if cause or not finished:
+            self.meter.read(self._watchdog.count(), self._sleepers())
         others = len(earlier) > 1 and len(earlier - self.children.protected) > 1
         refused_a_fork = self._watchdog.refused_a_fork()
         if not finished:
@@ -209,19 +234,37 @@ class CallRunner:
                 return finished, self._roll_back(stop, others) if self._breach_after_call() else stop
         return finished, None
 
+    def _begin_metering_the_session(self) -> None:
+        """Meters every process but ours. An interpreter that was alone and idle need not be found anew."""
+        watchdog = self._watchdog
+        pid = self.interpreter.pid
+        if watchdog.pids - self.children.protected != {pid} or watchdog.threads[pid] > 1:
+            watchdog.count()
+        self.meter.read_high_water(pid)
+        self.meter.begin(watchdog.found, self.children.protected, self._sleepers())
+
+    def _is_over_cpu_seconds(self, request: CallRequest) -> bool:
+        return request.cpu_seconds is not None and self.meter.seconds > request.cpu_seconds
+
     def in_new_process(
-        self, request: CallRequest, start: Callable[[], object], exit_code: Callable[[], int | None]
+        self,
+        request: CallRequest,
+        start: Callable[[], object],
+        exit_code: Callable[[], int | None],
+        check: Check | None = None,
     ) -> tuple[int | None, Stop | None]:
         """Runs what `start` starts, and ends all that it leaves. Returns its exit code and any stop."""
         self._recover_between_calls(None)
         interpreter = self.interpreter
         interpreter.await_standby()
         earlier = self._watchdog.pids | {interpreter.pid, *interpreter.rollback.standbys}
+        self.meter.begin([], earlier | self.children.protected - set(self._sleepers()), ())
         try:
             start()
         except BlockingIOError:  # a container that is full
             return None, Stop(cause="processes")
-        cause = self._wait(request, lambda: exit_code() is not None)
+        cause = self._wait(request, lambda: exit_code() is not None, check)
+        self.meter.read(self._watchdog.count(), self._sleepers())
         self.children.kill(earlier, earlier)
         code = exit_code()
         cause = cause or self._watchdog.breach(call_ended=True, nameless_files=False)
@@ -229,6 +272,8 @@ class CallRunner:
             cause = cause or "processes"
         if code and not cause and self._watchdog.kernel_killed_for_memory():
             cause = "memory"
+        if not cause and self._is_over_cpu_seconds(request):
+            cause = "cpu_seconds"
         if not cause:
             return code, None
         self._enforce_disk_limit()
@@ -258,7 +303,9 @@ class CallRunner:
             os.close(silence)
         return said[0] if said and isinstance(said[0], Finished) else None, stop
 
-    def _wait(self, request: CallRequest, ended: Callable[[], bool]) -> Cause | None:
+    def _wait(
+        self, request: CallRequest, ended: Callable[[], bool], check: Check | None = None
+    ) -> Cause | None:
         """Waits until the call ends. If it must be stopped first, returns why."""
         self._host.begin(request)
         next_check = time.monotonic() + _BUSY_CHECK
@@ -276,12 +323,18 @@ class CallRunner:
                 if (breach := self._watchdog.breach(copies=copies)) and not self.interpreter.end_saver():
                     return breach
                 next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), IDLE_CHECK)
+                self.meter.read(self._watchdog.found, self._sleepers())
+                if self._is_over_cpu_seconds(request):
+                    return "cpu_seconds"
+                if check and ((cause := check()) or ended()):
+                    return cause
             self._loop.turn(min(next_check, self._host.deadline) - time.monotonic())
         return None
 
     def _breach_after_call(self) -> Cause | None:
         holds_files = bool((finished := self.interpreter.finished) and finished.holds_files)
         breach = self._watchdog.breach(call_ended=True, nameless_files=holds_files)
+        self.meter.read(self._watchdog.found, self._sleepers())
         interpreter = self.interpreter
         interpreter.most_threads = max(
             interpreter.most_threads, self._watchdog.threads.get(interpreter.pid, 1)
@@ -297,7 +350,11 @@ class CallRunner:
         """Builds the reply to a call, with all that was left to report since the last one."""
         stdout, stderr = (capture.take() for capture in output)
         self._host.end()
-        report = CallEnded(stdout=stdout)
+        report = CallEnded(
+            stdout=stdout,
+            cpu_microseconds=round(self.meter.seconds * 1e6),
+            peak_kilobytes=self.meter.peak_bytes >> 10,
+        )
         # Fields that say nothing are left unset, so that a small call neither sends nor checks them.
         if finished:
             vars(finished).pop("payload", None)

@@ -89,8 +89,11 @@ class Capture:
             data = os.read(self._read_fd, _CHUNK)
         except BlockingIOError:
             return 0
-        self._add(self._decoder.decode(data))
+        self._receive(data)
         return len(data)
+
+    def _receive(self, data: bytes) -> None:
+        self._add(self._decoder.decode(data))
 
     def _add(self, text: str) -> None:
         if not self._folding and "\r" in text and text.count("\r") > text.count("\r\n"):
@@ -115,3 +118,22 @@ class Capture:
             folded.total += omitted
         lines.write(exact.tail if omitted else exact.head + exact.tail)
         return lines, folded
+
+
+class WholeCapture(Capture):
+    """A pipe of which every byte is kept, up to `limit` of them. `take` drains it, and gives no text."""
+
+    def __init__(self, loop: Loop, limit: int) -> None:
+        super().__init__(loop, limit, lambda text: False)
+        self._data = bytearray()
+
+    @property
+    def has_overflowed(self) -> bool:
+        return len(self._data) > self._limit
+
+    def data(self, size: int) -> bytes:
+        return bytes(memoryview(self._data)[:size])
+
+    def _receive(self, data: bytes) -> None:
+        if not self.has_overflowed:
+            self._data += data

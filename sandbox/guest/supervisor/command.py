@@ -21,7 +21,8 @@ from ...wire.messages import (
 from ..libraries import CANNOT_INSTALL, live_folder, live_variables
 from ..linux import bash
 from . import shell_state
-from .calls import CallRunner
+from .calls import CallRunner, Check
+from .capture import Capture
 from .loop import Loop
 from .starter import encode_command
 
@@ -54,20 +55,22 @@ def _own_environment() -> dict[str, str]:
 
 
 class Command:
-    """One run of bash, with the pipes and sockets that it needs."""
+    """One run of bash, with the pipes and sockets that it needs. Closing it closes `output` too."""
 
-    def __init__(self, loop: Loop, config: GuestConfig, calls: CallRunner, request: RunShell) -> None:
+    def __init__(
+        self, loop: Loop, config: GuestConfig, calls: CallRunner, request: RunShell, output: list[Capture]
+    ) -> None:
         self._loop = loop
         self._config = config
         self._calls = calls
         self._request = request
-        self._output = calls.captures()
+        self._output = output
         self._closers: list[Callable[[], object]] = [capture.close for capture in self._output]
         self._report = b""
         self._refusal = ""
         self._is_over = False
 
-    def run(self, state: TerminalState) -> tuple[CallEnded, TerminalState]:
+    def run(self, state: TerminalState, check: Check | None = None) -> tuple[CallEnded, TerminalState]:
         """Runs the script from `state`. Returns how it ended, and the terminal's new state."""
         request = self._request
         starter = self._calls.starter
@@ -85,6 +88,7 @@ class Command:
             request,
             lambda: starter.start(command_fd, list(fds.values()), len(request.payload)),
             starter.exit_code,
+            check,
         )
         while report and self._read_report(report):
             pass

@@ -91,6 +91,7 @@ class DiskTracker:
         self.dirty: set[str] | None = None  # while there are checkpoints: all that may have changed since one
         # How often each file was closed after writing. A write through a mapping shows in nothing else.
         self.write_closes: dict[str, int] = {}
+        self.busy_refreshes = 0  # while this stands still, nothing at all is done to the files
         self._events: int | None = None
         self._waiting = select.poll()
         with contextlib.suppress(OSError):
@@ -103,6 +104,7 @@ class DiskTracker:
         """Catches up with what has changed."""
         if self._events is not None and not self._waiting.poll(0):
             return
+        self.busy_refreshes += 1
         touched: dict[str, int] = {}
         with contextlib.suppress(BlockingIOError):
             while self._events is not None and len(touched) < 100_000:

@@ -27,6 +27,7 @@ from ...wire.messages import (
 )
 from ..linux import descriptors, processes
 from .capture import Capture
+from .case_starter import RunScript
 from .children import Children
 from .loop import Link, Loop
 from .rollback import Rollback
@@ -44,10 +45,12 @@ class UntrustedCode:
         self,
         interpreter: Callable[[], object],
         helper: Callable[[RunHelper], object],
+        script: Callable[[bytes], RunScript],
         prove_once: Callable[[Callable[[], bool]], bool],
     ) -> None:
         self.interpreter = interpreter
         self.helper = helper
+        self.script = script  # given a judged program's source, of which it runs nothing yet
         self.prove_once = prove_once  # given a proof that they work, which siblings need not repeat
 
 
@@ -89,6 +92,7 @@ class InterpreterProcess:
         self._ours, theirs = _socket.socketpair()
         self._questions, their_questions = _socket.socketpair()
         self._sockets = self._ours, theirs, self._questions, their_questions
+        self.questions_fd = their_questions.fileno()  # a judged program asks through it too
         self._their_orders, self._orders = os.pipe()
         os.set_blocking(self._orders, False)
         self._questions.setblocking(False)

@@ -8,6 +8,7 @@ from ...wire import messages as wire
 from .. import libraries
 from .background import Background
 from .calls import CallRunner
+from .cases import CaseRunner
 from .channel import HostChannel
 from .disk import DiskTracker
 from .files import Files
@@ -45,6 +46,7 @@ class Supervisor:
             self._loop, self._host, config, self._files, self._disk, programs, shares_host_root
         )
         self._terminal = Terminal(self._loop, config, self._calls)
+        self._cases = CaseRunner(self._loop, config, self._calls, self._files, self._disk, programs)
         self._background = Background(self._loop, config, self._calls)
         if config.network and (broker := self._calls.children.broker):
             connections = network.Network(self._loop, self._streams)
@@ -92,6 +94,11 @@ class Supervisor:
 
     def _reply_to(self, request: wire.Message) -> wire.Message:
         match request:
+            case (
+                wire.RunPython(case=wire.CaseOptions() as options)
+                | wire.RunShell(case=wire.CaseOptions() as options)
+            ):
+                return self._cases.run(request, options)
             case wire.RunPython():
                 return self._calls.python(request)
             case wire.RunShell():

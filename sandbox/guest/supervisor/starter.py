@@ -2,7 +2,7 @@
 
 Forking the supervisor and locking the copy takes three times as long as bash's own start, and longer with
 libraries preloaded. So that is done once, and each command inherits the lock through `posix_spawn`, which
-copies no memory. The starter has a command's rights and no more, and all that it tells is an exit code.
+copies no memory. The starter has a command's rights and no more, and only tells how a command ended.
 """
 
 import _socket
@@ -13,16 +13,17 @@ import marshal
 import os
 import signal
 import struct
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
-from ..linux import kernel
+from ..linux import kernel, processes
 from .children import Children
 from .loop import Loop
+from .usage import UsageMeter
 
 _LINE_FD = 3  # in the starter
 _MAX_FDS = 8
 _LARGE_INPUT = 1 << 20
-_CODE = struct.Struct("h")
+_ENDING = struct.Struct("hBQQ")  # the exit code, a note, microseconds of processor time, and kilobytes
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -40,11 +41,18 @@ class Starter:
     """The supervisor's handle on the starter process.
 
     While that runs a command it is a process like any other, so it ends with a command that is killed.
+    It runs `serve`, and has `more_fds` after its line to us.
     """
 
-    def __init__(self, loop: Loop, children: Children) -> None:
+    def __init__(
+        self, loop: Loop, children: Children, meter: UsageMeter, serve: Callable[[], None], *more_fds: int
+    ) -> None:
         self._loop = loop
         self._children = children
+        self._meter = meter
+        self._serve = serve
+        self._more_fds = more_fds
+        self.note = 0  # what the last command left for us, if it is a kind that can
         self._line: _socket.socket | None = None
         self._pid = 0
         self._is_kept = True
@@ -58,6 +66,7 @@ class Starter:
     def start(self, command_fd: int, fds: Sequence[int], input_size: int) -> None:
         """Starts the encoded command that `command_fd` leads to. Raises what `Children.spawn` does."""
         self._code = None
+        self.note = 0
         rights = struct.pack(f"{1 + len(fds)}i", command_fd, *fds)
         message = [b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)]
         if self._line and self._pid in self._children.protected:
@@ -72,6 +81,11 @@ class Starter:
         """Returns the command's exit code, or that of a starter that ended with it; None while it runs."""
         return self._children.exit_code(self._pid) if self._code is None else self._code
 
+    def retire(self) -> None:
+        """Ends the starter's process, so that the next command gets a new one."""
+        self._children.protected.discard(self._pid)
+        processes.kill(self.pids)
+
     def _renew(self) -> _socket.socket:
         if self._line:
             self._loop.forget(self._line.fileno())
@@ -82,7 +96,9 @@ class Starter:
         ours, theirs = _socket.socketpair()
         silence = os.open(os.devnull, os.O_WRONLY)
         try:
-            self._pid = self._children.spawn(_serve, [silence, silence, theirs.fileno()])
+            self._pid = self._children.spawn(
+                self._serve, [silence, silence, theirs.fileno(), *self._more_fds]
+            )
         finally:
             theirs.close()
             os.close(silence)
@@ -94,18 +110,45 @@ class Starter:
     def _hear(self, line: _socket.socket) -> None:
         said = b""
         with contextlib.suppress(OSError):
-            said = line.recv(_CODE.size)
-        if len(said) < _CODE.size:
+            said = line.recv(_ENDING.size)
+        if len(said) < _ENDING.size:
             self._loop.forget(line.fileno())
         elif self._code is None:
-            self._code = _CODE.unpack(said)[0]
+            self._code, self.note, microseconds, kilobytes = _ENDING.unpack(said)
+            self._meter.add_reaped(microseconds / 1e6, kilobytes << 10)
             self._children.protected.update(self.pids if self._is_kept else ())
 
 
-def _serve() -> None:
-    gc.disable()  # the supervisor's garbage has sockets, whose numbers mean others here
-    line = _socket.socket(fileno=_LINE_FD)
+def open_line() -> _socket.socket:
+    """Returns a starter's own end of its line to the supervisor."""
     os.set_inheritable(_LINE_FD, False)
+    return _socket.socket(fileno=_LINE_FD)
+
+
+def receive(line: _socket.socket) -> tuple[bytes, list[int]] | None:
+    """Waits for the next encoded command and its descriptors. Returns None once the supervisor is gone."""
+    if not (extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MAX_FDS), _socket.MSG_CMSG_CLOEXEC)[1]):
+        return None
+    command_fd, *fds = memoryview(extras[0][2]).cast("i")
+    encoded = b"".join(iter(functools.partial(os.read, command_fd, 1 << 16), b""))
+    os.close(command_fd)
+    return encoded, fds
+
+
+def await_end(pid: int) -> tuple[int, int, int]:
+    """Waits for a child. Returns its exit code, its microseconds of processor time and its peak kilobytes."""
+    _, status, usage = os.wait4(pid, 0)
+    return os.waitstatus_to_exitcode(status), round((usage.ru_utime + usage.ru_stime) * 1e6), usage.ru_maxrss
+
+
+def report(line: _socket.socket, ending: tuple[int, int, int], note: int = 0) -> None:
+    code, microseconds, kilobytes = ending
+    line.send(_ENDING.pack(code, note, microseconds, kilobytes))
+
+
+def serve_commands() -> None:
+    gc.disable()  # the supervisor's garbage has sockets, whose numbers mean others here
+    line = open_line()
     running: list[int] = []
 
     def end_with_the_supervisor(number: int, frame: object) -> None:
@@ -115,19 +158,18 @@ def _serve() -> None:
 
     signal.signal(signal.SIGHUP, end_with_the_supervisor)
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGHUP)
-    while extras := line.recvmsg(1, _socket.CMSG_SPACE(4 * _MAX_FDS), _socket.MSG_CMSG_CLOEXEC)[1]:
-        command_fd, *fds = memoryview(extras[0][2]).cast("i")
+    while received := receive(line):
+        encoded, fds = received
         try:
-            given = b"".join(iter(functools.partial(os.read, command_fd, 1 << 16), b""))
-            running.append(_spawn(fds, *marshal.loads(given)))
+            running.append(_spawn(fds, *marshal.loads(encoded)))
         except OSError as error:
             words = f"The terminal cannot start bash for this command: {error.strerror}\n"
             os.write(fds[1], words.encode())
-        for fd in (command_fd, *fds):
+        for fd in fds:
             os.close(fd)
-        code = os.waitstatus_to_exitcode(os.waitpid(running[0], 0)[1]) if running else 127
+        ending = await_end(running[0]) if running else (127, 0, 0)
         running.clear()
-        line.send(_CODE.pack(code))
+        report(line, ending)
 
 
 def _spawn(

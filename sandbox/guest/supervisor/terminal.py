@@ -15,7 +15,7 @@ class Terminal:
     def run(self, request: RunShell) -> CallEnded:
         from .command import Command  # a sandbox that runs none starts sooner
 
-        command = Command(self._loop, self._config, self._calls, request)
+        command = Command(self._loop, self._config, self._calls, request, self._calls.captures())
         try:
             ended, self.state = command.run(self.state)
             return ended

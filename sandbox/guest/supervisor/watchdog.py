@@ -26,6 +26,7 @@ class Watchdog:
         self._disk = disk
         self._standbys = standbys
         self._counters = counters
+        self.found: list[processes.Process] = []  # at the last count
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
         self._tree = processes.ProcessTree()
@@ -40,7 +41,7 @@ class Watchdog:
 
     def may_fork(self) -> bool:
         if self._room <= 0:  # some of those that were let through may have ended
-            self._count()
+            self.count()
         self._room -= 1
         if self._room < 0:
             self._refusals += 1
@@ -56,7 +57,7 @@ class Watchdog:
         """Returns the limit that is exceeded, if any. Memory may be `copies` times its limit."""
         memory = copies * self._config.memory
         # At a call's end, one standby is about to go and the other shares every page.
-        found = self._count(skip=self._standbys() if call_ended else ())
+        found = self.count(skip=self._standbys() if call_ended else ())
         # The quick sum counts a shared page once for each process. The exact figure is slower to get.
         if self._pages > self._most_pages and processes.memory(found, self._standbys()) > memory:
             return "memory"
@@ -80,14 +81,15 @@ class Watchdog:
         self._oom_kills = self._counters.oom_kills()
         return self._oom_kills > before
 
-    def _count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
-        found = self._tree.descendants(skip)
+    def count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
+        """Finds the sandbox's processes anew, without those in `skip`."""
+        found = self.found = self._tree.descendants(skip)
         standbys = skip or self._standbys()
         self.pids = set()
         self.threads = {}
         self._room = self._config.processes
         self._pages = 0
-        for pid, _, _, _, threads, pages in found:
+        for pid, _, _, _, threads, pages, _ in found:
             self.threads[pid] = threads
             self._room -= threads
             self._pages += pages

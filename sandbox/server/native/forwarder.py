@@ -147,13 +147,20 @@ class RequestForwarder:
                 piece.path = piece.path.replace(self._first_workspace, workspace)
 
     def _call(
-        self, box: Sandbox, exchange: ClientExchange, request: wire.CallRequest, tool: str, text: str
+        self,
+        box: Sandbox,
+        exchange: ClientExchange,
+        request: wire.RunPython | wire.RunShell,
+        tool: str,
+        text: str,
     ) -> wire.Message:
         guest = box.core.connection
         rules = dataclasses.replace(box.core.rules, policy=self._policy)
         timeout = _capped(request.timeout, self._max_seconds)
         caller = _RemoteCaller(exchange, wants_output=request.stream)
         call = Execution(guest, rules, caller, timeout, [exchange.cancelled], stdin=request.payload)
+        call.cpu_seconds = request.cpu_seconds
+        call.case = request.case
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
         try:
             result = call.run(tool, text)

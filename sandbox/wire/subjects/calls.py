@@ -1,7 +1,7 @@
 """Running a snippet, a command or a helper, and how it ended."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 from ..records import Record
 from .base import Message
@@ -19,11 +19,18 @@ Cause = Literal[
     "disk",
     "path",
     "cpu",
+    "cpu_seconds",
+    "output",
     "crashed",
     "gone",
     "silent",
     "lost",
 ]
+# What a judged program's own process tells of its end, beside its exit status.
+CaseOutcome = Literal["unknown", "test_passed", "test_failed", "out_of_memory", "denied"]
+CASE_OUTCOMES: tuple[CaseOutcome, ...] = get_args(CaseOutcome)
+PROGRAM_FILE = "program.py"  # in the workspace
+MAX_CASE_OUTPUT = 32 << 20  # it travels in one frame
 
 
 class CallRequest(Message):
@@ -31,13 +38,25 @@ class CallRequest(Message):
 
     timeout: float
     stream: bool = False
+    cpu_seconds: float | None = None
+
+
+class CaseOptions(Record):
+    """Makes a call one case of a judged program. It then runs apart from the session, and gets CaseEnded."""
+
+    seconds: float  # of processor time and sleep together
+    test: str | None = None  # Python code to run after the program
+    keeps_files: bool = (
+        False  # the host wants to read them, and will not use the sandbox again if they changed
+    )
 
 
 class RunPython(CallRequest):
-    """Runs a snippet. Answered by CallEnded or Stranded."""
+    """Runs a snippet, with the payload as its standard input. Answered by CallEnded or Stranded."""
 
     code: str
     is_last: bool = False  # the sandbox is closed next, so no standby need follow
+    case: CaseOptions | None = None
 
 
 class RunShell(CallRequest):
@@ -46,6 +65,7 @@ class RunShell(CallRequest):
     script: str
     checks_later: bool = False
     trust: Trust = "rules"
+    case: CaseOptions | None = None
 
 
 class ShellVariable(Record):
@@ -177,6 +197,15 @@ class CallEnded(Message):
     file_count: int = 0
     cleaned: Sequence[Cleaned] = ()  # older files first
     cleaned_count: int = 0
+    cpu_microseconds: int = 0
+    peak_kilobytes: int = 0
+
+
+class CaseEnded(CallEnded):
+    """The report of a case. Its payload is the standard output."""
+
+    outcome: CaseOutcome = "unknown"
+    is_spent: bool = False  # the files are not as the case found them
 
 
 class HelperEnded(Message):

@@ -1,0 +1,74 @@
+"""The locked process that forks each case of one Python program, and waits for it.
+
+It compiles the program and never runs it, so each fork is a clean interpreter. Starting Python anew would
+take several times as long, and so would forking the supervisor and locking the copy.
+"""
+
+import _socket
+import gc
+import marshal
+import mmap
+import os
+import signal
+from collections.abc import Callable
+
+from ...wire.messages import CASE_OUTCOMES, CaseOutcome, GuestConfig
+from ..linux import kernel, seccomp, syscalls
+from . import starter
+
+# Given the test's code, if there is one, and a function that takes the outcome. It ends the process.
+RunScript = Callable[[str | None, Callable[[CaseOutcome], None]], object]
+
+
+def encode_case(test: str | None) -> bytes:
+    return marshal.dumps(test)
+
+
+def serve(config: GuestConfig, load: Callable[[], RunScript]) -> None:
+    """Runs in the starter's process. `load` is called once the first case's streams are in place."""
+    gc.freeze()  # the supervisor's garbage has sockets, whose numbers mean others here
+    line = starter.open_line()
+    own_filter = _filter_for_cases(config)
+    run = None
+    while received := starter.receive(line):
+        encoded, streams = received
+        for number, fd in enumerate(streams):
+            os.dup2(fd, number)
+            os.close(fd)
+        if not run:
+            run = load()
+            gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        # Memory, and not a descriptor that a program could write to blindly.
+        with mmap.mmap(-1, 1) as outcome:
+            if not (pid := os.fork()):
+                line.close()
+                _become_case(own_filter)
+                run(marshal.loads(encoded), _writer_to(outcome))
+            ending = starter.await_end(pid)
+            starter.report(line, ending, outcome[0])
+
+
+def _filter_for_cases(config: GuestConfig) -> bytes:
+    """Where only a container's filter is in force, returns ours, and closes this process to its forks.
+
+    A container's own filter lets a case trace its parent, and leave System V memory behind for the next.
+    """
+    if config.socket_families is not None or os.uname().machine not in syscalls.ARCHITECTURES:
+        return b""
+    kernel.prctl(kernel.PR_SET_DUMPABLE, 0)
+    return seccomp.build((_socket.AF_UNIX, _socket.AF_INET, _socket.AF_INET6), frozenset())
+
+
+def _become_case(own_filter: bytes) -> None:
+    os.setpgid(0, 0)
+    kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+    if own_filter:
+        kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure it
+        seccomp.install(own_filter, brokered=False)
+
+
+def _writer_to(page: mmap.mmap) -> Callable[[CaseOutcome], None]:
+    def write(outcome: CaseOutcome) -> None:
+        page[0] = CASE_OUTCOMES.index(outcome)
+
+    return write

@@ -1,0 +1,1 @@
+"""Runs programs against cases, and gives each a verdict."""
