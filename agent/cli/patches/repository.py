@@ -10,6 +10,8 @@ from pydantic import TypeAdapter
 from sandbox import Sandbox
 from sandbox.policy.git_settings import SHARED_COMMIT
 
+from ..record import SharedPath
+
 _PIECE = 8 << 20
 _MAX_COMMITS = 500
 
@@ -59,6 +61,25 @@ def read_blob(box: Sandbox, folder: str, blob: str, most_bytes: int) -> bytes:
         if len(piece) < _PIECE:
             return bytes(content)
     raise OSError("the committed files are larger than --disk-mb")
+
+
+def links_in(box: Sandbox, shares: list[SharedPath]) -> list[str]:
+    """Lists the links in the shared folders, which `list_files` leaves out. Raises OSError or ValueError."""
+    folders = sorted({share.name or "." for share in shares if share.is_folder})
+    return TypeAdapter(list[str]).validate_python(box.call_isolated(_find_links, folders))
+
+
+def _find_links(folders: list[str]) -> list[str]:
+    """Runs in the sandbox. It stays out of mounts."""
+    import os
+
+    links = []
+    device = os.stat(".").st_dev
+    for top in folders:
+        for folder, inner, files in os.walk(top):
+            links += filter(os.path.islink, (os.path.normpath(f"{folder}/{name}") for name in inner + files))
+            inner[:] = [name for name in inner if os.lstat(f"{folder}/{name}").st_dev == device]
+    return links
 
 
 def _describe(folder: str, key: str | None, changed: list[str], most_commits: int) -> dict[str, Any]:

@@ -22,17 +22,21 @@ from ..changes import FileChange, share_of, write_new
 from ..record import SharedPath
 from ..report import CommandError, describe, note
 from .mailbox import Mail, Version, blob_id, write_mail
-from .repository import Commit, Repository, read_blob, read_repository
+from .repository import Commit, Repository, links_in, read_blob, read_repository
 
 Files = dict[str, Version | None]  # by their paths in the workspace; None for one that is absent
 _UNCOMMITTED = "Uncommitted changes from the sandbox"
 _DELETED = "000000"
+_SUBMODULE = "160000"
 
 
 def export_patch(box: Sandbox, shares: list[SharedPath], changes: list[FileChange], path: Path) -> str:
     """Writes a new file, and returns how to apply it. Raises CommandError or OSError."""
     series = _Series(box, shares, changes)
     mails = series.mails()
+    shared_links = {link for share in shares for link in share.links}
+    if links := [link for link in links_in(box, shares) if link not in shared_links]:
+        note(f"left out these new links: {listed(links)}")
     if not mails:
         raise CommandError("nothing has changed in the files that were shared, so there is no patch")
     write_new(path, b"".join(write_mail(mail, series.algorithm) for mail in mails))
@@ -53,6 +57,7 @@ class _Series:
         self._shares = shares
         self._room = box.limits.disk_mb << 20
         self._changes = {change.path: change for change in changes}
+        self._in_the_workspace = box.list_files()
         self._repositories = self._read_repositories()
         self._commits = [commit for each in self._repositories.values() for commit in each.commits]
         self.algorithm = next((each.algorithm for each in self._repositories.values()), "sha1")
@@ -113,9 +118,10 @@ class _Series:
         if reason := place.unfit():
             note(f"left out {path}: {reason}")
             return None
-        if path not in self._changes and place.kind == "new" and os.path.lexists(place.target):
-            return None  # it was kept from the sandbox, so a commit there may have deleted it
-        return place
+        if path in self._changes or place.kind != "new":
+            return place
+        # Only a commit names it. If the host has it, it was not shared; if the workspace has, it is a cache.
+        return None if os.path.lexists(place.target) or path in self._in_the_workspace else place
 
     def _name(self, path: str) -> str:
         return self._places[path].target.relative_to(self.root).as_posix()
@@ -187,8 +193,8 @@ class _Series:
                 if content is None:
                     content = self._read_blob(self._folder_of(file.path)[0], file.blob)
                 files[file.path] = Version(content, file.mode == "100755")
-            else:
-                note(f"left out {file.path}, a link or a submodule that was committed in the sandbox")
+            elif file.mode == _SUBMODULE:
+                note(f"left out the commit of the submodule {file.path}")
         return files
 
     def _read_blob(self, folder: str, blob: str) -> bytes:

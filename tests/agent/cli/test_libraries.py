@@ -1,9 +1,12 @@
 """The model asks for a library, and only a person's yes adds it."""
 
+import re
+
 import pytest
 from scripted import call
 from wheels import make_wheel, only_source
 
+from sandbox.agent.cli import approval, conversation, libraries
 from sandbox.agent.cli.libraries import read_request
 
 
@@ -18,7 +21,7 @@ def results(model):
     return [each["content"] for each in model.requests[-1]["messages"] if each["role"] == "tool"]
 
 
-def test_a_yes_adds_it_for_good_and_a_no_is_not_asked_twice(terminal, sandcell, model, index):
+def test_a_yes_adds_it_for_good_and_a_no_is_not_asked_twice(sandcell, model, index, monkeypatch):
     model.script += [
         call("python", code="numbers = (n for n in range(9)); import demo"),
         call("terminal", command="pip install other"),
@@ -27,18 +30,12 @@ def test_a_yes_adds_it_for_good_and_a_no_is_not_asked_twice(terminal, sandcell, 
         call("python", code="print(demo := __import__('demo').VERSION, next(numbers))"),
         "All done.",
     ]
-    chat = terminal("chat")
-    chat.type("Go\r")
-    chat.see("asks for a library: other")
-    chat.type("\r", at="[N]o:")
-    chat.see("asks for a library: demo")
-    chat.type("y\r", at="[N]o:")
-    chat.see("All done.")
-    chat.type("/undo\r")
-    chat.type("/python import demo; print('still', demo.VERSION)\r")
-    chat.see("still 1.5")
-    chat.type("exit\r")
-    assert chat.wait() == 0
+    answers = [False, True]
+    for module in libraries, conversation:
+        monkeypatch.setattr(module, "has_terminal", lambda: True)
+    monkeypatch.setattr(approval, "confirm", lambda question: answers.pop(0))
+    run = sandcell("chat", stdin=b"Go\n/undo\n/python import demo; print('still', demo.VERSION)")
+    assert re.findall("asks for a library: (.*)", run.err) == ["other", "demo"] and "still 1.5" in run.out
     missing, no, no_again, yes, used = results(model)
     assert "`pip install NAME`" in missing and "did not agree" in no and "did not agree" in no_again
     assert "Installed demo.\nthen" in yes and "1.5 0" in used

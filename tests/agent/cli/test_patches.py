@@ -108,11 +108,17 @@ def test_commits_and_uncommitted_work_of_every_kind_come_home(chat):
 
 
 def test_what_was_uncommitted_when_shared_is_not_sent_back(chat):
-    folder = write(repository(FILES), {"a.txt": f"mine\n{LINES}", "notes.txt": "untracked\n"})
+    folder = write(
+        repository(FILES | {".env": "KEY=1"}), {"a.txt": f"mine\n{LINES}", "notes.txt": "untracked\n"}
+    )
     edit = "with open('a.txt', 'a') as file: file.write('theirs\\n')"
     commit = "git add -A && git commit -qm step"
-    run = chat(python(edit), f"/shell {commit}; git mv a.txt b.txt; {commit}", "/export work.patch")
-    assert "git apply" in run.out
+    clutter = "mkdir __pycache__; touch __pycache__/a.pyc; ln -s a.txt link"
+    work = f"/shell {clutter}; {commit}; git mv a.txt b.txt; {commit}"
+    flags = "--project", "repo", "--shell", "all", "--exclude", "logo.bin"
+    run = chat(python(edit), work, "/export work.patch", flags=flags)
+    assert "git apply" in run.out and 'new links: "link"' in run.err
+    assert not any(name in Path("work.patch").read_text() for name in ("logo.bin", ".env", "a.pyc"))
     assert applied(folder, "apply") == expected(folder, f"{edit}\nimport os; os.rename('a.txt', 'b.txt')")
 
 
