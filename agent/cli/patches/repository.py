@@ -73,7 +73,7 @@ def _find_links(folders: list[str]) -> list[str]:
     """Runs in the sandbox. It stays out of mounts."""
     import os
 
-    links = []
+    links = list[str]()
     device = os.stat(".").st_dev
     for top in folders:
         for folder, inner, files in os.walk(top):
