@@ -95,7 +95,7 @@ class LibraryRequests(AgentMiddleware[Any, Any, Any]):
         if not (asked := read_request(source_of(source))):
             result = handler(request)
             if isinstance(result, ToolMessage) and has_terminal() and _lacks_a_library(source, result):
-                result.content = f"{result.text}\n{MARK} {HOW_TO_ASK}"
+                result.content = f"{result.text}\n{MARK} In this chat you can ask. {HOW_TO_ASK}"
             return result
         status, said = self._answer(asked.packages, TurnControl.of(request.runtime.config))
         said = f"{MARK} {printable(said)}"
