@@ -3,16 +3,23 @@
 import base64
 import contextlib
 import errno
+import glob
 import gzip
+import importlib.util
 import json
 import os
+import shutil
+import signal
 import socket
 import ssl
+import subprocess
+import tempfile
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from support import missing
 
 
 class Handler(BaseHTTPRequestHandler):
@@ -99,6 +106,41 @@ def without_proxies():
                 patch.delenv(name)
         patch.setenv("no_proxy", "none.test")  # with no variable at all, macOS's settings would count
         yield patch
+
+
+@contextlib.contextmanager
+def postgres_server():
+    """Starts a real PostgreSQL that trusts the role `analyst`, and yields its port."""
+    initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
+    if not initdb or not importlib.util.find_spec("psycopg"):
+        missing("needs PostgreSQL and psycopg")
+    programs = os.path.dirname(os.path.realpath(initdb))
+    as_user = {"user": "nobody", "cwd": "/"} if os.getuid() == 0 else {}  # it refuses to run as root
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with tempfile.TemporaryDirectory() as folder:
+        if as_user:
+            shutil.chown(folder, "nobody")
+        setup = [
+            f"{programs}/initdb",
+            "--no-sync",
+            "--no-locale",
+            "-E",
+            "UTF8",
+            "-A",
+            "trust",
+            "-U",
+            "analyst",
+            folder,
+        ]
+        subprocess.run(setup, check=True, capture_output=True, **as_user)
+        command = [f"{programs}/postgres", "-D", folder, "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **as_user) as server:
+            try:
+                assert any("ready to accept connections" in line for line in server.stderr)
+                yield port
+            finally:
+                server.send_signal(signal.SIGINT)  # its fast shutdown
 
 
 class World:

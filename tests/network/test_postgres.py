@@ -1,51 +1,16 @@
 """psycopg, whose connections are made by libpq, against a real PostgreSQL that the test starts."""
 
-import glob
-import importlib.util
-import os
-import shutil
-import socket
-import subprocess
-import tempfile
-
 import pytest
-from support import missing, need
+from listeners import postgres_server
+from support import need
 
 from sandbox import Sandbox
 
 
 @pytest.fixture(scope="module")
 def postgres():
-    initdb = shutil.which("initdb") or max(glob.glob("/usr/lib/postgresql/*/bin/initdb"), default=None)
-    if not initdb or not importlib.util.find_spec("psycopg"):
-        missing("needs PostgreSQL and psycopg")
-    programs = os.path.dirname(os.path.realpath(initdb))
-    as_user = {"user": "nobody", "cwd": "/"} if os.getuid() == 0 else {}  # it refuses to run as root
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with tempfile.TemporaryDirectory() as folder:
-        if as_user:
-            shutil.chown(folder, "nobody")
-        setup = [
-            f"{programs}/initdb",
-            "--no-sync",
-            "--no-locale",
-            "-E",
-            "UTF8",
-            "-A",
-            "trust",
-            "-U",
-            "analyst",
-            folder,
-        ]
-        subprocess.run(setup, check=True, capture_output=True, **as_user)
-        command = [f"{programs}/postgres", "-D", folder, "-h", "127.0.0.1", "-p", str(port), "-k", "", "-F"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, **as_user) as server:
-            try:
-                assert any("ready to accept connections" in line for line in server.stderr)
-                yield port
-            finally:
-                server.send_signal(2)  # its fast shutdown
+    with postgres_server() as port:
+        yield port
 
 
 @pytest.mark.parametrize("name", ["bubblewrap", "restricted"])
