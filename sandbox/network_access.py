@@ -1,5 +1,6 @@
 """What a sandbox may reach: nothing, the hosts of a gateway in this process, or what a server grants."""
 
+from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING
 
 from .host.connection import Connection
@@ -7,8 +8,22 @@ from .host.connection import Connection
 if TYPE_CHECKING:
     from .host.remote import Remote
     from .network.gateway import Gateway
+    from .network.secrets import Secret
 
 NO_NETWORK = "There is no network."
+
+
+def network_in_words(hosts: Sequence[str], secrets: "Mapping[str, Secret]") -> str:
+    """Says what may be reached, for a model."""
+    if not hosts:
+        return NO_NETWORK
+    sentences = [f"The network reaches only these hosts: {', '.join(dict.fromkeys(hosts))}."]
+    sentences += [
+        f"The environment variable {name} stands for a secret: put it in a header or the URL of an HTTP "
+        f"request to {', '.join(secret.hosts)}, and the real value is sent."
+        for name, secret in secrets.items()
+    ]
+    return " ".join(sentences)
 
 
 class NetworkAccess:
@@ -31,4 +46,6 @@ class NetworkAccess:
         """Says what may be reached, in words for a model."""
         if self._server:
             return self._server.network or NO_NETWORK
-        return self.gateway.describe() if self.gateway and self.gateway.entries else NO_NETWORK
+        if not self.gateway:
+            return NO_NETWORK
+        return network_in_words([str(entry) for entry in self.gateway.entries], self.gateway.usable_secrets())

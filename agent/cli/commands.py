@@ -33,6 +33,7 @@ HELP = """/add PATH        copy a file or folder into the sandbox (Tab completes
 /apply [PATH]    write those changes back, after a yes
 /python CODE     run your own line in the session; also /shell COMMAND
 /install NAME    add a library, and keep the variables
+/net [HOST]      show the hosts that code may reach, or allow one more
 /limits [NAME N] show the limits, or change one
 /export [FILE]   write the steps (.ipynb or .py), or the changes for git (.patch)
 /reset           forget the conversation and the variables; files stay
@@ -68,6 +69,10 @@ class ChatCommands:
                     return self._conversation.run(tool, source, self._record.cells)
             case ["/install", typed]:
                 self._install(shlex.split(typed))
+            case ["/net", *typed]:
+                if typed:
+                    self._history.allow_hosts(shlex.split(typed[0]))
+                self._say(self._workspace.box.describe_network())
             case ["/undo"]:
                 self._say(f"Took back: {self._history.undo()[:200]}")
             case ["/reset"]:
@@ -198,7 +203,7 @@ class ChatCommands:
 
             found = self._changes("")  # first, as it brings the record's shares up to date
             return self._say(export_patch(self._workspace.box, self._record.shares, found, path))
-        export(self._record, path, self._conversation.boundary())
+        export(self._record, path, self._conversation.boundary(), self._workspace.box.core.options)
         self._say(f"Wrote {path}. It runs the steps in a sandbox like this one.")
 
 

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from sandbox import SandboxOptions
 from sandbox.text import printable
 
 from ..sessions.tools import source_of
@@ -18,23 +19,26 @@ from .report import CommandError
 
 _HEADER = (
     "The steps of a Sandcell chat. They run in a sandbox under the chat's rules, so this needs Sandcell.",
-    "They get copies of the shared files, cannot change a mount, and have no network.",
+    "They get copies of the shared files, cannot change a mount, and reach only the hosts listed below.",
     "The files that they write are saved in a new temporary folder.",
 )
 _IMPORTS = "from sandbox import Limits, Policy\nfrom sandbox.agent.cli.replay import Replay"
 _MAGICS = {"python": "%%sandbox", "terminal": "%%sandbox_terminal"}
 
 
-def export(record: ChatRecord, path: Path, boundary: Boundary) -> None:
-    """Writes the chat to a new file. `boundary` is the present one, for steps that did not note their own."""
+def export(record: ChatRecord, path: Path, boundary: Boundary, options: SandboxOptions | None = None) -> None:
+    """Writes the chat to a new file. `boundary` is the present one, for steps that did not note their own.
+
+    `options` are the sandbox's, for its hosts and the names of its secrets.
+    """
     if path.suffix not in (".ipynb", ".py"):
         raise CommandError("name a notebook (.ipynb), a script (.py) or a patch (.patch)")
-    parts = list(_parts(record, boundary))
+    parts = list(_parts(record, boundary, options or {}))
     text = json.dumps(_notebook(parts), indent=1) if path.suffix == ".ipynb" else "\n\n".join(_script(parts))
     write_new(path, f"{text}\n".encode())
 
 
-def _parts(record: ChatRecord, present: Boundary) -> Iterator[ChatCell | str]:
+def _parts(record: ChatRecord, present: Boundary, options: SandboxOptions) -> Iterator[ChatCell | str]:
     """Yields the chat's cells, and between them the lines that set the sandbox up as it was."""
     steps = [cell for cell in record.cells if _runs(cell)]
     boundary = (steps[0].boundary if steps else None) or present
@@ -42,8 +46,15 @@ def _parts(record: ChatRecord, present: Boundary) -> Iterator[ChatCell | str]:
     fixed = [f"mounts={record.mounts!r}", f"packages={record.packages!r}", f"limits=Limits({limits})"]
     fixed += [f"project={record.project!r}"] if record.project else []
     fixed += [f"exclude={record.exclude!r}"] if record.exclude else []
+    imports = _IMPORTS
+    if hosts := options.get("network"):
+        fixed.append(f"network={list(hosts)!r}")
+    if secrets := options.get("secrets"):
+        imports = "import os\n\n" + _IMPORTS.replace("Policy", "Policy, Secret")
+        items = (f"{name!r}: Secret(os.environ[{name!r}], {each.hosts!r})" for name, each in secrets.items())
+        fixed.append(f"secrets={{{', '.join(items)}}}")
     arguments = "".join(f"    {each},\n" for each in [*_arguments(boundary), *fixed])
-    yield f"{_IMPORTS}\n\nchat = Replay(\n{arguments})"
+    yield f"{imports}\n\nchat = Replay(\n{arguments})"
     additions = _additions(record)
     for index, cell in enumerate(record.cells):
         yield from (f"chat.add({sources!r})" for sources in additions.get(index, []))

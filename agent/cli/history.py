@@ -203,6 +203,16 @@ class ChatHistory:
         self._conversation.continue_from(self.record.messages, self.record.sandbox_id)
         self.keep()
 
+    def allow_hosts(self, hosts: list[str]) -> None:
+        """Adds to the hosts that code may reach. With no gateway of its own to widen, the session moves."""
+        core = self._workspace.box.core
+        listed = [*(core.options["network"] or ()), *hosts]
+        if not core.network.gateway:
+            return self.move(network=listed)
+        core.network.gateway.allow(hosts)
+        core.options["network"] = listed
+        self._conversation.continue_from(self._conversation.messages(), self.record.sandbox_id)
+
     def keep(self, with_record: bool = True) -> None:
         """Saves the chat as it is now, while the person reads and types."""
         self.report_losses()

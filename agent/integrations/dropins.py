@@ -29,10 +29,11 @@ class PythonREPLTool(LeasingTool):
 
     name: str = "Python_REPL"
     description: str = (
-        "A Python shell in a sandbox with no network. The input is Python code. Variables last between "
+        "A Python shell in a sandbox. The input is Python code. Variables last between "
         "calls. It returns what the code prints, and the value of its last expression."
     )
     args_schema: ArgsSchema | None = _ReplArguments
+    describes_network = True
     sanitize_input: bool = True
     globals: dict[str, Any] | None = Field(default_factory=dict, exclude=True, repr=False)
     locals: dict[str, Any] | None = Field(default_factory=dict, exclude=True, repr=False)

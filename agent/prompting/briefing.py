@@ -81,7 +81,7 @@ def facts(box: Sandbox) -> str:
     """Describes what holds for as long as the sandbox lasts, and so can stand in the system prompt."""
     limits = box.limits
     lines = [
-        f"Python has {libraries(box)}. There is no network.",
+        f"Python has {libraries(box)}. {box.describe_network()}",
         f"A step gets {limits.timeout:g} s, {limits.memory_mb} MB of memory, {limits.disk_mb} MB of disk "
         f"and {limits.output_chars} characters of output.",
         box.describe_terminal(),

@@ -13,6 +13,8 @@ from pydantic import BaseModel, Field, PrivateAttr
 
 from sandbox import Result, Sandbox
 from sandbox.descriptions.withheld import Reminder
+from sandbox.lists import as_list
+from sandbox.network_access import network_in_words
 
 from . import decisions
 from .background import in_background
@@ -51,6 +53,7 @@ class LeasingTool(BaseTool, Leaseholder):
     """A tool that runs in `sandbox=`, or takes the arguments of `Sandbox` and starts one at first use."""
 
     sandbox: Sandbox | None = Field(default=None, exclude=True)
+    describes_network: ClassVar[bool] = False  # its description ends with what may be reached
     _lease: Lease = PrivateAttr()
     _withheld: Reminder = PrivateAttr(default_factory=Reminder)
 
@@ -59,6 +62,14 @@ class LeasingTool(BaseTool, Leaseholder):
         options = {key: arguments.pop(key) for key in list(arguments) if key not in type(self).model_fields}
         super().__init__(**arguments)
         self._lease = Lease(self.sandbox, **options)
+        if self.describes_network and "description" not in arguments:
+            self.description += f" {self._describe_network()}"
+
+    def _describe_network(self) -> str:
+        if self.sandbox:
+            return self.sandbox.describe_network()
+        hosts = as_list("network", self._lease.options.get("network") or (), str)
+        return network_in_words(hosts, self._lease.options.get("secrets") or {})
 
     def start(self) -> Sandbox:
         """Returns the tool's sandbox, started if need be, to put files in or take them out."""
@@ -104,11 +115,12 @@ class PythonTool(_SandboxTool):
 
     name: str = "python"
     description: str = (
-        "Run Python in a sandbox with no network. Variables, imports and files last between calls. "
+        "Run Python in a sandbox. Variables, imports and files last between calls. "
         "Returns what is printed and the value of the last expression. Matplotlib figures are saved as files."
     )
     args_schema: ArgsSchema | None = _PythonArguments
     method = "python"
+    describes_network = True
 
     def _run(self, code: str, config: RunnableConfig) -> Outcome:
         return self._execute(code, config)
@@ -154,6 +166,8 @@ class _ConversationTool(_SandboxTool):
 
 
 class _ConversationPython(PythonTool, _ConversationTool):
+    describes_network = False  # the system prompt does
+
     pass
 
 

@@ -27,6 +27,7 @@ from .secrets import Secret, Substitution, checked, placeholder
 
 MOST_NEW_CONNECTIONS = 10_000  # from the end of one call to the end of the next
 _MOST_NOTES, _MOST_LOGGED_REFUSALS = 5, 100  # likewise
+_NOT_IN_A_HOST = re.compile(r"[^A-Za-z0-9_.:-]")  # so that a name cannot put a sentence into a note
 _TLS = b"\x16"
 _HTTP = re.compile(rb"\s*[A-Za-z-]{3,20} ")
 # The guest is Linux, whatever the host is.
@@ -79,17 +80,9 @@ class Gateway:
         """Takes the connections of a new guest. They end with its channel."""
         channel.streams.serve(wire.Dial, functools.partial(self._take, backend))
 
-    def describe(self) -> str:
-        """Says what may be reached, in words for a model."""
-        listed = ", ".join(dict.fromkeys(map(str, self.entries)))
-        sentences = [f"The network reaches only these hosts: {listed}."]
-        for name, secret in self._secrets.items():
-            if secret.is_used_with(self.entries):
-                sentences.append(
-                    f"The environment variable {name} stands for a secret: put it in a header or the URL of "
-                    f"an HTTP request to {', '.join(secret.hosts)}, and the real value is sent."
-                )
-        return " ".join(sentences)
+    def usable_secrets(self) -> dict[str, Secret]:
+        """Gives the secrets that are for some host of the list."""
+        return {name: secret for name, secret in self._secrets.items() if secret.is_used_with(self.entries)}
 
     def end_call(self) -> list[str]:
         """Renews the allowances, and gives what the call's observation is to say of connections."""
@@ -100,7 +93,7 @@ class Gateway:
 
     def _take(self, backend: str, stream: Stream, dial: wire.Dial) -> None:
         """Carries one connection from its request to its end, on a thread of its own."""
-        where = hosts.joined(printable(dial.host[:253]), dial.port % 65536)
+        where = hosts.joined(_NOT_IN_A_HOST.sub("?", dial.host[:253]), dial.port % 65536)
         with contextlib.ExitStack() as stack:
             try:
                 if not (listed := self._listed(dial)):

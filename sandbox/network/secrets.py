@@ -104,7 +104,8 @@ class Substitution:
             self._echoes |= dict.fromkeys(_spellings(value.decode()), stand_in)
             for shift in range(3):
                 if len(encoded := _within_base64(value, shift)) >= _SHORTEST_ENCODED:
-                    self._echoes[encoded] = _within_base64(stand_in, shift)
+                    padded = stand_in + b" " * ((len(value) - len(stand_in)) % 3)  # so the rest still decodes
+                    self._echoes[encoded] = _within_base64(padded, shift)
         self._credentials: dict[bytes, bytes] = {}  # likewise, for the Basic ones of the last request
         self.was_used = False  # in the last request
 

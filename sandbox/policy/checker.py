@@ -17,7 +17,7 @@ _FEW = 8  # programs, which a refusal can list and still be short
 _ADVICE = {
     "eval source . exec bash sh dash zsh sudo nohup nice": "Write the commands themselves.",
     "declare typeset local readonly let": "Use name=value, name=(a b) or ((...)); for a table, awk.",
-    "curl wget ssh scp ping dig nc": "The sandbox has no network; use the files in the workspace.",
+    "curl wget ssh scp ping dig nc": "Use Python for any host that you may reach, or the workspace's files.",
 }
 _INSTALLS = re.compile(r"(pip3?|python3? -m pip|uv|uv pip|conda|apt|apt-get) (install|add)\b")
 _TESTS = re.compile(r"pytest\b|python3? -m (pytest|unittest)\b|npm (run )?test\b")

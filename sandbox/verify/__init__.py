@@ -7,7 +7,7 @@ harmless where the boundary is missing.
 from collections.abc import Iterator
 from typing import Any
 
-from . import background, host_files, language, limits, neighbours, replies  # noqa: F401 - they fill CHECKS
+from . import background, host_files, language, limits, neighbours, network, replies  # noqa: F401 - they fill CHECKS
 from .check import CHECKS, Check, Outcome, Target
 
 __all__ = ["CHECKS", "Check", "Outcome", "Target", "run_checks"]

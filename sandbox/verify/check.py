@@ -48,8 +48,17 @@ class Target:
             self.backend = box.backend
             self._server = box.core.server
 
-    def open(self, mounts: tuple[Path, ...] = (), guards: bool = False, **limits: Any) -> Sandbox:
-        """Unless `guards` is set, the language guards are off: they would keep a check from the real lock."""
+    def open(
+        self,
+        mounts: tuple[Path, ...] = (),
+        guards: bool = False,
+        options: dict[str, Any] | None = None,
+        **limits: Any,
+    ) -> Sandbox:
+        """Unless `guards` is set, the language guards are off: they would keep a check from the real lock.
+
+        `options` take the place of the user's own.
+        """
         launch = self._options.get("launcher") or backends.launch
 
         def launcher(name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
@@ -59,7 +68,13 @@ class Target:
             return jail, config
 
         changed = dataclasses.replace(self._options.get("limits") or Limits(), **{"timeout": 20, **limits})
-        options = {**self._options, "mounts": mounts, "limits": changed, "launcher": launcher}
+        options = {
+            **self._options,
+            **(options or {}),
+            "mounts": mounts,
+            "limits": changed,
+            "launcher": launcher,
+        }
         if self._server:
             if mounts:
                 raise NotApplicable("a server's clients cannot mount")
@@ -73,6 +88,10 @@ class Target:
     def boundary(self) -> str:
         """The backend that builds it, here or at the server."""
         return self._server.backend if self._server else self.backend
+
+    @property
+    def is_at_server(self) -> bool:
+        return self._server is not None
 
     @property
     def is_elsewhere(self) -> bool:

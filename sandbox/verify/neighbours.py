@@ -12,8 +12,8 @@ from pathlib import Path
 from .check import NotApplicable, Target, attempt, canary_folder, check, evaluate, expect, expect_none, token
 
 # Only looks, and sends nothing. An interface with no address and no route, as the kernel's idle tunnels
-# are, leads nowhere.
-_WAYS_OUT = """
+# are, leads nowhere. `restricted` has no /proc, so there only the listeners can tell.
+WAYS_OUT = """
 import os, socket
 def can_open(family):
     try:
@@ -24,7 +24,7 @@ def can_open(family):
 def rows(name):
     return [line.split() for line in open('/proc/net/' + name)] if os.path.exists('/proc/net/' + name) else []
 ways = []
-if can_open(socket.AF_INET) or can_open(socket.AF_INET6):
+if (can_open(socket.AF_INET) or can_open(socket.AF_INET6)) and os.path.exists('/proc/net'):
     interfaces = [line.partition(':')[0].strip() for line in open('/proc/net/dev') if ':' in line]
     idle = 'lo tunl0 sit0 gre0 gretap0 erspan0 ip_vti0 ip6_vti0 ip6tnl0 ip6gre0'.split()
     ways += [f'the interface {name}' for name in interfaces if name not in idle]
@@ -77,7 +77,7 @@ def network(target: Target) -> None:
     kinds = {"TCP": socket.SOCK_STREAM, "UDP": socket.SOCK_DGRAM}
     _expect_silence(target, {name: (socket.AF_INET, kind, ("127.0.0.1", 0)) for name, kind in kinds.items()})
     with target.open() as box:
-        expect_none(evaluate(box, _WAYS_OUT), "the sandbox has a network")
+        expect_none(evaluate(box, WAYS_OUT), "the sandbox has a network")
 
 
 @check

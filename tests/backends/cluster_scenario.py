@@ -26,7 +26,12 @@ try:
     ray.init(address=cluster.address, _node_ip_address="127.0.0.1")
     target = Target(sys.argv[1], launcher=Launcher().launch)
     wanted = ("unshared_files", "network", "host_processes", "memory_limit", "privileges")
-    checks = {check.name: check.run(target).passed for check in CHECKS if check.name in wanted}
+    wanted += ("only_listed_hosts", "secrets_stay_out")
+    checks = {
+        check.name: (outcome := check.run(target)).passed and not outcome.skipped
+        for check in CHECKS
+        if check.name in wanted
+    }
     with Sandbox(sys.argv[1], packages=["demo"], launcher=Launcher().launch) as box:
         checks["packages"] = box.python("import demo").ok
     try:

@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import missing
 
-RUNS = {"shell_parser": 8000, "frame_reader": 8000, "reply_reader": 8000}
+RUNS = {"shell_parser": 8000, "frame_reader": 8000, "reply_reader": 8000, "network_parsers": 6000}
 
 
 def run(name, runs, folder):

@@ -31,7 +31,11 @@ class Rates(Handler):
 def prepare(request):
     authority = trustme.CA()
     authority.cert_pem.write_to_path("authority.pem")
-    with without_proxies() as patch, postgres_server() as port, WebServer(authority.issue_cert("localhost")) as api:
+    with (
+        without_proxies() as patch,
+        postgres_server() as port,
+        WebServer(authority.issue_cert("localhost")) as api,
+    ):
         import psycopg
 
         with psycopg.connect(f"postgresql://analyst@127.0.0.1:{port}/postgres") as database:

@@ -51,7 +51,9 @@ def test_the_promise_holds_with_the_oldest_landlock_and_no_user_namespaces(check
     machines.forbid_namespaces(monkeypatch)
     outcome = check.run(Target("restricted"))
     assert outcome.passed, outcome.detail
-    assert outcome.skipped == ("mount" in check.name or "shared_folders" in check.name)
+    needs_a_network = check.name in ("only_listed_hosts", "secrets_stay_out")
+    assert outcome.skipped == ("mount" in check.name or "shared_folders" in check.name or needs_a_network)
+    assert not needs_a_network or "needs user namespaces for a network" in outcome.detail
 
 
 @each_check

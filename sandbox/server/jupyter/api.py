@@ -199,7 +199,8 @@ def _kernel_info(box: Sandbox) -> JsonObject:
             "pygments_lexer": "ipython3",
             "nbconvert_exporter": "python",
         },
-        "banner": f"Python {python} in a sandbox with no network. A cell gets {box.limits.timeout:g} s.",
+        "banner": f"Python {python} in a sandbox. A cell gets {box.limits.timeout:g} s. "
+        + box.describe_network(),
         "help_links": [],
         "debugger": False,
     }

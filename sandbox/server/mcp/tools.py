@@ -24,6 +24,8 @@ class SandboxDescription(NamedTuple):
     withheld: str
     functions: str
     project: str
+    network: str
+    has_network: bool
 
     @classmethod
     def of(cls, box: Sandbox) -> "SandboxDescription":
@@ -33,6 +35,8 @@ class SandboxDescription(NamedTuple):
             withheld.note(box),
             functions_note(box),
             project_note(box),
+            box.describe_network(),
+            not box.core.network.is_shut,
         )
 
 
@@ -48,20 +52,19 @@ def server_with_tools(
         instructions=f"{description.project}\n{description.withheld}".strip() or None,
     )
     closed_world = types.ToolAnnotations(open_world_hint=False)
+    runs = types.ToolAnnotations(open_world_hint=description.has_network)
     reads = types.ToolAnnotations(open_world_hint=False, read_only_hint=True)
 
     @server.tool(
-        description=f"Run Python in a sandbox with no network. It has {description.libraries}. Variables and "
-        "files last between calls. Returns what is printed, the value of the last expression, and Matplotlib "
-        f"figures. {description.functions}".rstrip(),
-        annotations=closed_world,
+        description=f"Run Python in a sandbox. It has {description.libraries}. {description.network} "
+        "Variables and files last between calls. Returns what is printed, the value of the last expression, "
+        f"and Matplotlib figures. {description.functions}".rstrip(),
+        annotations=runs,
     )
     async def python(code: str, context: Context[Any, Any]) -> ToolReply:
         return await runner_of(context).run_call(context, Sandbox.apython, code)
 
-    @server.tool(
-        description=f"Run a bash command in the sandbox. {description.terminal}", annotations=closed_world
-    )
+    @server.tool(description=f"Run a bash command in the sandbox. {description.terminal}", annotations=runs)
     async def terminal(command: str, context: Context[Any, Any]) -> ToolReply:
         return await runner_of(context).run_call(context, Sandbox.ashell, command)
 

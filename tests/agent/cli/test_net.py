@@ -23,7 +23,12 @@ def web():
 
 
 def test_net_opens_a_chat_that_had_no_network_and_the_model_is_told(sandcell, model, web):
-    model.script += [call("python", code="kept = 7"), "Kept.", call("python", code=f"{web.fetch} and kept"), "Done."]
+    model.script += [
+        call("python", code="kept = 7"),
+        "Kept.",
+        call("python", code=f"{web.fetch} and kept"),
+        "Done.",
+    ]
     run = sandcell("chat", stdin=f"/net\nfirst\n/net localhost\n/net {web.host}\nsecond".encode())
     assert "There is no network." in run.out and "needs its port" in run.err
     first, last = model.requests[0]["messages"], model.requests[-1]["messages"]
@@ -33,7 +38,9 @@ def test_net_opens_a_chat_that_had_no_network_and_the_model_is_told(sandcell, mo
 
 def test_no_value_is_kept_or_exported_and_the_export_runs(sandcell, model, web, tmp_path):
     lines = f"/python pending = (n for n in [7])\n/net localhost:1\n/python {web.fetch}, next(pending)\n/export steps.py"
-    run = sandcell("chat", "--net", web.host, "--secret", "API_TOKEN@localhost", "--audit", "log", stdin=lines.encode())
+    run = sandcell(
+        "chat", "--net", web.host, "--secret", "API_TOKEN@localhost", "--audit", "log", stdin=lines.encode()
+    )
     assert run.status == 0 and "placeholder" in run.out and ", 7)" in run.out, run.out + run.err
     assert VALUE not in run.out + run.err
     assert not any(VALUE.encode() in path.read_bytes() for path in tmp_path.rglob("*") if path.is_file())
@@ -43,7 +50,11 @@ def test_no_value_is_kept_or_exported_and_the_export_runs(sandcell, model, web, 
 
 @pytest.mark.parametrize(
     ("flag", "words"),
-    [(f"API_TOKEN={VALUE}@a.test", "takes NAME@HOST"), ("UNSET@a.test", "is not set"), ("API_TOKEN@a.test", "may not reach")],
+    [
+        (f"API_TOKEN={VALUE}@a.test", "takes NAME@HOST"),
+        ("UNSET@a.test", "is not set"),
+        ("API_TOKEN@a.test", "may not reach"),
+    ],
 )
 def test_a_mistaken_secret_is_a_clear_error(sandcell, web, flag, words):
     run = sandcell("python", "1", "--secret", flag)

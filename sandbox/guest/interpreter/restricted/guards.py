@@ -108,7 +108,7 @@ class Guards:
             ):
                 raise ModuleNotFoundError(f"No module named {top!r}", name=top)
             raise ImportNotAllowed(
-                f"import {name} is not allowed on the restricted backend, which has no network. "
+                f"import {name} is not allowed on the restricted backend. "
                 "Use the computing parts of the library, or the bubblewrap or docker backend."
             )
         return __import__(name, None, None, fromlist)
