@@ -57,9 +57,7 @@ PROJECTS = {
         "1023",
         "pytest -q --benchmark-disable",
     ),
-    "itsdangerous": Project(
-        "itsdangerous==2.2.0", "flit", "src/itsdangerous/timed.py", "age > max_age", "age < max_age"
-    ),
+    "tomli": Project("tomli==2.2.1", "flit", "src/tomli/_parser.py", "pos + 4, True", "pos + 4, False"),
     "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/api.py", '== "true"', '!= "true"'),
     "dep-logic": Project(
         "dep-logic==0.8.1", "pdm", "src/dep_logic/specifiers/range.py", "return True", "return False"
