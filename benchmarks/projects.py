@@ -57,7 +57,7 @@ PROJECTS = {
         "1023",
         "pytest -q --benchmark-disable",
     ),
-    "tomli": Project("tomli==2.2.1", "flit", "src/tomli/_parser.py", "pos + 4, True", "pos + 4, False"),
+    "blinker": Project("blinker==1.9.0", "flit", "src/blinker/base.py", "if self.is_muted", "if True"),
     "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/api.py", '== "true"', '!= "true"'),
     "dep-logic": Project(
         "dep-logic==0.8.1", "pdm", "src/dep_logic/specifiers/range.py", "return True", "return False"
