@@ -37,6 +37,7 @@ class Uv:
         self._scratch = scratch
         self.built = scratch / "built"  # wheels in here are on offer beside the index's
         self.built.mkdir()
+        (scratch / "uv.toml").touch()  # or it would look for settings in the folders above
         index_options, self.environment = indexes.for_uv()
         self._options = [*options, *index_options]
         # These would have it import what it has fetched, or write outside the folder.

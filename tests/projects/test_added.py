@@ -1,5 +1,7 @@
 """Added packages: their programs, those with no wheel, and what they lack of the system."""
 
+import tempfile
+
 import pytest
 from made_up import BUILD_SYSTEM, backend_touching
 from support import need
@@ -65,6 +67,18 @@ def test_a_tool_that_cannot_be_had_is_left_out_but_not_what_the_project_runs_on(
     (tmp_path / "requirements.txt").write_text("absent")
     with pytest.raises(SandboxError, match="Cannot fetch absent"):
         Sandbox(any_backend, project=tmp_path)
+
+
+def test_a_projects_settings_for_uv_do_not_count_even_above_the_temporary_folder(index, any_backend, tmp_path, monkeypatch):
+    (theirs := tmp_path / "theirs").mkdir()
+    make_wheel(theirs, "planted", "1.0")
+    (tmp_path / "uv.toml").write_text(f"find-links = [{str(theirs)!r}]")
+    (tmp_path / "requirements.txt").write_text(f"-f {theirs}\nplanted")
+    monkeypatch.delenv("UV_NO_CONFIG")
+    monkeypatch.setattr(tempfile, "tempdir", str(theirs))
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(SandboxError, match="Cannot fetch planted"):
+        Sandbox(any_backend, project=".").close()
 
 
 def test_a_missing_system_library_gets_its_remedy(any_backend):
