@@ -11,7 +11,6 @@ import dataclasses
 import logging
 import os
 import shutil
-import statistics
 import subprocess
 import sys
 import tarfile
@@ -143,12 +142,12 @@ def start_in_a_new_process(backend: str, image: str | None, option: str, source:
 
 
 def compared(ours: partial[float], theirs: partial[float], rounds: int) -> str:
-    """Takes turns with the two, after one round that does not count."""
+    """Takes turns with the two, after a round that does not count. Each gives its best, as load only adds."""
     samples: Samples = {"ours": [], "theirs": []}
     for _ in range(rounds + 1):
         samples["ours"].append(ours())
         samples["theirs"].append(theirs())
-    mine, other = (statistics.median(values[1:]) for values in samples.values())
+    mine, other = (min(values[1:]) for values in samples.values())
     return f"{mine:.0f} / {other:.0f} = {mine / other:.2f}"
 
 

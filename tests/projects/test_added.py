@@ -69,7 +69,9 @@ def test_a_tool_that_cannot_be_had_is_left_out_but_not_what_the_project_runs_on(
         Sandbox(any_backend, project=tmp_path)
 
 
-def test_a_projects_settings_for_uv_do_not_count_even_above_the_temporary_folder(index, any_backend, tmp_path, monkeypatch):
+def test_a_projects_settings_for_uv_do_not_count_even_above_the_temporary_folder(
+    index, any_backend, tmp_path, monkeypatch
+):
     (theirs := tmp_path / "theirs").mkdir()
     make_wheel(theirs, "planted", "1.0")
     (tmp_path / "uv.toml").write_text(f"find-links = [{str(theirs)!r}]")
