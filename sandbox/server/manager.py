@@ -15,6 +15,7 @@ from ..state.store import Store
 from . import records
 from .factory import SandboxFactory
 from .metrics import Metrics
+from .names import NAMED, check_name
 from .quotas import ASLEEP_FOR_EACH_AWAKE, Quotas
 from .records import ClientSettings
 from .refusals import NoSuchSession, ServerStopping, TooMany
@@ -74,11 +75,16 @@ class Manager:
         """
         return await self._add(ServerSession(self, owner, kind, str(uuid.uuid4()), settings), start)
 
-    async def named(self, owner: str, kind: str, name: str, start: bool = True) -> ServerSession:
-        """Returns the session with this id. If there is none, makes it as `create` does."""
-        with contextlib.suppress(NoSuchSession):
-            return self.get(owner, kind, name)
-        return await self._add(ServerSession(self, owner, kind, name, None), start)
+    async def named(
+        self, owner: str, name: str, settings: ClientSettings | None = None, start: bool = True
+    ) -> ServerSession:
+        """Returns the token's session of this name. If there is none, makes it as `create` does."""
+        check_name(name)
+        while session := self._sessions.get(owner, {}).get((NAMED, name)):
+            if not session.has_ended:
+                return session
+            await self.end(session)  # its place in the store must be free first
+        return await self._add(ServerSession(self, owner, NAMED, name, settings), start)
 
     def get(self, owner: str, kind: str, id: str) -> ServerSession:
         """Returns one of this token's sessions. Raises NoSuchSession."""
@@ -93,6 +99,11 @@ class Manager:
     async def end(self, session: ServerSession) -> None:
         """Stops a session's call, and removes the session with its variables and files."""
         await asyncio.shield(self._end(session))
+
+    def expiry_of(self, session: ServerSession) -> float:
+        """Gives when it is deleted if unused. The time that the server was down is not counted."""
+        kept_for = self.quotas.idle_seconds + self.quotas.keep_hours * 3600
+        return max(session.last_used, self._started) + kept_for
 
     def spawn(self, work: Coroutine[Any, Any, None]) -> None:
         """Starts a task that outlasts the request that began it."""
@@ -168,9 +179,7 @@ class Manager:
             for s in self._all()
             if s.phase is SessionPhase.SPARED and (s.owner == owner or not needs_its_own)
         )
-        return min(
-            (s for s in spared if not s.attachment.keeps_awake), key=lambda s: s.last_used, default=None
-        )
+        return min((s for s in spared if not s.keeps_awake), key=lambda s: s.last_used, default=None)
 
     def _load_sessions(self) -> None:
         for conversation in self.store.conversations():
@@ -183,8 +192,6 @@ class Manager:
         if self.stopping:
             raise ServerStopping
         owned = self._sessions.setdefault(session.owner, {})
-        if (session.kind, session.id) in owned:
-            raise TooMany("A session of this name is just ending. Try again.")
         if len(owned) >= (most := self.quotas.token_sessions * (ASLEEP_FOR_EACH_AWAKE + 1)):
             empty = next((s for s in owned.values() if s.phase is SessionPhase.NEW and not s.is_busy), None)
             if not empty:
@@ -199,7 +206,8 @@ class Manager:
                 async with session.use():
                     pass
             except BaseException:
-                await self.end(session)
+                if not session.is_busy:  # or another client has come for the same name
+                    await self.end(session)
                 raise
         return session
 
@@ -221,15 +229,13 @@ class Manager:
                     self.spawn(self._retire(session))
 
     def _has_expired(self, session: ServerSession) -> bool:
-        """Says whether it has been unused for too long, not counting the time that the server was down."""
-        kept_for = self.quotas.idle_seconds + self.quotas.keep_hours * 3600
-        return not session.is_busy and time.time() > max(session.last_used, self._started) + kept_for
+        return not session.is_busy and time.time() > self.expiry_of(session)
 
     def _is_due(self, session: ServerSession) -> bool:
         if session.phase is SessionPhase.SPARED:  # until its slot is needed
             return self._has_expired(session)
         due = min(session.last_used + self.quotas.idle_seconds, session.attachment.sleeps_at or float("inf"))
-        may_sleep = not (session.is_busy or session.is_asleep or session.attachment.keeps_awake)
+        may_sleep = not (session.is_busy or session.is_asleep or session.keeps_awake)
         is_deserted = session.attachment.deserted_at is not None and not session.is_busy
         return self._has_expired(session) or is_deserted or (may_sleep and time.time() >= due)
 

@@ -13,10 +13,13 @@ from ..errors import NewerFormat, StateDamaged
 from ..limits import Limits
 from ..state import unsaved
 from ..state.conversation import StoredConversation
+from ..state.store import Store
+from .names import NAMED
 
 VERSION = 2
 SMALL = 64 << 10  # bytes; only replies that a client has yet to read make a record much larger
 _VERSION_KEY = "server_session"
+_NAMED_IN_STORE = "mcp-named"  # the stored format dates from when only MCP had names
 
 
 class ClientSettings(BaseModel):
@@ -47,9 +50,15 @@ class SessionRecord(BaseModel):
     lost: bool = Field(default=False, exclude=True)
 
 
+def conversation_of(store: Store, owner: str, kind: str, id: str) -> StoredConversation:
+    """Returns the part of the store that holds a session."""
+    return store.conversation(f"server\0{owner}\0{_stored_kind(kind)}\0{id}")
+
+
 def write(conversation: StoredConversation, record: SessionRecord) -> None:
     """Replaces the record in the store. Raises SandboxError."""
-    conversation.write_record(json.dumps(record.model_dump()).encode(), most_unreserved=SMALL)
+    document = record.model_dump() | {"kind": _stored_kind(record.kind)}
+    conversation.write_record(json.dumps(document).encode(), most_unreserved=SMALL)
 
 
 def read(conversation: StoredConversation) -> SessionRecord | None:
@@ -62,6 +71,8 @@ def read(conversation: StoredConversation) -> SessionRecord | None:
         return None
     if document[_VERSION_KEY] not in (1, VERSION):
         raise NewerFormat(f"{conversation.store.folder} holds sessions of a newer Sandcell. Upgrade.")
+    if document.get("kind") == _NAMED_IN_STORE:
+        document["kind"] = NAMED
     try:
         return SessionRecord.model_validate(document)
     except ValidationError:
@@ -79,3 +90,7 @@ def migrate(conversation: StoredConversation, record: SessionRecord) -> None:
     unsaved.write(conversation.folder, account)
     record.server_session = VERSION
     write(conversation, record)
+
+
+def _stored_kind(kind: str) -> str:
+    return _NAMED_IN_STORE if kind == NAMED else kind

@@ -15,11 +15,14 @@ import copy
 import functools
 import json
 import time
+import uuid
 from collections.abc import AsyncIterator
 from enum import Enum, auto
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from ..box import Sandbox
+from ..errors import SandboxBusy, SandboxError
+from ..host.pending import PendingNotes
 from ..state.session import StoredSession
 from ..state.store import Store
 from . import records
@@ -56,10 +59,18 @@ class SessionPhase(Enum):
     ENDED = auto()
 
 
+class Loss(NamedTuple):
+    """Changes that a session has lost, kept for those of its clients that have not been told."""
+
+    id: str
+    notes: list[str]
+
+
 class ServerSession:
     """A sandbox that belongs to one token, and is started, saved and closed as needed.
 
     Use it only on the event loop. `owner` is the token's name, and `kind` names the front that made it.
+    A session of the kind NAMED belongs to no one front, and its `id` is its name.
     """
 
     def __init__(
@@ -69,22 +80,28 @@ class ServerSession:
         self.owner = owner
         self.kind = kind
         self.id = id
-        self._settings = settings
+        self.settings = settings
         self.phase = SessionPhase.NEW
         self.attachment = SessionAttachment()
+        # A named session also has one for each other front or client that uses it. They store nothing.
+        self.shared_attachments: dict[str, SessionAttachment] = {}
+        # Held by a front while it changes the sandbox, so that one client's requests can stay together.
+        self.turn = asyncio.Lock()
+        self.last_loss: Loss | None = None
         self.last_used = time.time()
         self.is_record_stale = False  # the last server was killed while this session was awake
         self._record: dict[str, Any] | None = {}  # None while only the store has it
         self._box: Sandbox | None = None  # while it has one, it holds one of the manager's slots
         self._written: list[str] = []  # what `take_written` had yet to give when it fell asleep
         self._users = 0
+        self._is_deleted = False
         # Held while the session wakes, falls asleep or ends. Locks are taken in this order:
-        #   1. a front's own locks, or the manager's semaphore for saves;
+        #   1. a front's own locks and `turn`, or the manager's semaphore for saves;
         #   2. this lock;
         #   3. this lock of a SPARED session, to take its slot. That one is awake, so it waits for no slot;
         #   4. on a worker thread, the locks that state/session.py lists.
         self._phase_lock = asyncio.Lock()
-        stored = services.store.conversation(f"server\0{owner}\0{kind}\0{id}")
+        stored = records.conversation_of(services.store, owner, kind, id)
         self._stored_session = StoredSession[Sandbox](
             stored, falls_back=True, after_save=self._write_awake_record
         )
@@ -126,6 +143,15 @@ class ServerSession:
     @property
     def is_busy(self) -> bool:
         return self._users > 0
+
+    @property
+    def is_running_a_call(self) -> bool:
+        return bool(self._box and self._box.core.connection.running)
+
+    @property
+    def keeps_awake(self) -> bool:
+        """Whether a client holds something that a sleep would lose."""
+        return any(each.keeps_awake for each in (self.attachment, *self.shared_attachments.values()))
 
     @contextlib.asynccontextmanager
     async def use(self) -> AsyncIterator[Sandbox]:
@@ -196,10 +222,37 @@ class ServerSession:
         self._enter(SessionPhase.ENDED)
         async with self._phase_lock:
             await self._close_box()
-            if delete:
+            if delete and not self._is_deleted:  # a second time might hit a new session of the same name
                 await in_thread(self._stored_session.stored.delete, collect_now=False)
+                self._is_deleted = True
         if not had_ended:
             self.detach()
+            while self.shared_attachments:
+                self.shared_attachments.popitem()[1].close()
+
+    async def change_settings(self, settings: ClientSettings) -> None:
+        """Moves the session to a sandbox with other settings, through the store.
+
+        Raises:
+            SandboxError: it is in use, or cannot be moved. It is whole, and has the settings that it had.
+        """
+        before = self.settings
+        async with self._phase_lock:
+            if self.is_busy:
+                raise SandboxBusy("The session is in use with other options. Try again when it is idle.")
+            if self._box:
+                await self._fall_asleep(only_if_exact=False)
+            self.settings = settings
+        try:
+            async with self.use():
+                pass
+        except SandboxError:
+            self.settings = before
+            raise
+
+    async def store_record(self) -> None:
+        """Writes `record` now, and not only with the next save. Call it during `use`."""
+        await in_thread(self._write_awake_record)
 
     def attach(self, attachment: SessionAttachment) -> None:
         """Gives the session a front's state. From now on, that front keeps the record up to date."""
@@ -261,7 +314,7 @@ class ServerSession:
 
     def _open_box(self) -> Sandbox:
         count_call = functools.partial(self._services.metrics.count_call, self.owner, self.kind)
-        box = self._services.factory.take(self._settings, self.owner, count_call)
+        box = self._services.factory.take(self.settings, self.owner, count_call)
         self._stored_session.wake(box)
         try:
             # Before any request, as the record's counts of them are behind from now on.
@@ -272,6 +325,9 @@ class ServerSession:
         box.core.files.written.add(self._written)
         self._written = []
         return box
+
+    def _remember_loss(self, pending: PendingNotes) -> None:
+        self.last_loss = Loss(uuid.uuid4().hex, pending.in_words())
 
     def _save_and_close(self, front: dict[str, Any], only_if_exact: bool) -> bool:
         def write_record() -> None:
@@ -296,7 +352,7 @@ class ServerSession:
             id=self.id,
             last_used=self.last_used,
             never_used=self.phase is SessionPhase.NEW,
-            shape=self._settings,
+            shape=self.settings,
             front=front,
             written=self._written,
             outdated=is_awake or self.is_record_stale,

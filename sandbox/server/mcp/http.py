@@ -9,7 +9,6 @@ So only a DELETE that names no session ends one.
 
 import asyncio
 import contextlib
-import re
 import time
 from collections.abc import AsyncIterator
 from typing import Any
@@ -34,6 +33,7 @@ from starlette.types import Message, Receive, Scope, Send
 from ..attachment import SessionAttachment
 from ..guard import owner_of
 from ..manager import Manager
+from ..names import NAMED, check_name
 from ..refusals import RequestRefused
 from ..session import ServerSession, SessionPhase
 from ..workers import in_thread
@@ -42,8 +42,6 @@ from .runner import ToolRunner
 from .tools import SandboxDescription, server_with_tools
 
 _KIND = "mcp"
-_NAMED = "mcp-named"
-_NAME = re.compile(r"[A-Za-z0-9_.-]{1,64}")
 _RUNNER = "sandcell.runner"
 _TRANSPORT_SECONDS = 60  # with no request; the next one makes another transport
 _PING_SECONDS = 15
@@ -101,7 +99,7 @@ class _McpState(SessionAttachment):
     """What this front keeps in memory for one session."""
 
     def __init__(self, session: ServerSession) -> None:
-        self.runner = ToolRunner(session.use)
+        self.runner = ToolRunner(session.use, turn=session.turn)
         self.transport: _SessionTransport | None = None
         self.stream_end: asyncio.Event | None = (
             None  # while the client has a stream open; setting it ends that
@@ -156,13 +154,10 @@ class _McpFront:
         owner = owner_of(request.scope)
         named = None
         if (name := request.path_params.get("name")) is not None:
-            if not _NAME.fullmatch(name):
-                raise RequestRefused(
-                    "A sandbox's name has 1 to 64 letters, digits, dots, dashes or underscores."
-                )
+            check_name(name)
             if request.method == "DELETE":
                 return await self._delete_named(owner, name, request.headers.get(MCP_SESSION_ID_HEADER))
-            named = await self._manager.named(owner, _NAMED, name, start=False)
+            named = await self._manager.named(owner, name, start=False)
             request.scope[_RUNNER] = _state_of(named).runner
         version = request.headers.get(MCP_PROTOCOL_VERSION_HEADER, LATEST_HANDSHAKE_VERSION)
         if version not in HANDSHAKE_PROTOCOL_VERSIONS:
@@ -181,7 +176,7 @@ class _McpFront:
 
     async def _delete_named(self, owner: str, name: str, session_id: str | None) -> Response:
         if session_id is None:
-            await self._manager.end(self._manager.get(owner, _NAMED, name))
+            await self._manager.end(self._manager.get(owner, NAMED, name))
             return Response()
         session = self._manager.get(owner, _KIND, session_id)
         state = _state_of(session)

@@ -25,16 +25,20 @@ _MAX_FIGURES = 4
 
 
 class ToolRunner:
-    """Runs one sandbox's tool calls in order. `use` lends the sandbox for each call."""
+    """Runs one sandbox's tool calls in order. `use` lends the sandbox for each call.
+
+    `turn` is the lock to hold for a change, if others use the sandbox too.
+    """
 
     def __init__(
         self,
         use: Callable[[], contextlib.AbstractAsyncContextManager[Sandbox]],
         output: OutputFolder | None = None,
+        turn: asyncio.Lock | None = None,
     ) -> None:
         self._use = use
         # Taken in this order, once the sandbox is lent and the session's own lock is free again.
-        self._in_order = asyncio.Lock()  # for all that changes the sandbox
+        self._in_order = turn or asyncio.Lock()  # for all that changes the sandbox
         self._writing = asyncio.Lock()  # a read waits for a write that is under way, and for no call
         self._reminder = withheld.Reminder()
         self._elicitor = Elicitor()
