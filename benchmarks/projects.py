@@ -57,7 +57,7 @@ PROJECTS = {
         "pytest -q --benchmark-disable",
     ),
     "blinker": Project("blinker==1.9.0", "flit", "src/blinker/base.py", "if self.is_muted", "if True"),
-    "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/api.py", '== "true"', '!= "true"'),
+    "tomlkit": Project("tomlkit==0.15.3", "poetry", "tomlkit/items.py", "TRUE: True", "TRUE: False"),
     "dep-logic": Project(
         "dep-logic==0.8.1", "pdm", "src/dep_logic/specifiers/range.py", "return True", "return False"
     ),
