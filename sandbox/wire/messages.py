@@ -4,6 +4,7 @@
 from .subjects.base import *
 from .subjects.calls import *
 from .subjects.files import *
+from .subjects.jobs import *
 from .subjects.questions import *
 from .subjects.saving import *
 from .subjects.standbys import *

@@ -189,6 +189,11 @@ def living_parent(pid: int) -> int | None:
     return int(fields[1]) if fields and fields[0] != b"Z" else None
 
 
+def session_of(pid: int) -> int | None:
+    fields = stat_of(pid)
+    return int(fields[3]) if fields else None
+
+
 def kill(pids: Iterable[int], number: int | None = None) -> None:
     for pid in pids:
         with contextlib.suppress(ProcessLookupError):

@@ -3,6 +3,8 @@
 The supervisor looks four times a second for as long as anything may run. To stop looking, it stops the
 processes. A timer on their processor time would not do instead: the kernel checks such a timer only on its
 tick, so work that comes in step with the tick, as an interval timer's does, never sets it off.
+
+Jobs are neither metered nor stopped. They end once the sandbox has gone unused for `job_seconds`.
 """
 
 import contextlib
@@ -10,7 +12,7 @@ import fcntl
 import os
 import signal
 import time
-from collections.abc import Sized
+from collections.abc import Callable, Sized
 
 from ...wire.messages import GuestConfig
 from ..linux import processes, waits
@@ -57,7 +59,7 @@ class _CpuMeter:
     def stands_still(self) -> bool:
         return all(processes.cpu_seconds(pid) == clock for pid, clock in self._clocks.items())
 
-    def read(self, pids: list[int]) -> bool:
+    def read(self, pids: list[int], has_jobs: bool) -> bool:
         """Takes a reading. Returns whether anything has run since the last one."""
         before = self._clocks
         self._clocks = {pid: processes.cpu_seconds(pid) for pid in pids}
@@ -71,6 +73,8 @@ class _CpuMeter:
         own, family, group = (now - then for now, then in zip(self._totals, earlier, strict=True))
         if before == self._clocks and not family:
             return False
+        if has_jobs:  # these two have the jobs' time in them
+            own = group = 0
         self._sampled += own + sum(max(now - before.get(pid, 0), 0) for pid, now in self._clocks.items())
         self._family += own + family
         self._group += group
@@ -117,10 +121,16 @@ class _Freezer:
 class Background:
     """Meters the work between calls, and pauses it once it has used up `background_seconds`."""
 
-    def __init__(self, loop: Loop, config: GuestConfig, calls: CallRunner) -> None:
+    def __init__(
+        self, loop: Loop, config: GuestConfig, calls: CallRunner, end_jobs: Callable[[], None]
+    ) -> None:
         self._loop = loop
         self._allowance = config.background_seconds
         self._calls = calls
+        self._job_seconds = config.job_seconds
+        self._end_jobs = end_jobs
+        self._keepers: set[int] = set()  # at the last look
+        self._unused_since: float | None = None
         self._meter = _CpuMeter(calls.counters)
         self._freezer = _Freezer()
         self._waits = waits.WaitInspector()
@@ -159,6 +169,7 @@ class Background:
     def resume(self) -> None:
         """Lets everything go on, with a fresh allowance."""
         self._is_wanted = False
+        self._unused_since = None
         self._meter.reset()
         self.let_run()
         self._paused_at = None
@@ -181,12 +192,26 @@ class Background:
 
     def _look(self) -> float:
         """Checks the limits once. Returns the seconds after which to look again, unless something stirs."""
+        now = time.monotonic()
+        self._unused_since = self._unused_since or now
+        if now > self._unused_since + self._job_seconds:
+            self._end_jobs()
+        if self._keepers != self._calls.children.keepers:  # a keeper's end adds its job's time to ours
+            self._keepers = set(self._calls.children.keepers)
+            self._meter.skip()
+        seconds = self._check(has_jobs=bool(self._keepers))
+        return min(seconds, IDLE_CHECK) if self._keepers else seconds
+
+    def _pids(self) -> list[int]:
+        return [process.pid for process in processes.descendants(os.getpid(), self._calls.children.keepers)]
+
+    def _check(self, has_jobs: bool) -> float:
         meter = self._meter
         freezer = self._freezer
-        pids = [process.pid for process in processes.descendants(os.getpid())]
+        pids = self._pids()
         freezer.pids = [pid for pid in freezer.pids if pid in pids]
-        ran = meter.read(pids)
-        if trouble := self._calls.idle_breach(ran):
+        ran = meter.read(pids, has_jobs)
+        if trouble := self._calls.idle_breach(ran or has_jobs):
             self._release()
             self._calls.recover(trouble)
             return IDLE_CHECK
@@ -205,7 +230,7 @@ class Background:
             self._stop(pids, waits.FOR_EVER)
         elif self._stopped_until:
             self._release()
-        elif not ran and not self._calls.is_full:
+        elif not (ran or has_jobs or self._calls.is_full):  # a job may be what the others wait for
             quiet = self._waits.quiet_seconds(pid for pid in pids if not processes.is_stopped(pid))
             if quiet > _WORTH_A_STOP and meter.stands_still():
                 self._stop(pids, quiet - IDLE_CHECK)  # early, as a long wait of ours may end late
@@ -220,6 +245,6 @@ class Background:
         return (
             all(processes.is_stopped(pid) and not waits.has_signal_timers(pid) for pid in pids)
             and not self._calls.is_full
-            and [process.pid for process in processes.descendants(os.getpid())] == pids
+            and self._pids() == pids
             and self._meter.stands_still()
         )

@@ -15,6 +15,7 @@ from ...wire.messages import (
     GuestConfig,
     Handle,
     HelperEnded,
+    JobStatus,
     LoadVariables,
     Message,
     RunHelper,
@@ -68,10 +69,11 @@ class CallRunner:
         self._earlier_stop: Stop | None = None
         self._cleaned: list[Cleaned] = []
         self.was_paused = False
+        self.job_news: Callable[[], list[JobStatus]] | None = None
         self.counters = CgroupCounters(config.cgroup)
         self.meter = UsageMeter()
-        self._watchdog = Watchdog(config, disk, self.counters, self._sleepers)
-        self.children = Children(loop, config, self._watchdog.may_fork, shares_host_root)
+        self.watchdog = Watchdog(config, disk, self.counters, self._sleepers)
+        self.children = Children(loop, config, self.watchdog.may_fork, shares_host_root)
         self._starters: list[Starter] = []
         self.starter = self.add_starter(serve_commands)
         self.ask_host = host.forward
@@ -139,7 +141,9 @@ class CallRunner:
         interpreter = self.interpreter
         interpreter.await_standby()
         ours = {interpreter.pid, *self._sleepers(), *self.children.protected}
-        found = [each for each in processes.descendants(os.getpid()) if each.pid not in ours]
+        found = [
+            each for each in processes.descendants(os.getpid(), self.children.keepers) if each.pid not in ours
+        ]
         commands = [processes.command_of(each.pid) for each in found if each.alive and each.resident_pages]
         return [
             os.path.basename(words[0])[:60]
@@ -151,7 +155,7 @@ class CallRunner:
         """Starts a new interpreter. With `forget`, drops what was still to be reported of the old one."""
         self.interpreter.close_files()
         self.interpreter.restart()
-        self._enforce_disk_limit()
+        self.enforce_disk_limit()
         if forget:
             self._forget_unreported()
 
@@ -183,14 +187,14 @@ class CallRunner:
         self.interpreter.commit()
 
     def check_while_idle(self) -> None:
-        self._recover_between_calls(self._watchdog.breach())
+        self._recover_between_calls(self.watchdog.breach())
 
     @property
     def is_full(self) -> bool:
-        return self._watchdog.full
+        return self.watchdog.full
 
     def idle_breach(self, anything_ran: bool) -> Cause | None:
-        breach = self._watchdog.breach() if anything_ran or self.is_full else None
+        breach = self.watchdog.breach() if anything_ran or self.is_full else None
         return breach or (None if self.interpreter.exit_code is None else "crashed")
 
     def recover(self, cause: Cause, keep_variables: bool = True) -> None:
@@ -205,7 +209,7 @@ class CallRunner:
     def _in_interpreter(self, request: CallRequest) -> tuple[Finished | None, Stop | None]:
         """Runs a request in the interpreter. Returns how it ended, and why it was stopped."""
         interpreter = self.interpreter
-        earlier = self._watchdog.pids
+        earlier = self.watchdog.pids
         self._begin_metering_the_session()
         interpreter.run(request)
         cause = self._wait(request, interpreter.has_ended)
@@ -214,9 +218,9 @@ class CallRunner:
             self._loop.until(interpreter.has_ended, _GRACE)
         finished = interpreter.finished
         if cause or not finished:
-            self.meter.read(self._watchdog.count(), self._sleepers())
+            self.meter.read(self.watchdog.count(), self._sleepers())
         others = len(earlier) > 1 and len(earlier - self.children.protected) > 1
-        refused_a_fork = self._watchdog.refused_a_fork()
+        refused_a_fork = self.watchdog.refused_a_fork()
         if not finished:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
         cause = cause or ("processes" if refused_a_fork else None)
@@ -229,19 +233,19 @@ class CallRunner:
                 if not has_standby:  # its late word would be taken for that of the one made in its place
                     return finished, self._roll_back(Stop(cause=cause), others)
                 interpreter.kill_call(earlier)
-                self._enforce_disk_limit()
+                self.enforce_disk_limit()
                 stop = Stop(cause=cause)
                 return finished, self._roll_back(stop, others) if self._breach_after_call() else stop
         return finished, None
 
     def _begin_metering_the_session(self) -> None:
         """Meters every process but ours. An interpreter that was alone and idle need not be found anew."""
-        watchdog = self._watchdog
+        watchdog = self.watchdog
         pid = self.interpreter.pid
         if watchdog.pids - self.children.protected != {pid} or watchdog.threads[pid] > 1:
             watchdog.count()
         self.meter.read_high_water(pid)
-        self.meter.begin(watchdog.found, self.children.protected, self._sleepers())
+        self.meter.begin(watchdog.found, self.children.protected | self.children.keepers, self._sleepers())
 
     def _is_over_cpu_seconds(self, request: CallRequest) -> bool:
         return request.cpu_seconds is not None and self.meter.seconds > request.cpu_seconds
@@ -257,28 +261,52 @@ class CallRunner:
         self._recover_between_calls(None)
         interpreter = self.interpreter
         interpreter.await_standby()
-        earlier = self._watchdog.pids | {interpreter.pid, *interpreter.rollback.standbys}
-        self.meter.begin([], earlier | self.children.protected - set(self._sleepers()), ())
+        earlier = self.watchdog.pids | {interpreter.pid, *interpreter.rollback.standbys}
+        strangers = earlier | self.children.keepers | self.children.protected - set(self._sleepers())
+        self.meter.begin([], strangers, ())
         try:
             start()
         except BlockingIOError:  # a container that is full
             return None, Stop(cause="processes")
         cause = self._wait(request, lambda: exit_code() is not None, check)
-        self.meter.read(self._watchdog.count(), self._sleepers())
+        self.meter.read(self.watchdog.count(), self._sleepers())
         self.children.kill(earlier, earlier)
         code = exit_code()
-        cause = cause or self._watchdog.breach(call_ended=True, nameless_files=False)
-        if self._watchdog.refused_a_fork():
+        cause = cause or self.watchdog.breach(call_ended=True, nameless_files=False)
+        if self.watchdog.refused_a_fork():
             cause = cause or "processes"
-        if code and not cause and self._watchdog.kernel_killed_for_memory():
+        if code and not cause and self.watchdog.kernel_killed_for_memory():
             cause = "memory"
         if not cause and self._is_over_cpu_seconds(request):
             cause = "cpu_seconds"
         if not cause:
             return code, None
-        self._enforce_disk_limit()
-        self._recover_between_calls(self._watchdog.breach())
+        self.enforce_disk_limit()
+        self._recover_between_calls(self.watchdog.breach())
         return code, Stop(cause=cause)
+
+    def begin_job(self, start: Callable[[], object]) -> Stop | None:
+        """Runs what `start` starts, and leaves it running."""
+        self._recover_between_calls(None)
+        self.meter.begin([], (), ())
+        try:
+            start()
+        except BlockingIOError:  # a container that is full
+            return Stop(cause="processes")
+        return None
+
+    def wait_for(self, request: CallRequest, is_done: Callable[[], bool]) -> Stop | None:
+        """Waits within the limits and the request's time. Only an interrupt counts as a stop."""
+        self._begin_metering_the_session()
+        cause = self._wait(request, is_done)
+        if cause == "interrupted":
+            return Stop(cause=cause)
+        self._recover_between_calls(None if cause == "timeout" else cause)
+        return None
+
+    def count_file_changes(self) -> int:
+        self._disk.refresh()
+        return self._disk.changes
 
     def _isolated(self, request: RunHelper) -> tuple[Finished | None, Stop | None]:
         """Runs a helper in a new process, which no snippet has touched."""
@@ -320,10 +348,10 @@ class CallRunner:
                     self.interpreter.await_standby()
                 # Saving and loading hold a second form of the variables for a time.
                 copies = 2 if isinstance(request, SaveVariables | LoadVariables) else 1
-                if (breach := self._watchdog.breach(copies=copies)) and not self.interpreter.end_saver():
+                if (breach := self.watchdog.breach(copies=copies)) and not self.interpreter.end_saver():
                     return breach
                 next_check = now + min(max(_BUSY_CHECK, 5 * (time.monotonic() - now)), IDLE_CHECK)
-                self.meter.read(self._watchdog.found, self._sleepers())
+                self.meter.read(self.watchdog.found, self._sleepers())
                 if self._is_over_cpu_seconds(request):
                     return "cpu_seconds"
                 if check and ((cause := check()) or ended()):
@@ -333,22 +361,26 @@ class CallRunner:
 
     def _breach_after_call(self) -> Cause | None:
         holds_files = bool((finished := self.interpreter.finished) and finished.holds_files)
-        breach = self._watchdog.breach(call_ended=True, nameless_files=holds_files)
-        self.meter.read(self._watchdog.found, self._sleepers())
+        breach = self.watchdog.breach(call_ended=True, nameless_files=holds_files)
+        self.meter.read(self.watchdog.found, self._sleepers())
         interpreter = self.interpreter
         interpreter.most_threads = max(
-            interpreter.most_threads, self._watchdog.threads.get(interpreter.pid, 1)
+            interpreter.most_threads, self.watchdog.threads.get(interpreter.pid, 1)
         )
-        return breach or ("processes" if self._watchdog.full else None)
+        return breach or ("processes" if self.watchdog.full else None)
 
     def _crash(self) -> Stop:
         code = self.interpreter.exit_code
-        cause: Cause = "memory" if self._watchdog.kernel_killed_for_memory() else "crashed"
+        cause: Cause = "memory" if self.watchdog.kernel_killed_for_memory() else "crashed"
         return Stop(cause=cause, exit_code=code, ending=processes.describe_exit(code or 0))
 
-    def report(self, finished: Finished | None, stop: Stop | None, output: list[Capture]) -> CallEnded:
+    def report(
+        self, finished: Finished | None, stop: Stop | None, output: list[Capture], is_last: bool = True
+    ) -> CallEnded:
         """Builds the reply to a call, with all that was left to report since the last one."""
-        stdout, stderr = (capture.take() for capture in output)
+        clips = (capture.take(is_last) for capture in output)
+        stdout = next(clips, None)
+        stderr = next(clips, None)
         self._host.end()
         report = CallEnded(
             stdout=stdout,
@@ -359,7 +391,7 @@ class CallRunner:
         if finished:
             vars(finished).pop("payload", None)
             report.finished = finished
-        if stderr.head:
+        if stderr and stderr.head:
             report.stderr = stderr
         if stop or self._earlier_stop:
             report.stop = stop
@@ -368,6 +400,8 @@ class CallRunner:
         if self.was_paused:
             report.was_paused = True
             self.was_paused = False
+        if self.job_news and (news := self.job_news()):
+            report.jobs = news
         files, count = self._disk.take_changes()
         if count:
             report.files = files
@@ -389,11 +423,12 @@ class CallRunner:
     def _roll_back(self, stop: Stop, had_processes: bool = False) -> Stop:
         """Wakes the standby, or else starts a new interpreter, and notes in `stop` what that cost."""
         survived = self.interpreter.roll_back()
-        self._enforce_disk_limit()
-        if self.children.protected and self._watchdog.breach():  # the marks go before the variables do
+        self.enforce_disk_limit()
+        self.watchdog.end_jobs_over_the_limits()
+        if self.children.protected and self.watchdog.breach():  # the marks go before the variables do
             self.children.protected.clear()
             self.children.kill({self.interpreter.pid, *self.interpreter.rollback.standbys})
-        if survived and not self._watchdog.breach():
+        if survived and not self.watchdog.breach():
             stop.state = "rolled_back"
             stop.handles = [
                 Handle(path=self._disk.relative(each.path)[:300], fate=each.fate)
@@ -406,7 +441,7 @@ class CallRunner:
             self.interpreter.restart()
         return stop
 
-    def _enforce_disk_limit(self) -> None:
+    def enforce_disk_limit(self) -> None:
         self._disk.refresh()
         if self._disk.used > self._config.disk:
             from .overrun import undo_overrun

@@ -60,13 +60,13 @@ class Capture:
         self._waiting.register(self._read_fd, select.POLLIN)
         loop.watch(self._read_fd, self._read)
 
-    def take(self) -> Clip:
-        """Returns what was printed since the last take."""
+    def take(self, is_last: bool = True) -> Clip:
+        """Returns what was printed since the last take. Unless `is_last`, half a character waits."""
         if self._waiting.poll(0):
             for _ in range(_CHUNKS_IN_A_PIPE):  # and no more, as a background writer may never stop
                 if self._read(0) < _CHUNK:
                     break
-        if rest := self._decoder.decode(b"", final=True):
+        if rest := self._decoder.decode(b"", final=is_last):
             self._add(rest)
         if not self._exact.total:
             return Clip(head="")
@@ -79,6 +79,10 @@ class Capture:
         self._heard = 0
         self._is_cut_told = False
         return taken
+
+    def mute(self) -> None:
+        """Keeps what comes from now on out of the running call's live output."""
+        self._on_head = lambda text: False
 
     def close(self) -> None:
         self._loop.close(self._read_fd)

@@ -19,6 +19,7 @@ from ...wire.messages import (
     GetPiece,
     HostAnswer,
     Interrupt,
+    JobRequest,
     ListFiles,
     ListLibraries,
     LoadVariables,
@@ -133,6 +134,8 @@ class HostChannel:
                     message.body.payload = message.payload
                     caller(message.body)
             case ReadFile() | ListFiles() | ListLibraries() | WriteFiles(at_once=True) | StreamMessage():
+                self._answer_now(message)
+            case JobRequest():
                 self._answer_now(message)
             case _:
                 self.requests.append(message)

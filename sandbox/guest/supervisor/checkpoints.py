@@ -3,6 +3,7 @@
 import errno
 import itertools
 import os
+from collections.abc import Callable
 
 from ...wire import messages as wire
 from ..linux import processes
@@ -56,14 +57,19 @@ class Checkpoints:
         self._kept[number := next(self._numbers)] = _Checkpoint(mark, tree, self._terminal.state, mapped)
         return wire.CheckpointMade(number=number)
 
-    def rewind(self, number: int) -> None:
+    def rewind(self, number: int, end_jobs: Callable[[], None]) -> None:
         self._drop_dead()
         if not (checkpoint := self._kept.get(number)):
             raise OSError(errno.ESRCH, "The mark is gone: its process was killed, or went to make room")
         if not self._copies.has_room_for(checkpoint.tree):
             raise OSError(errno.ENOSPC, "No room")
         mapped = self._mapped()
-        self._calls.rewind(checkpoint.mark, lambda: self._copies.put_back(checkpoint.tree, mapped))
+
+        def put_files_back() -> None:
+            end_jobs()
+            self._copies.put_back(checkpoint.tree, mapped)
+
+        self._calls.rewind(checkpoint.mark, put_files_back)
         self._terminal.state = checkpoint.terminal
 
     def release(self, number: int) -> None:

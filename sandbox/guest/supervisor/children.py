@@ -9,7 +9,7 @@ import os
 import resource
 import sys
 import time
-from collections.abc import Callable, Container
+from collections.abc import Callable, Container, Iterable
 from typing import NoReturn
 
 from ...wire.messages import FilesystemConfig, GuestConfig
@@ -17,6 +17,7 @@ from ..linux import cgroups, descriptors, devices, kernel, landlock, processes, 
 from .broker import Broker, brokered_calls
 from .loop import Loop
 
+_KILL_SECONDS = 10
 _LOCKED = b"\0"  # a child's first word; any other byte is the number of its error
 
 
@@ -42,6 +43,7 @@ class Children:
         self._shares_host_root = shares_host_root
         self._exits: dict[int, int | None] = {}
         self.protected: set[int] = set()  # checkpoints' marks, which `kill` passes by
+        self.keepers: set[int] = set()  # of jobs, which `kill` passes by with all below them
         self._filter = b""
         self.broker = None
         hide_paths = shares_host_root and config.readable is not None
@@ -62,8 +64,8 @@ class Children:
 
         loop.watch(wake_up, child_ended)
 
-    def spawn(self, run: Callable[[], object], fds: list[int]) -> int:
-        """CallRunner `run` in a locked child, whose descriptors from 1 up are `fds` and no others.
+    def spawn(self, run: Callable[[], object], fds: list[int], adopts_orphans: bool = False) -> int:
+        """Runs `run` in a locked child, whose descriptors from 1 up are `fds` and no others.
 
         Raises:
             OSError: there is no room for a process.
@@ -72,7 +74,7 @@ class Children:
         ours, theirs = _socket.socketpair()
         try:
             if (pid := os.fork()) == 0:
-                self._become_child(run, fds, theirs)
+                self._become_child(run, fds, theirs, adopts_orphans)
             theirs.close()
             word, listener = descriptors.receive(ours)
         finally:
@@ -99,9 +101,10 @@ class Children:
     def forget(self, pid: int) -> None:
         del self._exits[pid]
 
-    def kill(self, spare: Container[int] = (), spare_with_children: Container[int] = ()) -> set[int]:
+    def kill(self, spare: Container[int] = (), spare_with_children: Iterable[int] = ()) -> set[int]:
         """Ends every other process, or else the sandbox. Returns those that a spared parent must reap."""
-        deadline = time.monotonic() + 10
+        spare_with_children = self.keepers.union(spare_with_children)
+        deadline = time.monotonic() + _KILL_SECONDS
         while time.monotonic() < deadline:
             found = processes.descendants(os.getpid(), spare_with_children)
             # A dead child of ours may have forked after the search passed it, so look again.
@@ -113,6 +116,24 @@ class Children:
                 return {process.pid for process in found if process.pid not in spare}
             time.sleep(0.0005)
         sys.exit("the sandbox's processes could not be stopped")
+
+    def end_job(self, keeper: int) -> None:
+        """Ends a job's keeper and all below it, or else the sandbox."""
+        self.keepers.discard(keeper)
+        deadline = time.monotonic() + _KILL_SECONDS
+        while time.monotonic() < deadline:
+            self._reap()
+            if self._exits[keeper] is None:  # it goes last, so that no orphan gets away from under it
+                found = processes.descendants(keeper)
+                victims = [each.pid for each in found if each.alive] or [keeper]
+            else:  # a job that has killed its keeper can still be known by its session
+                found = processes.descendants(os.getpid(), self.keepers)
+                victims = [each.pid for each in found if processes.session_of(each.pid) == keeper]
+            if not victims:
+                return self.forget(keeper)
+            processes.kill(victims)
+            time.sleep(0.0005)
+        sys.exit("a job's processes could not be stopped")
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
@@ -138,9 +159,13 @@ class Children:
             removal = [(own, landlock.WRITE), (os.path.dirname(own), landlock.REMOVE_DIR)]
             landlock.restrict([*self._file_rules(), *removal, ("/proc", landlock.READ | landlock.DEVICE)])
 
-    def _become_child(self, run: Callable[[], object], fds: list[int], parent: _socket.socket) -> NoReturn:
+    def _become_child(
+        self, run: Callable[[], object], fds: list[int], parent: _socket.socket, adopts_orphans: bool
+    ) -> NoReturn:
         try:
             try:
+                if adopts_orphans:
+                    kernel.prctl(kernel.PR_SET_CHILD_SUBREAPER, 1)
                 self._lock(parent)
             except OSError as error:
                 parent.send(bytes([error.errno or errno.EPERM]))

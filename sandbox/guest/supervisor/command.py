@@ -2,12 +2,15 @@
 
 import _socket
 import contextlib
+import errno
 import functools
 import os
 import select
 from collections.abc import Callable
+from typing import TYPE_CHECKING
 
 from ...wire.messages import (
+    MAX_RUNNING_JOBS,
     Allowed,
     CallEnded,
     CheckCommand,
@@ -26,8 +29,13 @@ from .capture import Capture
 from .loop import Loop
 from .starter import encode_command
 
+if TYPE_CHECKING:
+    from .jobs import Jobs, RunningJob
+
 _REPORT_FD = 200  # in bash, clear of those that scripts and programs pick; the questions' follow it
 _CHUNK = 1 << 16
+_STRAGGLER_SECONDS = 0.1  # for a program's helpers to follow it, before they count as a job
+_TOO_MANY_JOBS = f"{MAX_RUNNING_JOBS} jobs are running, which is the most. End one first."
 # On one line, so that bash's line numbers stay the script's.
 _CD = (
     'cd() { local from=$PWD; builtin cd "${@:-$WORKSPACE}" || return; '
@@ -64,18 +72,48 @@ class Command:
         self._config = config
         self._calls = calls
         self._request = request
-        self._output = output
-        self._closers: list[Callable[[], object]] = [capture.close for capture in self._output]
+        self.output = output
+        self._closers: list[Callable[[], object]] = [capture.close for capture in self.output]
         self._report = b""
-        self._refusal = ""
+        self.refusal = ""
         self._is_over = False
+        self._input: int | None = None  # our end of a job's
+        self._ask_host: Callable[[CheckCommand, Callable[[Message], None]], None] = calls.ask_host
+        self.job: RunningJob | None = None  # which it has become, and which closes it
 
-    def run(self, state: TerminalState, check: Check | None = None) -> tuple[CallEnded, TerminalState]:
-        """Runs the script from `state`. Returns how it ended, and the terminal's new state."""
+    def start(self, state: TerminalState, jobs: "Jobs") -> CallEnded:
+        """Starts the script from `state` as a job, whose two streams of output share a pipe."""
         request = self._request
         starter = self._calls.starter
+        if not jobs.has_room:
+            return self._calls.report(Finished(status="error", hint=_TOO_MANY_JOBS), None, [])
+        self._ask_host = functools.partial(jobs.check, request.job)
+        theirs, self._input = os.pipe()
+        try:
+            os.set_blocking(self._input, False)
+            fds = {0: theirs, 1: self.output[0].write_fd, 2: self.output[0].write_fd}
+            if request.checks_later:
+                fds.update(enumerate(self._serve_questions(), start=_REPORT_FD + 1))
+            command_fd = self._feed(self._encode(state, list(fds)))
+            stop = self._calls.begin_job(lambda: starter.start(command_fd, list(fds.values()), 0))
+        finally:
+            os.close(theirs)
+        if not stop:
+            self._become_job(jobs)
+        return self._calls.report(Finished(), stop, [])
+
+    def run(
+        self, state: TerminalState, check: Check | None = None, jobs: Callable[[], "Jobs"] | None = None
+    ) -> tuple[CallEnded, TerminalState]:
+        """Runs the script from `state`. Returns how it ended, and the terminal's new state.
+
+        With `jobs`, whatever the whole shell leaves running becomes a job.
+        """
+        request = self._request
+        jobs = jobs if request.trust == "all" else None
+        starter = self._calls.starter
         # By their numbers in bash.
-        fds = {number: capture.write_fd for number, capture in enumerate(self._output, start=1)}
+        fds = {number: capture.write_fd for number, capture in enumerate(self.output, start=1)}
         if request.payload:
             fds[0] = self._feed(request.payload)
         if request.checks_later:
@@ -84,25 +122,59 @@ class Command:
         if shell_state.may_change(request, state, self._config):
             report, fds[_REPORT_FD] = self._listen_for_report()
         command_fd = self._feed(self._encode(state, list(fds)))
+
+        def exit_code() -> int | None:
+            if starter.has_left_some and jobs and jobs().has_room:
+                self._become_job(jobs())
+            return starter.exit_code()
+
         code, stop = self._calls.in_new_process(
             request,
             lambda: starter.start(command_fd, list(fds.values()), len(request.payload)),
-            starter.exit_code,
+            exit_code,
             check,
         )
+        if (job := self.job) and jobs and "&" not in request.label:
+            self._loop.until(lambda: job.has_ended, _STRAGGLER_SECONDS)
+            if job.status.ending == "exited":
+                jobs().forget(job)
+                self.job = None
         while report and self._read_report(report):
             pass
         code = 128 - code if code and code < 0 else code
         finished = Finished(status="error" if code else "ok", exit_code=code)
-        if self._refusal:
-            hint = f"Refused, so the script stopped there; what came before had run: {self._refusal}"
+        if self.refusal:
+            hint = f"Refused, so the script stopped there; what came before had run: {self.refusal}"
             finished = Finished(status="denied", hint=hint)
         elif self._report:
             state, finished.hint = shell_state.read(self._report, state, self._config, self._request.trust)
+        if starter.has_left_some and jobs and not stop:
+            finished.status = "error"
+            finished.hint = f"What the command left running was killed: {_TOO_MANY_JOBS}"
         self._is_over = True
-        return self._calls.report(finished, stop, self._output), state
+        return self._calls.report(finished, stop, self.output, is_last=not self.job), state
+
+    def write_input(self, data: bytes) -> int:
+        """Writes as much to a job's input as fits. Raises OSError."""
+        if self._input is None:
+            raise OSError(errno.EPIPE, "The job has ended, or its input is closed")
+        try:
+            return os.write(self._input, data)
+        except BlockingIOError:
+            return 0
+
+    def close_input(self) -> None:
+        if self._input is not None:
+            os.close(self._input)
+            self._input = None
+
+    def _become_job(self, jobs: "Jobs") -> None:
+        for capture in self.output:
+            capture.mute()
+        self.job = jobs.add(self._request, self._calls.starter.hand_over(), self)
 
     def close(self) -> None:
+        self.close_input()
         self._is_over = True
         while self._closers:
             self._closers.pop()()
@@ -160,12 +232,12 @@ class Command:
 
         def hear() -> None:
             data = socket.recv(_CHUNK)
-            if self._refusal:  # bash must finish its question before it reads the answer
+            if self.refusal:  # bash must finish its question before it reads the answer
                 return
             question = questions.hear(data)
             if isinstance(question, CheckCommand):
                 self._loop.forget(socket.fileno())  # one at a time
-                self._calls.ask_host(question, answer)
+                self._ask_host(question, answer)
             elif question:
                 answer(question)
 
@@ -173,7 +245,7 @@ class Command:
             nonlocal unsent
             if not self._is_over:
                 if not isinstance(message, Allowed):
-                    self._refusal = message.reason if isinstance(message, Refused) else "No answer came."
+                    self.refusal = message.reason if isinstance(message, Refused) else "No answer came."
                 unsent = questions.reply(message)
                 send()
 
@@ -203,4 +275,6 @@ class Command:
         own = own | live_variables(live_folder(self._config.writable), own, request.trust == "all")
         environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
         arguments, environment = bash.command_line(script, environment, request.trust, own)
+        if request.job or "&" in request.label:  # or a server's first words would come only with its end
+            environment["PYTHONUNBUFFERED"] = "1"
         return encode_command([*arguments, *values], environment, [folder, workspace], numbers)

@@ -87,6 +87,7 @@ class DiskTracker:
         self._inside: dict[str, set[str]] = {}  # each folder's entries, so that a rescan costs only its own
         self.earlier: dict[str, FileInfo | None] = {}  # for each changed path, what it was
         self._folders: dict[int, str] = {}
+        self.changes = 0  # rises whenever an entry differs
         self.used = 0  # with the checkpoints' copies
         self.dirty: set[str] | None = None  # while there are checkpoints: all that may have changed since one
         # How often each file was closed after writing. A write through a mapping shows in nothing else.
@@ -221,6 +222,7 @@ class DiskTracker:
     def _record(self, path: str, entry: FileInfo | None) -> None:
         was = self.entries.get(path)
         if entry != was:
+            self.changes += 1
             self.earlier.setdefault(path, was)
             if self.dirty is not None:
                 self.dirty.add(path)

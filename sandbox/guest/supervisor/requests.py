@@ -19,6 +19,7 @@ from .uploads import Uploads
 
 if TYPE_CHECKING:
     from .checkpoints import Checkpoints
+    from .jobs import Jobs
     from .streams import Streams
 
 # The host sends these by itself, to see that we live or to save us, so they leave paused work paused.
@@ -45,9 +46,9 @@ class Supervisor:
         self._calls = CallRunner(
             self._loop, self._host, config, self._files, self._disk, programs, shares_host_root
         )
-        self._terminal = Terminal(self._loop, config, self._calls)
+        self._terminal = Terminal(self._loop, config, self._calls, lambda: self._jobs)
         self._cases = CaseRunner(self._loop, config, self._calls, self._files, self._disk, programs)
-        self._background = Background(self._loop, config, self._calls)
+        self._background = Background(self._loop, config, self._calls, lambda: self._end_jobs("unused"))
         if config.network and (broker := self._calls.children.broker):
             connections = network.Network(self._loop, self._streams)
             broker.on_network_call = connections.answer
@@ -74,11 +75,13 @@ class Supervisor:
 
     def end_children(self) -> None:
         self._calls.children.protected.clear()
+        self._calls.children.keepers.clear()
         self._calls.children.kill()
 
     def _answer_at_once(self, request: wire.Message) -> None:
         if not isinstance(request, wire.StreamMessage):
-            self._background.note_use()
+            if not (isinstance(request, wire.JobRequest) and request.action == "watch"):
+                self._background.note_use()
             return self._answer(request)
         if isinstance(request, wire.OpenStream):
             self._background.note_use()
@@ -105,6 +108,10 @@ class Supervisor:
                 return self._terminal.run(request)
             case wire.RunHelper() | wire.SaveVariables() | wire.LoadVariables():
                 return self._calls.helper(request)
+            case wire.JobRequest():
+                return self._jobs.answer(request)
+            case wire.UseJob():
+                return self._jobs.use(request)
             case wire.Reset():
                 self._reset(request)
                 return wire.Done()
@@ -133,7 +140,7 @@ class Supervisor:
             case wire.MakeCheckpoint():
                 return self._checkpoints.make(request)
             case wire.Rewind():
-                self._checkpoints.rewind(request.number)
+                self._checkpoints.rewind(request.number, lambda: self._end_jobs("rewind"))
                 return wire.Done()
             case wire.ReleaseCheckpoint():
                 self._checkpoints.release(request.number)
@@ -156,6 +163,16 @@ class Supervisor:
         return Streams(self._loop, self._config, self._host.send_behind, self._background.wake)
 
     @functools.cached_property
+    def _jobs(self) -> "Jobs":
+        from .jobs import Jobs
+
+        return Jobs(self._loop, self._calls, lambda: self._streams)
+
+    def _end_jobs(self, ending: wire.JobEnding) -> None:
+        if self._calls.children.keepers:
+            self._jobs.end_all(ending)
+
+    @functools.cached_property
     def _checkpoints(self) -> "Checkpoints":
         from .checkpoints import Checkpoints
         from .copies import FileCopies
@@ -165,6 +182,8 @@ class Supervisor:
         )
 
     def _reset(self, request: wire.Reset) -> None:
+        if request.files or request.jobs:
+            self._end_jobs("restore" if request.files else "reset")
         self._calls.reset(forget=request.terminal)
         if request.terminal:
             self._terminal.state = wire.TerminalState()

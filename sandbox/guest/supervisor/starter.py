@@ -3,6 +3,7 @@
 Forking the supervisor and locking the copy takes three times as long as bash's own start, and longer with
 libraries preloaded. So that is done once, and each command inherits the lock through `posix_spawn`, which
 copies no memory. The starter has a command's rights and no more, and only tells how a command ended.
+If its command becomes a job, it stays with that as the job's keeper, and another takes its place.
 """
 
 import _socket
@@ -23,7 +24,9 @@ from .usage import UsageMeter
 _LINE_FD = 3  # in the starter
 _MAX_FDS = 8
 _LARGE_INPUT = 1 << 20
-_ENDING = struct.Struct("hBQQ")  # the exit code, a note, microseconds of processor time, and kilobytes
+# The exit code, a note, microseconds of processor time, kilobytes, and whether the command has left
+# processes running. Their own end is then told next.
+_ENDING = struct.Struct("hBQQ?")
 _IGNORED_BY_PYTHON = (signal.SIGPIPE, signal.SIGXFSZ)
 
 
@@ -35,6 +38,37 @@ def encode_command(
     `numbers` are those that its descriptors are to have.
     """
     return marshal.dumps((arguments, environment, folders, numbers))
+
+
+class Keeper:
+    """The supervisor's handle on a starter that holds a job."""
+
+    def __init__(self, loop: Loop, pid: int, line: _socket.socket) -> None:
+        self._loop = loop
+        self.pid = pid
+        self._line = line
+
+    def listen(self, on_end: Callable[[int | None], None], waits_for_all: bool) -> None:
+        """Has `on_end` given the exit code, or None if the keeper is killed.
+
+        With `waits_for_all`, the end comes only once all that the command has left running has ended too.
+        """
+        first_failure = 0
+
+        def hear(events: int) -> None:
+            nonlocal first_failure
+            if not (end := _read_end(self._line)):
+                return on_end(None)
+            code, *_, has_left_some = end
+            first_failure = first_failure or code
+            if not (has_left_some and waits_for_all):
+                on_end(first_failure)
+
+        self._loop.watch(self._line.fileno(), hear)
+
+    def close(self) -> None:
+        self._loop.forget(self._line.fileno())
+        self._line.close()
 
 
 class Starter:
@@ -57,6 +91,7 @@ class Starter:
         self._pid = 0
         self._is_kept = True
         self._code: int | None = None
+        self.has_left_some = False  # the command has ended, and processes of its own run on
 
     @property
     def pids(self) -> tuple[int, ...]:
@@ -67,6 +102,7 @@ class Starter:
         """Starts the encoded command that `command_fd` leads to. Raises what `Children.spawn` does."""
         self._code = None
         self.note = 0
+        self.has_left_some = False
         rights = struct.pack(f"{1 + len(fds)}i", command_fd, *fds)
         message = [b"."], [(_socket.SOL_SOCKET, _socket.SCM_RIGHTS, rights)]
         if self._line and self._pid in self._children.protected:
@@ -86,6 +122,15 @@ class Starter:
         self._children.protected.discard(self._pid)
         processes.kill(self.pids)
 
+    def hand_over(self) -> Keeper:
+        """Leaves the starter to its command. The next command gets a new one."""
+        assert self._line
+        keeper = Keeper(self._loop, self._pid, self._line)
+        self._line = None
+        self._pid = 0
+        self.has_left_some = False
+        return keeper
+
     def _renew(self) -> _socket.socket:
         if self._line:
             self._loop.forget(self._line.fileno())
@@ -97,7 +142,9 @@ class Starter:
         silence = os.open(os.devnull, os.O_WRONLY)
         try:
             self._pid = self._children.spawn(
-                self._serve, [silence, silence, theirs.fileno(), *self._more_fds]
+                self._serve,
+                [silence, silence, theirs.fileno(), *self._more_fds],
+                adopts_orphans=self._serve is serve_commands,
             )
         finally:
             theirs.close()
@@ -108,15 +155,22 @@ class Starter:
         return ours
 
     def _hear(self, line: _socket.socket) -> None:
-        said = b""
-        with contextlib.suppress(OSError):
-            said = line.recv(_ENDING.size)
-        if len(said) < _ENDING.size:
+        if not (end := _read_end(line)):
             self._loop.forget(line.fileno())
         elif self._code is None:
-            self._code, self.note, microseconds, kilobytes = _ENDING.unpack(said)
+            self._code, self.note, microseconds, kilobytes, self.has_left_some = end
             self._meter.add_reaped(microseconds / 1e6, kilobytes << 10)
-            self._children.protected.update(self.pids if self._is_kept else ())
+            if self.has_left_some:  # it ends with them, unless it is handed over
+                self._loop.forget(line.fileno())
+            elif self._is_kept:
+                self._children.protected.update(self.pids)
+
+
+def _read_end(line: _socket.socket) -> tuple[int, int, int, int, bool] | None:
+    said = b""
+    with contextlib.suppress(OSError):
+        said = line.recv(_ENDING.size)
+    return _ENDING.unpack(said) if len(said) == _ENDING.size else None
 
 
 def open_line() -> _socket.socket:
@@ -137,13 +191,28 @@ def receive(line: _socket.socket) -> tuple[bytes, list[int]] | None:
 
 def await_end(pid: int) -> tuple[int, int, int]:
     """Waits for a child. Returns its exit code, its microseconds of processor time and its peak kilobytes."""
-    _, status, usage = os.wait4(pid, 0)
+    while (ended := os.wait4(-1, 0))[0] != pid:  # an orphan
+        pass
+    _, status, usage = ended
     return os.waitstatus_to_exitcode(status), round((usage.ru_utime + usage.ru_stime) * 1e6), usage.ru_maxrss
 
 
-def report(line: _socket.socket, ending: tuple[int, int, int], note: int = 0) -> None:
+def report(
+    line: _socket.socket, ending: tuple[int, int, int], note: int = 0, has_left_some: bool = False
+) -> None:
     code, microseconds, kilobytes = ending
-    line.send(_ENDING.pack(code, note, microseconds, kilobytes))
+    line.send(_ENDING.pack(code, note, microseconds, kilobytes, has_left_some))
+
+
+def _reap_orphans(options: int) -> tuple[int, bool]:
+    """Returns the first of their exit codes that is not 0, and whether any of them still runs."""
+    failure = 0
+    try:
+        while (ended := os.waitpid(-1, options))[0]:
+            failure = failure or os.waitstatus_to_exitcode(ended[1])
+    except ChildProcessError:
+        return failure, False
+    return failure, True
 
 
 def serve_commands() -> None:
@@ -168,6 +237,10 @@ def serve_commands() -> None:
         for fd in fds:
             os.close(fd)
         ending = await_end(running[0]) if running else (127, 0, 0)
+        failure, has_left_some = _reap_orphans(os.WNOHANG)
+        if has_left_some:
+            report(line, ending, has_left_some=True)
+            ending = _reap_orphans(0)[0] or failure, 0, 0
         running.clear()
         report(line, ending)
 

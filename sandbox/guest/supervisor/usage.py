@@ -1,9 +1,10 @@
 """Measures the processor time and the peak memory of one call, from the kernel's counts."""
 
+import contextlib
 import os
 import resource
 import time
-from collections.abc import Container
+from collections.abc import Container, Iterator
 
 from ..linux import processes
 from ..linux.processes import Process
@@ -80,6 +81,13 @@ class UsageMeter:
         """Adds the kernel's exact figures for a process of the call that a starter has waited for."""
         self._reaped_by_starter += seconds
         self.peak_bytes = max(self.peak_bytes, peak_bytes)
+
+    @contextlib.contextmanager
+    def leaving_out_reaped(self) -> Iterator[None]:
+        """Keeps the processes that the supervisor waits for in this block out of the running call's time."""
+        before = _orphans_seconds()
+        yield
+        self._orphans_before += _orphans_seconds() - before
 
     def read_high_water(self, pid: int) -> None:
         """Notes the interpreter's highest memory ever. If the call has raised that, it is the call's peak."""

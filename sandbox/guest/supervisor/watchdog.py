@@ -29,6 +29,9 @@ class Watchdog:
         self.found: list[processes.Process] = []  # at the last count
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
+        # Set while jobs run. It is given each finding, and whether nothing but a job is left to be at fault.
+        # It returns True if it has ended one.
+        self.blame_a_job: Callable[[Cause | None, list[processes.Process], bool], bool] | None = None
         self._tree = processes.ProcessTree()
         self._room = self._pages = 0
         self._most_pages = config.memory // os.sysconf("SC_PAGE_SIZE")
@@ -42,6 +45,8 @@ class Watchdog:
     def may_fork(self) -> bool:
         if self._room <= 0:  # some of those that were let through may have ended
             self.count()
+            if self._room <= 0:
+                self._ends_a_job("processes")
         self._room -= 1
         if self._room < 0:
             self._refusals += 1
@@ -53,8 +58,32 @@ class Watchdog:
         self._refusals_told = self._refusals + self._counters.refused_forks()
         return self._refusals_told > told
 
+    def end_jobs_over_the_limits(self) -> None:
+        """Ends the largest jobs until the limits hold, when all else has been undone."""
+        while self.blame_a_job and (cause := self.breach()) and self._ends_a_job(cause, must=True):
+            pass
+
+    def _ends_a_job(self, cause: Cause | None, must: bool = False) -> bool:
+        if not (self.blame_a_job and self.blame_a_job(cause, self.found, must)):
+            return False
+        self.count()
+        if cause == "processes":  # so that no call is blamed for the forks that the job was refused
+            self.refused_a_fork()
+        elif cause == "memory":
+            self.kernel_killed_for_memory()
+        return True
+
     def breach(self, call_ended: bool = False, nameless_files: bool = True, copies: int = 1) -> Cause | None:
-        """Returns the limit that is exceeded, if any. Memory may be `copies` times its limit."""
+        """Returns the limit that is exceeded, if any. Memory may be `copies` times its limit.
+
+        A job that has broken it is ended instead.
+        """
+        cause = self._measure(call_ended, nameless_files, copies)
+        while self.blame_a_job and self._ends_a_job(cause or ("processes" if self.full else None)):
+            cause = self._measure(call_ended, nameless_files, copies)
+        return cause
+
+    def _measure(self, call_ended: bool, nameless_files: bool, copies: int) -> Cause | None:
         memory = copies * self._config.memory
         # At a call's end, one standby is about to go and the other shares every page.
         found = self.count(skip=self._standbys() if call_ended else ())

@@ -31,6 +31,20 @@ CaseOutcome = Literal["unknown", "test_passed", "test_failed", "out_of_memory", 
 CASE_OUTCOMES: tuple[CaseOutcome, ...] = get_args(CaseOutcome)
 PROGRAM_FILE = "program.py"  # in the workspace
 MAX_CASE_OUTPUT = 32 << 20  # it travels in one frame
+JobEnding = Literal[
+    "exited",
+    "killed",
+    "refused",
+    "rewind",
+    "reset",
+    "restore",
+    "memory",
+    "processes",
+    "disk",
+    "path",
+    "unused",
+    "gone",  # the host's own finding: its guest has ended
+]
 
 
 class CallRequest(Message):
@@ -65,6 +79,8 @@ class RunShell(CallRequest):
     script: str
     checks_later: bool = False
     trust: Trust = "rules"
+    job: str = ""  # with a key, it starts as a job and the call ends at once
+    label: str = ""  # the command as it was written, for a job that it may become
     case: CaseOptions | None = None
 
 
@@ -184,6 +200,17 @@ class Cleaned(Record):
     size: int | None
 
 
+class JobStatus(Record):
+    """How one job is."""
+
+    key: str  # random, so that it means nothing to a later guest
+    number: int
+    command: str
+    ending: JobEnding | None = None  # None while it runs
+    exit_code: int | None = None
+    detail: str = ""  # why a program was refused
+
+
 class CallEnded(Message):
     """The supervisor's report of a snippet or a command."""
 
@@ -197,6 +224,9 @@ class CallEnded(Message):
     file_count: int = 0
     cleaned: Sequence[Cleaned] = ()  # older files first
     cleaned_count: int = 0
+    jobs: Sequence[
+        JobStatus
+    ] = ()  # those that have started or ended since the last call, or were asked about
     cpu_microseconds: int = 0
     peak_kilobytes: int = 0
 
@@ -224,7 +254,8 @@ class Reset(Message):
     """Replaces the interpreter and ends its processes; optionally clears the terminal and the files too."""
 
     terminal: bool = True
-    files: bool = False
+    files: bool = False  # the jobs then end too
+    jobs: bool = False
 
 
 class ListLibraries(Message):

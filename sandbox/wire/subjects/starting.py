@@ -50,6 +50,7 @@ class GuestConfig(FilesystemConfig):
     disk: int
     output_chars: int
     background_seconds: float
+    job_seconds: float = 3600
     project_paths: Sequence[str] = ()  # the folders of the workspace that a project is imported from
     size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
     brokered: bool = False
