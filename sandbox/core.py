@@ -61,6 +61,8 @@ class Core:
         self._installing = threading.Lock()  # held through a fetch, during which calls can go on
         self.network = NetworkAccess(self.connection, self.server, plan.gateway)
         self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
+        if plan.gateway:
+            self.on_close.append(plan.gateway.await_ends)
         self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
         self._worker: ThreadPoolExecutor | None = None
 

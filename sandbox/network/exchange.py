@@ -25,7 +25,7 @@ from .tls import TlsStream
 Headers = list[tuple[bytes, bytes]]
 _PIECE = 1 << 18
 _LONGEST_HEAD = 1 << 17
-_HELD_WHOLE = 8 << 20  # a body up to this size keeps a Content-Length; a longer one is sent in chunks
+_HELD_WHOLE = 2 << 20  # a body up to this size keeps a Content-Length; a longer one is sent in chunks
 _FRAMING = (b"content-length", b"transfer-encoding")
 # With these, a reply would come in a form that cannot be scrubbed, or would wait for us.
 _NOT_SENT_ON = (b"accept-encoding", b"te", b"upgrade", b"http2-settings", b"expect", b"proxy-authorization")
@@ -101,7 +101,8 @@ class Exchange:
             substitution.begin_request()
             target = substitution.into_address(target)
             headers = [
-                (name, substitution.into_header(value)) for name, value in _without(headers, _NOT_SENT_ON)
+                (name, value if name.lower() == b"host" else substitution.into_header(value))
+                for name, value in _without(headers, _NOT_SENT_ON)
             ]
             headers.append((b"Accept-Encoding", b"identity"))
             if substitution.was_used and not (self._verifying or self._route.is_loopback):

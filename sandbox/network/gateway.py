@@ -27,6 +27,7 @@ from .secrets import Secret, Substitution, checked, placeholder
 
 MOST_NEW_CONNECTIONS = 10_000  # from the end of one call to the end of the next
 _MOST_NOTES, _MOST_LOGGED_REFUSALS = 5, 100  # likewise
+_CLOSING_SECONDS = 0.5  # for which a connection that the sandbox has closed may still be open here
 _NOT_IN_A_HOST = re.compile(r"[^A-Za-z0-9_.:-]")  # so that a name cannot put a sentence into a note
 _TLS = b"\x16"
 _HTTP = re.compile(rb"\s*[A-Za-z-]{3,20} ")
@@ -52,7 +53,7 @@ class Gateway:
         self._audit = audit
         self._trusted = certificates.trusted_by_host()
         self._authority = certificates.Authority() if secrets else None
-        self._lock = threading.Lock()
+        self._lock = threading.Condition()  # notified when a connection ends
         self._open = 0
         # Since the last call ended:
         self._notes: dict[str, None] = {}
@@ -90,6 +91,11 @@ class Gateway:
             notes, self._notes = list(self._notes), {}
             self._bytes = self._begun = self._refused = 0
         return notes
+
+    def await_ends(self) -> None:
+        """Gives an ended guest's connections a moment to close, and to finish their log lines."""
+        with self._lock:
+            self._lock.wait_for(lambda: not self._open, _CLOSING_SECONDS)
 
     def _take(self, backend: str, stream: Stream, dial: wire.Dial) -> None:
         """Carries one connection from its request to its end, on a thread of its own."""
@@ -166,7 +172,8 @@ class Gateway:
     def _counted(self) -> Iterator[None]:
         """Holds one of the places for connections. Raises NotAllowed."""
         with self._lock:
-            if self._open >= (most := self._limits.connections):
+            most = self._limits.connections
+            if not self._lock.wait_for(lambda: self._open < most, _CLOSING_SECONDS):
                 reason = (
                     f"{most} connections are open already. Close some, or raise connections (--connections)"
                 )
@@ -185,6 +192,7 @@ class Gateway:
         finally:
             with self._lock:
                 self._open -= 1
+                self._lock.notify_all()
             if places:
                 places.release()
 

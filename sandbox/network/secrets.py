@@ -53,6 +53,12 @@ class Secret:
     def __repr__(self) -> str:
         return f"Secret(..., hosts={self.hosts})"
 
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Secret) and (other.reveal(), other.entries) == (self._value, self.entries)
+
+    def __hash__(self) -> int:
+        return hash(tuple(self.entries))
+
     def __reduce__(self) -> str:
         raise TypeError(
             "A Secret cannot be pickled, which would write its value out. Make it where it is used."

@@ -1,12 +1,17 @@
 """Ordinary code in a real sandbox, against listeners on this machine's loopback."""
 
+import asyncio
 import json
 import socket
 import subprocess
 import sys
 import threading
 
+import httpx2
 import pytest
+from kernels import Channels, api
+from mcp import Client
+from mcp.client.streamable_http import streamable_http_client
 from serving import Served
 from support import need
 
@@ -85,15 +90,21 @@ def test_listed_hosts_are_reached_and_nothing_else(name, world, web, secure_web,
             assert value(box, "db.recv(5)") == b"hello"
             assert box.python("import os; os._exit(1)").state == "rolled_back"
             assert has_ended(server)
-        box.reset()
+        with box.checkpoint() as mark:
+            value(box, "db = socket.create_connection(('db.test', 25))")
+            box.rewind(mark)
+        with listener.accept()[0] as server:
+            assert has_ended(server)
+        box.core.connection.clear()  # as before a restore, which must leave the certificates
         value(box, GET + "db = socket.create_connection(('db.test', 25)); assert get('https://api.test/')")
         assert box.list_files() == {}
     with listener.accept()[0] as server:
         assert has_ended(server)
     lines = [json.loads(line) for line in (tmp_path / "log").read_text().splitlines()]
     logged = [(line["input"], line["verdict"]) for line in lines if line["tool"] == "network"]
+    assert all(line["status"] != "started" for line in lines)
     assert logged[0] == ("api.test:443", "allowed") and ("elsewhere.test:443", "refused") in logged
-    assert logged.count(("db.test:25", "allowed")) == 2 and "the-real-value" not in str(lines)
+    assert logged.count(("db.test:25", "allowed")) == 3 and "the-real-value" not in str(lines)
 
 
 def test_libraries_and_programs_work_unchanged(world, secure_web, tmp_path):
@@ -193,6 +204,16 @@ print([name for name in sys.modules if name.startswith(("sandbox.network.", "san
     assert run.stdout == "There is no network. []\n[]\n", run.stderr
 
 
+async def through_mcp(server, code):
+    """Returns what an MCP client is told of the Python tool, and what a call of it gives."""
+    async with (
+        httpx2.AsyncClient(headers={"Authorization": f"Bearer {server.token}"}, timeout=60) as http,
+        Client(streamable_http_client(f"{server.url}/mcp", http_client=http)) as client,
+    ):
+        (tool,) = (tool for tool in (await client.list_tools()).tools if tool.name == "python")
+        return tool, (await client.call_tool("python", {"code": code})).content[0].text
+
+
 def test_a_server_makes_the_connections_and_its_list_is_the_ceiling(any_backend, web, monkeypatch):
     monkeypatch.setenv("API_TOKEN", "the-real-value")
     host = f"localhost:{web.port}"
@@ -209,6 +230,12 @@ def test_a_server_makes_the_connections_and_its_list_is_the_ceiling(any_backend,
             assert f"/net {host}" in box.python(fetch).observation
             with box.fork(network=[host]) as twin:
                 assert twin.python(fetch).ok
+        with Channels(server, api(server, "POST").json()["id"], "") as kernel:
+            assert "placeholder" in kernel.run(fetch).value
+        told, heard = asyncio.run(through_mcp(server, fetch))
+        assert host in told.description and told.annotations.open_world_hint and "placeholder" in heard
+        assert [request[0] for request in web.requests[-2:]] == ["/?key=the-real-value"] * 2
+        assert "the-real-value" not in server.log()
         with pytest.raises(SandboxError, match=r"not started with `--net wild\.test`"):
             server.box(network=["wild.test"])
         with pytest.raises(ValueError, match="cannot bring secrets"):

@@ -212,6 +212,7 @@ def test_a_value_is_scrubbed_wherever_a_body_is_cut_and_nothing_else_is_held_bac
 def test_a_secret_shows_its_value_nowhere_and_mistakes_are_clear_errors():
     secret = Secret(VALUE, hosts="api.test")
     assert VALUE not in repr({"A": copy.deepcopy(secret)})
+    assert secret == Secret(VALUE, hosts=["API.test"]) != Secret(OTHERS, hosts="api.test")
     with pytest.raises(TypeError, match="cannot be pickled"):
         pickle.dumps(secret)
     for mistake, words in [

@@ -12,7 +12,7 @@ from ... import forks
 from ...errors import CannotStart
 from ...guest.linux import processes
 from ...text import printable
-from ...wire.messages import GuestConfig
+from ...wire.messages import STREAM_WINDOW, GuestConfig
 from ..sockets import send_all
 from . import cgroups
 
@@ -34,6 +34,8 @@ class LocalJail:
     def confine(self, config: GuestConfig) -> None:
         """Gives it a cgroup, where there is one to give. Raises SandboxError, and is then closed."""
         try:
+            if config.network:  # a download then needs fewer switches between the two processes
+                self.channel.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, STREAM_WINDOW)
             with forks.postponed():
                 self._cgroup = cgroups.confine(self.channel, config)
         except BaseException:
