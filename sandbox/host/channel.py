@@ -61,7 +61,7 @@ class Channel:
         self.never_sent: set[int] = set()  # the requests that the guest had ended too early to get
         self.is_for_one_call = False  # so the guest may spare itself the work for a next one
         # One thread at a time reads the jail. The next in line holds the gate, so none can keep it out.
-        # The gate is taken first. Both come after every other lock of a sandbox; see connection.py.
+        # The gate is taken first. Both come after every other lock of a sandbox; see turns.py.
         self._gate = threading.Lock()
         self._in_use = threading.Lock()
         self._sending = threading.Lock()  # apart from those, so that an answer never waits for a reader

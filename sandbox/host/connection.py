@@ -1,19 +1,9 @@
-"""Starts a sandbox's guest, takes turns with it, and starts another if it dies.
-
-A thread takes a sandbox's locks in this order, and may skip any:
-
-1. the turn (`Connection._lock`)
-2. the right to write files beside a call (`FunctionAccess._writing`), whose holder never waits for a turn
-3. a stored conversation's lock, and then its store's (state/locks.py)
-4. the channel's gate, and then its reading (`Channel._gate`, `Channel._in_use`); or its sending
-"""
+"""Starts a sandbox's guest, sends it requests, and starts another if it dies."""
 
 import contextlib
 import dataclasses
-import errno
 import logging
 import os
-import threading
 import time
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -24,29 +14,24 @@ from ..backends.jail import Launcher, Spec
 from ..backends.remote.protocol import Noted, Reopened
 from ..errors import (
     RestoreFailed,
-    SandboxClosed,
     SandboxError,
     ServerError,
     ServerUnavailable,
     SessionLost,
     StateDamaged,
-    UsageError,
 )
-from ..text import printable
-from ..wire.messages import CallRequest, Done, Failed, Interrupt, Message, Ping, Question, Reset
-from .channel import TICK, Channel, ChannelClosed
-from .function_access import FunctionAccess
+from ..wire.messages import Done, Message, Ping, Question, Reset
+from .channel import Channel, ChannelClosed
 from .live_packages import LivePackages
-from .mutations import Mutation
 from .pending import PendingNotes
-from .persistence import SessionPersistence
 from .pipeline import pipelined
+from .replies import REQUEST_SECONDS, reply_to
 from .sharing import Item
 from .transfer import Reply, Transfer, only
+from .turns import Turns
 
 OnQuestion = Callable[[Question], None]
 Value = TypeVar("Value")
-_REQUEST_SECONDS = 120
 _log = logging.getLogger("sandcell")
 
 
@@ -54,27 +39,20 @@ class Restarted(SessionLost):
     """The guest was found dead, and a new one has been started."""
 
 
-class Connection:
+class Connection(Turns):
     """The host's hold on one guest, and on each that replaces it. Raises CannotStart."""
 
     def __init__(self, backend: str, spec: Spec, launcher: Launcher) -> None:
+        super().__init__()
         self.backend = backend
         self._spec = spec
         self._launcher = launcher
         self.shared: list[Item] = []  # what a new guest gets again
-        self.closed = False
-        self.revision = 0
         self.restarts = 0
-        self.is_down = False  # it must be started anew before it is used, which has failed so far
-        self.persistence: SessionPersistence | None = None
         self.pending = PendingNotes()
         self.withheld: list[str] = []
         self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why
         self._is_restarting = False
-        self.running: threading.Event | None = None  # set it to stop the call in progress
-        self.is_inherited = False  # this process is a fork of the one that it belongs to
-        self._lock = threading.RLock()
-        self.function_access = FunctionAccess()
         self.on_start: list[Callable[[Channel], object]] = []  # each hears of every later guest
         self.after_call: list[Callable[[], list[str]]] = []  # each gives notes for a call that has ended
         self.live_packages = LivePackages()
@@ -84,87 +62,6 @@ class Connection:
     @property
     def files(self) -> Transfer:
         return Transfer(self.ask_all, self._spec.limits.disk_mb, at_once=self.function_access.is_writing)
-
-    def exclusive(self) -> contextlib.AbstractContextManager[object]:
-        """Keeps every other thread from taking a turn, whatever state the sandbox is in."""
-        return self._lock
-
-    @contextlib.contextmanager
-    def turn(self) -> Iterator[None]:
-        """Gives the caller the sandbox to itself. Raises SandboxError."""
-        self.require_no_host_function()
-        with self._lock:
-            self.require_open()
-            self._require_no_call()
-            if self.is_down:
-                self.restart()
-            yield
-
-    @contextlib.contextmanager
-    def change(self, change: Mutation) -> Iterator[None]:
-        """Takes a turn for what may change the variables or the files."""
-        with self.turn():
-            if persistence := self.persistence:
-                persistence.before_change(change)
-            if change.kind != "helper":
-                self.revision += 1
-            try:
-                yield
-            finally:
-                self.function_access.await_writer()
-                if persistence and not self.closed:
-                    persistence.after_change()
-
-    @contextlib.contextmanager
-    def writing(self, change: Mutation) -> Iterator[None]:
-        """Like `change`, for files alone. While a call waits for a host function, it is part of that call."""
-        with self.function_access.writing() as needs_no_turn:
-            if needs_no_turn:
-                self.require_open()
-                self.revision += 1
-                yield
-                return
-        with self.change(change):
-            yield
-
-    @contextlib.contextmanager
-    def stoppable_by(self, stop: threading.Event) -> Iterator[None]:
-        """Marks a call as running, during its turn. Whoever wants to stop the call sets `stop`."""
-        try:
-            self.running = stop
-            yield
-        finally:
-            self.running = None
-
-    @contextlib.contextmanager
-    def closing(self) -> Iterator[None]:
-        """Like `exclusive`, but stops whichever call is in the way."""
-        while not self._lock.acquire(timeout=0 if self.running else TICK):
-            if running := self.running:
-                running.set()
-                time.sleep(TICK / 10)
-        try:
-            self._require_no_call()
-            yield
-        finally:
-            self._lock.release()
-
-    @contextlib.contextmanager
-    def look(self) -> Iterator[None]:
-        """Lets the caller read. It waits for a write, but not for a running call. Raises SandboxError."""
-        has_turn = False
-        try:
-            while not (self.running or has_turn or self.function_access.is_writing):
-                has_turn = self._lock.acquire(timeout=TICK)
-            self.require_open()
-            if has_turn and self.is_down:
-                self.restart()
-            if has_turn and self.persistence and not self.running:
-                self.persistence.catch_up()
-            yield
-        finally:
-            if has_turn:
-                self._lock.release()
 
     def ask(self, request: Message, expected: type[Reply], on_question: OnQuestion | None = None) -> Reply:
         """Sends a request that runs nothing of the model's. Raises OSError, Restarted or SandboxError."""
@@ -201,7 +98,7 @@ class Connection:
             return work()
         return work()
 
-    def is_alive(self, seconds: float = _REQUEST_SECONDS) -> bool:
+    def is_alive(self, seconds: float = REQUEST_SECONDS) -> bool:
         """Returns whether the guest answers in that time."""
         channel = self.channel
         deadline = time.monotonic() + seconds
@@ -296,31 +193,6 @@ class Connection:
         with self._lock, contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
             self._finalizer()
 
-    def require_open(self) -> None:
-        if self.closed:
-            self.require_own()
-            raise SandboxClosed("The sandbox is closed.")
-
-    def require_own(self) -> None:
-        if self.is_inherited:
-            raise SandboxClosed(
-                "This sandbox belongs to the process that this one was forked from. "
-                "Make a Sandbox after the fork, or take one from a Pool."
-            )
-
-    def require_no_host_function(self) -> None:
-        if self.function_access.is_callers:
-            raise UsageError(
-                "A host function cannot do this with the sandbox whose call is waiting for it. "
-                "It can read, list, write and save files, and add new ones."
-            )
-
-    def after_fork(self) -> None:
-        self.function_access = FunctionAccess()
-        self.is_inherited = self.closed = True
-        self.persistence = self.running = None
-        self._lock = threading.RLock()
-
     def _start(self) -> None:
         started = time.monotonic()
         with interrupts.held_back(interrupts.BRIEFLY):
@@ -353,17 +225,9 @@ class Connection:
     def _add_notes(self, noted: Noted) -> None:
         self.pending.add(PendingNotes("some" if noted.is_loss else "none", noted.printable_notes()))
 
-    def _require_no_call(self) -> None:
-        if self.running:  # only the calling thread can get here meanwhile
-            raise UsageError("A callback cannot change the sandbox whose call is waiting for it.")
-
     def _await(
         self, channel: Channel, request: Message, expected: type[Reply], on_question: OnQuestion | None
     ) -> Reply | OSError:
-        deadline = (
-            time.monotonic() + _REQUEST_SECONDS + (request.timeout if isinstance(request, CallRequest) else 0)
-        )
-
         def handle(message: Message) -> bool:
             if isinstance(message, Noted):
                 self._add_notes(message)
@@ -371,27 +235,7 @@ class Connection:
                 on_question(message)
             return isinstance(message, Noted | Question)
 
-        def should_stop() -> bool:
-            self.require_open()  # its error stops the request, below
-            return False
-
-        try:
-            reply = channel.await_reply(request.id, lambda: deadline, handle, should_stop)
-        except ChannelClosed:
-            raise
-        except BaseException:
-            with contextlib.suppress(ChannelClosed):
-                channel.send(Interrupt(id=request.id))
-            raise
-        if isinstance(reply, Failed):
-            reason = printable(reply.reason[:200])
-            if reply.errno == errno.ENOSPC:
-                limit = self._spec.limits.disk_mb
-                reason = f"No room within the workspace's {limit} MB; raise disk_mb (--disk-mb)"
-            return OSError(reply.errno, reason, printable((reply.path or "")[:500]) or None)
-        if not isinstance(reply, expected):
-            raise ChannelClosed(f"it answered with {type(reply).__name__}")
-        return reply
+        return reply_to(request, channel, expected, handle, self.require_open, self._spec.limits.disk_mb)
 
 
 def _close_if_ours(channel: Channel, backend: str, owner: int) -> None:

@@ -19,6 +19,7 @@ class PendingNotes:
     loss: Loss = "none"
     notes: list[str] = field(default_factory=list)
     missing: dict[str, str] = field(default_factory=dict)  # why each variable did not come back
+    fails_flush: bool = False  # this process has lost finished changes, and no flush has raised for them
 
     def __bool__(self) -> bool:
         return bool(self.loss != "none" or self.notes or self.missing)
@@ -27,6 +28,7 @@ class PendingNotes:
         self.loss = max(self.loss, other.loss, key=_ORDER.index)
         self.notes = list(dict.fromkeys([*self.notes, *other.notes]))[-_MAX_NOTES:]
         self.missing = self.missing | other.missing
+        self.fails_flush |= other.fails_flush
 
     def sentences(self) -> list[str]:
         """Returns the notes, and one on the variables. The caller words a loss of everything."""

@@ -57,8 +57,14 @@ class Changes:
         self.is_on_trial = self.can_be_taken_back = self.has_called = False
 
     def account(self, state: str, pending: PendingNotes, with_running: bool) -> Unsaved:
-        account = Unsaved(**vars(self._finished) | vars(pending))
-        account.state = state
+        account = Unsaved(
+            count=self._finished.count,
+            changes=self._finished.changes,
+            state=state,
+            loss=pending.loss,
+            notes=pending.notes,
+            missing=pending.missing,
+        )
         if self.running and with_running:
             account.add_change(self.running.label)
         return account

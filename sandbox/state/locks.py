@@ -1,7 +1,7 @@
 """The two kinds of lock in a store. The kernel lets go of each when its process dies.
 
 A thread takes its sandbox's turn first, then a conversation's lock, then the store's. Under the store's lock
-it may only try a conversation's, and never wait for it. host/connection.py gives the whole order.
+it may only try a conversation's, and never wait for it. host/turns.py gives the whole order.
 """
 
 import contextlib

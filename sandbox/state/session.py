@@ -95,7 +95,6 @@ class StoredSession(Generic[Box]):
         self._changes = Changes(stored)
         self._schedule = Schedule(self._save_behind, finishes_at_exit=stored.store.lasting)
         self._set_phase: Phase | None = None  # one that cannot be told from the changes and the store
-        self._has_lost_changes = False
 
     @property
     def phase(self) -> Phase:
@@ -216,10 +215,10 @@ class StoredSession(Generic[Box]):
         with self._guest.turn():
             if self._has_something_to_save():
                 self._save()
-            has_lost = self._has_lost_changes
-            self._has_lost_changes = False
-            if has_lost and self._guest.pending.loss != "none":
-                raise SessionLost(" ".join(self._guest.pending.in_words()))
+            pending = self._guest.pending
+            if pending.fails_flush and pending.loss != "none":
+                pending.fails_flush = False
+                raise SessionLost(" ".join(pending.in_words()))
 
     def begin_trial(self) -> None:
         """Keeps the next call from being saved until `name_state` accepts it."""
@@ -333,9 +332,12 @@ class StoredSession(Generic[Box]):
             self._schedule.note_change(postpone=change.kind == "part")
 
     def refill(self) -> bool:
-        self._has_lost_changes |= self._account(with_running=False).count > 0
-        with self._locked(), self._waking():
-            return self._restore_latest(has_died=True)
+        has_lost_changes = self._account(with_running=False).count > 0
+        try:
+            with self._locked(), self._waking():
+                return self._restore_latest(has_died=True)
+        finally:  # only now, as a restore may replace what is pending
+            self._guest.pending.fails_flush |= has_lost_changes
 
     def refill_variables(self, with_this_call: bool) -> bool:
         if not self._head or self._set_phase is Phase.BEHIND:
@@ -349,7 +351,7 @@ class StoredSession(Generic[Box]):
         except StateDamaged:
             return False
         self._guest.pending.add(notes.variables_came_back(gone))
-        self._has_lost_changes |= gone.count > 0
+        self._guest.pending.fails_flush |= gone.count > 0
         self._new_ids = ()
         return True
 

@@ -17,6 +17,7 @@ from sandbox.agent import SandboxMiddleware
 from sandbox.backends.remote import link
 from sandbox.doctor import probe
 from sandbox.verify import run_checks
+from sandbox.wire import messages as wire
 
 NOWHERE = "http://127.0.0.1:1"  # nothing is sent there: each use fails before it connects
 COUNT = "n = globals().get('n', 0) + 1\nimport time; time.sleep({})\nf'count {{n}}'"
@@ -168,6 +169,20 @@ def test_a_server_out_of_reach_is_an_error_and_the_session_is_there_afterwards(s
             box.python(COUNT.format(0))
         relay.is_open = True
         assert box.python(COUNT.format(0)).value == "'count 2'"  # the one that failed did not run late
+
+
+def test_a_server_out_of_reach_is_the_same_error_while_a_stream_is_open(server, relay, monkeypatch):
+    monkeypatch.setattr(link, "RECONNECT_SECONDS", 0.3)
+    with server.box(url=relay.url) as box:
+        port = box.python(
+            "import socket; listener = socket.create_server(('127.0.0.1', 0)); listener.getsockname()[1]"
+        )
+        with box.core.connection.channel.streams.open(wire.LocalPort(port=int(port.value))):
+            relay.is_open = False
+            relay.cut()
+            with pytest.raises(ServerUnavailable, match="may have run"):
+                box.python("1")
+        relay.is_open = True
 
 
 def test_closing_removes_the_session_even_after_a_break(server, relay):
