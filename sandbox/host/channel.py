@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING
 
 from .. import interrupts
 from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
-from ..backends.remote.failures import class_in
+from ..backends.remote.failures import class_in, unserved
 from ..errors import CannotStart, SandboxError, ServerError
 from ..text import printable
 from ..wire.frames import FrameError, FrameReader, encode, head_of
@@ -209,7 +209,7 @@ class Channel:
             except ServerError as error:  # the server is out of reach, and frames have been given up
                 streams.end_all()
                 for inbox in list(self._inboxes.values()):
-                    inbox.append(Unserved(reason=str(error)))
+                    inbox.append(unserved(0, error))
                 self._wake_waiters()
             except Exception as error:  # or the callers would wait for a reader that has gone
                 self._broken = self._broken or repr(error)

@@ -172,7 +172,7 @@ def test_a_server_out_of_reach_is_an_error_and_the_session_is_there_afterwards(s
 
 
 def test_a_server_out_of_reach_is_the_same_error_while_a_stream_is_open(server, relay, monkeypatch):
-    monkeypatch.setattr(link, "RECONNECT_SECONDS", 0.3)
+    monkeypatch.setattr(link, "RECONNECT_SECONDS", 0.5)
     with server.box(url=relay.url) as box:
         port = box.python(
             "import socket; listener = socket.create_server(('127.0.0.1', 0)); listener.getsockname()[1]"

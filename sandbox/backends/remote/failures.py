@@ -1,6 +1,6 @@
 """Carries the class of an error from a server to its client.
 
-Its name is the payload of Unserved or Rejected, which a client of an older release ignores.
+Its name is the payload of Unserved or Rejected.
 """
 
 from ...errors import (

@@ -85,7 +85,9 @@ class ServerLink:
                 if self._is_closed:
                     raise self._ending()
                 if not self._connection:
-                    self._try_again(seconds)
+                    self._try_again()
+            if not self._connection:  # it waits without the lock, or a sender might never get that
+                time.sleep(min(seconds, _RETRY_SECONDS))
             if frame := self._read(seconds):
                 return frame
         raise TimeoutError
@@ -163,12 +165,12 @@ class ServerLink:
         self._connection = None
         self._open_connection.close()
 
-    def _try_again(self, seconds: float) -> None:
+    def _try_again(self) -> None:
         now = time.monotonic()
         if self._failing_since is None or now > self._last_try + RECONNECT_SECONDS:
             self._failing_since = now
         elif now < self._last_try + _RETRY_SECONDS:
-            return time.sleep(seconds)
+            return
         try:
             if now > self._failing_since + RECONNECT_SECONDS:
                 self._failing_since = None
