@@ -190,7 +190,11 @@ class Pool:
     ) -> list[ProgramVerdict]:
         work = judge.pair_up(programs, cases)
         title = "Judging" if progress else None
-        return batches.run_all(lambda each: judge.run(*each, cancel), work, self.size, title, cancel)
+        self._maker.judged_batches.add(cancel)
+        try:
+            return batches.run_all(lambda each: judge.run(*each, cancel), work, self.size, title, cancel)
+        finally:
+            self._maker.judged_batches.discard(cancel)
 
 
 class _Maker:
@@ -199,12 +203,15 @@ class _Maker:
     def __init__(self, options: SandboxOptions, preload: list[str]) -> None:
         self._options = options
         self._in_template = self.in_each = preload
+        self.judged_batches: set[object] = set()  # while there is one, new sandboxes are likely to be its
         self._launcher = options.get("launcher") or backends.launch
         if not remote.is_wanted(options):
             options["launcher"] = self._launch
 
     def _launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
-        return self._launcher(name, dataclasses.replace(spec, preload=self._in_template))
+        jail, config = self._launcher(name, dataclasses.replace(spec, preload=self._in_template))
+        config.defers_interpreter = bool(self.judged_batches)
+        return jail, config
 
     def start_the_first(self, reserve: Reserve) -> None:
         """Starts the first sandbox, and learns which modules each must import for itself."""

@@ -9,6 +9,7 @@ import pytest
 from support import eventually, kill_supervisor, need
 
 from sandbox import Case, Limits, Policy, Pool, backends
+from sandbox.guest.linux import processes
 
 STDIN = "3 4\r\nnaïve \n".encode() + b"\xff\xfe\nlast"
 # Each must give the same output, exit status and last line of stderr as in `python program.py`.
@@ -272,6 +273,27 @@ def test_a_case_whose_sandbox_is_lost_runs_again(any_backend):
         pool.take = lambda: (boxes.append(take()), boxes[-1])[1]
         assert pool.judge([DOUBLE], [("1", "2")] * 2)[0].passed
     assert len(boxes) == 2
+
+
+def test_a_sandbox_that_was_started_for_the_judge_serves_any_other_use():
+    uses = [
+        lambda box: box.python("1").value == "1",
+        lambda box: box.python("import os; os._exit(1)").state == "rolled_back",
+        lambda box: box.shell("echo 1").stdout == "1\n",
+        lambda box: box.reset() is None,
+        lambda box: box.rewind(box.checkpoint()) is None,
+        lambda box: box.variables() == {},
+    ]
+    boxes = []
+    with Pool(1, backend=need("bubblewrap")) as pool:
+
+        def take_some(output, expected):
+            boxes.extend(pool.take() for _ in range(len(uses) + 2))
+
+        pool.judge([""], [("", "")], compare=take_some)
+        for box, use in zip(boxes[2:], uses, strict=True):
+            assert not processes.descendants(box.core.connection.channel._jail.pid)
+            assert use(box) and box.python("2").observation == "2"
 
 
 async def test_the_async_form_can_be_cancelled(pool):

@@ -60,6 +60,8 @@ try:
         for _ in range(600):
             time.sleep(0.1 * (pool.warm < 4))
         results = pool.map([f"hold({number})\n{number} * 2" for number in range(16)], timeout=90)
+        verdicts = pool.judge(["print(int(input()) * 2)", "print(2)"], [("1", "2"), ("2", "4")])
+    checks["judge"] = [verdict.status for verdict in verdicts] == ["passed", "wrong_answer"]
     outcomes = [[result.status, result.state, result.value] for result in results]
     print(json.dumps({"checks": checks, "started": started, "outcomes": outcomes}))
 finally:

@@ -60,11 +60,12 @@ class Script:
         _open_standard_streams()
         _signal.signal(_signal.SIGINT, _signal.default_int_handler)
         _hide_our_frames()
+        gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        sys.modules["__main__"] = self._new_main()  # not frozen, as a fork's collector must free it
 
     def run(self, test: str | None, tell: Callable[[CaseOutcome], None]) -> NoReturn:
         """Runs the program, and then `test` among its variables. Call it in a new fork, which it ends."""
         self._reseed()
-        sys.modules["__main__"] = self._new_main()
         _shut_down(self._execute(vars(sys.modules["__main__"]), test, tell))
 
     def _compile_quietly(self) -> CodeType | None:

@@ -79,6 +79,8 @@ class CallRunner:
         self.ask_host = host.forward
         self._output = self.captures()
         self.interpreter = InterpreterProcess(loop, self.children, programs, self._output, host.ask)
+        if not config.defers_interpreter:
+            self.interpreter.start()
 
     def add_starter(self, serve: Callable[[], None], *more_fds: int) -> Starter:
         self._starters.append(Starter(self._loop, self.children, self.meter, serve, *more_fds))
@@ -210,6 +212,7 @@ class CallRunner:
         """Runs a request in the interpreter. Returns how it ended, and why it was stopped."""
         interpreter = self.interpreter
         earlier = self.watchdog.pids
+        interpreter.start()
         self._begin_metering_the_session()
         interpreter.run(request)
         cause = self._wait(request, interpreter.has_ended)
@@ -244,7 +247,7 @@ class CallRunner:
         pid = self.interpreter.pid
         if watchdog.pids - self.children.protected != {pid} or watchdog.threads[pid] > 1:
             watchdog.count()
-        self.meter.read_high_water(pid)
+        self.meter.note_high_water(pid)
         self.meter.begin(watchdog.found, self.children.protected | self.children.keepers, self._sleepers())
 
     def _is_over_cpu_seconds(self, request: CallRequest) -> bool:
@@ -270,7 +273,8 @@ class CallRunner:
             return None, Stop(cause="processes")
         cause = self._wait(request, lambda: exit_code() is not None, check)
         self.meter.read(self.watchdog.count(), self._sleepers())
-        self.children.kill(earlier, earlier)
+        if cause or not (earlier | self.children.protected).issuperset(self.watchdog.threads):
+            self.children.kill(earlier, earlier)
         code = exit_code()
         cause = cause or self.watchdog.breach(call_ended=True, nameless_files=False)
         if self.watchdog.refused_a_fork():

@@ -4,12 +4,12 @@ It compiles the program and never runs it, so each fork is a clean interpreter. 
 take several times as long, and so would forking the supervisor and locking the copy.
 """
 
+import _signal  # type: ignore[import-not-found]  # `signal`'s enums would be more pages to copy in each fork
 import _socket
 import gc
 import marshal
 import mmap
 import os
-import signal
 from collections.abc import Callable
 
 from ...wire.messages import CASE_OUTCOMES, CaseOutcome, GuestConfig
@@ -29,22 +29,25 @@ def serve(config: GuestConfig, load: Callable[[], RunScript]) -> None:
     gc.freeze()  # the supervisor's garbage has sockets, whose numbers mean others here
     line = starter.open_line()
     own_filter = _filter_for_cases(config)
+    running = starter.end_with_the_supervisor()
     run = None
     while received := starter.receive(line):
         encoded, streams = received
         for number, fd in enumerate(streams):
             os.dup2(fd, number)
             os.close(fd)
-        if not run:
-            run = load()
-            gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        run = run or load()
+        test = marshal.loads(encoded)
         # Memory, and not a descriptor that a program could write to blindly.
         with mmap.mmap(-1, 1) as outcome:
+            tell = _writer_to(outcome)
             if not (pid := os.fork()):
                 line.close()
                 _become_case(own_filter)
-                run(marshal.loads(encoded), _writer_to(outcome))
+                run(test, tell)
+            running.append(pid)
             ending = starter.await_end(pid)
+            running.clear()
             starter.report(line, ending, outcome[0])
 
 
@@ -61,7 +64,7 @@ def _filter_for_cases(config: GuestConfig) -> bytes:
 
 def _become_case(own_filter: bytes) -> None:
     os.setpgid(0, 0)
-    kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGKILL)
+    _signal.signal(_signal.SIGHUP, _signal.SIG_DFL)
     if own_filter:
         kernel.prctl(kernel.PR_SET_DUMPABLE, 1)  # or the supervisor could not measure it
         seccomp.install(own_filter, brokered=False)

@@ -64,7 +64,7 @@ class CaseRunner:
         output = [stdout, Capture(self._loop, self._config.output_chars, lambda text: False)]
         clock = CaseClock(self._loop, calls.meter, options.seconds, self._config.memory)
 
-        def check() -> Cause | None:
+        def check() -> "Cause | None":
             clock.tick(calls.is_paused)
             return "output" if stdout.has_overflowed else "timeout" if clock.must_stop() else None
 

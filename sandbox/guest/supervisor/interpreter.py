@@ -30,7 +30,7 @@ from .capture import Capture
 from .case_starter import RunScript
 from .children import Children
 from .loop import Link, Loop
-from .rollback import Rollback
+from .rollback import NOBODY, Rollback
 
 _MOST_CALLERS = 256
 _FORK_SECONDS = 2
@@ -110,12 +110,17 @@ class InterpreterProcess:
         self._spawn: Callable[[], int] = lambda: children.spawn(
             programs.interpreter, [*fds, self._their_orders]
         )
-        self._start()
+        self._begin_empty()
         loop.watch(self._questions.fileno(), self._admit_caller)
 
     @property
     def exit_code(self) -> int | None:
-        return self._children.exit_code(self.pid)
+        return self._children.exit_code(self.pid) if self.pid else None
+
+    def start(self) -> None:
+        """Starts the process, unless there is one."""
+        if not self.pid:
+            self.pid = self._spawn()
 
     def end_saver(self) -> bool:
         """Kills the fork that saves the variables, and waits until its memory is free. False if none runs."""
@@ -136,6 +141,7 @@ class InterpreterProcess:
         return self.finished is not None or self.exit_code is not None
 
     def run(self, request: CallRequest | CloseFiles) -> None:
+        self.start()
         self.finished = self._forked = None
         self._request = request
         self.rollback.run()
@@ -151,6 +157,7 @@ class InterpreterProcess:
 
     def _can_fork(self) -> bool:
         """Has a first standby made, which proves that forks work and that processes can be seen."""
+        self.start()
         self.rollback.roll_back()
         self._make_standby()
         return self.rollback.accepted in (process.pid for process in processes.descendants(os.getpid()))
@@ -225,13 +232,14 @@ class InterpreterProcess:
         for link in self._callers:
             link.close()
         self._callers.clear()
-        self._start()
+        self._begin_empty()
+        self.start()
 
-    def _start(self) -> None:
+    def _begin_empty(self) -> None:
         self.rollback = Rollback()
         self.most_threads = 1  # that this state has had; a fork has lost all but one
         self.is_stranded = False
-        self.pid = self._spawn()
+        self.pid = NOBODY
         self._connect()
 
     def _make_standby(self) -> None:
@@ -241,7 +249,8 @@ class InterpreterProcess:
     def _disconnect(self) -> None:
         self.on_replaced()
         self._link.close()
-        self._children.forget(self.pid)
+        if self.pid:
+            self._children.forget(self.pid)
         for socket in self._sockets:  # half-said things
             with contextlib.suppress(BlockingIOError):
                 while socket.recv(1 << 20, _socket.MSG_DONTWAIT):
@@ -267,7 +276,7 @@ class InterpreterProcess:
         self._link = Link(self._loop, os.dup(fd), os.dup(fd), self._hear, self._kill_interpreter)
 
     def _kill_interpreter(self) -> None:
-        if self.exit_code is None:
+        if self.pid and self.exit_code is None:
             processes.kill([self.pid])
 
     def _hear(self, message: Message) -> None:

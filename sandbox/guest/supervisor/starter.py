@@ -215,18 +215,24 @@ def _reap_orphans(options: int) -> tuple[int, bool]:
     return failure, True
 
 
-def serve_commands() -> None:
-    gc.disable()  # the supervisor's garbage has sockets, whose numbers mean others here
-    line = open_line()
+def end_with_the_supervisor() -> list[int]:
+    """Has this starter end when the supervisor does, with the process group that is put in the list."""
     running: list[int] = []
 
-    def end_with_the_supervisor(number: int, frame: object) -> None:
+    def end(number: int, frame: object) -> None:
         with contextlib.suppress(OSError, IndexError):
             os.killpg(running[0], signal.SIGKILL)
         os._exit(128 + number)
 
-    signal.signal(signal.SIGHUP, end_with_the_supervisor)
+    signal.signal(signal.SIGHUP, end)
     kernel.prctl(kernel.PR_SET_PDEATHSIG, signal.SIGHUP)
+    return running
+
+
+def serve_commands() -> None:
+    gc.disable()  # the supervisor's garbage has sockets, whose numbers mean others here
+    line = open_line()
+    running = end_with_the_supervisor()
     while received := receive(line):
         encoded, fds = received
         try:

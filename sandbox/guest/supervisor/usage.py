@@ -14,6 +14,7 @@ _TICK = 1 / os.sysconf("SC_CLK_TCK")
 _CORES = os.cpu_count() or 1
 # In less processor time than this, a process cannot fill enough memory to be worth a slow reading.
 _BRIEF_SECONDS = 0.003
+_STALE_SECONDS = 0.02  # of brief calls and background work, after which it is read all the same
 _WORTH_A_RECOUNT = 1.05  # the growth of several processes after which their shared pages are counted again
 
 
@@ -71,8 +72,8 @@ class UsageMeter:
         for pid, (first_clock, first_ticks) in absent.items():
             if pid not in standbys:  # its whole life is now in its parent's count
                 family -= first_clock + first_ticks * _TICK
-        # The ticks are coarse, and the interpreter's also have its retired standbys in them.
-        family += min(ticks * _TICK, (time.monotonic() - self._began) * _CORES)
+        if ticks:  # they are coarse, and the interpreter's also have its retired standbys in them
+            family += min(ticks * _TICK, (time.monotonic() - self._began) * _CORES)
         # The first sum misses what lived between two readings, and the second what nobody waited for.
         self.seconds = max(self.seconds, sum(self._used.values()), family)
         self._read_memory()
@@ -89,18 +90,26 @@ class UsageMeter:
         yield
         self._orphans_before += _orphans_seconds() - before
 
+    def note_high_water(self, pid: int) -> None:
+        """Notes the interpreter's highest memory ever before a call, if that may have risen much."""
+        if (
+            pid != self._high_water_pid
+            or processes.cpu_seconds(pid) > self._high_water_clock + _STALE_SECONDS
+        ):
+            self._renew_high_water(pid)
+
     def read_high_water(self, pid: int) -> None:
-        """Notes the interpreter's highest memory ever. If the call has raised that, it is the call's peak."""
-        clock = processes.cpu_seconds(pid)
-        is_same = pid == self._high_water_pid
-        if is_same and clock - self._high_water_clock < _BRIEF_SECONDS:
-            return
-        earlier = self._high_water
+        """Takes the interpreter's highest memory ever for the call's peak, if the call has raised it."""
+        if self.seconds > _BRIEF_SECONDS and pid == self._high_water_pid:
+            earlier = self._high_water
+            self._renew_high_water(pid)
+            if self._high_water > earlier:
+                self.peak_bytes = max(self.peak_bytes, self._high_water)
+
+    def _renew_high_water(self, pid: int) -> None:
         self._high_water = processes.high_water_bytes(pid)
         self._high_water_pid = pid
-        self._high_water_clock = clock
-        if is_same and self._high_water > earlier:
-            self.peak_bytes = max(self.peak_bytes, self._high_water)
+        self._high_water_clock = processes.cpu_seconds(pid)
 
     def _own(self, found: list[Process]) -> list[Process]:
         if not self._strangers:
@@ -112,9 +121,11 @@ class UsageMeter:
         return [each for each in found if each.pid not in left_out]
 
     def _read_memory(self) -> None:
-        pages = [each.resident_pages for each in self.members]
-        self.peak_bytes = max(self.peak_bytes, max(pages, default=0) * _PAGE)
-        if (total := sum(pages)) * _PAGE > self.peak_bytes and total > self._counted_pages * _WORTH_A_RECOUNT:
+        total = 0
+        for each in self.members:
+            total += each.resident_pages
+            self.peak_bytes = max(self.peak_bytes, each.resident_pages * _PAGE)
+        if total * _PAGE > self.peak_bytes and total > self._counted_pages * _WORTH_A_RECOUNT:
             self._counted_pages = total
             self.peak_bytes = max(self.peak_bytes, processes.memory_together(self.members))
 

@@ -55,6 +55,7 @@ class GuestConfig(FilesystemConfig):
     size_folders: bool = False  # the launcher could not cap the writable folders, so the guest does
     brokered: bool = False
     cgroup: bool = False
+    defers_interpreter: bool = False  # until a request needs one, as a judge's sandbox may never
     network: NetworkConfig | None = None
 
 
