@@ -98,6 +98,7 @@ class InterpreterProcess:
         self._questions.setblocking(False)
         self._callers: set[Link] = set()
         self._forked: tuple[Link, int] | None = None
+        self.pid: int  # NOBODY until it is started
         self.most_threads: int
         self._prove_once = programs.prove_once
         self._request: CallRequest | CloseFiles | None = None
