@@ -14,7 +14,7 @@ from pathlib import Path
 from sandbox import Sandbox, SandboxError, atomic
 from sandbox.descriptions import withheld
 from sandbox.host import replacing, sharing
-from sandbox.host.replacing import CACHES, EXECUTABLE, Entry, digest_of
+from sandbox.host.replacing import CACHES, EXECUTABLE, ExistingEntry, digest_of
 from sandbox.wire.git_paths import is_in_git
 
 from .record import SharedPath
@@ -59,7 +59,7 @@ def refuse_losses(box: Sandbox, paths: list[Path], new: list[SharedPath], earlie
     owners = _owners(earlier)
     new_owners = _owners(new)
 
-    def is_refresh(item: sharing.Item, entry: Entry) -> bool:
+    def is_refresh(item: sharing.Item, entry: ExistingEntry) -> bool:
         name = item.name
         if _is_ignored(name):  # caches and git's data have no digests, so only their folder can tell
             before = _folder_of(name, earlier)
@@ -308,7 +308,7 @@ def write_new(path: Path, content: bytes, mode: int = 0o666) -> None:
         raise
 
 
-def _look_up(box: Sandbox, paths: Iterable[str]) -> dict[str, Entry]:
+def _look_up(box: Sandbox, paths: Iterable[str]) -> dict[str, ExistingEntry]:
     return replacing.look_up(box.call_isolated, box.limits.disk_mb, paths)
 
 
@@ -317,7 +317,7 @@ def _owners(shares: list[SharedPath]) -> dict[str, SharedPath]:
     return {path: share for share in shares for path in (*share.digests, *share.links)}
 
 
-def _is_untouched(share: SharedPath, path: str, entry: Entry) -> bool:
+def _is_untouched(share: SharedPath, path: str, entry: ExistingEntry) -> bool:
     if stat.S_ISLNK(entry.mode):
         return share.links.get(path) == entry.content
     bits = entry.mode & EXECUTABLE

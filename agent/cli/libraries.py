@@ -42,7 +42,7 @@ _NO_EFFECT = {
     "--no-cache-dir",
     "--break-system-packages",
 }
-_MOST_NAMES = 10
+_MAX_NAMES = 10
 
 
 class Request(NamedTuple):
@@ -58,7 +58,7 @@ def read_request(source: str) -> Request | None:
         packages = checked(word for word in shlex.split(found["words"]) if word not in _NO_EFFECT)
     except ValueError:
         return None
-    return Request(packages, (found["rest"] or "").strip()) if 0 < len(packages) <= _MOST_NAMES else None
+    return Request(packages, (found["rest"] or "").strip()) if 0 < len(packages) <= _MAX_NAMES else None
 
 
 def ask_person(request: Approval) -> bool:

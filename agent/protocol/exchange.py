@@ -28,7 +28,7 @@ _log = logging.getLogger("sandcell")
 
 
 @dataclass
-class Exchange:
+class ModelExchange:
     request: Request
     protocol: Protocol
     max_steps: int

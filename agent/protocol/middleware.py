@@ -10,7 +10,7 @@ from ..prompting.briefing import Briefing
 from ..prompting.portable import PortableMessages
 from ..prompting.views import ConversationView
 from .evidence import ModelEvidence, identity
-from .exchange import Exchange, Protocol
+from .exchange import ModelExchange, Protocol
 from .preamble import Preamble
 from .responses import Response
 from .steps import Request, Steps, arun, run
@@ -68,7 +68,7 @@ class ProtocolMiddleware(AgentMiddleware[Any, Any, Any]):
                 max_steps, evidence.count, PortableMessages(evidence.author, preamble.arguments)
             )
         view.take(request.messages)
-        exchange = Exchange(request, self._protocol, max_steps, evidence, briefing, preamble, view)
+        exchange = ModelExchange(request, self._protocol, max_steps, evidence, briefing, preamble, view)
         response = yield from exchange.run()
         self._latest[briefing] = evidence, preamble, view
         return response

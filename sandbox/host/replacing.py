@@ -17,7 +17,7 @@ _ASKED_AT_ONCE = 2000
 _CLOCK_TICK = 0.01  # files that are written within one may get the same time
 
 
-class Entry(NamedTuple):
+class ExistingEntry(NamedTuple):
     """What the sandbox says that it has at a path. One that lies here only loses or hides its own changes."""
 
     mode: int
@@ -26,10 +26,12 @@ class Entry(NamedTuple):
     content: str  # a file's SHA-256 or a link's target; empty if there is none to be had
 
 
-Look = Callable[[Iterable[str]], dict[str, Entry]]
+Look = Callable[[Iterable[str]], dict[str, ExistingEntry]]
 
 
-def look_up(call_isolated: Callable[..., Any], disk_mb: int, paths: Iterable[str]) -> dict[str, Entry]:
+def look_up(
+    call_isolated: Callable[..., Any], disk_mb: int, paths: Iterable[str]
+) -> dict[str, ExistingEntry]:
     """The entries at those of the paths that exist, through no link. Raises OSError."""
     wanted = list(paths)
     found = {}
@@ -41,12 +43,12 @@ def look_up(call_isolated: Callable[..., Any], disk_mb: int, paths: Iterable[str
         for path, answer in zip(batch, answers, strict=True):
             match answer:
                 case [int(mode), int(size), int(modified_ns), str(content)]:
-                    found[path] = Entry(mode & 0xFFFF, size, modified_ns, content)
+                    found[path] = ExistingEntry(mode & 0xFFFF, size, modified_ns, content)
     return found
 
 
 def content_of(item: Item) -> str:
-    """The `Entry.content` that a copy of this file or link has. Raises OSError."""
+    """The `ExistingEntry.content` that a copy of this file or link has. Raises OSError."""
     if item.name in item.made:
         return hashlib.sha256(item.made[item.name]).hexdigest()
     return digest_of(item.source) if item.target is None else item.target
@@ -58,7 +60,7 @@ def digest_of(path: str | os.PathLike[str]) -> str:
 
 
 def refuse_losses(
-    items: Sequence[Item], look: Look, is_refresh: Callable[[Item, Entry], bool], remedy: str
+    items: Sequence[Item], look: Look, is_refresh: Callable[[Item, ExistingEntry], bool], remedy: str
 ) -> None:
     """Raises SandboxError unless all that `items` would replace is the same as they are, or a stale copy.
 
@@ -85,7 +87,7 @@ def refuse_losses(
         )
 
 
-def unchanged_copies(shared: Sequence[Item]) -> Callable[[Item, Entry], bool]:
+def unchanged_copies(shared: Sequence[Item]) -> Callable[[Item, ExistingEntry], bool]:
     """An `is_refresh` for a sandbox that was given these items. A copy has its source's time and size."""
     sources = {item.name: item.source for item in shared}  # the latest of each
     stamps = {
@@ -93,7 +95,7 @@ def unchanged_copies(shared: Sequence[Item]) -> Callable[[Item, Entry], bool]:
         for item in shared
     }
 
-    def is_refresh(item: Item, entry: Entry) -> bool:
+    def is_refresh(item: Item, entry: ExistingEntry) -> bool:
         found = _stamp(entry.mode, entry.size, entry.modified_ns)
         if sources.get(item.name) != item.source:
             return False
@@ -124,7 +126,7 @@ def _stamp(mode: int, size: int, modified_ns: int) -> tuple[int, ...]:
     return (mode & EXECUTABLE, size, modified_ns) if stat.S_ISREG(mode) else (stat.S_IFMT(mode), modified_ns)
 
 
-def _is_same(item: Item, entry: Entry) -> bool:
+def _is_same(item: Item, entry: ExistingEntry) -> bool:
     mode = item.status.st_mode
     if stat.S_IFMT(mode) != stat.S_IFMT(entry.mode):
         return False

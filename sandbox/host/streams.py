@@ -179,7 +179,7 @@ class Streams:
         self.by_number: dict[int, Stream] = {}
         self._numbers, self._own_parity = itertools.count(first_number, 2), first_number % 2
         self._handlers: dict[type[wire.StreamTarget], Callable[[Stream, Any], object]] = {}
-        self._places = threading.Semaphore(wire.MOST_STREAMS)  # for the handlers' threads
+        self._places = threading.Semaphore(wire.MAX_STREAMS)  # for the handlers' threads
 
     @property
     def are_in_use(self) -> bool:

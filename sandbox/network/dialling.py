@@ -13,7 +13,7 @@ import h11
 
 from . import hosts
 from .hosts import Address, Entry
-from .refusals import NotAllowed, in_words
+from .refusals import NetworkDenied, in_words
 
 CONNECT_SECONDS = 10
 _SCHEMES = {80: "http", 443: "https", 8443: "https"}  # whose proxy a port takes; any other takes `all_proxy`
@@ -118,8 +118,8 @@ def route_to(entry: Entry, host: str, port: int) -> Route:
     if not (allowed := [address for address, scope in scopes.items() if entry.permits(scope)]):
         if "private" in scopes.values():
             exact = hosts.joined(host, port)
-            raise NotAllowed(f"it leads to a private address, for which it must be listed as {exact}")
-        raise NotAllowed("it leads to a link-local or reserved address, which a name may not")
+            raise NetworkDenied(f"it leads to a private address, for which it must be listed as {exact}")
+        raise NetworkDenied("it leads to a link-local or reserved address, which a name may not")
     if not proxy or all(address.is_loopback for address in allowed):
         return Route(host, port, allowed)
     # A proxy looks a name up again. Under a wildcard the code chose the name, so it gets the address.

@@ -18,7 +18,7 @@ from ..backends.sockets import is_ready
 from ..host.streams import Stream
 from . import hosts
 from .dialling import CONNECT_SECONDS, Route
-from .refusals import NotAllowed, in_words
+from .refusals import NetworkDenied, in_words
 from .secrets import Scrubber, Substitution
 from .tls import TlsStream
 
@@ -61,7 +61,7 @@ class Exchange:
         self._client = TlsStream(self._stream, answering, first_bytes)
         self._verifying = verifying
         if (name := self._client.server_name) is not None and not self._is_the_host(name):
-            raise NotAllowed("its TLS asked for another host's name")
+            raise NetworkDenied("its TLS asked for another host's name")
 
     def serve(self, first_bytes: bytes = b"") -> None:
         """Returns when either side has closed. Raises OSError, which `explain` can pass on to the client."""
@@ -94,7 +94,7 @@ class Exchange:
             self._tell_server(to_server.send(h11.EndOfMessage()))
 
     def _filled(self, request: h11.Request) -> h11.Request:
-        """Gives the request as the server is to get it. Raises NotAllowed."""
+        """Gives the request as the server is to get it. Raises NetworkDenied."""
         self._check(request)
         target, headers = request.target, list(request.headers.raw_items())
         if substitution := self._substitution:
@@ -106,7 +106,7 @@ class Exchange:
             ]
             headers.append((b"Accept-Encoding", b"identity"))
             if substitution.was_used and not (self._verifying or self._route.is_loopback):
-                raise NotAllowed("a secret is only sent over HTTPS, or to a loopback address")
+                raise NetworkDenied("a secret is only sent over HTTPS, or to a loopback address")
         if self._route.is_forwarded:
             target = b"http://" + hosts.joined(self._route.asked_of_proxy, 80).encode() + target
             headers = _without(headers, (b"upgrade", b"expect")) + self._route.proxy_headers()
@@ -115,13 +115,13 @@ class Exchange:
     def _check(self, request: h11.Request) -> None:
         named = dict(request.headers)  # h11 has refused a second Host, and lengths that differ
         if not self._is_the_host(named.get(b"host", b"").decode("latin-1")):
-            raise NotAllowed("a request's Host header named another host")
+            raise NetworkDenied("a request's Host header named another host")
         if not request.target.startswith(b"/") or request.method.upper() in (b"CONNECT", b"TRACE"):
-            raise NotAllowed("a request asked it to act as a proxy, or to send the request back")
+            raise NetworkDenied("a request asked it to act as a proxy, or to send the request back")
         if all(name in named for name in _FRAMING):
-            raise NotAllowed("a request had both Content-Length and Transfer-Encoding")
+            raise NetworkDenied("a request had both Content-Length and Transfer-Encoding")
         if self._substitution and named.get(b"upgrade", b"").lower() == b"websocket":
-            raise NotAllowed("a WebSocket cannot be opened to a host that has a secret")
+            raise NetworkDenied("a WebSocket cannot be opened to a host that has a secret")
 
     def _is_the_host(self, text: str) -> bool:
         try:
@@ -204,7 +204,7 @@ class Exchange:
     def explain(self, error: OSError) -> None:
         """Gives a client that has had nothing of a reply one that says why."""
         text = f"Sandcell did not pass this on: {in_words(error)}.\n".encode()
-        status = 403 if isinstance(error, NotAllowed) else 502
+        status = 403 if isinstance(error, NetworkDenied) else 502
         headers = [
             ("Content-Type", "text/plain"),
             ("Content-Length", str(len(text))),
@@ -225,13 +225,13 @@ class Exchange:
 def _scrubbed(
     reply: h11.Response, body: Iterable[bytes], scrubber: Scrubber
 ) -> tuple[Headers, Iterator[bytes] | list[bytes]]:
-    """Gives a reply's headers and body with no value in the body. Raises NotAllowed."""
+    """Gives a reply's headers and body with no value in the body. Raises NetworkDenied."""
     named = dict(reply.headers)
     encodings = [value.lower() for name, value in reply.headers if name == b"content-encoding"]
     headers = _without(reply.headers.raw_items(), (*_FRAMING, b"content-encoding"))
     if is_packed := encodings not in ([], [b"identity"]):  # though it was asked not to
         if encodings not in ([b"gzip"], [b"deflate"]):
-            raise NotAllowed("its reply was compressed in a way that cannot be searched for a secret")
+            raise NetworkDenied("its reply was compressed in a way that cannot be searched for a secret")
         body = _unpacked(body)
 
     def pieces() -> Iterator[bytes]:

@@ -22,11 +22,11 @@ from ..wire import messages as wire
 from . import certificates, dialling, hosts
 from .exchange import Exchange
 from .hosts import Entry
-from .refusals import NotAllowed, in_words
+from .refusals import NetworkDenied, in_words
 from .secrets import Secret, Substitution, checked, placeholder
 
-MOST_NEW_CONNECTIONS = 10_000  # from the end of one call to the end of the next
-_MOST_NOTES, _MOST_LOGGED_REFUSALS = 5, 100  # likewise
+MAX_NEW_CONNECTIONS = 10_000  # from the end of one call to the end of the next
+_MAX_NOTES, _MAX_LOGGED_REFUSALS = 5, 100  # likewise
 _CLOSING_SECONDS = 0.5  # for which a connection that the sandbox has closed may still be open here
 _NOT_IN_A_HOST = re.compile(r"[^A-Za-z0-9_.:-]")  # so that a name cannot put a sentence into a note
 _TLS = b"\x16"
@@ -109,24 +109,24 @@ class Gateway:
                 stack.enter_context(self._counted())
                 log = stack.enter_context(self._audit.record(backend, "network", where, "allowed"))
             except AuditFailed:
-                refusal = NotAllowed("the audit log cannot be written", errno.ECONNREFUSED)
+                refusal = NetworkDenied("the audit log cannot be written", errno.ECONNREFUSED)
                 return self._report(stream, where, refusal)
-            except NotAllowed as refusal:
+            except NetworkDenied as refusal:
                 self._log_refusal(backend, where)
                 return self._report(stream, where, refusal)
             try:
                 self._carry(stream, dialling.route_to(entry, host, dial.port))
                 log("ok")
             except OSError as error:
-                log("denied" if isinstance(error, NotAllowed) else "error")
+                log("denied" if isinstance(error, NetworkDenied) else "error")
                 self._report(stream, where, error)
 
     def _listed(self, dial: wire.Dial) -> tuple[Entry, str] | None:
-        """Gives its entry and its host, or None for a server of the sandbox's own. Raises NotAllowed."""
+        """Gives its entry and its host, or None for a server of the sandbox's own. Raises NetworkDenied."""
         try:
             host = hosts.plain(dial.host)
         except ValueError as error:
-            raise NotAllowed(str(error)) from None
+            raise NetworkDenied(str(error)) from None
         if entry := hosts.find(self.entries, host, dial.port):
             return entry, host if entry.is_wildcard else entry.host
         if dial.is_served_inside:
@@ -137,7 +137,7 @@ class Gateway:
         why = "it is not on the list of hosts"
         if dial.is_loopback:
             why = "nothing in the sandbox listens there, and the host's own port is not on the list"
-        raise NotAllowed(
+        raise NetworkDenied(
             f"{why}. Only the person can allow it: with `/net {wanted}` in the chat, or `--net {wanted}` "
             "(network=) at the start"
         )
@@ -145,7 +145,7 @@ class Gateway:
     def _log_refusal(self, backend: str, where: str) -> None:
         with self._lock:
             self._refused += 1
-            is_logged = self._refused <= _MOST_LOGGED_REFUSALS
+            is_logged = self._refused <= _MAX_LOGGED_REFUSALS
         if is_logged:
             with (
                 contextlib.suppress(AuditFailed),
@@ -160,29 +160,29 @@ class Gateway:
 
     def _note_failure(self, stream: Stream, where: str, error: OSError) -> None:
         if not stream.is_closed:  # or the sandbox has given it up itself, or has been told already
-            verb = "was refused" if isinstance(error, NotAllowed) else "failed"
+            verb = "was refused" if isinstance(error, NetworkDenied) else "failed"
             self._note(f"The connection to {where} {verb}: {in_words(error)}.")
 
     def _note(self, text: str) -> None:
         with self._lock:
-            if len(self._notes) < _MOST_NOTES:
+            if len(self._notes) < _MAX_NOTES:
                 self._notes[printable(text[:1000])] = None
 
     @contextlib.contextmanager
     def _counted(self) -> Iterator[None]:
-        """Holds one of the places for connections. Raises NotAllowed."""
+        """Holds one of the places for connections. Raises NetworkDenied."""
         with self._lock:
             most = self._limits.connections
             if not self._lock.wait_for(lambda: self._open < most, _CLOSING_SECONDS):
                 reason = (
                     f"{most} connections are open already. Close some, or raise connections (--connections)"
                 )
-                raise NotAllowed(reason, errno.EMFILE)
-            if self._begun >= MOST_NEW_CONNECTIONS:
-                reason = f"one call may open {MOST_NEW_CONNECTIONS:,} connections. Use each for many requests"
-                raise NotAllowed(reason, errno.EMFILE)
+                raise NetworkDenied(reason, errno.EMFILE)
+            if self._begun >= MAX_NEW_CONNECTIONS:
+                reason = f"one call may open {MAX_NEW_CONNECTIONS:,} connections. Use each for many requests"
+                raise NetworkDenied(reason, errno.EMFILE)
             if (places := self._shared_places) and not places.acquire(blocking=False):
-                raise NotAllowed(
+                raise NetworkDenied(
                     "the server has all the connections that it may. Try again later", errno.EMFILE
                 )
             self._open += 1

@@ -3,7 +3,7 @@
 import errno
 
 
-class NotAllowed(OSError):
+class NetworkDenied(OSError):
     """The rules forbid it. The text is a sentence's end, for the observation, and holds no secret."""
 
     def __init__(self, reason: str, number: int = errno.EACCES) -> None:

@@ -17,7 +17,7 @@ def list_distributions(live: str) -> tuple[dict[str, str], dict[str, str]]:
     return versions(added), versions(own)
 
 
-def pack_distributions(names: list[str], listing: str, target: str, most_bytes: int) -> bool:
+def pack_distributions(names: list[str], listing: str, target: str, max_bytes: int) -> bool:
     """Zips these distributions, and the file named `listing`. Returns False if that would be too large."""
     import os
     import re
@@ -29,7 +29,7 @@ def pack_distributions(names: list[str], listing: str, target: str, most_bytes: 
     for name in names:
         paths |= {file.as_posix(): str(file.locate()) for file in metadata.files(name) or ()}
     paths = {name: path for name, path in paths.items() if os.path.isfile(path) and "__pycache__" not in name}
-    if sum(map(os.path.getsize, paths.values())) > most_bytes:
+    if sum(map(os.path.getsize, paths.values())) > max_bytes:
         return False
     with zipfile.ZipFile(target, "w") as archive:
         # The records come last, so that half a copy does not pass for an installed package.

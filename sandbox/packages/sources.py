@@ -24,7 +24,7 @@ from .uv import NoWheel, Uv, without_passwords
 _MAX_BUILDS = 60
 
 
-class Sources:
+class WheelSources:
     """Supplies the wheels that one resolution lacks."""
 
     def __init__(self, uv: Uv, locked: Sequence[str], target: TargetPython) -> None:

@@ -12,7 +12,7 @@ from ..errors import PackageError
 from ..guest.libraries import ADDED
 from .environments import BuildFailed, TargetPython, Wanted
 from .requirements import canonical, name_of
-from .sources import Sources
+from .sources import WheelSources
 from .uv import NoSolution, NoWheel, Uv, UvFailed
 
 _RELEASE = re.compile(r"[\w-]+==\d+(\.\d+)*(\.?(post|rc)\d+)?")
@@ -50,7 +50,7 @@ class _Resolver:
 
     def __init__(self, uv: Uv, wanted: Wanted, target: TargetPython, present: dict[str, str]) -> None:
         self._uv, self._wanted = uv, wanted
-        self._sources = Sources(uv, wanted.locked, target)
+        self._sources = WheelSources(uv, wanted.locked, target)
         known = filter(_RELEASE.fullmatch, (f"{name}=={version}" for name, version in present.items()))
         self._preferred = [*wanted.locked, *known]
 

@@ -10,7 +10,7 @@ import string
 from collections.abc import Sequence
 
 from ..wire.variables import PREFIX, in_bash
-from .script import Script
+from .script import BashScript
 from .variables import settable
 from .words import Part, Refusal, show
 
@@ -27,7 +27,7 @@ _NOT_DIGIT = (
 )
 
 
-def arithmetic(parts: Sequence[Part], script: Script) -> str:
+def arithmetic(parts: Sequence[Part], script: BashScript) -> str:
     """The text to put between (( and ))."""
     code = ""
     names = dict[str, None]()
@@ -69,11 +69,11 @@ def _unclear(parts: Sequence[Part]) -> Refusal:
     return Refusal(f"The arithmetic {show(written)} is not understood. For fractions, use awk or bc.")
 
 
-def _variable(name: str, unwanted: str, script: Script) -> str:
+def _variable(name: str, unwanted: str, script: BashScript) -> str:
     return f"${{{name}//{script.constant(unwanted)}/.}}"
 
 
-def _filtered(part: Part, unwanted: str, script: Script) -> str:
+def _filtered(part: Part, unwanted: str, script: BashScript) -> str:
     if part.variable:
         return _variable(part.variable, unwanted, script)
     if _OWN_NUMBER.fullmatch(part.code):

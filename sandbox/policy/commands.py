@@ -12,7 +12,7 @@ from .builtins import BUILTINS, builtin
 from .checker import Checker
 from .options import as_meant
 from .readers import ReadsSqlFromInput
-from .script import Script
+from .script import BashScript
 from .variables import exportable, settable
 from .words import Part, Refusal, Word, always_quote, plain_text, show
 
@@ -57,7 +57,7 @@ class Commands:
     """
 
     def __init__(self, checker: Checker, globs_may_vanish: bool) -> None:
-        self.script = Script()
+        self.script = BashScript()
         self._checker = checker
         self._globs_may_vanish = globs_may_vanish
         self.asked_later: list[str] = []

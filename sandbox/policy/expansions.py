@@ -9,7 +9,7 @@ import re
 
 from ..wire.variables import in_bash, is_name
 from .arithmetic import arithmetic
-from .script import Script
+from .script import BashScript
 from .variables import settable
 from .words import Part, Refusal, decode_ansi, show
 
@@ -28,7 +28,7 @@ def _plain_run(ends: str, special: str) -> str:
 
 
 class WordReader(abc.ABC):
-    def __init__(self, text: str, script: Script) -> None:
+    def __init__(self, text: str, script: BashScript) -> None:
         self.text = text
         self.at = 0
         self.script = script

@@ -12,7 +12,7 @@ MAX_OPERATORS = 500  # expansions count too
 MAX_DEPTH = 8  # of commands in commands, of expansions in expansions, and of programs that run programs
 
 
-class Script:
+class BashScript:
     def __init__(self) -> None:
         self.checks_later = False
         self._definitions: dict[str, None] = {}

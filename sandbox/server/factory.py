@@ -25,7 +25,7 @@ from .records import ClientSettings
 from .refusals import RequestRefused
 
 WARM_SANDBOXES = 4
-_MOST_HOSTS = 1000
+_MAX_HOSTS = 1000
 _STARTS_AT_ONCE = 16  # each takes several open files for a moment
 
 Found = TypeVar("Found")
@@ -103,8 +103,8 @@ class SandboxFactory:
             return
         from ..network import hosts as host_list
 
-        if len(hosts) > _MOST_HOSTS:
-            raise RequestRefused(f"A client may list at most {_MOST_HOSTS:,} hosts.")
+        if len(hosts) > _MAX_HOSTS:
+            raise RequestRefused(f"A client may list at most {_MAX_HOSTS:,} hosts.")
         ceiling = host_list.parse_list(self.hosts)
         for entry in host_list.parse_list(hosts):
             if not host_list.within(entry, ceiling):

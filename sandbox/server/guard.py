@@ -75,13 +75,13 @@ class RequestGuard:
         self,
         app: ASGIApp,
         access: AccessRules,
-        most_bytes: int,
+        max_bytes: int,
         metrics: Metrics,
         check_room: Callable[[], None],
     ) -> None:
         self._app = app
         self._access = access
-        self._max_bytes = most_bytes
+        self._max_bytes = max_bytes
         self._metrics = metrics
         self._check_room = check_room
         self._with_cors = CORSMiddleware(

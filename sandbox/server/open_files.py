@@ -7,7 +7,7 @@ from ..errors import CannotStart
 from .factory import WARM_SANDBOXES
 from .quotas import Quotas
 
-_MOST_WANTED = 1 << 16
+_MAX_WANTED = 1 << 16
 # A local sandbox has its channel and its process. A container has its streams, and more while it starts.
 _FOR_A_LOCAL_SANDBOX = 2
 _FOR_A_CONTAINER = 4
@@ -19,7 +19,7 @@ _FOR_THE_PROCESS = 32
 def raise_limit() -> int:
     """Takes as many open files as the hard limit allows, and gives their number."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    limit = max(soft, min(hard, _MOST_WANTED))
+    limit = max(soft, min(hard, _MAX_WANTED))
     resource.setrlimit(resource.RLIMIT_NOFILE, (limit, hard))
     return limit
 

@@ -58,7 +58,7 @@ def conversation_of(store: Store, owner: str, kind: str, id: str) -> StoredConve
 def write(conversation: StoredConversation, record: SessionRecord) -> None:
     """Replaces the record in the store. Raises SandboxError."""
     document = record.model_dump() | {"kind": _stored_kind(record.kind)}
-    conversation.write_record(json.dumps(document).encode(), most_unreserved=SMALL)
+    conversation.write_record(json.dumps(document).encode(), max_unreserved=SMALL)
 
 
 def read(conversation: StoredConversation) -> SessionRecord | None:

@@ -189,14 +189,14 @@ class StoredConversation:
     def read_record(self) -> bytes | None:
         return layout.read(self.folder / "record")
 
-    def write_record(self, data: bytes, most_unreserved: float = float("inf")) -> None:
+    def write_record(self, data: bytes, max_unreserved: float = float("inf")) -> None:
         """Stores the owner's record.
 
         Raises StoreFull if the disk is full, or the store is and the record grows by more than that.
         """
         try:
             self.folder.mkdir(0o700, exist_ok=True)
-            if (growth := len(data) - layout.size_of(self.folder / "record")) <= most_unreserved:
+            if (growth := len(data) - layout.size_of(self.folder / "record")) <= max_unreserved:
                 return atomic.write(self.folder / "record", data)
             with self.store.lock.held():
                 self.store.reserve(growth)

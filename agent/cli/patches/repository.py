@@ -34,7 +34,7 @@ class Commit:
 
 
 @dataclass
-class Repository:
+class WorkspaceRepository:
     """A repository in the workspace. Its paths are the workspace's, and only those that matter to a patch."""
 
     algorithm: Literal["sha1", "sha256"] = "sha1"
@@ -45,17 +45,17 @@ class Repository:
     line_ends: dict[str, Literal["always", "auto"]] = field(default_factory=dict)
 
 
-def read_repository(box: Sandbox, folder: str, was_shared: bool, changed: list[str]) -> Repository:
+def read_repository(box: Sandbox, folder: str, was_shared: bool, changed: list[str]) -> WorkspaceRepository:
     """Raises OSError or ValueError. If it `was_shared`, it was a repository before the sandbox had it."""
     key = SHARED_COMMIT if was_shared else None
     found = box.call_isolated(_describe, folder, key, changed, _MAX_COMMITS)
-    return TypeAdapter(Repository).validate_python(found)
+    return TypeAdapter(WorkspaceRepository).validate_python(found)
 
 
-def read_blob(box: Sandbox, folder: str, blob: str, most_bytes: int) -> bytes:
+def read_blob(box: Sandbox, folder: str, blob: str, max_bytes: int) -> bytes:
     """Raises OSError or ValueError."""
     content = bytearray()
-    while len(content) <= most_bytes:
+    while len(content) <= max_bytes:
         piece = base64.b64decode(str(box.call_isolated(_read_blob, folder, blob, len(content), _PIECE)))
         content += piece
         if len(piece) < _PIECE:

@@ -22,7 +22,7 @@ from ..changes import FileChange, share_of, write_new
 from ..record import SharedPath
 from ..report import CommandError, describe, note
 from .mailbox import Mail, Version, blob_id, write_mail
-from .repository import Commit, Repository, links_in, read_blob, read_repository
+from .repository import Commit, WorkspaceRepository, links_in, read_blob, read_repository
 
 Files = dict[str, Version | None]  # by their paths in the workspace; None for one that is absent
 _UNCOMMITTED = "Uncommitted changes from the sandbox"
@@ -99,7 +99,7 @@ class _Series:
                 mails.append(Mail(commit.author, commit.email, commit.date, commit.message, before, after))
         return mails
 
-    def _read_repositories(self) -> dict[str, Repository]:
+    def _read_repositories(self) -> dict[str, WorkspaceRepository]:
         found = {}
         for name, share in {share.name: share for share in self._shares if share.is_folder}.items():
             was_shared = os.path.lexists(Path(share.source, ".git"))
@@ -126,10 +126,10 @@ class _Series:
     def _name(self, path: str) -> str:
         return self._places[path].target.relative_to(self.root).as_posix()
 
-    def _folder_of(self, path: str) -> tuple[str, Repository]:
+    def _folder_of(self, path: str) -> tuple[str, WorkspaceRepository]:
         share = self._places[path].share
         assert share
-        return share.name, self._repositories.get(share.name) or Repository()
+        return share.name, self._repositories.get(share.name) or WorkspaceRepository()
 
     def _as_shared(self, place: FileChange) -> Version | None:
         assert place.share

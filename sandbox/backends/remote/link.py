@@ -68,7 +68,7 @@ class ServerLink:
             self._is_configured = True
             self._own_reply = encode(self._ready())
             return
-        if len(frame) + len(self._outbox.receipt()) > (most := self.opened.most_bytes):
+        if len(frame) + len(self._outbox.receipt()) > (most := self.opened.max_bytes):
             raise ServerError(f"The server takes {most >> 20} MB in one request (--request-mb).")
         with self._lock:
             self._outbox.add(frame)

@@ -70,7 +70,7 @@ class Opened(wire.Message):
     workspace: str
     limits: Mapping[str, float]  # what was asked for, within the server's
     most_seconds: float  # of one call
-    most_bytes: int  # of one message
+    max_bytes: int  # of one message
     policy: PolicyFields  # the server's
     withheld: Sequence[str]
     functions: Mapping[str, str]  # the server's own, each with its description

@@ -11,9 +11,9 @@ from collections.abc import Mapping
 from ...wire import variables
 from ...wire.messages import Allowed, CheckCommand, Message, Refused, Trust
 
-MOST_WORD_BYTES = 1_000_000  # of one question
+MAX_WORD_BYTES = 1_000_000  # of one question
 TOO_LONG = Refused(
-    reason=f"A program's words expand to more than {MOST_WORD_BYTES:,} bytes. Pipe them in, or use xargs."
+    reason=f"A program's words expand to more than {MAX_WORD_BYTES:,} bytes. Pipe them in, or use xargs."
 )
 # The lock is one byte in a socket, so the parts of a pipeline ask in turn. A socket cannot be opened by its
 # name in /dev/fd, and scripts cannot name these descriptors, so only `__check` can reach them.
@@ -84,7 +84,7 @@ class CheckSockets:
         """Takes bytes, and returns the question once it is whole: a count, and that many NUL-ended words."""
         self._heard += data
         count, ended, _ = self._heard[:20].partition(b"\0")
-        if len(self._heard) > MOST_WORD_BYTES or (ended and not count.isdigit()):
+        if len(self._heard) > MAX_WORD_BYTES or (ended and not count.isdigit()):
             return TOO_LONG
         if not ended or self._heard.count(b"\0") <= int(count):
             return None

@@ -368,8 +368,8 @@ class CallRunner:
         breach = self.watchdog.breach(call_ended=True, nameless_files=holds_files)
         self.meter.read(self.watchdog.found, self._sleepers())
         interpreter = self.interpreter
-        interpreter.most_threads = max(
-            interpreter.most_threads, self.watchdog.threads.get(interpreter.pid, 1)
+        interpreter.peak_threads = max(
+            interpreter.peak_threads, self.watchdog.threads.get(interpreter.pid, 1)
         )
         return breach or ("processes" if self.watchdog.full else None)
 

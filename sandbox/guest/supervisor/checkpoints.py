@@ -37,8 +37,8 @@ class Checkpoints:
 
     def make(self, request: wire.MakeCheckpoint) -> wire.Message:
         self._drop_dead()
-        if len(self._kept) >= wire.MOST_MARKS:
-            raise OSError(errno.EMFILE, f"A sandbox keeps at most {wire.MOST_MARKS} marks. Release one")
+        if len(self._kept) >= wire.MAX_MARKS:
+            raise OSError(errno.EMFILE, f"A sandbox keeps at most {wire.MAX_MARKS} marks. Release one")
         self._calls.check_while_idle()
         interpreter = self._calls.interpreter
         request.regions = shared_regions(interpreter.pid)

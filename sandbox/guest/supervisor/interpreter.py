@@ -32,7 +32,7 @@ from .children import Children
 from .loop import Link, Loop
 from .rollback import NOBODY, Rollback
 
-_MOST_CALLERS = 256
+_MAX_CALLERS = 256
 _FORK_SECONDS = 2
 _WAKE_SECONDS = 10
 _CLOSE_SECONDS = 2
@@ -58,12 +58,12 @@ class MarkProcess:
     """The process of a checkpoint, which the interpreter forked and the supervisor adopted."""
 
     def __init__(
-        self, pid: int, line: Link, children: Children, most_threads: int, is_stranded: bool
+        self, pid: int, line: Link, children: Children, peak_threads: int, is_stranded: bool
     ) -> None:
         self.pid = pid
         self.line = line
         self._children = children
-        self.most_threads = most_threads
+        self.peak_threads = peak_threads
         self.is_stranded = is_stranded
 
     @property
@@ -99,7 +99,7 @@ class InterpreterProcess:
         self._callers: set[Link] = set()
         self._forked: tuple[Link, int] | None = None
         self.pid: int  # NOBODY until it is started
-        self.most_threads: int
+        self.peak_threads: int
         self._prove_once = programs.prove_once
         self._request: CallRequest | CloseFiles | None = None
         self.finished: Finished | None = None
@@ -189,10 +189,10 @@ class InterpreterProcess:
         if self.rollback.has_forked:
             self.pid = successor
             self._children.follow(successor)
-            self._order(TAKE_OVER + bytes([min(self.most_threads - 1, 255)]))
+            self._order(TAKE_OVER + bytes([min(self.peak_threads - 1, 255)]))
         else:
             self.pid = self._spawn()
-            self.most_threads = 1
+            self.peak_threads = 1
         self._connect()
         self._make_standby()
         return self.exit_code is None and not self.rollback.is_forking
@@ -203,7 +203,7 @@ class InterpreterProcess:
             return None
         self._callers.discard(forked[0])
         self._children.protected.add(forked[1])
-        return MarkProcess(forked[1], forked[0], self._children, self.most_threads, self.is_stranded)
+        return MarkProcess(forked[1], forked[0], self._children, self.peak_threads, self.is_stranded)
 
     def adopt_from(self, mark: MarkProcess) -> bool:
         """Has the mark fork a standby, for `roll_back` to wake. False, and nothing changes, if it cannot."""
@@ -212,7 +212,7 @@ class InterpreterProcess:
         if not (forked := self._await_fork(_WAKE_SECONDS)) or forked[0] is not mark.line:
             return False
         self.rollback.rewind(forked[1])
-        self.most_threads = mark.most_threads
+        self.peak_threads = mark.peak_threads
         self.is_stranded = mark.is_stranded
         return True
 
@@ -238,7 +238,7 @@ class InterpreterProcess:
 
     def _begin_empty(self) -> None:
         self.rollback = Rollback()
-        self.most_threads = 1  # that this state has had; a fork has lost all but one
+        self.peak_threads = 1  # that this state has had; a fork has lost all but one
         self.is_stranded = False
         self.pid = NOBODY
         self._connect()
@@ -309,7 +309,7 @@ class InterpreterProcess:
         ours, theirs = _socket.socketpair()
         with contextlib.suppress(OSError):
             self._questions.recv(1)
-            if len(self._callers) < _MOST_CALLERS:
+            if len(self._callers) < _MAX_CALLERS:
                 link: Link = Link(
                     self._loop,
                     os.dup(ours.fileno()),

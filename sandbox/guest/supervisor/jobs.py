@@ -18,7 +18,7 @@ from .starter import Keeper
 
 if TYPE_CHECKING:
     from .calls import CallRunner
-    from .streams import Streams
+    from .streams import GuestStreams
 
 _LIMITS: dict[wire.Cause, wire.JobEnding] = {
     "memory": "memory",
@@ -58,7 +58,7 @@ class RunningJob:
 class Jobs:
     """The sandbox's jobs, by their keys."""
 
-    def __init__(self, loop: Loop, calls: "CallRunner", streams: Callable[[], "Streams"]) -> None:
+    def __init__(self, loop: Loop, calls: "CallRunner", streams: Callable[[], "GuestStreams"]) -> None:
         self._loop = loop
         self._calls = calls
         self._children = calls.children

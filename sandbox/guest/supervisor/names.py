@@ -12,7 +12,7 @@ _IS_REPLY, _OPCODE, _WANTS_RECURSION, _HAS_RECURSION = 0x8000, 0x7800, 0x100, 0x
 _NO_SUCH_NAME = 3
 _A, _PTR, _INTERNET = 1, 12, 1
 _FIRST_ADDRESS, _ADDRESSES = 240 << 24, 15 << 24  # 240.0.0.0 to 254.255.255.255, which no machine has
-_MOST_NAMES = 10_000
+_MAX_NAMES = 10_000
 _LOOPBACK = bytes([127, 0, 0, 1])
 
 
@@ -46,7 +46,7 @@ class Names:
             offset += 1
         self.by_address.pop(address, None)
         self.by_address[address] = name
-        if len(self.by_address) > _MOST_NAMES:
+        if len(self.by_address) > _MAX_NAMES:
             del self.by_address[next(iter(self.by_address))]
         return address
 

@@ -19,7 +19,7 @@ from .children import StartError
 from .loop import Loop
 from .names import Names
 from .notifications import Notification
-from .streams import Stream, Streams
+from .streams import GuestStream, GuestStreams
 
 _DNS_PORT = 53
 _IPV4_IN_IPV6 = bytes(10) + b"\xff\xff"
@@ -42,7 +42,7 @@ def prepare(config: wire.GuestConfig, network: wire.NetworkConfig) -> None:
 class Network:
     """Answers the calls that name an address."""
 
-    def __init__(self, loop: Loop, streams: Streams) -> None:
+    def __init__(self, loop: Loop, streams: GuestStreams) -> None:
         self._streams = streams
         self._names = Names()
         self._attempts: set[_Attempt] = set()
@@ -136,12 +136,14 @@ class _CallersSocket:
 class _Attempt:
     """One connection, from the call to its end. The host accepts it twice: as allowed, then as connected."""
 
-    def __init__(self, streams: Streams, dial: wire.Dial, call: Notification, socket: _CallersSocket) -> None:
+    def __init__(
+        self, streams: GuestStreams, dial: wire.Dial, call: Notification, socket: _CallersSocket
+    ) -> None:
         self._dial, self._socket = dial, socket
         self._call: Notification | None = call  # until it is answered
         self._ends: list[_socket.socket] = []  # ours and the caller's, until the stream has them
         self.inode = 0  # of the caller's new socket
-        self.stream: Stream = streams.open(dial, lambda error: self._go_on(error, self._allowed))
+        self.stream: GuestStream = streams.open(dial, lambda error: self._go_on(error, self._allowed))
 
     def _go_on(self, error: int, step: Callable[[], None]) -> None:
         if not error:

@@ -20,7 +20,7 @@ from .uploads import Uploads
 if TYPE_CHECKING:
     from .checkpoints import Checkpoints
     from .jobs import Jobs
-    from .streams import Streams
+    from .streams import GuestStreams
 
 # The host sends these by itself, to see that we live or to save us, so they leave paused work paused.
 _AUTOMATIC = (wire.Ping, wire.ListTree, wire.ReadPieces)
@@ -157,10 +157,10 @@ class Supervisor:
         return wire.Failed(errno=errno.ENOSYS, reason=f"{type(request).__name__} is not a request")
 
     @functools.cached_property
-    def _streams(self) -> "Streams":
-        from .streams import Streams
+    def _streams(self) -> "GuestStreams":
+        from .streams import GuestStreams
 
-        return Streams(self._loop, self._config, self._host.send_behind, self._background.wake)
+        return GuestStreams(self._loop, self._config, self._host.send_behind, self._background.wake)
 
     @functools.cached_property
     def _jobs(self) -> "Jobs":

@@ -1,7 +1,7 @@
 """The guest's end of the streams that share the channel. Each joins descriptors here to the host's end.
 
 `wire/subjects/streams.py` has the protocol. To let the host open a new kind of stream, add a function to
-`Streams.acceptors`.
+`GuestStreams.acceptors`.
 """
 
 import _socket
@@ -22,10 +22,10 @@ from .loop import Loop
 _RESET_ON_CLOSE = struct.pack("ii", 1, 0)  # SO_LINGER's value
 
 
-class Stream:
+class GuestStream:
     """One stream. Bytes flow once `attach` has given it descriptors."""
 
-    def __init__(self, streams: "Streams", number: int) -> None:
+    def __init__(self, streams: "GuestStreams", number: int) -> None:
         self._streams, self._loop, self.number = streams, streams.loop, number
         self.on_answer: Callable[[int], object] | None = None  # hears 0, or the errno of a refusal
         self.on_close: Callable[[], object] | None = None
@@ -158,7 +158,7 @@ class Stream:
             self._sink = -1
 
 
-class Streams:
+class GuestStreams:
     """All of one guest's streams. `on_activity` is called when bytes move, as a process may wait for that."""
 
     def __init__(
@@ -169,14 +169,14 @@ class Streams:
         on_activity: Callable[[], object],
     ) -> None:
         self.loop, self.send, self.on_activity = loop, send, on_activity
-        self.by_number: dict[int, Stream] = {}
+        self.by_number: dict[int, GuestStream] = {}
         self._numbers = itertools.count(2, 2)
         # For each kind of target: attaches the stream that the host has opened, or raises OSError.
-        self.acceptors: dict[type[wire.StreamTarget], Callable[[Stream, Any], None]] = {}
+        self.acceptors: dict[type[wire.StreamTarget], Callable[[GuestStream, Any], None]] = {}
         if config.socket_families != []:  # with no sockets, the supervisor's loopback may be the host's
             self.acceptors[wire.LocalPort] = _connect_to_port
 
-    def open(self, target: wire.StreamTarget, on_answer: Callable[[int], object]) -> Stream:
+    def open(self, target: wire.StreamTarget, on_answer: Callable[[int], object]) -> GuestStream:
         """Asks the host for a stream. `on_answer` gets 0, or an errno. Raises OSError."""
         stream = self._add(next(self._numbers))
         stream.on_answer = on_answer
@@ -190,10 +190,10 @@ class Streams:
         elif stream := self.by_number.get(message.stream):
             stream.hear(message)
 
-    def _add(self, number: int) -> Stream:
-        if len(self.by_number) >= wire.MOST_STREAMS:
+    def _add(self, number: int) -> GuestStream:
+        if len(self.by_number) >= wire.MAX_STREAMS:
             raise OSError(errno.EMFILE, "")
-        self.by_number[number] = stream = Stream(self, number)
+        self.by_number[number] = stream = GuestStream(self, number)
         return stream
 
     def _accept(self, number: int, target: wire.StreamTarget) -> None:
@@ -208,7 +208,7 @@ class Streams:
             self.send(wire.StreamOpened(stream=number))
 
 
-def _connect_to_port(stream: Stream, target: wire.LocalPort) -> None:
+def _connect_to_port(stream: GuestStream, target: wire.LocalPort) -> None:
     for family, address in ((_socket.AF_INET, "127.0.0.1"), (_socket.AF_INET6, "::1")):
         with contextlib.suppress(OSError, OverflowError):
             socket = _socket.socket(family, _socket.SOCK_STREAM | _socket.SOCK_NONBLOCK)

@@ -27,7 +27,7 @@ from .link import ClientLink
 
 KIND = "sandbox"
 _GREETING_SECONDS = 10
-_MOST_GREETING_BYTES = 1 << 20
+_MAX_GREETING_BYTES = 1 << 20
 
 
 def routes(manager: Manager) -> list[BaseRoute]:
@@ -62,9 +62,9 @@ def routes(manager: Manager) -> list[BaseRoute]:
 async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[ClientLink, Message]:
     if manager.stopping:
         raise ServerStopping
-    if len(frame) > _MOST_GREETING_BYTES:
+    if len(frame) > _MAX_GREETING_BYTES:
         raise RequestRefused(
-            f"The policy and the functions' docstrings exceed {_MOST_GREETING_BYTES >> 20} MB."
+            f"The policy and the functions' docstrings exceed {_MAX_GREETING_BYTES >> 20} MB."
         )
     match request := protocol.decode(frame):
         case protocol.Open():
@@ -114,7 +114,7 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             workspace=box.workspace,
             limits=dataclasses.asdict(limits),
             most_seconds=manager.limits.timeout,
-            most_bytes=manager.quotas.request_bytes,
+            max_bytes=manager.quotas.request_bytes,
             policy=fields_of(manager.policy),
             withheld=box.withheld,
             functions={name: function.describe() for name, function in factory.functions.items()},

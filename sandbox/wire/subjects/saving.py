@@ -6,7 +6,7 @@ from ..records import Record
 from .base import Message
 from .calls import CallRequest, TerminalState
 
-MOST_MARKS = 32
+MAX_MARKS = 32
 BLOCK_SIZE = 4 << 20
 MALLOC_HEADER = 16  # how far into a page glibc starts a large allocation, and so a snapshot each buffer
 

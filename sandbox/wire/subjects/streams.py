@@ -13,7 +13,7 @@ from .base import Message
 
 STREAM_WINDOW = 1 << 20
 STREAM_PIECE = 1 << 18  # the most in one frame, behind which an Interrupt may have to wait
-MOST_STREAMS = 256  # open at once
+MAX_STREAMS = 256  # open at once
 
 
 class StreamTarget(Record):

@@ -66,8 +66,9 @@ def _write(ending: str, form: Any) -> bool:
     if isinstance(form, str) and ending in ("png", "jpeg"):
         form = a2b_base64(form)
     elif isinstance(form, str):
-        is_a_part = ending == "html" and "<html" not in form[:1000].lower()
-        form = ('<!DOCTYPE html><meta charset="utf-8">\n' * is_a_part + form).encode(errors="replace")
+        if ending == "html" and "<html" not in form[:1000].lower():  # only a part of a page
+            form = '<!DOCTYPE html><meta charset="utf-8">\n' + form
+        form = form.encode(errors="replace")
     with open(free_path(ending), "xb") as file:
         file.write(form)
     return True

@@ -66,7 +66,7 @@ class BlockWriter:
         return fingerprint(memoryview(block), self._key) if self._key and len(block) >= SMALL else ""
 
 
-class Streams:
+class SavedStreams:
     """Reads the streams. They are fetched ahead, so it is quickest to ask for them in order."""
 
     def __init__(self, streams: Sequence[Sequence[int]]) -> None:

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 
 from ...modules.sources import Sources
 from ...unpatched import without_workspace
-from .blocks import Streams
+from .blocks import SavedStreams
 
 MODULE = "sandcell_saved"
 # Each is called as setter(object, state). These first two are cloudpickle's.
@@ -24,7 +24,7 @@ _library_source = b""
 class LoadScope:
     """What the constructors need, and leave behind, during one load."""
 
-    def __init__(self, sources: Sources, folders: Sequence[str], streams: Streams) -> None:
+    def __init__(self, sources: Sources, folders: Sequence[str], streams: SavedStreams) -> None:
         self.sources = sources
         self.folders = folders
         self.streams = streams

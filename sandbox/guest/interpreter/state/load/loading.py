@@ -14,7 +14,7 @@ from ... import errors
 from ...unpatched import deep_recursion, unpatched_builtins, without_workspace
 from .. import entries
 from ..common import constructors
-from ..common.blocks import Streams
+from ..common.blocks import SavedStreams
 from ..common.constructors import LoadScope
 from ..common.folders import folder_here
 from ..common.scope import EntryKey
@@ -44,7 +44,7 @@ class Loading:
     def __init__(self, request: LoadVariables, surroundings: Surroundings) -> None:
         self._request = request
         self._surroundings = surroundings
-        self._streams = Streams(request.streams)
+        self._streams = SavedStreams(request.streams)
         self._missing = dict(request.missing)
         self._left_out: list[str] = []
         self._moved: dict[bytes, str] = {}  # the writable folders that lie elsewhere here, old and new

@@ -25,7 +25,7 @@ from ..common.scope import Reduction, SaveScope, reduces
 from .instances import blank
 
 _BUFFERS = ("builtins.bytes", "builtins.bytearray", "array.array", "mmap.mmap", "pyarrow.lib.Buffer")
-_MOST_ROOTS = 100  # arrays in which memory with no known owner is looked for
+_MAX_ROOTS = 100  # arrays in which memory with no known owner is looked for
 
 
 @reduces("numpy", "ndarray")
@@ -119,7 +119,7 @@ def _root_of(array: Any, numpy: Any) -> Any:
 
 def _recent(scope: SaveScope, is_large: bool) -> deque[tuple[int, Any]]:
     """Returns the last arrays that were saved with their memory, each after its address."""
-    found: deque[tuple[int, Any]] = scope.seen.setdefault(("arrays", is_large), deque(maxlen=_MOST_ROOTS))
+    found: deque[tuple[int, Any]] = scope.seen.setdefault(("arrays", is_large), deque(maxlen=_MAX_ROOTS))
     return found
 
 
