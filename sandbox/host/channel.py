@@ -21,8 +21,10 @@ from ..wire.messages import (
     GuestConfig,
     Interrupt,
     Message,
+    OpenStream,
     Ready,
     StartFailed,
+    StreamClosed,
     StreamMessage,
     Unserved,
 )
@@ -205,7 +207,7 @@ class Channel:
         streams = self.streams
         while not self._broken:
             try:
-                self._read(_SEND_SECONDS)
+                self._read(_SEND_SECONDS, streams)
             except ServerError as error:  # the server is out of reach, and frames have been given up
                 streams.end_all()
                 for inbox in list(self._inboxes.values()):
@@ -236,7 +238,8 @@ class Channel:
         except (ChannelClosed, ServerError) as error:
             raise ConnectionResetError(errno.ECONNRESET, f"The sandbox is out of reach: {error}") from None
 
-    def _read(self, seconds: float) -> None:
+    def _read(self, seconds: float, streams: "Streams | None" = None) -> None:
+        """Reads once: during a turn, or with `streams` on the channel's own thread."""
         try:
             self._reader.feed(self._jail.receive(seconds))
             while message := self._reader.pop():
@@ -244,8 +247,11 @@ class Channel:
                     inbox.append(message)
                     if self._streams:
                         self._wake_waiters()
-                elif self._streams and isinstance(message, StreamMessage):
-                    self._streams.hear(message)
+                elif streams and isinstance(message, StreamMessage):
+                    streams.hear(message)
+                elif isinstance(message, OpenStream):  # nothing serves it, and the turn to send is ours
+                    refusal = StreamClosed(stream=message.stream, errno=errno.ECONNREFUSED)
+                    self._jail.send(encode(refusal), _SEND_SECONDS)
         except TimeoutError:
             pass
         except (OSError, EOFError, FrameError) as error:

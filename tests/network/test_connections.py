@@ -194,6 +194,12 @@ def test_a_saved_session_holds_no_list_and_no_secret_and_works_with_the_same_one
         assert web.requests[-1][0] == "/?key=the-real-value"
 
 
+def test_a_guest_that_no_gateway_serves_yet_is_refused_and_does_not_hang(any_backend, web, monkeypatch):
+    monkeypatch.setattr("sandbox.network.gateway.Gateway.serve", lambda *arguments: None)
+    with Sandbox(any_backend, network=[f"localhost:{web.port}"]) as box:
+        assert "refused" in box.python(GET + f"get('http://localhost:{web.port}/')").error
+
+
 def test_a_sandbox_with_no_network_loads_nothing_of_it(any_backend):
     code = f"""
 import sys, sandbox
