@@ -9,6 +9,7 @@ from .errors import (
     BadShare,
     CannotStart,
     CheckpointFailed,
+    JobNotStarted,
     LimitExceeded,
     NewerFormat,
     PackageError,
@@ -26,6 +27,7 @@ from .errors import (
     StoreUnusable,
     UsageError,
 )
+from .job import Job
 from .judging.cases import Case
 from .judging.verdicts import CaseStatus, CaseVerdict, ProgramVerdict
 from .limits import Limits
@@ -37,6 +39,7 @@ from .result import Result, State, Status
 
 if TYPE_CHECKING:
     from .network.secrets import Secret
+    from .port import Port
     from .state.store import Store
 
 __all__ = [
@@ -48,6 +51,8 @@ __all__ = [
     "CaseStatus",
     "CaseVerdict",
     "CheckpointFailed",
+    "Job",
+    "JobNotStarted",
     "LimitExceeded",
     "Limits",
     "Mark",
@@ -57,6 +62,7 @@ __all__ = [
     "PolicyError",
     "Pool",
     "PoolExhausted",
+    "Port",
     "ProgramVerdict",
     "RestoreFailed",
     "Result",
@@ -81,7 +87,11 @@ __all__ = [
 
 
 def __getattr__(name: str) -> object:
-    """Imports the store and secrets only when they are used, as they are slow to load."""
+    """Imports the store, secrets and ports only when they are used, as they are slow to load."""
+    if name == "Port":
+        from .port import Port
+
+        return Port
     if name == "Secret":
         from .network.secrets import Secret
 

@@ -15,6 +15,7 @@ from .host import helpers, history, mutations, sharing
 from .host.callers import LocalCaller, OnOutput, OnStream
 from .host.installed import missing_programs
 from .host.sharing import HostPath
+from .job import Job, list_jobs
 from .limits import Limits, input_bytes
 from .lists import as_list
 from .mark import Mark
@@ -28,6 +29,7 @@ from .wire import messages as wire
 if TYPE_CHECKING:
     from .host.saved import Blocks, SavedState
     from .network.secrets import Secret
+    from .port import Port
     from .state.named import NamedSession
     from .state.store import Store
 
@@ -246,12 +248,36 @@ class Sandbox:
     async def ashell(self, command: str, **options: Any) -> Result:
         return await self.core.call_on_worker(self.shell, command, options)
 
+    def start(self, command: str, *, approve: Approver | None = None) -> Job:
+        """Starts a command as far as the policy allows, and leaves it running beside later calls.
+
+        For words that are only known as it runs, `approve` is called later, on another thread.
+
+        Raises:
+            JobNotStarted: it was refused, or there is no room for it.
+        """
+        return self.core.start_job(command, LocalCaller(approve))
+
+    def jobs(self) -> list[Job]:
+        """The jobs that are running and those that have ended lately, the oldest first."""
+        return list_jobs(self.core.connection, self.limits)
+
+    def forward(self, port: int) -> "Port":
+        """Shows a server that listens on that port of the sandbox on this machine's loopback, until closed.
+
+        A page that it serves is the sandbox's code, running in your browser.
+
+        Raises:
+            UsageError: the backend has no sockets.
+        """
+        return self.core.forward(port)
+
     def interrupt(self) -> None:
         """Stops the call in progress, from any thread."""
         self.core.interrupt()
 
     def reset(self) -> None:
-        """Drops the variables and ends every process. Files stay."""
+        """Drops the variables and ends every process and job. Files stay."""
         self.core.reset()
 
     def write_file(self, path: HostPath, data: bytes | str) -> None:
@@ -351,7 +377,7 @@ class Sandbox:
             return history.checkpoint(self.core.connection, self.limits)
 
     def rewind(self, mark: Mark) -> None:
-        """Goes back, or forward, to a mark, which can be used again. Threads and processes end.
+        """Goes back, or forward, to a mark, which can be used again. Threads, processes and jobs end.
 
         Raises:
             CheckpointFailed: the mark is gone, or its files do not fit beside the other marks' copies.

@@ -10,24 +10,28 @@ import contextlib
 import contextvars
 import dataclasses
 import functools
+import os
 import threading
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from . import placement
-from .errors import SessionLost, UsageError
-from .host import mutations
+from .errors import JobNotStarted, SessionLost, UsageError
+from .host import job_commands, mutations
 from .host.callers import LocalCaller
 from .host.decision import Rules
 from .host.execution import Execution
+from .host.pending import PendingNotes
 from .host.sharing import Share
 from .host.workspace import WorkspaceFiles
+from .job import Job
 from .limits import checked_timeout
 from .network_access import NetworkAccess
 from .options import SandboxOptions
 from .packages import requirements
 from .plan import Plan
 from .result import Result
+from .text import printable
 from .wire import messages as wire
 
 if TYPE_CHECKING:
@@ -35,6 +39,7 @@ if TYPE_CHECKING:
 
     from .host.contents import Contents
     from .host.saved import Blocks, SavedState
+    from .port import Port
 
 
 class Core:
@@ -63,6 +68,7 @@ class Core:
         self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
         if plan.gateway:
             self.on_close.append(plan.gateway.await_ends)
+        self._ports: list[Port] = []
         self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
         self._worker: ThreadPoolExecutor | None = None
 
@@ -138,6 +144,25 @@ class Core:
             if self._about_to_run is stop:
                 self._about_to_run = None
 
+    def start_job(self, command: str, caller: LocalCaller) -> Job:
+        if not isinstance(command, str):
+            raise TypeError(f"The command must be text, not {type(command).__name__}.")
+        connection = self.connection
+        caller.approve = caller.approve or self.options["approve"]
+        stop = threading.Event()
+        execution = Execution(connection, self.rules, caller, self.limits.timeout, [stop], self.files.written)
+        execution.job = os.urandom(8).hex()
+        with connection.change(mutations.call("terminal", command)), connection.stoppable_by(stop):
+            result = execution.run("terminal", command)
+            news = execution.ended.jobs if execution.ended else ()
+            started = [each for each in news if each.key == execution.job]
+            # No result is given, so the next one tells what happened before this.
+            own = [job_commands.describe(each, self.limits) for each in started]
+            connection.pending.add(PendingNotes(notes=[note for note in result.notes if note not in own]))
+            if not started:
+                raise JobNotStarted(printable(result.error or "The job did not start."))
+            return Job(connection, self.limits, connection.jobs.hear(connection.channel, started)[0])
+
     async def call_on_worker(
         self, method: Callable[..., Result], text: str, options: dict[str, Any]
     ) -> Result:
@@ -158,6 +183,13 @@ class Core:
             cancel.set()
             raise
 
+    def forward(self, number: int) -> "Port":
+        from .port import Port
+
+        port = Port(self.connection, number)
+        self._ports = [*(each for each in self._ports if not each.closed), port]
+        return port
+
     def interrupt(self) -> None:
         self.connection.require_own()
         if running := self.connection.running or self._about_to_run:
@@ -165,7 +197,7 @@ class Core:
 
     def reset(self) -> None:
         with self.connection.change(mutations.RESET):
-            self.connection.ask_retrying(wire.Reset(), wire.Done)
+            self.connection.ask_retrying(wire.Reset(jobs=True), wire.Done)
             self.connection.pending.missing.clear()
 
     def install(self, packages: list[str]) -> dict[str, str]:
@@ -227,6 +259,8 @@ class Core:
         with self.connection.turn():
             if not self.connection.persistence:
                 raise UsageError("This sandbox has no store. Make it with name= and store=, or use save.")
+            if self.connection.jobs.is_watching:
+                self.connection.note_job_writes()
             self.connection.persistence.flush()
 
     def close(self, save: bool = True) -> None:
@@ -235,6 +269,8 @@ class Core:
         if persistence := self.connection.persistence:
             persistence.close(save)
         self.connection.close()
+        for port in self._ports:
+            port.close()
         if self._worker:
             self._worker.shutdown(wait=False)
         while self.on_close:

@@ -84,6 +84,10 @@ class UsageError(SandboxError):
     """The method cannot be used here or in this way. The session is unchanged, and a retry will not help."""
 
 
+class JobNotStarted(SandboxError):
+    """The policy or the person refused a job, or it had no room. Nothing ran, and the session goes on."""
+
+
 class ServerError(SandboxError):
     """A server turned the request down. The session is unchanged, and a retry will not help."""
 

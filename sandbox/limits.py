@@ -36,7 +36,8 @@ class Limits:
     Memory, processes and disk hold for the sandbox as a whole; most of the rest for each call.
 
     `background_seconds` is the processor time that threads and processes may use while the sandbox is left
-    alone. Then they are paused until it is next used.
+    alone. Then they are paused until it is next used. Jobs are not paused. They end once the sandbox has been
+    left alone for `job_seconds`, and until then they keep its session from sleeping.
     """
 
     timeout: float = 30
@@ -48,10 +49,12 @@ class Limits:
     background_seconds: float = 300
     connections: int = 128  # to listed hosts, open at once
     network_mb: int = 4096  # both ways together, from the end of one call to the end of the next
+    job_seconds: float = 3600
 
     def __post_init__(self) -> None:
         checked_timeout(self.timeout)
         checked_timeout(self.background_seconds, "background_seconds")
+        checked_timeout(self.job_seconds, "job_seconds")
         for name, (least, most) in _RANGES.items():
             value = getattr(self, name)
             if type(value) is not int or not least <= value <= most:

@@ -20,6 +20,7 @@ LIMITS = {
     "disk_mb": "size of the workspace",
     "output_chars": "output kept from each call",
     "background_seconds": "processor time between calls, after which background work is paused",
+    "job_seconds": "how long jobs run on while the sandbox is not used",
     "connections": "connections to listed hosts at once",
     "network_mb": "what they may move in each call",
 }
@@ -307,7 +308,7 @@ def _positive_number(text: str) -> float:
 
 def parse_limit(name: str, text: str) -> float:
     try:
-        number = float(text) if name in ("timeout", "background_seconds") else _count(text)
+        number = float(text) if name in ("timeout", "background_seconds", "job_seconds") else _count(text)
         options: dict[str, Any] = {name: number}
         Limits(**options)
     except ValueError as error:

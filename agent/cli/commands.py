@@ -24,6 +24,8 @@ from .report import CommandError, describe, has_terminal, note
 from .workspace import Workspace
 
 if TYPE_CHECKING:
+    from sandbox.port import Port
+
     from .conversation import Conversation
 
 HELP = """/add PATH        copy a file or folder into the sandbox (Tab completes)
@@ -34,6 +36,7 @@ HELP = """/add PATH        copy a file or folder into the sandbox (Tab completes
 /python CODE     run your own line in the session; also /shell COMMAND
 /install NAME    add a library, and keep the variables
 /net [HOST]      show the hosts that code may reach, or allow one more
+/open PORT       show a server in the sandbox to your browser, until /close PORT
 /limits [NAME N] show the limits, or change one
 /export [FILE]   write the steps (.ipynb or .py), or the changes for git (.patch)
 /reset           forget the conversation and the variables; files stay
@@ -54,6 +57,7 @@ class ChatCommands:
         self._history = history
         self._screen = screen
         self._record = history.record
+        self._ports: dict[int, Port] = {}
 
     def run_line(self, line: str) -> bool:
         """Carries out one question or command, and returns whether it went well."""
@@ -73,6 +77,13 @@ class ChatCommands:
                 if typed:
                     self._history.allow_hosts(shlex.split(typed[0]))
                 self._say(self._workspace.box.describe_network())
+            case ["/open", typed]:
+                self._open(_port_number(typed))
+            case ["/close", typed]:
+                if not (port := self._ports.pop(_port_number(typed), None)):
+                    raise CommandError(f"port {typed} is not open")
+                port.close()
+                self._say(f"Closed {port.url}.")
             case ["/undo"]:
                 self._say(f"Took back: {self._history.undo()[:200]}")
             case ["/reset"]:
@@ -110,6 +121,14 @@ class ChatCommands:
         self._conversation.tell(f"[sandcell] {said}")
         self._history.keep()
         self._say(said)
+
+    def _open(self, number: int) -> None:
+        if number not in self._ports or self._ports[number].closed:
+            self._ports[number] = self._workspace.box.forward(number)
+        self._say(f"The sandbox's port {number} is at {self._ports[number].url}")
+        self._say(
+            "Its pages are the model's code, and your browser has the network. Type no secret into them."
+        )
 
     def _say(self, text: str) -> None:
         self._screen.print(printable(text))
@@ -205,6 +224,12 @@ class ChatCommands:
             return self._say(export_patch(self._workspace.box, self._record.shares, found, path))
         export(self._record, path, self._conversation.boundary(), self._workspace.box.core.options)
         self._say(f"Wrote {path}. It runs the steps in a sandbox like this one.")
+
+
+def _port_number(typed: str) -> int:
+    if not re.fullmatch("[0-9]{1,5}", typed := typed.strip()) or not 0 < int(typed) < 65536:
+        raise CommandError(f"a port is a number from 1 to 65535, such as 8000, not {typed}")
+    return int(typed)
 
 
 def _is_chosen(path: str, word: str) -> bool:

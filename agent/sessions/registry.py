@@ -210,6 +210,8 @@ class SessionRegistry:
             return False
         session.timer = None
         left = session.used_at + (self._idle_timeout or 0) - time.monotonic()
+        if (box := session.lease.box) and box.core.connection.jobs.are_running:  # for `job_seconds` at most
+            left = max(left, _ROOM_CHECK_SECONDS)
         if left > 0 and not session.users:  # or else the last user to leave sets it
             self._start_timer(left, key, session)
         return left <= 0 and not session.users

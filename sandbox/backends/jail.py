@@ -128,6 +128,7 @@ class Spec:
             disk=self.limits.disk_mb << 20,
             disk_backstop=self.disk_backstop,
             output_chars=self.limits.output_chars,
+            job_seconds=self.limits.job_seconds,
             background_seconds=self.limits.background_seconds,
             network=self.network,
             project_paths=self.python_environment.paths if self.python_environment else (),

@@ -7,6 +7,8 @@ from typing import Protocol
 from ..approval import Approver
 from ..text import printable
 from ..wire import messages as wire
+from .decision import Rules
+from .job_tracker import Checker
 from .observation import LIVE_CUT
 from .running import Answerer, RunningCall
 
@@ -28,6 +30,9 @@ class Caller(Protocol):
 
     def answerer(self, call: RunningCall) -> Answerer:
         """Makes what answers the questions of that call's code."""
+
+    def job_checker(self, rules: Rules, may_ask: bool) -> Checker:
+        """Makes what decides on a job's programs after its call, with a person's help if it `may_ask`."""
 
 
 @dataclass
@@ -52,3 +57,10 @@ class LocalCaller:
         from .answerer import LocalAnswerer
 
         return LocalAnswerer(call, self.approve)
+
+    def job_checker(self, rules: Rules, may_ask: bool) -> Checker:
+        from .questions import Questions
+
+        questions = Questions(rules)
+        approve = self.approve if may_ask else None
+        return lambda asked: questions.check(wire.CheckCommand(words=asked.words, expanded=True), approve)

@@ -22,7 +22,9 @@ from ..errors import (
 )
 from ..wire.messages import Done, Message, Ping, Question, Reset
 from .channel import Channel, ChannelClosed
+from .job_tracker import JobTracker
 from .live_packages import LivePackages
+from .mutations import JOB_WRITES
 from .pending import PendingNotes
 from .pipeline import pipelined
 from .replies import REQUEST_SECONDS, reply_to
@@ -56,6 +58,7 @@ class Connection(Turns):
         self.on_start: list[Callable[[Channel], object]] = []  # each hears of every later guest
         self.after_call: list[Callable[[], list[str]]] = []  # each gives notes for a call that has ended
         self.live_packages = LivePackages()
+        self.jobs = JobTracker(self.note_job_writes)
         forks.renew_in_children(self)
         self._start()
 
@@ -180,6 +183,12 @@ class Connection(Turns):
             PendingNotes("some", ["The interpreter was lost, and with it all variables and imports."])
         )
 
+    def note_job_writes(self) -> None:
+        """Has a stored session saved again, for what jobs have written. Raises SandboxError."""
+        if self.persistence and not self.is_down:
+            with self.change(JOB_WRITES):
+                pass
+
     def take_pending(self) -> PendingNotes:
         pending = self.pending
         is_kept = self.persistence and self.persistence.has_another_reader
@@ -192,6 +201,7 @@ class Connection(Turns):
             running.set()
         with self._lock, contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
             self._finalizer()
+        self.jobs.lose_all()
 
     def _start(self) -> None:
         started = time.monotonic()
@@ -202,6 +212,8 @@ class Connection(Turns):
 
     def _hold(self, channel: Channel, workspace: str) -> None:
         self.channel = channel
+        if not isinstance(channel.ready, Reopened):  # or the server says what became of them
+            self.jobs.lose_all()
         self._finalizer = weakref.finalize(self, _close_if_ours, channel, self.backend, os.getpid())
         self.workspace = workspace
         self.live_packages.note_start(self._spec.packages)

@@ -2,7 +2,7 @@
 
 from ..limits import Limits
 from ..wire import messages as wire
-from . import saved
+from . import job_commands, saved
 from .connection import Connection
 from .pending import PendingNotes
 from .saved import Blocks, SavedState
@@ -18,7 +18,11 @@ class Contents:
         self._saver = Saver(guest, limits, insists=insists)
 
     def save(self, blocks: Blocks) -> SavedState:
-        return self._saver.save(blocks, self._guest.withheld)
+        jobs = self._guest.jobs.commands_running()  # first, as one that ends meanwhile may still write
+        state = self._saver.save(blocks, self._guest.withheld)
+        if jobs:
+            state.jobs = [command[:200] for command in jobs]
+        return state
 
     def check(self, state: SavedState, blocks: Blocks) -> None:
         """Raises unless the state is whole and fits the limits. It reads every block."""
@@ -32,6 +36,10 @@ class Contents:
         self._guest.withheld = sorted({*self._guest.withheld, *state.withheld})
         self._guest.put_packages_back()
         self._note(state, restored.missing, restored.left_out)
+        if state.jobs:
+            listed = ", ".join(map(job_commands.short, state.jobs[: wire.MAX_RUNNING_JOBS]))
+            note = f"The session was restored without its jobs. These had not finished: {listed}."
+            self._guest.pending.add(PendingNotes(notes=[note]))
 
     def restore_variables(self, state: SavedState, blocks: Blocks) -> None:
         """Replaces the variables and the terminal's state, and leaves the files as they are."""

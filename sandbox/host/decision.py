@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 from ..approval import Approval, Approver
 from ..limits import MAX_INPUT_CHARS, Limits
 from ..policy import Policy, Verdict
+from . import job_commands
 from .audit import AuditLog
 from .functions import HostFunction
 
@@ -39,14 +40,16 @@ class Rules:
         approve: Approver | None,
         argv: Sequence[str] | None = None,
         expanded: bool = False,
+        knows_jobs: bool = False,
     ) -> Decision:
         """Judges an input, and asks a person if the policy says so.
 
         `tool` is "python", "terminal", or "name()" for a host function.
 
         `expanded`: these are the final words of one program, in a command that was decided on as a whole.
+        `knows_jobs`: this is a call of the terminal, so it may be one of the commands about jobs.
         """
-        checked = self._check(tool, text, argv)
+        checked = self._check(tool, text, argv, knows_jobs)
 
         def run(how: Literal["allowed", "approved", "edited"], text: str, checked: Verdict) -> Decision:
             to_run = text if self.is_remote else checked.script
@@ -64,15 +67,19 @@ class Rules:
             nobody = "It needs a person's approval, and nobody can be asked."
             who = "The user declined it." if approve else nobody
             return Decision("declined", text, refusal=f"{question} {who}".strip())
-        checked = self._check(tool, answer, None)
+        checked = self._check(tool, answer, None, knows_jobs)
         if checked.allowed or checked.needs_approval:  # the person wrote it, so it needs no second yes
             return run("edited", answer, checked)
         return Decision("refused", answer, refusal=checked.reason)
 
-    def _check(self, tool: str, text: str, argv: Sequence[str] | None) -> Verdict:
+    def _check(self, tool: str, text: str, argv: Sequence[str] | None, knows_jobs: bool) -> Verdict:
         if len(text) > MAX_INPUT_CHARS:
             reason = f"The input is longer than {MAX_INPUT_CHARS:,} characters. Put data in a file."
             return Verdict(False, reason=reason)
+        if knows_jobs and job_commands.job_use(text):
+            return Verdict(True)
+        if knows_jobs and (command := job_commands.command_to_start(text)):
+            return self.policy.check(command)
         if tool == "terminal":
             return self.policy.check(text) if argv is None else self.policy.check_argv(argv)
         if tool.endswith("()") and self.policy.asks_about_function(tool[:-2]):

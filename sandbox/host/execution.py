@@ -2,6 +2,7 @@
 
 import contextlib
 import logging
+import os
 import threading
 import time
 from collections.abc import Iterator
@@ -11,7 +12,7 @@ from ..backends.remote.protocol import NeverRan, Noted
 from ..errors import SandboxError, ServerError
 from ..result import Result
 from ..wire import messages as wire
-from . import observation
+from . import job_commands, observation
 from .callers import Caller, LocalCaller
 from .channel import Channel, ChannelClosed, Silent
 from .connection import Connection
@@ -38,6 +39,7 @@ class Execution:
     stdin: bytes = b""
     cpu_seconds: float | None = None
     case: wire.CaseOptions | None = None
+    job: str = ""  # with a key, the command starts as a job
     restarts_the_guest: bool = True  # or else one that has ended raises ChannelClosed
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
@@ -53,7 +55,8 @@ class Execution:
     def run(self, tool: str, text: str) -> Result:
         guest = self.connection
         limits = self.rules.limits
-        decision = self.rules.decide(tool, text, self.caller.approve)
+        knows_jobs = tool == "terminal" and not (self.job or self.case)
+        decision = self.rules.decide(tool, text, self.caller.approve, knows_jobs=knows_jobs)
         with self.rules.audit.record(self.rules.backend, tool, decision.text, decision.verdict) as log:
             if decision.refusal:
                 log("denied")
@@ -74,6 +77,12 @@ class Execution:
                 self._tell(guest.pending if self._cancelled else guest.take_pending(), ended)
             for each in filter(None, (ended.earlier_stop, ended.stop)):
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
+            if ended.jobs:
+                guest.jobs.hear(guest.channel, ended.jobs)
+            if guest.jobs.lost:
+                lost = guest.jobs.take_lost()
+                if not self.rules.is_remote:  # a server tells of them itself
+                    ended.jobs = [*lost, *ended.jobs]
             for take_notes in guest.after_call:
                 self.notes += take_notes()
             self.ended = ended
@@ -175,18 +184,13 @@ class Execution:
         request = (
             wire.RunPython(code=decision.to_run, timeout=timeout)
             if tool == "python"
-            else wire.RunShell(
-                script=decision.to_run,
-                timeout=timeout,
-                checks_later=decision.checks_later,
-                trust=decision.trust,
-            )
+            else self._terminal_request(channel, decision)
         )
         if self.stdin:
             request.payload = self.stdin
         if self.cpu_seconds is not None:
             request.cpu_seconds = self.cpu_seconds
-        if self.case:
+        if self.case and not isinstance(request, wire.UseJob):
             request.case = self.case
         if self.caller.wants_output:
             request.stream = True
@@ -208,6 +212,28 @@ class Execution:
                 with contextlib.suppress(ChannelClosed, SandboxError):  # the next call finds that out
                     self._await_end(channel, request.id)
                 raise
+
+    def _terminal_request(self, channel: Channel, decision: Decision) -> wire.RunShell | wire.UseJob:
+        knows_jobs = not (self.job or self.case)
+        command = job_commands.command_to_start(decision.text) if knows_jobs else None
+        if knows_jobs and (use := job_commands.job_use(decision.text)):
+            seconds = min(use.seconds or self.timeout, self.timeout)
+            return wire.UseJob(action=use.action, number=use.number, timeout=seconds)
+        request = wire.RunShell(
+            script=command if command and self.rules.is_remote else decision.to_run,
+            timeout=self.timeout,
+            checks_later=decision.checks_later,
+            trust=decision.trust,
+        )
+        if self.job or command:
+            request.job = self.job or os.urandom(8).hex()
+        if request.job or request.trust == "all":
+            request.label = (command or decision.text)[: wire.MAX_JOB_LABEL]
+        if request.job and (request.checks_later or self.rules.is_remote):
+            # Whoever approves a model's calls is there only during one.
+            checker = self.caller.job_checker(self.rules, may_ask=not command)
+            self.connection.jobs.check_with(channel, request.job, checker)
+        return request
 
     def _await_end(self, channel: Channel, request_id: int) -> wire.CallEnded | wire.Stranded:
         reply = None

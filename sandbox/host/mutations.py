@@ -17,6 +17,7 @@ class Mutation(NamedTuple):
 
 
 HELPER = Mutation("whatever a function of the host's did in the sandbox", "helper")
+JOB_WRITES = Mutation("what a job wrote")
 LOAD = Mutation("the loading of a saved session")
 RESET = Mutation("a reset")
 RESTORE = Mutation("a restore")
@@ -46,6 +47,8 @@ def of_request(request: wire.Message) -> Mutation | None:
             return call("python", request.code)
         case wire.RunShell():
             return call("terminal", request.script)
+        case wire.UseJob():
+            return JOB_WRITES._replace(kind="call")
         case wire.RunHelper():
             return HELPER
         case wire.WriteFiles(pieces=[first, *_]):

@@ -14,6 +14,7 @@ from ..wire.git_paths import is_in_git
 from ..wire.messages import (
     LONGEST_PATH,
     MAX_CASE_OUTPUT,
+    MAX_LISTED_JOBS,
     CallEnded,
     Cause,
     Clip,
@@ -22,7 +23,7 @@ from ..wire.messages import (
     StaleModules,
     Stop,
 )
-from . import system_parts
+from . import job_commands, system_parts
 
 MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so that it cannot pose as one
 LIVE_CUT = "\n[... live output is cut here; the end follows when the call is over ...]\n"
@@ -114,6 +115,12 @@ def unheard(clip: Clip | None, heard: int, limit: int) -> str:
     """What is left of a stream, of which the first `heard` characters were passed on live."""
     head, omitted, tail = _Clipped.of(clip)
     return head[heard:limit] + _gap(omitted) + tail[-limit:] if omitted else head[heard : 2 * limit]
+
+
+def text_of(clips: Sequence[Clip], limit: int) -> str:
+    """The exact text of several streams, one after another, in at most `limit` characters."""
+    parts = [part for part in map(_Clipped.of, clips) if part.head]
+    return "".join(part.within(limit // len(parts)).text for part in parts)
 
 
 def _as_text(text: str) -> str:
@@ -240,6 +247,7 @@ def result_of(
             "calls, and was paused for a time. That ended no thread or process."
         )
     costs += map(_as_text, preface)
+    costs += (_as_text(job_commands.describe(job, limits)) for job in ended.jobs[:MAX_LISTED_JOBS])
     if said.stale and state is State.KEPT:
         costs.append(_stale_note(said.stale))
     if stop:

@@ -64,11 +64,12 @@ class SavedState(Record):
     left_out: Sequence[str] = ()  # what else the session had and this state lacks, such as "2 threads"
     temporary: Sequence[SavedEntry] = ()  # as `entries`, of /tmp
     shared_memory: Sequence[SavedEntry] = ()  # of /dev/shm
+    jobs: Sequence[str] = ()  # the commands that were running as jobs, which no state can hold
 
 
 def is_exact(state: SavedState) -> bool:
     """Says whether the state holds all that the session had when it was saved."""
-    return not state.left_out and state.missing.keys() <= set(state.already_missing)
+    return not (state.left_out or state.jobs) and state.missing.keys() <= set(state.already_missing)
 
 
 def to_bytes(state: SavedState) -> bytes:

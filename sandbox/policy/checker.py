@@ -10,12 +10,15 @@ from . import readers, runners
 from .git_launcher import FREE_LAUNCHER
 from .options import Option, arrange, as_meant, launched, nearest, read_options, rules, unknown_refusal
 from .script import MAX_DEPTH
+from .verdict import JOBS
 from .words import Refusal, Word, show
 
 _SYSTEM_FOLDER = re.compile(r"\A(/usr(/local)?)?/bin/(?=[^/]+\Z)")
 _FEW = 8  # programs, which a refusal can list and still be short
 _ADVICE = {
-    "eval source . exec bash sh dash zsh sudo nohup nice": "Write the commands themselves.",
+    "eval source . exec bash sh dash zsh sudo nice": "Write the commands themselves.",
+    "nohup setsid": JOBS,
+    "job jobs kill wait fg": "Write `jobs`, or `job read N`, `job wait N` or `job kill N`, alone in a call.",
     "declare typeset local readonly let": "Use name=value, name=(a b) or ((...)); for a table, awk.",
     "curl wget ssh scp ping dig nc": "Use Python for any host that you may reach, or the workspace's files.",
 }
@@ -44,7 +47,7 @@ class Checker:
         writing = "`> file` and options that write are allowed" if self.writes else "No `> file`"
         return (
             f"{self._listing(missing)} Pipes, &&, ||, globs, variables, $(...), loops, if, here-documents, "
-            f"`2>&1` and cd work; cd and variables last. No functions, eval or background jobs. {writing}."
+            f"`2>&1` and cd work; cd and variables last. No functions or eval. {writing}. {JOBS}"
         )
 
     def names(self, program: str) -> bool:

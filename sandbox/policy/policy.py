@@ -5,7 +5,7 @@ from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
-from .verdict import Verdict
+from .verdict import JOBS, Verdict
 
 if TYPE_CHECKING:
     from .checker import Checker
@@ -110,7 +110,7 @@ class Policy:
         """
         if checker := self._checker():
             return checker.describe(missing)
-        return "All of bash and every installed program work. cd and variables last; background jobs do not."
+        return f"All of bash and every installed program work. cd and variables last. {JOBS}"
 
     def _checker(self) -> "Checker | None":
         from .checker import Checker

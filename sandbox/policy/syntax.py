@@ -21,7 +21,7 @@ _OPENER = rf"(?:if|while|until|for|case|function|select|coproc|\{{|\[\[){_ENDS}|
 _REDIRECT = r"[0-9]*(?:<<<|<<-?|<&|<>|<(?!\()|>>|>&|>\||>(?!\())|&>>?"
 _COMPARISON = rf"(?:==|=~|!=|=|-(?:nt|ot|ef|eq|ne|lt|le|gt|ge)){_ENDS}|[<>]"
 _NOT_ALLOWED = {
-    "&": "Run the command in the foreground.",
+    "&": "Run the command in the foreground, or write `job start COMMAND`.",
     ">(": "Use a pipe.",
     "function": "Write the commands where they are used, or in a loop.",
     "select": "Use `for`.",

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Literal
 
+JOBS = "`job start COMMAND` leaves a command running; `jobs` lists those."
+
 
 @dataclass(frozen=True)
 class Verdict:

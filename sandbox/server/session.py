@@ -150,7 +150,9 @@ class ServerSession:
 
     @property
     def keeps_awake(self) -> bool:
-        """Whether a client holds something that a sleep would lose."""
+        """Whether a job runs, or a client holds something else that a sleep would lose."""
+        if self._box and self._box.core.connection.jobs.are_running:
+            return True
         return any(each.keeps_awake for each in (self.attachment, *self.shared_attachments.values()))
 
     @contextlib.asynccontextmanager

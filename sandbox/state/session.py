@@ -227,7 +227,9 @@ class StoredSession(Generic[Box]):
                 return
             if self._changes.is_open and not self._schedule.is_failing:
                 self._try_to_save()
-            self._changes.begin_trial(is_stored=self._head is not None and not self._changes.is_open)
+            # To take a call back would end the jobs, which are to outlive its interruption.
+            is_stored = self._head is not None and not (self._changes.is_open or self._guest.jobs.are_running)
+            self._changes.begin_trial(is_stored)
 
     def abandon_trial(self) -> None:
         """Takes a trial's call back when the sandbox is next used, or else has the next result say so."""

@@ -10,7 +10,7 @@ import os
 import select
 import stat
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 
 from ..linux import kernel, processes, procfs, seccomp, syscalls
 from .loop import Loop
@@ -42,6 +42,7 @@ class Broker:
         self._writable = writable
         self._may_fork = may_fork
         self.on_network_call: Callable[[str, Notification], None] | None = None  # it answers, now or later
+        self.keepers: Collection[int] = ()  # of the jobs
         self._visible = None
         if visible is not None:
             from . import visible_paths
@@ -77,6 +78,9 @@ class Broker:
         elif name in _SIGNALS:
             if not _is_ours(name, call.caller, call.int_at(0)):
                 raise OSError(errno.ESRCH, "")
+            if name == "kill" and self._is_a_jobs(target := call.int_at(0)):
+                os.kill(target, call.int_at(1))  # Landlock lets no signal pass from one command to another
+                return 0
         elif name in _FILE_CHANGES:
             # Done here on the caller's behalf: it could swap the path between our check and its call.
             self._change_file(name, call)
@@ -87,6 +91,10 @@ class Broker:
         elif self._visible:
             return self._visible.decide(name, call)
         return None
+
+    def _is_a_jobs(self, target: int) -> bool:
+        found = (each for keeper in self.keepers for each in processes.descendants(keeper))
+        return any(target in (each.pid, -each.group) for each in found)
 
     def _change_file(self, name: str, call: Notification) -> None:
         if name == "fchmod":

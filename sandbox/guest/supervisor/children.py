@@ -50,6 +50,7 @@ class Children:
         if config.brokered or config.network:
             visible = [path for path, _ in self._file_rules()] if hide_paths else None
             self.broker = Broker(loop, config.writable, may_fork, visible)
+            self.broker.keepers = self.keepers
         if config.socket_families is not None:
             self._filter = filter_for(config, config.brokered, hide_paths)
         self._harden_supervisor()

@@ -54,6 +54,11 @@ _INSTALLERS = (
     "[[ ${2-} == install || ${3-} == install ]] && "
     f'echo {bash.quote(CANNOT_INSTALL)} >&2; return "$status"; }}; '
 ) + "".join(f'{name}() {{ __install {name} "$@"; }}; ' for name in _INSTALLING)
+# For the whole shell while there are jobs, which a new bash knows nothing of.
+_ABOUT_JOBS = (
+    "job() { echo 'Write `jobs`, or `job read N`, `job wait N` or `job kill N`, alone in a call.' >&2; "
+    'return 2; }; kill() { builtin kill "$@" && return; [[ $1 == -0 ]] || job; return 1; }; '
+)
 
 
 @functools.cache
@@ -263,6 +268,8 @@ class Command:
         request = self._request
         workspace = self._config.workspace
         prelude = _STAND_INS + (_INSTALLERS if request.trust == "all" else _CD)
+        if request.trust == "all" and self._calls.children.keepers:
+            prelude += _ABOUT_JOBS
         if request.checks_later:
             prelude += bash.CheckSockets.prelude(*range(_REPORT_FD + 1, _REPORT_FD + 4))
         if _REPORT_FD in numbers:

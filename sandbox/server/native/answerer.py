@@ -28,6 +28,16 @@ def always_approve(approval: object) -> bool:
     return True
 
 
+def judge_again(
+    questions: Questions, question: wire.CheckCommand, answer: wire.Allowed
+) -> wire.Allowed | wire.Refused:
+    """Gives the server's policy the last word on a command that the client has allowed."""
+    words = question.words
+    if answer.script != (words if isinstance(words, str) else shlex.join(words)):  # a person's edit
+        question = wire.CheckCommand(words=answer.script, expanded=question.expanded)
+    return questions.check(question, always_approve)
+
+
 class _Open(NamedTuple):
     size: int
     on_answer: Callable[[wire.AnswerBody], object]
@@ -105,10 +115,7 @@ class RemoteAnswerer:
 
     def _pass_on(self, ticket: int, question: wire.QuestionBody, answer: wire.AnswerBody) -> None:
         if isinstance(question, wire.CheckCommand) and isinstance(answer, wire.Allowed):
-            words = question.words
-            if answer.script != (words if isinstance(words, str) else shlex.join(words)):  # a person's edit
-                question = wire.CheckCommand(words=answer.script, expanded=question.expanded)
-            answer = self._questions.check(question, always_approve)  # the server's policy has the last word
+            answer = judge_again(self._questions, question, answer)
         elif not isinstance(answer, wire.Refused) and (
             isinstance(answer, wire.Allowed) or not isinstance(question, wire.FunctionQuestion)
         ):

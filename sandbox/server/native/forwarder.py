@@ -5,6 +5,7 @@ import errno
 import secrets
 import time
 import weakref
+from collections.abc import Callable
 
 from ...approval import Approver
 from ...backends.remote import protocol
@@ -13,8 +14,12 @@ from ...errors import ServerError
 from ...host import mutations
 from ...host.channel import Channel, ChannelClosed
 from ...host.connection import Connection
+from ...host.decision import Rules
 from ...host.execution import Execution
+from ...host.job_commands import JobUse
+from ...host.job_tracker import Checker
 from ...host.pending import PendingNotes
+from ...host.questions import Questions
 from ...host.running import Answerer, RunningCall
 from ...host.saver import pickling_library
 from ...limits import MAX_INPUT_CHARS
@@ -23,12 +28,14 @@ from ...policy.ceiling import within
 from ...policy.policy import EVERYTHING
 from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME
-from .answerer import RemoteAnswerer, always_approve
+from .answerer import RemoteAnswerer, always_approve, judge_again
 from .exchange import ClientExchange
 
-_READS = (wire.ReadFile, wire.ListFiles, wire.ListLibraries)
+AskClient = Callable[[wire.JobCheck], wire.Message | None]
+_READS = (wire.JobRequest, wire.ReadFile, wire.ListFiles, wire.ListLibraries)
 # The guest checks these itself, as it does for a saved session, which is no more trusted.
 _FORWARDED_UNCHANGED = (
+    wire.JobRequest,
     wire.ListFiles,
     wire.ListLibraries,
     wire.ListTree,
@@ -52,7 +59,10 @@ __import__("sys").addaudithook(__refuse)
 class RequestForwarder:
     """Checks and forwards the requests of one session. `workspace` is the path that its client was told."""
 
-    def __init__(self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str) -> None:
+    def __init__(
+        self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str, ask_client: AskClient
+    ) -> None:
+        self._ask_client = ask_client
         self._policy = within(policy, ceiling)
         self._max_seconds = most_seconds
         self._first_workspace = self._last_workspace = workspace
@@ -106,6 +116,10 @@ class RequestForwarder:
                 return self._call(box, exchange, request, "python", request.code)
             case wire.RunShell():
                 return self._call(box, exchange, request, "terminal", request.script)
+            case wire.UseJob():
+                return self._call(
+                    box, exchange, request, "terminal", str(JobUse(request.action, request.number))
+                )
             case wire.RunHelper():
                 text = f"{request.source}\n{request.name}(*{request.arguments})"
                 if not (request.in_session or self._allows_all):
@@ -150,17 +164,18 @@ class RequestForwarder:
         self,
         box: Sandbox,
         exchange: ClientExchange,
-        request: wire.RunPython | wire.RunShell,
+        request: wire.RunPython | wire.RunShell | wire.UseJob,
         tool: str,
         text: str,
     ) -> wire.Message:
         guest = box.core.connection
         rules = dataclasses.replace(box.core.rules, policy=self._policy)
         timeout = _capped(request.timeout, self._max_seconds)
-        caller = _RemoteCaller(exchange, wants_output=request.stream)
+        caller = _RemoteCaller(exchange, request.stream, self._ask_client)
         call = Execution(guest, rules, caller, timeout, [exchange.cancelled], stdin=request.payload)
         call.cpu_seconds = request.cpu_seconds
-        call.case = request.case
+        call.case = None if isinstance(request, wire.UseJob) else request.case
+        call.job = request.job[:32] if isinstance(request, wire.RunShell) else ""
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
         try:
             result = call.run(tool, text)
@@ -219,6 +234,7 @@ class _RemoteCaller:
 
     exchange: ClientExchange
     wants_output: bool
+    ask_client: AskClient
 
     @property
     def approve(self) -> Approver:
@@ -230,6 +246,21 @@ class _RemoteCaller:
     def answerer(self, call: RunningCall) -> Answerer:
         own = [name for name, function in call.rules.functions.items() if not function.runs_at_the_client]
         return RemoteAnswerer(call, self.exchange, own)
+
+    def job_checker(self, rules: Rules, may_ask: bool) -> Checker:
+        questions = Questions(rules)
+        ask_client = self.ask_client
+
+        def check(asked: wire.JobCheck) -> wire.Allowed | wire.Refused:
+            question = wire.CheckCommand(words=asked.words, expanded=True)
+            match answer := ask_client(asked):
+                case wire.Allowed():
+                    return judge_again(questions, question, answer)
+                case wire.Refused():
+                    return answer
+            return questions.check(question, None)  # the client has gone, so nobody can say yes
+
+        return check
 
 
 def runs_beside_calls(request: wire.Message) -> bool:
@@ -246,7 +277,7 @@ def take_pending(box: Sandbox) -> PendingNotes:
 def _require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
     """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
     if guest.pending.loss != "none":
-        if isinstance(exchange.request, wire.RunPython | wire.RunShell):
+        if isinstance(exchange.request, wire.RunPython | wire.RunShell | wire.UseJob):
             exchange.send(protocol.NeverRan())
         raise ChannelClosed("it came back without some changes")
 

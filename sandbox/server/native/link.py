@@ -55,9 +55,11 @@ class ClientLink(SessionAttachment):
         self._outbox = outbox
         self._loop = asyncio.get_running_loop()
         self._workspace = workspace
-        self._forwarder = RequestForwarder(policy, manager.policy, manager.limits.timeout, workspace)
         self._exchanges: list[ClientExchange] = []
         self._streams = StreamRelay(session, self._post)
+        self._forwarder = RequestForwarder(
+            policy, manager.policy, manager.limits.timeout, workspace, self._streams.ask_client
+        )
         # A request holds one of these two, never both, and takes it before the session's lock.
         self._in_order = asyncio.Lock()
         self._beside_calls = asyncio.Lock()

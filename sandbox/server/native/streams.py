@@ -5,16 +5,19 @@ A stream that the guest opens ends at the server, which is the guest's host.
 """
 
 import asyncio
+import contextlib
 import errno
 from collections.abc import Callable
 
 from ...host.streams import Stream, Streams, splice
 from ...wire import messages as wire
-from ...wire.frames import encode
+from ...wire.frames import FrameError, FrameReader, encode
 from ..session import ServerSession
 
 # What a client may open. The server passes these on unjudged, so none of them may start a program.
 RELAYED: tuple[type[wire.StreamTarget], ...] = (wire.LocalPort,)
+_ANSWER_SECONDS = 10  # for a client to take up a question
+_MAX_ANSWER = 8 << 20
 
 
 class StreamRelay:
@@ -43,6 +46,18 @@ class StreamRelay:
             self._given_up.add(number)
             stream.end(errno.ECONNRESET)
             self._post(encode(wire.StreamClosed(stream=number, errno=errno.ECONNRESET)))
+
+    def ask_client(self, question: wire.JobCheck) -> wire.Message | None:
+        """Returns the client's answer, or None if it gives none. Call it on a thread of the job's own."""
+        reader = FrameReader()
+        size = 0
+        with contextlib.suppress(OSError, FrameError), self._client.open(question, _ANSWER_SECONDS) as stream:
+            while size < _MAX_ANSWER and (data := stream.recv()):
+                size += len(data)
+                reader.feed(data)
+                if answer := reader.pop():
+                    return answer
+        return None
 
     def _join(self, stream: Stream, target: wire.StreamTarget) -> None:
         guests = asyncio.run_coroutine_threadsafe(self._streams_of_guest(), self._loop).result()
