@@ -82,7 +82,7 @@ def _find_links(folders: list[str]) -> list[str]:
     return links
 
 
-def _describe(folder: str, key: str | None, changed: list[str], most_commits: int) -> dict[str, Any]:
+def _describe(folder: str, key: str | None, changed: list[str], max_commits: int) -> dict[str, Any]:
     """Runs in the sandbox."""
     import os
     import subprocess
@@ -107,8 +107,8 @@ def _describe(folder: str, key: str | None, changed: list[str], most_commits: in
     base = git("hash-object", "-t", "tree", "--stdin")[0].strip() if shared == ["none"] else shared[0]
     head = words("rev-parse", "--quiet", "--verify", "HEAD")
     ids = git("rev-list", "--first-parent", "--reverse", *head, f"^{base}")[0].split() if head else []
-    if len(ids) > most_commits:
-        raise OSError(f"there are more than {most_commits}")
+    if len(ids) > max_commits:
+        raise OSError(f"there are more than {max_commits}")
 
     commits = []
     paths = {path.removeprefix(prefix) for path in changed if path.startswith(prefix)}

@@ -9,10 +9,10 @@ from select import POLLNVAL
 
 from . import kernel
 
-MOST_OPEN = 1024  # each locked process's hard limit
+MAX_OPEN = 1024  # each locked process's hard limit
 _POLL_ENTRY = struct.Struct("ihh")  # a descriptor, the events asked for, and those that came
 _EVENTS_THAT_CAME = 6  # the place of their low byte
-_EVERY_ENTRY = struct.pack("i4x" * MOST_OPEN, *range(MOST_OPEN))
+_EVERY_ENTRY = struct.pack("i4x" * MAX_OPEN, *range(MAX_OPEN))
 
 
 def send(socket: _socket.socket, fd: int, data: bytes = b"\0") -> None:
@@ -36,7 +36,7 @@ class Scanner:
     """Finds the open descriptors from `first` up, in one system call. /proc/self/fd may be closed to us."""
 
     def __init__(self, first: int) -> None:
-        self._numbers = range(first, MOST_OPEN)
+        self._numbers = range(first, MAX_OPEN)
         self._entries = bytearray(_EVERY_ENTRY[_POLL_ENTRY.size * first :])
         self._pointer = ctypes.byref(ctypes.c_char.from_buffer(self._entries))
         self._poll = kernel.libc.poll  # select.poll would make an object for each closed descriptor

@@ -177,7 +177,7 @@ class Children:
                 os.dup2(fd, target)
             os.closerange(len(wanted), os.sysconf("SC_OPEN_MAX"))
             # Pipes and sockets take kernel memory, which only a cgroup can count.
-            most = min(descriptors.MOST_OPEN, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
+            most = min(descriptors.MAX_OPEN, resource.getrlimit(resource.RLIMIT_NOFILE)[1])
             resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
             run()
         except BaseException as error:
