@@ -30,6 +30,7 @@ if TYPE_CHECKING:
     from .host.saved import Blocks, SavedState
     from .network.secrets import Secret
     from .port import Port
+    from .state.at_server import SessionAtServer
     from .state.named import NamedSession
     from .state.store import Store
 
@@ -62,14 +63,14 @@ class Sandbox:
         url: a `sandcell serve` to run at, whose policy, limits and packages are ceilings. Or SANDCELL_URL.
         token: that server's. Or SANDCELL_TOKEN.
         launcher: makes the jail. With one, SANDCELL_URL is not looked at.
-        name: with `store`, the session to open, or to make. Each change to it is saved behind the caller.
-        store: the folder or `Store` that keeps it.
+        name: the session to open, or to make. Each change to it is saved behind the caller.
+        store: the folder or `Store` that keeps it. With none, the server does, and clients can share it.
 
     Attributes:
         core: what this class wraps. It is for Sandcell's own code, and may change in any release.
 
     Raises:
-        SandboxBusy: the named session is open elsewhere.
+        SandboxBusy: the named session is open elsewhere; at a server, only if with other options.
         StateDamaged: its latest state cannot be read.
         CannotStart: no backend works, or the packages cannot be fetched.
         BadShare: a path cannot be shared.
@@ -128,13 +129,15 @@ class Sandbox:
         )
         plan = make_plan(options)
         self._named: NamedSession | None = None
+        self._at_server: SessionAtServer | None = None
+        name_at_server = name if plan.address and store is None and isinstance(name, str) else None
         try:
             with interrupts.held_back(interrupts.BRIEFLY):  # until there is something to close
-                if name is not None or store is not None:
+                if name_at_server is None and (name is not None or store is not None):
                     from .state import named
 
                     self._named = named.NamedSession(name, store)
-                self.core = Core(plan)
+                self.core = Core(plan, name_at_server)
                 if self._named:
                     self.core.on_close.append(self._named.release)
             self.backend = self.core.backend
@@ -142,7 +145,13 @@ class Sandbox:
             self.policy = self.core.rules.policy
             if self._named:
                 self._named.wake(self, plan.share)
-            self.core.files.copy_in(plan.share)
+            if name_at_server is None:
+                self.core.files.copy_in(plan.share)
+            else:
+                from .state import at_server
+
+                self._at_server = at_server.SessionAtServer(self.core)
+                self._at_server.share(plan.share)
         except BaseException:
             if hasattr(self, "core"):
                 self.close(save=False)
@@ -177,7 +186,8 @@ class Sandbox:
     @functools.cached_property
     def id(self) -> str:
         """A random name for the session. A stored one has the same each time that it is opened."""
-        return self._named.id if self._named else os.urandom(16).hex()
+        stored = self._named or self._at_server
+        return stored.id if stored else os.urandom(16).hex()
 
     @property
     def restarts(self) -> int:
@@ -450,7 +460,7 @@ class Sandbox:
         Raises:
             SaveFailed: it is not. The session is still live, and is tried again.
         """
-        self.core.flush()
+        (self._at_server or self.core).flush()
 
     def take_notes(self) -> list[str]:
         """Gives what the next result would say of a restart or a restore. That result then does not."""
@@ -477,6 +487,8 @@ class Sandbox:
         Raises:
             SaveFailed: it could not be saved, and is still open. `save=False` closes it anyway.
         """
+        if save and self._at_server:
+            self._at_server.save_before_closing()
         self.core.close(save)
 
     def delete(self) -> None:
@@ -486,6 +498,9 @@ class Sandbox:
             persistence.delete()
         elif self._named:
             self._named.store.delete(self._named.name)
+        elif self._at_server:
+            self.close(save=False)
+            self._at_server.delete()
         self.close()
 
     def __enter__(self) -> Self:
@@ -498,8 +513,8 @@ class Sandbox:
     def _from_state(cls, state: "SavedState", blocks: "Blocks", backend: str, **options: Any) -> Self:
         box = cls(backend, **options)
         try:
-            if box._named and box._named.had_a_state:
-                raise box._named.taken()
+            if (stored := box._named or box._at_server) and stored.had_a_state:
+                raise stored.taken()
             box.core.load(state, blocks)
         except BaseException:
             box.close(save=False)

@@ -45,8 +45,8 @@ if TYPE_CHECKING:
 class Core:
     """A running guest, with the rules for its calls. It starts empty: `files.copy_in` shares the files."""
 
-    def __init__(self, plan: Plan) -> None:
-        self.connection, self.server = placement.connect(plan)
+    def __init__(self, plan: Plan, name_at_server: str | None = None) -> None:
+        self.connection, self.server = placement.connect(plan, name_at_server)
         self.backend = self.connection.backend
         self.limits = self.server.limits if self.server else plan.spec.limits
         self.options: SandboxOptions = plan.options | {"backend": self.backend}  # what a fork starts with
@@ -219,6 +219,11 @@ class Core:
             lost = {}
             with contextlib.closing(donor), self.connection.change(mutations.install(wanted)):
                 if not installing.copy_packages(self.connection, donor, self.limits, wanted):
+                    if self.server and self.server.name:
+                        raise UsageError(
+                            "These cannot be added to a named session while it is open. "
+                            "Close it, and open it again with packages=."
+                        )
                     lost = installing.move_session(self.connection, donor, self.limits, self.save)
                     self.server = server
                 elif not self.server:  # a server starts its session again as it first did

@@ -17,8 +17,11 @@ if TYPE_CHECKING:
     from .host.remote import Remote
 
 
-def connect(plan: Plan) -> "tuple[Connection, Remote | None]":
-    """Starts the guest. Returns the connection to it, and the server if it runs at one."""
+def connect(plan: Plan, session_name: str | None = None) -> "tuple[Connection, Remote | None]":
+    """Starts the guest. Returns the connection to it, and the server if it runs at one.
+
+    `session_name` is that of a session which the server is to keep.
+    """
     if not plan.address:
         launcher = plan.options["launcher"]
         assert launcher
@@ -35,7 +38,9 @@ def connect(plan: Plan) -> "tuple[Connection, Remote | None]":
     def start_a_build(spec: Spec) -> Connection:
         return _open_at(address, dataclasses.replace(spec, limits=plan.spec.limits), Policy())[0]
 
-    return _open_at(address, _with_project(plan, lambda: address.url, start_a_build), plan.policy)
+    return _open_at(
+        address, _with_project(plan, lambda: address.url, start_a_build), plan.policy, session_name
+    )
 
 
 def options_for_fork(own: SandboxOptions, changes: SandboxOptions) -> SandboxOptions:
@@ -58,10 +63,14 @@ def _with_project(plan: Plan, python: Callable[[], object], start: Callable[[Spe
     return dataclasses.replace(plan.spec, python_environment=environment)
 
 
-def _open_at(address: "Address", spec: Spec, policy: Policy) -> "tuple[Connection, Remote]":
+def _open_at(
+    address: "Address", spec: Spec, policy: Policy, name: str | None = None
+) -> "tuple[Connection, Remote]":
     from .host.remote import Remote
+    from .host.shared_connection import SharedConnection
 
-    server = Remote(address, spec, policy)
-    connection = Connection(remote.NAME, dataclasses.replace(spec, limits=server.limits), server.launch)
+    server = Remote(address, spec, policy, name)
+    kind = Connection if name is None else SharedConnection
+    connection = kind(remote.NAME, dataclasses.replace(spec, limits=server.limits), server.launch)
     connection.withheld = server.withheld
     return connection, server

@@ -56,6 +56,7 @@ class Connection(Turns):
         self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why
         self._is_restarting = False
         self.on_start: list[Callable[[Channel], object]] = []  # each hears of every later guest
+        self.on_loss: list[Callable[[PendingNotes], object]] = []  # each hears of a loss as it is told
         self.after_call: list[Callable[[], list[str]]] = []  # each gives notes for a call that has ended
         self.live_packages = LivePackages()
         self.jobs = JobTracker(self.note_job_writes)
@@ -191,6 +192,9 @@ class Connection(Turns):
 
     def take_pending(self) -> PendingNotes:
         pending = self.pending
+        if pending.loss != "none":
+            for hear in self.on_loss:
+                hear(pending)
         is_kept = self.persistence and self.persistence.has_another_reader
         self.pending = PendingNotes(notes=pending.in_words()) if is_kept else PendingNotes()
         return pending

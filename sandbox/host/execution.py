@@ -8,7 +8,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from ..backends.remote.protocol import NeverRan, Noted
+from ..backends.remote.protocol import Began, NeverRan, Noted
 from ..errors import SandboxError, ServerError
 from ..result import Result
 from ..wire import messages as wire
@@ -280,6 +280,8 @@ class Execution:
             case wire.Question() if self.in_time():
                 self._answerer = self._answerer or self.caller.answerer(self)
                 self._answerer.hear(message)
+            case Began() if self.rules.is_remote and not self._cancelled:
+                self._deadline = self._now() + self.timeout
             case NeverRan():
                 self._channel.never_sent.add(self._request_id)
             case Noted():

@@ -25,8 +25,9 @@ _LONGEST_DESCRIPTION = 10_000
 class Remote:
     """Opens a session, which the first `launch` hands over. Raises SandboxError."""
 
-    def __init__(self, address: Address, spec: Spec, policy: Policy) -> None:
+    def __init__(self, address: Address, spec: Spec, policy: Policy, name: str | None = None) -> None:
         self.address = address
+        self.name = name
         self._request = protocol.Open(
             limits=dataclasses.asdict(spec.limits),
             policy=fields_of(policy),
@@ -38,10 +39,13 @@ class Remote:
         )
         if spec.python_environment:  # an older server knows no such field
             self._request.python_environment = spec.python_environment
+        if name is not None:
+            self._request.name = name
         link = ServerLink(address, self._request)
         self._unused = [link]
         opened = link.opened
         self._request.session = opened.session
+        self.named = opened.named
         try:
             self.limits = lowest(spec.limits, limits_from(opened.limits))
             self.most_seconds = checked_timeout(opened.most_seconds)
@@ -56,9 +60,9 @@ class Remote:
         ]
         self.network = printable(opened.network[:_LONGEST_DESCRIPTION])
         self.withheld = list(filter(is_plain_path, opened.withheld))
-        for name, granted in dataclasses.asdict(self.limits).items():
-            if granted < getattr(spec.limits, name) != getattr(Limits(), name):
-                logging.getLogger("sandcell").warning("The server lowers %s to %g.", name, granted)
+        for limit, granted in dataclasses.asdict(self.limits).items():
+            if granted < getattr(spec.limits, limit) != getattr(Limits(), limit):
+                logging.getLogger("sandcell").warning("The server lowers %s to %g.", limit, granted)
 
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         try:

@@ -72,7 +72,12 @@ class Transfer:
         self._at_once = at_once
 
     def write(self, path: str, data: bytes) -> None:
-        self.send(_pieces(path, io.BytesIO(data), None), {path: len(data)})
+        self.write_from(path, io.BytesIO(data))
+
+    def write_from(self, path: str, source: BinaryIO) -> None:
+        size = source.seek(0, os.SEEK_END)
+        source.seek(0)
+        self.send(_pieces(path, source, None), {path: size})
 
     def copy_in(self, items: list[Item]) -> None:
         def pieces() -> Iterator[tuple[Piece, bytes]]:

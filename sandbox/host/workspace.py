@@ -1,10 +1,12 @@
 """Reads, writes and shares the files of a sandbox's workspace."""
 
 import functools
+import io
 import itertools
 import logging
 from collections.abc import Callable, Iterable
 from pathlib import Path
+from typing import BinaryIO
 
 from ..limits import Limits
 from ..text import printable
@@ -59,14 +61,30 @@ class WorkspaceFiles:
         self.on_shared: list[Callable[[sharing.Share], object]] = []  # called before the copy is saved
 
     def write(self, path: HostPath, content: bytes) -> None:
+        self.write_from(path, io.BytesIO(content))
+
+    def write_from(self, path: HostPath, source: BinaryIO) -> None:
+        """Like `write`, with all of an open file, which is read a piece at a time."""
         connection = self._connection
         with connection.writing(mutations.write(str(path))):
-            connection.retrying(lambda: connection.files.write(_inside(path), content))
+            connection.retrying(lambda: connection.files.write_from(_inside(path), source))
 
     def read(self, path: HostPath, head: int | None = None) -> bytes:
         connection = self._connection
         with connection.look():
             return connection.retrying(lambda: connection.files.read_whole(_inside(path), head))
+
+    def read_into(self, path: HostPath, target: BinaryIO) -> None:
+        """Like `read`, into an open file, whose content it replaces."""
+
+        def copy() -> None:
+            target.seek(0)
+            target.truncate()
+            for piece in self._connection.files.read(_inside(path)):
+                target.write(piece)
+
+        with self._connection.look():
+            self._connection.retrying(copy)
 
     def sizes(self) -> dict[str, int]:
         with self._connection.look():

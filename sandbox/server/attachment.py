@@ -19,6 +19,11 @@ class SessionAttachment:
         """Whether the session must stay awake however long it is idle, until it expires."""
         return False
 
+    @property
+    def wants_awake(self) -> bool:
+        """Whether a named session should stay awake until its slot is needed."""
+        return False
+
     def make_record(self) -> dict[str, Any] | None:
         """Returns the JSON to store when the session sleeps, or None to store the session's `record`."""
         return None

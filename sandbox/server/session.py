@@ -14,10 +14,12 @@ import contextlib
 import copy
 import functools
 import json
+import threading
 import time
 import uuid
 from collections.abc import AsyncIterator
 from enum import Enum, auto
+from pathlib import Path
 from typing import Any, NamedTuple, Protocol
 
 from ..box import Sandbox
@@ -95,6 +97,7 @@ class ServerSession:
         self._written: list[str] = []  # what `take_written` had yet to give when it fell asleep
         self._users = 0
         self._is_deleted = False
+        self._writing_record = threading.Lock()  # or an older copy might replace a newer one
         # Held while the session wakes, falls asleep or ends. Locks are taken in this order:
         #   1. a front's own locks and `turn`, or the manager's semaphore for saves;
         #   2. this lock;
@@ -134,6 +137,11 @@ class ServerSession:
     @property
     def has_ended(self) -> bool:
         return self.phase is SessionPhase.ENDED
+
+    @property
+    def folder(self) -> Path:
+        """Its folder in the store, which may not exist yet. What a front puts there is deleted with it."""
+        return self._stored_session.stored.folder
 
     @property
     def has_a_state(self) -> bool:
@@ -209,7 +217,9 @@ class ServerSession:
             is_only_in_store = self._record is None and not self._box
             if self.has_ended or is_only_in_store or not is_due:
                 return
-            if self._box:
+            if self._box and only_if_exact and any(a.wants_awake for a in self.shared_attachments.values()):
+                self._enter(SessionPhase.SPARED)
+            elif self._box:
                 await self._fall_asleep(only_if_exact)
             else:
                 await in_thread(self._write_record, self._front_record(), is_awake=False)
@@ -317,6 +327,7 @@ class ServerSession:
     def _open_box(self) -> Sandbox:
         count_call = functools.partial(self._services.metrics.count_call, self.owner, self.kind)
         box = self._services.factory.take(self.settings, self.owner, count_call)
+        box.core.connection.on_loss.append(self._remember_loss)
         self._stored_session.wake(box)
         try:
             # Before any request, as the record's counts of them are behind from now on.
@@ -345,7 +356,8 @@ class ServerSession:
         """Writes the record by which the next server finds this session, should this one be killed."""
         if self._services.store.lasting:
             # Through JSON, which copies it in one step while the event loop may be changing it.
-            self._write_record(json.loads(json.dumps(self.record)), is_awake=True)
+            with self._writing_record:
+                self._write_record(json.loads(json.dumps(self.record)), is_awake=True)
 
     def _write_record(self, front: dict[str, Any], is_awake: bool) -> None:
         record = SessionRecord(

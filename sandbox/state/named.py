@@ -9,10 +9,11 @@ import json
 import os
 import stat
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from ..errors import SandboxBusy, SandboxError, UsageError
+from ..host.connection import Connection
 from ..host.pending import PendingNotes
 from ..host.sharing import HostPath, Share
 from . import layout
@@ -33,7 +34,10 @@ class NamedSession:
 
     def __init__(self, name: str | None, store: Store | HostPath | None) -> None:
         if name is None or store is None:
-            raise ValueError("name= and store= go together: a session is kept under its name in that folder.")
+            raise ValueError(
+                "name= and store= go together: a session is kept under its name in that folder. "
+                "With url= in place of store=, the server keeps it."
+            )
         if not isinstance(name, str) or not name:
             raise ValueError(f"name must be text that is not empty, not {name!r}.")
         self.name = name
@@ -70,27 +74,11 @@ class NamedSession:
             self.stored, falls_back=False, after_save=lambda: self._write_record(connection.restarts)
         )
         session.wake(box)
-        if share.items and (changed := self._narrow(share, files.sizes())):
-            note = "These have changed on the host since they were shared: " + ", ".join(changed)
-            connection.pending.add(PendingNotes(notes=[note[:1000]]))
-
-    def _narrow(self, share: Share, present: Collection[str]) -> list[str]:
-        """Leaves in `share` only what the session has never had. Gives the names that the host has changed.
-
-        `present` is the paths in the workspace. What the session has changed or deleted stays so.
-        """
-        stamps = _stamps_of(share)
-        had = {path.partition("/")[0] for path in present} | self._stamps.keys()
-        changed = [
-            name for name in stamps.keys() & had if self._stamps.get(name, stamps[name]) != stamps[name]
-        ]
-        share.names = [name for name in share.names if name not in had]
-        share.items = [item for item in share.items if item.name.partition("/")[0] not in had]
-        self._stamps |= {name: stamps[name] for name in changed}  # so that it is told once
-        return sorted(changed)
+        if share.items:
+            self._stamps |= narrow(share, files.sizes(), self._stamps, connection)
 
     def _note_shared(self, share: Share, restarts: int) -> None:
-        self._unsaved_stamps.setdefault(restarts, {}).update(_stamps_of(share))
+        self._unsaved_stamps.setdefault(restarts, {}).update(stamps_of(share))
 
     def _write_record(self, restarts: int) -> None:
         """Stores the id and the stamps.
@@ -126,7 +114,26 @@ def require_free(name: str, store: Store | HostPath) -> None:
         raise session.taken()
 
 
-def _stamps_of(share: Share) -> dict[str, str]:
+def narrow(
+    share: Share, present: Collection[str], known: Mapping[str, str], connection: Connection
+) -> dict[str, str]:
+    """Leaves in `share` only what the session has never had. What it has changed or deleted stays so.
+
+    `present` is the paths in the workspace, and `known` the stored stamps. The next result names what the
+    host has changed since. Returns the new stamps of those, to be stored so that this is told once.
+    """
+    stamps = stamps_of(share)
+    had = {path.partition("/")[0] for path in present} | known.keys()
+    changed = {name: stamp for name, stamp in stamps.items() if known.get(name, stamp) != stamp}
+    share.names = [name for name in share.names if name not in had]
+    share.items = [item for item in share.items if item.name.partition("/")[0] not in had]
+    if changed:
+        note = "These have changed on the host since they were shared: " + ", ".join(sorted(changed))
+        connection.pending.add(PendingNotes(notes=[note[:1000]]))
+    return changed
+
+
+def stamps_of(share: Share) -> dict[str, str]:
     facts: defaultdict[str, list[object]] = defaultdict(list)
     for item in share.items:
         is_folder = stat.S_ISDIR(item.status.st_mode)

@@ -1,46 +1,37 @@
 """The client's end of the link to one session at a server. server/native/link.py is the other end."""
 
 import contextlib
-import json
-import logging
 import threading
 import time
 
-from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
-from websockets.sync.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed
 
-from ... import forks
 from ...errors import SandboxError, ServerError, ServerUnavailable
-from ...text import printable
 from ...wire import messages as wire
-from ...wire.frames import MAX_FRAME, FrameError, encode
+from ...wire.frames import FrameError, encode
 from ..jail import FETCH_SECONDS, START_SECONDS, NeverSent
 from . import failures, protocol
 from .address import Address
+from .dialler import CONNECT_SECONDS, Dialler
 
 RECONNECT_SECONDS = 30  # spent trying to reach a server again
-_CONNECT_SECONDS = 10
 _CLOSE_SECONDS = 15
 _RETRY_SECONDS = 0.25
 _LONGEST_READ = 0.1  # seconds for which `close` may have to wait for a reader
 # After receiving this much, the client sends a receipt, so that the server may forget what it has sent.
 _RECEIPT_BYTES = 1 << 16
 _RECEIPT_FRAMES = 64
-# Outside the tree of loggers, since at the debug level the library logs each header, and so the token.
-_silent_logger = logging.Logger("websockets", logging.CRITICAL + 1)
 
 
-class ServerLink:
+class ServerLink(Dialler):
     """A Jail whose guest is at a server. It reconnects when its WebSocket breaks, and loses no frame.
 
     Making one opens the session, or raises SandboxError.
     """
 
     def __init__(self, address: Address, request: protocol.Open) -> None:
-        self._address = address
+        super().__init__(address)
         self._outbox = protocol.Outbox()
-        self._connection: ClientConnection | None = None
-        self._open_connection = contextlib.ExitStack()
         self._reading = threading.Lock()  # a reader may be at work when another thread closes
         self._lock = threading.RLock()  # taken second. A reader lets it go while it waits, so others can send
         self._unreceipted = self._unreceipted_frames = 0
@@ -159,11 +150,9 @@ class ServerLink:
     def _broke(self, closed: ConnectionClosed) -> None:
         with self._lock:
             self._is_closed = bool(closed.rcvd and closed.rcvd.code == protocol.ENDED)
+            if self._is_closed and closed.rcvd and closed.rcvd.reason.isdecimal():
+                self._handed_over = min(self._handed_over, int(closed.rcvd.reason))
             self._hang_up()
-
-    def _hang_up(self) -> None:
-        self._connection = None
-        self._open_connection.close()
 
     def _try_again(self) -> None:
         now = time.monotonic()
@@ -191,7 +180,7 @@ class ServerLink:
     def _resume(self, to_end: bool = False) -> None:
         """Continues the link on a new connection. Raises SandboxError, or EOFError if it has ended."""
         request = protocol.Resume(session=self.opened.session, received=self._outbox.received, to_end=to_end)
-        answer = self._greet(request, _CONNECT_SECONDS)
+        answer = self._greet(request, CONNECT_SECONDS)
         if not isinstance(answer, protocol.Resumed):
             self._hang_up()
             if isinstance(answer, protocol.Rejected) and answer.is_gone:
@@ -203,57 +192,7 @@ class ServerLink:
         self._given_up = 0
         self._flush()
 
-    def _greet(self, request: wire.Message, seconds: float) -> wire.Message:
-        """Makes a new connection. Raises SandboxError."""
-        address = self._address
-        try:
-            with forks.postponed():
-                self._connection = connection = self._open_connection.enter_context(self._dial())
-                forks.keep_from_children(connection.socket)
-            connection.send(encode(request))
-            return protocol.decode(connection.recv(seconds))
-        except InvalidStatus as error:
-            status = error.response.status_code
-            why = _message_in(error.response.body)
-            kind = ServerError if status in (400, 401, 403) else ServerUnavailable
-            raise kind(f"{address.url} answered {status}. {self._shown(why)}") from None
-        except (OSError, WebSocketException, FrameError) as error:
-            self._hang_up()
-            why = getattr(error, "strerror", None) or str(error) or "no answer"
-            raise ServerUnavailable(
-                f"Cannot reach a Sandcell server at {address.url}: {self._shown(why)}."
-            ) from None
-        except BaseException:
-            self._hang_up()
-            raise
 
-    def _dial(self) -> contextlib.AbstractContextManager[ClientConnection]:
-        address = self._address
-        return connect(
-            "ws" + address.url[len("http") :] + protocol.PATH,
-            additional_headers={"Authorization": f"Bearer {address.token}"},
-            # Without TLS a proxy would see the token, and its loopback is not ours.
-            proxy=True if address.is_secure and not address.is_loopback else None,
-            compression=None,
-            open_timeout=_CONNECT_SECONDS,
-            close_timeout=1,
-            max_size=MAX_FRAME + 1024,
-            max_queue=None,  # a full queue would leave pings unanswered while a person is asked
-            logger=_silent_logger,
-        )
-
-    def _refusal(self, answer: wire.Message) -> str:
-        reason = answer.reason if isinstance(answer, protocol.Rejected) else "Its answer makes no sense."
-        return f"{self._address.url} refused. {self._shown(reason)}"
-
-    def _shown(self, text: str) -> str:
-        """Makes an answer safe to show. It may echo the request, so the token is taken out."""
-        return printable(text.replace(f"Bearer {self._address.token}", "...")[:1000])
-
-
-def _message_in(body: bytes | bytearray) -> str:
-    with contextlib.suppress(ValueError, RecursionError):
-        match json.loads(body):
-            case {"message": str(message), "reason": str()}:
-                return message
-    return "Is that the address of a Sandcell server?"
+def delete_session(address: Address, name: str) -> None:
+    """Removes a named session, if the server has it. Raises SandboxError."""
+    Dialler(address).ask_once(protocol.Delete(name=name))

@@ -19,7 +19,7 @@ from ...wire.records import Record
 
 FOLDER = "/sandbox"
 PATH = f"{FOLDER}/1.{wire.VERSION}"  # the first number is this protocol's own version
-ENDED = 4000  # a WebSocket's closing code: the link is no more
+ENDED = 4000  # a WebSocket's closing code: the link is no more. The reason is how many frames it took
 _COUNT = struct.Struct(">Q")
 _OVERHEAD = 100  # bytes of memory that a frame costs beside its own
 
@@ -41,6 +41,7 @@ class Open(wire.Message):
     hosts: Sequence[str] = ()  # those of the server's list that the client wants to reach
     python_environment: Environment | None = None  # a project's, or a build's
     session: str | None = None  # one whose link has ended; if the server has kept it, it is opened again
+    name: str | None = None  # of a session that outlasts its clients. `session` is then a link to it
 
 
 class Noted(wire.Message):
@@ -64,6 +65,12 @@ class Reopened(wire.Ready):
     noted: Noted
 
 
+class NamedFacts(Record):
+    id: str
+    is_new: bool
+    shared: Mapping[str, str]  # a stamp for each file or folder that a client has shared
+
+
 class Opened(wire.Message):
     session: str
     backend: str
@@ -76,6 +83,7 @@ class Opened(wire.Message):
     functions: Mapping[str, str]  # the server's own, each with its description
     network: str = ""  # what may be reached, in words for a model
     reopened: Noted | None = None  # for a session that the server had kept
+    named: NamedFacts | None = None
 
 
 class Resume(wire.Message):
@@ -94,7 +102,31 @@ class Rejected(wire.Message):
 
 
 class End(wire.Message):
-    """The server removes the session, and then closes with ENDED."""
+    """The server removes the session unless it has a name, and then closes with ENDED."""
+
+
+class Delete(wire.Message):
+    """Comes in place of Open, and removes a named session. Answered by Done or Rejected."""
+
+    name: str
+
+
+class KeepTurn(wire.Message):
+    """Says whether a named session's turn stays with this client between its requests. It has no reply."""
+
+    keeps: bool
+
+
+class Began(wire.Message):
+    """Says that a call has waited for other clients', so that its time starts only now."""
+
+
+class Flush(wire.Message):
+    """Has the server store a named session's changes. Answered by Done."""
+
+    shared: Mapping[str, str]  # new stamps, as in NamedFacts
+    is_closing: bool = False  # so it is not worth waiting for another client's call
+    untold: Noted | None = None  # what the closing client has told nobody, for the next one
 
 
 class Outbox:

@@ -74,6 +74,13 @@ class RequestForwarder:
     def has_checkpoints(self) -> bool:
         return any(marks and not channel.has_ended for channel, marks in list(self._marks.items()))
 
+    def release_checkpoints(self, box: Sandbox) -> None:
+        """Frees those of a client that has left. It blocks. Raises SandboxError or OSError."""
+        guest = box.core.connection
+        with guest.turn():
+            for number in self._marks.pop(guest.channel, {}).values():
+                guest.ask(wire.ReleaseCheckpoint(number=number), wire.Done)
+
     def serve(self, box: Sandbox, exchange: ClientExchange) -> bytes:
         """Serves a request, and returns the reply's frame. It blocks, so call it on a worker thread.
 
@@ -86,7 +93,7 @@ class RequestForwarder:
             with guest.look():
                 return self._frame_of_reply(box, exchange)
         with guest.turn():
-            _require_no_loss(guest, exchange)  # so that it is not counted as a change
+            require_no_loss(guest, exchange)  # so that it is not counted as a change
         change = mutations.of_request(exchange.request)
         with guest.change(change) if change else guest.turn(), guest.stoppable_by(exchange.cancelled):
             return self._frame_of_reply(box, exchange)
@@ -94,7 +101,7 @@ class RequestForwarder:
     def _frame_of_reply(self, box: Sandbox, exchange: ClientExchange) -> bytes:
         guest = box.core.connection
         request = exchange.request
-        _require_no_loss(guest, exchange)
+        require_no_loss(guest, exchange)
         is_restore = isinstance(request, wire.Reset) and request.files
         if guest.pending and (is_restore or isinstance(request, wire.SaveVariables)):
             pending = guest.take_pending()  # it belongs with the state, which the client is taking over
@@ -274,7 +281,7 @@ def take_pending(box: Sandbox) -> PendingNotes:
         return box.core.connection.take_pending()
 
 
-def _require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
+def require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
     """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
     if guest.pending.loss != "none":
         if isinstance(exchange.request, wire.RunPython | wire.RunShell | wire.UseJob):

@@ -15,15 +15,17 @@ from ...host.remote import fields_of, limits_from, lowest, policy_from
 from ...packages import requirements
 from ...policy import Policy
 from ...wire.frames import FrameError, encode
-from ...wire.messages import Message
+from ...wire.messages import Done, Message
 from ..guard import owner_of, response_to
 from ..manager import Manager
 from ..records import ClientSettings
 from ..refusals import NoSuchSession, RequestRefused, ServerStopping
 from ..session import ServerSession
 from ..workers import in_thread
+from . import named
 from .forwarder import take_pending
 from .link import ClientLink
+from .shared_link import LinkId, SharedLink
 
 KIND = "sandbox"
 _GREETING_SECONDS = 10
@@ -41,11 +43,13 @@ def routes(manager: Manager) -> list[BaseRoute]:
             try:
                 link, answer = await _greet(manager, owner_of(websocket.scope), first.get("bytes") or b"")
             except (SandboxError, TypeError, ValueError) as error:
+                link = None
                 answer = protocol.Rejected(
                     reason=str(error),
                     is_gone=isinstance(error, NoSuchSession),
                     payload=failures.payload_for(error),
                 )
+            if not link:
                 await websocket.send_bytes(encode(answer))
                 return await websocket.close()
             await link.carry(websocket, encode(answer))
@@ -59,7 +63,7 @@ def routes(manager: Manager) -> list[BaseRoute]:
     return [WebSocketRoute(protocol.PATH, connect), WebSocketRoute(protocol.FOLDER + "/{version}", refuse)]
 
 
-async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[ClientLink, Message]:
+async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[ClientLink | None, Message]:
     if manager.stopping:
         raise ServerStopping
     if len(frame) > _MAX_GREETING_BYTES:
@@ -69,6 +73,16 @@ async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[ClientLink
     match request := protocol.decode(frame):
         case protocol.Open():
             return await _open(manager, owner, request)
+        case protocol.Delete():
+            await named.delete(manager, owner, request.name)
+            return None, Done()
+        case protocol.Resume() if link_id := LinkId.parse(request.session):
+            if shared := named.find_link(manager, owner, link_id):
+                try:
+                    return shared, protocol.Resumed(received=shared.resume(request.received))
+                except FrameError:
+                    shared.end()
+            raise NoSuchSession
         case protocol.Resume():
             session = manager.get(owner, KIND, request.session)
             attached = session.attachment
@@ -81,7 +95,7 @@ async def _greet(manager: Manager, owner: str, frame: bytes) -> tuple[ClientLink
             if request.to_end:
                 await manager.end(session)
             raise NoSuchSession  # the client's next Open names the session, and gets it if it has a state
-    raise RequestRefused("A client begins with Open or Resume.")
+    raise RequestRefused("A client begins with Open, Resume or Delete.")
 
 
 async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[ClientLink, Message]:
@@ -100,15 +114,19 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
     factory.check_hosts(request.hosts)
     limits = lowest(limits_from(request.limits), manager.limits)
     zone = checked_zone(request.time_zone) if request.time_zone else None
-    session, reopened = await _reopen(manager, owner, request.session)
     settings = ClientSettings(
         limits=limits, functions=dict(request.functions), time_zone=zone, hosts=list(request.hosts)
     )
     settings.python_environment = vars(environment) if environment else None
-    session = session or await manager.create(owner, KIND, settings)
+    facts = None
+    if request.name is None:
+        kept, reopened = await _reopen(manager, owner, request.session)
+        session = kept or await manager.create(owner, KIND, settings)
+    else:
+        earlier = LinkId.parse(request.session)
+        session, facts, reopened = await named.open_session(manager, owner, request.name, settings, earlier)
     async with session.use() as box:
-        link = ClientLink(manager, session, policy, box.workspace, protocol.Outbox())
-        return link, protocol.Opened(
+        opened = protocol.Opened(
             session=session.id,
             backend=box.backend,
             workspace=box.workspace,
@@ -121,6 +139,12 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             network=box.describe_network(),
             reopened=reopened,
         )
+        if not facts:
+            return ClientLink(manager, session, policy, box.workspace, protocol.Outbox()), opened
+        link = SharedLink(manager, session, policy, box.workspace)
+        opened.session = link.id
+        opened.named = facts
+        return link, opened
 
 
 def _require_offered(packages: list[str], offered: list[str]) -> None:

@@ -68,8 +68,7 @@ class ClientLink(SessionAttachment):
         self._grace_timer: asyncio.TimerHandle | None = None
         self._is_closed = False
         self._is_given_up = False  # the client has been away for longer than the grace period
-        session.attach(self)
-        session.record.clear()  # it is this link's to make, and may hold a second copy of every frame
+        self._attach()
         self._start_grace_period()  # until it is seen to be there
 
     @classmethod
@@ -131,6 +130,10 @@ class ClientLink(SessionAttachment):
             if self._connection is websocket:
                 self._switch_to(None)
 
+    def _attach(self) -> None:
+        self._session.attach(self)
+        self._session.record.clear()  # it is this link's to make, and may hold a second copy of every frame
+
     def _switch_to(self, connection: object | None) -> None:
         self._changed.set()
         self._connection = connection
@@ -150,13 +153,13 @@ class ClientLink(SessionAttachment):
             self._is_given_up = True
             self._streams.give_up()
             self._cancel_requests()
-            self._leave_if_deserted()
+            self._after_request()
 
         self._grace_timer = self._loop.call_later(
             min(_GRACE_SECONDS, self._manager.quotas.idle_seconds), give_up
         )
 
-    def _leave_if_deserted(self) -> None:
+    def _after_request(self) -> None:
         """Lets the session sleep once the client is given up and the last reply is in the outbox."""
         if self._is_given_up and not self._exchanges:
             self.deserted_at = time.monotonic()
@@ -165,7 +168,8 @@ class ClientLink(SessionAttachment):
         for exchange in self._exchanges:
             exchange.cancel()
 
-    def _end_session(self) -> None:
+    def _end_for_good(self) -> None:
+        """Ends the link, and the session with it."""
         self._cancel_requests()
         self._manager.spawn(self._manager.end(self._session))
 
@@ -178,7 +182,8 @@ class ClientLink(SessionAttachment):
                 if message := self._outbox.next_message():
                     await websocket.send_bytes(message)
                 elif self._is_closed:
-                    return await websocket.close(_RESTARTING if self._manager.stopping else protocol.ENDED)
+                    code = _RESTARTING if self._manager.stopping else protocol.ENDED
+                    return await websocket.close(code, str(self._outbox.received))
                 else:
                     await changed.wait()
                     changed.clear()
@@ -196,15 +201,22 @@ class ClientLink(SessionAttachment):
                 _log.warning(
                     "Ending a session of %s, whose client broke the wire: %s", self._session.owner, error
                 )
-                self._end_session()
+                self._end_for_good()
 
     def _take(self, data: bytes) -> bool:
         """Handles one message. Returns False if it is left for the client to send to the next server."""
         if not (frame := self._outbox.frame_in(data)):
             return True
-        match message := protocol.decode(frame):
+        if not self._accept(protocol.decode(frame), len(frame)):
+            return False
+        self._outbox.received += 1
+        return True
+
+    def _accept(self, message: wire.Message, size: int) -> bool:
+        """Acts on a message, unless it is a request and the server is stopping."""
+        match message:
             case protocol.End():
-                self._end_session()
+                self._end_for_good()
             case wire.Interrupt():
                 for exchange in self._exchanges:
                     if exchange.id == message.id:
@@ -218,8 +230,7 @@ class ClientLink(SessionAttachment):
                 self._require_a_reader()
                 self._streams.hear(message)
             case _:
-                self._begin(ClientExchange(message, len(frame), self._post_from_thread))
-        self._outbox.received += 1
+                self._begin(ClientExchange(message, size, self._post_from_thread))
         return True
 
     def _begin(self, exchange: ClientExchange) -> None:
@@ -245,11 +256,8 @@ class ClientLink(SessionAttachment):
         try:
             async with self._beside_calls if runs_beside_calls(exchange.request) else self._in_order:
                 await self._await_confirmation(exchange)
-                if self._is_closed:
-                    return
-                async with self._session.use() as box:
-                    reply = await in_thread(self._forwarder.serve, box, exchange)
-                    self._post(reply)
+                if not self._is_closed:
+                    await self._serve(exchange)
         except SandboxError as error:
             if not self._session.has_ended:
                 self._post(encode(failures.unserved(exchange.id, error)))
@@ -257,10 +265,14 @@ class ClientLink(SessionAttachment):
             self.end()  # the client opens it again, as after any guest's death
         except Exception as error:
             _log.error("Ending a session of %s: %r", self._session.owner, error)
-            self._end_session()
+            self._end_for_good()
         finally:
             self._exchanges.remove(exchange)
-            self._leave_if_deserted()
+            self._after_request()
+
+    async def _serve(self, exchange: ClientExchange) -> None:
+        async with self._session.use() as box:
+            self._post(await in_thread(self._forwarder.serve, box, exchange))
 
     async def _await_confirmation(self, exchange: ClientExchange) -> None:
         deadline = time.monotonic() + _CONFIRM_SECONDS
