@@ -89,7 +89,10 @@ class JobNotStarted(SandboxError):
 
 
 class ServerError(SandboxError):
-    """A server turned the request down. The session is unchanged, and a retry will not help."""
+    """A server turned the request down. A retry will not help.
+
+    The session is unchanged, unless the message says that a call was under way.
+    """
 
 
 class ServerUnavailable(ServerError):

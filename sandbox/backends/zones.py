@@ -25,7 +25,7 @@ _RULE = rf"{_LABEL}{_TIME}({_LABEL}({_TIME})?({_CHANGE}{_CHANGE})?)?"
 
 
 def host_zone() -> str:
-    """This machine's zone, as a name such as Asia/Kolkata or as a POSIX rule. `checked_zone` accepts it."""
+    """Returns this machine's zone, as a name such as Asia/Kolkata or as a POSIX rule."""
     setting = os.environ.get("TZ", _SYSTEM_SETTING).removeprefix(":") or "UTC"
     return _portable(setting, os.environ.get("TZDIR") or SYSTEM_ZONES) or _present_offset()
 

@@ -43,7 +43,7 @@ class Built(NamedTuple):
 
 
 @dataclasses.dataclass(frozen=True)
-class Job:
+class BuildJob:
     kind: Literal["wheel", "editable"]
     path: str  # in the workspace, of a folder or an archive
     pyproject: dict[str, Any]
@@ -63,14 +63,14 @@ def spec_for_builds(spec: Spec) -> Spec:
 def build_archive(backend: str, spec: Spec, archive: Path, folder: Path) -> Path:
     """Builds a source archive on this machine, and puts the wheel in `folder`. Raises SandboxError."""
     data = archive.read_bytes()
-    job = Job("wheel", "source", _pyproject_in(data), lambda files: files.write("source", data))
+    job = BuildJob("wheel", "source", _pyproject_in(data), lambda files: files.write("source", data))
     built = build(job, spec_for_builds(spec), lambda each: Connection(backend, each, backends.launch))
     (path := folder / built.filename).write_bytes(built.wheel)
     return path
 
 
-def build(job: Job, spec: Spec, start: Start) -> Built:
-    """Raises BuildFailed, or another SandboxError if no sandbox starts."""
+def build(job: BuildJob, spec: Spec, start: Start) -> Built:
+    """Builds a package. Raises BuildFailed, or another SandboxError if no sandbox starts."""
     system = _LEGACY | table(job.pyproject, "build-system")
     requires = texts(system["requires"], "pyproject.toml")
     if "build-backend" not in table(job.pyproject, "build-system"):

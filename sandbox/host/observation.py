@@ -89,7 +89,7 @@ class _Clipped(NamedTuple):
         )
 
     def within(self, limit: int, shown: bool = False) -> _MarkedText:
-        """At most `limit` characters: the head, how much is left out, and the tail."""
+        """Returns at most `limit` characters: the head, how much is left out, and the tail."""
         if not self.head and not self.omitted:
             return _NOTHING
         form = _as_text if shown else str

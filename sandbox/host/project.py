@@ -50,7 +50,7 @@ class Installation:
 
     @classmethod
     def from_bytes(cls, data: bytes, state: str) -> "Installation | None":
-        """None if it was kept for another state of the files. Raises ValueError or TypeError."""
+        """Reads what was kept, or None if the files have changed. Raises ValueError or TypeError."""
         kept_for, environment, notes, made = json.loads(data)
         if kept_for != state:
             return None
@@ -141,7 +141,9 @@ class Project:
         def build(folder: str) -> "Distribution":
             _log.info("Building the project's %s in a sandbox.", printable(folder))
             document = files.toml(f"{folder}/pyproject.toml")
-            job = building.Job("editable", folder, document, lambda files: files.copy_in(items), variables)
+            job = building.BuildJob(
+                "editable", folder, document, lambda files: files.copy_in(items), variables
+            )
             built = building.build(job, building.spec_for_builds(spec), start)
             made.update(built.made)
             return read_wheel(

@@ -124,7 +124,7 @@ class Stream:
                 raise _error(self._closed_with or errno.ETIMEDOUT)
 
     def hear(self, message: wire.StreamMessage) -> None:
-        """Never waits. Raises FrameError."""
+        """Takes in a message, and never waits. Raises FrameError."""
         if isinstance(message, wire.StreamClosed):
             self.end(message.errno if 0 <= message.errno < 256 else errno.EIO)
             return

@@ -55,7 +55,7 @@ def _pip_settings() -> dict[str, str]:
 
 
 def _pip_files() -> list[Path]:
-    """In pip's own order, in which the last wins."""
+    """Returns pip's configuration files in its own order, in which the last wins."""
     home = Path(os.path.expanduser("~"))
     chosen = os.environ.get("PIP_CONFIG_FILE", "")
     if chosen == os.devnull:

@@ -152,7 +152,7 @@ class Commands:
         return [*question, *self._guarded(words, setup)]
 
     def _takes_any_operands(self, start: list[Word]) -> list[Word]:
-        """`start` as checked, if it would also be allowed in `find -exec START {} +`. Otherwise nothing."""
+        """Returns `start` as checked if `find -exec START {} +` would be allowed, or else nothing."""
         if Word("--") in start or any(word.text.endswith("awk") for word in start):  # awk opens /inet/...
             return []
         already = len(self._checker.asked)

@@ -81,7 +81,7 @@ class WordReader(abc.ABC):
         return parts
 
     def quoted_parts(self, ends: str) -> list[Part]:
-        """As in double quotes, or with no `ends` as in a here-document."""
+        """Reads text as in double quotes, or with no `ends` as in a here-document."""
         parts = []
         while self.at < len(self.text) and self.text[self.at] not in ends:
             if found := self.take(_plain_run(ends, "\\$`")):

@@ -77,7 +77,7 @@ def _arguments(name: str, rule: Rule, args: Sequence[Word]) -> list[Word]:
 
 
 def _joined(option: Option) -> list[Word]:
-    """As one word, so that git cannot take the value for an option of its own."""
+    """Returns the option as one word, so that git cannot take the value for an option of its own."""
     if len(option.words) == 1:
         return option.words
     value = option.values[0]

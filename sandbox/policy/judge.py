@@ -1,4 +1,4 @@
-"""From a command to its Verdict."""
+"""Judges a command, and gives its Verdict."""
 
 import re
 

@@ -1,4 +1,4 @@
-"""When a stored session is saved, and the thread that saves it behind its caller."""
+"""Decides when a stored session is saved, and saves it on a thread of its own."""
 
 import contextlib
 import os

@@ -33,7 +33,7 @@ def enter_own_files() -> None:
 
 
 def map_user(user: int, group: int) -> None:
-    """In a new user namespace, keeps the ids that the process had outside."""
+    """Keeps, in a new user namespace, the ids that the process had outside."""
     maps = {"setgroups": "deny", "uid_map": f"{user} {user} 1", "gid_map": f"{group} {group} 1"}
     for name, text in maps.items():
         procfs.write(name, text.encode())

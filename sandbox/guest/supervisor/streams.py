@@ -26,7 +26,9 @@ class GuestStream:
     """One stream. Bytes flow once `attach` has given it descriptors."""
 
     def __init__(self, streams: "GuestStreams", number: int) -> None:
-        self._streams, self._loop, self.number = streams, streams.loop, number
+        self._streams = streams
+        self._loop = streams.loop
+        self.number = number
         self.on_answer: Callable[[int], object] | None = None  # hears 0, or the errno of a refusal
         self.on_close: Callable[[], object] | None = None
         self.to_skip = 0  # bytes at the start of the source that are not for the host
@@ -39,7 +41,9 @@ class GuestStream:
 
     def attach(self, source: int, sink: int) -> None:
         """Sends what is read from `source`, and writes what comes to `sink`. It owns both, which differ."""
-        self._source, self._sink, self._is_attached = source, sink, True
+        self._source = source
+        self._sink = sink
+        self._is_attached = True
         os.set_blocking(source, False)
         os.set_blocking(sink, False)
         self._loop.watch(source, self._read)
@@ -168,7 +172,9 @@ class GuestStreams:
         send: Callable[[wire.Message], None],
         on_activity: Callable[[], object],
     ) -> None:
-        self.loop, self.send, self.on_activity = loop, send, on_activity
+        self.loop = loop
+        self.send = send
+        self.on_activity = on_activity
         self.by_number: dict[int, GuestStream] = {}
         self._numbers = itertools.count(2, 2)
         # For each kind of target: attaches the stream that the host has opened, or raises OSError.

@@ -18,7 +18,7 @@ class BadProject(PackageError):
 
 
 class ProjectFiles:
-    """Its methods raise BadProject. Paths are relative to the project's top, which is "."."""
+    """A project's files, by their paths from its top, which is ".". Its methods raise BadProject."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
         """`sources` has the host's path of each file."""
@@ -31,7 +31,7 @@ class ProjectFiles:
         return sorted(self._sources)
 
     def text(self, path: str) -> str:
-        """Empty if there is no such file."""
+        """Returns a file's text, which is empty if there is no such file."""
         if path not in self:
             return ""
         try:

@@ -21,7 +21,7 @@ BuildEditable = Callable[[str], Distribution]
 
 
 def environment_of(files: ProjectFiles, build: BuildEditable) -> tuple[Environment, list[str]]:
-    """Also gives a note of each thing that was passed over. Raises PackageError."""
+    """Returns the environment, and a note of each thing that was passed over. Raises PackageError."""
     needs = Needs(files, folders=[(".", set(FOR_TESTS))])
     pyproject.read_groups(needs, files.toml("pyproject.toml"))
     requirement_files.read_usual_files(needs)

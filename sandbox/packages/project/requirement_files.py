@@ -18,7 +18,7 @@ _INDEX = re.compile(r"-[if]|--(index-url|extra-index-url|find-links)")
 
 
 def read_usual_files(needs: Needs) -> None:
-    """Raises BadProject."""
+    """Reads the requirements files that have the usual names. Raises BadProject."""
     reader = _RequirementsReader(needs)
     with needs.adding_essentials():
         reader.read("requirements.txt", needs.files.text("requirements.txt"), are_constraints=False)

@@ -47,7 +47,9 @@ class RemoteAnswerer:
     """Many questions may be open at once. A thread of its own passes on the client's answers, in order."""
 
     def __init__(self, call: RunningCall, exchange: ClientExchange, own_functions: Container[str]) -> None:
-        self._call, self._exchange, self._own_functions = call, exchange, own_functions
+        self._call = call
+        self._exchange = exchange
+        self._own_functions = own_functions
         self._questions = Questions(call.rules)
         self._functions = FunctionCalls(call, self._decide_own_function)
         self._open: dict[int, _Open] = {}
