@@ -30,7 +30,8 @@ df = pd.DataFrame({
     'price': rng.random(rows),
 })""",
 }
-USE = "repr(df.select_dtypes('number').sum().tolist() + df.iloc[-1].astype(str).tolist())"
+USE = "repr([df['c0'].sum(), *df.iloc[-1]])"
+DIGEST = "int(pd.util.hash_pandas_object(df).sum())"
 DICTS = "rows = [{'id': n, 'name': f'row {n}', 'price': n / 2} for n in range(500_000)]"
 LOOP = "total = 0\nfor row in rows:\n    total += row['price']\nprint(total)"
 FORKS = 16
@@ -76,6 +77,8 @@ def forks(backend: str, state: str, rounds: int) -> None:
                     with_all = megabytes_in_use()
                 check(values, equals([expected] * FORKS), "the forks")
                 times[name].append(watch.milliseconds)
+            with box.fork() as twin:
+                check(twin.python(DIGEST).value, equals(box.python(DIGEST).value), "a fork's whole frame")
             memory[f"its {FORKS} forks"].append(with_all - with_one)
     table(f"Forks on {backend}", times, [PICKLE])
     table("Their memory", memory, ["the sandbox"], "MB")

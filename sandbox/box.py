@@ -3,11 +3,11 @@
 import functools
 import os
 import threading
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, Unpack
+from typing import TYPE_CHECKING, Any, Self, Unpack, cast, overload
 
-from . import interrupts, placement
+from . import backends, interrupts, placement
 from .approval import Approver
 from .backends.jail import Launcher
 from .core import Core
@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     from .state.at_server import SessionAtServer
     from .state.named import NamedSession
     from .state.store import Store
+    from .twins import Source
 
 
 class Sandbox:
@@ -412,6 +413,7 @@ class Sandbox:
         Raises:
             StateDamaged, NewerFormat, LimitExceeded: the file is damaged, too new, or too large.
         """
+        from . import twins
         from .host import archive, saved
 
         if options.get("name") and options.get("store"):
@@ -421,25 +423,38 @@ class Sandbox:
         with archive.opened(Path(path).expanduser()) as (state, blocks):
             if isinstance(limits := options.get("limits") or Limits(), Limits):
                 saved.require_room(state, limits)
-            return cls._from_state(state, blocks, backend, **options)
+            chosen = cast(SandboxOptions, options | {"backend": backend})
+            with twins.read_ahead(state, blocks, chosen) as source:
+                return cls._from_state(state.libraries, source, chosen)
 
-    def fork(self, **options: Unpack[SandboxOptions]) -> Self:
+    @overload
+    def fork(self, *, count: None = None, **options: Unpack[SandboxOptions]) -> Self: ...
+
+    @overload
+    def fork(self, *, count: int, **options: Unpack[SandboxOptions]) -> list[Self]: ...
+
+    def fork(self, *, count: int | None = None, **options: Unpack[SandboxOptions]) -> Self | list[Self]:
         """Makes an independent sandbox from this state, with this one's options but for `options`.
 
+        With `count`, it returns a list of that many. In each of those, the random generators that nobody
+        seeded are seeded afresh. Without it, the one twin draws the same numbers as this sandbox.
+
         Raises:
-            SandboxError: as for `save` and for a new Sandbox.
+            SandboxError: as for `save` and for a new Sandbox. No twin is then left.
         """
-        import tempfile
+        from . import twins
 
-        from .host import archive
-
+        if count is not None:
+            twins.check_count(count, options)
         options = placement.options_for_fork(self.core.options, options)
-        with tempfile.TemporaryFile() as file:
-            archive.write(file, self.save_to)
-            with archive.opened(file) as (state, blocks):
-                twin = self._from_state(state, blocks, **options)
-        twin.core.connection.shared[:0] = self.core.connection.shared
-        return twin
+        with twins.state_of(self.core) as saved:
+            start = functools.partial(
+                self._from_state, saved[0].libraries, lambda: saved, options, bool(count)
+            )
+            made = twins.start_all(start, count) if count else [start()]
+        for twin in made:
+            twin.core.connection.shared[:0] = self.core.connection.shared
+        return made if count else made[0]
 
     def save_to(self, blocks: "Blocks") -> "SavedState":
         """Like `save`, for a store of many states. Only blocks that it lacks are put in."""
@@ -510,12 +525,18 @@ class Sandbox:
         self.close()
 
     @classmethod
-    def _from_state(cls, state: "SavedState", blocks: "Blocks", backend: str, **options: Any) -> Self:
-        box = cls(backend, **options)
+    def _from_state(
+        cls, libraries: Sequence[str], source: "Source", options: SandboxOptions, reseeds: bool = False
+    ) -> Self:
+        from . import twins
+
+        box = cls(**twins.with_libraries(options, libraries))
         try:
+            if not box.core.server:  # its own forks will have libraries of their own
+                box.core.options["launcher"] = options.get("launcher") or backends.launch
             if (stored := box._named or box._at_server) and stored.had_a_state:
                 raise stored.taken()
-            box.core.load(state, blocks)
+            box.core.load(*source(), reseeds)
         except BaseException:
             box.close(save=False)
             raise

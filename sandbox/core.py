@@ -255,10 +255,10 @@ class Core:
                     self.connection.is_down = bool(persistence)  # the half of a state must not be stored
                     raise
 
-    def load(self, state: "SavedState", blocks: "Blocks") -> None:
+    def load(self, state: "SavedState", blocks: "Blocks", reseeds: bool = False) -> None:
         """Puts a saved state into a new sandbox, beside the files that were shared with it."""
         with self.connection.change(mutations.LOAD):
-            self._contents.restore(state, blocks, keep_files=True)
+            self._contents.restore(state, blocks, keep_files=True, reseeds=reseeds)
 
     def flush(self) -> None:
         with self.connection.turn():

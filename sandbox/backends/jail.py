@@ -5,7 +5,7 @@ import os
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Protocol
+from typing import Protocol, runtime_checkable
 
 from ..errors import CannotStart
 from ..limits import Limits
@@ -64,6 +64,14 @@ class Jail(Protocol):
         """Returns the end of the guest's standard error, after `close`."""
 
 
+@runtime_checkable
+class TakesDescriptors(Protocol):
+    """A jail whose guest is a process of this machine."""
+
+    def send_with_descriptor(self, data: bytes, fd: int, seconds: float) -> None:
+        """Sends `data`, and a copy of the descriptor with its first byte. Raises OSError."""
+
+
 def _cannot_build(backend: str, spec: "Spec", archive: Path, folder: Path) -> Path:
     raise BuildFailed("This launcher builds nothing.")
 
@@ -78,6 +86,7 @@ class Spec:
     functions: dict[str, str]
     packages: Sequence[str] = ()
     preload: Sequence[str] = ()  # modules that a template may import ahead
+    libraries: Sequence[str] = ()  # a saved session's; a template takes only the well-known ones
     time_zone: str | None = None  # in place of the host's
     python_environment: Environment | None = None  # a project's, or a build's
     # Given a backend's name and this, builds a package. It is handed down, as it needs a whole sandbox.

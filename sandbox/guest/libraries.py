@@ -16,6 +16,11 @@ _NAMES = """
     PIL xlrd xlsxwriter docx pypdf pdfplumber bs4 lxml yaml jieba tabulate dateutil
 """
 LIBRARIES = _NAMES.split()
+# All that a saved session can have a template import, in this order.
+IN_TEMPLATES = (
+    *("numpy", "numpy.random", "pandas", "scipy.stats", "sklearn", "statsmodels.api", "sympy", "networkx"),
+    *("matplotlib.pyplot", "seaborn"),
+)
 _INSTALLED_AS = {
     "sklearn": "scikit_learn",
     "PIL": "pillow",

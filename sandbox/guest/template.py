@@ -1,6 +1,9 @@
 """A guest that runs nobody's code. It forks each new sandbox into a boundary of its own.
 
 It is sent only sockets. A sandbox reads its configuration after the fork, so none inherits another's.
+
+A branch is a fork that imports more libraries and is then a template itself. It keeps the first one's seed
+for hashes, so a text has the same hash in the sandboxes of both.
 """
 
 import _signal as signal  # type: ignore[import-not-found]
@@ -12,8 +15,9 @@ import select
 from collections.abc import Callable
 from typing import TYPE_CHECKING, NoReturn
 
-from ..wire.frames import encode
-from ..wire.messages import CannotPreload, Forked, Message, StartFailed, TemplateConfig, TemplateReady
+from ..wire import blocking
+from ..wire.frames import FrameReader, encode
+from ..wire.messages import BRANCH, CannotPreload, Forked, Message, StartFailed, TemplateConfig, TemplateReady
 from .linux import descriptors, devices, kernel, landlock, mounts, namespaces, seccomp, syscalls
 from .linux.trees import remove_tree
 from .supervisor.children import filter_for
@@ -38,19 +42,22 @@ class Template:
             os.mkdir(self.host_folder, 0o700)
         self._user = os.getuid(), os.getgid()
         self._kinds = namespaces.OWN_FILES if config.own_folder else namespaces.ALL_BUT_NETWORK
-        self._preloaded = self._preload() if config.preload else None
+        self._is_branch = False
+        self._preloaded = [self._preload()] if config.preload else []
 
     def serve(self) -> None:
         """Forks sandboxes. It returns only in a new one, whose standard streams then lead to its host."""
-        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
         filter_for(self._config, True, hide_paths=bool(self.host_folder))
         syscalls.names()
-        gc.freeze()  # the collector would otherwise unshare these pages in every fork
-        self._say(TemplateReady(pid=os.getpid(), host_folder=self.host_folder))
-        while (fd := self._next_request()) is not None:
-            channel = _socket.socket(fileno=fd)
+        self._get_ready()
+        while request := self._next_request():
+            word, channel = request
             try:
-                if not namespaces.fork_into(0 if self.host_folder else self._kinds):
+                if word == BRANCH:
+                    if not os.fork():
+                        self._become_branch(channel)
+                        continue
+                elif not namespaces.fork_into(0 if self.host_folder else self._kinds):
                     return self._become_sandbox(channel)
             except OSError as error:
                 _refuse(channel, error)
@@ -59,8 +66,8 @@ class Template:
 
     def reseed(self) -> None:
         """Gives the preloaded modules new random state. Each new interpreter calls it first."""
-        if self._preloaded:
-            self._preloaded.reseed()
+        for preloaded in self._preloaded:
+            preloaded.reseed()
 
     def prove_once(self, proof: Callable[[], bool]) -> bool:
         """Runs `proof` in a new supervisor, unless a pipe tells that it has held in an earlier one."""
@@ -71,10 +78,34 @@ class Template:
         os.close(tell)
         return holds
 
-    def _next_request(self) -> int | None:
+    def _get_ready(self) -> None:
+        signal.signal(signal.SIGCHLD, signal.SIG_IGN)  # the kernel reaps them
+        gc.freeze()  # the collector would otherwise unshare these pages in every fork
+        self._say(TemplateReady(pid=os.getpid(), host_folder=self.host_folder))
+
+    def _next_request(self) -> tuple[bytes, _socket.socket] | None:
         with contextlib.suppress(ConnectionError):
-            return descriptors.receive(self._control)[1]
+            word, fd = descriptors.receive(self._control)
+            return None if fd is None else (word, _socket.socket(fileno=fd))
         return None
+
+    def _become_branch(self, channel: _socket.socket) -> None:
+        self._is_branch = True
+        self._control.close()
+        self._control = channel
+        os.dup2(self._nowhere, 2)  # the host tells by that pipe when the first template has ended
+        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
+        try:
+            handle = kernel.syscall("pidfd_open", os.getpid(), 0)
+            descriptors.send(channel, handle, encode(Forked(pid=os.getpid())))
+            os.close(handle)
+            config = blocking.receive(channel.fileno(), FrameReader())
+            assert isinstance(config, TemplateConfig)
+            self._config.preload = config.preload
+            self._preloaded.append(self._preload())
+        except BaseException:
+            os._exit(1)
+        self._get_ready()
 
     def _become_sandbox(self, channel: _socket.socket) -> None:
         try:
@@ -157,7 +188,8 @@ class Template:
             with contextlib.suppress(ChildProcessError):
                 while True:
                     os.wait()
-            remove_tree(self.host_folder)
+            if not self._is_branch:
+                remove_tree(self.host_folder)
         os._exit(0)
 
 

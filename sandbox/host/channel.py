@@ -10,7 +10,7 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING
 
 from .. import interrupts
-from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts
+from ..backends.jail import START_SECONDS, Jail, NeverSent, NoMounts, TakesDescriptors
 from ..backends.remote.failures import class_in, unserved
 from ..errors import CannotStart, SandboxError, ServerError
 from ..text import printable
@@ -22,6 +22,7 @@ from ..wire.messages import (
     Interrupt,
     Message,
     OpenStream,
+    Ping,
     Ready,
     StartFailed,
     StreamClosed,
@@ -113,6 +114,15 @@ class Channel:
             if isinstance(message, CallRequest):
                 self.never_sent.add(message.id)
             raise
+
+    @property
+    def is_local(self) -> bool:
+        """Whether the guest is a process of this machine, and so can be sent a descriptor."""
+        return isinstance(self._jail, TakesDescriptors)
+
+    def send_descriptor(self, fd: int) -> None:
+        """Sends a local guest a descriptor, on a ping whose reply is dropped. Raises ChannelClosed."""
+        self._write(encode(Ping()), fd=fd)
 
     def await_reply(
         self,
@@ -259,12 +269,15 @@ class Channel:
             if isinstance(error, NeverSent):
                 self.never_sent.update(error.request_ids)
 
-    def _write(self, *parts: bytes) -> None:
+    def _write(self, *parts: bytes, fd: int | None = None) -> None:
         with interrupts.handlers_held_back(), self._sending:  # half a frame would cost the session
             try:
                 if self._broken:
                     raise ChannelClosed(self._broken)
                 for part in parts:
-                    self._jail.send(part, _SEND_SECONDS)
+                    if fd is not None and isinstance(self._jail, TakesDescriptors):
+                        self._jail.send_with_descriptor(part, fd, _SEND_SECONDS)
+                    else:
+                        self._jail.send(part, _SEND_SECONDS)
             except OSError as error:
                 raise ChannelClosed(str(error)) from None

@@ -51,6 +51,7 @@ class Connection(Turns):
         self._launcher = launcher
         self.shared: list[Item] = []  # what a new guest gets again
         self.restarts = 0
+        self.has_had_marks = False
         self.pending = PendingNotes()
         self.withheld: list[str] = []
         self.missing: dict[str, str] = {}  # the variables that the last restore could not bring, and why
@@ -140,6 +141,16 @@ class Connection(Turns):
         finally:
             self._is_restarting = False
             self.running = running
+
+    def start_over_with(self, libraries: Sequence[str]) -> None:
+        """Swaps a local guest, whose contents are about to be replaced, for one that has those imported."""
+        if self.has_had_marks or self._spec.wanted or not self.channel.is_local:
+            return
+        if set(libraries) - {*self._spec.libraries, *self._spec.preload}:
+            self._spec = dataclasses.replace(self._spec, libraries=libraries)
+            close_the_old = self._finalizer
+            self._start()
+            close_the_old()
 
     def clear(self) -> None:
         """Leaves the guest as a new one would be, with only the shared files."""

@@ -29,9 +29,13 @@ class Contents:
         saved.require_room(state, self._limits)
         verify(state, blocks)
 
-    def restore(self, state: SavedState, blocks: Blocks, keep_files: bool = False) -> None:
+    def restore(
+        self, state: SavedState, blocks: Blocks, keep_files: bool = False, reseeds: bool = False
+    ) -> None:
         """Replaces the variables and the files. Call `check` first if there is anything to lose."""
-        restored = self._saver.restore(self._guest.live_packages.without_copies(state), blocks, keep_files)
+        restored = self._saver.restore(
+            self._guest.live_packages.without_copies(state), blocks, keep_files, reseeds
+        )
         self._guest.pending = PendingNotes()  # it was about what has just been replaced
         self._guest.withheld = sorted({*self._guest.withheld, *state.withheld})
         self._guest.put_packages_back()

@@ -21,6 +21,7 @@ def checkpoint(guest: Connection, limits: Limits) -> Mark:
     with _explained("take a checkpoint", limits):
         reply = guest.ask_retrying(wire.MakeCheckpoint(timeout=_SECONDS), wire.Message)
     if isinstance(reply, wire.CheckpointMade):
+        guest.has_had_marks = True
         return Mark(
             guest.channel,
             reply.number,

@@ -9,14 +9,14 @@ import stat
 from collections.abc import Mapping, Sequence
 from typing import Protocol
 
-from ..errors import LimitExceeded, NewerFormat, StateDamaged
+from ..errors import LimitExceeded, NewerFormat, RestoreFailed, StateDamaged
 from ..limits import Limits
 from ..wire.messages import BLOCK_SIZE, TerminalState
 from ..wire.records import Record, as_json, checked
 from .observation import is_plain_path
 from .sharing import disk_cost
 
-VERSION = 2
+VERSION = 3
 MAX_INDEX_BYTES = 128 << 20
 _LONGEST_PATH = 3000
 
@@ -65,6 +65,7 @@ class SavedState(Record):
     temporary: Sequence[SavedEntry] = ()  # as `entries`, of /tmp
     shared_memory: Sequence[SavedEntry] = ()  # of /dev/shm
     jobs: Sequence[str] = ()  # the commands that were running as jobs, which no state can hold
+    libraries: Sequence[str] = ()  # from format 3: those that a template may import ahead
 
 
 def is_exact(state: SavedState) -> bool:
@@ -97,6 +98,18 @@ def block_names(state: SavedState) -> set[str]:
 
 def name_of(block: bytes) -> str:
     return hashlib.sha256(block).hexdigest()
+
+
+def fetch(blocks: Blocks, name: str) -> bytes:
+    """Returns a block, checked against its name. Raises StateDamaged, or RestoreFailed if that may pass."""
+    try:
+        if name_of(data := blocks.get(name)) == name:
+            return data
+    except (KeyError, FileNotFoundError):
+        pass
+    except OSError as error:
+        raise RestoreFailed(f"The saved session cannot be read now ({error}). Try again.") from None
+    raise damaged("a block is missing, or is not what was saved")
 
 
 def damaged(how: str) -> StateDamaged:

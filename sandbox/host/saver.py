@@ -11,15 +11,18 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from ..errors import LimitExceeded, RestoreFailed, SandboxError, SaveFailed, SessionLost
+from ..guest.libraries import IN_TEMPLATES
 from ..limits import Limits
 from ..text import printable
 from ..wire import messages as wire
 from ..wire.records import checked
 from . import saved
+from .channel import ChannelClosed
 from .connection import Connection, OnQuestion
 from .observation import describe_stop
 from .saved import Blocks, SavedBytes, SavedEntry, SavedState
 from .sharing import disk_cost
+from .snapshot import Snapshot, mappable
 from .transfer import framefuls, sound
 
 _MAX_PHRASES = 20
@@ -74,14 +77,12 @@ def _keep(blocks: Blocks, data: bytes) -> str:
 
 
 def _fetch(blocks: Blocks, name: str) -> bytes:
-    try:
-        if saved.name_of(data := blocks.get(name)) == name:
-            return data
-    except (KeyError, FileNotFoundError):
-        pass
-    except OSError as error:
-        raise RestoreFailed(f"The saved session cannot be read now ({error}). Try again.") from None
-    raise saved.damaged("a block is missing, or is not what was saved")
+    is_ours = isinstance(blocks, Snapshot) and blocks.holds(name)
+    return blocks.get(name) if is_ours else saved.fetch(blocks, name)
+
+
+def _keep_variables(blocks: Blocks, put: wire.PutBlock, data: bytes) -> str:
+    return blocks.add(data) if put.is_mappable and isinstance(blocks, Snapshot) else _keep(blocks, data)
 
 
 def verify(state: SavedState, blocks: Blocks) -> None:
@@ -134,7 +135,7 @@ class Saver:
         saved.check(state)
         return state
 
-    def restore(self, state: SavedState, blocks: Blocks, keep_files: bool) -> Restored:
+    def restore(self, state: SavedState, blocks: Blocks, keep_files: bool, reseeds: bool = False) -> Restored:
         """Puts the state into the guest. A caller whose session has anything to lose calls `verify` first."""
         saved.require_room(state, self._limits)
         if not all(map(blocks.has, saved.block_names(state))):
@@ -152,7 +153,7 @@ class Saver:
                 f"Cannot restore {error.filename or 'the files'}: {error.strerror}."
             ) from None
         self._guest.ask(wire.SetTerminal(state=state.terminal), wire.Done)
-        return self.load_variables(state, blocks)
+        return self.load_variables(state, blocks, reseeds)
 
     def save_variables(self, blocks: Blocks) -> SavedState:
         known = [block for block in self._sent_before.values() if blocks.has(block.name)]
@@ -168,7 +169,7 @@ class Saver:
             if room < 0 or not isinstance(question.body, wire.PutBlock) or not 0 < size <= wire.BLOCK_SIZE:
                 raise SaveFailed("The variables are too large to save. Delete some, or raise memory_mb.")
             try:
-                name = "" if failures else _keep(blocks, question.payload)
+                name = "" if failures else _keep_variables(blocks, question.body, question.payload)
             except Exception as error:  # raised once the guest has finished, so that it need not be stopped
                 failures.append(error)
                 name = ""
@@ -179,7 +180,7 @@ class Saver:
         request = wire.SaveVariables(
             payload=pickling_library(),
             timeout=self._seconds,
-            key=self._key,
+            key="" if isinstance(blocks, Snapshot) else self._key,  # no later save goes there
             known=[block.fingerprint for block in known],
         )
         try:
@@ -207,17 +208,27 @@ class Saver:
                 withheld=[],
                 already_missing=checked(said["already_missing"], Sequence[str]),
                 left_out=_phrases([*programs, *said["left_out"]]),
+                libraries=[name for name in IN_TEMPLATES if name in said["libraries"]],
             )
         except (LookupError, TypeError, ValueError):
             raise SaveFailed(
                 "The variables could not be saved: the interpreter's account makes no sense."
             ) from None
 
-    def load_variables(self, state: SavedState, blocks: Blocks) -> Restored:
-        """Loads the variables into an interpreter that has run nothing."""
-        names = [name for stream in state.streams for name in stream.blocks]
+    def load_variables(self, state: SavedState, blocks: Blocks, reseeds: bool = False) -> Restored:
+        """Loads the variables into an interpreter that has run nothing. A local one maps large buffers."""
+        if not self._guest.channel.is_local:
+            return self._load_variables(state, blocks, reseeds)
+        with mappable(state, blocks) as (state, blocks):
+            return self._load_variables(state, blocks, reseeds)
+
+    def _load_variables(self, state: SavedState, blocks: Blocks, reseeds: bool) -> Restored:
+        snapshot = blocks if isinstance(blocks, Snapshot) and self._guest.channel.is_local else None
+        mapped = snapshot.places_of(state) if snapshot else {}
+        sent = [() if number in mapped else stream.blocks for number, stream in enumerate(state.streams)]
+        names = [name for stream in sent for name in stream]
         numbers = iter(range(len(names)))
-        streams = [[next(numbers) for _ in stream.blocks] for stream in state.streams]
+        streams = [[next(numbers) for _ in stream] for stream in sent]
 
         def give(question: wire.Question) -> None:
             number = question.body.number if isinstance(question.body, wire.GetBlock) else -1
@@ -236,9 +247,14 @@ class Saver:
             path=state.path,
             version=state.version,
             timeout=self._seconds,
+            mapped=list(mapped.values()),
+            reseeds=reseeds,
         )
         may_give_up = not self._insists
         while True:
+            if snapshot and mapped:
+                with contextlib.suppress(ChannelClosed):  # the request meets the same end, and sees to it
+                    self._guest.channel.send_descriptor(snapshot.sealed())
             try:
                 return self._load(request, give, state)
             except _NotLoaded as error:  # the files are there all the same

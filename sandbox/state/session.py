@@ -439,6 +439,8 @@ class StoredSession(Generic[Box]):
             pending.add(notes.came_back(account, has_died))
         guest.revision += 1
         with self.stored.reading(state) as index:
+            if guest.persistence is not self:  # it is waking in a new sandbox
+                guest.start_over_with(index.libraries)
             self._contents.restore(index, self.stored)
             if not is_latest:
                 self.stored.move_head(state)

@@ -63,6 +63,15 @@ def test_the_second_format_still_opens(backend):
         assert {code: run(box, code) for code in SECOND_CHECKS} == SECOND_CHECKS
 
 
+def test_the_third_format_still_opens(any_backend):
+    """The file was saved in the image, under Python 3.13, and must never be made anew."""
+    with Sandbox.load(CASES / "version-3.sandcell", backend=any_backend) as box:
+        assert not box.missing and run(box, "grid.tolist()") == "[[0, 1, 2], [3, 4, 5]]"
+        with box.fork(count=1)[0] as twin:
+            assert run(twin, "seeded.random()") == run(box, "seeded.random()") == "0.13436424411240122"
+            assert all(run(twin, draw) != run(box, draw) for draw in ("unseeded.random()", "rng.random()"))
+
+
 def test_frames_arrays_their_views_and_their_generators_come_back(box):
     setup = """import numpy as np, pandas as pd
 df = pd.DataFrame({'n': np.arange(700_000), 'city': pd.Categorical(['北京', 'b'] * 350_000)}); same = df

@@ -3,6 +3,7 @@
 import contextlib
 import os
 import select
+import selectors
 import signal
 import socket
 import subprocess
@@ -13,7 +14,7 @@ from ...errors import CannotStart
 from ...guest.linux import processes
 from ...text import printable
 from ...wire.messages import STREAM_WINDOW, GuestConfig
-from ..sockets import send_all
+from ..sockets import is_ready, send_all
 from . import cgroups
 
 
@@ -44,6 +45,11 @@ class LocalJail:
 
     def send(self, data: bytes, seconds: float) -> None:
         send_all(self.channel, data, seconds)
+
+    def send_with_descriptor(self, data: bytes, fd: int, seconds: float) -> None:
+        if not is_ready(self.channel, seconds, selectors.EVENT_WRITE):
+            raise TimeoutError("the guest stopped reading")
+        self.send(data[socket.send_fds(self.channel, [data], [fd]) :], seconds)
 
     def receive(self, seconds: float) -> bytes:
         self.channel.settimeout(seconds)

@@ -1,6 +1,7 @@
 """Keeps the warm processes from which local sandboxes are forked, for as long as they are of use."""
 
 import contextlib
+import copy
 import errno
 import logging
 import math
@@ -8,15 +9,18 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
+from typing import TypeVar
 
 from ... import forks
 from ...errors import CannotStart
+from ...guest.libraries import IN_TEMPLATES
 from ...guest.linux import descriptors, processes
 from ...guest.linux.trees import remove_tree
 from ...text import printable
 from ...wire.frames import FrameError, FrameReader, encode
 from ...wire.messages import (
+    BRANCH,
     CannotPreload,
     FilesystemConfig,
     Forked,
@@ -27,10 +31,12 @@ from ...wire.messages import (
 )
 from ..booting import await_message, boot
 from ..jail import PRELOAD_SECONDS, START_SECONDS, NoMounts, Spec
-from .processes import ForkedJail, StartedJail
+from .processes import ForkedJail, LocalJail, StartedJail
 
 _LINGER_SECONDS = 2.0  # after its last sandbox, for a program that opens one after another
 _ANSWER_SECONDS = 20
+_MAX_BRANCHES = 4
+_Jail = TypeVar("_Jail", bound=LocalJail)
 _log = logging.getLogger("sandcell")
 
 
@@ -38,39 +44,51 @@ class NoBoundary(CannotStart):
     """The template works, but the kernel gives its forks no namespaces."""
 
 
+def _configure(start: Callable[[], _Jail], config: TemplateConfig) -> tuple[_Jail, TemplateReady]:
+    """Starts a template, and again without each module that it cannot hold. Raises SandboxError."""
+    while True:
+        jail = start()
+        try:
+            jail.send(encode(config), START_SECONDS)
+            answer = await_message(jail, PRELOAD_SECONDS if config.preload else START_SECONDS)
+        except (OSError, EOFError, FrameError) as error:
+            answer = (
+                CannotPreload(name=config.preload[-1]) if config.preload else StartFailed(reason=str(error))
+            )
+        except BaseException:
+            jail.close()
+            raise
+        if isinstance(answer, TemplateReady):
+            return jail, answer
+        jail.close()
+        if isinstance(answer, StartFailed):
+            kind = NoMounts if answer.for_a_mount else CannotStart
+            raise kind(f"The sandbox did not start: {jail.error_output() or printable(answer.reason)}")
+        assert isinstance(answer, CannotPreload)
+        _log.info("A template cannot hold %s, so each sandbox imports it.", answer.name)
+        config.preload = [name for name in config.preload if name != answer.name]
+
+
 class _TemplateProcess:
-    """One life of a template. Raises SandboxError."""
+    """One life of a template, with its branches. Raises SandboxError."""
 
     def __init__(self, start: Callable[[], StartedJail], config: TemplateConfig) -> None:
-        while True:
+        def start_and_boot() -> StartedJail:
             boot(jail := start())
-            try:
-                jail.send(encode(config), START_SECONDS)
-                answer = await_message(jail, PRELOAD_SECONDS if config.preload else START_SECONDS)
-            except (OSError, EOFError, FrameError) as error:
-                answer = (
-                    CannotPreload(name=config.preload[-1])
-                    if config.preload
-                    else StartFailed(reason=str(error))
-                )
-            except BaseException:
-                jail.close()
-                raise
-            if isinstance(answer, TemplateReady):
-                break
-            jail.close()
-            if isinstance(answer, StartFailed):
-                kind = NoMounts if answer.for_a_mount else CannotStart
-                raise kind(f"The sandbox did not start: {jail.error_output() or printable(answer.reason)}")
-            assert isinstance(answer, CannotPreload)
-            _log.info("A template cannot hold %s, so each sandbox imports it.", answer.name)
-            config.preload = [name for name in config.preload if name != answer.name]
+            return jail
+
+        jail, answer = _configure(start_and_boot, config)
+        self._config = config
+        self._branches: dict[tuple[str, ...], ForkedJail] = {}  # by their libraries, the last used last
+        self._branching = threading.Lock()
         self.jail = jail
         self.host_folder = answer.host_folder
         self._pid = answer.pid
         self._forks: set[ForkedJail] = set()
 
     def end(self) -> None:
+        while self._branches:
+            _end_branch(self._branches.popitem()[1])
         if not self.jail.has_ended():  # closing a jail that does not answer would end its sandboxes too
             processes.kill([self._pid])
         self.jail.close()
@@ -82,8 +100,37 @@ class _TemplateProcess:
             with contextlib.suppress(FileNotFoundError):
                 remove_tree(self.host_folder)
 
-    def fork(self) -> ForkedJail:
+    def fork(self, libraries: Sequence[str]) -> ForkedJail:
         """Forks a new guest. Raises NoBoundary, or else OSError if there was no answer."""
+        if wanted := tuple(name for name in libraries if name not in self._config.preload):
+            try:
+                with self._branching:
+                    return self._fork_from_branch(wanted)
+            except (OSError, CannotStart) as error:
+                _log.debug(
+                    "A template's branch did not answer (%s), so the sandbox imports for itself.", error
+                )
+        return self._fork_of(self.jail)
+
+    def _fork_from_branch(self, libraries: tuple[str, ...]) -> ForkedJail:
+        if (branch := self._branches.pop(libraries, None)) and branch.has_ended():
+            branch.close()
+            branch = None
+        if not branch:
+            config = copy.copy(self._config)
+            config.preload = libraries
+            branch, _ = _configure(lambda: self._fork_of(self.jail, BRANCH), config)
+        try:
+            jail = self._fork_of(branch)
+        except BaseException:
+            _end_branch(branch)
+            raise
+        self._branches[libraries] = branch
+        if len(self._branches) > _MAX_BRANCHES:
+            _end_branch(self._branches.pop(next(iter(self._branches))))
+        return jail
+
+    def _fork_of(self, template: LocalJail, word: bytes = b"\0") -> ForkedJail:
         with contextlib.ExitStack() as on_failure:
             with forks.postponed():
                 ours, theirs = socket.socketpair()
@@ -91,7 +138,7 @@ class _TemplateProcess:
                 forks.keep_from_children(theirs)
             on_failure.enter_context(ours).settimeout(_ANSWER_SECONDS)
             with theirs:
-                descriptors.send(self.jail.channel, theirs.fileno())
+                descriptors.send(template.channel, theirs.fileno(), word)
             data, handle = descriptors.receive(ours, 4096, socket.MSG_CMSG_CLOEXEC)
             (reader := FrameReader()).feed(data)
             match reader.pop():
@@ -107,6 +154,12 @@ class _TemplateProcess:
             raise ConnectionError("its template ended")
 
 
+def _end_branch(branch: ForkedJail) -> None:
+    if not branch.has_ended():  # it would wait for its sandboxes, which can outlive it
+        processes.kill([branch.pid])
+    branch.close()
+
+
 class _TemplateEntry:
     def __init__(self, key: Hashable) -> None:
         self.key = key
@@ -115,7 +168,9 @@ class _TemplateEntry:
         self.process: _TemplateProcess | None = None
         self._starting = threading.Lock()
 
-    def fork(self, start: Callable[[], _TemplateProcess]) -> tuple[ForkedJail, str | None]:
+    def fork(
+        self, start: Callable[[], _TemplateProcess], libraries: Sequence[str]
+    ) -> tuple[ForkedJail, str | None]:
         failed = None
         while True:
             with self._starting:
@@ -125,7 +180,7 @@ class _TemplateEntry:
                 process = self.process
             assert process
             try:
-                return process.fork(), process.host_folder
+                return process.fork(libraries), process.host_folder
             except OSError as error:
                 if failed or error.errno in (errno.EMFILE, errno.ENFILE):
                     raise
@@ -153,6 +208,8 @@ def fork(
     """
     # Fetched packages may replace any library, and their code must run only under the whole lock.
     preload = [] if spec.wanted else list(spec.preload)
+    # A saved session chooses only among our own names.
+    libraries = [] if spec.wanted else [name for name in IN_TEMPLATES if name in spec.libraries]
     layout = {name: getattr(config, name) for name in FilesystemConfig._fields if name in vars(config)}
     owner = os.geteuid(), os.getegid(), *os.getgroups()
     key = *command, *environment.items(), repr(layout), *preload, owner, _state_of_mounts(spec)
@@ -166,7 +223,7 @@ def fork(
         template = _templates.get(key) or _templates.setdefault(key, _TemplateEntry(key))
         template.users += 1
     try:
-        jail, host_folder = template.fork(start)
+        jail, host_folder = template.fork(start, libraries)
     except BaseException as error:
         _release(template, linger=False)
         if isinstance(error, OSError):

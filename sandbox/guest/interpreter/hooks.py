@@ -12,6 +12,7 @@ from typing import Any
 
 from ...wire.messages import FilesystemConfig, GuestConfig
 from ..linux import kernel
+from . import seeds
 from .commands import programs
 from .modules.sources import Sources
 from .questions import Denied
@@ -76,6 +77,7 @@ def load_ahead() -> None:
     """Imports in a template what each of its sandboxes would otherwise import."""
     if "numpy" in sys.modules:
         __import__(f"{__package__}.display.frames")
+        __import__(f"{__package__}.state.requests")
 
 
 def install(config: GuestConfig, sources: Sources) -> None:
@@ -88,6 +90,8 @@ def install(config: GuestConfig, sources: Sources) -> None:
     hooks = {
         "linecache": sources.hand_to,
         "mmap": shared_memory.follow_mappings,
+        "random": seeds.follow_random,
+        "numpy.random": seeds.follow_numpy,
     }
     hooks |= {
         "numpy": _later("frames", "fit_numpy"),

@@ -29,10 +29,14 @@ def checked(question: CheckCommand) -> Allowed:
 
 def new_question_socket() -> int:
     """Returns a new socket to the supervisor, so that threads and forks cannot mix their answers up."""
+    return ask_for_descriptor(b"?")
+
+
+def ask_for_descriptor(word: bytes) -> int:
     shared = _socket.socket(fileno=dup(QUESTIONS_FD))
     try:
         shared.setblocking(True)
-        shared.send(b"?")
+        shared.send(word)
         _, fd = descriptors.receive(shared)
     finally:
         shared.close()

@@ -254,8 +254,8 @@ def _share(process: Process, whole: bool) -> int:
     return 0
 
 
-def deleted_file_bytes(members: list[Process]) -> int:
-    """Returns the space held by files that are open but have no name."""
+def deleted_file_bytes(members: list[Process], but: tuple[int, int] | None = None) -> int:
+    """Returns the space held by files that are open but have no name, `but` for that device and inode."""
     sizes = {}
     for process in members:
         for fd in _listing(f"{procfs.root}/{process.pid}/fd"):
@@ -263,7 +263,7 @@ def deleted_file_bytes(members: list[Process]) -> int:
                 status = os.stat(f"{procfs.root}/{process.pid}/fd/{fd}")
                 if stat.S_ISREG(status.st_mode) and not status.st_nlink:
                     sizes[status.st_dev, status.st_ino] = status.st_size
-    return sum(sizes.values())
+    return sum(size for file, size in sizes.items() if file != but)
 
 
 def describe_exit(code: int) -> str:

@@ -72,13 +72,15 @@ class CallRunner:
         self.job_news: Callable[[], list[JobStatus]] | None = None
         self.counters = CgroupCounters(config.cgroup)
         self.meter = UsageMeter()
-        self.watchdog = Watchdog(config, disk, self.counters, self._sleepers)
+        self.watchdog = Watchdog(config, disk, self.counters, host.snapshots, self._sleepers)
         self.children = Children(loop, config, self.watchdog.may_fork, shares_host_root)
         self._starters: list[Starter] = []
         self.starter = self.add_starter(serve_commands)
         self.ask_host = host.forward
         self._output = self.captures()
-        self.interpreter = InterpreterProcess(loop, self.children, programs, self._output, host.ask)
+        self.interpreter = InterpreterProcess(
+            loop, self.children, programs, self._output, host.ask, host.snapshots
+        )
         if not config.defers_interpreter:
             self.interpreter.start()
 

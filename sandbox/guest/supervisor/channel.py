@@ -40,6 +40,7 @@ from ...wire.messages import (
     WriteFiles,
 )
 from .loop import Link, Loop
+from .snapshots import Snapshots
 
 _QUESTIONS: dict[type, tuple[type, ...]] = {
     RunPython: (CheckCommand, CallFunction, PutPiece, GetPiece, EndCall),
@@ -55,7 +56,8 @@ class HostChannel:
     """
 
     def __init__(self, loop: Loop, answer_now: Callable[[Message], None]) -> None:
-        self._link = Link(loop, os.dup(0), os.dup(1), self._hear, sys.exit)
+        self.snapshots = Snapshots(incoming := os.dup(0))
+        self._link = Link(loop, incoming, os.dup(1), self._hear, sys.exit, self.snapshots.read)
         self._answer_now = answer_now
         self.requests: deque[Message] = deque()
         self.deadline = self._time_left = 0.0
@@ -83,6 +85,8 @@ class HostChannel:
         self.deadline = time.monotonic() + call.timeout
 
     def end(self) -> None:
+        if isinstance(self._call, LoadVariables):
+            self.snapshots.close()
         self._call = None
         for caller in self._callers.values():
             caller(Refused(reason="The call has ended."))

@@ -10,6 +10,7 @@ from collections.abc import Callable, Sequence
 from ...wire.messages import (
     DETACH,
     TAKE_OVER,
+    WANTS_SNAPSHOT,
     CallRequest,
     CloseFiles,
     DetachStandby,
@@ -31,6 +32,7 @@ from .case_starter import RunScript
 from .children import Children
 from .loop import Link, Loop
 from .rollback import NOBODY, Rollback
+from .snapshots import Snapshots
 
 _MAX_CALLERS = 256
 _FORK_SECONDS = 2
@@ -84,7 +86,9 @@ class InterpreterProcess:
         programs: UntrustedCode,
         output: list[Capture],
         on_question: Callable[[Link, Message], None],
+        snapshots: Snapshots,
     ) -> None:
+        self._snapshots = snapshots
         self._loop = loop
         self._children = children
         self._on_question = on_question
@@ -308,8 +312,8 @@ class InterpreterProcess:
         """Gives a question for the host a socket of its own, so threads and workers cannot mix theirs up."""
         ours, theirs = _socket.socketpair()
         with contextlib.suppress(OSError):
-            self._questions.recv(1)
-            if len(self._callers) < _MAX_CALLERS:
+            given = self._snapshots.fd if self._questions.recv(1) == WANTS_SNAPSHOT else None
+            if given is None and len(self._callers) < _MAX_CALLERS:
                 link: Link = Link(
                     self._loop,
                     os.dup(ours.fileno()),
@@ -318,6 +322,6 @@ class InterpreterProcess:
                     lambda: self._callers.discard(link),
                 )
                 self._callers.add(link)
-            descriptors.send(self._questions, theirs.fileno())
+            descriptors.send(self._questions, theirs.fileno() if given is None else given)
         ours.close()
         theirs.close()

@@ -65,7 +65,9 @@ class Link:
         write_fd: int,
         on_message: Callable[[Message], None],
         on_end: Callable[[], None],
+        read: Callable[[int, int], bytes] = os.read,
     ) -> None:
+        self._read = read
         self._loop = loop
         self._read_fd = read_fd
         self._write_fd = write_fd
@@ -135,7 +137,7 @@ class Link:
 
     def _receive(self, events: int) -> bool:
         try:
-            data = os.read(self._read_fd, self._reader.wanted)
+            data = self._read(self._read_fd, self._reader.wanted)
         except BlockingIOError:
             return False
         except OSError:

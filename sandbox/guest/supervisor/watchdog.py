@@ -8,7 +8,9 @@ from ...wire.messages import Cause, GuestConfig
 from ..linux import processes
 from ..linux.cgroups import CgroupCounters
 from .disk import TOO_DEEP, DiskTracker
+from .snapshots import Snapshots
 
+_PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _SECONDS_AT_PROCESS_LIMIT = 0.5  # in which a snippet can meet its own error and end
 
 
@@ -20,12 +22,14 @@ class Watchdog:
         config: GuestConfig,
         disk: DiskTracker,
         counters: CgroupCounters,
+        snapshots: Snapshots,
         standbys: Callable[[], tuple[int, ...]],
     ) -> None:
         self._config = config
         self._disk = disk
         self._standbys = standbys
         self._counters = counters
+        self._snapshots = snapshots
         self.found: list[processes.Process] = []  # at the last count
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
@@ -34,7 +38,7 @@ class Watchdog:
         self.blame_a_job: Callable[[Cause | None, list[processes.Process], bool], bool] | None = None
         self._tree = processes.ProcessTree()
         self._room = self._pages = 0
-        self._most_pages = config.memory // os.sysconf("SC_PAGE_SIZE")
+        self._most_pages = config.memory // _PAGE_SIZE
         self._full_since: float | None = None
         self._oom_kills = self._refusals = self._refusals_told = 0
 
@@ -88,13 +92,15 @@ class Watchdog:
         # At a call's end, one standby is about to go and the other shares every page.
         found = self.count(skip=self._standbys() if call_ended else ())
         # The quick sum counts a shared page once for each process. The exact figure is slower to get.
-        if self._pages > self._most_pages and processes.memory(found, self._standbys()) > memory:
+        pages = self._pages + self._snapshots.most_bytes // _PAGE_SIZE
+        if pages > self._most_pages and self._memory(found) > memory:
             return "memory"
         self._disk.refresh()
         if self._disk.used >= TOO_DEEP:
             return "path"
         if (
-            self._disk.used + (processes.deleted_file_bytes(found) if nameless_files else 0)
+            self._disk.used
+            + (processes.deleted_file_bytes(found, self._snapshots.file) if nameless_files else 0)
             > self._config.disk
         ):
             return "disk"
@@ -109,6 +115,10 @@ class Watchdog:
         before = self._oom_kills
         self._oom_kills = self._counters.oom_kills()
         return self._oom_kills > before
+
+    def _memory(self, found: list[processes.Process]) -> int:
+        used = processes.memory(found, self._standbys())
+        return used + self._snapshots.unpaid_bytes({process.pid for process in found})
 
     def count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
         """Finds the sandbox's processes anew, without those in `skip`."""

@@ -81,6 +81,7 @@ class PutBlock(Message):
 
     number: int  # after those that are known. If the save begins again, so do the numbers
     fingerprint: str = ""  # by which a later save can name it
+    is_mappable: bool = False  # it is part of a buffer that a twin could map
 
 
 class GetBlock(Message):

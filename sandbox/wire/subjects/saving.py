@@ -8,6 +8,9 @@ from .calls import CallRequest, TerminalState
 
 MAX_MARKS = 32
 BLOCK_SIZE = 4 << 20
+LEAST_MAPPED = 1 << 20  # a smaller buffer is copied to each twin
+SNAPSHOT_NAME = "sandcell-snapshot"
+WANTS_SNAPSHOT = b"s"  # on the interpreter's socket for questions, where any other byte asks for a new socket
 MALLOC_HEADER = 16  # how far into a page glibc starts a large allocation, and so a snapshot each buffer
 
 
@@ -49,6 +52,14 @@ class SaveVariables(CallRequest):
     ] = ()  # the fingerprints of the blocks that need not be sent. They have the first numbers
 
 
+class MappedStream(Record):
+    """Where a stream lies in the snapshot, whose descriptor the host has sent ahead."""
+
+    number: int
+    offset: int
+    size: int
+
+
 class LoadVariables(CallRequest):
     """Loads the variables by GetBlocks. Its payload is cloudpickle's source. Answered by HelperEnded."""
 
@@ -59,6 +70,8 @@ class LoadVariables(CallRequest):
     version: int  # of the saved format
     without_largest: int = 0  # how many pickles to leave out, after a load that did not fit
     with_trials: bool = False  # after one that crashed or hung: forks first find out at which objects
+    mapped: Sequence[MappedStream] = ()  # these have no blocks
+    reseeds: bool = False  # the generators that nobody seeded are seeded afresh
 
 
 class SetTerminal(Message):

@@ -65,6 +65,9 @@ class TemplateConfig(FilesystemConfig):
     preload: Sequence[str]
 
 
+BRANCH = b"b"  # sent to a template with a socket, for a fork that becomes a template with more preloads
+
+
 class TemplateReady(Message):
     """The template waits for sockets. Each gets a new sandbox, which says Forked or StartFailed there."""
 

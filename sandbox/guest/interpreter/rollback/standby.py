@@ -24,6 +24,7 @@ from ....wire.messages import (
     StandbyMoved,
 )
 from ...linux import kernel
+from .. import seeds
 from ..commands import programs
 from ..questions import new_question_socket
 from . import shared_memory
@@ -129,7 +130,7 @@ class Standby:
         if snapshot.shared:
             self.report_left_out(snapshot.shared.restore())
         if snapshot.random and snapshot.random_state:  # fork reseeds it
-            snapshot.random.setstate(snapshot.random_state)
+            seeds.put_back(snapshot.random.setstate, snapshot.random_state)
 
     def _hidden_from(self, wait: Callable[..., Any]) -> Callable[..., Any]:
         """Wraps a wait so that "any child" never means the standby.

@@ -14,7 +14,7 @@ from typing import Any
 from .common.constructors import imported
 from .common.folders import portable_path
 from .common.scope import EntryKey, SaveScope
-from .reducers import duck, files
+from .reducers import duck, files, generators
 
 Read = Callable[[Any, SaveScope], object]
 Write = Callable[[Any, Any], object]
@@ -378,3 +378,7 @@ def _polars_configuration(polars: Any, scope: SaveScope) -> object:
 @_reads("duckdb", "duckdb's default connection", lambda duckdb, made: duckdb.set_default_connection(made))
 def _default_connection(duckdb: Any, scope: SaveScope) -> object:
     return duck.default_connection(duckdb)
+
+
+# It is read after all else has been pickled, and written after the generators' states.
+_SETTINGS[generators.ENTRY.owner, generators.ENTRY.name] = generators.read, generators.write

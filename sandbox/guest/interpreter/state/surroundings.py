@@ -7,11 +7,14 @@ from types import ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
+from ...libraries import IN_TEMPLATES, LIBRARIES
 from ..modules import stale
 from ..modules.sources import Sources
 from .common.ownership import Ownership
 from .entries import is_variable
 from .reducers.definitions import empty_module
+
+_SET_BY_SKLEARN = (b"KMP_DUPLICATE_LIB_OK", b"KMP_INIT_AT_FORK")
 
 
 class Surroundings:
@@ -59,6 +62,24 @@ class Surroundings:
         with contextlib.suppress(OSError):
             facts["folder"] = os.getcwd()
         return facts
+
+    def libraries(self) -> list[str]:
+        """Returns the loaded libraries that a template can import ahead of a load, to the same effect.
+
+        It cannot if the session has changed what they read as they load, or has a module in another's place.
+        """
+        now = os.environ._data  # type: ignore[attr-defined]
+        changed = {name for name, _ in now.items() ^ self._environment.items()}.difference(_SET_BY_SKLEARN)
+        users = {*self.ownership.own_modules, *self.ownership.mounted_modules} - {"__main__"}
+        if changed or not users.isdisjoint([*LIBRARIES, *sys.stdlib_module_names]):
+            return []
+        found = [name for name in IN_TEMPLATES if sys.modules.get(name)]
+        if matplotlib := sys.modules.get("matplotlib"):
+            with contextlib.suppress(Exception):
+                has_styles = os.path.exists(f"{matplotlib.get_configdir()}/stylelib")
+                if matplotlib.matplotlib_fname().startswith(matplotlib.get_data_path()) and not has_styles:
+                    return found
+        return [name for name in found if not name.startswith(("matplotlib", "seaborn"))]
 
     def prepare(self, facts: dict[str, Any]) -> None:
         """Puts in place what `describe` gave, or the fewer facts of format 1."""

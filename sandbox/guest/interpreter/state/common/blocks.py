@@ -2,13 +2,24 @@
 
 import contextlib
 import io
+import os
 from collections.abc import Generator, Iterator, Sequence
 from typing import Any
 
 from .....wire.blocking import exchange, receive, send
 from .....wire.frames import FrameReader
-from .....wire.messages import BLOCK_SIZE, Done, GetBlock, PutBlock, SaveVariables
-from ...questions import new_question_socket
+from .....wire.messages import (
+    BLOCK_SIZE,
+    LEAST_MAPPED,
+    WANTS_SNAPSHOT,
+    Done,
+    GetBlock,
+    MappedStream,
+    PutBlock,
+    SaveVariables,
+)
+from ...questions import ask_for_descriptor, new_question_socket
+from . import memory
 from .fingerprints import fingerprint
 
 SMALL = 1 << 16  # less than this is not worth a block of its own
@@ -25,6 +36,13 @@ class BlockWriter:
         self._next_number = len(request.known)
         self._numbers: list[int] = []
         self._pending = bytearray()
+        self._is_mappable = False
+
+    def send_buffer(self, buffer: memoryview) -> list[int]:
+        """Sends a buffer as a stream of its own, and returns the numbers of its blocks."""
+        self._is_mappable = len(buffer) >= LEAST_MAPPED
+        self.write(buffer)
+        return self.end_stream()
 
     def write(self, data: memoryview) -> None:
         while len(self._pending) + len(data) >= BLOCK_SIZE:
@@ -55,8 +73,9 @@ class BlockWriter:
             number = self._next_number
             self._next_number += 1
             # A copy, as another process may write to shared memory between the fingerprint and the sending.
-            data = bytes(block)
+            data = bytes(block) if self._key else block
             put = PutBlock(payload=data, number=number, fingerprint=self._fingerprint(data))
+            put.is_mappable = self._is_mappable
             if not isinstance(exchange(self._line, put), Done):
                 raise SystemExit("The call has ended.")
         self._numbers.append(number)
@@ -69,8 +88,10 @@ class BlockWriter:
 class SavedStreams:
     """Reads the streams. They are fetched ahead, so it is quickest to ask for them in order."""
 
-    def __init__(self, streams: Sequence[Sequence[int]]) -> None:
+    def __init__(self, streams: Sequence[Sequence[int]], mapped: Sequence[MappedStream]) -> None:
         self._streams = streams
+        self._mapped = {each.number: each for each in mapped}
+        self._snapshot: int | None = None
         self._next = -1  # the stream that `_ahead` has come to
         self._ahead: Generator[bytes, None, None] = _fetched(())
         self._file: Generator[bytes, None, None] = _fetched(())
@@ -83,16 +104,24 @@ class SavedStreams:
 
     def file(self, number: int) -> io.BufferedReader:
         self._file.close()
-        self._file = self._searched(self._streams[number])
+        self._file = self._searched(_fetched(self._streams[number]))
         return io.BufferedReader(_BlockReader(self._file), SMALL)
 
     def read(self, number: int) -> bytearray:
+        if place := self._mapped.get(number):
+            self.read_into(number, memoryview(whole := memory.unfilled(place.size)))
+            return whole
         whole = bytearray()
         for block in self.blocks(number):
             whole += block
         return whole
 
     def read_into(self, number: int, target: memoryview) -> None:
+        """Fills a buffer that has just been made."""
+        if (place := self._mapped.get(number)) and place.size == len(target) and not self.refusal:
+            for _ in self.blocks(number) if self.sought else ():
+                pass
+            return memory.fill(target, self._open_snapshot(), place.offset)
         for block in self.blocks(number):
             target[: len(block)] = block
             target = target[len(block) :]
@@ -102,9 +131,13 @@ class SavedStreams:
     def blocks(self, number: int) -> Iterator[bytes]:
         if self.refusal:
             raise self.refusal
-        if number != self._next:
+        if place := self._mapped.get(number):
+            yield from self._searched(_read(self._open_snapshot(), place))
+            return
+        if self._next < 0 or number < self._next or any(self._streams[self._next : number]):
             self._ahead.close()
-            self._ahead = self._searched([block for stream in self._streams[number:] for block in stream])
+            numbers = [block for stream in self._streams[number:] for block in stream]
+            self._ahead = self._searched(_fetched(numbers))
         self._next = -1
         for _ in self._streams[number]:
             yield next(self._ahead)
@@ -113,16 +146,29 @@ class SavedStreams:
     def close(self) -> None:
         self._ahead.close()
         self._file.close()
+        if self._snapshot is not None:
+            os.close(self._snapshot)
+            self._snapshot = None
 
-    def _searched(self, numbers: Sequence[int]) -> Generator[bytes, None, None]:
+    def _open_snapshot(self) -> int:
+        if self._snapshot is None:
+            self._snapshot = ask_for_descriptor(WANTS_SNAPSHOT)
+        return self._snapshot
+
+    def _searched(self, blocks: Generator[bytes, None, None]) -> Generator[bytes, None, None]:
         end = b""  # of the block before
-        with contextlib.closing(_fetched(numbers)) as blocks:
+        with contextlib.closing(blocks):
             for block in blocks:
                 seam = end + block[:_LONGEST_SOUGHT]
                 end = block[-_LONGEST_SOUGHT:]
                 self.found.update(each for each in self.sought if each in block or each in seam)
                 self.sought -= self.found
                 yield block
+
+
+def _read(snapshot: int, place: MappedStream) -> Generator[bytes, None, None]:
+    for start in range(0, place.size, BLOCK_SIZE):
+        yield os.pread(snapshot, min(BLOCK_SIZE, place.size - start), place.offset + start)
 
 
 def _fetched(numbers: Sequence[int]) -> Generator[bytes, None, None]:

@@ -74,7 +74,14 @@ class SaveScope:
         # Classes whose own way of pickling is followed, because what it leaves out cannot be saved.
         self.trusted: set[type] = set()
         self.overruled: set[type] = set()  # those whose way was not followed, in the present pickle
+        self.unseeded: list[object] = []  # the random generators met so far that nobody has seeded
+        self._unseeded_ids: set[int] = set()
         self.begin()
+
+    def note_unseeded(self, generator: object) -> None:
+        if id(generator) not in self._unseeded_ids:
+            self._unseeded_ids.add(id(generator))
+            self.unseeded.append(generator)
 
     def begin(self) -> None:
         """Starts an attempt at all the pickles."""

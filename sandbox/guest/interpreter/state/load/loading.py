@@ -18,6 +18,7 @@ from ..common.blocks import SavedStreams
 from ..common.constructors import LoadScope
 from ..common.folders import folder_here
 from ..common.scope import EntryKey
+from ..reducers import generators
 from ..surroundings import Surroundings
 from .renamed import module_now
 
@@ -44,7 +45,7 @@ class Loading:
     def __init__(self, request: LoadVariables, surroundings: Surroundings) -> None:
         self._request = request
         self._surroundings = surroundings
-        self._streams = SavedStreams(request.streams)
+        self._streams = SavedStreams(request.streams, request.mapped)
         self._missing = dict(request.missing)
         self._left_out: list[str] = []
         self._moved: dict[bytes, str] = {}  # the writable folders that lie elsewhere here, old and new
@@ -68,6 +69,9 @@ class Loading:
                 with self._noting(key):
                     if not entries.apply(key, value):
                         self._left_out.append(key.phrase())
+            if self._request.reseeds and generators.ENTRY in rest:
+                with self._noting(generators.ENTRY):
+                    generators.reseed(rest[generators.ENTRY])
         errors.MISSING.update(self._missing)
         return {"missing": self._missing, "left_out": self._left_out}
 

@@ -446,21 +446,6 @@ def new_path(kind: str, text: str) -> object:
     return getattr(imported("pathlib"), kind)(text)
 
 
-@reduces("random", "Random")
-def _generator(value: Any, scope: SaveScope) -> Reduction:
-    if type(value).__name__ == "SystemRandom":
-        return type(value), ()
-    return filled(
-        blank, (type(value), sys.modules["random"].Random), fill_generator, (value.getstate(), vars(value))
-    )
-
-
-@setter
-def fill_generator(made: Any, state: tuple[object, dict[str, Any]]) -> None:
-    vars(made).update(state[1])
-    made.setstate(state[0])
-
-
 @reduces("logging", "Logger")
 def _logger(value: Any, scope: SaveScope) -> Reduction:
     """Reduces a logger. One that `getLogger` knows is saved by name, and its configuration as a setting."""

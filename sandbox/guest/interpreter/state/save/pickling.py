@@ -23,6 +23,7 @@ from ..reducers import (  # noqa: F401 - importing them registers their reducers
     duck,
     files,
     finished,
+    generators,
     instances,
     sqlite,
     standard,

@@ -16,7 +16,7 @@ from typing import Any
 from .....wire.blocking import send
 from .....wire.messages import Forked, SaveVariables
 from ....linux import descriptors
-from ... import errors
+from ... import errors, seeds
 from ...questions import new_question_socket
 from ...rollback.standby import fork_quietly, reap
 from ..common import constructors, fingerprints
@@ -71,6 +71,7 @@ class Saving:
         return {
             "streams": report["streams"],
             "names": report["names"],
+            "libraries": report["libraries"],
             "missing": earlier | missing,
             "already_missing": list(earlier),
             "left_out": left_out + report["left_out"],
@@ -133,6 +134,7 @@ class Saving:
                 "streams": streams,
                 "names": [key.name for key in keys if key.kind == "variable"],
                 "failures": [(tuple(key), reason) for key, reason in failures.items()],
+                "libraries": self._surroundings.libraries(),
                 "lost_last": writer.lost_last,
                 "large": [tuple(key) for key in writer.large],
                 "left_out": scope.left_out + files.bare_descriptors(scope),
@@ -157,7 +159,7 @@ def _prepare_process(before: BeforeSave) -> None:
         sys.setrecursionlimit(_DEEPEST)
     generator, state = before.random
     if generator:  # a fork reseeds it
-        generator.setstate(state)
+        seeds.put_back(generator.setstate, state)
 
 
 def _last_message(fd: int) -> object:

@@ -101,9 +101,7 @@ class EntryWriter:
         Pickler(_Sink(blocks, self._scope.config.memory), self._scope).dump(plan)
         _set_alarm(0)
         streams.append(blocks.end_stream())
-        for buffer in self._scope.buffers:
-            blocks.write(buffer)
-            streams.append(blocks.end_stream())
+        streams += map(blocks.send_buffer, self._scope.buffers)
         return streams, keys
 
     def _read_entries(self) -> None:
