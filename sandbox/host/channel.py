@@ -259,9 +259,10 @@ class Channel:
                         self._wake_waiters()
                 elif streams and isinstance(message, StreamMessage):
                     streams.hear(message)
-                elif isinstance(message, OpenStream):  # nothing serves it, and the turn to send is ours
+                elif isinstance(message, OpenStream):  # nothing serves it
                     refusal = StreamClosed(stream=message.stream, errno=errno.ECONNREFUSED)
-                    self._jail.send(encode(refusal), _SEND_SECONDS)
+                    with self._sending:
+                        self._jail.send(encode(refusal), _SEND_SECONDS)
         except TimeoutError:
             pass
         except (OSError, EOFError, FrameError) as error:
