@@ -40,7 +40,9 @@ COUNT = "n = globals().get('n', 0) + 1\nimport time; time.sleep({})\nf'count {{n
 )  # fmt: skip
 def test_a_wrong_option_is_named_and_the_token_is_not(options, said, monkeypatch):
     monkeypatch.delenv("SANDCELL_TOKEN", raising=False)
-    monkeypatch.setattr(link, "connect", lambda *given, **more: pytest.fail("it connected"))
+    monkeypatch.setattr(
+        "sandbox.backends.remote.dialler.connect", lambda *given, **more: pytest.fail("it connected")
+    )
     with pytest.raises(ValueError, match=said) as caught:
         Sandbox(**{"url": NOWHERE, "token": "secret"} | options)
     assert "secret" not in str(caught.value)

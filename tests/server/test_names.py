@@ -128,7 +128,7 @@ def test_every_worker_is_told_of_a_deletion_and_of_a_loss(server, name):
         assert first.python("x").state == second.python("x").state == "kept"
 
         server.box(name=name).delete()
-        assert first.python("y = 3").state == "lost"
+        assert first.python("x").state == "lost" and first.python("y = 3").ok
         result = second.python("y")
         assert (result.value, result.state) == ("3", "lost") and "deleted" in result.observation
 

@@ -24,7 +24,8 @@ from .link import ClientLink
 # How long a request waits for its turn. Each is less than what the client waits for a reply.
 _CALL_WAIT_SECONDS = 540
 _WAIT_SECONDS = 100
-_MOST_SHARED_NAMES = 10_000
+_MAX_SHARED_NAMES = 10_000
+_CALLS = (wire.RunPython, wire.RunShell, wire.UseJob)
 
 
 class LinkId(NamedTuple):
@@ -87,7 +88,7 @@ class SharedLink(ClientLink):
 
     async def _serve(self, exchange: ClientExchange) -> None:
         request = exchange.request
-        is_call = isinstance(request, wire.RunPython | wire.RunShell)
+        is_call = isinstance(request, _CALLS)
         is_in_order = not runs_beside_calls(request)
         if isinstance(request, protocol.Flush) and request.is_closing and self._session.turn.locked():
             return self._post(exchange.frame_of(wire.Done()))  # the changes are saved behind the other's call
@@ -122,7 +123,7 @@ class SharedLink(ClientLink):
             if time.monotonic() > deadline:
                 raise SandboxBusy(f"Other clients have had the session for {seconds} s, so nothing was done.")
             await asyncio.wait([turn], timeout=TICK)
-        if has_waited and isinstance(exchange.request, wire.RunPython | wire.RunShell):
+        if has_waited and isinstance(exchange.request, _CALLS):
             self._post(exchange.frame_of(protocol.Began()))
 
     def _after_request(self) -> None:
@@ -158,7 +159,7 @@ class SharedLink(ClientLink):
             if request.shared:  # only now, so that no stamp stands for files that a kill has lost
                 stamps = self._session.record.get("shared", {})
                 stamps = stamps | {name[:255]: stamp[:16] for name, stamp in request.shared.items()}
-                self._session.record["shared"] = dict(list(stamps.items())[-_MOST_SHARED_NAMES:])
+                self._session.record["shared"] = dict(list(stamps.items())[-_MAX_SHARED_NAMES:])
                 await self._session.store_record()
         self._post(exchange.frame_of(wire.Done()))
 
