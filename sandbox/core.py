@@ -12,7 +12,7 @@ import dataclasses
 import functools
 import os
 import threading
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import placement
@@ -42,6 +42,10 @@ if TYPE_CHECKING:
     from .port import Port
 
 
+# Given a call's tool, its text and what cancels it, waits until it may run, or raises.
+Admission = Callable[[str, str, Sequence[threading.Event]], contextlib.AbstractContextManager[None]]
+
+
 class Core:
     """A running guest, with the rules for its calls. It starts empty: `files.copy_in` shares the files."""
 
@@ -69,6 +73,7 @@ class Core:
         if plan.gateway:
             self.on_close.append(plan.gateway.await_ends)
         self._ports: list[Port] = []
+        self.admit: Admission = lambda tool, text, cancels: contextlib.nullcontext()  # a server sets its own
         self._about_to_run: threading.Event | None = None  # stops a call that is waiting for a save
         self._worker: ThreadPoolExecutor | None = None
 
@@ -137,7 +142,8 @@ class Core:
         self._about_to_run = self._about_to_run or stop
         try:
             with self.connection.change(mutations.call(tool, text)), self.connection.stoppable_by(stop):
-                result = execution.run(tool, text)
+                with self.admit(tool, text, cancels):
+                    result = execution.run(tool, text)
                 execution.show_the_rest()
                 return result, execution.ended
         finally:
@@ -153,7 +159,8 @@ class Core:
         execution = Execution(connection, self.rules, caller, self.limits.timeout, [stop], self.files.written)
         execution.job = os.urandom(8).hex()
         with connection.change(mutations.call("terminal", command)), connection.stoppable_by(stop):
-            result = execution.run("terminal", command)
+            with self.admit("terminal", command, [stop]):
+                result = execution.run("terminal", command)
             news = execution.ended.jobs if execution.ended else ()
             started = [each for each in news if each.key == execution.job]
             # No result is given, so the next one tells what happened before this.

@@ -28,6 +28,7 @@ LIMITS = {
 _QUOTAS = {
     "sessions": "sessions awake at once",
     "token_sessions": "the same, for each token",
+    "token_calls": "one token's calls that run at once; others wait",
     "waiting_calls": "calls of one session that run or wait",
     "request_mb": "size of one request",
     "idle_seconds": "how long a session is unused before it sleeps in the store",
@@ -181,7 +182,11 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         metavar="ADDRESS",
         help="beyond loopback it needs TLS or --behind-proxy",
     )
-    add("--tokens", metavar="FILE", help="several tokens instead: a name and a token on each line")
+    add(
+        "--tokens",
+        metavar="FILE",
+        help="several tokens instead: a name, a token and perhaps `admin` on each line",
+    )
     add("--tls-cert", metavar="FILE", help="the certificate, as PEM")
     add("--tls-key", metavar="FILE", help="its key, unless it is in the same file")
     add("--behind-proxy", action="store_true", help="a proxy in front provides TLS")
@@ -211,7 +216,7 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
             metavar="N",
             type=_positive_number if name in ("idle_seconds", "keep_hours") else _count,
             default=getattr(Quotas(), name),
-            help=f"{meaning} (default: %(default)s)",
+            help=f"{meaning} (default: {getattr(Quotas(), name) or 'with several tokens, 4 a core, or 16'})",
         )
 
 

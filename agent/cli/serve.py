@@ -5,6 +5,7 @@ import ipaddress
 import logging
 import os
 import secrets
+import signal
 import socket
 import ssl
 import sys
@@ -14,7 +15,7 @@ from argparse import Namespace
 from sandbox import Limits, Store
 from sandbox.extras import require
 from sandbox.server.quotas import Quotas
-from sandbox.server.tokens import DEFAULT_NAME, Tokens, read_tokens
+from sandbox.server.tokens import DEFAULT_NAME, TokenList, Tokens
 
 from .report import CommandError, note
 from .workspace import sandbox_options
@@ -31,6 +32,7 @@ def serve(arguments: Namespace) -> int:
     from sandbox.server.guard import AccessRules
     from sandbox.server.listening import SandcellServer, bind
     from sandbox.server.manager import Manager
+    from sandbox.server.token_watcher import TokenWatcher
 
     if arguments.allow_projects and arguments.project is not None:
         raise CommandError(
@@ -40,9 +42,8 @@ def serve(arguments: Namespace) -> int:
         raise CommandError("--allow-projects needs --shell all, as a project's build may start any program")
     given = os.environ.pop("SANDCELL_TOKEN", None)  # no program that the server starts may inherit it
     made = None if given or arguments.tokens else secrets.token_urlsafe(32)
-    tokens = Tokens(
-        read_tokens(arguments.tokens) if arguments.tokens else {DEFAULT_NAME: given or made or ""}
-    )
+    watcher = TokenWatcher(arguments.tokens) if arguments.tokens else None
+    tokens = watcher.tokens if watcher else Tokens(TokenList({DEFAULT_NAME: given or made or ""}))
     tls = _tls(arguments)
     try:
         listener = bind(arguments.host, arguments.port)
@@ -55,7 +56,7 @@ def serve(arguments: Namespace) -> int:
         hosts = [*arguments.allow_host, *([arguments.host, socket.gethostname()] if is_public else [])]
         origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
         access = AccessRules(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
-        _prepare_process()
+        _prepare_process(has_tokens_file=bool(watcher))
         file_limit = open_files.raise_limit()
         flags = [field.name for field in dataclasses.fields(Quotas) if not field.kw_only]
         quotas = Quotas(**{name: getattr(arguments, name) for name in flags})
@@ -66,7 +67,7 @@ def serve(arguments: Namespace) -> int:
         options["limits"] = dataclasses.replace(
             options["limits"] or Limits(), function_calls=arguments.function_calls
         )
-        manager = Manager(options, quotas, store, arguments.allow_projects)
+        manager = Manager(options, quotas, store, tokens, arguments.allow_projects)
         dialled = file_limit // 10 if manager.factory.hosts else 0
         manager.factory.connection_places = threading.Semaphore(dialled)
         manager.quotas = quotas = open_files.fit_quotas(
@@ -83,7 +84,7 @@ def serve(arguments: Namespace) -> int:
             note(f"serving {manager.factory.backend} sandboxes at {url}{most}")
             print(f"SANDCELL_URL={url}", *([f"SANDCELL_TOKEN={made}"] if made else []), sep="\n", flush=True)
 
-        SandcellServer(manager, access, tls, announce).run([listener])
+        SandcellServer(manager, access, tls, announce, watcher).run([listener])
     return 0 if manager.all_saved else 1
 
 
@@ -107,12 +108,13 @@ def _check_public(arguments: Namespace, tokens: Tokens) -> None:
             f"on {arguments.host}, tokens and files would cross the network in the clear; "
             "give --tls-cert and --tls-key, or --behind-proxy if a proxy provides TLS"
         )
-    if tokens.shortest < _LEAST_PUBLIC_TOKEN:
-        raise CommandError(f"beyond loopback, each token needs at least {_LEAST_PUBLIC_TOKEN} characters")
+    tokens.require_length(_LEAST_PUBLIC_TOKEN)
 
 
-def _prepare_process() -> None:
+def _prepare_process(has_tokens_file: bool) -> None:
     from sandbox.server.workers import share_one_heap
 
     share_one_heap()
+    if has_tokens_file:  # a reload may come before it listens. Sandboxes would inherit SIG_IGN
+        signal.signal(signal.SIGHUP, lambda number, frame: None)
     logging.getLogger("sandcell").propagate = False  # a library may give the root logger a handler

@@ -1,4 +1,7 @@
-"""The audit log: one JSON line a call. The format is in docs/security.md; a change needs a new VERSION."""
+"""The audit log: one JSON line a call. The format is in docs/security.md.
+
+A change to it needs a new VERSION, unless it only adds a field or a tool.
+"""
 
 import contextlib
 import json
@@ -6,14 +9,16 @@ import os
 import stat
 import threading
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from datetime import UTC, datetime
+from typing import Literal
 
 from ..errors import AuditFailed
 
 VERSION = 1
 OnCall = Callable[[str, float], object]  # given a status and the seconds
 _OUTCOME_WIDTH = 64
+_PATH_CHARS = 4096  # no file has a longer one
 _FLAGS = getattr(os, "O_NOFOLLOW", 0) | getattr(os, "O_BINARY", 0) | getattr(os, "O_NONBLOCK", 0)
 
 
@@ -35,16 +40,19 @@ class AuditLog:
         path: str | os.PathLike[str] | None,
         token_name: str | None = None,
         on_call: OnCall | None = None,
+        session: str | None = None,
     ) -> None:
         """Sets where later calls are recorded. A server does so when it gives a sandbox to a client.
 
         Args:
             token_name: the name of that client's token, for each line.
             on_call: hears how each call ended.
+            session: the name or the id of that client's session, for each line.
         """
         self.path = None if path is None else os.path.abspath(os.path.expanduser(path))
         self.on_call = on_call
         self._token_name = token_name
+        self._session = session
         if self.path:
             with self._open():
                 pass
@@ -59,6 +67,8 @@ class AuditLog:
         entry = {"version": VERSION, "time": now, "sandbox": self._id, "backend": backend, "tool": tool}
         if self._token_name:
             entry["token_name"] = self._token_name
+        if self._session:
+            entry["session"] = self._session
         # ASCII only, so that no input can act on the terminal of whoever reads the log.
         line = (
             json.dumps({**entry, "input": text, "verdict": verdict})[:-1].replace("\x7f", "\\u007f").encode()
@@ -78,6 +88,20 @@ class AuditLog:
                 yield statuses.append
             finally:
                 os.write(patching, _outcome(statuses[-1], round(time.monotonic() - started, 6)))
+
+    @contextlib.contextmanager
+    def record_transfer(
+        self, backend: str, tool: Literal["upload", "download"], paths: Iterable[str]
+    ) -> Iterator[Callable[[str], None]]:
+        """Like `record`, for files that a server's client moves. If the block raises, it has failed."""
+        text = "\n".join(path[:_PATH_CHARS] for path in paths)
+        with self.record(backend, tool, text, "allowed") as log:
+            log("ok")
+            try:
+                yield log
+            except BaseException:
+                log("error")
+                raise
 
     @contextlib.contextmanager
     def _open(self) -> Iterator[tuple[int, int]]:

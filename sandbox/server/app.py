@@ -8,21 +8,24 @@ from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import BaseRoute, Route
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import SandboxError, ServerUnavailable
 from . import jupyter
-from .guard import HEALTH_PATH, METRICS_PATH, AccessRules, RequestGuard, owner_of, response_to
+from .guard import HEALTH_PATH, METRICS_PATH, OWNER, AccessRules, RequestGuard, owner_of, response_to
 from .manager import Manager
 from .mcp import http as mcp
 from .native import front as native
 from .refusals import RequestRefused
+from .revocations import Revocations
 
 FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
 _log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 
-def create_app(manager: Manager, access: AccessRules, check_room: Callable[[], None]) -> ASGIApp:
+def create_app(
+    manager: Manager, access: AccessRules, check_room: Callable[[], None], revocations: Revocations
+) -> ASGIApp:
     """Builds the application. `check_room` must raise RequestRefused when no connection is to spare."""
 
     async def health(request: Request) -> Response:
@@ -48,4 +51,10 @@ def create_app(manager: Manager, access: AccessRules, check_room: Callable[[], N
         exception_handlers={SandboxError: failed, OSError: failed},
         lifespan=lambda app: manager.running(),
     )
-    return RequestGuard(app, access, manager.quotas.request_bytes, manager.metrics, check_room)
+
+    async def admitted(scope: Scope, receive: Receive, send: Send) -> None:
+        if OWNER in scope:
+            await revocations.wait_for(owner_of(scope))
+        await app(scope, receive, send)
+
+    return RequestGuard(admitted, access, manager.quotas.request_bytes, manager.metrics, check_room)

@@ -12,6 +12,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
 from uvicorn.server import ServerState
 
+from .guard import OWNER
 from .quotas import Quotas
 from .refusals import NoOpenFiles
 
@@ -82,6 +83,13 @@ class ConnectionAcceptor:
                 f"The server has all the connections that its {self._quotas.open_files} open files allow "
                 "(ulimit -n). Try again later."
             )
+
+    def disconnect(self, owner: str) -> None:
+        """Drops each connection whose latest request came with this token, whichever front has it."""
+        for each in list(self.state.connections):
+            # A connection has no scope until its first request.
+            if (getattr(each, "scope", None) or {}).get(OWNER) == owner:
+                each.transport.abort()
 
     async def accept(
         self, listener: socket.socket, config: uvicorn.Config, app_state: dict[str, object]

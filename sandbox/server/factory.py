@@ -67,8 +67,8 @@ class SandboxFactory:
                 "so it installs no project of a client's."
             )
 
-    def take(self, settings: ClientSettings | None, owner: str, on_call: OnCall) -> Sandbox:
-        """Returns a sandbox whose calls are logged under `owner`. Raises SandboxError."""
+    def take(self, settings: ClientSettings | None, owner: str, session: str, on_call: OnCall) -> Sandbox:
+        """Returns a sandbox whose calls are logged under `owner` and `session`. Raises SandboxError."""
         limits = lowest(settings.limits, self.limits) if settings else self.limits
         clients = settings.functions if settings else {}
         zone = settings.time_zone if settings and settings.time_zone != host_zone() else None
@@ -89,7 +89,7 @@ class SandboxFactory:
                     **self._options | {"limits": limits, "functions": functions, "launcher": launcher}
                 )
         try:
-            box.core.rules.audit.assign(self._audit, owner, on_call)
+            box.core.rules.audit.assign(self._audit, owner, on_call, session)
             if gateway := box.core.network.gateway:
                 gateway.hold_to(settings.hosts if settings else None, self.connection_places)
         except BaseException:
@@ -113,8 +113,17 @@ class SandboxFactory:
 
     def inspect(self, look: Callable[[Sandbox], Found]) -> Found:
         """Calls `look` with a sandbox that no client gets, to learn what every sandbox will be like."""
-        with self.take(None, "", lambda status, seconds: None) as box:
+        with self.take(None, "", "", lambda status, seconds: None) as box:
             return look(box)
+
+    def record_act(
+        self, tool: str, text: str, token_name: str, session: str | None = None, is_allowed: bool = True
+    ) -> None:
+        """Logs something that is done to sessions, and not in a sandbox. Raises AuditFailed."""
+        audit = AuditLog(None)
+        audit.assign(self._audit, token_name, session=session)
+        with audit.record(self.backend, tool, text, "allowed" if is_allowed else "refused") as log:
+            log("ok" if is_allowed else "denied")
 
     def close(self) -> None:
         self._pool.close()

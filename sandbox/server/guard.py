@@ -16,13 +16,13 @@ from .tokens import Tokens
 
 HEALTH_PATH = "/healthz"
 METRICS_PATH = "/metrics"
-_OWNER = "sandcell.owner"
+OWNER = "sandcell.owner"
 _BODY_SECONDS = 60
 
 
 def owner_of(scope: Scope) -> str:
     """Returns the name of the token that the request came with."""
-    return str(scope[_OWNER])
+    return str(scope[OWNER])
 
 
 def response_to(refusal: RequestRefused) -> Response:
@@ -114,7 +114,7 @@ class RequestGuard:
             if scope["path"] != HEALTH_PATH:
                 if (name := self._access.tokens.name_of(token)) is None:
                     raise Unauthorized("The token is missing or wrong.")
-                scope[_OWNER] = name
+                scope[OWNER] = name
                 # These two are brief, and are needed most when the server is full.
                 if scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH:
                     self._check_room()
@@ -125,7 +125,7 @@ class RequestGuard:
         await self._app(scope, receive, send)
 
     async def _refuse(self, refusal: RequestRefused, scope: Scope, receive: Receive, send: Send) -> None:
-        self._metrics.count_refusal(scope.get(_OWNER, ""), refusal)
+        self._metrics.count_refusal(scope.get(OWNER, ""), refusal)
         response = response_to(refusal)
         if scope["type"] == "http":
             response.headers["Connection"] = "close"  # or the rest of its body would be read

@@ -14,6 +14,8 @@ from .app import create_app
 from .connections import ConnectionAcceptor, WebSocketProtocol
 from .guard import AccessRules
 from .manager import Manager
+from .revocations import Revocations
+from .token_watcher import TokenWatcher
 
 _PING_SECONDS = 10
 _PONG_SECONDS = 20
@@ -67,15 +69,18 @@ class SandcellServer(uvicorn.Server):
         access: AccessRules,
         tls: tuple[str, str | None] | None,
         on_ready: Callable[[], object],
+        watcher: TokenWatcher | None,
     ) -> None:
         self._manager = manager
         self._on_ready = on_ready
+        self._watcher = watcher
         self._connections = ConnectionAcceptor(manager.quotas)
+        self._revocations = Revocations(manager, self._connections.disconnect)
         for library in "uvicorn.error", "asyncio":
             logging.getLogger(library).addFilter(_LogRateLimit())
         # Below this level, uvicorn logs each address with its query, where Jupyter's clients put the token.
         config = uvicorn.Config(
-            create_app(manager, access, self._connections.check_room),
+            create_app(manager, access, self._connections.check_room, self._revocations),
             log_config=None,
             log_level=logging.WARNING,
             access_log=False,
@@ -106,6 +111,8 @@ class SandcellServer(uvicorn.Server):
         self._accepting = asyncio.create_task(
             self._connections.accept(listener, self.config, self.lifespan.state)
         )
+        if self._watcher:
+            self._manager.spawn(self._watcher.watch(self._revocations.revoke))
         self._on_ready()
 
     async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
@@ -118,7 +125,10 @@ class SandcellServer(uvicorn.Server):
     @contextlib.contextmanager
     def capture_signals(self) -> Iterator[None]:
         """Makes signals stop the server in order. uvicorn's handler skips the saving at a second Ctrl-C."""
+        loop = asyncio.get_running_loop()
         for number in signal.SIGINT, signal.SIGTERM, signal.SIGHUP:
-            if number is signal.SIGTERM or signal.getsignal(number) is not signal.SIG_IGN:
-                asyncio.get_running_loop().add_signal_handler(number, setattr, self, "should_exit", True)
+            if number is signal.SIGHUP and self._watcher:
+                loop.add_signal_handler(number, self._watcher.read_now)
+            elif number is signal.SIGTERM or signal.getsignal(number) is not signal.SIG_IGN:
+                loop.add_signal_handler(number, setattr, self, "should_exit", True)
         yield

@@ -5,26 +5,29 @@ import contextlib
 import logging
 import time
 import uuid
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any
 
 from ..errors import SandboxBusy, SandboxError
 from ..options import SandboxOptions
+from ..state.shares import StoreShares, kept_for_others, share_of
 from ..state.store import Store
 from . import records
+from .calls import USUAL_TOKEN_CALLS, CallQueue
 from .factory import SandboxFactory
 from .metrics import Metrics
 from .names import NAMED, check_name
 from .quotas import ASLEEP_FOR_EACH_AWAKE, Quotas
 from .records import ClientSettings
-from .refusals import NoSuchSession, ServerStopping, TooMany
+from .refusals import NoSuchSession, ServerStopping, TokenRevoked, TooMany
 from .session import ServerSession, SessionPhase
+from .tokens import Tokens
 from .workers import allow_threads, in_thread, keep_trimming_heap
 
 _FINISH_SECONDS = 3  # that running calls get when the server stops
 _INTERRUPT_SECONDS = 5  # that they then get to answer an interrupt
-_SAVED_AT_ONCE = 8
+_SAVED_AT_ONCE = 8  # for each token, as a snippet can make its own save slow
 _RETRY_SECONDS = 60
 _log = logging.getLogger("sandcell")
 
@@ -39,10 +42,18 @@ class Manager:
     """
 
     def __init__(
-        self, options: SandboxOptions, quotas: Quotas, store: Store, allows_projects: bool = False
+        self,
+        options: SandboxOptions,
+        quotas: Quotas,
+        store: Store,
+        tokens: Tokens,
+        allows_projects: bool = False,
     ) -> None:
         self.quotas = quotas
         self.store = store
+        self.tokens = tokens
+        self.revoking: Counter[str] = Counter()  # the names whose old token's work is being stopped
+        self.call_queues: dict[str, CallQueue] = defaultdict(lambda: CallQueue(self._max_running_calls))
         self.metrics = Metrics()
         self.lifespans: list[contextlib.AbstractAsyncContextManager[Any]] = []  # the fronts' own
         self.stopping = False
@@ -52,7 +63,7 @@ class Manager:
         self._tasks: set[asyncio.Task[None]] = set()
         self._retiring: set[ServerSession] = set()  # on their way to sleep or to their end
         # Taken before a session's own lock; session.py has the whole order.
-        self._saving = asyncio.Semaphore(_SAVED_AT_ONCE)
+        self.saving: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_SAVED_AT_ONCE))
         self._started = time.time()
         self._store_claim = store.conversation("server")
         try:
@@ -60,6 +71,7 @@ class Manager:
         except SandboxError:
             raise SandboxBusy(f"Another server is using the store in {store.folder}.") from None
         store.is_claimed = True
+        store.shares = StoreShares(lambda: tokens.names)
         self._load_sessions()
         self.factory = SandboxFactory(options, quotas.sessions, allows_projects)
         self.limits = self.factory.limits
@@ -96,6 +108,15 @@ class Manager:
     def list(self, owner: str, kind: str) -> list[ServerSession]:
         return [s for s in self._sessions.get(owner, {}).values() if s.kind == kind and not s.has_ended]
 
+    def all_sessions(self, owner: str | None = None) -> "tuple[ServerSession, ...]":
+        """Returns one token's sessions of every kind, or else every token's."""
+        return tuple(s for s in self._all() if owner in (None, s.owner) and not s.has_ended)
+
+    def check_token(self, owner: str) -> None:
+        """Raises TokenRevoked if a request that was let in earlier must not go on. Any thread may ask."""
+        if self.revoking[owner] or owner not in self.tokens.names:
+            raise TokenRevoked
+
     async def end(self, session: ServerSession) -> None:
         """Stops a session's call, and removes the session with its variables and files."""
         await asyncio.shield(self._end(session))
@@ -112,7 +133,9 @@ class Manager:
 
     async def take_slot(self, owner: str) -> None:
         """Counts one more sandbox as awake, and puts a spared one to sleep if need be. Raises TooMany."""
-        while not self._has_room(owner) and (spared := self._longest_spared(owner)):
+        while not (self._has_room(owner) and self._is_fair(owner)) and (
+            spared := self._longest_spared(owner)
+        ):
             with contextlib.suppress(SandboxError):
                 await spared.sleep()
         if self._awake[owner] >= (most := self.quotas.token_sessions):
@@ -120,6 +143,11 @@ class Manager:
         if self._awake.total() >= self.quotas.sessions:
             limit = self.quotas.session_limit_name
             raise TooMany(f"The server has all the sessions that it may ({limit}). Try again later.")
+        if not self._is_fair(owner):
+            limit = self.quotas.session_limit_name
+            raise TooMany(
+                f"The rest of the server's sessions ({limit}) are kept for other tokens. Close one first."
+            )
         self._awake[owner] += 1
 
     def release_slot(self, owner: str) -> None:
@@ -171,14 +199,23 @@ class Manager:
     def _has_room(self, owner: str) -> bool:
         return self._awake[owner] < self.quotas.token_sessions and self._awake.total() < self.quotas.sessions
 
+    def _is_fair(self, owner: str) -> bool:
+        """Whether one more of this token's sessions would leave each other token its share."""
+        kept = kept_for_others(self.quotas.sessions, self.tokens.names, self._awake, owner, 1)
+        return self._awake.total() + kept < self.quotas.sessions
+
+    def _max_running_calls(self) -> int | None:
+        return self.quotas.token_calls or (USUAL_TOKEN_CALLS if len(self.tokens) > 1 else None)
+
     def _longest_spared(self, owner: str) -> ServerSession | None:
         """Gives the spared session that has been idle longest, of those whose slot this token could take."""
-        needs_its_own = self._awake[owner] >= self.quotas.token_sessions
-        spared = (
-            s
-            for s in self._all()
-            if s.phase is SessionPhase.SPARED and (s.owner == owner or not needs_its_own)
-        )
+        share = share_of(self.quotas.sessions, self.tokens.names)
+        givers = {owner}
+        if self._awake[owner] < self.quotas.token_sessions:
+            givers |= {
+                other for other, count in self._awake.items() if count > share or self._awake[owner] < share
+            }
+        spared = (s for s in self._all() if s.phase is SessionPhase.SPARED and s.owner in givers)
         return min((s for s in spared if not s.keeps_awake), key=lambda s: s.last_used, default=None)
 
     def _load_sessions(self) -> None:
@@ -191,6 +228,7 @@ class Manager:
     async def _add(self, session: ServerSession, start: bool) -> ServerSession:
         if self.stopping:
             raise ServerStopping
+        self.check_token(session.owner)
         owned = self._sessions.setdefault(session.owner, {})
         if len(owned) >= (most := self.quotas.token_sessions * (ASLEEP_FOR_EACH_AWAKE + 1)):
             empty = next((s for s in owned.values() if s.phase is SessionPhase.NEW and not s.is_busy), None)
@@ -241,7 +279,7 @@ class Manager:
 
     async def _retire(self, session: ServerSession) -> None:
         try:
-            async with self._saving:
+            async with self.saving[session.owner]:
                 if self._has_expired(session):
                     await self.end(session)
                 elif self._is_due(session):
@@ -255,7 +293,7 @@ class Manager:
     async def _save_and_end(self, session: ServerSession) -> None:
         try:
             if self.store.lasting:
-                async with self._saving:
+                async with self.saving[session.owner]:
                     await session.sleep(even_if_busy=True)
         except (SandboxError, OSError) as error:
             self.all_saved = False

@@ -11,6 +11,7 @@ class Quotas:
 
     sessions: int = 512  # awake, in all
     token_sessions: int = 256  # awake, for each token
+    token_calls: int | None = None  # running, for each token; calls.py has the default
     waiting_calls: int = 256  # for each session, with the one that runs
     request_mb: int = 40
     idle_seconds: float = 600  # until a session sleeps

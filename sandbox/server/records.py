@@ -45,6 +45,8 @@ class SessionRecord(BaseModel):
     front: dict[str, Any]
     written: list[str]
     outdated: bool = False  # it was written while the session was awake, so `front` may be behind
+    created: float | None = None
+    cpu_seconds: float = 0  # as last measured
     # Only in format 1. What a waking has lost is now in the store's own account of the session.
     missing: dict[str, str] = Field(default={}, exclude=True)
     lost: bool = Field(default=False, exclude=True)
@@ -52,7 +54,9 @@ class SessionRecord(BaseModel):
 
 def conversation_of(store: Store, owner: str, kind: str, id: str) -> StoredConversation:
     """Returns the part of the store that holds a session."""
-    return store.conversation(f"server\0{owner}\0{_stored_kind(kind)}\0{id}")
+    conversation = store.conversation(f"server\0{owner}\0{_stored_kind(kind)}\0{id}")
+    conversation.charge_to(owner)
+    return conversation
 
 
 def write(conversation: StoredConversation, record: SessionRecord) -> None:

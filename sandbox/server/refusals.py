@@ -15,6 +15,11 @@ class Unauthorized(RequestRefused):
     reason = "token"
 
 
+class TokenRevoked(Unauthorized):
+    def __init__(self) -> None:
+        super().__init__("The token has been revoked.")
+
+
 class AccessForbidden(RequestRefused):
     status = 403
     reason = "forbidden"

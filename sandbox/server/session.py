@@ -27,8 +27,9 @@ from ..errors import SandboxBusy, SandboxError
 from ..host.pending import PendingNotes
 from ..state.session import StoredSession
 from ..state.store import Store
-from . import records
+from . import probes, records
 from .attachment import SessionAttachment
+from .calls import CallGate, CallQueue
 from .factory import SandboxFactory
 from .metrics import Metrics
 from .quotas import Quotas
@@ -45,6 +46,9 @@ class SessionServices(Protocol):
     store: Store
     factory: SandboxFactory
     stopping: bool
+    call_queues: dict[str, CallQueue]
+
+    def check_token(self, owner: str) -> None: ...
 
     async def take_slot(self, owner: str) -> None: ...
 
@@ -90,7 +94,8 @@ class ServerSession:
         # Held by a front while it changes the sandbox, so that one client's requests can stay together.
         self.turn = asyncio.Lock()
         self.last_loss: Loss | None = None
-        self.last_used = time.time()
+        self.created = self.last_used = time.time()
+        self.gate = CallGate(services.call_queues[owner], functools.partial(services.check_token, owner))
         self.is_record_stale = False  # the last server was killed while this session was awake
         self._record: dict[str, Any] | None = {}  # None while only the store has it
         self._box: Sandbox | None = None  # while it has one, it holds one of the manager's slots
@@ -99,7 +104,7 @@ class ServerSession:
         self._is_deleted = False
         self._writing_record = threading.Lock()  # or an older copy might replace a newer one
         # Held while the session wakes, falls asleep or ends. Locks are taken in this order:
-        #   1. a front's own locks and `turn`, or the manager's semaphore for saves;
+        #   1. a front's own locks and `turn`, or the manager's semaphore for its token's saves;
         #   2. this lock;
         #   3. this lock of a SPARED session, to take its slot. That one is awake, so it waits for no slot;
         #   4. on a worker thread, the locks that state/session.py lists.
@@ -115,6 +120,7 @@ class ServerSession:
         session = cls(services, record.owner, record.kind, record.id, record.shape)
         session.phase = SessionPhase.NEW if record.never_used else SessionPhase.ASLEEP
         session.last_used = record.last_used
+        session.created = record.created or record.last_used
         session.is_record_stale = record.outdated
         session._record = record.front if len(json.dumps(record.front)) <= records.SMALL else None
         session._written = record.written
@@ -192,6 +198,7 @@ class ServerSession:
         """Raises RequestRefused unless the session can take that many running and waiting calls."""
         if self._services.stopping:
             raise ServerStopping
+        self._services.check_token(self.owner)
         if self.has_ended:
             raise NoSuchSession
         if calls > (most := self._services.quotas.waiting_calls):
@@ -200,6 +207,11 @@ class ServerSession:
     def interrupt(self) -> None:
         if self._box:
             self._box.interrupt()
+
+    async def kill_jobs(self) -> None:
+        async with self._phase_lock:
+            if self._box:
+                await in_thread(probes.kill_jobs, self._box)
 
     async def sleep(self, even_if_busy: bool = False, only_if_exact: bool = False) -> None:
         """Saves the session and closes its sandbox.
@@ -326,7 +338,8 @@ class ServerSession:
 
     def _open_box(self) -> Sandbox:
         count_call = functools.partial(self._services.metrics.count_call, self.owner, self.kind)
-        box = self._services.factory.take(self.settings, self.owner, count_call)
+        box = self._services.factory.take(self.settings, self.owner, self.id, count_call)
+        box.core.admit = self.gate.admit
         box.core.connection.on_loss.append(self._remember_loss)
         self._stored_session.wake(box)
         try:
@@ -365,6 +378,7 @@ class ServerSession:
             kind=self.kind,
             id=self.id,
             last_used=self.last_used,
+            created=self.created,
             never_used=self.phase is SessionPhase.NEW,
             shape=self.settings,
             front=front,

@@ -12,6 +12,7 @@ from ..host import saved
 from ..host.sharing import disk_cost
 from . import layout
 from .locks import ConversationLock, StoreLock
+from .shares import StoreShares
 
 _FOLDERS = ("blocks", "conversations", "locks")
 _WORTH_COLLECTING = 128 << 20  # bytes
@@ -26,6 +27,7 @@ class BlockStore:
         self.lasting = True  # other processes may use it, now or later
         self.keeps_latest = True  # of every conversation, even when it is full
         self.is_claimed = False  # this process alone uses the conversations that it opens from now on
+        self.shares: StoreShares | None = None  # for a claimed store with several owners
         self.lock = StoreLock(folder)
         self._uncollected = 0  # conversations deleted since blocks were last collected
 
@@ -73,27 +75,36 @@ class BlockStore:
         except (KeyError, SandboxError):
             return set()
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, size: int, owner: str | None = None) -> None:
         """Counts that many more bytes as used. Call it with the lock. Raises StoreFull."""
-        max_bytes = self.max_mb * 2**20
         counts = (layout.read(self.folder / "size") or b"").split()
-        if counts and all(count.isdigit() for count in counts):
+        if (
+            counts
+            and all(count.isdigit() for count in counts)
+            and (not self.shares or self.shares.is_counted)
+        ):
             used = int(counts[0])
             collected = int(counts[-1])
         else:
             used = collected = self._collect()
-        if used + size > max_bytes:
-            used = collected = self._collect(
-                max_bytes * 0.9 - size
-            )  # with some to spare, as collecting is slow
+        if used + size > (max_bytes := self._max_bytes_for(owner, size)):
+            # With some to spare, as collecting is slow.
+            used = collected = self._collect(max_bytes * 0.9 - size)
         elif used > max(2 * collected, _WORTH_COLLECTING):  # a session that is saved often leaves much behind
             used = collected = self._collect()
-        if used + size > max_bytes:
+        if used + size > self.max_mb * 2**20:
             raise StoreFull(
                 f"The store in {self.folder} is full at {self.max_mb:g} MB. "
                 "Delete conversations, or raise max_mb (--store-mb)."
             )
+        if used + size > self._max_bytes_for(owner, size):
+            raise StoreFull(
+                f"The store in {self.folder} is full at {self.max_mb:g} MB for {owner}, as the rest is kept "
+                "for others. Delete sessions, or raise --store-mb."
+            )
         self._write_size(used + size, collected)
+        if self.shares and owner:
+            self.shares.add(owner, size)
 
     def note_deletion(self, collect_now: bool) -> None:
         """Collects a deleted conversation's blocks, now or once that is worth reading the whole store."""
@@ -109,22 +120,31 @@ class BlockStore:
             self._collect()
         return StoreFull(f"The disk of the store in {self.folder} is full. Make room, and try again.")
 
+    def _max_bytes_for(self, owner: str | None, size: int) -> float:
+        max_bytes = self.max_mb * 2**20
+        if self.shares and owner:
+            return max_bytes - self.shares.kept_from(owner, size, int(max_bytes))
+        return max_bytes
+
     def _collect(self, down_to: float = float("inf")) -> int:
         """Removes the blocks that nothing needs, then old states until `down_to`. Gives the size left."""
         sizes = {path.name: disk_cost(layout.size_of(path)) for path in layout.named(self.folder / "blocks")}
         needs: Counter[str] = Counter()
         expendable: list[tuple[bool, float, Path, set[str]]] = []
-        used = 0
+        records: dict[Path, int] = {}
+        kept: dict[Path, set[str]] = {}  # the blocks that each conversation cannot be made to give up
         for folder in layout.named(self.folder / "conversations"):
-            used += layout.size_of(folder / "record")
-            needs.update((layout.read(folder / "pins") or b"").decode(errors="replace").split())
+            records[folder] = layout.size_of(folder / "record")
+            kept[folder] = set((layout.read(folder / "pins") or b"").decode(errors="replace").split())
+            needs.update(kept[folder])
             for path, index_name, is_latest in _states_of(folder):
                 needs.update(names := self.names_in(index_name))
                 if is_latest and (self.keeps_latest or ConversationLock(folder, self.lock).is_taken()):
+                    kept[folder] |= names
                     continue
                 with contextlib.suppress(FileNotFoundError):
                     expendable.append((is_latest, path.stat().st_mtime, path, names))
-        used += sum(size for name, size in sizes.items() if needs[name])
+        used = sum(records.values()) + sum(size for name, size in sizes.items() if needs[name])
         for _, _, path, names in sorted(expendable):
             if used <= down_to:
                 break
@@ -135,6 +155,8 @@ class BlockStore:
             if not needs[name]:
                 (self.folder / "blocks" / name).unlink(missing_ok=True)
         self._write_size(used, used)
+        if self.shares:
+            self.shares.recount(records, kept, sizes)
         self._uncollected = 0
         return used
 

@@ -53,7 +53,14 @@ class StoredConversation:
         self._blocks = str(store.folder / "blocks")
         self._safe: set[str] = set()  # blocks that cannot be collected during this save or restore
         self._pinners = 0
+        self._owner: str | None = None
         self._last_saved: tuple[str, set[str]] = "", set()  # an index's name, and the names in it
+
+    def charge_to(self, owner: str) -> None:
+        """Counts what it holds towards this owner's share, if the store has shares."""
+        self._owner = owner
+        if self.store.shares and self.folder.exists():
+            self.store.shares.assign(self.folder, owner)
 
     def lock(self, seconds: float = 0) -> None:
         """Takes the conversation's lock.
@@ -199,7 +206,7 @@ class StoredConversation:
             if (growth := len(data) - layout.size_of(self.folder / "record")) <= max_unreserved:
                 return atomic.write(self.folder / "record", data)
             with self.store.lock.held():
-                self.store.reserve(growth)
+                self._reserve(growth)
                 atomic.write(self.folder / "record", data)
         except OSError as error:
             raise self.store.refusal(error) from None
@@ -228,7 +235,7 @@ class StoredConversation:
                     file.write(data)
                 with self.store.lock.held():
                     self._pin({name})
-                    self.store.reserve(disk_cost(len(data)))
+                    self._reserve(disk_cost(len(data)))
                     os.replace(incoming, os.path.join(self._blocks, name))
             except BaseException:
                 incoming.unlink(missing_ok=True)
@@ -238,6 +245,11 @@ class StoredConversation:
 
     def get(self, name: str) -> bytes:
         return self.store.read_block(name)
+
+    def _reserve(self, size: int) -> None:
+        if self._owner:
+            self.charge_to(self._owner)  # its folder may be new
+        self.store.reserve(size, self._owner)
 
     def _index(self, index_name: str) -> SavedState:
         try:

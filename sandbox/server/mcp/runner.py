@@ -17,7 +17,7 @@ from ...errors import SandboxError
 from ...result import Result
 from ...text import printable
 from ..workers import in_thread
-from .content import figure_blocks, from_base64, text_block
+from .content import figure_blocks, file_blocks, from_base64, text_block
 from .elicitation import Elicitor, ToolReply
 from .output import OutputFolder
 
@@ -60,7 +60,9 @@ class ToolRunner:
 
     async def write(self, path: str, content: str, encoding: str) -> types.CallToolResult:
         def put(box: Sandbox) -> list[types.ContentBlock]:
-            box.write_file(path, data := content.encode() if encoding == "utf-8" else from_base64(content))
+            data = content.encode() if encoding == "utf-8" else from_base64(content)
+            with box.core.rules.audit.record_transfer(box.backend, "upload", [path]):
+                box.write_file(path, data)
             return [
                 text_block(f"Wrote {len(data):,} bytes."),
                 *self._save(path.removeprefix(f"{box.workspace}/")),
@@ -73,6 +75,13 @@ class ToolRunner:
     async def read(self, read: Callable[[Sandbox], list[types.ContentBlock]]) -> types.CallToolResult:
         async with self._sandbox() as box, self._writing:
             return await in_thread(_with_notes, read, box)
+
+    async def download(self, path: str, offset: int) -> types.CallToolResult:
+        def get(box: Sandbox) -> list[types.ContentBlock]:
+            with box.core.rules.audit.record_transfer(box.backend, "download", [path]):
+                return file_blocks(box, path, offset)
+
+        return await self.read(get)
 
     def close(self) -> None:
         self._elicitor.abandon_questions()

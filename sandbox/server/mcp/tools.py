@@ -11,7 +11,7 @@ from mcp.server.mcpserver import Context
 from ...box import Sandbox
 from ...descriptions import withheld
 from ...descriptions.abilities import functions_note, libraries, project_note
-from .content import file_blocks, file_listing, text_block
+from .content import file_listing, text_block
 from .elicitation import ToolReply
 from .runner import ToolRunner
 
@@ -81,7 +81,7 @@ def server_with_tools(
 
         A large image is scaled down. Any other file of up to 4 MB comes whole, as base64.
         """
-        return await runner_of(context).read(lambda box: file_blocks(box, path, offset))
+        return await runner_of(context).download(path, offset)
 
     @server.tool(annotations=reads)
     async def list_files(context: Context[Any, Any]) -> types.CallToolResult:

@@ -30,6 +30,7 @@ from ...wire import messages as wire
 from ...wire.frames import MAX_FRAME
 from .answerer import RemoteAnswerer, always_approve, judge_again
 from .exchange import ClientExchange
+from .transfers import TransferLog
 
 AskClient = Callable[[wire.JobCheck], wire.Message | None]
 _READS = (wire.JobRequest, wire.ReadFile, wire.ListFiles, wire.ListLibraries)
@@ -63,6 +64,7 @@ class RequestForwarder:
         self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str, ask_client: AskClient
     ) -> None:
         self._ask_client = ask_client
+        self._transfers = TransferLog()
         self._policy = within(policy, ceiling)
         self._max_seconds = most_seconds
         self._first_workspace = self._last_workspace = workspace
@@ -150,7 +152,7 @@ class RequestForwarder:
                 _check_sizes([piece.size for piece in request.pieces])
             case _ if not isinstance(request, (*_FORWARDED_UNCHANGED, wire.TakeUnreported)):
                 raise ServerError(f"{type(request).__name__} is not a request that the server takes.")
-        return _forward(channel, exchange)
+        return self._transfers.serve(box, request, lambda: _forward(channel, exchange))
 
     def _follow_workspace(self, guest: Connection, request: wire.Message) -> None:
         """Rewrites the workspace's old path in a request, as `restricted` may wake in another folder."""
@@ -185,7 +187,8 @@ class RequestForwarder:
         call.job = request.job[:32] if isinstance(request, wire.RunShell) else ""
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
         try:
-            result = call.run(tool, text)
+            with box.core.admit(tool, text, call.cancels):
+                result = call.run(tool, text)
         except ChannelClosed:
             if call.was_never_sent(guest.channel):
                 exchange.send(protocol.NeverRan())
@@ -207,7 +210,12 @@ class RequestForwarder:
     ) -> wire.Message:
         request.timeout = _capped(request.timeout, most_seconds)
         request.stream = False
-        with box.core.rules.audit.record(box.backend, "helper", text[:MAX_INPUT_CHARS], "allowed") as log:
+        with (
+            box.core.admit("helper", text, [exchange.cancelled]),
+            box.core.rules.audit.record(box.backend, "helper", text[:MAX_INPUT_CHARS], "allowed") as log,
+        ):
+            if exchange.cancelled.is_set():  # it may have had no place among its token's running calls
+                return wire.HelperEnded(finished=None, stop=wire.Stop(cause="interrupted"))
             reply = _forward(box.core.connection.channel, exchange)
             finished = reply.finished if isinstance(reply, wire.HelperEnded) and not reply.stop else None
             log(finished.status if finished else "error")
