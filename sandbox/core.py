@@ -124,7 +124,7 @@ class Core:
         if tool == "python" and len(stdin) > self.limits.disk_mb << 20:
             raise ValueError(f"stdin is kept as a file, so it must fit in disk_mb ({self.limits.disk_mb}).")
         if self.server:
-            seconds = min(seconds, self.server.most_seconds)
+            seconds = min(seconds, self.server.max_seconds)
         caller.approve = caller.approve or self.options["approve"]
         stop = threading.Event()
         cancels = [stop, cancel] if cancel else [stop]

@@ -48,7 +48,7 @@ class Remote:
         self.named = opened.named
         try:
             self.limits = lowest(spec.limits, limits_from(opened.limits))
-            self.most_seconds = checked_timeout(opened.most_seconds)
+            self.max_seconds = checked_timeout(opened.max_seconds)
             self.policy = within(policy, policy_from(opened.policy))
         except (TypeError, ValueError) as error:
             link.close()

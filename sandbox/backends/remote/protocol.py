@@ -76,7 +76,7 @@ class Opened(wire.Message):
     backend: str
     workspace: str
     limits: Mapping[str, float]  # what was asked for, within the server's
-    most_seconds: float  # of one call
+    max_seconds: float  # of one call
     max_bytes: int  # of one message
     policy: PolicyFields  # the server's
     withheld: Sequence[str]

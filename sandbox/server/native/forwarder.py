@@ -61,12 +61,12 @@ class RequestForwarder:
     """Checks and forwards the requests of one session. `workspace` is the path that its client was told."""
 
     def __init__(
-        self, policy: Policy, ceiling: Policy, most_seconds: float, workspace: str, ask_client: AskClient
+        self, policy: Policy, ceiling: Policy, max_seconds: float, workspace: str, ask_client: AskClient
     ) -> None:
         self._ask_client = ask_client
         self._transfers = TransferLog()
         self._policy = within(policy, ceiling)
-        self._max_seconds = most_seconds
+        self._max_seconds = max_seconds
         self._first_workspace = self._last_workspace = workspace
         self._allows_all = EVERYTHING in (ceiling.allow or ())
         # By each guest: our numbers for its marks, and its own. After a sleep, its own would be used again.
@@ -206,9 +206,9 @@ class RequestForwarder:
         exchange: ClientExchange,
         request: wire.CallRequest,
         text: str,
-        most_seconds: float,
+        max_seconds: float,
     ) -> wire.Message:
-        request.timeout = _capped(request.timeout, most_seconds)
+        request.timeout = _capped(request.timeout, max_seconds)
         request.stream = False
         with (
             box.core.admit("helper", text, [exchange.cancelled]),

@@ -131,7 +131,7 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             backend=box.backend,
             workspace=box.workspace,
             limits=dataclasses.asdict(limits),
-            most_seconds=manager.limits.timeout,
+            max_seconds=manager.limits.timeout,
             max_bytes=manager.quotas.request_bytes,
             policy=fields_of(manager.policy),
             withheld=box.withheld,
