@@ -123,7 +123,8 @@ def test_a_download_goes_on_after_its_session_was_put_away(sleepy):
 
 
 def test_replies_that_were_left_count_towards_the_stores_size(any_backend):
-    with Served("--backend", any_backend, "--idle-seconds", 0.4, "--store-mb", 12) as server:
+    flags = "--backend", any_backend, "--idle-seconds", 0.4, "--store-mb", 12
+    with Served(*flags, tokens={"ann": "ann-0123456789abcdef"}) as server:  # none of it is kept for another
         leave_unread(server, 6)
         assert eventually(
             lambda: any(path.stat().st_size > 6 << 20 for path in server.folder.rglob("record"))
