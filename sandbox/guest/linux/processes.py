@@ -200,20 +200,27 @@ def kill(pids: Iterable[int], number: int | None = None) -> None:
             os.kill(pid, number or signal.SIGKILL)  # Windows imports this module, and has no such name
 
 
-def memory(members: list[Process], standbys: Container[int]) -> int:
+def _sums_of(pid: int) -> bytes:
+    return read(f"{procfs.root}/{pid}/smaps_rollup")
+
+
+def memory(
+    members: list[Process], standbys: Container[int], sums_of: Callable[[int], bytes] = _sums_of
+) -> int:
     """Returns the bytes of memory that the processes use, counting a shared page once.
 
     Of a standby that is not among `members`, only the pages that it shares with them count.
+    `sums_of` reads a process's `smaps_rollup`, or its `smaps`.
     """
     if not SUMS_SHARES:
         # gVisor cannot tell what is shared. Standbys share nearly all, and the container's cap holds them.
         pages = sum(each.resident_pages for each in members if each.pid not in standbys)
         return pages * os.sysconf("SC_PAGE_SIZE")
-    total = sum(_share(process, whole=True) for process in members)
+    total = sum(_share(process, sums_of, whole=True) for process in members)
     # Listed only now: one that was forked meanwhile has taken a share of the pages above.
     counted = {process.pid for process in members}
     others = (process for process in descendants(os.getpid()) if process.pid not in counted)
-    return total + sum(_share(process, whole=process.pid not in standbys) for process in others)
+    return total + sum(_share(process, sums_of, whole=process.pid not in standbys) for process in others)
 
 
 def memory_together(members: list[Process]) -> int:
@@ -223,7 +230,7 @@ def memory_together(members: list[Process]) -> int:
     # Pages that they share with a standby count only in part above, so the largest is also taken whole.
     around_largest = largest.resident_pages * os.sysconf("SC_PAGE_SIZE")
     for process in members:
-        sums = read(f"{procfs.root}/{process.pid}/smaps_rollup")
+        sums = _sums_of(process.pid)
         shares += _bytes_in(sums, b"Pss")
         if process is not largest:
             around_largest += _private_bytes(sums)
@@ -236,17 +243,16 @@ def high_water_bytes(pid: int) -> int:
 
 
 def _bytes_in(text: bytes, name: bytes) -> int:
-    return int((text.partition(b"\n%b:" % name)[2] or b"0").split(None, 1)[0]) * 1024
+    return sum(int(rest.split(None, 1)[0]) for rest in text.split(b"\n%b:" % name)[1:]) * 1024
 
 
 def _private_bytes(sums: bytes) -> int:
     return _bytes_in(sums, b"Private_Clean") + _bytes_in(sums, b"Private_Dirty")
 
 
-def _share(process: Process, whole: bool) -> int:
+def _share(process: Process, sums_of: Callable[[int], bytes], whole: bool) -> int:
     """Returns a process's proportional set size; unless `whole`, without the pages that are its alone."""
-    sums = read(f"{procfs.root}/{process.pid}/smaps_rollup")
-    if sums:
+    if sums := sums_of(process.pid):
         return _bytes_in(sums, b"Pss") - (0 if whole else _private_bytes(sums))
     is_there = read(f"{procfs.root}/{process.pid}/statm")[:1] not in (b"", b"0") or process.threads > 1
     if whole and is_there:  # but its sums are closed to us

@@ -41,38 +41,45 @@ class Snapshots:
 
     @property
     def most_bytes(self) -> int:
-        """A quick upper bound for `unpaid_bytes`."""
+        """The most that `memory` can add to the resident pages."""
         return sum(self._sizes.values())
 
-    def unpaid_bytes(self, members: Container[int]) -> int:
-        """Returns what `members` have mapped, beyond the share of it that the kernel puts down to us.
+    def memory(self, members: list[processes.Process], standbys: Container[int]) -> int:
+        """Like `processes.memory`, but counts in full what `members` have mapped from a snapshot.
 
-        The kernel counts no page that is unread, and divides the rest among the twins. A sandbox pays for all
-        that it has mapped, so that its limit does not depend on what its twins do.
+        The kernel counts no page that is unread, and divides the rest among the twins. A sandbox's limit must
+        not depend on what its twins do.
         """
         if not self._sizes:
-            return 0
-        mapped: dict[int, int] = {}
-        paid = 0
-        still_mapped = {self.file[1]} if self.file else set()
-        for pid, *_ in processes.descendants(os.getpid()):
-            for inode, (size, share) in _mappings_of(pid).items():
-                still_mapped.add(inode)
-                paid += share
-                if pid in members:
-                    mapped[inode] = max(mapped.get(inode, 0), size)
-        self._sizes = {inode: size for inode, size in self._sizes.items() if inode in still_mapped}
-        return max(sum(mapped.values()) - paid, 0)
+            return processes.memory(members, standbys)
+        mappings: dict[int, dict[int, tuple[int, int]]] = {}  # by pid
+
+        def sums_of(pid: int) -> bytes:
+            # One reading gives both figures, as a share changes whenever a twin touches a page.
+            with contextlib.suppress(OSError), open(f"{procfs.root}/{pid}/smaps", "rb") as file:
+                mappings[pid] = _mappings_in(text := file.read())
+                return text
+            return b""
+
+        used = processes.memory(members, standbys, sums_of)
+        counted = sum(share for found in mappings.values() for _, share in found.values())
+        whole = sum(
+            max((mappings.get(process.pid, {}).get(inode, (0, 0))[0] for process in members), default=0)
+            for inode in self._sizes
+        )
+        if mappings and not self.file:
+            self._sizes = {
+                inode: size
+                for inode, size in self._sizes.items()
+                if any(inode in found for found in mappings.values())
+            }
+        return used + max(whole - counted, 0)
 
 
-def _mappings_of(pid: int) -> dict[int, tuple[int, int]]:
+def _mappings_in(smaps: bytes) -> dict[int, tuple[int, int]]:
     """Returns by inode how much of each snapshot a process has mapped, and its proportional share of that."""
     found: dict[int, tuple[int, int]] = {}
-    try:
-        with open(f"{procfs.root}/{pid}/smaps", "rb") as file:
-            parts = file.read().split(_MAPPED_NAME + b"\n")
-    except OSError:
-        return found
+    parts = smaps.split(_MAPPED_NAME + b"\n")
     for before, after in zip(parts, parts[1:], strict=False):  # noqa: RUF007 - itertools is slow to import
         inode = int(before[before.rfind(b"\n") + 1 :].split()[4])
         size, share = found.get(inode, (0, 0))

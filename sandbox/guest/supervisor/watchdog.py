@@ -93,7 +93,7 @@ class Watchdog:
         found = self.count(skip=self._standbys() if call_ended else ())
         # The quick sum counts a shared page once for each process. The exact figure is slower to get.
         pages = self._pages + self._snapshots.most_bytes // _PAGE_SIZE
-        if pages > self._most_pages and self._memory(found) > memory:
+        if pages > self._most_pages and self._snapshots.memory(found, self._standbys()) > memory:
             return "memory"
         self._disk.refresh()
         if self._disk.used >= TOO_DEEP:
@@ -115,10 +115,6 @@ class Watchdog:
         before = self._oom_kills
         self._oom_kills = self._counters.oom_kills()
         return self._oom_kills > before
-
-    def _memory(self, found: list[processes.Process]) -> int:
-        used = processes.memory(found, self._standbys())
-        return used + self._snapshots.unpaid_bytes({process.pid for process in found})
 
     def count(self, skip: tuple[int, ...] = ()) -> list[processes.Process]:
         """Finds the sandbox's processes anew, without those in `skip`."""
