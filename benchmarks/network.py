@@ -20,8 +20,8 @@ from measure import Samples, argument_parser, table
 from sandbox import Limits, Sandbox, Secret
 from sandbox.backends import NAMES
 
-MEGABYTES = 200
-ROUNDS = 5
+MEGABYTES = 100
+ROUNDS = 3
 SERVER = f"""
 import http.server, ssl, sys
 class Handler(http.server.BaseHTTPRequestHandler):
