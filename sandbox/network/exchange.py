@@ -24,6 +24,7 @@ from .tls import TlsStream
 
 Headers = list[tuple[bytes, bytes]]
 _PIECE = 1 << 18
+_RECORD, _LARGE_RECORD, _RECORDS_AT_ONCE = 1 << 14, 1 << 12, 15  # with their framing, these fit in one piece
 _LONGEST_HEAD = 1 << 17
 _HELD_WHOLE = 2 << 20  # a body up to this size keeps a Content-Length; a longer one is sent in chunks
 _FRAMING = (b"content-length", b"transfer-encoding")
@@ -181,10 +182,21 @@ class Exchange:
     def _next_from_server(self) -> object:
         assert self._to_server
         while (event := self._to_server.next_event()) is h11.NEED_DATA:
-            self._to_server.receive_data(self._server.recv(_PIECE))
+            self._to_server.receive_data(self._read_from_server())
         if event is h11.PAUSED or isinstance(event, h11.ConnectionClosed):
             raise OSError(errno.EPROTO, "the server gave no reply")
         return event
+
+    def _read_from_server(self) -> bytes:
+        """Waits for bytes. TLS gives one small record at a time, so it takes those that have come too."""
+        pieces = [self._server.recv(_PIECE)]
+        if self._verifying and len(pieces[0]) >= _LARGE_RECORD:
+            self._server.setblocking(False)
+            with contextlib.suppress(ssl.SSLWantReadError):
+                while pieces[-1] and len(pieces) < _RECORDS_AT_ONCE:
+                    pieces.append(self._server.recv(_RECORD))
+            self._server.setblocking(True)
+        return b"".join(pieces)
 
     def _tell_client(self, *events: h11.Event) -> None:
         data = b"".join(self._from_client.send(event) or b"" for event in events)
