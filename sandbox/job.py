@@ -113,6 +113,8 @@ class Job:
         connection.jobs.hear(connection.channel, reply.jobs)
         if not reply.jobs:
             connection.jobs.lose(key)
+        elif job_commands.exit_status(self._record.status) == 0:
+            connection.jobs.untold.pop(key, None)
         return reply
 
 

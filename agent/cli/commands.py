@@ -61,6 +61,14 @@ class ChatCommands:
 
     def run_line(self, line: str) -> bool:
         """Carries out one question or command, and returns whether it went well."""
+        try:
+            return self._follow(line)
+        finally:
+            for number in [number for number, port in self._ports.items() if port.closed]:
+                del self._ports[number]
+                note(f"port {number} has closed, as the session has moved to a new sandbox")
+
+    def _follow(self, line: str) -> bool:
         if not re.match(r"/[a-z]+(\s|$)", line):  # A question may begin with a path such as /tmp/a.
             with self._history.turn(line):
                 return self._conversation.ask(line, self._record.cells).complete
@@ -123,7 +131,7 @@ class ChatCommands:
         self._say(said)
 
     def _open(self, number: int) -> None:
-        if number not in self._ports or self._ports[number].closed:
+        if number not in self._ports:
             self._ports[number] = self._workspace.box.forward(number)
         self._say(f"The sandbox's port {number} is at {self._ports[number].url}")
         self._say(

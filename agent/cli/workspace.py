@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 from sandbox import Approval, LimitExceeded, Limits, Policy, Sandbox, SandboxError, SandboxOptions
+from sandbox.host import job_commands
 from sandbox.policy.testing import allowing_tests
 
 from ..sessions.lease import Lease
@@ -136,4 +137,6 @@ def open_workspace(arguments: Namespace) -> Iterator[Workspace]:
             except (SandboxError, OSError) as error:  # Must not hide the first failure.
                 note(f"could not save the workspace's files: {describe(error)}")
             raise
+        if running := workspace.box.core.connection.jobs.commands_running():
+            note(f"unfinished jobs end with the sandbox: {', '.join(map(job_commands.short, running))}")
         workspace.save()

@@ -23,6 +23,7 @@ require("deepagents", extra="deepagents")
 from deepagents.backends import protocol, utils
 
 from sandbox.descriptions import withheld
+from sandbox.host import job_commands
 
 from ..sessions.lease import Lease, Leaseholder
 
@@ -165,7 +166,7 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
         return protocol.GrepResult(matches=matches[:most], truncated=truncated or len(matches) > most)
 
     def _response(self, command: str, result: Result) -> protocol.ExecuteResponse:
-        output = "\n".join(filter(None, [result.stdout + result.stderr, result.error]))
+        output = "\n".join(filter(None, [result.stdout + result.stderr, result.error, *result.notes]))
         return protocol.ExecuteResponse(
             output + self._withheld.after(self.sandbox, command, result),
             _EXIT_CODES.get(result.status, 1 if result.exit_code is None else result.exit_code),
@@ -174,6 +175,8 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
 
     def _command(self, command: str) -> str:
         """Wraps the command in `bash -c` if the policy allows it only in that form."""
+        if job_commands.job_use(command) or job_commands.command_to_start(command):
+            return command
         policy = self.sandbox.policy
         wrapped = shlex.join(["bash", "-c", command])
         return command if policy.check(command).script or not policy.check(wrapped).script else wrapped

@@ -12,6 +12,7 @@ from collections.abc import Sequence
 from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCall, ToolMessage
 
 from sandbox.descriptions.figures import stored
+from sandbox.host.job_commands import job_use
 
 from .messages import MessageNotes, joined, notes_of, prefixed, result_for, rewritten, suffixed
 from .prompt import LAST_CHANCE, language_reminder, observed
@@ -127,7 +128,8 @@ class StepNotes:
             failed = message.status == "error"
             # A call that could not be read has no arguments, and is told apart by its correction.
             outcome = call["name"], input_of(call), None if failed and call["args"] else message.text
-            if outcome in self._outcomes:
+            is_waiting = not failed and job_use(input_of(call))  # which has to be repeated
+            if outcome in self._outcomes and not is_waiting:
                 message = suffixed(message, _FAILED_AGAIN if failed else _REPEATED)
             self._outcomes.add(outcome)
             if self._steps == self._max_steps and not self._calls:

@@ -79,10 +79,8 @@ class Execution:
                 _log.debug("Code was stopped (%s); its variables are %s.", each.cause, each.state)
             if ended.jobs:
                 guest.jobs.hear(guest.channel, ended.jobs)
-            if guest.jobs.lost:
-                lost = guest.jobs.take_lost()
-                if not self.rules.is_remote:  # a server tells of them itself
-                    ended.jobs = [*lost, *ended.jobs]
+            if guest.jobs.untold:
+                self._add_untold_ends(ended)
             for take_notes in guest.after_call:
                 self.notes += take_notes()
             self.ended = ended
@@ -143,6 +141,14 @@ class Execution:
         self.notes[:0] = pending.sentences()
         if pending.loss == "all" or (pending.loss == "some" and not ended.earlier_stop):
             ended.earlier_stop = wire.Stop(cause="gone", state="lost", restored=pending.loss == "some")
+
+    def _add_untold_ends(self, ended: wire.CallEnded) -> None:
+        """Adds the jobs' ends that the guest can no longer tell of, as it has been replaced."""
+        untold = self.connection.jobs.take_untold()
+        told = {job.key for job in ended.jobs}
+        if not self.rules.is_remote:  # a server does this itself
+            failed = (job for job in untold if job.key not in told and job_commands.exit_status(job))
+            ended.jobs = [*failed, *ended.jobs]
 
     def was_never_sent(self, channel: Channel) -> bool:
         return self._request_id in channel.never_sent
@@ -229,7 +235,7 @@ class Execution:
             request.job = self.job or os.urandom(8).hex()
         if request.job or request.trust == "all":
             request.label = (command or decision.text)[: wire.MAX_JOB_LABEL]
-        if request.job and (request.checks_later or self.rules.is_remote):
+        if request.job and request.checks_later:
             # Whoever approves a model's calls is there only during one.
             checker = self.caller.job_checker(self.rules, may_ask=not command)
             self.connection.jobs.check_with(channel, request.job, checker)

@@ -43,7 +43,7 @@ class JobTracker:
         self._channel: Channel | None = None
         self._ended = threading.Event()  # the guest has, which the watching thread waits for
         self.is_watching = False
-        self.lost: list[wire.JobStatus] = []  # those that ended with their guest, until a call tells of them
+        self.untold: dict[str, wire.JobStatus] = {}  # the ends that no result or `Job` has told of yet
 
     @property
     def are_running(self) -> bool:
@@ -58,8 +58,7 @@ class JobTracker:
                 if not record.status.ending:  # two threads' replies may cross
                     record.status = status
                 if record.status.ending:
-                    self._running.pop(status.key, None)
-                    self._checkers.pop(status.key, None)
+                    self._note_end(status.key)
                 elif len(self._running) < wire.MAX_LISTED_JOBS:
                     self._running[status.key] = record
                 records.append(record)
@@ -73,10 +72,14 @@ class JobTracker:
     def lose(self, key: str) -> None:
         """Notes that a job has ended with its guest."""
         with self._lock:
-            self._checkers.pop(key, None)
-            if record := self._running.pop(key, None):
+            if record := self._running.get(key):
                 record.status.ending = "gone"
-                self.lost = [*self.lost, record.status][-wire.MAX_RUNNING_JOBS :]
+            self._note_end(key)
+
+    def _note_end(self, key: str) -> None:
+        self._checkers.pop(key, None)
+        if (record := self._running.pop(key, None)) and len(self.untold) < wire.MAX_LISTED_JOBS:
+            self.untold[key] = record.status
 
     def lose_all(self) -> None:
         for key in list(self._running):
@@ -85,11 +88,11 @@ class JobTracker:
         if self.is_watching:
             self._ended.set()
 
-    def take_lost(self) -> list[wire.JobStatus]:
+    def take_untold(self) -> list[wire.JobStatus]:
         with self._lock:
-            lost = self.lost
-            self.lost = []
-        return lost
+            untold = self.untold
+            self.untold = {}
+        return list(untold.values())
 
     def refresh(self) -> int:
         """Asks the guest how its jobs are. Returns its count of changes to files, or 0 if it is away."""

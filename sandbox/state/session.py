@@ -24,7 +24,7 @@ from typing import Generic, Protocol, TypeVar
 
 from ..core import Core
 from ..errors import RestoreFailed, SandboxBusy, SandboxClosed, SandboxError, SessionLost, StateDamaged
-from ..host import saved
+from ..host import job_commands, saved
 from ..host.connection import Connection, Restarted
 from ..host.contents import Contents
 from ..host.mutations import Mutation
@@ -260,6 +260,8 @@ class StoredSession(Generic[Box]):
             is_current = not (guest.is_down or guest.closed) and self._save_for_sleep()
             if is_current and only_if_exact and not self.is_exact:
                 return False
+            ends = [job_commands.describe(job, box.core.limits) for job in guest.jobs.take_untold()]
+            guest.pending.add(PendingNotes(notes=ends))
             if before_closing:
                 before_closing()
             self.let_go()

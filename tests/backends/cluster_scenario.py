@@ -34,6 +34,9 @@ try:
     }
     with Sandbox(sys.argv[1], packages=["demo"], launcher=Launcher().launch) as box:
         checks["packages"] = box.python("import demo").ok
+        job = box.start("read -r word; echo $word; wc $word")  # which asks the host as it runs
+        job.write("absent\n")
+        checks["jobs"] = job.wait(60) == 1 and job.read().startswith("absent\nwc: ")
     try:
         Sandbox(sys.argv[1], packages=["absent"], launcher=Launcher().launch).close()
     except PackageError:

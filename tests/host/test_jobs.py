@@ -4,9 +4,11 @@ import json
 import threading
 
 import pytest
+from serving import ByHand, Served
 from support import eventually, kill_supervisor
 
 from sandbox import JobNotStarted, Limits, Policy, Sandbox
+from sandbox.wire import messages as wire
 
 WHOLE = Policy(["*"])
 
@@ -217,3 +219,25 @@ def test_a_stored_session_has_a_jobs_files_and_says_that_it_has_no_jobs(any_back
         box.close(save=False)
     with Sandbox(any_backend, **options) as box:
         assert "unasked" in box.list_files() and box.python("1").observation == "1"
+
+
+def test_at_a_server_a_job_keeps_its_session_awake_for_the_stated_time(any_backend):
+    flags = "--backend", any_backend, "--idle-seconds", 0.1, "--token-sessions", 1, "--job-seconds", 1.5
+    with Served(*flags) as server, ByHand(server) as client:  # which sends nothing by itself
+        client.ask(wire.RunShell(script="job start sleep 600", timeout=30))
+        assert not eventually(lambda: not server.sessions("awake"), seconds=0.5)
+        assert eventually(lambda: not server.sessions("awake"))
+        noted = client.ask(wire.RunPython(code="1", timeout=30))
+        assert "was not used for 1.5 s" in " ".join(noted.notes)
+
+
+def test_what_was_lost_before_a_start_is_told_by_the_next_result(any_backend):
+    with Sandbox(any_backend) as box:
+        first = box.start("true")
+        assert first.wait(15) == 0
+        kill_supervisor(box)
+        box.list_files()
+        job = box.start("sleep 600")
+        result = box.python("1")
+        assert result.state == "lost" and "started anew" in result.observation
+        assert job.poll() is None and first.poll() == 0

@@ -62,10 +62,7 @@ class Capture:
 
     def take(self, is_last: bool = True) -> Clip:
         """Returns what was printed since the last take. Unless `is_last`, half a character waits."""
-        if self._waiting.poll(0):
-            for _ in range(_CHUNKS_IN_A_PIPE):  # and no more, as a background writer may never stop
-                if self._read(0) < _CHUNK:
-                    break
+        self.drain()
         if rest := self._decoder.decode(b"", final=is_last):
             self._add(rest)
         if not self._exact.total:
@@ -80,11 +77,20 @@ class Capture:
         self._is_cut_told = False
         return taken
 
+    def drain(self) -> None:
+        """Reads what waits in the pipe."""
+        if self._waiting.poll(0):
+            for _ in range(_CHUNKS_IN_A_PIPE):  # and no more, as a background writer may never stop
+                if self._read(0) < _CHUNK:
+                    break
+
     def mute(self) -> None:
         """Keeps what comes from now on out of the running call's live output."""
         self._on_head = lambda text: False
 
     def close(self) -> None:
+        """Closes the pipe. What has been read can still be taken."""
+        self._waiting.unregister(self._read_fd)
         self._loop.close(self._read_fd)
         os.close(self.write_fd)
 

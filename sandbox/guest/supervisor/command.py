@@ -84,7 +84,7 @@ class Command:
         self._is_over = False
         self._input: int | None = None  # our end of a job's
         self._ask_host: Callable[[CheckCommand, Callable[[Message], None]], None] = calls.ask_host
-        self.job: RunningJob | None = None  # which it has become, and which closes it
+        self.job: RunningJob | None = None  # what it has become; the job's end closes it
 
     def start(self, state: TerminalState, jobs: "Jobs") -> CallEnded:
         """Starts the script from `state` as a job, whose two streams of output share a pipe."""
@@ -128,8 +128,13 @@ class Command:
             report, fds[_REPORT_FD] = self._listen_for_report()
         command_fd = self._feed(self._encode(state, list(fds)))
 
+        def read_the_report() -> None:
+            while report and not self.job and self._read_report(report):
+                pass
+
         def exit_code() -> int | None:
             if starter.has_left_some and jobs and jobs().has_room:
+                read_the_report()  # now, as the job's end closes its socket
                 self._become_job(jobs())
             return starter.exit_code()
 
@@ -143,9 +148,7 @@ class Command:
             self._loop.until(lambda: job.has_ended, _STRAGGLER_SECONDS)
             if job.status.ending == "exited":
                 jobs().forget(job)
-                self.job = None
-        while report and self._read_report(report):
-            pass
+        read_the_report()
         code = 128 - code if code and code < 0 else code
         finished = Finished(status="error" if code else "ok", exit_code=code)
         if self.refusal:
@@ -157,7 +160,7 @@ class Command:
             finished.status = "error"
             finished.hint = f"What the command left running was killed: {_TOO_MANY_JOBS}"
         self._is_over = True
-        return self._calls.report(finished, stop, self.output, is_last=not self.job), state
+        return self._calls.report(finished, stop, self.output, is_last=not job or job.has_ended), state
 
     def write_input(self, data: bytes) -> int:
         """Writes as much to a job's input as fits. Raises OSError."""

@@ -76,9 +76,7 @@ class Jobs:
     def add(self, request: wire.RunShell, keeper: Keeper, pipes: JobPipes) -> RunningJob:
         """Makes a job of what a keeper runs."""
         if len(self._jobs) >= wire.MAX_LISTED_JOBS:
-            oldest = next(job for job in self._jobs.values() if job.has_ended)
-            self.forget(oldest)
-            oldest.pipes.close()
+            self.forget(next(job for job in self._jobs.values() if job.has_ended))
         key = request.job if request.job and request.job not in self._jobs else os.urandom(8).hex()
         status = wire.JobStatus(key=key, number=next(self._numbers), command=request.label)
         self._jobs[key] = job = RunningJob(status, keeper, pipes)
@@ -103,6 +101,8 @@ class Jobs:
             return wire.JobReply(jobs=statuses, file_changes=self._calls.count_file_changes())
         if not (job := self._jobs.get(request.key)):
             return wire.JobReply(jobs=[])
+        if job.status.exit_code == 0:  # whoever asks now knows, and there is nothing to warn of
+            job.is_told = True
         reply = wire.JobReply(jobs=[job.status])
         match request.action:
             case "read":
@@ -185,10 +185,12 @@ class Jobs:
         job.status.ending = ending
         job.status.exit_code = code
         job.is_told = False
-        job.pipes.close_input()
         job.keeper.close()
         with self._calls.meter.leaving_out_reaped():
             self._children.end_job(job.keeper.pid)
+        for capture in job.pipes.output:
+            capture.drain()
+        job.pipes.close()
         if not self._children.keepers:
             self._watchdog.blame_a_job = None
 
