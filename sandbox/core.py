@@ -165,7 +165,8 @@ class Core:
             started = [each for each in news if each.key == execution.job]
             # No result is given, so the next one tells what happened before this.
             own = [job_commands.describe(each, self.limits) for each in started]
-            connection.pending.add(PendingNotes(notes=[note for note in result.notes if note not in own]))
+            notes = [note for note in result.notes if note not in own]
+            connection.pending.add(PendingNotes("some" if result.state == "lost" else "none", notes))
             if not started:
                 raise JobNotStarted(printable(result.error or "The job did not start."))
             return Job(connection, self.limits, connection.jobs.hear(connection.channel, started)[0])
