@@ -13,13 +13,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from ..errors import SandboxError, ServerUnavailable
 from . import jupyter
 from .guard import HEALTH_PATH, METRICS_PATH, OWNER, AccessRules, RequestGuard, owner_of, response_to
+from .http import front as http
 from .manager import Manager
 from .mcp import http as mcp
 from .native import front as native
 from .refusals import RequestRefused
 from .revocations import Revocations
 
-FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (native.routes, mcp.routes, jupyter.routes)
+FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (
+    native.routes,
+    mcp.routes,
+    http.routes,
+    jupyter.routes,
+)
 _log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 

@@ -87,10 +87,16 @@ class RequestGuard:
         self._with_cors = CORSMiddleware(
             self._admit,
             allow_origins=access.origins,
-            allow_methods=["GET", "POST", "DELETE"],
+            allow_methods=["GET", "POST", "PUT", "DELETE"],
             allow_headers=["*"],
             allow_private_network=True,
-            expose_headers=["Mcp-Session-Id", "Location", "WWW-Authenticate"],
+            expose_headers=[
+                "Mcp-Session-Id",
+                "Location",
+                "WWW-Authenticate",
+                "Content-Disposition",
+                "Idempotent-Replayed",
+            ],
         )
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -118,7 +124,7 @@ class RequestGuard:
                 # These two are brief, and are needed most when the server is full.
                 if scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH:
                     self._check_room()
-                if scope["type"] == "http":
+                if scope["type"] == "http" and not _is_upload(scope):
                     receive = await self._with_whole_body(scope, receive)
         except RequestRefused as refusal:
             return await self._refuse(refusal, scope, receive, send)
@@ -154,6 +160,11 @@ class RequestGuard:
             return unread.pop() if unread else await receive()
 
         return replay
+
+
+def _is_upload(scope: Scope) -> bool:
+    """Whether it is a file for the HTTP front, which limits its size and time as the pieces come."""
+    return bool(scope["method"] == "PUT" and scope["path"].startswith("/v1/sessions/"))
 
 
 def _headers(scope: Scope, name: bytes) -> list[str]:

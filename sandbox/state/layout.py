@@ -10,6 +10,7 @@ Format 2, where a name is the SHA-256 of a block's bytes, of a conversation's id
     conversations/NAME/unsaved             what has happened since the latest state; see unsaved.py
     conversations/NAME/pins                the blocks of a save or a restore that is under way
     conversations/NAME/record              whatever the conversation's owner keeps with it
+    conversations/NAME/keys                a server's idempotency keys; see server/http/keys.py
     locks/
 
 A block, a head, a state and a record each appear by a rename, after all that they name, so a kill leaves each
