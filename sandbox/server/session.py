@@ -95,6 +95,7 @@ class ServerSession:
         self.turn = asyncio.Lock()
         self.last_loss: Loss | None = None
         self.created = self.last_used = time.time()
+        self.meter = probes.SessionMeter()
         self.gate = CallGate(services.call_queues[owner], functools.partial(services.check_token, owner))
         self.is_record_stale = False  # the last server was killed while this session was awake
         self._record: dict[str, Any] | None = {}  # None while only the store has it
@@ -109,6 +110,7 @@ class ServerSession:
         #   3. this lock of a SPARED session, to take its slot. That one is awake, so it waits for no slot;
         #   4. on a worker thread, the locks that state/session.py lists.
         self._phase_lock = asyncio.Lock()
+        self._measuring = asyncio.Lock()  # taken before that one
         stored = records.conversation_of(services.store, owner, kind, id)
         self._stored_session = StoredSession[Sandbox](
             stored, falls_back=True, after_save=self._write_awake_record
@@ -120,6 +122,7 @@ class ServerSession:
         session = cls(services, record.owner, record.kind, record.id, record.shape)
         session.phase = SessionPhase.NEW if record.never_used else SessionPhase.ASLEEP
         session.last_used = record.last_used
+        session.meter = probes.SessionMeter(record.cpu_seconds)
         session.created = record.created or record.last_used
         session.is_record_stale = record.outdated
         session._record = record.front if len(json.dumps(record.front)) <= records.SMALL else None
@@ -207,6 +210,16 @@ class ServerSession:
     def interrupt(self) -> None:
         if self._box:
             self._box.interrupt()
+
+    async def measure(self) -> probes.Reading:
+        """Reads what it is using now. That is no use of it, and waits for no call, save or waking."""
+        if self.is_asleep:
+            return probes.Reading(0)
+        async with self._measuring:
+            if self._phase_lock.locked() or not (box := self._box):
+                return probes.Reading(None)
+            async with self._phase_lock:  # so that the sandbox is not closed meanwhile
+                return await in_thread(self.meter.read, box)
 
     async def kill_jobs(self) -> None:
         async with self._phase_lock:
@@ -360,6 +373,7 @@ class ServerSession:
             if box := self._box:
                 if not box.core.connection.is_down:
                     box.core.files.collect_written()
+                    self.meter.read(box)
                 self._written = box.core.files.written.peek()
             self._write_record(front, is_awake=False)
 
@@ -379,6 +393,7 @@ class ServerSession:
             id=self.id,
             last_used=self.last_used,
             created=self.created,
+            cpu_seconds=self.meter.cpu_seconds,
             never_used=self.phase is SessionPhase.NEW,
             shape=self.settings,
             front=front,

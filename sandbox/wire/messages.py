@@ -10,5 +10,6 @@ from .subjects.saving import *
 from .subjects.standbys import *
 from .subjects.starting import *
 from .subjects.streams import *
+from .subjects.usage import *
 
 VERSION = 5  # a change that an older peer would misread needs a new one

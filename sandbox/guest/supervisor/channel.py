@@ -23,6 +23,7 @@ from ...wire.messages import (
     ListFiles,
     ListLibraries,
     LoadVariables,
+    MeasureUsage,
     Message,
     OutputChunk,
     PauseClock,
@@ -139,7 +140,7 @@ class HostChannel:
                     caller(message.body)
             case ReadFile() | ListFiles() | ListLibraries() | WriteFiles(at_once=True) | StreamMessage():
                 self._answer_now(message)
-            case JobRequest():
+            case JobRequest() | MeasureUsage():
                 self._answer_now(message)
             case _:
                 self.requests.append(message)

@@ -2,10 +2,12 @@
 
 import errno
 import functools
+import os
 from typing import TYPE_CHECKING
 
 from ...wire import messages as wire
 from .. import libraries
+from ..linux import processes
 from .background import Background
 from .calls import CallRunner
 from .cases import CaseRunner
@@ -80,7 +82,8 @@ class Supervisor:
 
     def _answer_at_once(self, request: wire.Message) -> None:
         if not isinstance(request, wire.StreamMessage):
-            if not (isinstance(request, wire.JobRequest) and request.action == "watch"):
+            is_watching = isinstance(request, wire.JobRequest) and request.action == "watch"
+            if not (is_watching or isinstance(request, wire.MeasureUsage)):
                 self._background.note_use()
             return self._answer(request)
         if isinstance(request, wire.OpenStream):
@@ -115,6 +118,8 @@ class Supervisor:
             case wire.Reset():
                 self._reset(request)
                 return wire.Done()
+            case wire.MeasureUsage():
+                return _usage()
             case wire.Ping():
                 return wire.Done()
             case wire.WriteFiles():
@@ -217,6 +222,14 @@ class Supervisor:
         finally:
             self._disk.accept(map(whole, written))  # the user's own files are no call's work
         return wire.Done()
+
+
+def _usage() -> wire.Usage:
+    found = processes.descendants(os.getpid())
+    # Parents first: a child that is reaped meanwhile is then missed, and not counted twice.
+    seconds = processes.reaped_seconds(os.getpid())
+    seconds += sum(processes.reaped_seconds(each.pid) + processes.cpu_seconds(each.pid) for each in found)
+    return wire.Usage(cpu_seconds=seconds, memory_bytes=processes.memory(found, ()))
 
 
 def _failed(error: OSError, path: str | None) -> wire.Failed:
