@@ -22,7 +22,7 @@ RUN pip install --no-cache-dir uv \
 COPY . /opt/sandcell/
 RUN uv pip install --no-cache --system-certs --python /opt/venv --no-deps /opt/sandcell \
     && rm -r /opt/sandcell \
-    && python -c 'import sandbox.agent.cli.serve, sandbox.server.listening'
+    && python -c 'import sandbox.agent.cli.serve, sandbox.server.http.api, sandbox.server.listening'
 
 USER 10001:10001
 WORKDIR /var/lib/sandcell

@@ -75,7 +75,9 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
 
     ask = command("ask", "ask", "answer one question by running code")
     chat = command("chat", "chat", "hold a conversation that keeps its variables and files")
-    sessions = command("sessions", "record", "list the chats that are kept, or delete some")
+    sessions = command(
+        "sessions", "record", "list or delete the chats that are kept, or manage a server's sessions"
+    )
     python = command("python", "direct", "run one Python snippet, with no model")
     shell = command("shell", "direct", "run one allow-listed command, with no model")
     build = command("build", "machine", "build the Docker image")
@@ -109,8 +111,11 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
         _add_boundary(sub, may_be_remote=sub is not serve)
     _add_saving(chat)
     _add_serving(serve)
-    sessions.add_argument("action", nargs="?", choices=["list", "delete"], default="list")
-    sessions.add_argument("names", nargs="*", metavar="NAME")
+    sessions.add_argument("action", nargs="?", choices=["list", "delete", "interrupt", "end"], default="list")
+    sessions.add_argument("names", nargs="*", metavar="NAME", help="at a server: SESSION or TOKEN/SESSION")
+    sessions.add_argument(
+        "--url", help="list, interrupt or end the sessions of this server, with SANDCELL_TOKEN"
+    )
     mcp.add_argument("--output", metavar="FOLDER", help="save the files that each step makes there")
     doctor.add_argument("--image", help="the Docker image to look for")
     build.add_argument(
@@ -133,6 +138,10 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     for name in _NEVER_EMPTY.split():
         if getattr(arguments, name, None) == "":  # a variable that is not set must not mean the default
             parser.error(f"--{name.replace('_', '-')} is empty")
+    if arguments.command == "sessions" and arguments.url:
+        arguments.run = ("server_sessions", "sessions")
+    elif arguments.command == "sessions" and arguments.action in ("interrupt", "end"):
+        parser.error(f"`sessions {arguments.action}` needs the --url of a server")
     arguments.limits_given = {name for name in LIMITS if getattr(arguments, name, None) is not None}
     for name in LIMITS.keys() - arguments.limits_given:
         setattr(arguments, name, getattr(Limits(), name))
