@@ -199,6 +199,7 @@ def test_each_limit_has_its_own_status_and_the_next_case_runs(pool):
         "while True: pass": "timeout",
         "os.read(os.pipe()[0], 1)": "timeout",
         "while True: print(1, flush=True); time.sleep(0.001)": "timeout",
+        "os.kill(os.getppid(), 19)": "timeout",  # which stops the process that would tell of its end
         "x = bytearray(400 << 20)": "out_of_memory",
         "x = [0] * 10**15": "out_of_memory",
         "x = [(time.sleep(0.01), bytearray(8 << 20)) for _ in range(50)]": "out_of_memory",  # after its time
@@ -207,7 +208,8 @@ def test_each_limit_has_its_own_status_and_the_next_case_runs(pool):
     sources = [f"import os, time\nif input() == 'bad':\n    {each}" for each in programs]
     verdicts = pool.judge(sources, [Case("bad"), Case("good")], timeout=0.2)
     assert statuses(verdicts) == [[status, "passed"] for status in programs.values()]
-    assert verdicts[3].cases[0].peak_memory_mb > 200 > verdicts[3].cases[1].peak_memory_mb
+    assert verdicts[4].cases[0].peak_memory_mb > 200 > verdicts[4].cases[1].peak_memory_mb
+    assert verdicts[3].cases[0].duration < 60
     (flood,) = pool.judge(["for _ in range(40): print('x' * 2**20)"], [Case()])[0].cases
     assert (flood.status, flood.stdout) == ("output_limit", "x" * 1000)
 

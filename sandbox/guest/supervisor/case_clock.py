@@ -5,6 +5,7 @@ import time
 from ..linux import processes
 from .loop import Loop
 from .usage import UsageMeter
+from .watchdog import Watchdog
 
 _LONGEST_STEP = 0.25  # of sleep that two readings can vouch for
 _SETTLING_SECONDS = 0.0003
@@ -15,9 +16,10 @@ _REVIEW_SECONDS = 0.25
 class CaseClock:
     """Counts a case's processor time and its sleep, but not its waits for a processor or for us."""
 
-    def __init__(self, loop: Loop, meter: UsageMeter, limit: float, memory: int) -> None:
+    def __init__(self, loop: Loop, meter: UsageMeter, watchdog: Watchdog, limit: float, memory: int) -> None:
         self._loop = loop
         self._meter = meter
+        self._watchdog = watchdog
         self._limit = limit
         self._memory = memory
         self._slept = 0.0
@@ -61,8 +63,7 @@ class CaseClock:
         return self._meter.seconds + self._slept
 
     def _is_asleep(self) -> bool:
-        living = [each for each in self._meter.members if each.alive]
-        time.sleep(_SETTLING_SECONDS)  # its output may have woken us, and a case that prints is always awake
-        if not living or any(map(processes.wants_a_processor, living)):
+        time.sleep(_SETTLING_SECONDS)  # its output may have woken us, and it must have time to sleep again
+        if any(map(processes.wants_a_processor, self._watchdog.found)):  # the starter is among them
             return False
         return not self._loop.turn(0)  # a full pipe or a brokered call waits for us, and that is no sleep

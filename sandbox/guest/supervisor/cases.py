@@ -62,7 +62,7 @@ class CaseRunner:
         restore = self._note_folders(options)
         stdout = WholeCapture(self._loop, MAX_CASE_OUTPUT)
         output = [stdout, Capture(self._loop, self._config.output_chars, lambda text: False)]
-        clock = CaseClock(self._loop, calls.meter, options.seconds, self._config.memory)
+        clock = CaseClock(self._loop, calls.meter, calls.watchdog, options.seconds, self._config.memory)
 
         def check() -> "Cause | None":
             clock.tick(calls.is_paused)
