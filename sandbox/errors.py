@@ -85,7 +85,7 @@ class UsageError(SandboxError):
 
 
 class JobNotStarted(SandboxError):
-    """The policy or the person refused a job, or it had no room. Nothing ran, and the session goes on."""
+    """A job was refused, or had no room. The session goes on, and a retry can help only if room was short."""
 
 
 class ServerError(SandboxError):
