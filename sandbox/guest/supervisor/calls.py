@@ -71,9 +71,9 @@ class CallRunner:
         self.was_paused = False
         self.job_news: Callable[[], list[JobStatus]] | None = None
         self.counters = CgroupCounters(config.cgroup)
-        self.meter = UsageMeter()
         self.watchdog = Watchdog(config, disk, self.counters, host.snapshots, self._sleepers)
         self.children = Children(loop, config, self.watchdog.may_fork, shares_host_root)
+        self.meter = UsageMeter(self.children)
         self._starters: list[Starter] = []
         self.starter = self.add_starter(serve_commands)
         self.ask_host = host.forward
@@ -249,8 +249,8 @@ class CallRunner:
         pid = self.interpreter.pid
         if watchdog.pids - self.children.protected != {pid} or watchdog.threads[pid] > 1:
             watchdog.count()
-        self.meter.note_high_water(pid)
         self.meter.begin(watchdog.found, self.children.protected | self.children.keepers, self._sleepers())
+        self.meter.note_high_water(pid)
 
     def _is_over_cpu_seconds(self, request: CallRequest) -> bool:
         return request.cpu_seconds is not None and self.meter.seconds > request.cpu_seconds

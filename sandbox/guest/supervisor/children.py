@@ -44,6 +44,7 @@ class Children:
         self._exits: dict[int, int | None] = {}
         self.protected: set[int] = set()  # checkpoints' marks, which `kill` passes by
         self.keepers: set[int] = set()  # of jobs, which `kill` passes by with all below them
+        self.reaped_seconds = 0.0  # the processor time of all that have ended
         self._filter = b""
         self.broker = None
         hide_paths = shares_host_root and config.readable is not None
@@ -138,7 +139,8 @@ class Children:
 
     def _reap(self) -> None:
         with contextlib.suppress(ChildProcessError):
-            while (ended := os.waitpid(-1, os.WNOHANG))[0]:
+            while (ended := os.wait4(-1, os.WNOHANG))[0]:
+                self.reaped_seconds += ended[2].ru_utime + ended[2].ru_stime
                 self.protected.discard(ended[0])
                 if ended[0] in self._exits:
                     self._exits[ended[0]] = os.waitstatus_to_exitcode(ended[1])

@@ -2,12 +2,12 @@
 
 import contextlib
 import os
-import resource
 import time
 from collections.abc import Container, Iterator
 
 from ..linux import processes
 from ..linux.processes import Process
+from .children import Children
 
 _PAGE = os.sysconf("SC_PAGE_SIZE")
 _TICK = 1 / os.sysconf("SC_CLK_TCK")
@@ -21,7 +21,8 @@ _WORTH_A_RECOUNT = 1.05  # the growth of several processes after which their sha
 class UsageMeter:
     """Follows the processes of the running call through readings that the supervisor takes anyway."""
 
-    def __init__(self) -> None:
+    def __init__(self, children: Children) -> None:
+        self._children = children
         self.seconds = 0.0
         self.peak_bytes = 0
         self.members: list[Process] = []  # the call's processes at the last reading
@@ -49,13 +50,13 @@ class UsageMeter:
             if each.pid not in standbys
         }
         self._used = {}
-        self._orphans_before = _orphans_seconds()
+        self._orphans_before = self._children.reaped_seconds
 
     def read(self, found: list[Process], standbys: Container[int]) -> None:
         """Takes a reading of the sandbox's processes. `standbys` are ours, and should be asleep."""
         self.members = members = []
         before = self._before
-        family = self._reaped_by_starter + _orphans_seconds() - self._orphans_before
+        family = self._reaped_by_starter + self._children.reaped_seconds - self._orphans_before
         ticks = 0
         absent = dict(before)
         for each in self._own(found):
@@ -86,15 +87,15 @@ class UsageMeter:
     @contextlib.contextmanager
     def leaving_out_reaped(self) -> Iterator[None]:
         """Keeps the processes that the supervisor waits for in this block out of the running call's time."""
-        before = _orphans_seconds()
+        before = self._children.reaped_seconds
         yield
-        self._orphans_before += _orphans_seconds() - before
+        self._orphans_before += self._children.reaped_seconds - before
 
     def note_high_water(self, pid: int) -> None:
-        """Notes the interpreter's highest memory ever before a call, if that may have risen much."""
+        """Notes the interpreter's highest memory ever as a call begins, if that may have risen much."""
         if (
             pid != self._high_water_pid
-            or processes.cpu_seconds(pid) > self._high_water_clock + _STALE_SECONDS
+            or self._before.get(pid, (0, 0))[0] > self._high_water_clock + _STALE_SECONDS
         ):
             self._renew_high_water(pid)
 
@@ -128,9 +129,3 @@ class UsageMeter:
         if total * _PAGE > self.peak_bytes and total > self._counted_pages * _WORTH_A_RECOUNT:
             self._counted_pages = total
             self.peak_bytes = max(self.peak_bytes, processes.memory_together(self.members))
-
-
-def _orphans_seconds() -> float:
-    """Returns the processor time of all the processes that the supervisor has waited for."""
-    usage = resource.getrusage(resource.RUSAGE_CHILDREN)
-    return usage.ru_utime + usage.ru_stime
