@@ -13,7 +13,9 @@ from .refusals import TooMany
 
 # With several tokens and no flag. A call may only be waiting, so this is well above the number of cores.
 USUAL_TOKEN_CALLS = max(16, 4 * (os.cpu_count() or 1))
-_WAIT_SECONDS = 300  # Sandcell's client gives a server twice this
+# Well within what Sandcell's client waits for a reply, after which it would give the session up.
+_WAIT_SECONDS = 300
+_HELPER_WAIT_SECONDS = 15
 _TEXT_KEPT = 1000
 
 
@@ -34,10 +36,10 @@ class CallQueue:
         self._waiting: deque[threading.Event] = deque()  # each is set when its call may run
 
     @contextlib.contextmanager
-    def place(self, cancels: Sequence[threading.Event]) -> Iterator[None]:
+    def place(self, cancels: Sequence[threading.Event], seconds: float) -> Iterator[None]:
         """Waits on this thread for a place, or until one of `cancels` is set. Raises TooMany."""
         granted = threading.Event()
-        deadline = time.monotonic() + _WAIT_SECONDS
+        deadline = time.monotonic() + seconds
         try:
             with self._lock:
                 self._waiting.append(granted)
@@ -45,7 +47,7 @@ class CallQueue:
             while not (granted.wait(TICK) or any(cancel.is_set() for cancel in cancels)):
                 if time.monotonic() > deadline:
                     raise TooMany(
-                        f"This token's other calls have kept this one waiting for {_WAIT_SECONDS} s "
+                        f"This token's other calls have kept this one waiting for {seconds} s "
                         "(--token-calls). It did not run."
                     )
             yield
@@ -78,7 +80,7 @@ class CallGate:
         self._check()
         self.current = call = CurrentCall(tool, text[:_TEXT_KEPT], time.time(), is_waiting=True)
         try:
-            with self._queue.place(cancels):
+            with self._queue.place(cancels, _HELPER_WAIT_SECONDS if tool == "helper" else _WAIT_SECONDS):
                 self._check()
                 self.current = call._replace(since=time.time(), is_waiting=False)
                 yield

@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.responses import JSONResponse, Response
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from ..backends.remote import overview
 from .metrics import Metrics
 from .refusals import AccessForbidden, RequestRefused, RequestTooLarge, TooSlow, Unauthorized
 from .tokens import Tokens
@@ -121,8 +122,9 @@ class RequestGuard:
                 if (name := self._access.tokens.name_of(token)) is None:
                     raise Unauthorized("The token is missing or wrong.")
                 scope[OWNER] = name
-                # These two are brief, and are needed most when the server is full.
-                if scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH:
+                # These are brief, and are needed most when the server is full.
+                is_operating = scope["path"].startswith(overview.PATH) and self._access.tokens.is_admin(name)
+                if scope.get("method") != "DELETE" and scope["path"] != METRICS_PATH and not is_operating:
                     self._check_room()
                 if scope["type"] == "http" and not _is_upload(scope):
                     receive = await self._with_whole_body(scope, receive)

@@ -27,6 +27,7 @@ class StoreShares:
         self._owners = owners
         self._owner_of: dict[Path, str] = {}  # each conversation's
         self._used: Counter[str] = Counter()
+        self._in_common: Counter[str] = Counter()  # of the blocks that it needs with other owners
         self.is_counted = False
 
     def assign(self, folder: Path, owner: str) -> None:
@@ -37,23 +38,26 @@ class StoreShares:
 
     def kept_from(self, owner: str, size: int, max_bytes: int) -> int:
         """Returns the bytes that must be left free when `owner` stores `size` more."""
-        return kept_for_others(max_bytes, self._owners(), self._used, owner, size)
+        # Or two owners who store the same things would never seem to have used their shares.
+        wanted = size + self._in_common[owner]
+        return kept_for_others(max_bytes, self._owners(), self._used, owner, wanted)
 
     def recount(
         self, records: Mapping[Path, int], needs: Mapping[Path, set[str]], sizes: Mapping[str, int]
     ) -> None:
         """Counts anew, from each conversation's record and the blocks of its latest state.
 
-        A block that several owners need, such as one of a file that every session gets, uses nobody's share.
+        A block that several owners need, as of a file that every session gets, takes nothing that is kept.
         """
         self._owner_of = {folder: owner for folder, owner in self._owner_of.items() if folder in records}
         self._used = Counter()
+        self._in_common = Counter()
         owners_of_block: dict[str, set[str]] = {}
         for folder, owner in self._owner_of.items():
             self._used[owner] += records[folder]
             for name in needs[folder]:
                 owners_of_block.setdefault(name, set()).add(owner)
-        for name, (owner, *others) in owners_of_block.items():
-            if not others:
-                self._used[owner] += sizes.get(name, 0)
+        for name, owners in owners_of_block.items():
+            for owner in owners:
+                (self._in_common if len(owners) > 1 else self._used)[owner] += sizes.get(name, 0)
         self.is_counted = True

@@ -9,8 +9,11 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 from serving import TOKENS, ByHand, Served
+from support import eventually
 
 from sandbox import Sandbox, ServerUnavailable, Store, StoreFull
+from sandbox.backends.remote import overview, protocol
+from sandbox.backends.remote.address import find
 from sandbox.host import saved
 from sandbox.server import calls, records
 from sandbox.server.refusals import TooMany
@@ -62,6 +65,20 @@ def test_a_stores_shares_hold_after_a_restart_and_a_deletion_frees_one(tmp_path)
     assert (fill(bob), fill(start()[0])) == (4, 2)
 
 
+def test_two_owners_who_store_the_same_things_leave_a_third_its_share(tmp_path):
+    store = Store(tmp_path, max_mb=12)
+    store.is_claimed = True
+    store.shares = StoreShares(lambda: "abc")
+    a, b, c = (records.conversation_of(store, owner, "named", "x") for owner in "abc")
+    with pytest.raises(StoreFull):
+        for _ in range(13):
+            data = os.urandom(1 << 20)
+            for each in a, b:
+                each.put(saved.name_of(data), data)
+            store.note_deletion(collect_now=True)
+    c.put(saved.name_of(data := os.urandom(2 << 20)), data)
+
+
 def test_a_token_that_fills_the_store_keeps_no_other_from_being_saved(shared):
     with shared.box(name="large") as large, shared.box(name="small", token=BOB) as small:
         with pytest.raises(StoreFull, match="kept for others"):
@@ -88,6 +105,10 @@ def test_a_tokens_further_calls_wait_on_every_front_and_no_other_tokens(shared):
     def ran():
         return [line["input"] for line in shared.lines() if line["tool"] == "python"]
 
+    def waiting():
+        sessions = overview.list_sessions(find(shared.url, shared.token))
+        return {each.call.input for each in sessions if each.state == "waiting" and each.call.seconds > 0.1}
+
     running = threading.Event()
     with shared.box() as first, ByHand(shared) as second, ThreadPoolExecutor() as threads:
         code = "print(1)\nimport time; time.sleep(25)"
@@ -100,17 +121,18 @@ def test_a_tokens_further_calls_wait_on_every_front_and_no_other_tokens(shared):
             assert other.python("'other'").ok and ran()[-2:] == [code, "'other'"]
         second.send(wire.Interrupt(id=1))
         assert second.receive().stop.cause == "interrupted" and not over_mcp.done()
+        assert eventually(lambda: waiting() == {"'native'", "'mcp'"})
         first.interrupt()
+        assert isinstance(second.receive(), protocol.Began)  # or the client would think its time was up
         assert second.receive().finished.value.head == "'native'" and "'mcp'" in over_mcp.result()
     Sandbox(url=shared.url, token=shared.token, name="tools").delete()
 
 
-def test_a_call_that_waits_too_long_is_refused_and_leaves_no_place_taken(monkeypatch):
-    monkeypatch.setattr(calls, "_WAIT_SECONDS", 0)
+def test_a_call_that_waits_too_long_is_refused_and_leaves_no_place_taken():
     queue = calls.CallQueue(lambda: 1)
-    with queue.place([]), pytest.raises(TooMany, match="--token-calls"), queue.place([]):
+    with queue.place([], 0), pytest.raises(TooMany, match="--token-calls"), queue.place([], 0):
         pass
-    with queue.place([]):
+    with queue.place([], 0):
         pass
 
 

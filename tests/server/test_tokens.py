@@ -150,14 +150,16 @@ def test_a_revoked_token_loses_every_connection_and_call_and_no_session(watching
             cell = {"header": header, "parent_header": {}, "metadata": {}, "content": {"code": SLEEP}}
             channels.send(json.dumps(cell | {"channel": "shell"}))
             posted = threads.submit(http.post, "/mcp", json=call)
-            assert eventually(lambda: len(running()) == 3)
+            keyed = {"Idempotency-Key": "1"}  # so that its client's leaving does not stop it
+            plain = threads.submit(http.post, "/v1/sessions/a/python", json={"code": SLEEP}, headers=keyed)
+            assert eventually(lambda: len(running()) == 4, 30)
 
             change(watching, lambda: rename_over(watching.file, f"ann {ANN}\n"))
             for socket in native.socket, channels:
                 with pytest.raises(ConnectionClosed):
                     while True:
                         socket.recv(10)
-            for read in stream.read, posted.result:
+            for read in stream.read, posted.result, plain.result:
                 with pytest.raises((httpx.RemoteProtocolError, httpx.ReadError)):
                     read()
         assert eventually(lambda: not running(), 10) and others.python("x").value == "'untouched'"

@@ -117,11 +117,6 @@ def _read(box: Sandbox, path: str, target: BinaryIO) -> None:
         box.core.files.read_into(path, target)
 
 
-def _read_into(box: Sandbox, path: str, file: BinaryIO) -> None:
-    with _explained(path), box.core.rules.audit.record_transfer(box.backend, "download", [path]):
-        box.core.files.read_into(path, file)
-
-
 def _unlink(workspace: str, path: str) -> None:
     """Runs in the sandbox. Like a read or a write, it follows no link."""
     import errno

@@ -1,5 +1,6 @@
 """Passes a client's requests to its guest, within the server's ceilings. Nothing in them is trusted."""
 
+import contextlib
 import dataclasses
 import errno
 import secrets
@@ -12,7 +13,7 @@ from ...backends.remote import protocol
 from ...box import Sandbox
 from ...errors import ServerError
 from ...host import mutations
-from ...host.channel import Channel, ChannelClosed
+from ...host.channel import TICK, Channel, ChannelClosed
 from ...host.connection import Connection
 from ...host.decision import Rules
 from ...host.execution import Execution
@@ -186,8 +187,11 @@ class RequestForwarder:
         call.case = None if isinstance(request, wire.UseJob) else request.case
         call.job = request.job[:32] if isinstance(request, wire.RunShell) else ""
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
+        asked = time.monotonic()
         try:
             with box.core.admit(tool, text, call.cancels):
+                if time.monotonic() > asked + TICK and not exchange.cancelled.is_set():
+                    exchange.send(protocol.Began())
                 result = call.run(tool, text)
         except ChannelClosed:
             if call.was_never_sent(guest.channel):
@@ -210,8 +214,9 @@ class RequestForwarder:
     ) -> wire.Message:
         request.timeout = _capped(request.timeout, max_seconds)
         request.stream = False
+        is_saving = not isinstance(request, wire.RunHelper)  # which must not fail for lack of a place
         with (
-            box.core.admit("helper", text, [exchange.cancelled]),
+            contextlib.nullcontext() if is_saving else box.core.admit("helper", text, [exchange.cancelled]),
             box.core.rules.audit.record(box.backend, "helper", text[:MAX_INPUT_CHARS], "allowed") as log,
         ):
             if exchange.cancelled.is_set():  # it may have had no place among its token's running calls
