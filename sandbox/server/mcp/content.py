@@ -11,6 +11,7 @@ from ...box import Sandbox
 from ...descriptions import figures, withheld
 from ...descriptions.names import top_first
 from ...descriptions.pictures import MAX_BYTES
+from .structured import encodable
 
 _MAX_OFFSET = 20_000_000  # all that comes before it is read into the host's memory
 _NOTE_CHARS = 70  # kept free for saying what was left out
@@ -43,10 +44,11 @@ def file_blocks(box: Sandbox, path: str, offset: int) -> list[types.ContentBlock
     return [text_block(text[offset:end]), text_block(f"[sandcell] More follows: read on with offset={end}.")]
 
 
-def file_listing(box: Sandbox) -> str:
+def file_listing(box: Sandbox) -> types.CallToolResult:
     sizes = box.list_files()
     note = withheld.note(box)
     lines = list[str]()
+    files = list[dict[str, object]]()
     room = box.limits.output_chars - len(note) - _NOTE_CHARS
     for path in top_first(sizes):
         line = f"{path!r} ({sizes[path]:,} bytes)"
@@ -54,7 +56,10 @@ def file_listing(box: Sandbox) -> str:
             lines.append(f"... and {len(sizes) - len(lines):,} more, which `find` or `ls` can show")
             break
         lines.append(line)
-    return "\n".join(filter(None, [*lines, note])) or "There are no files."
+        files.append({"path": encodable(path), "size": sizes[path]})
+    text = "\n".join(filter(None, [*lines, note])) or "There are no files."
+    listing = {"files": files, "left_out": len(sizes) - len(files), "notes": [note] if note else []}
+    return types.CallToolResult(content=[text_block(text)], structured_content=listing)
 
 
 def figure_blocks(box: Sandbox, paths: list[str], room: int) -> list[types.ContentBlock]:

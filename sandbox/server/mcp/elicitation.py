@@ -5,6 +5,7 @@ answers by repeating it, so the call has to outlast its request.
 """
 
 import asyncio
+import contextlib
 import secrets
 from collections.abc import Awaitable, Callable
 from concurrent.futures import Future
@@ -17,9 +18,10 @@ from mcp.types.version import is_version_at_least
 
 from ...approval import Approval, Approver
 from ...text import printable
+from .progress import LiveOutput, wants_progress
 
 ToolReply = types.CallToolResult | types.InputRequiredResult
-Work = Callable[[Approver | None], Awaitable[types.CallToolResult]]
+Work = Callable[[Approver | None, LiveOutput | None], Awaitable[types.CallToolResult]]
 _NO_FIELDS: dict[str, Any] = {"type": "object", "properties": {}}  # accepting the form is the yes
 _ANSWER_SECONDS = 600  # the SDK takes no later answer
 
@@ -29,21 +31,29 @@ def can_ask(client: types.ClientCapabilities | None) -> bool:
     return asks is not None and (asks.form is not None or asks.url is None)
 
 
+def _sending(
+    output: LiveOutput | None, context: Context[Any, Any]
+) -> contextlib.AbstractAsyncContextManager[None]:
+    return output.sent_to(context) if output else contextlib.nullcontext()
+
+
 class _PausableCall:
     """A tool call that runs as a task of its own, so that it can wait for an answer between requests."""
 
-    def __init__(self, work: Work) -> None:
+    def __init__(self, work: Work, output: LiveOutput | None) -> None:
+        self.output = output
         self._loop = asyncio.get_running_loop()
         self._asked = asyncio.Queue[Approval]()
         self._answer = Future[bool]()
         self._abandoned = False
-        self.task = asyncio.ensure_future(work(self._approve))
+        self.task = asyncio.ensure_future(work(self._approve, output))
 
-    async def next_question(self) -> str | None:
+    async def next_question(self, context: Context[Any, Any]) -> str | None:
         """Waits for the call's next question. Returns None when the call has ended."""
         waiting = asyncio.ensure_future(self._asked.get())
         try:
-            await asyncio.wait([waiting, self.task], return_when=asyncio.FIRST_COMPLETED)
+            async with _sending(self.output, context):
+                await asyncio.wait([waiting, self.task], return_when=asyncio.FIRST_COMPLETED)
         finally:
             waiting.cancel()
         if self.task.done():
@@ -85,11 +95,13 @@ class Elicitor:
             call.answer((context.input_responses or {}).get("approval"))
         else:
             self.abandon_questions()
+            output = LiveOutput() if wants_progress(context) else None
             if not can_ask(context.client_capabilities):
-                return await work(None)
-            call = _PausableCall(work)
+                async with _sending(output, context):
+                    return await work(None, output)
+            call = _PausableCall(work, output)
         try:
-            while (question := await call.next_question()) is not None:
+            while (question := await call.next_question(context)) is not None:
                 if is_version_at_least(context.protocol_version or "", "2026-07-28"):
                     self._paused[token := secrets.token_hex()] = call
                     form = types.ElicitRequestFormParams(message=question, requested_schema=_NO_FIELDS)

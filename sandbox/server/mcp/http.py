@@ -10,6 +10,7 @@ So only a DELETE that names no session ends one.
 import asyncio
 import contextlib
 import time
+from collections import deque
 from collections.abc import AsyncIterator
 from typing import Any
 
@@ -20,10 +21,14 @@ from mcp.server.connection import Connection
 from mcp.server.lowlevel.server import Server
 from mcp.server.mcpserver import Context
 from mcp.server.runner import serve_connection
-from mcp.server.streamable_http import MCP_SESSION_ID_HEADER, StreamableHTTPServerTransport
+from mcp.server.streamable_http import (
+    MCP_SESSION_ID_HEADER,
+    StreamableHTTPServerTransport,
+    check_accept_headers,
+)
 from mcp.server.transport_security import TransportSecuritySettings
 from mcp.shared.inbound import MCP_PROTOCOL_VERSION_HEADER
-from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher
+from mcp.shared.jsonrpc_dispatcher import JSONRPCDispatcher, progress_token_from_params
 from mcp.types.version import HANDSHAKE_PROTOCOL_VERSIONS, LATEST_HANDSHAKE_VERSION
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response, StreamingResponse
@@ -47,6 +52,7 @@ _TRANSPORT_SECONDS = 60  # with no request; the next one makes another transport
 _PING_SECONDS = 15
 _SHARE_OF_IDLE_TIME = 1 / 20  # from the end of a client's stream until its sandbox sleeps
 _MAX_UNANSWERED = 64
+_MAX_STREAMED = 1024
 _LEAVING_SECONDS = 60  # from a refused DELETE until that client's session, which has no sandbox, is dropped
 
 
@@ -57,13 +63,17 @@ def routes(manager: Manager) -> list[BaseRoute]:
 
 
 class _SessionTransport:
-    """The SDK's transport for one session. It is made from the record, so a session outlasts a restart."""
+    """The SDK's transport for one session. It is made from the record, so a session outlasts a restart.
 
-    def __init__(self, session: ServerSession) -> None:
+    It answers every request with a stream, or every one with plain JSON. Only a stream can carry a question
+    or progress, and JSON is quicker, so a session may have one transport of each kind.
+    """
+
+    def __init__(self, session: ServerSession, streams: bool) -> None:
         self._record = session.record
-        # Only a stream can carry a question; plain JSON is quicker.
+        self.streams = streams
         self.http = StreamableHTTPServerTransport(
-            session.id, is_json_response_enabled=not session.record["asks"], idle_timeout=_TRANSPORT_SECONDS
+            session.id, is_json_response_enabled=not streams, idle_timeout=_TRANSPORT_SECONDS
         )
         self.connection: Connection | None = None
         self.ready = asyncio.Event()
@@ -100,7 +110,8 @@ class _McpState(SessionAttachment):
 
     def __init__(self, session: ServerSession) -> None:
         self.runner = ToolRunner(session.use, turn=session.turn)
-        self.transport: _SessionTransport | None = None
+        self.transports: dict[bool, _SessionTransport] = {}  # by whether each streams
+        self.streamed: deque[str] = deque(maxlen=_MAX_STREAMED)  # the latest requests that wanted progress
         self.stream_end: asyncio.Event | None = (
             None  # while the client has a stream open; setting it ends that
         )
@@ -108,8 +119,8 @@ class _McpState(SessionAttachment):
 
     def close(self) -> None:
         self.runner.close()
-        if self.transport:
-            self.transport.close()
+        for transport in self.transports.values():
+            transport.close()
         if self.stream_end:
             self.stream_end.set()
 
@@ -200,7 +211,7 @@ class _McpFront:
             raise RequestRefused("initialize needs protocolVersion, capabilities and clientInfo.") from None
         session = await self._manager.create(owner, _KIND, start=False)  # many only come to list the tools
         session.record.update(asks=asks, version=LATEST_HANDSHAKE_VERSION, unanswered=[])
-        transport = await self._transport_of(session)
+        transport = await self._transport_of(session, streams=asks)
         try:
             await transport.http.handle_request(request.scope, request.receive, send)
         finally:
@@ -227,7 +238,8 @@ class _McpFront:
             return None
         if "method" in message and "id" in message:
             send = _only_once(session.record["unanswered"], str(message["id"])[:100], request, send)
-        transport = await self._transport_of(session)
+        streams = session.record["asks"] or _is_for_a_stream(state, request, message)
+        transport = await self._transport_of(session, streams)
         await transport.http.handle_request(request.scope, request.receive, send)
         return None
 
@@ -261,11 +273,11 @@ class _McpFront:
         for over in self._stream_ends:
             over.set()
 
-    async def _transport_of(self, session: ServerSession) -> _SessionTransport:
+    async def _transport_of(self, session: ServerSession, streams: bool) -> _SessionTransport:
         state = _state_of(session)
-        transport = state.transport
+        transport = state.transports.get(streams)
         if not (transport and transport.is_open):
-            transport = state.transport = _SessionTransport(session)
+            transport = state.transports[streams] = _SessionTransport(session, streams)
             self._manager.spawn(self._run_transport(state, transport))
         await transport.ready.wait()
         return transport
@@ -274,8 +286,8 @@ class _McpFront:
         try:
             await transport.run(self._sdk.app)
         finally:
-            if state.transport is transport:
-                state.transport = None
+            if state.transports.get(transport.streams) is transport:
+                del state.transports[transport.streams]
 
 
 def _state_of(session: ServerSession) -> _McpState:
@@ -289,6 +301,22 @@ def _state_of(session: ServerSession) -> _McpState:
 def _runner_of(context: Context[Any, Any]) -> ToolRunner:
     runner: ToolRunner = context.request_context.request.scope[_RUNNER]  # type: ignore[union-attr]
     return runner
+
+
+def _is_for_a_stream(state: _McpState, request: Request, message: dict[str, Any]) -> bool:
+    """Whether a message is a request that wants progress, which it then remembers, or cancels one."""
+    if not isinstance(params := message.get("params"), dict):
+        return False
+    if message.get("method") == "notifications/cancelled":
+        return str(params.get("requestId"))[:100] in state.streamed
+    if (
+        "id" in message
+        and progress_token_from_params(params) is not None
+        and all(check_accept_headers(request))
+    ):
+        state.streamed.append(str(message["id"])[:100])
+        return True
+    return False
 
 
 def _only_once(unanswered: list[str], name: str, request: Request, send: Send) -> Send:

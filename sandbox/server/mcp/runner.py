@@ -20,6 +20,8 @@ from ..workers import in_thread
 from .content import figure_blocks, file_blocks, from_base64, text_block
 from .elicitation import Elicitor, ToolReply
 from .output import OutputFolder
+from .progress import LiveOutput
+from .structured import notes_in, report_of
 
 _MAX_FIGURES = 4
 
@@ -47,39 +49,45 @@ class ToolRunner:
     async def run_call(
         self, context: Context[Any, Any], run: Callable[..., Awaitable[Result]], text: str
     ) -> ToolReply:
-        async def work(approve: Approver | None) -> types.CallToolResult:
+        async def work(approve: Approver | None, live: LiveOutput | None) -> types.CallToolResult:
             async with self._sandbox() as box, self._in_order:
-                result = await run(box, text, approve=approve)
-                said = text_block(result.observation + self._reminder.after(box, text, result))
+                result = await run(box, text, approve=approve, on_stream=live.put if live else None)
+                reminder = self._reminder.after(box, text, result)
+                said = text_block(result.observation + reminder)
+                report = report_of(result, [reminder.strip()] if reminder else [])
                 more = []
                 if result.files or self._output:
-                    more = await in_thread(lambda: self._pictures_and_files(box, result, said))
-            return types.CallToolResult(content=[said, *more], is_error=not result.ok)
+                    more = await in_thread(lambda: self._pictures_and_files(box, result, said, report))
+                    report["notes"] += notes_in(more)
+            return types.CallToolResult(
+                content=[said, *more], structured_content=report, is_error=not result.ok
+            )
 
         return await self._elicitor.run(context, work)
 
     async def write(self, path: str, content: str, encoding: str) -> types.CallToolResult:
-        def put(box: Sandbox) -> list[types.ContentBlock]:
+        def put(box: Sandbox) -> types.CallToolResult:
             data = content.encode() if encoding == "utf-8" else from_base64(content)
             with box.core.rules.audit.record_transfer(box.backend, "upload", [path]):
                 box.write_file(path, data)
-            return [
-                text_block(f"Wrote {len(data):,} bytes."),
-                *self._save(path.removeprefix(f"{box.workspace}/")),
-            ]
+            saved = self._save(path.removeprefix(f"{box.workspace}/"))
+            return types.CallToolResult(
+                content=[text_block(f"Wrote {len(data):,} bytes."), *saved],
+                structured_content={"path": path, "size": len(data), "notes": notes_in(saved)},
+            )
 
         self._elicitor.abandon_questions()
         async with self._sandbox() as box, self._in_order, self._writing:
             return await in_thread(_with_notes, put, box)
 
-    async def read(self, read: Callable[[Sandbox], list[types.ContentBlock]]) -> types.CallToolResult:
+    async def read(self, read: Callable[[Sandbox], types.CallToolResult]) -> types.CallToolResult:
         async with self._sandbox() as box, self._writing:
             return await in_thread(_with_notes, read, box)
 
     async def download(self, path: str, offset: int) -> types.CallToolResult:
-        def get(box: Sandbox) -> list[types.ContentBlock]:
+        def get(box: Sandbox) -> types.CallToolResult:
             with box.core.rules.audit.record_transfer(box.backend, "download", [path]):
-                return file_blocks(box, path, offset)
+                return types.CallToolResult(content=file_blocks(box, path, offset))
 
         return await self.read(get)
 
@@ -87,12 +95,14 @@ class ToolRunner:
         self._elicitor.abandon_questions()
 
     def _pictures_and_files(
-        self, box: Sandbox, result: Result, said: types.TextContent
+        self, box: Sandbox, result: Result, said: types.TextContent, report: dict[str, Any]
     ) -> list[types.ContentBlock]:
         """Returns a call's pictures, in the room that the rest of its result leaves, and its files."""
         saved = self._save()
         room = figures.MAX_CHARS - len(
-            json.dumps([block.model_dump(mode="json") for block in (said, *saved)])
+            json.dumps(
+                [report, notes_in(saved), *(block.model_dump(mode="json") for block in (said, *saved))]
+            )
         )
         return [*figure_blocks(box, pictures.made_by(result)[:_MAX_FIGURES], room), *saved]
 
@@ -109,14 +119,16 @@ class ToolRunner:
             raise ToolError("\n".join([printable(str(error)), *getattr(error, "__notes__", ())])) from None
 
 
-def _with_notes(work: Callable[[Sandbox], list[types.ContentBlock]], box: Sandbox) -> types.CallToolResult:
+def _with_notes(work: Callable[[Sandbox], types.CallToolResult], box: Sandbox) -> types.CallToolResult:
     """Does work that has no Result of its own to tell what a restart or a restore has lost."""
     try:
-        content = work(box)
+        reply = work(box)
     except (OSError, ValueError) as error:
         for note in box.take_notes():
             error.add_note(f"[sandcell] {note}")
         raise
-    return types.CallToolResult(
-        content=[*content, *(text_block(f"[sandcell] {n}") for n in box.take_notes())]
-    )
+    notes = box.take_notes()
+    reply.content += [text_block(f"[sandcell] {note}") for note in notes]
+    if reply.structured_content:
+        reply.structured_content["notes"] += notes
+    return reply

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from importlib.metadata import version
-from typing import Any, Literal, NamedTuple
+from typing import Annotated, Any, Literal, NamedTuple
 
 from mcp import types
 from mcp.server import MCPServer
@@ -11,9 +11,11 @@ from mcp.server.mcpserver import Context
 from ...box import Sandbox
 from ...descriptions import withheld
 from ...descriptions.abilities import functions_note, libraries, project_note
-from .content import file_listing, text_block
-from .elicitation import ToolReply
+from .content import file_listing
 from .runner import ToolRunner
+from .structured import CallReport, FileList, WrittenFile
+
+_CallReply = Annotated[types.CallToolResult, CallReport] | types.InputRequiredResult
 
 
 class SandboxDescription(NamedTuple):
@@ -61,17 +63,17 @@ def server_with_tools(
         f"and Matplotlib figures. {description.functions}".rstrip(),
         annotations=runs,
     )
-    async def python(code: str, context: Context[Any, Any]) -> ToolReply:
+    async def python(code: str, context: Context[Any, Any]) -> _CallReply:
         return await runner_of(context).run_call(context, Sandbox.apython, code)
 
     @server.tool(description=f"Run a bash command in the sandbox. {description.terminal}", annotations=runs)
-    async def terminal(command: str, context: Context[Any, Any]) -> ToolReply:
+    async def terminal(command: str, context: Context[Any, Any]) -> _CallReply:
         return await runner_of(context).run_call(context, Sandbox.ashell, command)
 
     @server.tool(annotations=closed_world)
     async def write_file(
         path: str, content: str, context: Context[Any, Any], encoding: Literal["utf-8", "base64"] = "utf-8"
-    ) -> types.CallToolResult:
+    ) -> Annotated[types.CallToolResult, WrittenFile]:
         """Put a file in the sandbox's working directory, replacing any of that name. Binary needs base64."""
         return await runner_of(context).write(path, content, encoding)
 
@@ -84,8 +86,8 @@ def server_with_tools(
         return await runner_of(context).download(path, offset)
 
     @server.tool(annotations=reads)
-    async def list_files(context: Context[Any, Any]) -> types.CallToolResult:
+    async def list_files(context: Context[Any, Any]) -> Annotated[types.CallToolResult, FileList]:
         """List the files in the sandbox's working directory, with their sizes."""
-        return await runner_of(context).read(lambda box: [text_block(file_listing(box))])
+        return await runner_of(context).read(file_listing)
 
     return server
