@@ -1,8 +1,9 @@
-"""`sandcell serve` under round after round of clients, on all three fronts, of which some are killed.
+"""`sandcell serve` under round after round of clients, on every front, of which some are killed.
 
-python benchmarks/crowd.py [--backend NAME] [--clients 200] [--rounds 12] [--fronts sandbox jupyter mcp]
+python benchmarks/crowd.py [--backend NAME] [--clients 200] [--rounds 12]
+                           [--fronts sandbox named http jupyter mcp]
 
-It fails on a wrong result, a session left awake, or memory that grows.
+It fails on a wrong result, a session left awake, or memory that grows. Last, the server itself is killed.
 """
 
 import contextlib
@@ -21,9 +22,12 @@ from multiprocessing.connection import Connection
 from multiprocessing.synchronize import Barrier
 
 from fronts import McpSession
+from http_session import HttpSession
 from jupyter_server import Address, Kernel, sandcell_server
+from killed_server import kill_midway
 from measure import argument_parser
-from server import remote
+
+from sandbox import Sandbox
 
 CLIENTS_A_PROCESS, CALLS_A_CLIENT = 10, 20
 KILLED_EVERY = 5  # one process in so many
@@ -35,8 +39,9 @@ BRIEF = ["--idle-seconds", "8", "--keep-hours", str(30 / 3600)]
 @contextlib.contextmanager
 def opened(server: Address, front: str) -> Iterator[Callable[[str], str]]:
     """Gives a function from a snippet to its output and its value."""
-    if front == "sandbox":
-        with remote(server) as box:
+    if front in ("sandbox", "named"):
+        name = secrets.token_hex(8) if front == "named" else None
+        with Sandbox(url=f"http://127.0.0.1:{server.port}", token=server.token, name=name) as box:
 
             def run(code: str) -> str:
                 heard: list[str] = []
@@ -44,8 +49,12 @@ def opened(server: Address, front: str) -> Iterator[Callable[[str], str]]:
                 return result.stdout + (result.value or "") if result.stdout == "".join(heard) else "garbled"
 
             yield run
+            box.delete()
+    elif front == "http":
+        with HttpSession(server, uses_keys=True) as over_http:
+            yield over_http.run
     else:
-        with Kernel(server) if front == "jupyter" else McpSession(server, keep_alive=False) as session:
+        with Kernel(server) if front == "jupyter" else McpSession(server) as session:
             yield session.run
 
 
@@ -131,7 +140,9 @@ def crowd(server: Address, count: int, rounds: int, fronts: list[str]) -> bool:
         row += [f"{awake:.0f}", f"{metric(server, 'open_fds'):.0f}", f"{during:.1f}", f"{after:.1f}"]
         print("| " + " | ".join(map(str, row)) + " |", flush=True)
         is_sound &= not (tally["wrong"] or tally["failed"] or awake)
-    third = rounds // 3
+    if not (third := rounds // 3):
+        print("\nThe growth of memory is not judged, as that takes 3 rounds.")
+        return is_sound
     for when, figures in memory.items():
         middle, last = statistics.mean(figures[-2 * third : -third]), statistics.mean(figures[-third:])
         print(f"\nMemory {when} a round: {middle:.1f} MB in the middle third, and {last:.1f} MB in the last.")
@@ -140,16 +151,18 @@ def crowd(server: Address, count: int, rounds: int, fronts: list[str]) -> bool:
 
 
 def main() -> int:
-    fronts = ["sandbox", "jupyter", "mcp"]
+    fronts = ["sandbox", "named", "http", "jupyter", "mcp"]
     parser = argument_parser(__doc__, backend=True)
     parser.add_argument("--clients", type=int, default=200)
     parser.add_argument("--rounds", type=int, default=12)
     parser.add_argument("--fronts", nargs="+", choices=fronts, default=fronts)
     arguments = parser.parse_args()
-    if arguments.rounds < 3 or arguments.clients < CLIENTS_A_PROCESS:
-        parser.error(f"it needs at least 3 rounds and {CLIENTS_A_PROCESS} clients")
+    if arguments.rounds < 1 or arguments.clients < CLIENTS_A_PROCESS:
+        parser.error(f"it needs at least one round and {CLIENTS_A_PROCESS} clients")
     with sandcell_server(arguments.backend, *BRIEF) as server:
-        return 0 if crowd(server, arguments.clients, arguments.rounds, arguments.fronts) else 1
+        is_sound = crowd(server, arguments.clients, arguments.rounds, arguments.fronts)
+    is_sound &= kill_midway(arguments.backend, arguments.clients)
+    return 0 if is_sound else 1
 
 
 if __name__ == "__main__":

@@ -1,11 +1,11 @@
-"""The Jupyter and MCP fronts beside a real Jupyter Server, and how the MCP tools grow with their job.
+"""The HTTP, Jupyter and MCP fronts beside a real Jupyter Server, and how their costs grow with the job.
 
-python benchmarks/fronts.py [--only calls sessions growth] [--backend NAME]
+python benchmarks/fronts.py [--only calls sessions files growth] [--backend NAME]
 """
 
 import asyncio
 import contextlib
-import http.client
+import itertools
 import json
 import os
 import statistics
@@ -16,6 +16,7 @@ from pathlib import Path
 from typing import Any, Self
 
 import httpx2
+from http_session import Connection, HttpSession
 from jupyter_server import SANDCELL, Address, Kernel, jupyter_server, sandcell_server
 from mcp import Client, StdioServerParameters
 from mcp.client.streamable_http import streamable_http_client
@@ -34,13 +35,12 @@ THEIRS, THEIRS_UNDELAYED = "Jupyter Server", "Jupyter Server, quick ACKs"
 class McpSession:
     """As plain a client as `Kernel` is, so that the two are timed alike."""
 
-    def __init__(self, address: Address, keep_alive: bool = True) -> None:
-        self._connection, self._count = http.client.HTTPConnection("127.0.0.1", address.port), 0
+    def __init__(self, address: Address) -> None:
+        self._connection, self._count = Connection(address), 0
         self._headers = {
             "Authorization": f"Bearer {address.token}",
             "Accept": "application/json, text/event-stream",
             "Content-Type": "application/json",
-            "Connection": "keep-alive" if keep_alive else "close",  # http.client does not see an idle one go
         }
         client = {"name": "benchmark", "version": "1"}
         hello = {"protocolVersion": "2025-11-25", "capabilities": {}, "clientInfo": client}
@@ -68,13 +68,16 @@ class McpSession:
         self._connection.close()
 
 
-Starts = dict[str, Callable[[], Kernel | McpSession]]
+Start = Callable[[], Kernel | McpSession | HttpSession]
+Starts = dict[str, Start]
 
 
 @contextlib.contextmanager
 def both(backend: str) -> Iterator[Starts]:
     with sandcell_server(backend) as ours, jupyter_server() as theirs:
         yield {
+            "Sandcell, HTTP": lambda: HttpSession(ours),
+            "Sandcell, HTTP with idempotency keys": lambda: HttpSession(ours, uses_keys=True),
             "Sandcell, kernel API": lambda: Kernel(ours),
             "Sandcell, MCP": lambda: McpSession(ours),
             THEIRS: lambda: Kernel(theirs),
@@ -92,7 +95,7 @@ def calls(starts: Starts) -> None:
     table("A small call over loopback", samples, [THEIRS, THEIRS_UNDELAYED])
 
 
-def first_result(start: Callable[[], Kernel | McpSession]) -> float:
+def first_result(start: Start) -> float:
     with contextlib.ExitStack() as stack:
         return timed_snippet(lambda code: stack.enter_context(start()).run(code))
 
@@ -104,6 +107,30 @@ def sessions(starts: Starts) -> None:
             time.sleep(0.3)  # the pool fills again, as it would between users
             samples[name].append(first_result(starts[name]))
     table("A new session, to its first result", samples, [THEIRS_UNDELAYED])
+
+
+def files(backend: str) -> None:
+    print("\n### A file over plain HTTP\n\n| MB | way | ms | MB a second | server's rise, MB |")
+    print("| --- " * 5 + "|")
+    piece = os.urandom(1 << 20)
+    with sandcell_server(backend) as address:
+        server = Path("/proc", str(address.pid))
+        for megabytes in 20, 200:
+            with HttpSession(address) as session:
+                session.run(SNIPPET)
+                with cost_to(server) as up:
+                    session.send("PUT", "/files/large", itertools.repeat(piece, megabytes)).read()
+                with cost_to(server) as saving:
+                    session.send("POST", "/flush").read()
+                with cost_to(server) as down:
+                    response = session.send("GET", "/files/large")
+                    is_whole = all(response.read(len(piece)) == piece for _ in range(megabytes))
+                assert is_whole and not response.read()
+            for way, cost in {"up": up, "into the store": saving, "down": down}.items():
+                speed = megabytes / cost.milliseconds * 1000
+                print(
+                    f"| {megabytes} | {way} | {cost.milliseconds:.0f} | {speed:.0f} | {cost.megabytes:.0f} |"
+                )
 
 
 def jobs(tenths: int) -> dict[str, tuple[str, dict[str, Any]]]:
@@ -174,13 +201,15 @@ def growth(backend: str, repeats: int) -> None:
 
 
 def main() -> None:
-    parser = argument_parser(__doc__, parts=["calls", "sessions", "growth"], backend=True)
+    parser = argument_parser(__doc__, parts=["calls", "sessions", "files", "growth"], backend=True)
     parser.add_argument("--repeats", type=int, default=3, help="of each job of `growth`")
     arguments = parser.parse_args()
     if beside_jupyter := [part for part in (calls, sessions) if part.__name__ in arguments.only]:
         with both(arguments.backend) as starts:
             for part in beside_jupyter:
                 part(starts)
+    if "files" in arguments.only:
+        files(arguments.backend)
     if "growth" in arguments.only:
         growth(arguments.backend, arguments.repeats)
 

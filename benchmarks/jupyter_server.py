@@ -21,6 +21,7 @@ SANDCELL = [sys.executable, "-m", "sandbox.agent.cli"]
 class Address(NamedTuple):
     port: int  # on 127.0.0.1
     token: str
+    pid: int = 0  # the server's
 
     def ask(self, method: str, path: str) -> Any:
         with contextlib.closing(http.client.HTTPConnection("127.0.0.1", self.port)) as connection:
@@ -33,10 +34,12 @@ class Address(NamedTuple):
 
 
 @contextlib.contextmanager
-def listening(command: list[str], token_variable: str, **more: str) -> Iterator[Address]:
-    """Runs a server, whose port goes last in its command, until the block ends."""
+def listening(
+    command: list[str], token_variable: str, at: Address | None = None, **more: str
+) -> Iterator[Address]:
+    """Runs a server, whose port goes last in its command, until the block ends. `at` is an earlier one's."""
     with socket.create_server(("127.0.0.1", 0)) as free:
-        address = Address(free.getsockname()[1], secrets.token_hex())
+        address = at or Address(free.getsockname()[1], secrets.token_hex())
     environment = {**os.environ, token_variable: address.token, **more}
     with tempfile.TemporaryFile() as log:
         server = subprocess.Popen([*command, str(address.port)], env=environment, stdout=log, stderr=log)
@@ -49,15 +52,17 @@ def listening(command: list[str], token_variable: str, **more: str) -> Iterator[
                     log.seek(0)
                     raise RuntimeError(log.read().decode())
                 time.sleep(0.05)
-            yield address
+            yield address._replace(pid=server.pid)
         finally:
             server.terminate()
             server.wait()
 
 
-def sandcell_server(backend: str, *flags: str) -> contextlib.AbstractContextManager[Address]:
+def sandcell_server(
+    backend: str, *flags: str, at: Address | None = None
+) -> contextlib.AbstractContextManager[Address]:
     os.environ.pop("SANDCELL_URL", None)  # or a sandbox that is meant to be local would run there
-    return listening([*SANDCELL, "serve", "--backend", backend, *flags, "--port"], "SANDCELL_TOKEN")
+    return listening([*SANDCELL, "serve", "--backend", backend, *flags, "--port"], "SANDCELL_TOKEN", at)
 
 
 @contextlib.contextmanager
