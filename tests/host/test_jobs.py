@@ -32,6 +32,7 @@ def test_a_job_outlives_other_calls_and_ends_with_a_rewind_a_reset_or_the_sandbo
         assert box.jobs()[0] == job
 
         assert box.shell("sleep 20", timeout=0.05).status == "timeout"
+        assert box.shell("true").ok
         crashed = box.python("import os; os._exit(1)")
         assert crashed.state == "rolled_back" and "processes and pipes" not in crashed.observation
         cancel = threading.Event()
@@ -58,6 +59,7 @@ def test_a_job_outlives_other_calls_and_ends_with_a_rewind_a_reset_or_the_sandbo
     assert (job.poll(), job.ending, job.read()) == (137, "gone", "")
 
 
+@pytest.mark.parametrize("backend", ["bubblewrap", "remote"], indirect=True)
 def test_the_policy_the_person_and_the_log_have_their_say(backend, tmp_path):
     asked = []
 

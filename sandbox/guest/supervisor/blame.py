@@ -7,6 +7,7 @@ from typing import NamedTuple
 from ...wire.messages import Cause
 from ..linux import processes, procfs
 from .disk import BLOCK
+from .watchdog import keepers_of
 
 _NO_JOB = 0
 
@@ -16,17 +17,6 @@ class _Use(NamedTuple):
     threads: float = 0
     written: float = 0
     seconds: float = 0
-
-
-def keepers_of(found: list[processes.Process], keepers: Container[int]) -> dict[int, int]:
-    """Returns the keeper of each process that belongs to a job."""
-    owners: dict[int, int] = {}
-    for each in found:  # parents come first
-        if each.pid in keepers:
-            owners[each.pid] = each.pid
-        elif each.parent in owners:
-            owners[each.pid] = owners[each.parent]
-    return owners
 
 
 class Blame:
@@ -65,7 +55,7 @@ class Blame:
             del held[_NO_JOB]
             return _largest(held) if held else None
         grown = growth(field, self._last)
-        if cause == "memory" and (largest := _largest(held)) and grown[largest]:
+        if (largest := _largest(held)) and grown[largest]:
             return largest
         return _largest(grown) or None
 

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Protocol
 
 from ...wire import messages as wire
 from ..linux import processes
-from .blame import Blame, keepers_of
+from .blame import Blame
 from .capture import Capture
 from .loop import Link, Loop
 from .starter import Keeper
@@ -67,6 +67,7 @@ class Jobs:
         self._jobs: dict[str, RunningJob] = {}
         self._numbers = itertools.count(1)
         self._blame: Blame | None = None
+        calls.watchdog.keepers = calls.children.keepers
         calls.job_news = self._take_news
 
     @property
@@ -198,7 +199,6 @@ class Jobs:
         """Ends the job that has broken a limit, and returns whether there was one."""
         assert self._blame
         keepers = self._children.keepers
-        self._watchdog.pids.difference_update(keepers_of(found, keepers))
         asleep = {*self._calls.interpreter.rollback.standbys, *self._children.protected}
         found = [each for each in found if each.pid not in asleep or each.pid in keepers]
         if not cause:

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection, Container
 
 from ...wire.messages import Cause, GuestConfig
 from ..linux import processes
@@ -12,6 +12,17 @@ from .snapshots import Snapshots
 
 _PAGE_SIZE = os.sysconf("SC_PAGE_SIZE")
 _SECONDS_AT_PROCESS_LIMIT = 0.5  # in which a snippet can meet its own error and end
+
+
+def keepers_of(found: list[processes.Process], keepers: Container[int]) -> dict[int, int]:
+    """Returns the keeper of each process that belongs to a job."""
+    owners: dict[int, int] = {}
+    for each in found:  # parents come first
+        if each.pid in keepers:
+            owners[each.pid] = each.pid
+        elif each.parent in owners:
+            owners[each.pid] = owners[each.parent]
+    return owners
 
 
 class Watchdog:
@@ -33,6 +44,7 @@ class Watchdog:
         self.found: list[processes.Process] = []  # at the last count
         self.pids: set[int] = set()
         self.threads: dict[int, int] = {}  # of each process
+        self.keepers: Collection[int] = ()  # of the jobs, whose processes `pids` leaves out
         # Set while jobs run. It is given each finding, and whether nothing but a job is left to be at fault.
         # It returns True if it has ended one.
         self.blame_a_job: Callable[[Cause | None, list[processes.Process], bool], bool] | None = None
@@ -57,7 +69,14 @@ class Watchdog:
         return self._room >= 0
 
     def refused_a_fork(self) -> bool:
-        """Whether a fork was refused since this was last asked."""
+        """Whether a fork was refused since this was last asked. If a job is at fault, it is ended instead."""
+        if self.blame_a_job:
+            self.count()
+            if self.full:
+                self._ends_a_job("processes")
+        return self._take_refusals()
+
+    def _take_refusals(self) -> bool:
         told = self._refusals_told
         self._refusals_told = self._refusals + self._counters.refused_forks()
         return self._refusals_told > told
@@ -72,7 +91,7 @@ class Watchdog:
             return False
         self.count()
         if cause == "processes":  # so that no call is blamed for the forks that the job was refused
-            self.refused_a_fork()
+            self._take_refusals()
         elif cause == "memory":
             self.kernel_killed_for_memory()
         return True
@@ -132,5 +151,7 @@ class Watchdog:
                 self._room += 1
             else:
                 self.pids.add(pid)
+        if self.keepers:
+            self.pids.difference_update(keepers_of(found, self.keepers))
         self._full_since = (self._full_since or time.monotonic()) if self._room <= 0 else None
         return found
