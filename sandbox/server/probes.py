@@ -14,7 +14,7 @@ from ..wire import messages as wire
 _REPLY_SECONDS = 5
 
 
-class Reading(NamedTuple):
+class SessionReading(NamedTuple):
     memory_bytes: int | None  # None if the guest did not say
     jobs: Sequence[str] = ()  # the commands of those that run
 
@@ -26,17 +26,17 @@ class SessionMeter:
         self.cpu_seconds = self._of_earlier_guests = cpu_seconds
         self._channel: weakref.ref[Channel] | None = None  # of the guest that was read last
 
-    def read(self, box: Sandbox) -> Reading:
+    def read(self, box: Sandbox) -> SessionReading:
         connection = box.core.connection
         channel = connection.channel
-        if not isinstance(usage := _ask(box, wire.MeasureUsage()), wire.Usage):
-            return Reading(None)
+        if not isinstance(usage := _ask(box, wire.MeasureUsage()), wire.UsageMeasured):
+            return SessionReading(None)
         if not self._channel or self._channel() is not channel:
             self._channel = weakref.ref(channel)
             self._of_earlier_guests = self.cpu_seconds
         self.cpu_seconds = max(self.cpu_seconds, self._of_earlier_guests + usage.cpu_seconds)
         jobs = _running_jobs(box) if connection.jobs.are_running else []
-        return Reading(usage.memory_bytes, [job.command for job in jobs])
+        return SessionReading(usage.memory_bytes, [job.command for job in jobs])
 
 
 def _running_jobs(box: Sandbox) -> list[wire.JobStatus]:

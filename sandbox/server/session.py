@@ -211,13 +211,13 @@ class ServerSession:
         if self._box:
             self._box.interrupt()
 
-    async def measure(self) -> probes.Reading:
+    async def measure(self) -> probes.SessionReading:
         """Reads what it is using now. That is no use of it, and waits for no call, save or waking."""
         if self.is_asleep:
-            return probes.Reading(0)
+            return probes.SessionReading(0)
         async with self._measuring:
             if self._phase_lock.locked() or not (box := self._box):
-                return probes.Reading(None)
+                return probes.SessionReading(None)
             async with self._phase_lock:  # so that the sandbox is not closed meanwhile
                 return await in_thread(self.meter.read, box)
 

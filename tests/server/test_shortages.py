@@ -24,7 +24,7 @@ OPEN_FILES = 128
 def short(any_backend, tmp_path_factory):
     folder = tmp_path_factory.mktemp("short")
     flags = "--backend", any_backend, "--store", folder / "store", "--audit", folder / "audit"
-    with Served(*flags, open_files=OPEN_FILES) as server:
+    with Served(*flags, tokens={"ann": "ann-0123456789abcdef"}, open_files=OPEN_FILES) as server:
         yield server
         assert len(server.log().splitlines()) <= 11 and "Too many open files" not in server.log()
 

@@ -224,12 +224,12 @@ class Supervisor:
         return wire.Done()
 
 
-def _usage() -> wire.Usage:
+def _usage() -> wire.UsageMeasured:
     found = processes.descendants(os.getpid())
     # Parents first: a child that is reaped meanwhile is then missed, and not counted twice.
     seconds = processes.reaped_seconds(os.getpid())
     seconds += sum(processes.reaped_seconds(each.pid) + processes.cpu_seconds(each.pid) for each in found)
-    return wire.Usage(cpu_seconds=seconds, memory_bytes=processes.memory(found, ()))
+    return wire.UsageMeasured(cpu_seconds=seconds, memory_bytes=processes.memory(found, ()))
 
 
 def _failed(error: OSError, path: str | None) -> wire.Failed:

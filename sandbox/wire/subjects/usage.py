@@ -4,9 +4,9 @@ from .base import Message
 
 
 class MeasureUsage(Message):
-    """Answered by Usage at once, even during a call. It is no use of the sandbox, and wakes nothing."""
+    """Answered by UsageMeasured at once, even during a call. It counts as no use of the sandbox."""
 
 
-class Usage(Message):
+class UsageMeasured(Message):
     cpu_seconds: float  # since the guest started
     memory_bytes: int
