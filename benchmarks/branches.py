@@ -4,16 +4,17 @@ python benchmarks/branches.py [--backend NAME] [--state NAME] [--only PART ...] 
 """
 
 import contextlib
+import os
 import pickle
 import subprocess
 import tempfile
 from collections import defaultdict
-from pathlib import Path
 from typing import Any
 
 from measure import Samples, Stopwatch, argument_parser, by_name, check, equals, table, timed
 
-from sandbox import Sandbox
+from sandbox import Sandbox, backends
+from sandbox.guest.linux import processes
 
 _START = "import numpy as np, pandas as pd; rng = np.random.default_rng(1); n = 0\n"
 # Each makes a frame of about 200 MB.
@@ -55,9 +56,17 @@ def pickle_and_back(frame: Any) -> float:
 
 
 def megabytes_in_use() -> float:
-    """Returns the whole machine's anonymous memory, shared memory and page tables."""
-    fields = dict(line.split()[:2] for line in Path("/proc/meminfo").read_text().splitlines())
-    return sum(int(fields[f"{name}:"]) for name in ("AnonPages", "Shmem", "PageTables")) / 1024
+    """Returns the memory of all local sandboxes and templates, with the machine's shared memory."""
+
+    def kilobytes(path: str, field: str) -> int:
+        return int((processes.read(path).partition(f"\n{field}:".encode())[2] or b"0").split()[0])
+
+    total = kilobytes("/proc/meminfo", "Shmem")  # a snapshot's unread pages are in no process
+    for pid, *_ in processes.descendants(os.getpid()):
+        total += kilobytes(f"/proc/{pid}/smaps_rollup", "Pss_Anon") + kilobytes(
+            f"/proc/{pid}/status", "VmPTE"
+        )
+    return total / 1024
 
 
 def forks(backend: str, state: str, rounds: int) -> None:
@@ -66,6 +75,7 @@ def forks(backend: str, state: str, rounds: int) -> None:
     memory: Samples = defaultdict(list)
     for _ in range(rounds):
         times[PICKLE].append(pickle_and_back(frame))
+        backends.end_unused_templates()  # so that each round pays for its own
         at_first = megabytes_in_use()
         with Sandbox(backend) as box:
             box.python(state)
@@ -74,14 +84,16 @@ def forks(backend: str, state: str, rounds: int) -> None:
                 with Stopwatch() as watch, contextlib.ExitStack() as closing:
                     twins = [closing.enter_context(twin) for twin in box.fork(count=FORKS)]
                     values = [twin.python(USE).value for twin in twins]
-                    with_all = megabytes_in_use()
                 check(values, equals([expected] * FORKS), "the forks")
                 times[name].append(watch.milliseconds)
-            with box.fork() as twin:
+            with contextlib.ExitStack() as closing:
+                for twin in box.fork(count=FORKS):
+                    closing.enter_context(twin).python(USE)
+                memory[f"its {FORKS} forks"].append(megabytes_in_use() - with_one)
                 check(twin.python(DIGEST).value, equals(box.python(DIGEST).value), "a fork's whole frame")
-            memory[f"its {FORKS} forks"].append(with_all - with_one)
     table(f"Forks on {backend}", times, [PICKLE])
-    table("Their memory", memory, ["the sandbox"], "MB")
+    if backend != "docker":  # whose processes are not ours
+        table("Their memory", memory, ["the sandbox"], "MB")
 
 
 def files(backend: str, state: str, rounds: int) -> None:
@@ -89,6 +101,7 @@ def files(backend: str, state: str, rounds: int) -> None:
     times: Samples = defaultdict(list)
     for _ in range(rounds):
         times[PICKLE].append(pickle_and_back(frame))
+        backends.end_unused_templates()
         with tempfile.TemporaryDirectory() as folder, Sandbox(backend) as box:
             box.python(state)
             times["save"].append(timed(lambda: box.save(f"{folder}/session"), equals({})))

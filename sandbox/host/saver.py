@@ -17,6 +17,7 @@ from ..text import printable
 from ..wire import messages as wire
 from ..wire.records import checked
 from . import saved
+from .archive import Archive
 from .channel import ChannelClosed
 from .connection import Connection, OnQuestion
 from .observation import describe_stop
@@ -180,7 +181,7 @@ class Saver:
         request = wire.SaveVariables(
             payload=pickling_library(),
             timeout=self._seconds,
-            key="" if isinstance(blocks, Snapshot) else self._key,  # no later save goes there
+            key="" if isinstance(blocks, Snapshot | Archive) else self._key,  # no later save goes there
             known=[block.fingerprint for block in known],
         )
         try:

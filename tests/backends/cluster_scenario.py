@@ -37,6 +37,9 @@ try:
         job = box.start("read -r word; echo $word; wc $word")  # which asks the host as it runs
         job.write("absent\n")
         checks["jobs"] = job.wait(60) == 1 and job.read().startswith("absent\nwc: ")
+        box.python("data = bytes(range(256)) * 5000")
+        with box.fork(count=1, packages=[])[0] as twin:
+            checks["forks"] = twin.python("data == bytes(range(256)) * 5000").value == "True"
     try:
         Sandbox(sys.argv[1], packages=["absent"], launcher=Launcher().launch).close()
     except PackageError:

@@ -30,7 +30,7 @@ def test_a_batch_on_ray_survives_the_loss_of_a_node_and_runs_nothing_twice():
         )
     assert run.returncode == 0, run.stderr[-3000:]
     report = json.loads(next(line for line in run.stdout.splitlines() if line.startswith('{"checks')))
-    assert list(report["checks"].values()) == [True] * 11
+    assert list(report["checks"].values()) == [True] * 12
     assert sorted(report["started"]) == list(range(16))
     lost = [
         number for number, outcome in enumerate(report["outcomes"]) if outcome == ["crashed", "lost", None]
