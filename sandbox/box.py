@@ -138,12 +138,15 @@ class Sandbox:
                     from .state import named
 
                     self._named = named.NamedSession(name, store)
+                    plan = self._named.with_installed(plan)
                 self.core = Core(plan, name_at_server)
                 if self._named:
                     self.core.on_close.append(self._named.release)
             self.backend = self.core.backend
             self.limits = self.core.limits
             self.policy = self.core.rules.policy
+            if plan.project and plan.share.items:  # a fork has been told
+                plan.project.warn_of_packages(self.core.connection, self.limits)
             if self._named:
                 self._named.wake(self, plan.share)
             if name_at_server is None:

@@ -226,6 +226,8 @@ class Core:
             donor, server = placement.connect(plan)
             lost = {}
             with contextlib.closing(donor), self.connection.change(mutations.install(wanted)):
+                if self.project:
+                    self.project.warn_of_packages(donor, self.limits)
                 if not installing.copy_packages(self.connection, donor, self.limits, wanted):
                     if self.server and self.server.name:
                         raise UsageError(
@@ -238,6 +240,8 @@ class Core:
                     self.connection.start_next_with(spec.packages)
                 self._plan = plan
                 self.options["packages"] = list(spec.packages)
+                live = self.connection.live_packages
+                live.installed = requirements.merged(live.installed, wanted)
             log("ok")
         return lost
 

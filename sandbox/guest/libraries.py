@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from importlib.machinery import PathFinder
 
 ADDED = ".sandcell-added"  # in the folder of fetched packages: a module and its version on each line
+NOTES = ".sandcell-notes"  # beside it: on each line, one way in which they are not what was asked for
 LIVE = ".sandcell-packages"  # in the temporary folder: what was added while the sandbox ran
 CANNOT_INSTALL = (
     "Nothing can be installed from in here. The user can add a library with --with NAME, "
@@ -31,6 +32,7 @@ _INSTALLED_AS = {
 }
 _SEARCH_PATH = sys.path  # the interpreter makes its own list, so no snippet changes this one
 _ADDED_FOLDERS: list[str] = []
+_VENV_PATHS: dict[str, str] = {}  # from PATH as the guest got it, to that with its virtual environment
 _access = os.access  # a snippet may patch it
 
 
@@ -46,7 +48,8 @@ def enter_venv(venv: str, added: Sequence[str]) -> None:
 
     The standard library tries some imports that may fail, and a package that had such a name would run here.
     """
-    os.environ["PATH"] = f"{venv}/bin:{os.environ.get('PATH', os.defpath)}"
+    plain = os.environ.get("PATH", os.defpath)
+    os.environ["PATH"] = _VENV_PATHS[plain] = f"{venv}/bin:{plain}"
     sys.executable = f"{venv}/bin/python3"
     _ADDED_FOLDERS[:] = added
 
@@ -61,7 +64,7 @@ def enter_live(folder: str) -> None:
         sys.path_importer_cache.pop(folder, None)
         if folder not in sys.path:
             add_folders([folder])
-            os.environ.update(live_variables(folder, os.environ, with_programs=True))
+        os.environ.update(live_variables(folder, os.environ, with_programs=True))
 
 
 def live_variables(folder: str, environment: Mapping[str, str], with_programs: bool) -> dict[str, str]:
@@ -69,7 +72,34 @@ def live_variables(folder: str, environment: Mapping[str, str], with_programs: b
     if not _access(folder, os.F_OK):
         return {}
     wanted = {"PYTHONPATH": folder, "PATH": f"{folder}/bin"} if with_programs else {"PYTHONPATH": folder}
-    return {name: ":".join(filter(None, [environment.get(name), last])) for name, last in wanted.items()}
+    return {
+        name: ":".join(filter(None, [_without_live(environment.get(name, "")), last]))
+        for name, last in wanted.items()
+    }
+
+
+def without_packages(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns the variables without what leads to added packages, which lie elsewhere in another guest."""
+    found = dict(environment)
+    for name in {"PATH", "PYTHONPATH"} & found.keys():
+        found[name] = _without_live(found[name])
+        if environment[name] and not found[name]:
+            del found[name]
+    for plain, extended in _VENV_PATHS.items() if "PATH" in found else ():
+        found["PATH"] = found["PATH"].replace(extended, plain)
+    return found
+
+
+def with_venv(environment: Mapping[str, str]) -> dict[str, str]:
+    """Returns what `without_packages` gave, with this guest's virtual environment on PATH."""
+    found = dict(environment)
+    for plain, extended in _VENV_PATHS.items() if "PATH" in found else ():
+        found["PATH"] = found["PATH"].replace(extended, plain).replace(plain, extended, 1)
+    return found
+
+
+def _without_live(folders: str) -> str:
+    return ":".join(each for each in folders.split(":") if not each.endswith((LIVE, f"{LIVE}/bin")))
 
 
 def installed(folders: Sequence[str]) -> dict[str, str]:

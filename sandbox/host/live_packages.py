@@ -62,6 +62,7 @@ class LivePackages:
 
     def __init__(self) -> None:
         self.bundles: list[Bundle] = []
+        self.installed: list[str] = []  # every requirement that `install` has added, by a copy or a move
         self._built_in: set[str] = set()
 
     def note_start(self, packages: Sequence[str]) -> None:
@@ -69,6 +70,10 @@ class LivePackages:
         self._built_in = set(map(name_of, packages))
         if all(bundle.names <= self._built_in for bundle in self.bundles):
             self.bundles = []
+
+    def built_in(self) -> list[str]:
+        """Returns the installed requirements that the guest has read-only, and a saved state thus lacks."""
+        return [each for each in self.installed if name_of(each) in self._built_in]
 
     def versions(self) -> dict[str, str]:
         return {name: version for bundle in self.bundles for name, version in bundle.versions.items()}

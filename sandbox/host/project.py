@@ -14,10 +14,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from ..backends.jail import Spec
+from ..guest.libraries import NOTES
+from ..limits import Limits
+from ..packages.bundling import read_notes
 from ..packages.cache import cache_folder, digest, replace_file
 from ..packages.environments import Environment
 from ..text import printable
 from ..wire import records
+from . import helpers
 from .connection import Connection
 from .ignoring import has_node_tests
 from .items import Item
@@ -28,7 +32,8 @@ if TYPE_CHECKING:
     from ..packages.project.editable import Distribution
 
 _log = logging.getLogger("sandcell")
-_FORMAT = 2  # raise it whenever the same files would give another installation
+_MAX_NOTES = 50
+_FORMAT = 3  # raise it whenever the same files would give another installation
 _DECLARES = re.compile(r"pyproject\.toml|setup\.(py|cfg)|([\w.-]*|tests?/)requirements[\w./-]*\.txt")
 # Of git's folder, only these can change the version that a build gives.
 _IN_GITS_FOLDER = re.compile(r"\.git/(?!HEAD$|packed-refs$|refs/(heads|tags)/)")
@@ -59,7 +64,7 @@ class Installation:
 
 
 class Project:
-    """The files are those of the moment when it was made. A fork has the same object, and copies nothing."""
+    """A project's files, as they were when it was made. A fork has the same object, and copies nothing."""
 
     def __init__(self, source: str, items: list[Item]) -> None:
         self.source = source
@@ -72,12 +77,18 @@ class Project:
         self._declares_python = any(map(_DECLARES.fullmatch, self._sources))
         has_code = "package.json" not in self._sources and any(n.endswith(".py") for n in self._sources)
         self.is_python = self._declares_python or has_code
-        self.notes: list[str] = []  # of what was passed over; known once it is installed
+        self._passed_over: list[str] = []  # known once it is installed
+        self._not_fetched: list[str] = []  # known once a sandbox has its packages
         self.generated: set[str] = set()  # the files that its build has added to the workspace
         self._installations: dict[str, Installation] = {}
 
     def __fspath__(self) -> str:
         return self.source
+
+    @property
+    def notes(self) -> list[str]:
+        """A sentence for each way in which the sandbox differs from what the project asks for."""
+        return [*self._passed_over, *self._not_fetched]
 
     def install(
         self, python: Callable[[], object], spec: Spec, start: Callable[[Spec], Connection], share: Share
@@ -91,13 +102,27 @@ class Project:
         installation = (
             self._installed(digest(self.source, python()), spec, start) if self.is_python else Installation()
         )
-        self.notes = [*installation.notes, *self._node_notes()]
+        self._passed_over = [*installation.notes, *self._node_notes()]
         self.generated = set(installation.made)
         if share.items:
             _add_made_files(share, installation.made)
-            for note in self.notes:
+            for note in self._passed_over:
                 _log.warning("%s", note)
         return installation.environment
+
+    def warn_of_packages(self, guest: Connection, limits: Limits) -> None:
+        """Warns of each package that was left out, or is not at its locked version. Raises OSError.
+
+        The guest is asked, as the packages may have been fetched long ago, or by another machine.
+        """
+        environments = filter(None, (each.environment for each in self._installations.values()))
+        if not any(each.optional or each.locked for each in environments):
+            return
+        said = helpers.run_helper(guest, limits, read_notes, [NOTES], in_session=False)
+        lines = said[:_MAX_NOTES] if isinstance(said, list) else []
+        self._not_fetched = [printable(str(line)[:1000]) for line in lines]
+        for note in self._not_fetched:
+            _log.warning("%s", note)
 
     def _installed(self, key: str, spec: Spec, start: Callable[[Spec], Connection]) -> Installation:
         if key not in self._installations:
@@ -113,7 +138,7 @@ class Project:
         return self._installations[key]
 
     def _state(self) -> str:
-        """A build may read any file."""
+        """Returns a stamp of all the files, as a build may read any."""
         items = (item for item in self._items if not item.is_folder and not _IN_GITS_FOLDER.match(item.name))
         stamps = ((i.name, i.status.st_size, i.status.st_mtime_ns, i.status.st_ctime_ns) for i in items)
         return digest(_FORMAT, sorted(stamps))

@@ -17,6 +17,17 @@ def list_distributions(live: str) -> tuple[dict[str, str], dict[str, str]]:
     return versions(added), versions(own)
 
 
+def read_notes(name: str) -> list[str]:
+    """Returns the lines of the file of that name in the folder of fetched packages."""
+    import os
+    import sys
+
+    for path in filter(os.path.isfile, (f"{folder}/{name}" for folder in sys.path)):
+        with open(path, encoding="utf-8") as file:
+            return file.read().splitlines()
+    return []
+
+
 def pack_distributions(names: list[str], listing: str, target: str, max_bytes: int) -> bool:
     """Zips these distributions, and the file named `listing`. Returns False if that would be too large."""
     import os

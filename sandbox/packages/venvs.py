@@ -10,7 +10,7 @@ import shlex
 import sys
 import sysconfig
 
-FORMAT = 2  # raise it with any change of the layout, as environments are cached
+FORMAT = 3  # raise it with any change of the layout, as environments are cached
 OWN = "project"  # the folder, in an environment, of what a project installs of itself
 _SYSTEM_PROGRAMS = ("/bin", "/usr/bin", "/usr/local/bin")
 # Both sh and Python can read this. A `#!` line could hold neither a space nor a long path.
@@ -26,6 +26,9 @@ if __name__ == "__main__":
 _STARTUP = """import os, site, sys, time
 from _frozen_importlib_external import SourceFileLoader
 
+# What was installed while the sandbox ran, should a command have set PYTHONPATH anew.
+if os.path.isdir(live := os.environ.get("TMPDIR", "/tmp") + "/.sandcell-packages") and live not in sys.path:
+    sys.path.append(live)
 for folder in {folders!a}:
     site.addsitedir(folder)
 workspace = os.environ.get("SANDCELL_WORKSPACE", "/workspace")

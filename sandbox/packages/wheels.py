@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from ..errors import PackageError
-from ..guest.libraries import ADDED
+from ..guest.libraries import ADDED, NOTES
 from .environments import BuildFailed, TargetPython, Wanted
 from .requirements import canonical, name_of
 from .sources import WheelSources
@@ -35,13 +35,16 @@ def unpack(wanted: Wanted, target: TargetPython, folder: Path) -> dict[str, str]
     with tempfile.TemporaryDirectory(prefix="sandcell-") as scratch:
         uv = Uv(Path(scratch), target.options)
         try:
-            pins = _Resolver(uv, wanted, target, present).resolve()
+            resolver = _Resolver(uv, wanted, target, present)
+            pins = resolver.resolve()
             borrowed = {name: pin for name, pin in pins.items() if present.get(name) == pin}
             uv.install({n: pin for n, pin in pins.items() if n not in (*borrowed, *wanted.provided)}, folder)
         except (UvFailed, BuildFailed) as error:
             raise PackageError(f"Cannot fetch {wanted}. {error}") from None
-    (folder / ADDED).unlink(missing_ok=True)
-    (folder / ADDED).write_text("".join(f"{name} {pin}\n" for name, pin in _modules(folder, names)), "utf-8")
+    modules = [f"{name} {pin}" for name, pin in _modules(folder, names)]
+    for name, lines in (ADDED, modules), (NOTES, resolver.notes):
+        (folder / name).unlink(missing_ok=True)
+        (folder / name).write_text("".join(f"{' '.join(line.split())}\n" for line in lines), "utf-8")
     return borrowed
 
 
@@ -49,13 +52,15 @@ class _Resolver:
     """Chooses versions, and has each package built that turns out to have no wheel."""
 
     def __init__(self, uv: Uv, wanted: Wanted, target: TargetPython, present: dict[str, str]) -> None:
-        self._uv, self._wanted = uv, wanted
+        self._uv = uv
+        self._wanted = wanted
+        self.notes: list[str] = []  # of what the project asks for and does not get
         self._sources = WheelSources(uv, wanted.locked, target)
         known = filter(_RELEASE.fullmatch, (f"{name}=={version}" for name, version in present.items()))
         self._preferred = [*wanted.locked, *known]
 
     def resolve(self) -> dict[str, str]:
-        """One tool for development that cannot be had must not keep a project's tests from running."""
+        """Returns each package's version. A development tool that cannot be had is left out."""
         wanted = self._wanted
         with contextlib.suppress(*(_FOR_GOOD if wanted.optional else ())):
             return self._closest(wanted.requirements)
@@ -66,11 +71,11 @@ class _Resolver:
                 self._within([*taken, each], [])
                 taken.append(each)
             except _FOR_GOOD as error:
-                _log.warning("%s is left out. %s", each, error)
+                self.notes.append(f"{each} is left out. {error}")
         return self._closest(taken)
 
     def _closest(self, requirements: list[str]) -> dict[str, str]:
-        """The locked versions, or else the newest, if those can be had."""
+        """Returns the locked versions, or else the newest, if those can be had."""
         exact = self._wanted.locked
         if not exact:  # uv would go back to any release, however old, for which all has wheels
             exact = [f"{name}=={pin}" for name, pin in self._within(requirements, [], "--no-deps").items()]
@@ -78,8 +83,12 @@ class _Resolver:
             return self._within(requirements, exact)
         except _FOR_GOOD as error:
             pins = self._within(requirements, [])
-            if self._wanted.locked or isinstance(error, BuildFailed):
-                _log.warning("Other versions were taken for %s. %s", _differing(exact, pins), error)
+            differing = _differing(exact, pins)
+            note = f"Other versions were taken for {differing}. {error}"
+            if differing and self._wanted.locked:
+                self.notes.append(note)
+            elif differing and isinstance(error, BuildFailed):  # they are still what was asked for
+                _log.warning("%s", note)
             return pins
 
     def _within(self, requirements: list[str], exact: list[str], *options: str) -> dict[str, str]:
@@ -98,11 +107,11 @@ def _differing(exact: Sequence[str], pins: dict[str, str]) -> str:
         name_of(each) for each in exact if each.partition(";")[0].endswith(f"=={pins.get(name_of(each))}")
     }
     names = sorted(pins.keys() & set(map(name_of, exact)) - kept)
-    return ", ".join(f"{name} ({pins[name]})" for name in names) or "nothing"
+    return ", ".join(f"{name} ({pins[name]})" for name in names)
 
 
 def _modules(folder: Path, names: set[str]) -> list[tuple[str, str]]:
-    """What the named distributions give to import, each with its version."""
+    """Lists what the named distributions give to import, each with its version."""
     found: dict[str, str] = {}
     for record in folder.glob("*.dist-info/RECORD"):
         name, _, version = record.parent.stem.partition("-")

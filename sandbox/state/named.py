@@ -2,9 +2,11 @@
 
 Its record is one JSON object, in format 1: {"named_session": 1, "id": ID, "shared": {NAME: STAMP}}. A name is
 that of a shared file or folder in the workspace, and its stamp changes with the host's sizes and times.
+It may also have "installed": the requirements that `install` added and that the saved state has no copy of.
 """
 
 import contextlib
+import dataclasses
 import json
 import os
 import stat
@@ -16,6 +18,8 @@ from ..errors import SandboxBusy, SandboxError, UsageError
 from ..host.connection import Connection
 from ..host.pending import PendingNotes
 from ..host.sharing import HostPath, Share
+from ..packages import requirements
+from ..plan import Plan
 from . import layout
 from .session import Storable, StoredSession
 from .store import Store
@@ -57,7 +61,16 @@ class NamedSession:
             raise
         self.id = str(self._record.get("id") or os.urandom(16).hex())
         self._stamps: dict[str, str] = dict(self._record.get("shared", {}))
+        self._installed: list[str] = list(self._record.get("installed", ()))
         self._unsaved_stamps: dict[int, dict[str, str]] = {}  # by the sandbox's restarts, as each loses them
+
+    def with_installed(self, plan: Plan) -> Plan:
+        """Returns the plan with the packages that were installed into the session. Raises ValueError."""
+        if not self._installed:
+            return plan
+        packages = requirements.merged(requirements.checked(self._installed), plan.spec.packages)
+        spec = dataclasses.replace(plan.spec, packages=packages)
+        return dataclasses.replace(plan, spec=spec, options=plan.options | {"packages": packages})
 
     def taken(self) -> SandboxError:
         return UsageError(f"There is a session named {self.name!r} already. Delete it first.")
@@ -68,10 +81,11 @@ class NamedSession:
     def wake(self, box: Storable, share: Share) -> None:
         """Brings the session back in `box`, and leaves in `share` only the files that are new to it."""
         connection = box.core.connection
+        connection.live_packages.installed = list(self._installed)
         files = box.core.files
         files.on_shared.append(lambda share: self._note_shared(share, connection.restarts))
         session = StoredSession[Storable](
-            self.stored, falls_back=False, after_save=lambda: self._write_record(connection.restarts)
+            self.stored, falls_back=False, after_save=lambda: self._write_record(connection)
         )
         session.wake(box)
         if share.items:
@@ -80,14 +94,16 @@ class NamedSession:
     def _note_shared(self, share: Share, restarts: int) -> None:
         self._unsaved_stamps.setdefault(restarts, {}).update(stamps_of(share))
 
-    def _write_record(self, restarts: int) -> None:
-        """Stores the id and the stamps.
+    def _write_record(self, connection: Connection) -> None:
+        """Stores the id, the stamps and what was installed.
 
         Call it after a save, so that no stamp stands for files that a kill has lost.
         """
-        self._stamps |= self._unsaved_stamps.get(restarts, {})
+        self._stamps |= self._unsaved_stamps.get(connection.restarts, {})
         self._unsaved_stamps.clear()
         record = {_VERSION_KEY: VERSION, "id": self.id, "shared": dict(self._stamps)}
+        if installed := connection.live_packages.built_in():
+            record["installed"] = installed
         if record != self._record or self.stored.read_record() is None:
             self.stored.write_record(json.dumps(record).encode())
             self._record = record

@@ -9,6 +9,7 @@ from wheels import make_source, make_wheel, serving
 
 from sandbox import Policy, Sandbox, SandboxError
 from sandbox.backends.docker.image import build_image
+from sandbox.descriptions.abilities import project_note
 from sandbox.host import building, system_parts
 
 
@@ -54,8 +55,11 @@ def test_a_build_cannot_offer_a_wheel_in_another_name(index, any_backend, tmp_pa
 def test_a_locked_version_that_cannot_be_had_is_told(index, any_backend, tmp_path, caplog):
     (tmp_path / "requirements.txt").write_text("helper")
     (tmp_path / "pylock.toml").write_text('[[packages]]\nname = "helper"\nversion = "0.1"')
-    Sandbox(any_backend, project=tmp_path).close()
-    assert "Other versions were taken for helper (2.0)" in caplog.text
+    for _ in "fetched", "cached":
+        caplog.clear()
+        with Sandbox(any_backend, project=tmp_path) as box:
+            assert caplog.text.count("Other versions were taken for helper (2.0)") == 1
+            assert "Other versions were taken for helper (2.0)" in project_note(box)
 
 
 def test_a_tool_that_cannot_be_had_is_left_out_but_not_what_the_project_runs_on(
@@ -64,6 +68,9 @@ def test_a_tool_that_cannot_be_had_is_left_out_but_not_what_the_project_runs_on(
     (tmp_path / "requirements-dev.txt").write_text("absent\nhelper")
     with Sandbox(any_backend, project=tmp_path) as box:
         assert box.python("import helper").ok and "absent is left out" in caplog.text
+    caplog.clear()
+    Sandbox(any_backend, project=tmp_path).close()
+    assert "absent is left out" in caplog.text
     (tmp_path / "requirements.txt").write_text("absent")
     with pytest.raises(SandboxError, match="Cannot fetch absent"):
         Sandbox(any_backend, project=tmp_path)

@@ -58,6 +58,34 @@ def test_a_stored_session_has_it_with_no_fetch(any_backend, tmp_path, monkeypatc
         assert box.python("thing.version").value == "'2.0'" and box.core.options["packages"] == []
 
 
+def test_a_stored_session_has_it_after_its_guest_was_started_anew(any_backend, tmp_path):
+    with Sandbox(any_backend, name="a", store=tmp_path) as box:
+        box.install("late")
+        box.flush()
+        end_the_guest(box)
+        box.list_files()
+        assert box.python(f"{USE}; thing = late.Thing()").ok
+    for _ in range(2):
+        with Sandbox(any_backend, name="a", store=tmp_path) as box:
+            assert box.python("thing.version").value == "'2.0'"
+
+
+def test_search_paths_that_the_session_has_set_lead_to_the_packages_of_its_next_guest(any_backend):
+    both = "late-cli; python -c 'import late'"
+    in_a_snippet = f"import subprocess; subprocess.check_output({both!r}, shell=True, text=True)"
+    with Sandbox(any_backend, packages="helper", policy=Policy(["*"])) as box:
+        assert box.shell("export PATH=/mine:$PATH PYTHONPATH=/mine").ok
+        assert box.python("import os; os.environ['PATH'] += ':/mine'").ok
+        box.install("late")
+        assert box.shell("PYTHONPATH=/other python -c 'import late'").ok
+        assert box.shell(both).ok and box.python(in_a_snippet).ok
+        with box.fork() as twin:
+            for each in box, twin:
+                assert each.python(in_a_snippet).value == repr("ran\n")
+                firsts = "echo ${PATH%%:*} ${PYTHONPATH%%:*}"
+                assert each.shell(f"{both}; {firsts}").observation == "ran\n/mine /mine"
+
+
 def test_another_version_or_a_large_library_moves_the_session_and_says_what_is_lost(any_backend, tmp_path):
     options = {"packages": ["helper==1.0"], "limits": Limits(disk_mb=8), "name": "a", "store": tmp_path}
     with Sandbox(any_backend, **options) as box:
@@ -69,6 +97,8 @@ def test_another_version_or_a_large_library_moves_the_session_and_says_what_is_l
         assert result.value == "(5, '2.0')" and "numbers" in result.observation
         assert box.install("large") == {}
         assert box.python("import large; kept").value == "5" and list(box.list_files()) == ["f"]
+    with Sandbox(any_backend, name="a", store=tmp_path) as box:
+        assert box.python("large.__name__, helper.VERSION").value == "('large', '2.0')"
 
 
 def test_a_projects_tests_see_it_and_a_failure_changes_nothing(any_backend, tmp_path):

@@ -277,12 +277,15 @@ class Command:
             prelude += bash.CheckSockets.prelude(*range(_REPORT_FD + 1, _REPORT_FD + 4))
         if _REPORT_FD in numbers:
             prelude += shell_state.reporter(request.trust, _REPORT_FD)
+        live = live_folder(self._config.writable)
+        if request.trust == "all":
+            state = shell_state.with_packages(state, live)
         restore, values = shell_state.restore(state, request.trust)
         script = prelude + restore + request.script
         folder = shell_state.folder_of(state, self._config)
         own = _own_environment()
         # The folder is writable, so under a policy no program's name may lead there.
-        own = own | live_variables(live_folder(self._config.writable), own, request.trust == "all")
+        own = own | live_variables(live, own, request.trust == "all")
         environment = {**own, "PWD": folder, "WORKSPACE": workspace}  # bash drops a PWD that is not so
         arguments, environment = bash.command_line(script, environment, request.trust, own)
         if request.job or "&" in request.label:  # or a server's first words would come only with its end

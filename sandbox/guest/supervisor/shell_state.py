@@ -7,6 +7,7 @@ import os
 
 from ...wire import variables
 from ...wire.messages import GuestConfig, RunShell, ShellVariable, TerminalState, Trust
+from .. import libraries
 
 MAX_BYTES = 100_000  # of all variables together; each value costs a little more than its length
 MAX_REPORT_BYTES = 20 * MAX_BYTES
@@ -52,6 +53,7 @@ def read(
     state = TerminalState(folder=os.path.relpath(folder, config.workspace), variables=before.variables)
     if fields[-1:] != ["."]:
         return state, f"The variables are as they were before: only {MAX_BYTES:,} bytes of them can last."
+    given = libraries.without_packages(os.environ)
     found = []
     dropped = []
     at = 0
@@ -62,7 +64,11 @@ def read(
         values = fields[at + 3 : at + 3 + count]
         at = at + 3 + count
         name = name if trust == "all" else name.removeprefix(variables.PREFIX)
-        is_as_given = values == [os.environ.get(name, " \t\n" if name == "IFS" else None)]
+        if len(values) == 1:
+            if not (own := libraries.without_packages({name: values[0]})):
+                continue
+            values = [own[name]]
+        is_as_given = values == [given.get(name, " \t\n" if name == "IFS" else None)]
         if attributes == "large":
             dropped.append(name)
         elif not is_as_given and "A" not in attributes:  # an associative array would lose its keys
@@ -74,6 +80,20 @@ def read(
             f"Too large to last (the limit is {MAX_BYTES:,} bytes), so unset: {', '.join(dropped[:9])}",
         )
     return state, ""
+
+
+def with_packages(state: TerminalState, live_folder: str) -> TerminalState:
+    """Returns the state with this guest's added packages in the search paths that a command has set."""
+    own = {each.name: each.values[0] for each in state.variables if len(each.values) == 1}
+    own = libraries.with_venv(own)
+    own |= libraries.live_variables(live_folder, own, with_programs=True)
+    found = [
+        ShellVariable(name=each.name, values=[own[each.name]], exported=each.exported)
+        if len(each.values) == 1
+        else each
+        for each in state.variables
+    ]
+    return TerminalState(folder=state.folder, variables=found)
 
 
 def restore(state: TerminalState, trust: Trust) -> tuple[str, list[str]]:

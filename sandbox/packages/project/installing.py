@@ -92,7 +92,7 @@ class _OwnPackages:
         return distribution
 
     def _built(self, folder: str, document: dict[str, Any]) -> Distribution | None:
-        """None for an application, which is not meant to be installed."""
+        """Builds a folder's package. Returns None for an application, which is not meant to be installed."""
         files = self._needs.files
         tool = table(document, "tool")
         switches = ("uv", "package"), ("poetry", "package-mode"), ("pdm", "distribution")
@@ -116,6 +116,11 @@ class _OwnPackages:
         where = "pyproject.toml"
         pyproject.read_poetry(self._needs, table(document, "tool", "poetry", "dependencies"))
         requires = list(texts(project.get("dependencies"), where))
+        if "dependencies" in texts(project.get("dynamic"), where) and "poetry" not in table(document, "tool"):
+            self._needs.notes.append(
+                "The project's dynamic dependencies are not known, as it is not built. "
+                "Only those in its requirements files are installed."
+            )
         for extra, listed in table(project, "optional-dependencies").items():
             for text in texts(listed, where):
                 requirement, _, marker = text.partition(";")

@@ -7,7 +7,7 @@ from types import ModuleType
 from typing import Any
 
 from ....wire.messages import GuestConfig
-from ...libraries import IN_TEMPLATES, LIBRARIES
+from ...libraries import IN_TEMPLATES, LIBRARIES, with_venv, without_packages
 from ..modules import stale
 from ..modules.sources import Sources
 from .common.ownership import Ownership
@@ -33,6 +33,8 @@ class Surroundings:
     def describe(self) -> dict[str, Any]:
         """Returns the folder, the environment, the path and the modules, as plain values."""
         first = {os.fsdecode(name): os.fsdecode(value) for name, value in self._environment.items()}
+        first = without_packages(first)
+        now = without_packages(os.environ)
         variables = vars(sys.modules["__main__"])
         modules = {
             name: value.__name__
@@ -44,7 +46,7 @@ class Surroundings:
         tops = tuple(f"{module}." for module in modules.values())  # `import a.b` binds only `a`
         facts = {
             "snippets": self.sources.count,
-            "environment": {name: value for name, value in os.environ.items() if first.get(name) != value},
+            "environment": {name: value for name, value in now.items() if first.get(name) != value},
             "unset": [name for name in first if name not in os.environ],
             "path": [os.fspath(each) for each in sys.path if isinstance(each, str | os.PathLike)],
             "first_path": self._path,
@@ -84,7 +86,7 @@ class Surroundings:
     def prepare(self, facts: dict[str, Any]) -> None:
         """Puts in place what `describe` gave, or the fewer facts of format 1."""
         self.sources.count = max(self.sources.count, facts.get("snippets", 0))
-        os.environ.update(facts.get("environment", {}))
+        os.environ.update(with_venv(facts.get("environment", {})))
         for name in facts.get("unset", ()):
             os.environ.pop(name, None)
         with contextlib.suppress(OSError):
