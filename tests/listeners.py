@@ -54,6 +54,11 @@ class Handler(BaseHTTPRequestHandler):
                 for byte in echo:
                     self.wfile.write(b"1\r\n%c\r\n" % byte)
                 self.wfile.write(b"0\r\n\r\n")
+            case "/kept":
+                self.reply_in_part(self.server.kept, int(query.get("most", 1 << 30)))
+            case "/cut-short":
+                self.reply(b"a,b\n1,2\n", **{"Content-Length": query["size"]})
+                self.close_connection = True
             case "/then-close":
                 self.reply(echo)
                 self.connection.shutdown(socket.SHUT_RDWR)
@@ -66,6 +71,16 @@ class Handler(BaseHTTPRequestHandler):
                 self.reply(echo, **{"X-Seen": seen})
 
     do_POST = do_HEAD = do_GET
+
+    def reply_in_part(self, body, most):
+        """Answers with the first range that is asked for, or with its first `most` bytes."""
+        asked = self.headers["x-ms-range"] or self.headers["Range"] or self.headers["Own-Range"]
+        first, last = asked.removeprefix("bytes=").split(",")[0].split("-")
+        start = int(first) if first else max(len(body) - int(last), 0)
+        part = body[start : int(last) + 1 if first and last else None][:most]
+        if not part:
+            return self.reply(b"", 416)
+        self.reply(part, 206, **{"Content-Range": f"bytes {start}-{start + len(part) - 1}/{len(body)}"})
 
     def reply(self, body, status=200, **headers):
         self.send_response(status)
@@ -84,6 +99,7 @@ class WebServer(ThreadingHTTPServer):
     def __init__(self, certificate=None, address="127.0.0.1"):
         super().__init__((address, 0), Handler)
         self.port, self.requests, self.folder = self.server_address[1], [], None
+        self.kept = b""  # the body of /kept
         self.has_closed = threading.Event()
         if certificate:
             certificate.configure_cert(context := ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER))

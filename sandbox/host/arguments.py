@@ -133,10 +133,23 @@ def as_annotated(value: Any, annotation: Any) -> Any:
     """Gives a parameter that is annotated with Python's own types numpy's and pandas' values as those.
 
     pydantic would let them through inside a `list` or a `dict`, and sqlite3 takes a numpy integer for bytes.
+    For that reason a parameter with no annotation gets numpy's numbers and texts as Python's too.
     """
-    if annotation in (inspect.Parameter.empty, Any, object) or _names_a_library(annotation, set()):
+    if annotation is inspect.Parameter.empty:
+        return _with_plain_scalars(value)
+    if annotation in (Any, object) or _names_a_library(annotation, set()):
         return value
     return _plain(value, annotation)
+
+
+def _with_plain_scalars(value: Any) -> Any:
+    kind: Any = type(value)
+    if kind is dict:
+        return dict(zip(_with_plain_scalars([*value]), _with_plain_scalars([*value.values()]), strict=True))
+    if kind is list or kind is tuple or kind is set:
+        return value if all(map(_stays, set(map(type, value)))) else kind(map(_with_plain_scalars, value))
+    is_scalar = not _stays(kind) and any(base.__name__ == "generic" for base in kind.__mro__)
+    return python_equal(value) if is_scalar else value
 
 
 def _names_a_library(annotation: Any, seen: set[int]) -> bool:

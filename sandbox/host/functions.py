@@ -73,7 +73,7 @@ class HostFunction:
 
         bound = self._signature.bind_partial(*args, **kwargs)
         for name, value in bound.arguments.items():
-            bound.arguments[name] = as_annotated(value, self._annotations.get(name, Any))
+            bound.arguments[name] = as_annotated(value, self._annotations.get(name, inspect.Parameter.empty))
         return bound
 
     @functools.cached_property

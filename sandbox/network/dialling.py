@@ -1,4 +1,4 @@
-"""From a listed host to a connected socket: one look-up, a check of its addresses, and the host's proxy."""
+"""Connects to a listed host: looks it up once, checks its addresses, and uses the host's proxy."""
 
 import base64
 import dataclasses
@@ -90,7 +90,8 @@ class Route:
         return connection
 
     def _ask_for_tunnel(self, connection: socket.socket) -> None:
-        target, http = hosts.joined(self.asked_of_proxy, self.port).encode(), h11.Connection(h11.CLIENT)
+        target = hosts.joined(self.asked_of_proxy, self.port).encode()
+        http = h11.Connection(h11.CLIENT)
         request = h11.Request(
             method="CONNECT", target=target, headers=[(b"Host", target), *self.proxy_headers()]
         )
@@ -108,10 +109,11 @@ class Route:
 def route_to(entry: Entry, host: str, port: int) -> Route:
     """Resolves a host that `entry` lists, and keeps the addresses that it may lead to. Raises OSError."""
     proxy = _proxy_for(host, port)
+    is_exact = not (entry.is_wildcard or entry.is_under_wildcard)
     try:
         found = _addresses_of(host, port)
     except OSError as error:
-        if proxy and not entry.is_wildcard:  # behind a proxy, often only that can look names up
+        if proxy and is_exact:  # behind a proxy, often only that can look names up
             return Route(host, port, [], proxy, asked_of_proxy=host)
         raise OSError(errno.EHOSTUNREACH, f"its name was not found ({in_words(error)})") from None
     scopes = {address: hosts.scope_of(address) for address in found}
@@ -123,7 +125,7 @@ def route_to(entry: Entry, host: str, port: int) -> Route:
     if not proxy or all(address.is_loopback for address in allowed):
         return Route(host, port, allowed)
     # A proxy looks a name up again. Under a wildcard the code chose the name, so it gets the address.
-    is_doubtful = entry.is_wildcard or len(allowed) < len(scopes)
+    is_doubtful = not is_exact or len(allowed) < len(scopes)
     return Route(host, port, allowed, proxy, asked_of_proxy=str(allowed[0]) if is_doubtful else host)
 
 

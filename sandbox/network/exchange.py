@@ -1,4 +1,4 @@
-"""HTTP to a secret's host: each request is read, checked, filled in and sent on, and its reply is scrubbed.
+"""Speaks HTTP for a secret's host: checks each request, fills it in, sends it on, and scrubs its reply.
 
 Both sides are parsed and written anew by h11, so the server never sees a framing that we read otherwise.
 A redirect goes back to the sandbox like any reply.
@@ -18,18 +18,24 @@ from ..backends.sockets import is_ready
 from ..host.streams import Stream
 from . import hosts
 from .dialling import CONNECT_SECONDS, Route
+from .ranges import WidenedRange
 from .refusals import NetworkDenied, in_words
-from .secrets import Scrubber, Substitution
+from .scrubbing import Scrubber
+from .secrets import Substitution
 from .tls import TlsStream
 
 Headers = list[tuple[bytes, bytes]]
+Body = Iterator[bytes] | list[bytes]  # a list is all there, and goes with its head
 _PIECE = 1 << 18
-_RECORD, _LARGE_RECORD, _RECORDS_AT_ONCE = 1 << 14, 1 << 12, 15  # with their framing, these fit in one piece
+_RECORD = 1 << 14  # the most in one record of TLS
+_LARGE_RECORD = 1 << 12  # more are likely to follow one of this size
+_RECORDS_AT_ONCE = 15  # with their framing, these fit in one piece
 _LONGEST_HEAD = 1 << 17
 _HELD_WHOLE = 2 << 20  # a body up to this size keeps a Content-Length; a longer one is sent in chunks
 _FRAMING = (b"content-length", b"transfer-encoding")
 # With these, a reply would come in a form that cannot be scrubbed, or would wait for us.
 _NOT_SENT_ON = (b"accept-encoding", b"te", b"upgrade", b"http2-settings", b"expect", b"proxy-authorization")
+_COMPRESSED = "its reply was compressed in a way that cannot be searched for a secret"
 
 
 class Exchange:
@@ -49,12 +55,16 @@ class Exchange:
         substitution: Substitution | None,
         count: Callable[[int], object],
     ) -> None:
-        self._stream, self._route, self._substitution, self._count = stream, route, substitution, count
+        self._stream = stream
+        self._route = route
+        self._substitution = substitution
+        self._count = count
         self._client: Stream | TlsStream = stream
         self._server = connection
         self._verifying: ssl.SSLContext | None = None
         self._from_client = h11.Connection(h11.SERVER, _LONGEST_HEAD)
         self._to_server: h11.Connection | None = None  # until the first request
+        self._range = WidenedRange([], 0)  # of the last request
         stream.on_close(self._cut)
 
     def open_tls(self, first_bytes: bytes, answering: ssl.SSLContext, verifying: ssl.SSLContext) -> None:
@@ -65,7 +75,7 @@ class Exchange:
             raise NetworkDenied("its TLS asked for another host's name")
 
     def serve(self, first_bytes: bytes = b"") -> None:
-        """Returns when either side has closed. Raises OSError, which `explain` can pass on to the client."""
+        """Passes requests on until either side closes. Raises OSError, for `explain` to tell the client."""
         if first_bytes:
             self._from_client.receive_data(first_bytes)
         try:
@@ -97,7 +107,8 @@ class Exchange:
     def _filled(self, request: h11.Request) -> h11.Request:
         """Gives the request as the server is to get it. Raises NetworkDenied."""
         self._check(request)
-        target, headers = request.target, list(request.headers.raw_items())
+        target = request.target
+        headers = list(request.headers.raw_items())
         if substitution := self._substitution:
             substitution.begin_request()
             target = substitution.into_address(target)
@@ -106,6 +117,9 @@ class Exchange:
                 for name, value in _without(headers, _NOT_SENT_ON)
             ]
             headers.append((b"Accept-Encoding", b"identity"))
+            if request.method != b"HEAD":
+                self._range = WidenedRange(headers, substitution.scrubber().longest)
+                headers = self._range.headers
             if substitution.was_used and not (self._verifying or self._route.is_loopback):
                 raise NetworkDenied("a secret is only sent over HTTPS, or to a loopback address")
         if self._route.is_forwarded:
@@ -153,16 +167,20 @@ class Exchange:
         while not isinstance(reply := self._next_from_server(), h11.Response):
             pass
         headers = list(reply.headers.raw_items())
-        body: Iterator[bytes] | list[bytes] = self._body()
+        body: Body = self._body()
+        status = reply.status_code
         reason = reply.reason
         has_body = request.method != b"HEAD" and reply.status_code not in (204, 304)
         if self._substitution:
             scrubber = self._substitution.scrubber()
-            if has_body:
+            if has_body and self._range.is_a_part(reply):
+                status, headers, body = _narrowed(reply, body, scrubber, self._range)
+                reason = HTTPStatus(status).phrase.encode()
+            elif has_body:
                 headers, body = _scrubbed(reply, body, scrubber)
             headers = [(scrubber.whole(name), scrubber.whole(value)) for name, value in headers]
             reason = scrubber.whole(reason)
-        head = h11.Response(status_code=reply.status_code, reason=reason, headers=headers)
+        head = h11.Response(status_code=status, reason=reason, headers=headers)
         if isinstance(body, list):  # in one write, which the client takes in one read
             return self._tell_client(head, *(h11.Data(piece) for piece in body), h11.EndOfMessage())
         self._tell_client(head)
@@ -204,7 +222,7 @@ class Exchange:
         self._client.sendall(data)
 
     def _tell_server(self, data: bytes | None) -> bool:
-        """Returns False if it no longer listens. It may have replied early, as to too large a body."""
+        """Sends, and says whether the server still listens. It may reply early, as to too large a body."""
         self._count(len(data or b""))
         try:
             if data:
@@ -234,26 +252,36 @@ class Exchange:
             socket.socket.shutdown(self._server, socket.SHUT_RDWR)
 
 
-def _scrubbed(
-    reply: h11.Response, body: Iterable[bytes], scrubber: Scrubber
-) -> tuple[Headers, Iterator[bytes] | list[bytes]]:
+def _scrubbed(reply: h11.Response, body: Iterable[bytes], scrubber: Scrubber) -> tuple[Headers, Body]:
     """Gives a reply's headers and body with no value in the body. Raises NetworkDenied."""
     named = dict(reply.headers)
-    encodings = [value.lower() for name, value in reply.headers if name == b"content-encoding"]
     headers = _without(reply.headers.raw_items(), (*_FRAMING, b"content-encoding"))
-    if is_packed := encodings not in ([], [b"identity"]):  # though it was asked not to
-        if encodings not in ([b"gzip"], [b"deflate"]):
-            raise NetworkDenied("its reply was compressed in a way that cannot be searched for a secret")
-        body = _unpacked(body)
-
-    def pieces() -> Iterator[bytes]:
-        yield from map(scrubber.feed, body)
-        yield scrubber.end()
-
-    if is_packed or b"transfer-encoding" in named or int(named.get(b"content-length", 1 << 60)) > _HELD_WHOLE:
-        return headers, pieces()
+    if packing := _packing(reply):  # though it was asked not to
+        if packing not in ([b"gzip"], [b"deflate"]):
+            raise NetworkDenied(_COMPRESSED)
+        return headers, scrubber.each(_unpacked(body))
+    if b"transfer-encoding" in named or int(named.get(b"content-length", 1 << 60)) > _HELD_WHOLE:
+        return headers, scrubber.each(body)
     whole = scrubber.whole(b"".join(body))
     return [*headers, (b"Content-Length", b"%d" % len(whole))], [whole]
+
+
+def _narrowed(
+    reply: h11.Response, body: Iterable[bytes], scrubber: Scrubber, widened: WidenedRange
+) -> tuple[int, Headers, Body]:
+    """Gives the status, headers and body of the range that the client asked for. Raises NetworkDenied."""
+    if _packing(reply):  # a part cannot be unpacked
+        raise NetworkDenied(_COMPRESSED)
+    content_range, size, pieces = widened.narrowed(reply, body, scrubber)
+    headers = _without(reply.headers.raw_items(), (*_FRAMING, b"content-range"))
+    headers += [(b"Content-Range", content_range), (b"Content-Length", b"%d" % size)]
+    return 206 if size else 416, headers, pieces if size > _HELD_WHOLE else list(filter(None, pieces))
+
+
+def _packing(reply: h11.Response) -> list[bytes]:
+    """Lists the ways in which a reply is compressed."""
+    encodings = (value.lower() for name, value in reply.headers if name == b"content-encoding")
+    return [each for each in encodings if each != b"identity"]
 
 
 def _unpacked(body: Iterable[bytes]) -> Iterator[bytes]:

@@ -1,4 +1,4 @@
-"""The host's end of each connection that a sandbox asks for: the list, the limits, the log, then the bytes.
+"""Makes each connection that a sandbox asks for, once the list, the limits and the audit log allow it.
 
 What the guest says of a host is only a request. It is checked here, and nothing is looked up before that.
 """
@@ -26,7 +26,8 @@ from .refusals import NetworkDenied, in_words
 from .secrets import Secret, Substitution, checked, placeholder
 
 MAX_NEW_CONNECTIONS = 10_000  # from the end of one call to the end of the next
-_MAX_NOTES, _MAX_LOGGED_REFUSALS = 5, 100  # likewise
+_MAX_NOTES = 5  # likewise
+_MAX_LOGGED_REFUSALS = 100  # likewise
 _CLOSING_SECONDS = 0.5  # for which a connection that the sandbox has closed may still be open here
 _NOT_IN_A_HOST = re.compile(r"[^A-Za-z0-9_.:-]")  # so that a name cannot put a sentence into a note
 _TLS = b"\x16"
@@ -88,7 +89,8 @@ class Gateway:
     def end_call(self) -> list[str]:
         """Renews the allowances, and gives what the call's observation is to say of connections."""
         with self._lock:
-            notes, self._notes = list(self._notes), {}
+            notes = list(self._notes)
+            self._notes = {}
             self._bytes = self._begun = self._refused = 0
         return notes
 
@@ -122,7 +124,7 @@ class Gateway:
                 self._report(stream, where, error)
 
     def _listed(self, dial: wire.Dial) -> tuple[Entry, str] | None:
-        """Gives its entry and its host, or None for a server of the sandbox's own. Raises NetworkDenied."""
+        """Finds the entry and the plain host, or None for the sandbox's own server. Raises NetworkDenied."""
         try:
             host = hosts.plain(dial.host)
         except ValueError as error:

@@ -33,6 +33,7 @@ class Entry:
     port: int | None = None  # None stands for 80 and 443
     is_wildcard: bool = False
     may_be_private: bool = False
+    is_under_wildcard: bool = False  # a client's, which only a wildcard of its server's covers
 
     def __str__(self) -> str:
         host = f"*.{self.host}" if self.is_wildcard else self.host
@@ -113,8 +114,13 @@ def within(entry: Entry, ceiling: Sequence[Entry]) -> list[Entry]:
         if exact := find(covering, entry.host, port) if entry.host in LOCALHOST else None:
             part = dataclasses.replace(part, host=exact.host)  # 127.0.0.1 and ::1 may be different servers
         may_be_private = entry.may_be_private and any(each.may_be_private for each in covering)
-        granted.append(dataclasses.replace(part, may_be_private=may_be_private))
-    return [entry] if entry.port is None else granted
+        is_under_wildcard = all(each.is_wildcard for each in covering)
+        granted.append(
+            dataclasses.replace(part, may_be_private=may_be_private, is_under_wildcard=is_under_wildcard)
+        )
+    if entry.port is None:
+        return [dataclasses.replace(entry, is_under_wildcard=any(each.is_under_wildcard for each in granted))]
+    return granted
 
 
 def split(text: str) -> tuple[str, int | None]:

@@ -1,10 +1,10 @@
-"""Why a connection or a request was not let through."""
+"""The error for a connection or a request that is not let through."""
 
 import errno
 
 
 class NetworkDenied(OSError):
-    """The rules forbid it. The text is a sentence's end, for the observation, and holds no secret."""
+    """A refusal by the rules. Its text ends a sentence of the observation, and holds no secret."""
 
     def __init__(self, reason: str, number: int = errno.EACCES) -> None:
         super().__init__(number, reason)

@@ -1,19 +1,19 @@
-"""Secrets: what the sandbox holds in their place, putting them into a request, and taking them out again."""
+"""Secrets, the placeholders that the sandbox holds for them, and the swapping of one for the other."""
 
 import base64
 import binascii
-import html
-import json
 import re
 from collections.abc import Iterable, Mapping
-from urllib.parse import quote, quote_plus
+from urllib.parse import quote
 
 from ..wire import variables
 from . import hosts as host_list
 from .hosts import Entry
+from .scrubbing import Scrubber
 
 _LONGEST_VALUE = 16_384
 _SHORTEST_ENCODED = 12  # characters of base64 below which a match could be chance
+_FOR_ADDRESSES = bytes.maketrans(b"+/", b"-_")  # base64's other alphabet
 
 
 class Secret:
@@ -105,13 +105,14 @@ class Substitution:
     def __init__(self, secrets: Mapping[str, Secret]) -> None:
         self._values = {placeholder(name).encode(): each.reveal().encode() for name, each in secrets.items()}
         self._placeholders = _any_of(self._values)
-        self._echoes: dict[bytes, bytes] = {}  # each spelling of a value, and what takes its place
+        self._echoes: dict[bytes, bytes] = {}  # each value, also in base64, and what takes its place
         for stand_in, value in self._values.items():
-            self._echoes |= dict.fromkeys(_spellings(value.decode()), stand_in)
+            self._echoes[value] = stand_in
             for shift in range(3):
                 if len(encoded := _within_base64(value, shift)) >= _SHORTEST_ENCODED:
                     padded = stand_in + b" " * ((len(value) - len(stand_in)) % 3)  # so the rest still decodes
                     self._echoes[encoded] = _within_base64(padded, shift)
+                    self._echoes[encoded.translate(_FOR_ADDRESSES)] = self._echoes[encoded]
         self._credentials: dict[bytes, bytes] = {}  # likewise, for the Basic ones of the last request
         self.was_used = False  # in the last request
 
@@ -138,45 +139,6 @@ class Substitution:
         return self._values[found[0]]
 
 
-class Scrubber:
-    """Replaces texts in a body that comes in pieces, wherever the pieces are cut."""
-
-    def __init__(self, replacements: Mapping[bytes, bytes]) -> None:
-        self._replacements, self._pattern = replacements, _any_of(replacements)
-        self._held = b""
-
-    def whole(self, data: bytes) -> bytes:
-        if not any(text in data for text in self._replacements):  # many times faster than the pattern
-            return data
-        return self._pattern.sub(lambda found: self._replacements[found[0]], data)
-
-    def feed(self, piece: bytes) -> bytes:
-        """Gives all that is known to be clean. It holds back only an end that may be a value's beginning."""
-        data = self._held + piece
-        cut = self._first_open_start(data, 0)
-        if cut < len(data):  # a whole value may reach past the cut
-            for found in self._pattern.finditer(data):
-                if found.start() < cut < found.end():
-                    cut = self._first_open_start(data, found.end())
-        self._held = data[cut:]
-        return self.whole(data[:cut])
-
-    def end(self) -> bytes:
-        held, self._held = self._held, b""
-        return self.whole(held)
-
-    def _first_open_start(self, data: bytes, start: int) -> int:
-        """Gives the first place from `start` at which the rest of `data` is only the start of a text."""
-        first = len(data)
-        for text in self._replacements:
-            at = data.find(text[:1], max(start, len(data) - len(text) + 1))
-            while 0 <= at < first and not text.startswith(data[at:]):
-                at = data.find(text[:1], at + 1)
-            if 0 <= at < first:
-                first = at
-        return first
-
-
 def _overlap(own: Entry, listed: Entry) -> bool:
     def stands_for(one: Entry, other: Entry) -> bool:
         return one.names(f"*.{other.host}" if other.is_wildcard else other.host)
@@ -188,17 +150,6 @@ def _overlap(own: Entry, listed: Entry) -> bool:
 
 def _any_of(texts: Iterable[bytes]) -> re.Pattern[bytes]:
     return re.compile(b"|".join(map(re.escape, sorted(texts, key=len, reverse=True))))
-
-
-def _spellings(value: str) -> set[bytes]:
-    """Gives the value as it is, and as an address, JSON or a page would have it."""
-    in_json = json.dumps(value)[1:-1]
-    in_addresses = {quote(value), quote(value, safe=""), quote_plus(value)}
-    texts = {value, in_json, in_json.replace("/", "\\/"), html.escape(value), *in_addresses}
-    texts |= {re.sub("%..", lambda found: found[0].lower(), text) for text in in_addresses}
-    texts.add(re.sub("[<>&='+]", lambda found: f"\\u{ord(found[0]):04x}", in_json))
-    texts.add(json.dumps(value.encode().decode("latin-1"))[1:-1])  # as most servers read a header
-    return {text.encode() for text in texts}
 
 
 def _within_base64(value: bytes, shift: int) -> bytes:

@@ -12,7 +12,7 @@ _PIECE = 1 << 18
 
 
 class TlsStream:
-    """Makes the handshake. For one thread. Raises OSError."""
+    """A TLS connection from the sandbox, for one thread. Making it does the handshake. Raises OSError."""
 
     def __init__(self, stream: Stream, context: ssl.SSLContext, first_bytes: bytes) -> None:
         self._stream = stream
@@ -56,5 +56,5 @@ class TlsStream:
 
 
 def note_server_name(tls: ssl.SSLSocket | ssl.SSLObject, name: str | None, context: object) -> None:
-    """A context's `sni_callback`. `ssl` gives a server that name in no other way."""
+    """Keeps the name that a client asks for. `ssl` tells it only to an `sni_callback` such as this."""
     vars(tls)["asked_for"] = name

@@ -10,7 +10,7 @@ import atheris
 with atheris.instrument_imports(include=["sandbox.network", "sandbox.guest.supervisor.names"]):
     from sandbox.guest.supervisor.names import Names
     from sandbox.network import hosts
-    from sandbox.network.secrets import Scrubber
+    from sandbox.network.scrubbing import Scrubber
 
 PARTS = [
     "a",
@@ -52,9 +52,9 @@ def answer(query):
 
 def scrub(source):
     def text(longest):  # of few letters, so that values overlap each other and the cuts
-        return bytes(byte % 3 for byte in source.ConsumeBytes(source.ConsumeIntInRange(1, longest)))
+        return bytes(b"%25a"[byte % 4] for byte in source.ConsumeBytes(source.ConsumeIntInRange(1, longest)))
 
-    replacements = {text(5) or b"\0": b"<%d>" % number for number in range(3)}
+    replacements = {text(5) or b"a": b"<" * (number + 1) for number in range(3)}
     pieces, scrubber = [text(6) for _ in range(5)], Scrubber(replacements)
     scrubbed = b"".join(map(scrubber.feed, pieces)) + scrubber.end()
     assert scrubbed == Scrubber(replacements).whole(b"".join(pieces))

@@ -3,13 +3,17 @@
 import errno
 import hashlib
 import os
+import socket
 import threading
 import time
+import types
 
 import pytest
 from support import need
 
 from sandbox import Sandbox
+from sandbox.guest.supervisor.loop import Loop
+from sandbox.guest.supervisor.streams import GuestStreams
 from sandbox.host.streams import Streams
 from sandbox.wire import messages as wire
 from sandbox.wire.frames import FrameError
@@ -112,3 +116,20 @@ def test_a_peer_that_breaks_the_protocol_is_found_out(message):
     with pytest.raises(FrameError):
         streams.hear(message)
     done.set()
+
+
+def test_a_stream_that_is_cut_before_its_last_bytes_are_passed_on_does_not_look_whole():
+    """A rollback does this to the download of a job, which lives on to read it."""
+    streams = GuestStreams(Loop(), types.SimpleNamespace(socket_families=[]), lambda message: None, int)
+    stream = streams.open(wire.Dial(host="api.test", port=80), int)
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        reader = socket.create_connection(listener.getsockname(), 30)
+        ours = listener.accept()[0]
+    ours.setsockopt(socket.SOL_SOCKET, socket.SO_SNDBUF, 4096)
+    stream.attach_socket(ours)
+    stream.hear(wire.StreamData(stream=stream.number, payload=bytes(wire.STREAM_WINDOW)))
+    stream.hear(wire.StreamEnd(stream=stream.number))
+    stream.close(errno.ECONNRESET)
+    with reader, pytest.raises(ConnectionResetError):
+        while reader.recv(1 << 16):
+            pass

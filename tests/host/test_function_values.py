@@ -16,6 +16,7 @@ from langchain_core.tools import tool
 from sandbox import Limits, Policy, Sandbox, SandboxError
 from sandbox.host.arguments import Arguments
 from sandbox.host.function_calls import MAX_AT_ONCE
+from sandbox.host.functions import HostFunction
 
 MOMENT = datetime(2024, 10, 27, 2, 30, fold=1, tzinfo=ZoneInfo("Europe/Oslo"))
 THREADS = "from concurrent.futures import ThreadPoolExecutor\n"
@@ -98,6 +99,19 @@ def test_annotations_of_pythons_own_types_get_those(shared):
     expected = (2**53 + 1, True, [0.5, [[1, 0], [0, 1]]], {"2024": [1, None]})
     assert shared.python(f"print(plain({given}))").observation == repr(expected)
     assert shared.python("query('select typeof(?)', [np.int64(1)])[0][0]").value == "'integer'"
+
+
+def test_a_parameter_with_no_annotation_gets_numpys_numbers_as_pythons():
+    def unannotated(number, *more, **named):
+        return [number, *more, named]
+
+    def as_sent(number: Any):
+        return number
+
+    array = np.arange(2)
+    back = HostFunction(unannotated).call([np.int64(1), [np.True_, array]], {"a": {2: np.float32(0.5)}})
+    assert repr(back) == repr([1, [True, array], {"a": {2: 0.5}}])
+    assert type(HostFunction(as_sent).call([np.int8(1)], {})) is np.int8
 
 
 def test_rows_are_saved_with_the_session(any_backend, tmp_path):

@@ -123,6 +123,16 @@ def test_a_client_cannot_make_a_servers_entry_lead_to_a_private_address(world):
     assert world.dialled == [] and "other.test" not in world.looked_up
 
 
+@pytest.mark.parametrize("wanted", ["inner.wild.test", "inner.wild.test:443"])
+def test_a_client_cannot_have_a_servers_proxy_look_up_a_name_under_a_wildcard(world, monkeypatch, wanted):
+    monkeypatch.setenv("https_proxy", "http://proxy.test:3128")
+    gateway = Gateway(["*.wild.test", "api.test"], {}, Limits(), AuditLog(None))
+    gateway.hold_to([wanted, "api.test"], None)
+    assert "not found" in attempt(gateway, "inner.wild.test") and world.dialled == []
+    attempt(gateway, "api.test")
+    assert world.dialled == [("proxy.test", 3128)]
+
+
 def test_a_servers_sandboxes_share_its_places_for_connections(world):
     gateway = Gateway(["api.test"], {}, Limits(), AuditLog(None))
     gateway.hold_to(None, threading.Semaphore(0))

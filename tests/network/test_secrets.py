@@ -2,17 +2,20 @@
 
 import base64
 import copy
+import html
 import json
 import pickle
 import socket
-from urllib.parse import quote
+import zlib
+from urllib.parse import quote, quote_plus
 
 import pytest
 import trustme
 from listeners import WebServer, World
 
 from sandbox import Sandbox, Secret
-from sandbox.network.secrets import Scrubber, Substitution, placeholder
+from sandbox.network.scrubbing import Scrubber
+from sandbox.network.secrets import Substitution, placeholder
 
 VALUE, OTHERS = "k3y/with+odd=chars&more", "the-other-hosts-key"
 HELD = placeholder("TOKEN")
@@ -103,6 +106,41 @@ def test_an_echo_is_found_across_chunks_and_under_compression(run, path):
 def test_a_reply_that_cannot_be_searched_is_withheld(run):
     result = run("get('/packed?as=br')[0]")
     assert result.value == "403" and "compressed" in result.observation
+
+
+@pytest.mark.parametrize("header", ["Range", "x-ms-range", "Own-Range"])
+def test_a_value_that_the_server_has_kept_cannot_be_read_in_ranges(run, secure_web, header):
+    secure_web.kept = b"." * 5000 + VALUE.encode() + b"." * 5000
+    ranges = ["5000-5005", "5006-5021", "5010-", "0-5010", "-5010", "5000-5005,5006-5030"]
+    result = run(f"{{get('/kept', **{{{header!r}: 'bytes=' + each}})[0] for each in {ranges}}}")
+    assert result.value == "{403}" and "api.test:443 was refused" in result.observation
+
+
+def test_a_range_with_no_value_in_it_comes_exactly(run, secure_web):
+    secure_web.kept = body = b"".join(b"%07d," % number for number in range(400_000))
+    size = len(body)
+    run("import zlib")
+    for asked, start, end in [
+        ("0-0", 0, 1),
+        ("7000-7009", 7000, 7010),
+        ("-8", size - 8, size),
+        (f"-{size + 9}", 0, size),
+        ("9-", 9, size),
+        (f"{size - 2}-{size + 50}", size - 2, size),
+    ]:
+        code = f"status, headers, body = get('/kept', Range='bytes={asked}'); print(status, zlib.crc32(body.encode()), headers)"
+        heard = run(code).stdout
+        assert heard.startswith(f"206 {zlib.crc32(body[start:end])} ")
+        assert f"bytes {start}-{end - 1}/{size}\n" in heard and f"Content-Length: {end - start}\n" in heard
+    assert run(f"get('/kept', Range='bytes={size}-')[0]").value == "416"
+    secure_web.kept = b"." * 5000 + VALUE.encode() + b"." * 5000  # and the server gives less than it is asked
+    assert set(eval(run("get('/kept?most=5010', Range='bytes=0-9000')[2]").value)) == {"."}
+
+
+@pytest.mark.parametrize("size", [100, 9 << 20])
+def test_a_download_that_the_server_cuts_short_does_not_look_whole(run, size):
+    result = run(f"urllib.request.urlopen('https://api.test/cut-short?size={size}').read()")
+    assert not result.ok and "cut short" in result.observation
 
 
 def test_long_bodies_and_replies_with_none_pass_whole(run, secure_web):
@@ -207,6 +245,41 @@ def test_a_value_is_scrubbed_wherever_a_body_is_cut_and_nothing_else_is_held_bac
         assert VALUE[1:-1].encode() not in base64.b64decode(
             substitution.scrubber().whole(base64.b64encode(before + VALUE.encode())) + b"==", validate=False
         )
+
+
+ENCODERS = {
+    "nothing": str,
+    "an address": lambda text: quote(text, safe=""),
+    "a form": quote_plus,
+    "JavaScript's addresses": lambda text: quote(text, safe="!'()*"),
+    "Java's forms": lambda text: quote_plus(text, safe="*").replace("~", "%7E"),
+    "JSON": lambda text: json.dumps(text)[1:-1],
+    "PHP's JSON": lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),
+    "Go's JSON": lambda text: json.dumps(text, ensure_ascii=False)[1:-1].replace("&", "\\u0026"),
+    ".NET's JSON": lambda text: json.dumps(text)[1:-1].replace("+", "\\u002B").replace("&", "\\u0026"),
+    "HTML": html.escape,
+    "PHP's HTML": lambda text: html.escape(text).replace("&#x27;", "&#039;"),
+    "Mustache's HTML": lambda text: html.escape(text).replace("/", "&#x2F;").replace("=", "&#x3D;"),
+}
+
+
+@pytest.mark.parametrize("outer", ENCODERS)
+def test_a_value_is_scrubbed_under_any_two_escapings(outer):
+    value = "k3y/a+b=c&d'e~f g%é"
+    substitution = Substitution({"TOKEN": Secret(value, hosts="api.test")})
+    for inner in ENCODERS:
+        body = f"[{ENCODERS[outer](ENCODERS[inner](value))}]".encode()
+        scrubber = substitution.scrubber()
+        bytewise = b"".join(scrubber.feed(bytes([byte])) for byte in body) + scrubber.end()
+        assert bytewise == scrubber.whole(body) == f"[{HELD}]".encode(), inner
+
+
+def test_base64_is_scrubbed_when_it_is_escaped_or_in_the_alphabet_for_addresses():
+    value = "ab?cd>ef?gh>ij?kl>"
+    scrubber = Substitution({"TOKEN": Secret(value, hosts="api.test")}).scrubber()
+    encoded = base64.b64encode(value.encode()).decode()
+    for text in (quote_plus(encoded), encoded.replace("/", "\\/"), encoded.translate({43: "-", 47: "_"})):
+        assert text != encoded and base64.b64decode(scrubber.whole(text.encode())).strip() == HELD.encode()
 
 
 def test_a_secret_shows_its_value_nowhere_and_mistakes_are_clear_errors():

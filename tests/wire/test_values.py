@@ -71,6 +71,17 @@ def test_the_standard_librarys_values_keep_their_types_alone_and_in_columns(form
     assert crossed(form(-(7**9000))) == form(-(7**9000))
 
 
+def test_two_surrogates_do_not_become_one_character():
+    pair = "\ud83d" + "\ude00"
+    for value in (pair, {pair: 1}, [{pair: pair}] * 20):
+        assert read(bytes_of(value)) == value
+
+
+def test_a_table_with_no_columns_keeps_its_number_of_rows():
+    for make in (pa.table, pa.record_batch):
+        assert crossed(make({"a": [1, 2]}).select([])).shape == (2, 0)
+
+
 def test_rows_that_only_look_alike_stay_as_they_are():
     for first, second in [
         ({"a": 1, "b": 2}, {"b": 1, "a": 2}),

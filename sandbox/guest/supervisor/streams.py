@@ -53,14 +53,14 @@ class GuestStream:
         self.attach(os.dup(socket.fileno()), socket.detach())
 
     def close(self, error: int = 0) -> None:
-        """Drops what is still on its way here. With an errno, both sides learn that it was cut short."""
+        """Ends it, and drops what is on its way here. With an errno, both sides learn it was cut short."""
         if self._streams.by_number.pop(self.number, None) is None:
             return
         if self._closed_with is None:
             self._streams.send(wire.StreamClosed(stream=self.number, errno=error))
         for fd in (self._source, self._sink):
             if fd >= 0:
-                if error and not self._has_heard_all:
+                if error and (self._unwritten or not self._has_heard_all):
                     _on_socket(fd, "setsockopt", _socket.SOL_SOCKET, _socket.SO_LINGER, _RESET_ON_CLOSE)
                 self._loop.close(fd)
         self._source = self._sink = -1

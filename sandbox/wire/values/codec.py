@@ -4,6 +4,7 @@ The bytes are the length of the tree's JSON, that JSON, and then the raw bytes t
 is imported until a value needs it, and none is given a format of its own to parse.
 """
 
+import re
 import sys
 from collections import Counter, OrderedDict, deque
 from collections.abc import Callable, Iterator, Mapping
@@ -29,6 +30,7 @@ _LENGTH_BYTES = 8
 _LONGEST_INLINE = 1024  # a longer text goes with the raw bytes
 _LEAST_COLUMN = 16  # a shorter list is not worth looking over as a whole
 _MAX_COMPARISONS = 10_000_000  # among keys that have the same hash
+_SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")  # JSON would make one character of it
 _LIBRARIES = ("numpy", "pandas", "pyarrow", "polars")
 _SEQUENCES: dict[str, Any] = {"tuple": tuple, "set": set, "frozenset": frozenset}
 _MAPPINGS: dict[str, Any] = {"dict": dict, "OrderedDict": OrderedDict, "Counter": Counter}
@@ -121,7 +123,7 @@ class ValueWriter(Writer):
             raise RecursionError
         if kind is list:
             node = self._list(value)
-        elif kind is dict and TAG not in value and set(map(type, value)) <= {str}:
+        elif kind is dict and self._has_json_keys(value):
             self.charge(ITEM_BYTES * len(value) + sum(map(len, value)))
             node = dict(zip(value, map(self.node, value.values()), strict=True))
         elif kind is not tuple and (library := library_of(kind)):
@@ -132,8 +134,13 @@ class ValueWriter(Writer):
         self._depth -= 1
         return node
 
+    def _has_json_keys(self, mapping: dict[Any, Any]) -> bool:
+        if TAG in mapping or not set(map(type, mapping)) <= {str}:
+            return False
+        return not self.uses_raw_bytes or _survives_json(" ".join(mapping))
+
     def _text(self, text: str) -> Any:
-        if len(text) <= _LONGEST_INLINE or not self.uses_raw_bytes:
+        if (len(text) <= _LONGEST_INLINE and _survives_json(text)) or not self.uses_raw_bytes:
             self.charge(len(text))
             return text
         self.require_room(len(text))
@@ -254,6 +261,10 @@ class ValueReader(Reader):
             if comparisons > _MAX_COMPARISONS + 16 * len(keys):
                 raise TooLarge("too many of its keys have the same hash")
         return keys
+
+
+def _survives_json(text: str) -> bool:
+    return text.isascii() or not _SURROGATE_PAIR.search(text)
 
 
 def _module_for(library: str) -> Any:

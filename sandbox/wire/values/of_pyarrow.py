@@ -32,6 +32,7 @@ def write(writer: Writer, value: Any) -> Node:
             TAG: "pyarrow.Table" if isinstance(value, pa.Table) else "pyarrow.RecordBatch",
             "fields": [_spell_field(field) for field in value.schema],
             "metadata": _spell_metadata(value.schema.metadata),
+            "rows": value.num_rows,
             "columns": [_write_chunks(writer, column) for column in value.columns],
         }
     if isinstance(value, pa.Scalar):
@@ -45,6 +46,10 @@ def write(writer: Writer, value: Any) -> Node:
 def read(reader: Reader, kind: str, node: Node) -> Any:
     if kind in ("Table", "RecordBatch"):
         schema = pa.schema([_field(field, 0) for field in node["fields"]], _metadata(node["metadata"]))
+        if not len(schema):  # no column holds its number of rows
+            reader.charge(8 * count(node["rows"]))
+            rows = getattr(pa, kind).from_arrays([pa.nulls(node["rows"])], ["rows"], metadata=schema.metadata)
+            return rows.select([])
         pairs = zip(schema, node["columns"], strict=True)
         columns = [_read_chunks(reader, field.type, chunks) for field, chunks in pairs]
         if kind == "RecordBatch":
