@@ -50,15 +50,22 @@ def answer(query):
         assert reply[:2] == query[:2] and len(reply) <= 512 and not Names().reply_to(reply)
 
 
-def scrub(source):
-    def text(longest):  # of few letters, so that values overlap each other and the cuts
-        return bytes(b"%25a"[byte % 4] for byte in source.ConsumeBytes(source.ConsumeIntInRange(1, longest)))
+ESCAPED = Scrubber({b"a%": b"<"})
 
-    replacements = {text(5) or b"a": b"<" * (number + 1) for number in range(3)}
-    pieces, scrubber = [text(6) for _ in range(5)], Scrubber(replacements)
-    scrubbed = b"".join(map(scrubber.feed, pieces)) + scrubber.end()
+
+def scrub(source):
+    def text(longest, letters=b"abc"):  # of few letters, so that values overlap each other and the cuts
+        chosen = source.ConsumeBytes(source.ConsumeIntInRange(1, longest))
+        return bytes(letters[byte % len(letters)] for byte in chosen)
+
+    replacements = {text(5) or b"a": b"<%d>" % number for number in range(3)}
+    pieces = [text(6) for _ in range(5)]
+    scrubbed = b"".join(Scrubber(replacements).each(pieces))
     assert scrubbed == Scrubber(replacements).whole(b"".join(pieces))
     assert not any(value in scrubbed for value in replacements)
+    pieces = [text(5, b"a%25") for _ in range(2)]
+    scrubbed = b"".join(ESCAPED.each(pieces))
+    assert scrubbed == ESCAPED.whole(b"".join(pieces)) and b"a%" not in scrubbed
 
 
 def one_input(data):
