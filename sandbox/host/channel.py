@@ -35,7 +35,7 @@ if TYPE_CHECKING:
 
 TICK = 0.05  # how soon a wait notices that it was cancelled
 _SEND_SECONDS = 30
-_WORTH_A_WRITE = 1 << 18  # a larger payload is slower to copy than to send by itself
+_WORTH_A_WRITE = 1 << 18  # a payload of this size is slower to copy than to send by itself
 
 
 class ChannelClosed(Exception):
@@ -107,7 +107,7 @@ class Channel:
     def send(self, message: Message) -> None:
         """Sends one message. Raises ChannelClosed."""
         try:
-            if len(message.payload) > _WORTH_A_WRITE:
+            if len(message.payload) >= _WORTH_A_WRITE:
                 return self._write(head_of(message), message.payload)
             self._write(encode(message))
         except ChannelClosed:
