@@ -12,6 +12,7 @@ import pytest
 from kernels import Channels, api
 from mcp import Client
 from mcp.client.streamable_http import streamable_http_client
+from plain_http import Http
 from serving import Served
 from support import need
 
@@ -240,7 +241,12 @@ def test_a_server_makes_the_connections_and_its_list_is_the_ceiling(any_backend,
             assert "placeholder" in kernel.run(fetch).value
         told, heard = asyncio.run(through_mcp(server, fetch))
         assert host in told.description and told.annotations.open_world_hint and "placeholder" in heard
-        assert [request[0] for request in web.requests[-2:]] == ["/?key=the-real-value"] * 2
+        with Http(server) as plain:
+            heard = plain.value("a", fetch)
+            assert "placeholder" in heard and "the-real-value" not in heard
+            with server.box(name="a") as box:  # it asks for no network, so the session then has none
+                assert not box.python(fetch).ok and plain.call("a", fetch).json()["status"] == "error"
+        assert [request[0] for request in web.requests[-3:]] == ["/?key=the-real-value"] * 3
         assert "the-real-value" not in server.log()
         with pytest.raises(SandboxError, match=r"not started with `--net wild\.test`"):
             server.box(network=["wild.test"])

@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from plain_http import Http, refusal
 from serving import TOKENS, ByHand, Served
 from support import eventually
 
@@ -126,6 +127,21 @@ def test_a_tokens_further_calls_wait_on_every_front_and_no_other_tokens(shared):
         assert isinstance(second.receive(), protocol.Began)  # or the client would think its time was up
         assert second.receive().finished.value.head == "'native'" and "'mcp'" in over_mcp.result()
     Sandbox(url=shared.url, token=shared.token, name="tools").delete()
+
+
+def test_over_plain_http_too_a_token_has_only_its_share(shared):
+    with Http(shared) as ann, Http(shared, BOB) as bob, ThreadPoolExecutor() as threads:
+        next(running := ann.events("a", "print(1)\nimport time; time.sleep(25)"))
+        waiting = threads.submit(ann.value, "b", "'waited'")
+        assert ann.put("c/files/f", content=os.urandom(7 << 20)).is_success
+        assert refusal(ann.post("c/flush")) == (507, "store_full")
+        assert eventually(lambda: len(ann.page()["sessions"]) == 3)
+        assert refusal(ann.call("d", "1")) == (429, "too_many")
+        assert bob.value("a", "1") == "1" and not waiting.done()
+        running.close()
+        assert waiting.result() == "'waited'"
+        ann.delete_all()
+        bob.delete_all()
 
 
 def test_a_call_that_waits_too_long_is_refused_and_leaves_no_place_taken():

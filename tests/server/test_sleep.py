@@ -12,6 +12,7 @@ from pathlib import Path
 
 import pytest
 from disks import damage_block
+from plain_http import Http
 from serving import ByHand, Relay, Served
 from support import CASES, eventually, need
 
@@ -222,6 +223,17 @@ def test_a_session_that_cannot_be_saved_whole_is_spared_until_its_place_is_wante
         with server.box() as second, second.checkpoint(), server.box(token=server.tokens["bob"]):
             pass
         assert "without these variables: numbers" in box.python("1").observation
+
+
+def test_a_checkpoint_or_a_job_keeps_a_named_session_awake(any_backend):
+    flags = "--backend", any_backend, "--idle-seconds", 0.5
+    with Served(*flags) as server, Http(server) as http:
+        http.value("a", "x = 1")
+        mark = {"checkpoint": http.post("a/checkpoints").json()["id"]}
+        assert http.post("b/jobs", json={"command": "sleep 20"}).is_success
+        http.value("idle", "1")
+        assert eventually(lambda: http.get("idle").json()["state"] == "asleep")
+        assert http.post("a/rewind", json=mark).is_success and http.get("b/jobs/1").json()["ending"] is None
 
 
 def test_a_session_whose_latest_state_is_damaged_goes_on_from_an_older_one_and_says_so(sleepy):
