@@ -13,6 +13,7 @@ from ...host.channel import TICK, ChannelClosed
 from ...host.pending import PendingNotes
 from ...policy import Policy
 from ...wire import messages as wire
+from ...wire.frames import encode
 from .. import records
 from ..manager import Manager
 from ..session import ServerSession
@@ -82,8 +83,11 @@ class SharedLink(ClientLink):
             self._keeps_turn = message.keeps
             self._after_request()
         elif not super()._accept(message, size):
-            # The next server will not have this link, so the client must learn now that it may send it again.
-            self._post(ClientExchange(message, size, self._post).frame_of(protocol.NeverRan()))
+            # The next server will not have this link. A client repeats other requests unasked.
+            if isinstance(message, _CALLS):
+                self._post(encode(protocol.NeverRan(id=message.id)))
+            elif isinstance(message, protocol.Flush) and message.is_closing:  # every session is being saved
+                self._post(encode(wire.Done(id=message.id)))
         return True
 
     async def _serve(self, exchange: ClientExchange) -> None:
