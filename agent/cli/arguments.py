@@ -204,6 +204,11 @@ def _add_serving(parser: argparse.ArgumentParser) -> None:
         ("--allow-origin", "URL", "an Origin header to accept"),
     ):
         add(flag, action="append", default=[], metavar=metavar, help=f"{meaning}; repeatable")
+    add(
+        "--file-links",
+        metavar="URL",
+        help="give Jupyter cells' files links, under this address of the server",
+    )
     add = parser.add_argument_group("sessions").add_argument
     add("--store", metavar="FOLDER", help="keep sessions there, also through a restart")
     add("--store-mb", metavar="N", type=_count, default=4096, help="its size (default: %(default)s)")

@@ -1,9 +1,11 @@
 """`sandcell serve`: from flags to a listening server."""
 
+import contextlib
 import dataclasses
 import ipaddress
 import logging
 import os
+import re
 import secrets
 import signal
 import socket
@@ -11,6 +13,7 @@ import ssl
 import sys
 import threading
 from argparse import Namespace
+from urllib.parse import urlsplit
 
 from sandbox import Limits, Store
 from sandbox.extras import require
@@ -45,6 +48,7 @@ def serve(arguments: Namespace) -> int:
     watcher = TokenWatcher(arguments.tokens) if arguments.tokens else None
     tokens = watcher.tokens if watcher else Tokens(TokenList({DEFAULT_NAME: given or made or ""}))
     tls = _tls(arguments)
+    links_hosts = [] if arguments.file_links is None else [_host_of_links(arguments.file_links)]
     try:
         listener = bind(arguments.host, arguments.port)
     except OSError as error:
@@ -55,7 +59,13 @@ def serve(arguments: Namespace) -> int:
             _check_public(arguments, tokens)
         hosts = [*arguments.allow_host, *([arguments.host, socket.gethostname()] if is_public else [])]
         origins = [origin.lower().rstrip("/") for origin in arguments.allow_origin]
-        access = AccessRules(tokens, [host.lower() for host in hosts], origins, any_address=is_public)
+        access = AccessRules(
+            tokens,
+            [host.lower() for host in (*hosts, *links_hosts)],
+            origins,
+            any_address=is_public,
+            links_url=arguments.file_links and arguments.file_links.rstrip("/"),
+        )
         _prepare_process(has_tokens_file=bool(watcher))
         file_limit = open_files.raise_limit()
         flags = [field.name for field in dataclasses.fields(Quotas) if not field.kw_only]
@@ -86,6 +96,15 @@ def serve(arguments: Namespace) -> int:
 
         SandcellServer(manager, access, tls, announce, watcher).run([listener])
     return 0 if manager.all_saved else 1
+
+
+def _host_of_links(url: str) -> str:
+    with contextlib.suppress(ValueError):
+        if re.fullmatch(r"https?://[^\s?#@]+", url) and (host := urlsplit(url).hostname):
+            return host
+    raise CommandError(
+        "--file-links needs the server's address as a browser reaches it, like https://box.example"
+    )
 
 
 def _tls(arguments: Namespace) -> tuple[str, str | None] | None:

@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from ..box import Sandbox
-from ..errors import SandboxClosed, SandboxError
+from ..errors import LimitExceeded, SandboxClosed, SandboxError
 from ..host import observation
 from ..limits import checked_timeout, input_bytes
 from ..result import Result, Status
@@ -37,6 +37,7 @@ class Judge:
     timeout: float | None = None
     compare: Compare | None = None
     stop_early: bool = False
+    max_fetched: int | None = None  # bytes, of one case's files together
 
     def __post_init__(self) -> None:
         if self.language not in _TOOLS:
@@ -98,7 +99,7 @@ class Judge:
                 cancel=cancel,
                 stdin=input_bytes(case.stdin),
             )
-            files = _fetch(box, case)
+            files = _fetch(box, case, self.max_fetched)
         except SandboxError:
             if not box.closed:
                 raise
@@ -162,9 +163,13 @@ class Judge:
             return f"The comparison raised {type(error).__name__}: {printable(str(error)[:200])}"
 
 
-def _fetch(box: Sandbox, case: Case) -> dict[str, bytes]:
+def _fetch(box: Sandbox, case: Case, max_bytes: int | None) -> dict[str, bytes]:
     files = {}
+    used = 0
     for path in case.fetch:
         with contextlib.suppress(OSError):  # the program did not make it, or made a link
-            files[path] = box.read_file(path)
+            files[path] = box.read_file(path, head=None if max_bytes is None else max_bytes - used + 1)
+            used += len(files[path])
+        if max_bytes is not None and used > max_bytes:
+            raise LimitExceeded(f"The files to fetch hold more than {max_bytes >> 20} MB together.")
     return files

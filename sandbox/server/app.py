@@ -7,7 +7,7 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
-from starlette.routing import BaseRoute, Route
+from starlette.routing import Route
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from ..errors import SandboxError, ServerUnavailable
@@ -20,12 +20,6 @@ from .native import front as native
 from .refusals import RequestRefused
 from .revocations import Revocations
 
-FRONTS: tuple[Callable[[Manager], list[BaseRoute]], ...] = (
-    native.routes,
-    mcp.routes,
-    http.routes,
-    jupyter.routes,
-)
 _log = logging.getLogger("uvicorn.error")  # on which repeats are held back
 
 
@@ -51,9 +45,15 @@ def create_app(
             error = ServerUnavailable(f"The server failed: {error.strerror or 'see its log'}.")
         return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
 
-    routes = [Route(HEALTH_PATH, health), Route(METRICS_PATH, metrics)]
     app = Starlette(
-        routes=[*routes, *(route for front in FRONTS for route in front(manager))],
+        routes=[
+            Route(HEALTH_PATH, health),
+            Route(METRICS_PATH, metrics),
+            *native.routes(manager),
+            *mcp.routes(manager),
+            *http.routes(manager),
+            *jupyter.routes(manager, access.links_url),
+        ],
         exception_handlers={SandboxError: failed, OSError: failed},
         lifespan=lambda app: manager.running(),
     )

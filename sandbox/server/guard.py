@@ -1,6 +1,8 @@
 """Checks every request's Host, Origin, token and size before a front sees it."""
 
 import asyncio
+import base64
+import contextlib
 import ipaddress
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
@@ -17,8 +19,12 @@ from .tokens import Tokens
 
 HEALTH_PATH = "/healthz"
 METRICS_PATH = "/metrics"
+RUN_CODE_PATH = "/run_code"
+LINKS_PATH = "/links/"
 OWNER = "sandcell.owner"
 _BODY_SECONDS = 60
+# The first parts of the paths whose clients may have no way to send a header: Jupyter's, and verl.
+_TOKEN_IN_ADDRESS = ("api", "files", "run_code")
 
 
 def owner_of(scope: Scope) -> str:
@@ -39,6 +45,7 @@ class AccessRules:
     hosts: Collection[str] = ()  # names beside localhost, in lower case
     origins: Collection[str] = ()
     any_address: bool = False  # as a Host; otherwise only loopback's
+    links_url: str | None = None  # with one, cells' files get links that need no token
 
     def check_host(self, host: str) -> None:
         """Raises AccessForbidden unless the Host header names this server.
@@ -118,7 +125,9 @@ class RequestGuard:
     async def _admit(self, scope: Scope, receive: Receive, send: Send) -> None:
         token = _take_token(scope)
         try:
-            if scope["path"] != HEALTH_PATH:
+            if self._access.links_url and _is_link(scope):
+                self._check_room()
+            elif scope["path"] != HEALTH_PATH:
                 if (name := self._access.tokens.name_of(token)) is None:
                     raise Unauthorized("The token is missing or wrong.")
                 scope[OWNER] = name
@@ -164,6 +173,10 @@ class RequestGuard:
         return replay
 
 
+def _is_link(scope: Scope) -> bool:
+    return bool(scope.get("method") == "GET" and scope["path"].startswith(LINKS_PATH))
+
+
 def _is_upload(scope: Scope) -> bool:
     """Whether it is a file for the HTTP front, which limits its size and time as the pieces come."""
     return bool(scope["method"] == "PUT" and scope["path"].startswith("/v1/sessions/"))
@@ -180,12 +193,15 @@ def _take_token(scope: Scope) -> bytes:
     for pair in scope["query_string"].split(b"&"):
         if not pair.startswith(b"token="):
             others.append(pair)
-        elif scope["path"].split("/")[1:2] == ["api"]:  # only Jupyter's clients have no other way
+        elif scope["path"].partition("/")[2].partition("/")[0] in _TOKEN_IN_ADDRESS:
             token = unquote_to_bytes(pair.removeprefix(b"token="))
     for header in _headers(scope, b"authorization"):
         scheme, _, rest = header.partition(" ")
         if scheme.lower() in ("bearer", "token") and rest.strip():
             token = rest.strip().encode("latin-1")
+        elif scheme.lower() == "basic" and scope["path"] == RUN_CODE_PATH:  # from http://name:TOKEN@host
+            with contextlib.suppress(ValueError):
+                token = base64.b64decode(rest).partition(b":")[2]
     scope["query_string"] = b"&".join(others)
     scope["headers"] = [(key, value) for key, value in scope["headers"] if key != b"authorization"]
     return token

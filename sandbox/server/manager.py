@@ -6,7 +6,7 @@ import logging
 import time
 import uuid
 from collections import Counter, defaultdict
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any
 
 from ..errors import SandboxBusy, SandboxError
@@ -53,6 +53,7 @@ class Manager:
         self.store = store
         self.tokens = tokens
         self.revoking: Counter[str] = Counter()  # the names whose old token's work is being stopped
+        self.on_revoke: list[Callable[[str], None]] = []  # each is given the token's name
         self.call_queues: dict[str, CallQueue] = defaultdict(lambda: CallQueue(self._max_running_calls))
         self.metrics = Metrics()
         self.lifespans: list[contextlib.AbstractAsyncContextManager[Any]] = []  # the fronts' own
@@ -78,14 +79,22 @@ class Manager:
         self.policy = self.factory.policy
 
     async def create(
-        self, owner: str, kind: str, settings: ClientSettings | None = None, start: bool = True
+        self,
+        owner: str,
+        kind: str,
+        settings: ClientSettings | None = None,
+        start: bool = True,
+        is_stored: bool = True,
     ) -> ServerSession:
         """Makes a session with a new id. Without `start`, it has no sandbox until it is used.
+
+        Without `is_stored`, it is never saved and never sleeps, and the caller must end it.
 
         Raises:
             SandboxError: the request is refused, or no sandbox starts.
         """
-        return await self._add(ServerSession(self, owner, kind, str(uuid.uuid4()), settings), start)
+        session = ServerSession(self, owner, kind, str(uuid.uuid4()), settings, is_stored)
+        return await self._add(session, start)
 
     async def named(
         self, owner: str, name: str, settings: ClientSettings | None = None, start: bool = True

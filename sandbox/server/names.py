@@ -5,6 +5,7 @@ import re
 from .refusals import RequestRefused
 
 NAMED = "named"  # their kind
+KERNEL = "jupyter"  # the kind of a Jupyter kernel's session, whose files the HTTP front serves
 PATTERN = r"[A-Za-z0-9_.-]{1,64}"
 
 

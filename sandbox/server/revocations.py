@@ -26,6 +26,8 @@ class Revocations:
         """Refuses the token's waiting requests from now on, and begins to stop its sessions."""
         self._manager.revoking[owner] += 1
         self._disconnect(owner)
+        for callback in self._manager.on_revoke:
+            callback(owner)
         self._manager.spawn(self._stop_all(owner))
 
     async def wait_for(self, owner: str) -> None:

@@ -77,11 +77,19 @@ class ServerSession:
 
     Use it only on the event loop. `owner` is the token's name, and `kind` names the front that made it.
     A session of the kind NAMED belongs to no one front, and its `id` is its name.
+    Without `is_stored`, the store never hears of it, so it cannot sleep.
     """
 
     def __init__(
-        self, services: SessionServices, owner: str, kind: str, id: str, settings: ClientSettings | None
+        self,
+        services: SessionServices,
+        owner: str,
+        kind: str,
+        id: str,
+        settings: ClientSettings | None,
+        is_stored: bool = True,
     ) -> None:
+        self._is_stored = is_stored
         self._services = services
         self.owner = owner
         self.kind = kind
@@ -240,7 +248,7 @@ class ServerSession:
             deserted_at = self.attachment.deserted_at
             is_due = even_if_busy or ((self._box or deserted_at) and not self.is_busy)
             is_only_in_store = self._record is None and not self._box
-            if self.has_ended or is_only_in_store or not is_due:
+            if self.has_ended or is_only_in_store or not (is_due and self._is_stored):
                 return
             if self._box and only_if_exact and any(a.wants_awake for a in self.shared_attachments.values()):
                 self._enter(SessionPhase.SPARED)
@@ -259,7 +267,8 @@ class ServerSession:
         self._enter(SessionPhase.ENDED)
         async with self._phase_lock:
             await self._close_box()
-            if delete and not self._is_deleted:  # a second time might hit a new session of the same name
+            # A second time might hit a new session of the same name.
+            if delete and self._is_stored and not self._is_deleted:
                 await in_thread(self._stored_session.stored.delete, collect_now=False)
                 self._is_deleted = True
         if not had_ended:
@@ -353,6 +362,8 @@ class ServerSession:
         count_call = functools.partial(self._services.metrics.count_call, self.owner, self.kind)
         box = self._services.factory.take(self.settings, self.owner, self.id, count_call)
         box.core.admit = self.gate.admit
+        if not self._is_stored:
+            return box
         box.core.connection.on_loss.append(self._remember_loss)
         self._stored_session.wake(box)
         try:

@@ -61,7 +61,9 @@ def test_a_stranger_and_a_leaked_token(http, strict, ask_every_route):
     with Http(strict, "wrong-0123456789abcdef") as stranger:
         replies = ask_every_route(stranger)
         del stranger.headers["Authorization"]
-        replies += ask_every_route(stranger, params={"token": strict.token})  # an address gets logged
+        replies += ask_every_route(  # an address gets logged, so only verl's route takes the token there
+            stranger, lambda method, path: path != "/run_code", params={"token": strict.token}
+        )
     assert len(replies) > 40 and set(map(refusal, replies)) == {(401, "token")}
     assert not http.page()["sessions"]
     replies.append(http.call("a", "import os; dict(os.environ)", key=strict.token))

@@ -29,7 +29,7 @@ class CallOverview(BaseModel):
 class SessionOverview(BaseModel):
     owner: str = Field(description="The name of its token.")
     id: str = Field(description="Its name, if it has one.")
-    kind: str = Field(description="`named`, or else the front that made it: `sandbox`, `mcp` or `jupyter`.")
+    kind: str = Field(description="`named`, or else its front: `sandbox`, `mcp`, `jupyter` or `run_code`.")
     state: Literal["asleep", "idle", "waiting", "running"] = Field(
         description="`waiting` means that its call waits for one of its token's others to end."
     )

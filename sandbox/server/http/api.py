@@ -14,11 +14,20 @@ from starlette.routing import Match
 from ...errors import SandboxError
 from ..manager import Manager
 from ..refusals import RequestRefused
-from . import admin, calls, errors, files, history, jobs, sessions
+from . import admin, calls, contents, errors, files, history, jobs, run_code, sessions
 from .client import Services
 from .models import Error, Output
 
-_ROUTERS = (calls.router, sessions.router, files.router, history.router, jobs.router, admin.router)
+_ROUTERS = (
+    calls.router,
+    sessions.router,
+    files.router,
+    history.router,
+    jobs.router,
+    admin.router,
+    run_code.router,
+    contents.router,
+)
 _DESCRIPTION = """\
 Python sessions and terminals behind a boundary. A session belongs to the token that named it.
 

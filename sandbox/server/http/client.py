@@ -20,6 +20,7 @@ from ..workers import in_thread
 from . import keys
 from .errors import KeyReused
 from .models import NAME_PATTERN, Reply
+from .programs import ProgramRunner
 from .runs import KeyedRuns, Run, Work
 from .spool import Spool
 
@@ -45,6 +46,7 @@ class Services:
 
     def __init__(self, manager: Manager) -> None:
         self.manager = manager
+        self.programs = ProgramRunner(manager)
         self.runs: defaultdict[str, KeyedRuns] = defaultdict(KeyedRuns)
         self.spools: defaultdict[str, Spool] = defaultdict(
             lambda: Spool(manager.store.folder, manager.limits.disk_mb)
@@ -60,6 +62,7 @@ class HttpClient:
         self.manager = services.manager
         self.owner = owner_of(request.scope)
         self.spool = services.spools[self.owner]
+        self.programs = services.programs
         self.is_retry = False
         self._runs = services.runs[self.owner]
 

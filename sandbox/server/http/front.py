@@ -8,17 +8,14 @@ from starlette.datastructures import MutableHeaders
 from starlette.routing import BaseRoute, Match
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
-from ..guard import response_to
+from ..guard import RUN_CODE_PATH, response_to
 from ..manager import Manager
 from ..refusals import RequestRefused
 from ..workers import in_thread
+from .transfers import INERT_HEADERS
 
-# Every response has these, so that no browser shows a sandbox's bytes as a page of the server's origin.
-_HEADERS = {
-    "Cache-Control": "no-store",
-    "Content-Security-Policy": "default-src 'none'; sandbox",
-    "X-Content-Type-Options": "nosniff",
-}
+_PATHS = ("/openapi.json", RUN_CODE_PATH, "/api/contents")
+_PREFIXES = ("/v1/", "/api/contents/", "/files/")
 
 
 def routes(manager: Manager) -> list[BaseRoute]:
@@ -32,13 +29,13 @@ class _HttpFront(BaseRoute):
         self._loading = asyncio.Lock()
 
     def matches(self, scope: Scope) -> tuple[Match, dict[str, Any]]:
-        is_ours = scope["path"].startswith("/v1/") or scope["path"] == "/openapi.json"
+        is_ours = scope["path"].startswith(_PREFIXES) or scope["path"] in _PATHS
         return Match.FULL if is_ours and scope["type"] == "http" else Match.NONE, {}
 
     async def handle(self, scope: Scope, receive: Receive, send: Send) -> None:
         async def send_with_headers(message: Message) -> None:
             if message["type"] == "http.response.start":
-                MutableHeaders(scope=message).update(_HEADERS)
+                MutableHeaders(scope=message).update(INERT_HEADERS)
             await send(message)
 
         try:
@@ -59,7 +56,10 @@ def _check_path(raw_path: bytes) -> None:
     """Raises RequestRefused for a path that the router would take for another one."""
     segments = [unquote_to_bytes(segment) for segment in raw_path.split(b"/")]
     # An app that escapes its user's name "ann/files/a" must not reach a file of ann's.
-    if any(b"/" in segment for segment in segments[: 5 if segments[4:5] == [b"files"] else None]):
+    names = segments[: 5 if segments[4:5] == [b"files"] else None]
+    if segments[1] == b"files" or segments[1:3] == [b"api", b"contents"]:  # the rest is a file's path
+        names = []
+    if any(b"/" in name for name in names):
         raise RequestRefused("Only a file's path may hold an escaped slash.")
     try:
         path = b"/".join(segments).decode()

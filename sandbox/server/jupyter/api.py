@@ -18,17 +18,18 @@ from starlette.websockets import WebSocket, WebSocketDisconnect
 
 from ...box import Sandbox
 from ...text import printable
-from ..guard import owner_of, response_to
+from ..guard import LINKS_PATH, owner_of, response_to
 from ..manager import Manager
+from ..names import KERNEL
 from ..refusals import RequestRefused, TooMany
 from ..session import ServerSession
 from ..workers import in_thread
 from . import introspection, messages
 from .kernel import Kernel
+from .links import FileLinks
 from .mailboxes import MAX_CONNECTIONS, Mailbox
 from .messages import JsonObject
 
-_KIND = "jupyter"
 _NAME = "python3"  # what notebooks and clients ask for unless told otherwise
 _SPEC = {
     "name": _NAME,
@@ -53,10 +54,12 @@ class _NoSuchSpec(RequestRefused):
         super().__init__(f"The only kernel here is {_NAME}.")
 
 
-def routes(manager: Manager) -> list[BaseRoute]:
-    api = _JupyterFront(manager)
+def routes(manager: Manager, links_url: str | None) -> list[BaseRoute]:
+    """Returns all of Jupyter's routes but those for files, which http/contents.py has."""
+    links = FileLinks(manager, links_url) if links_url else None
+    api = _JupyterFront(manager, links)
     manager.lifespans.append(api.running())
-    return [
+    found: list[BaseRoute] = [
         Route("/api", api.about),
         Route("/api/kernelspecs", api.specs),
         Route("/api/kernelspecs/{name}", api.spec),
@@ -66,10 +69,15 @@ def routes(manager: Manager) -> list[BaseRoute]:
         Route("/api/kernels/{id}/restart", api.restart, methods=["POST"]),
         WebSocketRoute("/api/kernels/{id}/channels", api.channels),
     ]
+    if links:
+        manager.lifespans.append(links.running())
+        found.append(Route(LINKS_PATH + "{key}/{name}", links.follow))
+    return found
 
 
 class _JupyterFront:
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: Manager, links: FileLinks | None) -> None:
+        self._links = links
         self._manager = manager
 
     @contextlib.asynccontextmanager
@@ -91,14 +99,14 @@ class _JupyterFront:
     async def kernels(self, request: Request) -> Response:
         owner = owner_of(request.scope)
         if request.method != "POST":
-            return JSONResponse([_model(session) for session in self._manager.list(owner, _KIND)])
+            return JSONResponse([_model(session) for session in self._manager.list(owner, KERNEL)])
         try:
             name = (json.loads(await request.body() or "{}") or {}).get("name")
         except (ValueError, AttributeError, RecursionError):
             raise RequestRefused("The body must be a JSON object, or empty.") from None
         if name and name not in (_NAME, "python"):
             raise _NoSuchSpec
-        session = await self._manager.create(owner, _KIND)
+        session = await self._manager.create(owner, KERNEL)
         return JSONResponse(_model(session), 201, {"Location": f"/api/kernels/{session.id}"})
 
     async def kernel(self, request: Request) -> Response:
@@ -143,13 +151,13 @@ class _JupyterFront:
                 await socket.close(code, str(fault or mailbox.ending or "The client has connected again."))
 
     def _session(self, request: HTTPConnection) -> ServerSession:
-        return self._manager.get(owner_of(request.scope), _KIND, request.path_params["id"])
+        return self._manager.get(owner_of(request.scope), KERNEL, request.path_params["id"])
 
     def _kernel(self, request: HTTPConnection) -> Kernel:
         session = self._session(request)
         if isinstance(session.attachment, Kernel):
             return session.attachment
-        return Kernel(self._manager, session, self._info)
+        return Kernel(self._manager, session, self._info, self._links)
 
 
 async def _listen(socket: WebSocket, kernel: Kernel, mailbox: Mailbox, is_v1: bool) -> ValueError | None:

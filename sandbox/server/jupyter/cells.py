@@ -17,6 +17,7 @@ from .messages import JsonObject
 _MAX_PICTURES = 32
 _MAX_PICTURE_CHARS = 8 << 20
 _MAX_EXPRESSIONS = 32
+_MAX_LINKS = 20
 _EXCEPTION_NAMES = {
     Status.TIMEOUT: "TimeoutError",
     Status.OUT_OF_MEMORY: "MemoryError",
@@ -25,6 +26,8 @@ _EXCEPTION_NAMES = {
 }
 # A notebook runs the scripts in a cell's HTML with the user's rights: a way out of the sandbox.
 _WITHHELD = re.compile(r"output-\d+\.html|figure-\d+\.svg")
+_FIGURE = re.compile(r"figure-\d+\.png")
+_HIDDEN = re.compile(r"(^|/)(\.|__pycache__/)")
 
 
 def failure(name: str, value: str, traceback: list[str] | None = None) -> JsonObject:
@@ -41,14 +44,22 @@ class NotebookCell:
     show: Callable[[str, JsonObject], None] | None  # gets each message's type and content; None when silent
     cancel: threading.Event = field(default_factory=threading.Event)
     untold: list[str] = field(default_factory=list)  # notes that wait for a cell that is not silent
+    make_link: Callable[[Sandbox, str], str] | None = None  # given a file's path, if the server has links
+    _to_link: dict[str, None] = field(default_factory=dict, init=False)  # the files written, in order
 
     def run(self, box: Sandbox) -> JsonObject:
         """Runs the cell, and returns the content of its reply."""
+        reply = self._run_parts(box)
+        self._show_links(box)
+        return reply
+
+    def _run_parts(self, box: Sandbox) -> JsonObject:
         result = Result(Status.OK)
         self._show_notes()
         for kind, source in magics.split(self.code):
             run = box.python if kind == "python" else box.shell
             result = run(source, on_stream=self.show and self._stream, cancel=self.cancel)
+            self._to_link |= dict.fromkeys(result.files)
             if kind == "python":
                 self._show_files(box, result)
             if kind == "line" and result.status in (Status.ERROR, Status.DENIED) and not self.cancel.is_set():
@@ -89,6 +100,8 @@ class NotebookCell:
             ):
                 data = {picture.kind: picture.base64, "text/plain": f"<Picture {printable(path)}>"}
                 self.show("display_data", {"data": data, "metadata": {}, "transient": {}})
+                if _FIGURE.fullmatch(path):
+                    self._to_link.pop(path, None)
             else:
                 left_out.append(path)
         if left_out := left_out + paths[_MAX_PICTURES:]:
@@ -100,6 +113,22 @@ class NotebookCell:
         if paths:
             with contextlib.suppress(OSError):  # the next cell tells of any loss
                 box.call_in_session(_close_figures)
+
+    def _show_links(self, box: Sandbox) -> None:
+        if not (self.show and self.make_link):
+            return
+        paths = [path for path in self._to_link if not _HIDDEN.search(path)]
+        lines = []
+        for path in paths[:_MAX_LINKS]:
+            try:
+                lines.append(f"Download {printable(path)}: {self.make_link(box, path)}")
+            except (OSError, ValueError) as error:
+                cause = error.strerror if isinstance(error, OSError) else error
+                self._show_notes(f"{_first_few([path])} has no link. {cause}.")
+        if lines:
+            self.show("display_data", {**_plain("\n".join(lines)), "transient": {}})
+        if left_out := paths[_MAX_LINKS:]:
+            self._show_notes(f"A cell gets {_MAX_LINKS} links, so these have none: {_first_few(left_out)}")
 
     def _evaluate(self, box: Sandbox, source: object) -> JsonObject:
         result = box.python(f"({source}\n)", cancel=self.cancel)

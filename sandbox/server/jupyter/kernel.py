@@ -1,6 +1,7 @@
 """Makes a session behave as a Jupyter kernel."""
 
 import asyncio
+import functools
 import hashlib
 import logging
 from collections import deque
@@ -14,6 +15,7 @@ from ..session import ServerSession
 from ..workers import in_thread
 from . import introspection
 from .cells import NotebookCell, failure
+from .links import FileLinks
 from .mailboxes import Mailbox, Mailboxes
 from .messages import JsonObject, KernelMessage, KernelRequest, MessageWriter
 from .output import OutputBatcher
@@ -40,10 +42,13 @@ class Kernel(SessionAttachment):
     Use it only on the event loop. `info` is the content of its kernel_info_reply.
     """
 
-    def __init__(self, manager: Manager, session: ServerSession, info: JsonObject) -> None:
+    def __init__(
+        self, manager: Manager, session: ServerSession, info: JsonObject, links: FileLinks | None
+    ) -> None:
         self._manager = manager
         self.session = session
         self._info = info
+        self._links = links
         self.mailboxes = Mailboxes()
         self._writer = MessageWriter()
         self._waiting: deque[_QueuedRequest] = deque()
@@ -191,6 +196,8 @@ class Kernel(SessionAttachment):
             self._publish(queued, "execute_input", {"code": code, "execution_count": record["count"]})
             batcher = OutputBatcher(lambda kind, output: self._publish(queued, kind, output))
         self._cell = cell = NotebookCell(code, expressions, record["count"], batcher.put if batcher else None)
+        if self._links:
+            cell.make_link = functools.partial(self._links.add, self.session)
         try:
             async with self.session.use() as box:
                 cell.untold = list(record["untold"])
