@@ -14,12 +14,14 @@ def world(monkeypatch):
     return World(monkeypatch)
 
 
-@pytest.fixture(scope="module")
+@pytest.fixture(scope="module", autouse=True)
 def authority(settings, tmp_path_factory):
-    """One that the host trusts, as it would a company's."""
+    """The only one that the host trusts. Loading the usual hundreds would be most of a request's time."""
     authority = trustme.CA()
     authority.cert_pem.write_to_path(path := tmp_path_factory.mktemp("authority") / "ca.pem")
-    settings.setenv("SSL_CERT_FILE", str(path))
+    for name in ("SSL_CERT_FILE", "REQUESTS_CA_BUNDLE", "CURL_CA_BUNDLE"):
+        settings.setenv(name, str(path))
+    settings.setenv("SSL_CERT_DIR", str(path.parent))
     return authority
 
 
