@@ -14,19 +14,23 @@ from ..wire.values.codec import ValueReader, ValueWriter, library_of, python_equ
 from ..wire.values.stream import TAG, CannotCross, Node, TooLarge
 
 _SUMMARY = "summary"
-_LONG_TEXT, _LONG_LIST = 2000, 100  # past these, one is shortened if the whole is too long
-_MAX_SHOWN, _FIRST_SHOWN, _MAX_COLUMNS = 10_000, 5, 50  # of an array or a table
+_LONG_TEXT = 2000  # past this, one is shortened if the whole is too long
+_LONG_LIST = 100  # likewise
+_MAX_SHOWN = 10_000  # items of an array or a table
+_FIRST_SHOWN = 5  # of one that has more
+_MAX_COLUMNS = 50
 _SUMMARY_BYTES = 4000
 
 
 class Arguments:
-    """Those of one call. `text` is JSON in our own spelling, so that what is approved is what is passed.
+    """One call's arguments. `text` is our own JSON of them, so that what is approved is what is passed.
 
     An array, a table, or what is too long to read is shown as a summary, which says that it is one.
     """
 
     def __init__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
-        self.args, self.kwargs = args, kwargs
+        self.args = args
+        self.kwargs = kwargs
         for spelling in _Spelling(), _Spelling(shortens=True):
             with contextlib.suppress(TooLarge, CannotCross):
                 self.text = _dumps({"args": spelling.each(args), "kwargs": spelling.by_name(kwargs)})
@@ -39,7 +43,7 @@ class Arguments:
 
     @classmethod
     def of(cls, value: object) -> "Arguments":
-        """Raises ValueError."""
+        """Makes them from a decoded value. Raises ValueError."""
         match value:
             case {"args": list(args), "kwargs": dict(kwargs)} if all(type(name) is str for name in kwargs):
                 return cls(args, kwargs)
@@ -55,7 +59,7 @@ def _dumps(tree: object) -> str:
 
 
 class _Spelling(ValueWriter):
-    """It calls no library's `repr`, which a small value can be made to keep busy for any time."""
+    """Writes values for a person. It calls no library's `repr`, which a small value can keep busy."""
 
     uses_raw_bytes = False
 

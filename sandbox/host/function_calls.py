@@ -44,7 +44,7 @@ class _FunctionCall:
 
 
 class FunctionCalls:
-    """`hear`, `check` and `finish` are for the thread of the snippet's call."""
+    """One snippet's calls of functions. `hear`, `check` and `finish` are for the snippet's own thread."""
 
     def __init__(self, call: RunningCall, decide: Decide) -> None:
         self._call = call
@@ -224,7 +224,7 @@ class FunctionCalls:
             yield question.payload
 
     def _charge(self, call: _FunctionCall, size: int) -> None:
-        """The reckoning is rough, so a value that fits the sandbox may count for up to twice as much."""
+        """Counts the arguments' memory. That is rough, so they may have twice the sandbox's."""
         call.charged += size
         if call.charged > wire.SMALL_ARGUMENTS:
             with self._changed:

@@ -55,7 +55,7 @@ class Route:
         return [(b"Proxy-Authorization", b"Basic " + base64.b64encode(credentials.encode()))]
 
     def connect(self) -> socket.socket:
-        """Raises OSError."""
+        """Connects, through the proxy if there is one. Raises OSError."""
         connection = self._through(self.proxy) if self.proxy else self._directly()
         connection.settimeout(None)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)

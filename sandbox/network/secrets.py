@@ -78,7 +78,7 @@ class Secret:
 
 
 def checked(secrets: Mapping[str, Secret], listed: list[Entry]) -> dict[str, Secret]:
-    """Raises TypeError or ValueError unless each is a Secret for a listed host, under a variable's name."""
+    """Checks that each is a Secret for a listed host, under a usable name. Raises TypeError, ValueError."""
     if not isinstance(secrets, Mapping) or not all(isinstance(each, Secret) for each in secrets.values()):
         raise TypeError('secrets takes names and Secrets, as in {"TOKEN": Secret(value, hosts=["a.com"])}.')
     for name, secret in secrets.items():
@@ -117,7 +117,8 @@ class Substitution:
         self.was_used = False  # in the last request
 
     def begin_request(self) -> None:
-        self._credentials, self.was_used = {}, False
+        self._credentials = {}
+        self.was_used = False
 
     def into_address(self, target: bytes) -> bytes:
         return self._placeholders.sub(lambda found: quote(self._use(found), safe="").encode(), target)

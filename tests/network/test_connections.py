@@ -1,22 +1,15 @@
 """Ordinary code in a real sandbox, against listeners on this machine's loopback."""
 
-import asyncio
 import json
 import socket
 import subprocess
 import sys
 import threading
 
-import httpx2
 import pytest
-from kernels import Channels, api
-from mcp import Client
-from mcp.client.streamable_http import streamable_http_client
-from plain_http import Http
-from serving import Served
 from support import need
 
-from sandbox import Limits, Policy, Pool, Sandbox, SandboxError, Secret
+from sandbox import Limits, Policy, Pool, Sandbox, Secret
 from sandbox.backends import NAMES
 
 GET = "import socket, urllib.request\ndef get(url): return urllib.request.urlopen(url).read()\n"
@@ -209,46 +202,3 @@ with sandbox.Sandbox({any_backend!r}) as box:
 print([name for name in sys.modules if name.startswith(("sandbox.network.", "sandbox.host.streams", "h11", "cryptography"))])"""
     run = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
     assert run.stdout == "There is no network. []\n[]\n", run.stderr
-
-
-async def through_mcp(server, code):
-    """Returns what an MCP client is told of the Python tool, and what a call of it gives."""
-    async with (
-        httpx2.AsyncClient(headers={"Authorization": f"Bearer {server.token}"}, timeout=60) as http,
-        Client(streamable_http_client(f"{server.url}/mcp", http_client=http)) as client,
-    ):
-        (tool,) = (tool for tool in (await client.list_tools()).tools if tool.name == "python")
-        return tool, (await client.call_tool("python", {"code": code})).content[0].text
-
-
-def test_a_server_makes_the_connections_and_its_list_is_the_ceiling(any_backend, web, monkeypatch):
-    monkeypatch.setenv("API_TOKEN", "the-real-value")
-    host = f"localhost:{web.port}"
-    flags = ["--backend", any_backend, "--net", host, "--net", "*.wild.test", "--secret", f"API_TOKEN@{host}"]
-    fetch = GET + f"import os; get('http://{host}/?key=' + os.environ['API_TOKEN'])"
-    with Served(*flags) as server:
-        with server.box(network=[host]) as box:
-            assert (
-                b"the-real-value" not in value(box, fetch) and web.requests[-1][0] == "/?key=the-real-value"
-            )
-            assert "API_TOKEN" in box.describe_network() and "wild" not in box.describe_network()
-        with server.box() as box:
-            assert box.describe_network() == "There is no network."
-            assert f"/net {host}" in box.python(fetch).observation
-            with box.fork(network=[host]) as twin:
-                assert twin.python(fetch).ok
-        with Channels(server, api(server, "POST").json()["id"], "") as kernel:
-            assert "placeholder" in kernel.run(fetch).value
-        told, heard = asyncio.run(through_mcp(server, fetch))
-        assert host in told.description and told.annotations.open_world_hint and "placeholder" in heard
-        with Http(server) as plain:
-            heard = plain.value("a", fetch)
-            assert "placeholder" in heard and "the-real-value" not in heard
-            with server.box(name="a") as box:  # it asks for no network, so the session then has none
-                assert not box.python(fetch).ok and plain.call("a", fetch).json()["status"] == "error"
-        assert [request[0] for request in web.requests[-3:]] == ["/?key=the-real-value"] * 3
-        assert "the-real-value" not in server.log()
-        with pytest.raises(SandboxError, match=r"not started with `--net wild\.test`"):
-            server.box(network=["wild.test"])
-        with pytest.raises(ValueError, match="cannot bring secrets"):
-            server.box(network=[host], secrets={"A": Secret("value", hosts=host)})

@@ -38,7 +38,7 @@ class Names:
         return _HEADER.pack(number, flags, 1, 1 if record else 0, 0, 0) + query[_HEADER.size : end] + record
 
     def _address_for(self, name: str) -> bytes:
-        """It comes from a hash, so that an address in a restored variable does not lead to another name."""
+        """Gives a name's address: a hash, so that one in a restored variable leads to no other name."""
         offset = zlib.crc32(name.encode())
         while (
             self.by_address.get(address := (_FIRST_ADDRESS + offset % _ADDRESSES).to_bytes(4), name) != name

@@ -109,14 +109,16 @@ class _CallersSocket:
     """What /proc tells of the socket in a call's first argument. Raises OSError."""
 
     def __init__(self, call: Notification) -> None:
-        self._call, self._number = call, call.int_at(0)
+        self._call = call
+        self._number = call.int_at(0)
         try:
             self.inode = os.stat(call.link_to(self._number)).st_ino
             self.protocol = os.getxattr(call.link_to(self._number), "system.sockprotoname")
             with open(f"{procfs.root}/{call.caller}/fdinfo/{self._number}", "rb") as facts:
                 self._flags = int(facts.read().partition(b"flags:")[2].split()[0], 8)
         except OSError:  # the kernel knows best how to fail it
-            self.protocol, self._flags = b"", 0
+            self.protocol = b""
+            self._flags = 0
         self.is_blocking = not self._flags & os.O_NONBLOCK
 
     def like(self, kind: int, peer: _socket.socket) -> _socket.socket:
@@ -139,7 +141,8 @@ class _Attempt:
     def __init__(
         self, streams: GuestStreams, dial: wire.Dial, call: Notification, socket: _CallersSocket
     ) -> None:
-        self._dial, self._socket = dial, socket
+        self._dial = dial
+        self._socket = socket
         self._call: Notification | None = call  # until it is answered
         self._ends: list[_socket.socket] = []  # ours and the caller's, until the stream has them
         self.inode = 0  # of the caller's new socket

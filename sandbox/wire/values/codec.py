@@ -58,7 +58,9 @@ class Encoded:
         for part in self._parts:
             while len(part) >= room:
                 yield b"".join([*gathered, part[:room]])
-                part, gathered, room = part[room:], [], size
+                part = part[room:]
+                gathered = []
+                room = size
             gathered.append(part)
             room -= len(part)
         if room < size:
@@ -217,9 +219,9 @@ class ValueReader(Reader):
     def tagged(self, tag: str, node: Node) -> Any:
         if tag in _SEQUENCES:
             items = expect(self.value(node["items"]), list)
-            return _SEQUENCES[tag](items if tag == "tuple" else self._keys(items))
+            return _SEQUENCES[tag](items if tag == "tuple" else self._checked_keys(items))
         if tag in _MAPPINGS:
-            keys = self._keys(self.typed(node["keys"], list))
+            keys = self._checked_keys(self.typed(node["keys"], list))
             mapping = dict(zip(keys, expect(self.value(node["items"]), list), strict=True))
             return mapping if tag == "dict" else _MAPPINGS[tag](mapping)
         match tag.partition("."):
@@ -253,8 +255,8 @@ class ValueReader(Reader):
             raise
         return module.read(self, kind, node)
 
-    def _keys(self, keys: list[Any]) -> list[Any]:
-        """Numbers can be chosen to have one hash, and a set of those takes quadratic time to make."""
+    def _checked_keys(self, keys: list[Any]) -> list[Any]:
+        """Refuses keys of which many have one hash, as a set of those takes quadratic time to make."""
         self.charge(ITEM_BYTES * len(keys))
         if not self.is_trusted and len(keys) ** 2 > _MAX_COMPARISONS:
             comparisons = sum(alike * alike for alike in Counter(map(hash, keys)).values())

@@ -15,7 +15,7 @@ _NUMBERS = {"int": "q", "float": "d"}  # the codes of `array`
 
 
 def write(writer: Writer, items: list[Any]) -> Node | None:
-    """Returns None, with nothing written, if the items are not alike."""
+    """Writes a list as a column. Returns None, with nothing written, if its items are not alike."""
     kinds = set(map(type, items))
     if len(kinds) == 2 and NoneType in kinds:
         gaps = writer.add(bytes([item is None for item in items]))
@@ -89,7 +89,7 @@ def _write_rows(writer: Writer, items: list[Any], kind: type) -> Node | None:
 
 
 def _have_the_same_names(items: list[Any]) -> bool:
-    """A named tuple's names are its class's. A driver has one class for the rows of every query."""
+    """Says whether rows of one class have the same names. A driver has one class for every query's."""
     if isinstance(items[0], tuple):
         return True
     if hasattr(type(items[0]), "_fields"):

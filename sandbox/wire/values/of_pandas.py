@@ -162,8 +162,9 @@ def _write_column(writer: Writer, name: object, column: Any) -> Node:
 
 
 def _write_array(writer: Writer, holder: Any) -> Node:
-    """`holder` is a series, an index or an extension array."""
-    dtype, array = holder.dtype, getattr(holder, "array", holder)
+    """Writes the values of a series, an index or an extension array."""
+    dtype = holder.dtype
+    array = getattr(holder, "array", holder)
     if isinstance(dtype, np.dtype):
         return {"of": "numpy", "values": writer.node(np.asarray(array))}
     if isinstance(dtype, pd.CategoricalDtype):
@@ -218,7 +219,7 @@ def _read_array(reader: Reader, node: Node) -> Any:
 
 
 def _read_text(reader: Reader, node: Node) -> Any:
-    """pandas keeps text in Arrow wherever it can, so a frame must not need pyarrow for that alone."""
+    """Reads a column of text, also with no pyarrow, in which pandas keeps text wherever it can."""
     values = node["values"]
     is_arrow = isinstance(values, dict) and values[TAG] == "pyarrow.ChunkedArray"
     if is_arrow and values["type"] != ["large_string"]:

@@ -40,7 +40,7 @@ def read(reader: Reader, kind: str, node: Node) -> Any:
 
 
 def _would_be_expanded(kind: Any) -> bool:
-    """polars keeps a dictionary of texts, but of any other it makes a copy for each row."""
+    """Says whether it holds a dictionary that is not of texts, which polars would copy for each row."""
     if pa.types.is_dictionary(kind):
         return str(kind.value_type) not in ("string", "large_string", "string_view")
     return any(_would_be_expanded(kind.field(each).type) for each in range(kind.num_fields))

@@ -249,7 +249,7 @@ def _read_array(reader: Reader, kind: Any, node: Node) -> Any:
 
 
 def _require_keys(entries: Any) -> None:
-    """Arrow would end the process for a map with a null key, before it could be validated."""
+    """Refuses a map with a null key, for which Arrow would end the process before any validation."""
     keys = entries.field(0)
     if len(entries) and (entries.buffers()[0] or keys.buffers()[0] or keys.null_count):
         raise ValueError("it has a map with a null key")

@@ -12,7 +12,8 @@ from uuid import UUID
 from .stream import CannotCross, refusal
 
 # Making an int of a larger Decimal, or reducing a longer fraction, could hold the host for minutes.
-_MAX_EXPONENT, _LONGEST_FRACTION = 200_000, 20_000
+_MAX_EXPONENT = 200_000
+_LONGEST_FRACTION = 20_000
 ZONE_KEY = re.compile(r"[A-Za-z][\w+-]{0,30}(/[\w+-]{1,30}){0,3}", re.ASCII)
 
 
@@ -94,7 +95,7 @@ def _parse_fraction(text: str) -> Fraction:
 
 
 def _spell_int(number: int) -> str:
-    """Python reads long decimal numbers slowly, and refuses the longest."""
+    """Spells an int, and a long one in hexadecimal, as Python reads long decimals slowly or not at all."""
     return int.__repr__(number) if number.bit_length() <= 2000 else hex(number)
 
 

@@ -26,7 +26,7 @@ class TooLarge(ValueError):
 
 
 class Writer:
-    """`most` is the memory that the value may take once it has been read, in bytes."""
+    """Gathers a value's raw bytes. `most` is the memory that it may take once it is read, in bytes."""
 
     def __init__(self, most: int) -> None:
         self.parts: list[memoryview] = []
@@ -37,7 +37,7 @@ class Writer:
         raise NotImplementedError
 
     def require_room(self, size: int) -> None:
-        """Raises TooLarge. Call it before making a large copy."""
+        """Checks that so many bytes fit, before a large copy is made. Raises TooLarge."""
         if size > self._left:
             raise TooLarge(f"it is larger than the sandbox's memory, {self._most >> 20:,} MB (memory_mb)")
 
@@ -61,7 +61,8 @@ class Reader:
     """
 
     def __init__(self, pieces: Iterator[bytes], size: int, charge: Callable[[int], None] | None) -> None:
-        self._pieces, self._piece = pieces, memoryview(b"")
+        self._pieces = pieces
+        self._piece = memoryview(b"")
         self._charge = charge
         self.unread = size
         self.is_trusted = charge is None
