@@ -72,7 +72,8 @@ def only_source(folder, cache):
         patch.setattr(layers, "_build", lambda *given: (build(*given), built.append((given[0], given[-1]))))
         yield folder
         for api, tag in reversed(built):
-            api.remove_image(tag, force=True)
+            if layers._exists(api, tag):
+                api.remove_image(tag, force=True)
             api.close()
 
 

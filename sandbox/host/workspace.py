@@ -121,8 +121,9 @@ class WorkspaceFiles:
                     callback(share)
         copied = {item.name for item in share.items}
         connection.withheld = sorted({*connection.withheld, *share.withheld} - copied)
-        if share.withheld:
-            _warn_of_withheld(sorted(share.withheld))
+        # Every repository has one, and gets another in its place, so to name it would only bury the rest.
+        if notable := [path for path in share.withheld if not f"/{path}".endswith("/.git/config")]:
+            _warn_of_withheld(sorted(notable))
         return share.names
 
     def copy_out(self, paths: Iterable[HostPath], folder: Path) -> list[Path]:

@@ -1,5 +1,6 @@
 """Added packages: their programs, those with no wheel, and what they lack of the system."""
 
+import os
 import tempfile
 
 import pytest
@@ -7,10 +8,13 @@ from made_up import BUILD_SYSTEM, backend_touching
 from support import need
 from wheels import make_source, make_wheel, serving
 
-from sandbox import Policy, Sandbox, SandboxError
+from sandbox import Limits, Policy, Sandbox, SandboxError
+from sandbox.backends.docker import engine, layers
 from sandbox.backends.docker.image import build_image
+from sandbox.backends.jail import Spec
 from sandbox.descriptions.abilities import project_note
 from sandbox.host import building, system_parts
+from sandbox.packages.environments import Environment
 
 
 def source(folder, name, version, canary, makes=None):
@@ -118,6 +122,35 @@ def test_the_image_has_what_everyday_wheels_and_projects_need():
     )
     with Sandbox(need("docker"), policy=Policy(["*"])) as box:
         assert box.python(load).ok and box.shell("pytest --version && make --version && patch --version").ok
+
+
+def test_layers_do_not_pile_up_in_the_engine(index, monkeypatch):
+    need("docker")
+    monkeypatch.setattr(layers, "_MAX_VENVS", 1)
+    monkeypatch.setattr(layers, "_GRACE_SECONDS", 0)
+    connected = engine.connect(seconds=60)
+    tag = f"sandcell-test:{os.urandom(6).hex()}"
+
+    def rebuild_the_image():
+        with layers._container(api, engine.DEFAULT_IMAGE, [], "65534:65534") as container:
+            api.commit(container, *tag.split(":"), changes=[f"LABEL build={os.urandom(6).hex()}"])
+
+    def image_for(version):
+        environment = Environment(files={"version": version})
+        spec = Spec(Limits(), [], tag, None, [], {}, builder=None, python_environment=environment)
+        return layers.image_with(connected, tag, spec.wanted, spec)
+
+    with connected.api as api:
+        monkeypatch.setattr(layers, "_target", lambda *given: None)  # there is nothing to fetch
+        rebuild_the_image()
+        try:
+            first, second = map(image_for, "12")
+            assert [layers._exists(api, each) for each in (first, second)] == [False, True]
+            rebuild_the_image()
+            third = image_for("2")
+            assert [layers._exists(api, each) for each in (second, third)] == [False, True]
+        finally:
+            api.remove_image(tag)
 
 
 @pytest.mark.parametrize("name", ["a; b", "-y", "curl-", "a\nRUN b", ""])

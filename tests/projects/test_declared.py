@@ -185,3 +185,12 @@ def test_each_kind_of_editable_wheel_leads_to_the_workspace(name, text, paths):
     distribution = read_wheel(members, "/ws", is_editable=True, python="3.11.2")
     assert distribution.paths == paths and list(distribution.files) == ["a-1.dist-info/METADATA"]
     assert distribution.notes == ["The project needs Python >=3.12, and the sandbox has 3.11.2."]
+
+
+def test_a_last_line_may_end_in_a_backslash(read):
+    assert applying(read({"requirements.txt": "a==1 \\\n"})[0].requirements) == {"a==1"}
+
+
+def test_dynamic_dependencies_that_no_build_has_given_are_told_of(read):
+    (note,) = read({"pyproject.toml": PROJECT + 'dynamic = ["dependencies"]'})[1]
+    assert "dynamic dependencies are not known" in note

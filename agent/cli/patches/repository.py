@@ -8,6 +8,7 @@ from typing import Any, Literal
 from pydantic import TypeAdapter
 
 from sandbox import Sandbox
+from sandbox.backends.jail import GIT_EMAIL
 from sandbox.policy.git_settings import SHARED_COMMIT
 
 from ..record import SharedPath
@@ -41,19 +42,20 @@ class WorkspaceRepository:
     commits: list[Commit] = field(default_factory=list)  # since it was shared, the oldest first
     shared_blobs: dict[str, str] = field(default_factory=dict)  # of the commit that it was shared at
     ignored: list[str] = field(default_factory=list)
+    elsewhere: list[str] = field(default_factory=list)  # branches and stashes with work that HEAD lacks
     # Where git stores CRLF as LF: always, or if the file looks like text.
     line_ends: dict[str, Literal["always", "auto"]] = field(default_factory=dict)
 
 
 def read_repository(box: Sandbox, folder: str, was_shared: bool, changed: list[str]) -> WorkspaceRepository:
-    """Raises OSError or ValueError. If it `was_shared`, it was a repository before the sandbox had it."""
+    """Describes a folder's repository; `was_shared` if the host had it. Raises OSError or ValueError."""
     key = SHARED_COMMIT if was_shared else None
-    found = box.call_isolated(_describe, folder, key, changed, _MAX_COMMITS)
+    found = box.call_isolated(_describe, folder, key, changed, _MAX_COMMITS, GIT_EMAIL)
     return TypeAdapter(WorkspaceRepository).validate_python(found)
 
 
 def read_blob(box: Sandbox, folder: str, blob: str, max_bytes: int) -> bytes:
-    """Raises OSError or ValueError."""
+    """Returns a committed file's content. Raises OSError or ValueError."""
     content = bytearray()
     while len(content) <= max_bytes:
         piece = base64.b64decode(str(box.call_isolated(_read_blob, folder, blob, len(content), _PIECE)))
@@ -82,7 +84,9 @@ def _find_links(folders: list[str]) -> list[str]:
     return links
 
 
-def _describe(folder: str, key: str | None, changed: list[str], max_commits: int) -> dict[str, Any]:
+def _describe(
+    folder: str, key: str | None, changed: list[str], max_commits: int, email: str
+) -> dict[str, Any]:
     """Runs in the sandbox."""
     import os
     import subprocess
@@ -134,7 +138,11 @@ def _describe(folder: str, key: str | None, changed: list[str], max_commits: int
         elif text == "auto" or (text == "unspecified" and converts_all):
             line_ends[prefix + path] = "auto"
     ignored = git("check-ignore", "-z", "--stdin", paths=(f"./{path}" for path in paths), may_fail=True)
+    unmerged = [f"--no-merged={commit}" for commit in head]
+    line_format = "--format=%(committeremail)%(refname:short)"
+    tips = words("for-each-ref", line_format, *unmerged, "refs/heads", "refs/stash")
     return {
+        "elsewhere": [tip.partition(">")[2] for tip in tips if tip.startswith(f"<{email}>")],
         "algorithm": "sha1" if len(base) == 40 else "sha256",
         "commits": commits,
         "shared_blobs": {prefix + path: line.split()[2] for line, _, path in entries if path in paths},

@@ -37,6 +37,10 @@ def export_patch(box: Sandbox, shares: list[SharedPath], changes: list[FileChang
     shared_links = {link for share in shares for link in share.links}
     if links := [link for link in links_in(box, shares) if link not in shared_links]:
         note(f"left out these new links: {listed(links)}")
+    if series.ignored:
+        note(f"left out these new files, which git ignores: {listed(series.ignored)}")
+    if series.elsewhere:
+        note(f"left out the work in {listed(series.elsewhere)}; merge or pop it in the sandbox first")
     if not mails:
         raise CommandError("nothing has changed in the files that were shared, so there is no patch")
     write_new(path, b"".join(write_mail(mail, series.algorithm) for mail in mails))
@@ -63,10 +67,13 @@ class _Series:
         self.algorithm = next((each.algorithm for each in self._repositories.values()), "sha1")
         committed = {file.path for commit in self._commits for file in commit.files}
         ignored = {path for each in self._repositories.values() for path in each.ignored} - committed
-        ignored = {path for path in ignored if path in self._changes and self._changes[path].kind == "new"}
+        self.elsewhere = [name for each in self._repositories.values() for name in each.elsewhere]
+        self.ignored = {
+            path for path in ignored if path in self._changes and self._changes[path].kind == "new"
+        }
         self._places = {
             path: place
-            for path in sorted({*self._changes, *committed} - ignored)
+            for path in sorted({*self._changes, *committed} - self.ignored)
             if (place := self._place(path))
         }
         self.root = _root_of([place.share for place in self._places.values() if place.share])

@@ -37,10 +37,13 @@ create({VENV!r}, {VENV!r}, {PACKAGES!r}, bases, files, paths)
 _GLIBC_MINORS = (17, 28, *range(31, 41))  # those that uv has a platform for
 _NOBODY = "65534:65534"
 _SECONDS = 600
+_BASE_LABEL = "sandcell.base"  # the id of the image that the packages were fetched for
+_MAX_VENVS = 8  # on one layer of packages
+_GRACE_SECONDS = 600  # a layer that is newer may be about to get its container
 
 
 def image_with(engine: Engine, image: str, wanted: Wanted, spec: Spec) -> str:
-    """The name of `image` with PACKAGES and VENV filled. Raises PackageError, or the SDK's errors."""
+    """Returns the name of `image` with PACKAGES and VENV filled. Raises PackageError or the SDK's errors."""
     api: Any = engine.api
     base = api.inspect_image(image)["Id"]
     environment = spec.python_environment or Environment(is_isolated=False)
@@ -58,13 +61,35 @@ def image_with(engine: Engine, image: str, wanted: Wanted, spec: Spec) -> str:
                 from ...packages.wheels import unpack
 
                 unpack(wanted, _target(api, base, spec), library := Path(scratch, "lib"))
-                _build(api, base, library, PACKAGES, ["-S", "-c", _COMPILE], with_packages)
+                _build(api, base, library, PACKAGES, ["-S", "-c", _COMPILE], base, with_packages)
             (request := Path(scratch, "request")).write_text(json.dumps(own))
             code = inspect.getsource(venvs) + _MAKE_VENV
-            _build(api, with_packages, request, f"{VENV}.json", ["-c", code], with_venv)
+            _build(api, with_packages, request, f"{VENV}.json", ["-c", code], base, with_venv)
+            _remove_stale(api, base, with_packages, with_venv)
     finally:
         api.timeout = usual
     return with_venv
+
+
+def _remove_stale(api: Any, base: str, with_packages: str, with_venv: str) -> None:
+    """Removes the layers on images that have been replaced, and the older environments on these packages.
+
+    One that is wanted again is made again.
+    """
+    from docker.errors import APIError
+
+    images = sorted(api.images(), key=lambda each: each["Created"], reverse=True)
+    layers = [each for each in images if _BASE_LABEL in (each["Labels"] or {})]
+    parent = api.inspect_image(with_packages)["Id"]
+    bases = {base, *(each["Id"] for each in images if set(each["RepoTags"] or ()) - {"<none>:<none>"})}
+    others = [each for each in layers if with_venv not in (each["RepoTags"] or ())]
+    stale = [each for each in others if each["Labels"][_BASE_LABEL] not in bases]
+    stale += [each for each in others if each["ParentId"] == parent][_MAX_VENVS - 1 :]
+    for each in stale:
+        tags = [tag for tag in each["RepoTags"] or () if tag.startswith(f"{REPOSITORY}:")]
+        if tags and each["Created"] <= images[0]["Created"] - _GRACE_SECONDS:
+            with contextlib.suppress(APIError):  # a sandbox is using it, or another process was quicker
+                api.remove_image(tags[0])
 
 
 def _exists(api: Any, tag: str) -> bool:
@@ -75,18 +100,20 @@ def _exists(api: Any, tag: str) -> bool:
     return False
 
 
-def _build(api: Any, base: str, source: Path, place: str, arguments: list[str], tag: str) -> None:
-    """Makes an image of `base`, with `source` put in and then Python run with the arguments."""
+def _build(
+    api: Any, parent: str, source: Path, place: str, arguments: list[str], base: str, tag: str
+) -> None:
+    """Makes an image of `parent`, with `source` put in and then Python run with the arguments."""
     with tempfile.TemporaryFile() as packed:
         with tarfile.open(fileobj=packed, mode="w") as archive:
             archive.add(source, place.lstrip("/"), filter=_for_anyone)
         packed.seek(0)
-        with _container(api, base, arguments, user="0:0") as container:
+        with _container(api, parent, arguments, user="0:0") as container:
             api.put_archive(container, "/", packed)
             if _run(api, container):
                 said = api.logs(container).decode(errors="replace").strip().rpartition("\n")[2]
                 raise PackageError(f"Cannot add the packages to the image: {printable(said[:300])}")
-            api.commit(container, *tag.split(":"), changes=[f"USER {_NOBODY}"])
+            api.commit(container, *tag.split(":"), changes=[f"USER {_NOBODY}", f"LABEL {_BASE_LABEL}={base}"])
 
 
 @contextlib.contextmanager

@@ -47,7 +47,7 @@ class _RequirementsReader:
         if (name, are_constraints) in self._seen:
             return
         self._seen.add((name, are_constraints))
-        without_comments = "\n".join(re.sub(r"(^|\s)#.*", "", line) for line in text.splitlines())
+        without_comments = "".join(re.sub(r"(^|\s)#.*", "", line) + "\n" for line in text.splitlines())
         for line in filter(None, map(str.strip, without_comments.replace("\\\n", " ").splitlines())):
             requirement = re.split(r"\s--", line)[0].strip()  # what follows is such as --hash
             if include := _INCLUDE.fullmatch(line):

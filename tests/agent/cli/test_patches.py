@@ -85,6 +85,7 @@ def test_commits_and_uncommitted_work_of_every_kind_come_home(chat):
     folder = repository(FILES | {".env": "KEY=1\n", ".gitignore": "*.log\n"})
     write(folder, {".git/hooks/pre-commit": "#!/bin/sh\nexit 1\n"})
     (folder / ".git/hooks/pre-commit").chmod(0o755)
+    git(folder, "branch", "mine", git(folder, "commit-tree", "-m", "mine", "HEAD^{tree}").strip())
     git(folder, "pack-refs", "--all")
     later = "\nput('a.txt', b'last\\n'); put('late.bin', b'\\0')"
     run = chat(
@@ -94,12 +95,18 @@ def test_commits_and_uncommitted_work_of_every_kind_come_home(chat):
         '/shell git add -A && git commit -q -F "$TMPDIR/m"',
         python("put('a.txt', b'again\\n'); put('debug.log', b'x')"),
         "/shell git commit -qam Second",
+        python("put('a.txt', b'set aside\\n')"),
+        "/shell git checkout -qb side && git commit -qam Aside && git checkout -q -",
+        python("put('a.txt', b'stashed\\n')"),
+        "/shell git stash -q",
         python(later),
         "/diff",
         "/export work.patch",
     )
     assert "renamed: old name.txt -> 新/名字.txt\n@@" in run.out and "deleted: old name" not in run.out
     assert "with 3 commits" in run.out and "git am" in run.out
+    assert 'which git ignores: "debug.log"' in run.err and 'the work in "side", "stash";' in run.err
+    assert "links out): .env\n" in run.err  # and not git's configuration, for which it gets another
     wanted = expected(folder, f"{EDITS}put('a.txt', b'again\\n'){later}")
     assert applied(folder, "am") == wanted and applied(folder, "apply") == wanted
     log = git("by-am", "log", "--format=%an: %s").splitlines()
