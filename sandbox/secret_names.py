@@ -6,7 +6,7 @@ _NAMES = """
     id_dsa* id_ecdsa* id_ed25519* *.pem *.key *.p12 *.pfx *.ppk *.jks *.keystore *.kdbx *.tfstate
     *.tfstate.backup credentials credentials.json credentials.toml credentials.csv *_credentials.json
     *_accesskeys.csv client_secret*.json service[-_]account*.json secrets.json secrets.toml secrets.yaml
-    secrets.yml .bash_history .zsh_history
+    secrets.yml pip.conf pip.ini .bash_history .zsh_history
 """
 SECRET_NAMES = _NAMES.split()
 # Among them, the names of files that only show what to fill in.

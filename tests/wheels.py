@@ -61,16 +61,28 @@ def repack_pytest(folder):
 @contextlib.contextmanager
 def only_source(folder, cache):
     """Makes a folder the only source of packages, with a cache of its own. Removes the images made meanwhile."""
+    with removing_images(), fetching_from(folder, cache):
+        yield folder
+
+
+@contextlib.contextmanager
+def fetching_from(folder, cache):
     folder.mkdir(exist_ok=True)
-    built, build = [], layers._build
     with pytest.MonkeyPatch.context() as patch:
         for name in [name for name in os.environ if name.startswith(("PIP_", "UV_"))]:
             patch.delenv(name)
         settings = {"PIP_CONFIG_FILE": os.devnull, "PIP_NO_INDEX": "1", "PIP_FIND_LINKS": str(folder)}
         for name, value in (settings | {"XDG_CACHE_HOME": str(cache), "UV_NO_CONFIG": "1"}).items():
             patch.setenv(name, value)
-        patch.setattr(layers, "_build", lambda *given: (build(*given), built.append((given[0], given[-1]))))
         yield folder
+
+
+@contextlib.contextmanager
+def removing_images():
+    built, build = [], layers._build
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(layers, "_build", lambda *given: (build(*given), built.append((given[0], given[-1]))))
+        yield
         for api, tag in reversed(built):
             if layers._exists(api, tag):
                 api.remove_image(tag, force=True)

@@ -57,7 +57,7 @@ def test_a_build_cannot_offer_a_wheel_in_another_name(index, any_backend, tmp_pa
 
 
 def test_a_locked_version_that_cannot_be_had_is_told(index, any_backend, tmp_path, caplog):
-    (tmp_path / "requirements.txt").write_text("helper")
+    (tmp_path / "requirements.txt").write_text("helper\npytest==0.1")
     (tmp_path / "pylock.toml").write_text('[[packages]]\nname = "helper"\nversion = "0.1"')
     for _ in "fetched", "cached":
         caplog.clear()
@@ -69,7 +69,7 @@ def test_a_locked_version_that_cannot_be_had_is_told(index, any_backend, tmp_pat
 def test_a_tool_that_cannot_be_had_is_left_out_but_not_what_the_project_runs_on(
     index, any_backend, tmp_path, caplog
 ):
-    (tmp_path / "requirements-dev.txt").write_text("absent\nhelper")
+    (tmp_path / "requirements-dev.txt").write_text("absent\nhelper\npytest==0.1")
     with Sandbox(any_backend, project=tmp_path) as box:
         assert box.python("import helper").ok and "absent is left out" in caplog.text
     caplog.clear()
@@ -141,7 +141,7 @@ def test_layers_do_not_pile_up_in_the_engine(index, monkeypatch):
         return layers.image_with(connected, tag, spec.wanted, spec)
 
     with connected.api as api:
-        monkeypatch.setattr(layers, "_target", lambda *given: None)  # there is nothing to fetch
+        monkeypatch.setattr(layers, "_target", lambda *given: None)  # nothing is fetched
         rebuild_the_image()
         try:
             first, second = map(image_for, "12")

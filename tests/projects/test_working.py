@@ -107,7 +107,7 @@ def test_the_model_is_told_and_has_steps_enough(project, any_backend):
 def test_setup_py_alone_tells_what_is_needed_and_a_change_of_it_counts(index, any_backend, tmp_path):
     setup = (
         "import setuptools; setuptools.setup(name='old', version=open('V').read(), packages=['old'], "
-        "package_dir={'old': 'lib'}, scripts=['run'], extras_require={'test': ['helper<2'], 'docs': ['absent']})"
+        "package_dir={'old': 'lib'}, scripts=['run'], extras_require={'test': ['helper<2', 'pytest==0.1'], 'docs': ['absent']})"
     )
     files = {
         "setup.py": setup,

@@ -40,6 +40,7 @@ _SECONDS = 600
 _BASE_LABEL = "sandcell.base"  # the id of the image that the packages were fetched for
 _MAX_VENVS = 8  # on one layer of packages
 _GRACE_SECONDS = 600  # a layer that is newer may be about to get its container
+_known_facts: dict[str, bytes] = {}  # what _FACTS has printed, by the image's id
 
 
 def image_with(engine: Engine, image: str, wanted: Wanted, spec: Spec) -> str:
@@ -144,9 +145,10 @@ def _for_anyone(entry: tarfile.TarInfo) -> tarfile.TarInfo:
 
 def _target(api: Any, base: str, spec: Spec) -> TargetPython:
     """Asks the image about its Python."""
-    with _container(api, base, ["-c", _FACTS], _NOBODY) as container:
-        _run(api, container)
-        said = api.logs(container, stderr=False)
+    if not (said := _known_facts.get(base)):
+        with _container(api, base, ["-c", _FACTS], _NOBODY) as container:
+            _run(api, container)
+            said = _known_facts[base] = api.logs(container, stderr=False)
     try:
         (major, minor), machine, (library, release), present = json.loads(said)
         platform = "unknown-linux-musl"
