@@ -145,7 +145,7 @@ class _Ignored:
         self._folders = {"": (tree, prefix, False)}
 
     def holds(self, name: str, is_folder: bool, is_asked_for: bool) -> bool:
-        """`is_asked_for`: a pattern of the user's that starts with `!` brings the path back."""
+        """Says whether a path stays out. It `is_asked_for` if a `!` pattern of the user's brings it back."""
         if self._has_node_tests and "/node_modules/" in f"/{name}/":
             return name.endswith("node_modules/.cache")
         parent, own_name = posixpath.split(name)

@@ -40,7 +40,7 @@ class Bundle:
         self.versions = dict(line.partition(" ")[::2] for line in lines.splitlines())
 
     def copy_in(self, files: Transfer) -> None:
-        """Raises OSError if there is no room, before anything is written."""
+        """Writes the files into the guest. Raises OSError if there is no room, before any is written."""
         sizes = {f"/{_TEMPORARY}/{LIVE}/{each.filename}": each.file_size for each in self._entries}
         files.send(self._pieces(), sizes)
 

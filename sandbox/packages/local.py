@@ -40,7 +40,8 @@ def venv_for(library: Path, environment: Environment | None, site_packages: Sequ
     Its Python would run the packages' `.pth` files, so it must only ever be started in a sandbox.
     """
     bases = [] if environment and environment.is_isolated else list(site_packages)
-    files, paths = (dict(environment.files), list(environment.paths)) if environment else ({}, [])
+    files = dict(environment.files) if environment else {}
+    paths = list(environment.paths) if environment else []
     key = digest(venvs.FORMAT, sys.executable, str(library), bases, installed(bases), files, paths)
     final = cache_folder("packages") / "venvs" / key
     return kept(

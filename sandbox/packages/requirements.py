@@ -12,7 +12,7 @@ _PLAIN = re.compile(r"""(?:(?! -)[\w .,*+!<>=~;'"()\[\]-])+""", re.ASCII)
 
 
 def checked(packages: Iterable[str]) -> list[str]:
-    """Sorted, in one spelling. Raises ValueError."""
+    """Returns the requirements sorted, in one spelling. Raises ValueError."""
     wanted = set()
     for package in packages:
         text = package.strip() if isinstance(package, str) else ""
@@ -26,7 +26,7 @@ def checked(packages: Iterable[str]) -> list[str]:
 
 
 def checked_with_markers(requirements: Iterable[str]) -> list[str]:
-    """Like `checked`, for what a project declares, which may also say where it applies."""
+    """Checks a project's requirements as `checked` does, but allows markers. Raises ValueError."""
     from packaging.requirements import Requirement
 
     wanted = set()

@@ -28,7 +28,9 @@ class WheelSources:
     """Supplies the wheels that one resolution lacks."""
 
     def __init__(self, uv: Uv, locked: Sequence[str], target: TargetPython) -> None:
-        self._uv, self._locked, self._target = uv, locked, target
+        self._uv = uv
+        self._locked = locked
+        self._target = target
         self._tried: dict[str, BuildFailed | None] = {}
 
     def add_wheel(self, lack: NoWheel) -> bool:

@@ -28,9 +28,9 @@ class NoWheel(NoSolution):
 
 
 class Uv:
-    """Works in `scratch`, an empty folder: uv takes settings, and even a Python, from where it finds itself.
+    """Resolves and fetches packages with uv. Its methods raise PackageError.
 
-    Its methods raise PackageError.
+    `scratch` must be an empty folder, as uv takes settings, and even a Python, from where it finds itself.
     """
 
     def __init__(self, scratch: Path, options: Sequence[str]) -> None:
@@ -46,7 +46,7 @@ class Uv:
     def resolve(
         self, requirements: Iterable[str], constraints: Iterable[str], preferred: Iterable[str], *options: str
     ) -> dict[str, str]:
-        """The version of each package that is needed. Those `preferred` are kept where they will do."""
+        """Returns the version of each package that is needed, keeping those `preferred` that will do."""
         asked = self._write("asked.txt", requirements)
         bounds = self._write("bounds.txt", constraints)
         pinned = self._write("pinned.txt", preferred)
@@ -58,7 +58,7 @@ class Uv:
         self._run("install", "-r", asked, "--no-deps", "--target", str(folder), "--link-mode", "copy")
 
     def sources(self) -> list[tuple[str, str]]:
-        """Where uv looks for packages, in its order: ("index", address) or ("find_links", address)."""
+        """Lists where uv looks for packages, in its order: ("index", address) or ("find_links", address)."""
         self.resolve([], [], [], "--emit-index-url", "--emit-find-links")
         lines = [line.partition(" ") for line in self._read("pinned.txt").splitlines()]
         kinds = {"--find-links": "find_links"}

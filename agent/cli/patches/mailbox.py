@@ -123,7 +123,7 @@ def _diff(
 
 
 def _goes_as_text(content: bytes) -> bool:
-    """`git am` would drop the CR of each CRLF in a diff, so such a file goes whole, as a binary one does."""
+    """Says whether a diff can hold it. `git am` would drop the CR of each CRLF, so such a file goes whole."""
     return b"\0" not in content and b"\r" not in content and content.count(b"\n") <= _MAX_LINES
 
 

@@ -36,7 +36,7 @@ class Distribution:
     notes: list[str] = field(default_factory=list)
 
     def requirements(self, extra: str) -> list[str]:
-        """Those of one extra, or with "" those that it always has."""
+        """Returns the requirements of one extra, or with "" those that it always has."""
 
         def settled(term: re.Match[str]) -> str:
             return "python_version > '0'" if canonical(term[1]) == extra else "python_version < '0'"
@@ -46,7 +46,7 @@ class Distribution:
 
 
 def read_wheel(members: Mapping[str, bytes], workspace: str, is_editable: bool, python: str) -> Distribution:
-    """`members` has the content of each file in the wheel, and `python` is a version. Raises BuildFailed."""
+    """Reads a wheel, given the content of each file and the Python's version. Raises BuildFailed."""
     texts = {name: data.decode(errors="replace") for name, data in members.items() if b"\0" not in data}
     found = (text for name, text in texts.items() if re.fullmatch(r"[^/]+\.dist-info/METADATA", name))
     metadata = email.message_from_string(next(found, ""))

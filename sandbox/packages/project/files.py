@@ -21,7 +21,7 @@ class ProjectFiles:
     """A project's files, by their paths from its top, which is ".". Its methods raise BadProject."""
 
     def __init__(self, sources: Mapping[str, str]) -> None:
-        """`sources` has the host's path of each file."""
+        """Takes the host's path of each file."""
         self._sources = sources
 
     def __contains__(self, path: str) -> bool:

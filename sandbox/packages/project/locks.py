@@ -11,7 +11,7 @@ _NOT_FROM_AN_INDEX = {"git", "vcs", "url", "path", "directory", "archive", "edit
 
 
 def locked_versions(files: ProjectFiles) -> list[str]:
-    """Each is `name==version`, with a marker where the name has several. Raises BadProject."""
+    """Returns each `name==version`, with a marker where the name has several. Raises BadProject."""
     if not (lock := next((name for name in _NAMES if name in files), None)):
         return []
     document = files.toml(lock)

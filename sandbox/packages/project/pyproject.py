@@ -66,7 +66,7 @@ def read_poetry(needs: Needs, dependencies: dict[str, Any]) -> None:
 
 
 def _bounds(written: object) -> list[tuple[str, str]]:
-    """Poetry's range as comparisons. Of several ranges it takes the last, which is the newest by custom."""
+    """Turns Poetry's range into comparisons. Of several it takes the last, by custom the newest."""
     bounds = []
     for sign, version in re.findall(r"([<>=!~^]*) *(\d[\w.*+!-]*)", str(written).rpartition("|")[2]):
         if sign not in ("^", "~"):
