@@ -92,3 +92,8 @@ def test_exclude_serves_projects_files_mounts_and_later_additions(any_backend, t
 def test_an_empty_pattern_is_refused(tmp_path):
     with pytest.raises(ValueError, match="not a pattern"):
         Sandbox(files=tmp_path, exclude="")
+
+
+def test_settings_that_hold_an_indexs_password_stay_out(tmp_path):
+    write(tmp_path, dict.fromkeys(["a.py", "pip.conf", "ci/pip.ini", ".pypirc", ".npmrc"], ""))
+    assert copied(tmp_path) == {"a.py"}
