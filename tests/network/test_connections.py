@@ -91,6 +91,8 @@ def test_listed_hosts_are_reached_and_nothing_else(name, world, web, secure_web,
             assert has_ended(server)
         box.core.connection.clear()  # as before a restore, which must leave the certificates
         value(box, GET + "db = socket.create_connection(('db.test', 25)); assert get('https://api.test/')")
+        value(box, "import os; os.remove(os.environ['SSL_CERT_FILE'])")  # as when code empties /tmp
+        value(box, "assert get('https://api.test/')")
         assert box.list_files() == {}
     with listener.accept()[0] as server:
         assert has_ended(server)

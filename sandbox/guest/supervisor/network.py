@@ -32,11 +32,31 @@ def prepare(config: wire.GuestConfig, network: wire.NetworkConfig) -> None:
     """Gives every later process the secrets' placeholders, and the certificates to trust."""
     if tuple(map(int, os.uname().release.replace("-", ".").split(".")[:2])) < (5, 9):
         raise StartError("a network needs Linux 5.9 or later.")
-    path = f"{config.writable[1]}/.sandcell-certificates.pem"
-    with open(os.open(path, os.O_WRONLY | os.O_CREAT, 0o444), "w") as file:
-        file.write(network.certificates)
+    path = _certificates_path(config)
+    _write_new(path, network.certificates)
     config.foreign = [*config.foreign, path]  # so it is neither saved nor cleared
     os.environ.update(dict.fromkeys(variables.CERTIFICATES, path), **network.placeholders)
+
+
+def restore_certificates(config: wire.GuestConfig, network: wire.NetworkConfig) -> None:
+    """Writes the certificates again if they are gone, as after code has emptied its temporary folder."""
+    with contextlib.suppress(OSError):  # they are there, or the disk is full
+        _write_new(_certificates_path(config), network.certificates)
+
+
+def _certificates_path(config: wire.GuestConfig) -> str:
+    return f"{config.writable[1]}/.sandcell-certificates.pem"
+
+
+def _write_new(path: str, text: str) -> None:
+    """Writes a whole file or none, and follows no link. Raises OSError."""
+    fd = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o444)
+    try:
+        with open(fd, "w") as file:
+            file.write(text)
+    except OSError:
+        os.unlink(path)
+        raise
 
 
 class Network:

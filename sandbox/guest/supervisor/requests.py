@@ -70,6 +70,10 @@ class Supervisor:
                 background.resume()
             if isinstance(request, _AFTER_A_TRANSFER):
                 self._uploads.drop_draft()
+            if self._config.network and isinstance(request, wire.CallRequest):
+                from . import network
+
+                network.restore_certificates(self._config, self._config.network)
             self._answer(request)
             self._calls.commit()  # only now, with the reply on its way
             if isinstance(request, wire.CallRequest):
