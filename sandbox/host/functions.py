@@ -22,7 +22,7 @@ class ClientsFunction:
         self.__doc__ = doc
 
     def __call__(self) -> None:
-        raise RuntimeError("It runs at the client.")
+        raise RuntimeError("It runs at the client that brought it, so only that client's calls can use it.")
 
 
 class HostFunction:
@@ -56,6 +56,8 @@ class HostFunction:
 
     def call(self, args: list[Any], kwargs: dict[str, Any]) -> Any:
         """Returns the result. Raises whatever the function or the check of its arguments raises."""
+        if self.runs_at_the_client:  # in a named session, and this is another client's call
+            return self._target()
         bound = self._bind(args, kwargs)
         if self._is_tool:
             only_async = getattr(self._target, "func", True) is None

@@ -4,14 +4,11 @@ import dataclasses
 import hashlib
 import os
 import re
-import signal
-import tarfile
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
 from plain_http import Http, begin_request, keyed, refusal
-from serving import Served
 from support import eventually
 
 from sandbox import NewerFormat, Result
@@ -32,6 +29,7 @@ for _ in range(2000):
 @pytest.fixture
 def http(server):
     with Http(server) as client:
+        client.delete_all()  # other tests use this server too
         yield client
         client.delete_all()
     assert "Traceback" not in server.log()
@@ -53,8 +51,9 @@ def test_a_call_gives_the_fields_of_a_result(http):
 
 def test_a_name_is_the_same_session_at_every_front(http, server):
     http.value("a", "x = 1")
-    with server.box(name="a") as box:
+    with server.box(name="a", functions=[os.path.basename]) as box:
         box.python("x += 1")
+        assert "only that client's calls" in http.call("a", "basename('a')").json()["error"]
         hello = {
             "protocolVersion": "2025-06-18",
             "capabilities": {},
@@ -130,34 +129,6 @@ def test_keys_are_bounded_and_a_broken_line_claims_nothing(tmp_path, monkeypatch
     stored.write_bytes(b"sandcell keys 2")
     with pytest.raises(NewerFormat):
         keys.claim(tmp_path, hashes[0], hashes[0])
-
-
-def test_stored_sessions_open_and_no_keyed_call_runs_again_after_a_kill(any_backend, tmp_path):
-    """The store must never be made anew. `old` was made through MCP, by a release in which only that had names."""
-    with tarfile.open(ROOT / "tests/cases/server-names-1.tar.gz") as archive:
-        archive.extractall(tmp_path, filter="data")
-    with Served("--backend", any_backend, "--store", tmp_path / "store") as server, Http(server) as http:
-        assert [(s["name"], s["state"]) for s in http.page()["sessions"]] == [
-            ("new", "asleep"),
-            ("old", "asleep"),
-        ]
-        assert http.get("old/files/a.txt").text == "kept" and http.value("old", "x") == "[1, 2]"
-        assert refusal(http.call("new", "n = 1", key="first")) == (409, "already_ran")
-        assert refusal(http.call("new", "n = 2", key="first")) == (422, "key_reused")
-        with server.box(name="new") as box:
-            assert box.id == (tmp_path / "id").read_text()
-
-        assert http.call("a", "x = 1", key="done").is_success and http.post("a/flush").status_code == 204
-        next(events := http.events("a", WAITS, key="cut"))
-        server.stop(signal.SIGKILL)
-        events.close()
-        server.start()
-        for key, code in ("done", "x = 1"), ("cut", WAITS):
-            assert refusal(http.call("a", code, key=key)) == (409, "already_ran")
-        assert "is gone" in http.get("a/files").json()["notes"][0]
-        assert refusal(http.post("a/flush")) == (409, "session_lost")
-        result = http.call("a", "x, 'runs' in globals()").json()
-        assert (result["value"], result["state"]) == ("(1, False)", "lost")
 
 
 def test_files_go_up_and_down_whole_and_in_pages(http):

@@ -32,6 +32,7 @@ SLEEPS = "import time; print(flush=True); time.sleep(20)"
 @pytest.fixture
 def http(strict):
     with Http(strict) as client:
+        client.delete_all()  # other tests use this server too
         yield client
         client.delete_all()
 

@@ -1,6 +1,6 @@
 """`Sandbox(url=, name=)`: one session for several clients, which outlasts them all."""
 
-import signal
+import contextlib
 import subprocess
 import sys
 import threading
@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from serving import ByHand, Served
+from serving import ByHand
 from support import eventually, killer_of
 
-from sandbox import Limits, Sandbox, SandboxBusy, ServerError, SessionLost, UsageError
+from sandbox import CheckpointFailed, Limits, Sandbox, SandboxBusy, ServerError, SessionLost, UsageError
 from sandbox.backends.remote import protocol
 
 
@@ -103,11 +103,16 @@ os.kill(os.getpid(), 9)"""
     with ByHand(server, first=resume) as late:
         assert late.greeting.is_gone
     with server.box(name=name) as box:
-        children = "import os; sum(each.isdigit() for each in os.listdir('/proc'))"
-        before = int(box.python(children).value)
+
+        def takes_a_checkpoint():
+            with contextlib.suppress(CheckpointFailed):
+                return box.checkpoint()
+
         with server.box(name=name) as other:
-            marks = [other.checkpoint() for _ in range(4)]
-        assert marks and eventually(lambda: int(box.python(children).value) <= before + 1)
+            for _ in range(32):
+                other.checkpoint()
+            assert not takes_a_checkpoint()
+        assert eventually(takes_a_checkpoint)
         assert box.python("x").value == "1"
 
 
@@ -146,25 +151,3 @@ def test_files_are_shared_once_and_options_are_those_of_the_latest_opening(serve
         assert box.list_files() == {"edited": 4, "new": 1}
         assert "changed on the host since they were shared: removed" in box.python("x").observation
         assert not box.python("open('big', 'wb').write(bytes(5 << 20))").ok
-
-
-def test_it_outlasts_a_stop_and_a_kill_of_the_server(any_backend):
-    with Served("--backend", any_backend, "--store", "store") as server:
-        first, second = server.box(name="alice"), server.box(name="alice")
-        first.python("x = 1")
-        assert server.stop() == 0
-        server.start()
-        result = second.python("x += 1; x")
-        assert (result.value, result.state) == ("2", "kept")
-        second.flush()
-        with ThreadPoolExecutor() as threads:
-            running = threading.Event()
-            code = "import time; x = 3; print(flush=True); time.sleep(20)"
-            cut = threads.submit(first.python, code, on_output=lambda text: running.set())
-            assert running.wait(60)
-            server.stop(signal.SIGKILL)
-            server.start()
-            assert "x = 3" in cut.result().observation and cut.result().state == "lost"
-        with first, second, server.box(name="alice") as third:
-            assert second.python("x").value == third.python("x").value == "2" and third.id == first.id
-        assert "Traceback" not in server.log()

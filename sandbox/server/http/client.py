@@ -28,7 +28,7 @@ SESSION = "/v1/sessions/{name}"
 KEY_HEADER = "Idempotency-Key"
 REPLAYED_HEADER = "Idempotent-Replayed"
 
-Name = Annotated[str, Path(pattern=NAME_PATTERN, description="The session's name.")]
+Name = Annotated[str, Path(pattern=NAME_PATTERN, description="The session's name.", examples=["alice"])]
 After = Annotated[str, Query(description="The `next` of the page before.")]
 Limit = Annotated[int, Query(ge=1, le=1000, description="The most entries on a page.")]
 Key = Annotated[
