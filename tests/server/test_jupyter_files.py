@@ -5,11 +5,12 @@ import contextlib
 import json
 import re
 import signal
+from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
 from kernels import Channels, api
-from plain_http import refusal
+from plain_http import Http, refusal
 from serving import Served
 from support import eventually
 
@@ -144,7 +145,7 @@ def test_a_link_outlasts_its_kernel_and_opens_only_its_own_file(linking, get, st
         assert not kernel.run("open('a', 'w').close()").all("display_data")
 
 
-def test_links_are_bounded_and_end_with_their_token(linking, get):
+def test_links_are_bounded_and_end_with_their_token_as_its_programs_do(linking, get):
     with new_kernel(linking) as kernel:
         too_large = kernel.run("open('a', 'wb').write(bytes(3 << 20))")
         assert not links_in(too_large) and "larger than 2 MB" in too_large.text("stderr")
@@ -154,7 +155,13 @@ def test_links_are_bounded_and_end_with_their_token(linking, get):
         many = kernel.run("for n in range(22): open(str(n), 'w').close()")
         assert len(links_in(many)) == 20 and "have none" in many.text("stderr")
     assert get(links[2], None).is_success and list(linking.folder.glob("sandcell-store-*/links/*"))
-    (linking.folder / "tokens").write_text(f"ann another-0123456789abcdef\nbob {linking.tokens['bob']}\n")
-    linking.process.send_signal(signal.SIGHUP)
+    program = {"language": "python", "code": "import time; time.sleep(25)", "run_timeout": 30}
+    with ThreadPoolExecutor() as threads, Http(linking) as client:
+        running = threads.submit(client.post, f"{linking.url}/run_code", json=program)
+        assert eventually(lambda: '"started"' in linking.audit.read_text())
+        (linking.folder / "tokens").write_text(f"ann another-0123456789abcdef\nbob {linking.tokens['bob']}\n")
+        linking.process.send_signal(signal.SIGHUP)
+        assert isinstance(running.exception(), httpx.TransportError)
+    assert eventually(lambda: '"started"' not in linking.audit.read_text())
     assert eventually(lambda: not list(linking.folder.glob("sandcell-store-*/links/*")))
     assert httpx.get(linking.url + links[2], trust_env=False, verify=False).status_code == 404

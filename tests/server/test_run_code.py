@@ -1,7 +1,10 @@
 """SandboxFusion's route: its verdicts, and each row of the server's threat model that applies to it."""
 
 import base64
+import contextlib
 import json
+import select
+import socket
 from concurrent.futures import ThreadPoolExecutor
 
 import httpx
@@ -173,3 +176,24 @@ def test_a_vanished_client_an_interrupt_and_a_full_quota(post, server, strict):
 
     with strict.box(), strict.box():
         assert refusal(post("1")) == (504, "too_many")  # the status after which verl tries again
+
+
+def test_a_flood_fills_only_its_own_tokens_queue(post, strict):
+    body = json.dumps({"code": SLEEPS, "language": "python"}).encode()
+    headers = "Content-Type: application/json", f"Content-Length: {len(body)}"
+    with contextlib.ExitStack() as stack:
+        flood = [
+            stack.enter_context(begin_request(strict, "POST /run_code", *headers, body=body))
+            for _ in range(33)
+        ]
+        answered, _, _ = select.select(flood, [], [], 60)
+        assert any(b" 504 " in each.recv(20) for each in answered)
+        assert outcome(post("print(1)", token=strict.tokens["bob"]))[3] == "1\n"
+    assert outcome(post("print(1)"))[3] == "1\n" and eventually(lambda: not programs_of(strict))
+
+
+def test_the_servers_network_is_not_a_programs(post):
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        code = f"import socket; socket.create_connection({listener.getsockname()}, 1)"
+        assert outcome(post(code))[:3] == ("Failed", "Finished", 1)
+        assert not select.select([listener], [], [], 0)[0]
