@@ -167,4 +167,8 @@ def _inside(path: HostPath) -> str:
     text = path if isinstance(path, str) else Path(path).as_posix()
     if "\0" in text or len(text) > 4096:
         raise ValueError("The path is too long, or holds a NUL character.")
+    try:
+        text.encode(errors="surrogateescape")
+    except UnicodeEncodeError:
+        raise ValueError("The path has a lone surrogate, which no file's name can hold.") from None
     return text

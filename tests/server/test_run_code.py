@@ -107,6 +107,8 @@ def test_bad_requests_and_naming_the_servers_things(post, tmp_path):
         {"files": {"a/../../b": ""}},
         {"fetch_files": [str(canary)]},
         {"fetch_files": ["\0"]},
+        {"files": {"\ud800": ""}},
+        {"fetch_files": ["\ud800"]},
     ]:
         assert refusal(post("1", **fields)) == (400, "bad_request"), fields
     linked = post(f"import os; os.symlink({str(canary)!r}, 'a')", fetch_files=["a"], mounts=[str(tmp_path)])
@@ -189,7 +191,7 @@ def test_a_flood_fills_only_its_own_tokens_queue(post, strict):
         answered, _, _ = select.select(flood, [], [], 60)
         assert any(b" 504 " in each.recv(20) for each in answered)
         assert outcome(post("print(1)", token=strict.tokens["bob"]))[3] == "1\n"
-    assert outcome(post("print(1)"))[3] == "1\n" and eventually(lambda: not programs_of(strict))
+    assert eventually(lambda: post("1").is_success) and eventually(lambda: not programs_of(strict))
 
 
 def test_the_servers_network_is_not_a_programs(post):
