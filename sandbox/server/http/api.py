@@ -16,7 +16,7 @@ from ..manager import Manager
 from ..refusals import RequestRefused
 from . import admin, calls, contents, errors, files, history, jobs, run_code, sessions
 from .client import Services
-from .models import Error, Output
+from .models import Error, OutputEvent
 
 _ROUTERS = (
     calls.router,
@@ -61,7 +61,8 @@ def create_api(manager: Manager) -> FastAPI:
     description = api.openapi()  # the guard checks the token, so no route declares it
     description["components"]["securitySchemes"] = {"token": {"type": "http", "scheme": "bearer"}}
     description["security"] = [{"token": []}]
-    description["components"]["schemas"]["Output"] = Output.model_json_schema()  # only events hold one
+    # No route's JSON holds one, so FastAPI leaves it out.
+    description["components"]["schemas"]["OutputEvent"] = OutputEvent.model_json_schema()
     return api
 
 

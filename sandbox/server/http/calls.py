@@ -15,7 +15,7 @@ from ..refusals import RequestRefused
 from ..workers import in_thread
 from .client import SESSION, Client, HttpClient, Key, Name
 from .errors import NoRoom
-from .models import Call, PythonCall, Reply, Result, ShellCall
+from .models import CallOptions, PythonCall, Reply, Result, ShellCall
 from .runs import Run
 from .streaming import ClosingStream
 
@@ -24,7 +24,7 @@ _PING_SECONDS = 15
 _RESPONSES: dict[int | str, dict[str, Any]] = {
     200: {
         "model": Result,
-        "description": f"With `Accept: {_EVENTS}`, each `output` event holds an Output as JSON. "
+        "description": f"With `Accept: {_EVENTS}`, each `output` event holds an OutputEvent as JSON. "
         "The last event is `result`, with a Result, or `error`, with an Error.",
         "content": {_EVENTS: {"schema": {"type": "string"}}},
     }
@@ -48,7 +48,7 @@ async def run_shell(client: Client, name: Name, call: ShellCall, key: Key = None
 async def _call(
     client: HttpClient,
     name: str,
-    call: Call,
+    call: CallOptions,
     key: str | None,
     method: Callable[..., result.Result],
     text: str,

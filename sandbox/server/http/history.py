@@ -15,7 +15,7 @@ from ..session import ServerSession, SessionPhase
 from ..workers import in_thread
 from .client import SESSION, Client, Key, Name
 from .errors import NameTaken, NoSuchCheckpoint
-from .models import NO_CONTENT, Checkpoint, Fork, Reply, Rewind, Session
+from .models import NO_CONTENT, Checkpoint, Fork, Reply, RewindTarget, Session
 from .runs import Run
 from .sessions import describe
 
@@ -78,7 +78,7 @@ async def release_checkpoint(client: Client, name: Name, id: str) -> Response:
 
 
 @router.post("/rewind", status_code=204)
-async def rewind(client: Client, name: Name, body: Rewind, key: Key = None) -> Response:
+async def rewind(client: Client, name: Name, body: RewindTarget, key: Key = None) -> Response:
     """Goes back, or forward, to a checkpoint, which can be used again. Threads, processes and jobs end."""
     checkpoints = _Checkpoints.of(session := client.session(name))
 

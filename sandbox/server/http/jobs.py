@@ -11,12 +11,12 @@ from ..refusals import RequestRefused, TooSlow
 from ..workers import in_thread
 from .client import SESSION, Client, HttpClient, Key, Name
 from .errors import InputClosed, NoSuchJob
-from .models import NO_CONTENT, Job, JobInput, JobList, JobOutput, JobStart, Reply
+from .models import NO_CONTENT, JobInput, JobList, JobOutput, JobStart, JobState, Reply
 
 router = APIRouter(prefix=f"{SESSION}/jobs", tags=["jobs"])
 
 
-@router.post("", status_code=201, response_model=Job)
+@router.post("", status_code=201, response_model=JobState)
 async def start_job(client: Client, name: Name, body: JobStart, key: Key = None) -> Response:
     """Starts a command, as far as the server's policy allows. It makes the session if need be."""
     return await client.change(
@@ -32,7 +32,7 @@ async def list_jobs(client: Client, name: Name) -> Response:
     return Reply.of(JobList(jobs=jobs)).response()
 
 
-@router.get("/{number}", response_model=Job)
+@router.get("/{number}", response_model=JobState)
 async def get_job(client: Client, name: Name, number: int) -> Response:
     """Says whether a job runs, or how it has ended."""
     return await _with_job(client, name, number, lambda found: Reply.of(_describe(found)))
@@ -69,7 +69,7 @@ async def write_to_job(client: Client, name: Name, number: int, body: JobInput) 
     return await _with_job(client, name, number, write)
 
 
-@router.delete("/{number}", response_model=Job)
+@router.delete("/{number}", response_model=JobState)
 async def kill_job(client: Client, name: Name, number: int) -> Response:
     """Ends a job and every process that it has started. Its output can still be read."""
 
@@ -91,7 +91,7 @@ async def _with_job(client: HttpClient, name: str, number: int, act: Callable[[j
         return (await in_thread(find_and_act, box)).response()
 
 
-def _describe(found: job.Job) -> Job:
+def _describe(found: job.Job) -> JobState:
     exit_code = found.poll()
     ending = None if exit_code is None else found.ending
-    return Job(number=found.number, command=found.command, exit_code=exit_code, ending=ending)
+    return JobState(number=found.number, command=found.command, exit_code=exit_code, ending=ending)

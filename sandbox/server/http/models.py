@@ -40,17 +40,17 @@ class RequestBody(BaseModel):
     model_config = ConfigDict(extra="forbid", strict=True)
 
 
-class Call(RequestBody):
+class CallOptions(RequestBody):
     stdin: str | None = Field(None, description="What the call reads from its standard input.")
     timeout: Seconds | None = Field(None, description="Seconds of real time, at most the server's --timeout.")
     cpu_seconds: Seconds | None = Field(None, description="A limit of processor time, beside that.")
 
 
-class PythonCall(Call):
+class PythonCall(CallOptions):
     code: str
 
 
-class ShellCall(Call):
+class ShellCall(CallOptions):
     command: str
 
 
@@ -58,7 +58,7 @@ _RESULT_FIELDS: dict[str, Any] = {each.name: (each.type, ...) for each in datacl
 Result = create_model("Result", __doc__=result.Result.__doc__, **_RESULT_FIELDS)
 
 
-class Output(BaseModel):
+class OutputEvent(BaseModel):
     """A piece of a call's live output."""
 
     stream: Stream
@@ -98,7 +98,7 @@ class Checkpoint(BaseModel):
     id: str
 
 
-class Rewind(RequestBody):
+class RewindTarget(RequestBody):
     checkpoint: str = Field(description="A checkpoint's id.")
 
 
@@ -115,7 +115,7 @@ class JobInput(RequestBody):
     close: bool = Field(False, description="Whether the input ends after this text.")
 
 
-class Job(BaseModel):
+class JobState(BaseModel):
     number: int
     command: str = Field(description="The start of its text.")
     exit_code: int | None = Field(description="Null while it runs, and 137 if it did not end by itself.")
@@ -123,8 +123,8 @@ class Job(BaseModel):
 
 
 class JobList(BaseModel):
-    jobs: list[Job]
+    jobs: list[JobState]
 
 
-class JobOutput(Job):
+class JobOutput(JobState):
     output: str = Field(description="What it has printed since the last read.")

@@ -10,7 +10,7 @@ from ..refusals import RequestRefused
 from ..session import ServerSession
 from ..workers import in_thread
 from . import errors, keys
-from .models import Output, Reply
+from .models import OutputEvent, Reply
 
 Work = Callable[[Sandbox, "Run"], Awaitable[Reply]]
 _KEPT_BYTES = 16 << 20  # of one token's replies
@@ -71,14 +71,14 @@ class Run:
             await self._changed.wait()
         return self.reply
 
-    async def follow(self, quiet_seconds: float) -> AsyncIterator[Output | None]:
+    async def follow(self, quiet_seconds: float) -> AsyncIterator[OutputEvent | None]:
         """Yields all its output from the start, until it has finished. None stands for a quiet spell."""
         shown = 0
         while shown < len(self._output) or not self.reply:
             if shown < len(self._output):
                 stream, text = self._output[shown]
                 shown += 1
-                yield Output(stream=stream, text=text)
+                yield OutputEvent(stream=stream, text=text)
                 continue
             changed = self._changed
             try:
