@@ -19,6 +19,7 @@ from . import placement
 from .errors import JobNotStarted, SessionLost, UsageError
 from .host import job_commands, mutations
 from .host.callers import LocalCaller
+from .host.connection import Connection
 from .host.decision import Rules
 from .host.execution import Execution
 from .host.pending import PendingNotes
@@ -224,11 +225,16 @@ class Core:
             spec = dataclasses.replace(spec, packages=requirements.merged(spec.packages, wanted))
             plan = dataclasses.replace(self._plan, backend=self.backend, spec=spec, share=Share())
             donor, server = placement.connect(plan)
+
+            def start_donor(more: list[str]) -> Connection:
+                stricter = dataclasses.replace(spec, packages=[*spec.packages, *more])
+                return placement.connect(dataclasses.replace(plan, spec=stricter))[0]
+
             lost = {}
             with contextlib.closing(donor), self.connection.change(mutations.install(wanted)):
                 if self.project:
                     self.project.warn_of_packages(donor, self.limits)
-                if not installing.copy_packages(self.connection, donor, self.limits, wanted):
+                if not installing.copy_packages(self.connection, donor, self.limits, wanted, start_donor):
                     if self.server and self.server.name:
                         raise UsageError(
                             "These cannot be added to a named session while it is open. "

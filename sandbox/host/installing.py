@@ -5,16 +5,18 @@ the backend runs, and shows that a restart will work. The new files are then cop
 do, the session moves into the donor instead.
 """
 
+import contextlib
 import tempfile
 import weakref
 import zipfile
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ..errors import PackageError
+from ..errors import PackageError, SandboxError
 from ..guest.libraries import ADDED, LIVE
 from ..limits import Limits
 from ..packages.bundling import list_distributions, pack_distributions
+from ..packages.requirements import checked, name_of
 from ..text import printable
 from . import archive, helpers
 from .connection import Connection
@@ -26,8 +28,17 @@ _SHARE_OF_THE_DISK = 4  # a checkpoint keeps another copy, and the user's files 
 _PACKED = "sandcell-packages.zip"
 
 
-def copy_packages(guest: Connection, donor: Connection, limits: Limits, requirements: Sequence[str]) -> bool:
-    """Copies in what only the donor has. Returns False, with nothing changed, if the session must move."""
+def copy_packages(
+    guest: Connection,
+    donor: Connection,
+    limits: Limits,
+    requirements: Sequence[str],
+    start_donor: Callable[[list[str]], Connection] | None = None,
+) -> bool:
+    """Copies in what only the donor has. Returns False, with nothing changed, if the session must move.
+
+    `start_donor` starts another, which also meets the requirements that it is given.
+    """
 
     def run(where: Connection, function: Callable[..., object], *arguments: object) -> Any:
         return helpers.run_helper(where, limits, function, arguments, in_session=False)
@@ -36,8 +47,19 @@ def copy_packages(guest: Connection, donor: Connection, limits: Limits, requirem
         added, own = map(dict[str, str], run(guest, list_distributions, LIVE))
         wanted = dict[str, str](run(donor, list_distributions, LIVE)[0])
         present = own | added
-        if any(present.get(name, version) != version for name, version in wanted.items()):
-            return False  # the other version may be imported already
+        # The guest's own version of these may be imported already.
+        if clashing := [name for name, version in wanted.items() if present.get(name, version) != version]:
+            asked = wanted.keys() & set(map(name_of, requirements))
+            if not start_donor or not asked.isdisjoint(clashing):
+                return False
+            # The donor may only have taken releases that have come out since, so the guest's are tried.
+            pins = {name: wanted[name] for name in asked} | {name: present[name] for name in clashing}
+            try:
+                another = start_donor(checked(f"{name}=={version}" for name, version in pins.items()))
+            except (SandboxError, ValueError):
+                return False
+            with contextlib.closing(another):
+                return copy_packages(guest, another, limits, requirements)
         if not (new := sorted(wanted.keys() - added.keys())):
             return True
         if not run(

@@ -101,6 +101,19 @@ def test_another_version_or_a_large_library_moves_the_session_and_says_what_is_l
         assert box.python("large.__name__, helper.VERSION").value == "('large', '2.0')"
 
 
+def test_a_release_since_the_start_does_not_move_the_session(any_backend, index):
+    make_wheel(index, "aging", "1.0")
+    make_wheel(index, "demanding", "1.0")
+    make_wheel(index, "demanding", "2.0", requires=["aging>1"])
+    with Sandbox(any_backend, packages="aging") as box:
+        assert box.python("import aging; numbers = (n for n in range(9))").ok
+        make_wheel(index, "aging", "2.0")
+        assert box.install("helper") == {}
+        assert box.python("import helper; aging.VERSION, next(numbers)").value == "('1.0', 0)"
+        assert list(box.install("demanding")) == ["numbers"]
+        assert box.python("import demanding; aging.VERSION, demanding.VERSION").value == "('2.0', '2.0')"
+
+
 def test_a_projects_tests_see_it_and_a_failure_changes_nothing(any_backend, tmp_path):
     with Sandbox(any_backend, project=shop(tmp_path / "shop")) as box:
         for bad in "--index-url=http://127.0.0.1:9", "late @ file:///x", "./late", "late\n-i x":
