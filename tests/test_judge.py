@@ -40,6 +40,8 @@ SCRIPTS = {
     "finalizer": "class A:\n    def __del__(self): print('gone')\na = A()",
     "finalizer in a module": "import os\nclass A:\n    def __del__(self, write=os.write): write(1, b'gone')\nos.kept = A()",
     "unclosed file": "f = open(1, 'w'); f.write('kept')",
+    "unclosed file beside a function": "out = open(1, 'w')\ndef main(): out.write('kept')\nmain()",
+    "unclosed file in a class": "class A:\n    out = open('/dev/stdout', 'w')\nA.out.write('kept')",
     "replaced stdout": "import io, sys; sys.stdout = io.TextIOWrapper(sys.stdout.buffer); print('x')",
     "closed stdout": "import sys; print(1); sys.stdout.close()",
     "failed flush": "import os; print(1); os.close(1)",
@@ -51,6 +53,7 @@ SCRIPTS = {
     "exit": "print(1); exit()",
     "exit with words": "raise SystemExit('no')",
     "exit beyond a byte": "import sys; sys.exit(257)",
+    "exit beyond a long": "import sys; sys.exit(2**70)",
     "_exit": "import os; print('kept', flush=True); print('lost'); os._exit(0)",
     "signal": "import os; os.kill(os.getpid(), 15); os.read(os.pipe()[0], 1)",
     "interrupt": "print(1); raise KeyboardInterrupt",
@@ -139,6 +142,11 @@ def test_each_case_finds_the_shared_files_as_they_were(any_backend, tmp_path):
     assert [case.stdout for case in importer.cases] == ["ours\n"] * 2
 
 
+def test_a_cases_own_module_is_imported_whichever_case_came_before(pool):
+    cases = [Case(expected="False"), Case(expected="True", files={"heapq.py": "ours = 1"})]
+    assert pool.judge(["import heapq; print(hasattr(heapq, 'ours'))"], cases)[0].passed
+
+
 def test_a_test_passes_only_by_running_to_its_end(pool):
     wrong = "def f(): return 0\n"
     programs = {
@@ -150,6 +158,8 @@ def test_a_test_passes_only_by_running_to_its_end(pool):
         wrong + "import atexit, os; atexit.register(os._exit, 0)": "wrong_answer",
         wrong + "import sys; sys.excepthook = lambda *a: sys.exit(0)": "wrong_answer",
         wrong + "import builtins; builtins.exec = builtins.compile = lambda *a: None": "wrong_answer",
+        "import os\ndef f():\n    if os.fork(): os.wait(); os._exit(0)\n    return 1": "error",
+        "import os\nif not os.fork(): raise MemoryError\nos.wait()\ndef f(): exit(0)": "error",
         wrong + "if False: \\": "error",
         "assert False": "error",
     }

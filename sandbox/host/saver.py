@@ -191,9 +191,10 @@ class Saver:
                 raise failures[0]
         try:
             streams = [[kept[number] for number in stream] for stream in said["streams"]]
-            self._sent_before = {
-                block.fingerprint: block for stream in streams for block in stream if block.fingerprint
-            }
+            if request.key:  # a fork or a file in between must not make the store's next save a whole one
+                self._sent_before = {
+                    block.fingerprint: block for stream in streams for block in stream if block.fingerprint
+                }
             programs = [f"the child process {name}" for name in ended.programs]
             return SavedState(
                 version=saved.VERSION,

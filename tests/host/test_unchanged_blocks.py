@@ -47,6 +47,17 @@ def test_only_what_has_changed_is_sent_and_every_state_is_exact(any_box, sent):
         assert repr(saved.name_of(content)) == digest
 
 
+def test_a_fork_or_a_file_in_between_costs_the_store_nothing(any_backend, sent, tmp_path):
+    with Sandbox(any_backend) as box:
+        box.python("data = bytes(range(256)) * 8000")
+        box.save_to(store := Memory())
+        box.fork().close()
+        box.save(tmp_path / "saved")
+        sent.clear()
+        box.save_to(store)
+    assert sent == []
+
+
 def test_a_block_that_the_store_has_lost_is_sent_again(any_backend):
     with Sandbox(any_backend) as box:
         box.python("data = bytes(range(256)) * 40_000")

@@ -154,7 +154,8 @@ def _hide_our_frames() -> None:
 
 def _exit_status(error: SystemExit) -> int:
     if error.code is None or isinstance(error.code, int):
-        return (error.code or 0) & 0xFF
+        code = error.code or 0
+        return code & 0xFF if -sys.maxsize - 1 <= code <= sys.maxsize else 0xFF  # it must fit a C long
     with contextlib.suppress(Exception):
         print(error.code, file=sys.stderr)
     return 1
@@ -202,6 +203,9 @@ def _shut_down(status: int) -> NoReturn:
         _signal.signal(-status, _signal.SIG_DFL)
         _signal.raise_signal(-status)
     if is_flushed and not _thread._count():
+        # As in Python, this puts each file before its buffer, so that it is flushed before that is closed.
+        if gc.isenabled():
+            gc.collect()
         sys.stdin = sys.__stdin__
         sys.stdout = sys.__stdout__
         sys.stderr = sys.__stderr__

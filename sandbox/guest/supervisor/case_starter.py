@@ -40,11 +40,10 @@ def serve(config: GuestConfig, load: Callable[[], RunScript]) -> None:
         test = marshal.loads(encoded)
         # Memory, and not a descriptor that a program could write to blindly.
         with mmap.mmap(-1, 1) as outcome:
-            tell = _writer_to(outcome)
             if not (pid := os.fork()):
                 line.close()
                 _become_case(own_filter)
-                run(test, tell)
+                run(test, _writer_to(outcome))
             running.append(pid)
             ending = starter.await_end(pid)
             running.clear()
@@ -71,7 +70,12 @@ def _become_case(own_filter: bytes) -> None:
 
 
 def _writer_to(page: mmap.mmap) -> Callable[[CaseOutcome], None]:
+    """Returns a function that notes this process's outcome. In a fork of the program's, it does nothing."""
+    getpid = os.getpid  # a program may patch it
+    case = getpid()
+
     def write(outcome: CaseOutcome) -> None:
-        page[0] = CASE_OUTCOMES.index(outcome)
+        if getpid() == case:
+            page[0] = CASE_OUTCOMES.index(outcome)
 
     return write

@@ -58,7 +58,7 @@ class CaseRunner:
 
     def run(self, request: RunPython | RunShell, options: CaseOptions) -> CaseEnded:
         calls = self._calls
-        starter = self._prepare(request.code) if isinstance(request, RunPython) else None
+        starter = self._prepare(request.code, options) if isinstance(request, RunPython) else None
         restore = self._note_folders(options)
         stdout = WholeCapture(self._loop, MAX_CASE_OUTPUT)
         output = [stdout, Capture(self._loop, self._config.output_chars, lambda text: False)]
@@ -86,7 +86,7 @@ class CaseRunner:
             ended.is_spent = True
         return ended
 
-    def _prepare(self, code: str) -> Starter:
+    def _prepare(self, code: str, options: CaseOptions) -> Starter:
         """Writes the program's file, and returns its starter."""
         source = code.encode(errors="surrogatepass")
         if not self._starter:
@@ -95,7 +95,8 @@ class CaseRunner:
             self._files.write(Piece(path=PROGRAM_FILE, size=len(source)), memoryview(source))
             self._disk.accept([self._path])
             self._is_written = True
-        if source != self._source:
+        # A case's own file may stand in for a module that the starter has imported ahead.
+        if source != self._source or options.keeps_files:
             self._starter.retire()
             self._source = source
         return self._starter
