@@ -20,7 +20,7 @@ from sandbox.host import snapshot
 
 SETUP = """import copy, random, numpy as np
 from numpy.random import seed, default_rng, Generator, RandomState, PCG64, MT19937, Philox, SFC64
-data = np.arange(5_000_000.0); view = data[1::2]; tail = np.ones(4_194_304 + 3, 'u1'); text = b'ab' * 700_000
+data = np.arange(float(size)); view = data[1::2]; tail = np.ones(4_194_304 + 3, 'u1'); text = b'ab' * 700_000
 used = RandomState(); used.rand(5000); used.randn()
 unseeded = {
     'Random': random.Random().random, 'default_rng': default_rng().random, 'RandomState': used.randn,
@@ -57,7 +57,7 @@ def forks(box, count, **options):
 def parent():
     need("bubblewrap")
     with Sandbox("bubblewrap") as box:
-        run(box, SETUP)
+        run(box, f"size = 5_000_000\n{SETUP}")
         yield box
 
 
@@ -67,7 +67,7 @@ def snapshots_open():
 
 
 def test_twins_are_independent_and_only_unseeded_generators_differ(box):
-    run(box, SETUP + "\nopen('note', 'w').write('first')")
+    run(box, f"size = 200_000\n{SETUP}\nopen('note', 'w').write('first')")
     with forks(box, 2) as twins, box.fork() as exact:
         first, second = twins
         assert not first.missing and not first.take_notes()
@@ -77,7 +77,7 @@ def test_twins_are_independent_and_only_unseeded_generators_differ(box):
             found = run(
                 other, "float(data.sum()), int(tail.sum()), text == b'ab' * 700_000, open('note').read()"
             )
-            assert found == (12499997500000, 4_194_307, True, "first")
+            assert found == (19999900000, 4_194_307, True, "first")
         ours = run(box, "draw(unseeded), draw(seeded)")
         assert run(exact, "draw(unseeded), draw(seeded)") == ours
         draws = [run(twin, "draw(unseeded)") for twin in twins]
@@ -87,12 +87,10 @@ def test_twins_are_independent_and_only_unseeded_generators_differ(box):
 
 def test_a_generator_whose_state_was_set_is_left_alone_and_a_text_keeps_its_hash(parent):
     use = "float(given.rand()), hash('a')"
-    run(
-        parent,
-        "given = RandomState(); given.set_state(RandomState(3).get_state())",
-    )
+    run(parent, "given = RandomState(); given.set_state(RandomState(3).get_state())")
     with forks(parent, 1) as (twin,):
-        assert run(twin, use) == run(parent, use + ", globals().pop('given') and 0")[:2]
+        assert run(twin, use) == run(parent, use)
+    run(parent, "del given")
 
 
 def test_who_seeded_a_generator_is_known_after_a_fork_and_a_rollback(parent):
@@ -110,6 +108,15 @@ def test_who_seeded_a_generator_is_known_after_a_fork_and_a_rollback(parent):
             assert differing(later) == everything - {"random", "numpy"}
         run(twin, "random.seed(); seed(); np.random.set_state(np.random.get_state())")
         assert differing(twin) == everything - {"numpy"}
+
+
+def test_a_generator_that_cannot_be_saved_does_not_stop_the_others_reseeding(any_backend):
+    with Sandbox(any_backend) as box:
+        run(box, "import random; lost = random.Random(); lost.items = (n for n in ()); own = random.Random()")
+        with forks(box, 1) as (twin,):
+            assert list(twin.missing) == ["lost"]
+            for draw in "own.random()", "random.random()":
+                assert run(twin, draw) != run(box, draw)
 
 
 def test_a_mapped_array_is_like_any_other_through_rollbacks_marks_and_saves(parent, tmp_path):
@@ -132,6 +139,15 @@ def test_a_mapped_array_is_like_any_other_through_rollbacks_marks_and_saves(pare
         assert run(twin, "float(data.sum())") == 12499997500000
     with Sandbox.load(tmp_path / "saved", "bubblewrap") as loaded:
         assert run(loaded, MAPPED) >= 38 and run(loaded, "float(data[2_000_000])") == -5
+
+
+def test_arrays_are_mapped_beside_large_plain_objects_too():
+    with Sandbox(need("bubblewrap")) as box:
+        run(box, "import numpy as np; text = 'x' * 9_000_000")
+        run(box, "arrays = [np.full(1 << 18, n) for n in range(20)]")
+        with box.fork() as twin:
+            assert run(twin, MAPPED) >= 28  # of 40. The heap's holes take the first few
+            assert run(twin, "[int(each.sum()) >> 18 for each in arrays]") == list(range(20))
 
 
 def test_a_woken_session_maps_its_buffers_and_starts_with_its_libraries(parent, tmp_path):

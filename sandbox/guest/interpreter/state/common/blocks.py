@@ -92,6 +92,7 @@ class SavedStreams:
         self._streams = streams
         self._mapped = {each.number: each for each in mapped}
         self._snapshot: int | None = None
+        self._until_closed = contextlib.ExitStack()
         self._next = -1  # the stream that `_ahead` has come to
         self._ahead: Generator[bytes, None, None] = _fetched(())
         self._file: Generator[bytes, None, None] = _fetched(())
@@ -121,7 +122,9 @@ class SavedStreams:
         if (place := self._mapped.get(number)) and place.size == len(target) and not self.refusal:
             for _ in self.blocks(number) if self.sought else ():
                 pass
-            return memory.fill(target, self._open_snapshot(), place.offset)
+            if not memory.fill(target, self._open_snapshot(), place.offset):  # the next ones need no copy
+                self._until_closed.enter_context(memory.large_allocations_mapped())
+            return
         for block in self.blocks(number):
             target[: len(block)] = block
             target = target[len(block) :]
@@ -146,6 +149,7 @@ class SavedStreams:
     def close(self) -> None:
         self._ahead.close()
         self._file.close()
+        self._until_closed.close()
         if self._snapshot is not None:
             os.close(self._snapshot)
             self._snapshot = None

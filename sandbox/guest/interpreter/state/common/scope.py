@@ -75,12 +75,11 @@ class SaveScope:
         self.trusted: set[type] = set()
         self.overruled: set[type] = set()  # those whose way was not followed, in the present pickle
         self.unseeded: list[object] = []  # the random generators met so far that nobody has seeded
-        self._unseeded_ids: set[int] = set()
         self.begin()
 
     def note_unseeded(self, generator: object) -> None:
-        if id(generator) not in self._unseeded_ids:
-            self._unseeded_ids.add(id(generator))
+        if (key := ("unseeded", id(generator))) not in self.seen:
+            self.seen[key] = generator
             self.unseeded.append(generator)
 
     def begin(self) -> None:
@@ -88,6 +87,7 @@ class SaveScope:
         self.buffers: list[memoryview] = []  # each becomes a stream
         self.left_out: list[str] = []
         self.seen: dict[object, Any] = {}  # for a reducer to tell what it has met, under keys of its own
+        self.unseeded.clear()  # an earlier attempt may have met one that cannot be saved
 
     def stream_for(self, buffer: memoryview) -> int:
         """Returns the number of a new stream with these bytes, which are not copied."""

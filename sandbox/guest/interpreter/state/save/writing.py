@@ -12,6 +12,7 @@ from typing import Any
 from .. import entries
 from ..common.blocks import SMALL, BlockWriter
 from ..common.scope import EntryKey, SaveScope
+from ..reducers import generators
 from ..surroundings import Surroundings
 from .pickling import Pickler
 
@@ -145,6 +146,8 @@ class EntryWriter:
         return pickler
 
     def _is_small(self, key: EntryKey) -> bool:
+        if key == generators.ENTRY:  # it must stay last
+            return True
         value = self._values[key]
         is_long = type(value) in (list, tuple, dict, set, str, bytearray) and sys.getsizeof(value) >= SMALL
         return not (is_long or key in self._earlier_saves.large)
