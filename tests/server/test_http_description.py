@@ -10,10 +10,6 @@ from plain_http import Http
 SETTINGS = """
 [checks.positive_data_acceptance]
 expected-statuses = ["2xx", "400", "404", "409", "422"]  # a schema cannot say which paths and keys are sound
-
-[[operations]]
-include-path = "/run_code"
-checks.negative_data_rejection.enabled = false  # another project's route, whose fields are converted, not refused
 """
 
 

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator
 from typing import Annotated, Literal
 
 from fastapi import APIRouter
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 from starlette.responses import Response
 
 from ...errors import SandboxError
@@ -33,6 +33,8 @@ _MAX_FILES = 1000
 
 class RunCodeRequest(BaseModel):
     """SandboxFusion's request. Its other fields, such as `compile_timeout`, are ignored."""
+
+    model_config = ConfigDict(strict=True)
 
     code: str
     language: Language

@@ -38,7 +38,7 @@ class ListedFile(BaseModel):
     size: int
 
 
-class FileList(BaseModel):
+class FileListing(BaseModel):
     files: list[ListedFile]
     left_out: int = Field(description="How many more files there are.")
     notes: list[str]

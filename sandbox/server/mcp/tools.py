@@ -13,7 +13,7 @@ from ...descriptions import withheld
 from ...descriptions.abilities import functions_note, libraries, project_note
 from .content import file_listing
 from .runner import ToolRunner
-from .structured import CallReport, FileList, WrittenFile
+from .structured import CallReport, FileListing, WrittenFile
 
 _CallReply = Annotated[types.CallToolResult, CallReport] | types.InputRequiredResult
 
@@ -86,7 +86,7 @@ def server_with_tools(
         return await runner_of(context).download(path, offset)
 
     @server.tool(annotations=reads)
-    async def list_files(context: Context[Any, Any]) -> Annotated[types.CallToolResult, FileList]:
+    async def list_files(context: Context[Any, Any]) -> Annotated[types.CallToolResult, FileListing]:
         """List the files in the sandbox's working directory, with their sizes."""
         return await runner_of(context).read(file_listing)
 
