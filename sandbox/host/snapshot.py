@@ -2,8 +2,10 @@
 
 import contextlib
 import copy
+import ctypes
 import mmap
 import os
+import sys
 from collections.abc import Iterator
 from typing import Self
 
@@ -11,7 +13,11 @@ from ..wire.messages import BLOCK_SIZE, LEAST_MAPPED, MALLOC_HEADER, SNAPSHOT_NA
 from . import saved
 from .saved import Blocks, SavedBytes, SavedState
 
-IS_POSSIBLE = hasattr(os, "memfd_create")
+IS_POSSIBLE = sys.platform == "linux" and hasattr(ctypes.CDLL(None), "memfd_create")
+# Conda's builds of Python lack these in `fcntl`.
+_F_ADD_SEALS = 1033
+_F_GET_SEALS = 1034
+_ALL_SEALS = 0xF  # F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW and F_SEAL_WRITE
 
 
 class Snapshot:
@@ -21,8 +27,10 @@ class Snapshot:
     """
 
     def __init__(self, others: Blocks) -> None:
+        from ..guest.linux import kernel
+
         self._others = others
-        self._fd = os.memfd_create(SNAPSHOT_NAME, os.MFD_CLOEXEC | os.MFD_ALLOW_SEALING)
+        self._fd = kernel.memfd_create(SNAPSHOT_NAME)
         self._places: dict[str, tuple[int, int]] = {}  # each one's offset and size
         self._end = MALLOC_HEADER
 
@@ -92,11 +100,10 @@ class Snapshot:
         """Returns the descriptor, once the kernel has closed the memory to every change, for good."""
         import fcntl
 
-        seals = fcntl.F_SEAL_WRITE | fcntl.F_SEAL_GROW | fcntl.F_SEAL_SHRINK | fcntl.F_SEAL_SEAL
         try:
-            fcntl.fcntl(self._fd, fcntl.F_ADD_SEALS, seals)
+            fcntl.fcntl(self._fd, _F_ADD_SEALS, _ALL_SEALS)
         except PermissionError:  # another twin's load came first
-            if fcntl.fcntl(self._fd, fcntl.F_GET_SEALS) & seals != seals:
+            if fcntl.fcntl(self._fd, _F_GET_SEALS) & _ALL_SEALS != _ALL_SEALS:
                 raise
         return self._fd
 

@@ -13,6 +13,8 @@ PR_SET_NO_NEW_PRIVS = 38
 AT_FDCWD = -100
 AT_SYMLINK_NOFOLLOW, AT_SYMLINK_FOLLOW, AT_EMPTY_PATH, AT_RECURSIVE = 0x100, 0x400, 0x1000, 0x8000
 _CAPABILITY_VERSION_3 = 0x20080522
+_MFD_CLOEXEC = 1
+_MFD_ALLOW_SEALING = 2
 libc = ctypes.CDLL(None, use_errno=True)
 # Looked up now, so that no fork of a template has to.
 for _name in (
@@ -45,6 +47,11 @@ def syscall(name: str, *arguments: object) -> int:
 
 def prctl(option: int, value: int) -> None:
     call("prctl", option, value, 0, 0, 0)
+
+
+def memfd_create(name: str) -> int:
+    """Makes a file in memory, which can be sealed. Conda's builds of Python lack `os.memfd_create`."""
+    return call("memfd_create", name.encode(), _MFD_CLOEXEC | _MFD_ALLOW_SEALING)
 
 
 def drop_privileges() -> None:

@@ -22,6 +22,7 @@ from ...wire.messages import (
     Stop,
     TerminalState,
 )
+from ..linux import kernel
 from . import case_starter, listing
 from .calls import CallRunner, Check
 from .capture import Capture, WholeCapture
@@ -155,7 +156,7 @@ class CaseRunner:
 
 def _file_with(data: bytes, closing: contextlib.ExitStack) -> int:
     """Returns a descriptor of a file with no name that holds `data`. Raises OSError."""
-    fd = os.memfd_create("input")
+    fd = kernel.memfd_create("input")
     closing.callback(os.close, fd)
     write_at(fd, memoryview(data), 0)
     return fd
