@@ -12,14 +12,15 @@ import dataclasses
 import functools
 import os
 import threading
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from . import placement
 from .errors import JobNotStarted, SessionLost, UsageError
-from .host import job_commands, mutations
+from .host import job_commands, mutations, sharing
 from .host.callers import LocalCaller
-from .host.connection import Connection
+from .host.connection import Connection, Restarted
 from .host.decision import Rules
 from .host.execution import Execution
 from .host.pending import PendingNotes
@@ -68,6 +69,8 @@ class Core:
         self.files = WorkspaceFiles(self.connection, self.limits, mounted, plan.selection)
         self.project = plan.project
         self._plan = plan
+        # Held weakly, so that a sandbox which is dropped ends at once.
+        self.connection.on_lost_cover = weakref.WeakMethod(self._move_under_new_covers)
         self._installing = threading.Lock()  # held through a fetch, during which calls can go on
         self.network = NetworkAccess(self.connection, self.server, plan.gateway)
         self.on_close: list[Callable[[], object]] = []  # each runs once the guest has ended, the last first
@@ -205,7 +208,9 @@ class Core:
             running.set()
 
     def reset(self) -> None:
-        with self.connection.change(mutations.RESET):
+        self.connection.require_no_host_function()
+        # It needs no covers, and is the way out if the variables keep the session from moving.
+        with self.connection.keeping_the_guest(), self.connection.change(mutations.RESET):
             self.connection.ask_retrying(wire.Reset(jobs=True), wire.Done)
             self.connection.pending.missing.clear()
 
@@ -221,9 +226,8 @@ class Core:
         line = self.rules.audit.record(self.backend, "install", " ".join(wanted), "allowed")
         with self._installing, line as log:
             log("error")
-            spec = self._plan.spec
-            spec = dataclasses.replace(spec, packages=requirements.merged(spec.packages, wanted))
-            plan = dataclasses.replace(self._plan, backend=self.backend, spec=spec, share=Share())
+            plan = self._plan_of_a_donor(requirements.merged(self._plan.spec.packages, wanted))
+            spec = plan.spec
             donor, server = placement.connect(plan)
 
             def start_donor(more: list[str]) -> Connection:
@@ -250,6 +254,50 @@ class Core:
                 live.installed = requirements.merged(live.installed, wanted)
             log("ok")
         return lost
+
+    # Moving to another guest
+
+    def _plan_of_a_donor(self, packages: Sequence[str]) -> Plan:
+        """Plans an empty guest like this one, with covers for what the mounts hold now."""
+        mounts = sharing.plan_mounts(sharing.as_paths(self.options["mounts"]), list(self.options["exclude"]))
+        spec = dataclasses.replace(self._plan.spec, packages=packages, mounts=mounts)
+        return dataclasses.replace(self._plan, backend=self.backend, spec=spec, share=Share())
+
+    def _move_under_new_covers(self, lost: str) -> None:
+        """Goes on in a new guest, during a turn. After a failure, only the jobs have ended."""
+        from .host import installing
+        from .host.saver import VariablesLost
+
+        guest = self.connection
+        workspace = guest.workspace
+        with contextlib.suppress(Restarted):  # the caller checks again, as that may have been the donor
+            self._end_jobs()
+            self.files.collect_written()
+            donor = placement.connect(self._plan_of_a_donor(self._plan.spec.packages))[0]
+            with contextlib.closing(donor):
+                try:
+                    installing.move_session(guest, donor, self.limits, self._contents.save)
+                except VariablesLost:
+                    guest.drop_variables()
+                    installing.move_session(guest, donor, self.limits, self._contents.save)
+            guest.revision += 1
+            note = (
+                f"The host replaced {lost}, so the session moved to a new sandbox, where that is hidden. "
+                "It kept its variables and files. Any marks, threads and processes have ended."
+            )
+            if guest.workspace != workspace:
+                note += f" The working directory is now {guest.workspace}"
+            guest.pending.add(PendingNotes(notes=[note]))
+
+    def _end_jobs(self) -> None:
+        guest = self.connection
+        listed = guest.ask(wire.JobRequest(action="list"), wire.JobReply).jobs[: wire.MAX_LISTED_JOBS]
+        if running := [job for job in listed if not job.ending]:
+            commands = ", ".join(job_commands.short(job.command) for job in running)
+            note = f"These jobs were ended, as they could read a hidden file: {commands}."
+            guest.pending.add(PendingNotes(notes=[note]))
+            for job in running:
+                guest.ask(wire.JobRequest(action="kill", key=job.key), wire.JobReply)
 
     # Saved states
 

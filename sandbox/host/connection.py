@@ -13,6 +13,7 @@ from .. import forks, interrupts
 from ..backends.jail import Launcher, Spec
 from ..backends.remote.protocol import Noted, Reopened
 from ..errors import (
+    BadShare,
     RestoreFailed,
     SandboxError,
     ServerError,
@@ -20,8 +21,9 @@ from ..errors import (
     SessionLost,
     StateDamaged,
 )
-from ..wire.messages import Done, Message, Ping, Question, Reset
+from ..wire.messages import Done, Message, Ping, Question, ReadFile, Reset, RunHelper
 from .channel import Channel, ChannelClosed
+from .covers import Covers
 from .job_tracker import JobTracker
 from .live_packages import LivePackages
 from .mutations import JOB_WRITES
@@ -34,6 +36,7 @@ from .turns import Turns
 
 OnQuestion = Callable[[Question], None]
 Value = TypeVar("Value")
+_MAX_MOVES = 3
 _log = logging.getLogger("sandcell")
 
 
@@ -59,6 +62,7 @@ class Connection(Turns):
         self.on_start: list[Callable[[Channel], object]] = []  # each hears of every later guest
         self.on_loss: list[Callable[[PendingNotes], object]] = []  # each hears of a loss as it is told
         self.after_call: list[Callable[[], list[str]]] = []  # each gives notes for a call that has ended
+        self.on_lost_cover: weakref.WeakMethod[Callable[[str], None]] | None = None  # moves the session
         self.live_packages = LivePackages()
         self.jobs = JobTracker(self.note_job_writes)
         forks.renew_in_children(self)
@@ -142,6 +146,18 @@ class Connection(Turns):
             self._is_restarting = False
             self.running = running
 
+    def renew_covers(self) -> None:
+        for _ in range(_MAX_MOVES):  # the host may replace it again meanwhile
+            if not (lost := self.covers.lost()):
+                return
+            self._move(lost)
+        self.covers.require_in_place()
+
+    def require_covered(self, request: Message) -> None:
+        """Raises BadShare if the reply that has come for a helper or a read may show what was hidden."""
+        if isinstance(request, RunHelper | ReadFile):
+            self.covers.require_in_place()
+
     def start_over_with(self, libraries: Sequence[str]) -> None:
         """Swaps a local guest, whose contents are about to be replaced, for one that has those imported."""
         if self.has_had_marks or self._spec.wanted or not self.channel.is_local:
@@ -182,7 +198,7 @@ class Connection(Turns):
         end_ours = self._finalizer
         with interrupts.held_back(interrupts.BRIEFLY):
             channel, self._spec, self._launcher = other.hand_over()
-            self._hold(channel, other.workspace)
+            self._hold(channel, other.workspace, other.covers)
         self.missing = other.missing
         self.pending.add(other.pending)
         with contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
@@ -216,17 +232,21 @@ class Connection(Turns):
             running.set()
         with self._lock, contextlib.suppress(SandboxError):  # an engine that is gone has nothing to remove
             self._finalizer()
+        self.covers = Covers()  # which frees its descriptors
         self.jobs.lose_all()
 
     def _start(self) -> None:
         started = time.monotonic()
+        covers = Covers(self._spec.mounts)
         with interrupts.held_back(interrupts.BRIEFLY):
             jail, config = self._launcher(self.backend, self._spec)
-            self._hold(Channel(jail, config), config.workspace)
+            self._hold(Channel(jail, config), config.workspace, covers)
         _log.debug("Started a %s sandbox in %.0f ms.", self.backend, (time.monotonic() - started) * 1000)
 
-    def _hold(self, channel: Channel, workspace: str) -> None:
+    def _hold(self, channel: Channel, workspace: str, covers: Covers) -> None:
+        covers.inherit(self.covers)
         self.channel = channel
+        self.covers = covers
         if not isinstance(channel.ready, Reopened):  # or the server says what became of them
             self.jobs.lose_all()
         self._finalizer = weakref.finalize(self, _close_if_ours, channel, self.backend, os.getpid())
@@ -234,6 +254,23 @@ class Connection(Turns):
         self.live_packages.note_start(self._spec.packages)
         for hear in self.on_start:
             hear(channel)
+
+    def _move(self, lost: str) -> None:
+        if not (move := self.on_lost_cover and self.on_lost_cover()):
+            raise BadShare(f"The host has replaced {lost}, which this sandbox cannot hide again.")
+        running = self.running
+        self.running = None  # a call that is about to be sent
+        try:
+            move(lost)
+        except (SandboxError, OSError) as error:
+            if self.closed:
+                raise
+            raise BadShare(
+                f"The host has replaced {lost}. To hide that again the session must move to a new sandbox, "
+                f"and nothing runs or is read until it has. The move failed: {error}"
+            ) from error
+        finally:
+            self.running = running
 
     def _refill(self) -> bool:
         if self.persistence and self.persistence.refill():
@@ -262,7 +299,9 @@ class Connection(Turns):
                 on_question(message)
             return isinstance(message, Noted | Question)
 
-        return reply_to(request, channel, expected, handle, self.require_open, self._spec.limits.disk_mb)
+        reply = reply_to(request, channel, expected, handle, self.require_open, self._spec.limits.disk_mb)
+        self.require_covered(request)
+        return reply
 
 
 def _close_if_ours(channel: Channel, backend: str, owner: int) -> None:

@@ -62,6 +62,7 @@ class Execution:
                 log("denied")
                 self._count("denied", 0)
                 return observation.refused(decision.refusal, limits)
+            guest.renew_covers()  # one may have been lost while a person was asked
             started = time.monotonic()
             if decision.verdict == "edited":
                 self.notes.append(observation.edit_note(decision.text))
@@ -72,6 +73,8 @@ class Execution:
                     log("crashed")
                     self._count("crashed", time.monotonic() - started)
                 raise
+            if lost := guest.covers.lost():
+                ended = _without_output(ended, lost)
             if guest.pending:
                 # Nobody may be waiting for a cancelled call's result, so the next one tells it again.
                 self._tell(guest.pending if self._cancelled else guest.take_pending(), ended)
@@ -275,6 +278,8 @@ class Execution:
         match message:
             case wire.CallEnded() | wire.Stranded() | wire.Failed():
                 return False
+            case wire.OutputChunk() if self.connection.covers.lost():
+                pass
             case wire.OutputChunk(text="", stream=name):
                 if name not in self._cut:
                     self._cut.add(name)
@@ -314,6 +319,21 @@ class Execution:
         finally:
             self._pauses = seconds + time.monotonic() - began, None
             self._channel.send(wire.ResumeClock())
+
+
+def _without_output(ended: wire.CallEnded, lost: str) -> wire.CallEnded:
+    """Returns the report of a call during which a cover was lost, without what the code printed or gave."""
+    hint = f"The call ran, but its output is withheld, as the host replaced the hidden {lost} meanwhile."
+    return wire.CallEnded(
+        finished=wire.Finished(status="error", hint=hint),
+        stop=ended.stop,
+        earlier_stop=ended.earlier_stop,
+        files=ended.files,
+        file_count=ended.file_count,
+        cleaned=ended.cleaned,
+        cleaned_count=ended.cleaned_count,
+        jobs=ended.jobs,
+    )
 
 
 def _mark_restored(stop: wire.Stop, guest: Connection) -> None:

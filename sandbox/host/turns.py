@@ -16,6 +16,7 @@ from collections.abc import Iterator
 
 from ..errors import SandboxClosed, UsageError
 from .channel import TICK
+from .covers import Covers
 from .function_access import FunctionAccess
 from .mutations import Mutation
 from .persistence import SessionPersistence
@@ -31,12 +32,18 @@ class Turns(abc.ABC):
         self.persistence: SessionPersistence | None = None
         self.running: threading.Event | None = None  # set it to stop the call in progress
         self.is_inherited = False  # this process is a fork of the one that it belongs to
+        self.covers = Covers()
         self._lock = threading.RLock()
+        self._is_midway = False  # the lock's holder has begun work, under which the guest must not change
         self.function_access = FunctionAccess()
 
     @abc.abstractmethod
     def restart(self) -> bool:
         """Starts a new guest, for a turn that finds the sandbox down."""
+
+    @abc.abstractmethod
+    def renew_covers(self) -> None:
+        """Moves the session to a new guest if this one has lost a cover. Raises SandboxError."""
 
     def exclusive(self) -> contextlib.AbstractContextManager[object]:
         """Keeps every other thread from taking a turn, whatever state the sandbox is in."""
@@ -49,9 +56,19 @@ class Turns(abc.ABC):
         with self._lock:
             self.require_open()
             self._require_no_call()
-            if self.is_down:
-                self.restart()
-            yield
+            with self._ready_guest():
+                yield
+
+    @contextlib.contextmanager
+    def keeping_the_guest(self) -> Iterator[None]:
+        """Like `exclusive`. The turns within do not move the session for a lost cover."""
+        with self._lock:
+            was_midway = self._is_midway
+            try:
+                self._is_midway = True
+                yield
+            finally:
+                self._is_midway = was_midway
 
     @contextlib.contextmanager
     def change(self, change: Mutation) -> Iterator[None]:
@@ -110,11 +127,12 @@ class Turns(abc.ABC):
             while not (self.running or has_turn or self.function_access.is_writing):
                 has_turn = self._lock.acquire(timeout=TICK)
             self.require_open()
-            if has_turn and self.is_down:
-                self.restart()
-            if has_turn and self.persistence and not self.running:
-                self.persistence.catch_up()
-            yield
+            if not has_turn:
+                self.covers.require_in_place()  # the session cannot move under a call
+            with self._ready_guest() if has_turn else contextlib.nullcontext():
+                if has_turn and self.persistence and not self.running:
+                    self.persistence.catch_up()
+                yield
         finally:
             if has_turn:
                 self._lock.release()
@@ -143,6 +161,17 @@ class Turns(abc.ABC):
         self.is_inherited = self.closed = True
         self.persistence = self.running = None
         self._lock = threading.RLock()
+
+    @contextlib.contextmanager
+    def _ready_guest(self) -> Iterator[None]:
+        """Begins a turn's work with a guest that is up, and has all its covers."""
+        is_outermost = not self._is_midway
+        with self.keeping_the_guest():
+            if self.is_down:
+                self.restart()
+            if is_outermost:
+                self.renew_covers()
+            yield
 
     def _require_no_call(self) -> None:
         if self.running:  # only the calling thread can get here meanwhile

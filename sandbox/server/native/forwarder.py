@@ -95,11 +95,13 @@ class RequestForwarder:
         if isinstance(exchange.request, _READS) or (guest.running and runs_beside_calls(exchange.request)):
             with guest.look():
                 return self._frame_of_reply(box, exchange)
-        with guest.turn():
-            require_no_loss(guest, exchange)  # so that it is not counted as a change
-        change = mutations.of_request(exchange.request)
-        with guest.change(change) if change else guest.turn(), guest.stoppable_by(exchange.cancelled):
-            return self._frame_of_reply(box, exchange)
+        is_reset = isinstance(exchange.request, wire.Reset)  # see `Core.reset`
+        with guest.keeping_the_guest() if is_reset else contextlib.nullcontext():
+            with guest.turn():
+                require_no_loss(guest, exchange)  # so that it is not counted as a change
+            change = mutations.of_request(exchange.request)
+            with guest.change(change) if change else guest.turn(), guest.stoppable_by(exchange.cancelled):
+                return self._frame_of_reply(box, exchange)
 
     def _frame_of_reply(self, box: Sandbox, exchange: ClientExchange) -> bytes:
         guest = box.core.connection
@@ -111,7 +113,9 @@ class RequestForwarder:
             exchange.send(protocol.Noted(notes=pending.sentences()))
         channel = guest.channel
         try:
-            return exchange.frame_of(self._reply(box, exchange))
+            reply = self._reply(box, exchange)
+            guest.require_covered(request)
+            return exchange.frame_of(reply)
         except ChannelClosed:
             if guest.channel is channel:
                 guest.is_down = True
@@ -160,7 +164,7 @@ class RequestForwarder:
         workspace = guest.workspace
         if workspace != self._last_workspace:
             self._last_workspace = workspace
-            note = f"The session slept while it was idle. The working directory is now {workspace}"
+            note = f"The session has slept or moved. The working directory is now {workspace}"
             guest.pending.add(PendingNotes(notes=[note]))
         if isinstance(request, wire.RunHelper):
             request.arguments = request.arguments.replace(self._first_workspace, workspace)
