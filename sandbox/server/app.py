@@ -14,6 +14,7 @@ from ..errors import SandboxError, ServerUnavailable
 from . import jupyter
 from .guard import HEALTH_PATH, METRICS_PATH, OWNER, AccessRules, RequestGuard, owner_of, response_to
 from .http import front as http
+from .http.errors import NoSuchRoute
 from .manager import Manager
 from .mcp import http as mcp
 from .native import front as native
@@ -45,6 +46,9 @@ def create_app(
             error = ServerUnavailable(f"The server failed: {error.strerror or 'see its log'}.")
         return JSONResponse({"message": str(error), "reason": "sandbox"}, 500)
 
+    async def unrouted(request: Request, error: Exception) -> Response:
+        return response_to(NoSuchRoute())
+
     app = Starlette(
         routes=[
             Route(HEALTH_PATH, health),
@@ -54,7 +58,7 @@ def create_app(
             *http.routes(manager),
             *jupyter.routes(manager, access.links_url),
         ],
-        exception_handlers={SandboxError: failed, OSError: failed},
+        exception_handlers={SandboxError: failed, OSError: failed, NoSuchRoute.status: unrouted},
         lifespan=lambda app: manager.running(),
     )
 

@@ -20,7 +20,7 @@ from .metrics import Metrics
 from .names import NAMED, check_name
 from .quotas import ASLEEP_FOR_EACH_AWAKE, Quotas
 from .records import ClientSettings
-from .refusals import NoSuchSession, ServerStopping, TokenRevoked, TooMany
+from .refusals import NoSuchSession, RequestRefused, ServerStopping, TokenRevoked, TooMany
 from .session import ServerSession, SessionPhase
 from .tokens import Tokens
 from .workers import allow_threads, in_thread, keep_trimming_heap
@@ -105,6 +105,8 @@ class Manager:
             if not session.has_ended:
                 return session
             await self.end(session)  # its place in the store must be free first
+        if name in (".", ".."):  # one that is stored already still opens
+            raise RequestRefused("A sandbox's name cannot be `.` or `..`, which no address can hold.")
         return await self._add(ServerSession(self, owner, NAMED, name, settings), start)
 
     def get(self, owner: str, kind: str, id: str) -> ServerSession:

@@ -115,6 +115,15 @@ def test_a_key_runs_its_request_once(http, server):
     assert "Idempotent-Replayed" not in http.call("a", count, key="k").headers
 
 
+def test_a_key_is_free_again_after_a_failure_that_changed_nothing(http):
+    def start(key):
+        return http.post("a/jobs", json={"command": "cat"}, headers=keyed(key))
+
+    key = next(key for key in map(str, range(20)) if not start(key).is_success)
+    assert refusal(start(key)) == (409, "job_not_started")
+    assert http.post("a/reset").is_success and start(key).status_code == 201
+
+
 def test_keys_are_bounded_and_a_broken_line_claims_nothing(tmp_path, monkeypatch):
     monkeypatch.setattr(keys, "KEPT", 5)
     hashes = [keys.digest(bytes([number])) for number in range(40)]
@@ -222,7 +231,9 @@ def test_a_mistaken_request_is_told_why_and_makes_no_session(http):
     ]:
         response = http.post("a/python", content=content, headers=headers)
         assert refusal(response) == (400, "bad_request") and said in response.text, response.text
-    assert refusal(http.call("x" * 65, "1")) == (400, "bad_request")
+    for name in "x" * 65, "%2E", "%2E%2E":
+        assert refusal(http.call(name, "1")) == (400, "bad_request")
+    assert refusal(http.get(http.base_url.join("/v2/sessions"))) == (404, "no_such_route")
     assert refusal(http.get("a/nothing")) == refusal(http.delete("a/")) == (404, "no_such_route")
     wrong = http.put("a")
     assert refusal(wrong) == (405, "wrong_method") and wrong.headers["Allow"] == "DELETE, GET"

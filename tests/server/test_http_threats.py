@@ -6,8 +6,11 @@ import functools
 import json
 import os
 import re
+import select
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 from plain_http import Http, begin_request, refusal
@@ -15,8 +18,10 @@ from starlette.requests import Request
 from support import eventually
 
 from sandbox.server.http import runs, streaming
+from sandbox.server.http.backlog import Backlog
 from sandbox.server.http.models import Reply
-from sandbox.server.refusals import TooSlow
+from sandbox.server.quotas import Quotas
+from sandbox.server.refusals import TooMany, TooSlow
 
 BODIES = {
     "python": {"code": "x = 'changed'"},
@@ -181,17 +186,37 @@ def test_floods_and_a_call_that_is_sent_again(http):
     assert fork().status_code == 429 and http.delete("b").is_success and fork().status_code == 201
 
 
+def test_a_waiting_request_whose_client_has_gone_frees_its_place_and_never_runs(http, strict):
+    http.value("a", "x = 1")
+    for line, body in (
+        ("POST /v1/sessions/a/python", b'{"code": "x = 2"}'),
+        ("POST /v1/sessions/a/reset", b""),
+    ):
+        headers = "Content-Type: application/json", f"Content-Length: {len(body)}"
+        next(running := http.events("a", SLEEPS))
+        send = functools.partial(begin_request, strict, line, *headers, body=body)
+        with send() as first, send() as second:  # one waits, and one finds no place
+            (refused,), _, _ = select.select([first, second], [], [], 60)
+            assert b" 429 " in refused.recv(20)
+        assert eventually(lambda: http.get("a/jobs").is_success) and http.get("a").json()["is_running"]
+        http.post("a/interrupt")
+        assert list(running) and http.value("a", "x") == "1"
+
+
 def test_slow_and_vanished_clients(http, strict):
     http.put("a/files/f", content=bytes(7 << 20))
     with contextlib.ExitStack() as stalled:
         stalled.enter_context(begin_request(strict, "GET /v1/sessions/a/files/f")).recv(1)
         assert http.value("a", "1") == "1"  # nobody waits for that reader
-        for _ in range(5):
+
+        def is_full_after_one_more():
             line = "PUT /v1/sessions/a/files/f"
             stalled.enter_context(
                 begin_request(strict, line, f"Content-Length: {8 << 20}", body=bytes(6 << 20))
             )
-        assert eventually(lambda: "on their way" in http.get("a/files/f").text[:200])
+            return b"on their way" in http.get("a/files/f").content[:200]
+
+        assert any(is_full_after_one_more() for _ in range(20))
         assert http.value("a", "1") == "1"
     assert eventually(lambda: http.get("a/files/f").content == bytes(7 << 20))
 
@@ -218,3 +243,13 @@ async def test_an_upload_that_trickles_is_dropped_and_kept_replies_are_bounded(m
         run.has_begun, run.reply = True, Reply(200, bytes(1 << 20))
         kept.finish("session", key)
     assert [key for key in range(40) if kept.find("session", key)] == list(range(25, 40))
+
+
+def test_a_tokens_unfinished_requests_are_bounded_in_bytes():
+    backlog = Backlog(SimpleNamespace(quotas=Quotas(request_mb=1), metrics=Mock()))
+    for _ in range(2):
+        with contextlib.ExitStack() as held:
+            held.enter_context(backlog.holding("ann", 16 << 20))
+            held.enter_context(backlog.holding("bob", 1))
+            with pytest.raises(TooMany, match="--request-mb"):
+                held.enter_context(backlog.holding("ann", 1))

@@ -1,5 +1,6 @@
 """Named sessions outlast their server. Starting one is slow, so these tests go on with the same store."""
 
+import functools
 import signal
 import tarfile
 import threading
@@ -7,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import pytest
-from plain_http import Http, refusal
+from plain_http import Http, keyed, refusal
 from serving import Served
 
 SLEEPS = "import time; x = 'cut'; print(flush=True); time.sleep(25)"
@@ -46,6 +47,20 @@ def test_a_request_that_comes_while_the_server_stops_runs_once_when_it_is_back(s
         assert late.result()[1].value == "(2, 'hi')" and box.python("x").state == "kept"
 
 
+def call_tool(http, server, name, code):
+    """Returns the structured content of a call over MCP."""
+    hello = {"protocolVersion": "2025-06-18", "capabilities": {}, "clientInfo": {"name": "a", "version": "1"}}
+    headers = {"Accept": "application/json, text/event-stream"}
+    for method, params in (
+        ("initialize", hello),
+        ("tools/call", {"name": "python", "arguments": {"code": code}}),
+    ):
+        message = {"jsonrpc": "2.0", "id": method, "method": method, "params": params}
+        reply = http.post(f"{server.url}/mcp/{name}", json=message, headers=headers)
+        headers["Mcp-Session-Id"] = reply.headers["Mcp-Session-Id"]
+    return reply.json()["result"]["structuredContent"]
+
+
 def test_after_a_kill_no_call_runs_again_and_each_loss_is_told(storing):
     running = threading.Event()
     with (
@@ -54,6 +69,7 @@ def test_after_a_kill_no_call_runs_again_and_each_loss_is_told(storing):
         Http(storing) as http,
         ThreadPoolExecutor() as threads,
     ):
+        assert http.value("shared", "x = 1") is None
         second.python("x = 2")
         second.flush()
         cut = threads.submit(first.python, SLEEPS, on_output=lambda text: running.set())
@@ -69,10 +85,19 @@ def test_after_a_kill_no_call_runs_again_and_each_loss_is_told(storing):
         assert (result.value, result.state) == ("2", "lost")
         with storing.box(name="shared") as third:
             assert third.python("x").observation == "2" and third.id == first.id
+        assert refusal(http.post("shared/flush")) == (409, "session_lost")
+        for call in lambda: http.call("shared", "x").json(), lambda: call_tool(http, storing, "shared", "x"):
+            told = call()
+            assert (told["value"], told["state"]) == ("2", "lost") and "x = 'cut'" in told["notes"][0]
+            assert call()["state"] == "kept"
+        assert second.python("x").state == "kept"
 
         for key, code in ("done", "x = 1"), ("cut", SLEEPS):
             assert refusal(http.call("a", code, key=key)) == (409, "already_ran")
         assert "is gone" in http.get("a/files").json()["notes"][0]
         assert refusal(http.post("a/flush")) == (409, "session_lost")
+        fork = functools.partial(http.post, "a/fork", json={"name": "b"}, headers=keyed("fork"))
+        assert refusal(refused := fork()) == (409, "session_lost") and "x = 'cut'" in refused.text
         result = http.call("a", "x").json()
         assert (result["value"], result["state"]) == ("1", "lost")
+        assert fork().status_code == 201

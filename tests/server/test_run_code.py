@@ -100,6 +100,8 @@ def test_bad_requests_and_naming_the_servers_things(post, tmp_path):
         {"language": "cpp"},
         {"run_timeout": 0},
         {"memory_limit_MB": 1},
+        {"memory_limit_MB": False},
+        {"run_timeout": True},
         {"stdin": "\ud800"},
         {"files": {"a": "not base64!"}},
         {"files": {"program.py": ""}},

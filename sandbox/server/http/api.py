@@ -49,6 +49,7 @@ def create_api(manager: Manager) -> FastAPI:
             "5XX": {"model": Error, "description": "The server cannot do it now."},
         },
         exception_handlers={
+            Exception: _failed,  # Starlette raises this one again, for the log
             SandboxError: _failed,
             OSError: _failed,
             RequestValidationError: _invalid,
@@ -83,7 +84,7 @@ async def _invalid(request: Request, error: RequestValidationError) -> Response:
 
 async def _unrouted(request: Request, error: HTTPException) -> Response:
     if error.status_code == errors.NoSuchRoute.status:
-        return await _failed(request, errors.NoSuchRoute("There is no such route. See /openapi.json."))
+        return await _failed(request, errors.NoSuchRoute())
     if error.status_code != errors.WrongMethod.status:
         return await _failed(request, RequestRefused("The body is not JSON in UTF-8."))
     routes = [route for router in _ROUTERS for route in router.routes if isinstance(route, APIRoute)]

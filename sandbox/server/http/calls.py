@@ -60,6 +60,9 @@ async def _call(
     except ValueError as error:
         raise RequestRefused(str(error)) from None
 
+    session = await client.open(name)
+    losses = client.losses_of(session)
+
     async def work(box: Sandbox, run: Run) -> Reply:
         if len(stdin) > box.limits.disk_mb << 20:
             raise NoRoom(f"stdin must fit in the session's {box.limits.disk_mb:,} MB (--disk-mb).")
@@ -73,23 +76,20 @@ async def _call(
             on_stream=run.show if wants_events else None,
             cancel=run.cancel,
         )
+        if not run.cancel.is_set():  # or nobody would read it
+            done = losses.tell(done)
         return Reply.of(Result.model_construct(**vars(done)))
 
-    run = client.start(await client.open(name), key, call, work)
-
-    def leave() -> None:
-        if not key:  # with one, the client may come back for the reply
-            run.cancel.set()
-
-    async with client.if_it_leaves(leave):
-        if not wants_events:
-            return await client.reply_of(run)
+    run = client.start(session, key, call, work)
+    if not wants_events:
+        return await client.reply_of(run)
+    async with client.if_it_leaves(run.leave):
         with contextlib.suppress(TimeoutError):  # so that a refusal has a status of its own
             await asyncio.wait_for(run.begun(), _PING_SECONDS)
     if run.reply and not run.has_begun:
         return await client.reply_of(run)
     headers = {"X-Accel-Buffering": "no"}
-    return client.marked(ClosingStream(_events_of(run), leave, headers, _EVENTS))
+    return client.marked(ClosingStream(_events_of(run), run.leave, headers, _EVENTS))
 
 
 async def _events_of(run: Run) -> AsyncIterator[bytes]:

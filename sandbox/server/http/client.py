@@ -13,11 +13,13 @@ from starlette.responses import Response
 
 from ...box import Sandbox
 from ..guard import owner_of
+from ..losses import LossReader
 from ..manager import Manager
 from ..names import NAMED
 from ..session import ServerSession
 from ..workers import in_thread
 from . import keys
+from .backlog import Backlog
 from .errors import KeyReused
 from .models import NAME_PATTERN, Reply
 from .programs import ProgramRunner
@@ -46,7 +48,8 @@ class Services:
 
     def __init__(self, manager: Manager) -> None:
         self.manager = manager
-        self.programs = ProgramRunner(manager)
+        self.backlog = Backlog(manager)
+        self.programs = ProgramRunner(manager, self.backlog)
         self.runs: defaultdict[str, KeyedRuns] = defaultdict(KeyedRuns)
         self.spools: defaultdict[str, Spool] = defaultdict(
             lambda: Spool(manager.store.folder, manager.limits.disk_mb)
@@ -64,6 +67,7 @@ class HttpClient:
         self.spool = services.spools[self.owner]
         self.programs = services.programs
         self.is_retry = False
+        self._backlog = services.backlog
         self._runs = services.runs[self.owner]
 
     def session(self, name: str) -> ServerSession:
@@ -74,30 +78,45 @@ class HttpClient:
         """Returns the session, which it makes if need be. Raises SandboxError."""
         return await self.manager.named(self.owner, name)
 
-    def start(self, session: ServerSession, key: str | None, body: BaseModel | None, work: Work) -> Run:
+    def losses_of(self, session: ServerSession) -> LossReader:
+        return LossReader.of(session, "http")
+
+    def start(
+        self,
+        session: ServerSession,
+        key: str | None,
+        body: BaseModel | None,
+        work: Work,
+        is_atomic: bool = False,
+    ) -> Run:
         """Starts the work in the session's turn, or returns the run that this key has started before.
 
         Raises:
             KeyReused: that run was of another request.
+            TooMany: the token's backlog is full.
         """
-        if not key:
-            run = Run(b"")
-            self.manager.spawn(run.perform(session, None, work))
-            return run
-        hashed = keys.digest(key.encode())
         # It is stored, so a field that a later release adds must not change it.
         fields = sorted(body.model_dump(exclude_defaults=True).items()) if body else []
-        fingerprint = keys.digest(ascii((self.request.scope["path"], fields)).encode())
-        if earlier := self._runs.find(session, hashed):
+        hashed = keys.digest(key.encode()) if key else None
+        fingerprint = keys.digest(ascii((self.request.scope["path"], fields)).encode()) if key else b""
+        if hashed and (earlier := self._runs.find(session, hashed)):
             if earlier.fingerprint != fingerprint:
                 raise KeyReused
             self.is_retry = True
             return earlier
-        self._runs.add(session, hashed, run := Run(fingerprint))
+        held = contextlib.ExitStack()
+        size = sum(len(value) for _, value in fields if isinstance(value, str))
+        held.enter_context(self._backlog.holding(self.owner, size))
+        run = Run(hashed, fingerprint, is_atomic)
+        runs = self._runs  # and not through `self`, which holds the request
+        if hashed:
+            runs.add(session, hashed, run)
 
         async def perform() -> None:
-            await run.perform(session, hashed, work)
-            self._runs.finish(session, hashed)
+            with held:
+                await run.perform(session, work)
+            if hashed:
+                runs.finish(session, hashed)
 
         self.manager.spawn(perform())
         return run
@@ -113,7 +132,8 @@ class HttpClient:
         return await self.reply_of(self.start(session, key, body, lambda box, run: in_thread(work, box)))
 
     async def reply_of(self, run: Run) -> Response:
-        return self.marked((await run.finished()).response())
+        async with self.if_it_leaves(run.leave):
+            return self.marked((await run.finished()).response())
 
     def marked(self, response: Response) -> Response:
         """Adds the header that says so, if the response is to a retry."""

@@ -35,6 +35,9 @@ class NoSuchRoute(RequestRefused):
     status = 404
     reason = "no_such_route"
 
+    def __init__(self) -> None:
+        super().__init__("There is no such route. See /openapi.json.")
+
 
 class NoSuchFile(RequestRefused):
     status = 404

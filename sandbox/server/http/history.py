@@ -17,7 +17,7 @@ from .client import SESSION, Client, Key, Name
 from .errors import NameTaken, NoSuchCheckpoint
 from .models import NO_CONTENT, Checkpoint, Fork, Reply, RewindTarget, Session
 from .runs import Run
-from .sessions import describe
+from .sessions import describe, require_no_loss
 
 router = APIRouter(prefix=SESSION, tags=["checkpoints and forks"])
 
@@ -93,7 +93,7 @@ async def rewind(client: Client, name: Name, body: RewindTarget, key: Key = None
 async def fork(client: Client, name: Name, body: Fork, key: Key = None) -> Response:
     """Makes an independent session from this one's state. Its first result names what could not be copied."""
     manager = client.manager
-    session = client.session(name)
+    losses = client.losses_of(session := client.session(name))
 
     def copy(box: Sandbox, twin: Sandbox) -> None:
         with tempfile.TemporaryFile(dir=client.spool.folder) as file:
@@ -103,6 +103,7 @@ async def fork(client: Client, name: Name, body: Fork, key: Key = None) -> Respo
         twin.flush()
 
     async def work(box: Sandbox, run: Run) -> Reply:
+        require_no_loss(box, losses)
         async with client.spool.forking:
             twin = await manager.named(client.owner, body.name, start=False)
             if twin.phase is not SessionPhase.NEW or twin.is_busy or twin.turn.locked():
@@ -117,4 +118,4 @@ async def fork(client: Client, name: Name, body: Fork, key: Key = None) -> Respo
                     raise
         return Reply.of(describe(manager, twin), 201)
 
-    return await client.reply_of(client.start(session, key, body, work))
+    return await client.reply_of(client.start(session, key, body, work, is_atomic=True))

@@ -20,10 +20,11 @@ from ..records import ClientSettings
 from ..refusals import RequestRefused, ServerStopping, TooMany
 from ..session import ServerSession
 from ..workers import in_thread
+from .backlog import Backlog
 from .transfers import explained
 
 _KIND = "run_code"
-_QUEUE_FACTOR = 16  # a token's queue holds so many times --waiting-calls and --request-mb
+_QUEUE_FACTOR = 16  # a token's queue holds so many times --waiting-calls
 _POLL_SECONDS = 0.05
 _PATIENCE_SECONDS = 1  # for a place among the sessions, when no program is about to free one
 
@@ -44,19 +45,19 @@ class _NeedsAnotherSandbox(Exception):
 class ProgramRunner:
     """Runs a few of each token's programs at a time. The rest wait in order, and hold no sandbox."""
 
-    def __init__(self, manager: Manager) -> None:
+    def __init__(self, manager: Manager, backlog: Backlog) -> None:
         self._manager = manager
+        self._backlog = backlog
         quotas = manager.quotas
         at_once = min(quotas.token_calls or USUAL_TOKEN_CALLS, quotas.token_sessions, quotas.sessions)
         self._places = defaultdict[str, asyncio.Semaphore](lambda: asyncio.Semaphore(at_once))
         self._queued = Counter[str]()
-        self._queued_bytes = Counter[str]()
         self._running = 0
         self._last_end = 0.0
 
     async def run(self, owner: str, program: Program) -> CaseVerdict:
         """Runs a program within the server's ceilings. Cancelling stops it. Raises SandboxError."""
-        with self._in_queue(owner, program.size):
+        with self._in_queue(owner), self._backlog.holding(owner, program.size):
             async with self._places[owner]:
                 for _ in range(2):
                     with contextlib.suppress(_NeedsAnotherSandbox):
@@ -64,25 +65,19 @@ class ProgramRunner:
         return CaseVerdict(CaseStatus.CRASHED, reason="The sandbox was lost, and again in a second try.")
 
     @contextlib.contextmanager
-    def _in_queue(self, owner: str, size: int) -> Iterator[None]:
-        quotas = self._manager.quotas
-        if (
-            self._queued[owner] >= _QUEUE_FACTOR * quotas.waiting_calls
-            or self._queued_bytes[owner] + size > _QUEUE_FACTOR * quotas.request_bytes
-        ):
+    def _in_queue(self, owner: str) -> Iterator[None]:
+        if self._queued[owner] >= _QUEUE_FACTOR * self._manager.quotas.waiting_calls:
             refusal = TooMany(
-                f"This token's waiting programs fill {_QUEUE_FACTOR} times --waiting-calls or --request-mb. "
+                f"This token's waiting programs fill {_QUEUE_FACTOR} times --waiting-calls. "
                 "Let some end first."
             )
             self._manager.metrics.count_refusal(owner, refusal)
             raise refusal
         self._queued[owner] += 1
-        self._queued_bytes[owner] += size
         try:
             yield
         finally:
             self._queued[owner] -= 1
-            self._queued_bytes[owner] -= size
 
     async def _run_once(self, owner: str, program: Program) -> CaseVerdict:
         manager = self._manager

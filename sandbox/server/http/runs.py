@@ -5,6 +5,7 @@ import threading
 from collections.abc import AsyncIterator, Awaitable, Callable
 
 from ...box import Sandbox
+from ...errors import CheckpointFailed, JobNotStarted
 from ...wire.messages import Stream
 from ..refusals import RequestRefused
 from ..session import ServerSession
@@ -15,13 +16,22 @@ from .models import OutputEvent, Reply
 Work = Callable[[Sandbox, "Run"], Awaitable[Reply]]
 _KEPT_BYTES = 16 << 20  # of one token's replies
 _OVERHEAD = 2000  # bytes of memory that a run costs beside its texts
+_NOTHING_DONE = (RequestRefused, JobNotStarted, CheckpointFailed)
 
 
 class Run:
-    """One request's output so far, and at last its reply. `fingerprint` tells it from other requests."""
+    """One request's output so far, and at last its reply.
 
-    def __init__(self, fingerprint: bytes) -> None:
+    Args:
+        key, fingerprint: the digests of its idempotency key and of the request, if it has a key.
+        is_atomic: whether any failure of its work leaves everything as it was.
+    """
+
+    def __init__(self, key: bytes | None, fingerprint: bytes = b"", is_atomic: bool = False) -> None:
         self.fingerprint = fingerprint
+        self._key = key
+        self._is_atomic = is_atomic
+        self._task: asyncio.Task[object] | None = None
         self.cancel = threading.Event()
         self.has_begun = False
         self.reply: Reply | None = None
@@ -37,25 +47,42 @@ class Run:
             + sum(100 + len(text) for _, text in self._output)
         )
 
-    async def perform(self, session: ServerSession, key: bytes | None, work: Work) -> None:
+    async def perform(self, session: ServerSession, work: Work) -> None:
         """Does the work in the session's turn, unless the key has been used before."""
+        if self.reply:  # its client has left already
+            return
+        self._task = asyncio.current_task()
         try:
             async with session.use() as box, session.turn:
                 session.check_room(0)
-                if key:
-                    await in_thread(keys.claim, session.folder, key, self.fingerprint)
+                if self._key:
+                    await in_thread(keys.claim, session.folder, self._key, self.fingerprint)
                 self.has_begun = True
                 self._announce()
                 try:
                     self.reply = await work(box, self)
-                except RequestRefused:  # so no part of it has run
-                    self.has_begun = False
-                    if key:
-                        await in_thread(keys.release, session.folder, key, self.fingerprint)
+                except Exception as error:
+                    if self._is_atomic or isinstance(error, _NOTHING_DONE):
+                        self.has_begun = False
+                        if self._key and not session.has_ended:
+                            await in_thread(keys.release, session.folder, self._key, self.fingerprint)
                     raise
         except Exception as error:
             self.reply = errors.reply_to(error)
+        finally:
+            self._task = None
         self._announce()
+
+    def leave(self) -> None:
+        """Stops the call, or gives up its place in the queue, as its client has gone."""
+        if self._key or self.reply:  # with a key, the client may come back for the reply
+            return
+        self.cancel.set()
+        if not self.has_begun:
+            self.reply = errors.reply_to(RequestRefused("The connection closed before the request began."))
+            self._announce()
+            if self._task:
+                self._task.cancel()
 
     def show(self, stream: Stream, text: str) -> None:
         """Adds live output, from any thread."""

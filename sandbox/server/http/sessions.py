@@ -8,6 +8,7 @@ from starlette.responses import Response
 
 from ...box import Sandbox
 from ...errors import SessionLost
+from ..losses import LossReader
 from ..manager import Manager
 from ..names import NAMED
 from ..session import ServerSession
@@ -60,15 +61,22 @@ async def reset(client: Client, name: Name, key: Key = None) -> Response:
 @router.post(f"{SESSION}/flush", status_code=204)
 async def flush(client: Client, name: Name) -> Response:
     """Waits until every change so far is in the server's store."""
+    losses = client.losses_of(session := client.session(name))
 
     def work(box: Sandbox) -> Reply:
         box.flush()
         # A sandbox's own flush tells only of what its own process has lost, and not of a killed server's.
-        if (pending := box.core.connection.pending).loss != "none":
-            raise SessionLost(" ".join(pending.in_words()))
+        require_no_loss(box, losses)
         return NO_CONTENT
 
-    return await client.change(client.session(name), None, None, work)
+    return await client.change(session, None, None, work)
+
+
+def require_no_loss(box: Sandbox, losses: LossReader) -> None:
+    """Raises SessionLost if the session has lost changes, and no result of this front has said so."""
+    pending = box.core.connection.pending
+    if notes := (losses.untold if pending.loss == "none" else pending.in_words()):
+        raise SessionLost(" ".join(notes))
 
 
 def describe(manager: Manager, session: ServerSession) -> Session:

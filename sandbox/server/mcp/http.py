@@ -37,6 +37,7 @@ from starlette.types import Message, Receive, Scope, Send
 
 from ..attachment import SessionAttachment
 from ..guard import owner_of
+from ..losses import LossReader
 from ..manager import Manager
 from ..names import NAMED, check_name
 from ..refusals import RequestRefused
@@ -109,7 +110,8 @@ class _McpState(SessionAttachment):
     """What this front keeps in memory for one session."""
 
     def __init__(self, session: ServerSession) -> None:
-        self.runner = ToolRunner(session.use, turn=session.turn)
+        losses = LossReader.of(session, _KIND) if session.kind == NAMED else None
+        self.runner = ToolRunner(session.use, turn=session.turn, losses=losses)
         self.transports: dict[bool, _SessionTransport] = {}  # by whether each streams
         self.streamed: deque[str] = deque(maxlen=_MAX_STREAMED)  # the latest requests that wanted progress
         self.stream_end: asyncio.Event | None = (

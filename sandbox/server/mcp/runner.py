@@ -16,6 +16,7 @@ from ...descriptions import figures, pictures, withheld
 from ...errors import SandboxError
 from ...result import Result
 from ...text import printable
+from ..losses import LossReader
 from ..workers import in_thread
 from .content import figure_blocks, file_blocks, from_base64, text_block
 from .elicitation import Elicitor, ToolReply
@@ -29,7 +30,8 @@ _MAX_FIGURES = 4
 class ToolRunner:
     """Runs one sandbox's tool calls in order. `use` lends the sandbox for each call.
 
-    `turn` is the lock to hold for a change, if others use the sandbox too.
+    `turn` is the lock to hold for a change, if others use the sandbox too. `losses` then has what the
+    session has lost, and they were told of first.
     """
 
     def __init__(
@@ -37,7 +39,9 @@ class ToolRunner:
         use: Callable[[], contextlib.AbstractAsyncContextManager[Sandbox]],
         output: OutputFolder | None = None,
         turn: asyncio.Lock | None = None,
+        losses: LossReader | None = None,
     ) -> None:
+        self._losses = losses
         self._use = use
         # Taken in this order, once the sandbox is lent and the session's own lock is free again.
         self._in_order = turn or asyncio.Lock()  # for all that changes the sandbox
@@ -52,6 +56,8 @@ class ToolRunner:
         async def work(approve: Approver | None, live: LiveOutput | None) -> types.CallToolResult:
             async with self._sandbox() as box, self._in_order:
                 result = await run(box, text, approve=approve, on_stream=live.put if live else None)
+                if self._losses:
+                    result = self._losses.tell(result)
                 reminder = self._reminder.after(box, text, result)
                 said = text_block(result.observation + reminder)
                 report = report_of(result, [reminder.strip()] if reminder else [])
@@ -78,11 +84,11 @@ class ToolRunner:
 
         self._elicitor.abandon_questions()
         async with self._sandbox() as box, self._in_order, self._writing:
-            return await in_thread(_with_notes, put, box)
+            return await self._with_notes(put, box)
 
     async def read(self, read: Callable[[Sandbox], types.CallToolResult]) -> types.CallToolResult:
         async with self._sandbox() as box, self._writing:
-            return await in_thread(_with_notes, read, box)
+            return await self._with_notes(read, box)
 
     async def download(self, path: str, offset: int) -> types.CallToolResult:
         def get(box: Sandbox) -> types.CallToolResult:
@@ -93,6 +99,12 @@ class ToolRunner:
 
     def close(self) -> None:
         self._elicitor.abandon_questions()
+
+    async def _with_notes(
+        self, work: Callable[[Sandbox], types.CallToolResult], box: Sandbox
+    ) -> types.CallToolResult:
+        with self._losses.taking_notes() if self._losses else contextlib.nullcontext():
+            return await in_thread(_with_notes, work, box)
 
     def _pictures_and_files(
         self, box: Sandbox, result: Result, said: types.TextContent, report: dict[str, Any]
