@@ -125,7 +125,9 @@ def test_verify_runs_through_a_server(boundary):
     assert [outcome for outcome in outcomes if not outcome.passed] == []
     skipped = {outcome.name for outcome in outcomes if outcome.skipped}
     of_mounts = {"secrets_in_shared_folders", "mounts_unchanged", "sockets_in_mounts"}
-    assert skipped == of_mounts | ({"language_guards"} if boundary != "restricted" else set())
+    of_the_network = {"only_listed_hosts", "secrets_stay_out"}  # a client cannot list hosts of its own
+    of_the_language = {"language_guards"} if boundary != "restricted" else set()
+    assert skipped == of_mounts | of_the_network | of_the_language
 
 
 @pytest.fixture
