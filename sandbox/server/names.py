@@ -6,6 +6,7 @@ from .refusals import RequestRefused
 
 NAMED = "named"  # their kind
 KERNEL = "jupyter"  # the kind of a Jupyter kernel's session, whose files the HTTP front serves
+MCP = "mcp"  # the kind of an MCP client's own session
 PATTERN = r"[A-Za-z0-9_.-]{1,64}"
 
 

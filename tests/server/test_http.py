@@ -68,6 +68,8 @@ def test_a_name_is_the_same_session_at_every_front(http, server):
             reply = http.post(f"{server.url}/mcp/a", json=message, headers=headers)
             headers["Mcp-Session-Id"] = reply.headers["Mcp-Session-Id"]
         assert http.value("a", "x") == box.python("x").value == "3"
+        listed = http.get(f"{server.url}/v1/admin/sessions", params={"limit": 1000}).json()["sessions"]
+        assert {"a", headers["Mcp-Session-Id"]} & {each["id"] for each in listed} == {"a"}
         http.delete(f"{server.url}/mcp", headers=headers)
 
 

@@ -4,14 +4,15 @@ import asyncio
 import heapq
 import time
 from datetime import UTC, datetime
-from typing import Annotated
+from typing import Annotated, Literal
 
 from fastapi import APIRouter, Path, Query
 from starlette.responses import Response
 
 from ...backends.remote.overview import PATH, CallOverview, OverviewPage, SessionOverview
+from ..names import MCP
 from ..refusals import NoSuchSession
-from ..session import ServerSession
+from ..session import ServerSession, SessionPhase
 from ..workers import in_thread
 from .client import After, Client, HttpClient, Limit
 from .models import NAME_PATTERN, Reply
@@ -31,9 +32,8 @@ async def list_all_sessions(client: Client, after: After = "", limit: Limit = 10
     is_admin = manager.tokens.is_admin(client.owner)
     if is_admin:
         await in_thread(manager.factory.record_act, "list", "", client.owner)
-    later = (
-        each for each in manager.all_sessions(None if is_admin else client.owner) if _cursor(each) > after
-    )
+    sessions = manager.all_sessions(None if is_admin else client.owner)
+    later = (each for each in sessions if _cursor(each) > after and not _is_empty(each))
     found = heapq.nsmallest(limit + 1, later, key=_cursor)
     page = OverviewPage(
         sessions=await asyncio.gather(*map(_describe, found[:limit])),
@@ -71,6 +71,17 @@ def _cursor(session: ServerSession) -> str:
     return f"{session.owner} {session.id} {session.kind}"
 
 
+def _is_empty(session: ServerSession) -> bool:
+    """Whether it is only an MCP client's handshake, as each client of a named session leaves one."""
+    return session.kind == MCP and session.phase is SessionPhase.NEW
+
+
+def _state_of(session: ServerSession) -> Literal["running", "waiting", "idle", "asleep"]:
+    if call := session.gate.current:
+        return "waiting" if call.is_waiting else "running"
+    return "asleep" if session.is_asleep else "idle"
+
+
 async def _describe(session: ServerSession) -> SessionOverview:
     reading = await session.measure()
     call = session.gate.current
@@ -79,11 +90,7 @@ async def _describe(session: ServerSession) -> SessionOverview:
         owner=session.owner,
         id=session.id,
         kind=session.kind,
-        state=("waiting" if call.is_waiting else "running")
-        if call
-        else "asleep"
-        if session.is_asleep
-        else "idle",
+        state=_state_of(session),
         created=datetime.fromtimestamp(session.created, UTC),
         last_used=datetime.fromtimestamp(session.last_used, UTC),
         age_seconds=round(now - session.created, 3),

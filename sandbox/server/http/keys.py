@@ -37,13 +37,13 @@ def claim(folder: Path, key: bytes, request: bytes) -> None:
         return atomic.write(path, _HEADER + line)
     if (version := re.match(rb"sandcell keys (\d+)", lines)) and version[0] != _HEADER:
         raise NewerFormat("A newer Sandcell stored this session's idempotency keys. Upgrade.")
-    if line in lines:
+    if key in lines and (earlier := re.search(rb"\n%s (\w{%d})" % (key, len(request)), lines)):
+        if earlier[1] != request:
+            raise KeyReused
         raise AlreadyRan(
             "A request with this Idempotency-Key has begun before, so it is not run again. Its reply is "
             "gone, as the server has restarted or needed the room. The next result says if anything was lost."
         )
-    if key in lines and re.search(rb"\n%s \w{%d}" % (key, len(request)), lines):
-        raise KeyReused
     if len(lines) > 2 * KEPT * len(line):
         return atomic.write(path, b"\n".join([_HEADER, *lines.split(b"\n")[-KEPT:]]) + line)
     with path.open("ab") as file:

@@ -39,7 +39,7 @@ from ..attachment import SessionAttachment
 from ..guard import owner_of
 from ..losses import LossReader
 from ..manager import Manager
-from ..names import NAMED, check_name
+from ..names import MCP, NAMED, check_name
 from ..refusals import RequestRefused
 from ..session import ServerSession, SessionPhase
 from ..workers import in_thread
@@ -47,7 +47,6 @@ from .elicitation import can_ask
 from .runner import ToolRunner
 from .tools import SandboxDescription, server_with_tools
 
-_KIND = "mcp"
 _RUNNER = "sandcell.runner"
 _TRANSPORT_SECONDS = 60  # with no request; the next one makes another transport
 _PING_SECONDS = 15
@@ -110,7 +109,7 @@ class _McpState(SessionAttachment):
     """What this front keeps in memory for one session."""
 
     def __init__(self, session: ServerSession) -> None:
-        losses = LossReader.of(session, _KIND) if session.kind == NAMED else None
+        losses = LossReader.of(session, MCP) if session.kind == NAMED else None
         self.runner = ToolRunner(session.use, turn=session.turn, losses=losses)
         self.transports: dict[bool, _SessionTransport] = {}  # by whether each streams
         self.streamed: deque[str] = deque(maxlen=_MAX_STREAMED)  # the latest requests that wanted progress
@@ -178,7 +177,7 @@ class _McpFront:
                 return _offer_sessions(message, version)
             await self._sdk.handle_request(request.scope, request.receive, send)
         elif (session_id := request.headers.get(MCP_SESSION_ID_HEADER)) is not None:
-            session = self._manager.get(owner, _KIND, session_id)
+            session = self._manager.get(owner, MCP, session_id)
             request.scope.setdefault(_RUNNER, _state_of(session).runner)
             return await self._continue(session, request, message, send)
         elif request.method == "POST" and message.get("method") == "initialize":
@@ -191,7 +190,7 @@ class _McpFront:
         if session_id is None:
             await self._manager.end(self._manager.get(owner, NAMED, name))
             return Response()
-        session = self._manager.get(owner, _KIND, session_id)
+        session = self._manager.get(owner, MCP, session_id)
         state = _state_of(session)
         if session.phase is SessionPhase.NEW and not state.leaving:
             loop = asyncio.get_running_loop()
@@ -211,7 +210,7 @@ class _McpFront:
             asks = can_ask(types.InitializeRequestParams.model_validate(message.get("params")).capabilities)
         except ValueError:
             raise RequestRefused("initialize needs protocolVersion, capabilities and clientInfo.") from None
-        session = await self._manager.create(owner, _KIND, start=False)  # many only come to list the tools
+        session = await self._manager.create(owner, MCP, start=False)  # many only come to list the tools
         session.record.update(asks=asks, version=LATEST_HANDSHAKE_VERSION, unanswered=[])
         transport = await self._transport_of(session, streams=asks)
         try:
