@@ -355,5 +355,7 @@ class Core:
 
     def _require_no_pending_loss(self) -> None:
         """Keeps an empty or older session from replacing a good one unnoticed."""
-        if self.connection.pending.loss != "none":
+        if (pending := self.connection.pending).loss == "some":
+            raise SessionLost(" ".join(pending.in_words()))
+        if pending.loss == "all":
             raise SessionLost("The sandbox ended, with its variables and files, since the last call.")

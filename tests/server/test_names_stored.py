@@ -11,6 +11,8 @@ import pytest
 from plain_http import Http, keyed, refusal
 from serving import Served
 
+from sandbox import SessionLost
+
 SLEEPS = "import time; x = 'cut'; print(flush=True); time.sleep(25)"
 
 
@@ -81,6 +83,8 @@ def test_after_a_kill_no_call_runs_again_and_each_loss_is_told(storing):
         storing.start()
 
         assert "x = 'cut'" in cut.result().observation and cut.result().state == "lost"
+        with pytest.raises(SessionLost, match="x = 'cut'"):
+            second.save("never")
         result = second.python("x")
         assert (result.value, result.state) == ("2", "lost")
         with storing.box(name="shared") as third:
