@@ -93,8 +93,11 @@ class Connection(Turns):
                 raise SessionLost("The sandbox has ended.") from None
             with self.turn():
                 if channel is self.channel:  # or a running call has met the same end first
-                    self.restart()
-                    _log.warning("The sandbox ended, and was started anew.")
+                    has_a_state = self.restart()
+                    said = "The sandbox ended, and was started anew."
+                    _log.warning(said)
+                    if has_a_state:
+                        raise Restarted(" ".join([said, *self.pending.sentences()])) from None
         raise Restarted("The sandbox ended, with its variables and files, and was started anew.")
 
     def ask_retrying(self, request: Message, expected: type[Reply]) -> Reply:
