@@ -9,7 +9,7 @@ import weakref
 from collections.abc import Iterator, Sequence
 
 from ..errors import BadShare
-from ..text import printable
+from ..text import first_few, printable
 from ..wire.messages import Mount
 
 _NAMES_TOLD = 5
@@ -57,8 +57,7 @@ class Covers:
             for path, name in self._names.items()
             if not ((entry := self._entries.get(path)) and entry.is_at(path)) and os.path.lexists(path)
         ]
-        more = f" and {len(names) - _NAMES_TOLD} more" if len(names) > _NAMES_TOLD else ""
-        return printable(", ".join(names[:_NAMES_TOLD])) + more
+        return printable(first_few(names, _NAMES_TOLD))
 
     def require_in_place(self) -> None:
         if lost := self.lost():

@@ -29,6 +29,7 @@ MARK = "[sandcell]"  # starts our own notes; output that holds it is altered, so
 LIVE_CUT = "\n[... live output is cut here; the end follows when the call is over ...]\n"
 _OUR_MARK = re.compile(r"\[(?=sandcell\])", re.IGNORECASE)
 _FILES_NAMED = 10
+_LARGEST_COUNT = 1 << 62  # a larger number from the guest is forged, and is not shown
 _STOPS: dict[Cause, tuple[Status, str]] = {
     "timeout": (Status.TIMEOUT, "Stopped at the time limit of {timeout:g} s."),
     "cpu_seconds": (Status.TIMEOUT, "Stopped at this call's limit of processor time."),
@@ -84,7 +85,7 @@ class _Clipped(NamedTuple):
             return cls("")
         return (
             cls(clip.head, clip.omitted, clip.tail)
-            if 0 < clip.omitted < 1 << 62
+            if 0 < clip.omitted < _LARGEST_COUNT
             else cls(clip.head + clip.tail)
         )
 
@@ -156,7 +157,9 @@ def describe_stop(stop: Stop, limits: Limits, timeout: float) -> str:
 
 def _listed(names: list[str], count: int) -> str:
     shown = [_one_line(name, 120) for name in names[:_FILES_NAMED]]
-    return ", ".join(shown) + (f" and {count - len(shown):,} more" if len(shown) < count < 1 << 62 else "")
+    return ", ".join(shown) + (
+        f" and {count - len(shown):,} more" if len(shown) < count < _LARGEST_COUNT else ""
+    )
 
 
 def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
@@ -170,7 +173,7 @@ def _losses(ended: CallEnded, limits: Limits, timeout: float) -> list[str]:
             each.path[-80:]
             + (" (removed)" if each.size is None else f" (cut to its first {each.size:,} bytes)")
             for each in ended.cleaned[:_FILES_NAMED]
-            if abs(each.size or 0) < 1 << 62
+            if abs(each.size or 0) < _LARGEST_COUNT
         ]
         is_for_a_path = any(each and each.cause == "path" for each in (stop, ended.earlier_stop))
         why = "Lost with the path that was too long" if is_for_a_path else "To get back under the disk limit"
@@ -302,7 +305,7 @@ def result_of(
 
 
 def _bounded(count: int) -> int:
-    return count if 0 < count < 1 << 62 else 0
+    return count if 0 < count < _LARGEST_COUNT else 0
 
 
 def _compose(parts: list[_Clipped], notes: list[str], limit: int) -> _MarkedText:

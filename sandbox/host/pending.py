@@ -4,6 +4,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Literal
 
+from ..text import first_few
+
 Loss = Literal["none", "some", "all"]  # of the changes that earlier calls reported as made
 _ORDER: Sequence[Loss] = ("none", "some", "all")
 _MAX_NOTES = 10
@@ -37,9 +39,7 @@ class PendingNotes:
         names = [name[:60] for name in self.missing]
         for index, reason in enumerate(list(self.missing.values())[:_MAX_REASONS]):
             names[index] += f" ({' '.join(reason.split())[:100]})"
-        listed = "; ".join(names[:_MAX_NAMES])
-        if len(names) > _MAX_NAMES:
-            listed += f" and {len(names) - _MAX_NAMES:,} more"
+        listed = first_few(names, _MAX_NAMES, "; ")
         return [*self.notes, f"The session was restored without these variables: {listed}. Make them again."]
 
     def in_words(self) -> list[str]:

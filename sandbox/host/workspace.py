@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import BinaryIO
 
 from ..limits import Limits
-from ..text import printable
+from ..text import first_few, printable
 from ..wire import messages as wire
 from . import helpers, mutations, sharing
 from .connection import Connection
@@ -157,9 +157,7 @@ class WorkspaceFiles:
 
 
 def _warn_of_withheld(paths: list[str]) -> None:
-    names = printable(", ".join(paths[:_NAMES_LOGGED]))
-    if len(paths) > _NAMES_LOGGED:
-        names += f" and {len(paths) - _NAMES_LOGGED} more"
+    names = printable(first_few(paths, _NAMES_LOGGED))
     logging.getLogger("sandcell").warning("Not shared (secrets, special files, links out): %s", names)
 
 

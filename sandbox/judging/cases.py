@@ -45,12 +45,12 @@ Cases = Iterable[Case | Sequence[Any]]  # pairs and Case objects, or a list of t
 
 def for_each_program(cases: Cases, count: int) -> list[list[Case]]:
     """Takes the cases of all `count` programs, or a list for each. Raises TypeError or ValueError."""
-    items = _listed(cases)
+    items = _as_list(cases)
     if not items and count:
         raise ValueError("There are no cases, so any program would pass.")
     if any(map(_is_one_case, items)):
         return [_as_cases(items)] * count
-    lists = [_as_cases(_listed(each)) for each in items]
+    lists = [_as_cases(_as_list(each)) for each in items]
     if len(lists) != count:
         raise ValueError(f"There are {count} programs, but lists of cases for {len(lists)}.")
     if [] in lists:
@@ -76,7 +76,7 @@ def same_output(output: bytes, expected: str | bytes) -> bool:
     return all(ours.rstrip() == theirs.rstrip() for ours, theirs in lines)
 
 
-def _listed(items: object) -> list[Any]:
+def _as_list(items: object) -> list[Any]:
     if isinstance(items, str | bytes | Mapping) or not isinstance(items, Iterable):
         raise _not_a_case(items)
     return list(items)

@@ -6,7 +6,7 @@ from pathlib import Path
 from types import MappingProxyType
 
 from ..errors import PackageError
-from ..text import printable
+from ..text import first_few, printable
 from ..wire.records import Record
 from .requirements import checked, checked_with_markers
 
@@ -68,7 +68,7 @@ class Wanted:
 
     def __str__(self) -> str:
         names = [each.partition(";")[0] for each in self.requirements]
-        return ", ".join(names[:8]) + (f" and {len(names) - 8} more" if len(names) > 8 else "")
+        return first_few(names, 8)
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from ...box import Sandbox
 from ...descriptions import pictures
 from ...result import Result, Status
-from ...text import printable
+from ...text import first_few, printable
 from . import magics
 from .messages import JsonObject
 
@@ -105,10 +105,10 @@ class NotebookCell:
             else:
                 left_out.append(path)
         if left_out := left_out + paths[_MAX_PICTURES:]:
-            self._show_notes(f"Too many, too large or not a picture, so not shown: {_first_few(left_out)}")
+            self._show_notes(f"Too many, too large or not a picture, so not shown: {_short_list(left_out)}")
         if withheld := list(filter(_WITHHELD.fullmatch, result.files)):
             self._show_notes(
-                f"HTML and SVG can hold scripts, so are saved and not shown: {_first_few(withheld)}"
+                f"HTML and SVG can hold scripts, so are saved and not shown: {_short_list(withheld)}"
             )
         if paths:
             with contextlib.suppress(OSError):  # the next cell tells of any loss
@@ -124,11 +124,11 @@ class NotebookCell:
                 lines.append(f"Download {printable(path)}: {self.make_link(box, path)}")
             except (OSError, ValueError) as error:
                 cause = error.strerror if isinstance(error, OSError) else error
-                self._show_notes(f"{_first_few([path])} has no link. {cause}.")
+                self._show_notes(f"{_short_list([path])} has no link. {cause}.")
         if lines:
             self.show("display_data", {**_plain("\n".join(lines)), "transient": {}})
         if left_out := paths[_MAX_LINKS:]:
-            self._show_notes(f"A cell gets {_MAX_LINKS} links, so these have none: {_first_few(left_out)}")
+            self._show_notes(f"A cell gets {_MAX_LINKS} links, so these have none: {_short_list(left_out)}")
 
     def _evaluate(self, box: Sandbox, source: object) -> JsonObject:
         result = box.python(f"({source}\n)", cancel=self.cancel)
@@ -162,9 +162,8 @@ def _plain(text: str) -> JsonObject:
     return {"data": {"text/plain": text}, "metadata": {}}
 
 
-def _first_few(paths: list[str]) -> str:
-    shown = ", ".join(path[-120:] for path in paths[:5])
-    return f"{shown} and {len(paths) - 5:,} more" if len(paths) > 5 else shown
+def _short_list(paths: list[str]) -> str:
+    return first_few([path[-120:] for path in paths], 5)
 
 
 def _close_figures() -> None:

@@ -8,7 +8,7 @@ from mcp import types
 
 from ...box import Sandbox
 from ...errors import SandboxError
-from ...text import printable
+from ...text import first_few, printable
 from .content import text_block
 
 _MAX_LINKS = 20
@@ -33,9 +33,7 @@ class OutputFolder:
         self._unsaved.clear()
         if not (shown := saved[:_MAX_LINKS]):
             return []
-        names = ", ".join(map(str, shown))
-        if more_saved := len(saved) - len(shown):
-            names += f" and {more_saved:,} more"
+        names = first_few([str(path) for path in saved], _MAX_LINKS)
         return [text_block(printable(f"[sandcell] Saved for the user: {names}")), *map(_link, shown)]
 
 
