@@ -18,7 +18,9 @@ _LONGEST_PAUSE = 0.05
 
 
 class Job:
-    """Made by `Sandbox.start` and `Sandbox.jobs`. Any thread may use it, and it waits for no call.
+    """A command that keeps running beside later calls.
+
+    `Sandbox.start` and `Sandbox.jobs` return these. Any thread may use one, and it waits for no call.
 
     Attributes:
         number: what the terminal calls it, as in `job read 1`.

@@ -40,7 +40,10 @@ class NetworkAccess:
 
     @property
     def is_shut(self) -> bool:
-        return self.describe() == NO_NETWORK
+        """Whether no host may be reached."""
+        if self._server:
+            return not self._server.network
+        return not (self.gateway and self.gateway.entries)
 
     def describe(self) -> str:
         """Says what may be reached, in words for a model."""

@@ -21,7 +21,9 @@ _NO_SOCKETS = (
 
 
 class Port:
-    """Made by `Sandbox.forward`. It listens until it or its sandbox is closed.
+    """A listener on the host's loopback that passes each connection to a server in the sandbox.
+
+    `Sandbox.forward` makes it. It listens until it or its sandbox is closed.
 
     Attributes:
         url: where to reach the sandbox's server, such as "http://127.0.0.1:41234".

@@ -75,7 +75,7 @@ def create_pandas_dataframe_agent(
     lease = Lease(sandbox, **options)
     box = lease.open()
     try:
-        keeper = _FrameMiddleware(box, frames, verbose)
+        frame_middleware = _FrameMiddleware(box, frames, verbose)
         task = f"The user's data is already loaded in Python, as pandas data frames: {', '.join(frames)}."
         graph = create_sandbox_agent(
             llm,
@@ -83,7 +83,7 @@ def create_pandas_dataframe_agent(
             protocol=protocol,
             system_prompt="\n\n".join(filter(None, [prefix, task, suffix])),
             max_steps=1000 if max_iterations is None else max_iterations,
-            middleware=[keeper],
+            middleware=[frame_middleware],
             sandbox=box,
         )
     except BaseException:

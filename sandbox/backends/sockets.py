@@ -15,7 +15,8 @@ Value = TypeVar("Value")
 
 def send_all(connection: "socket.socket | SharedTls", data: bytes, seconds: float) -> None:
     """Sends within `seconds`, and leaves the socket's one timeout for its reader to set. Raises OSError."""
-    rest, deadline = memoryview(data), time.monotonic() + seconds
+    rest = memoryview(data)
+    deadline = time.monotonic() + seconds
     while rest:
         try:
             rest = rest[connection.send(rest) :]
@@ -28,7 +29,8 @@ class SharedTls:
     """A TLS socket whose reader and writer wait at the same time, but enter OpenSSL one at a time."""
 
     def __init__(self, connection: "ssl.SSLSocket") -> None:
-        self._connection, self._lock = connection, threading.Lock()
+        self._connection = connection
+        self._lock = threading.Lock()
         self._seconds = 1.0
         connection.setblocking(False)
 

@@ -2,8 +2,8 @@
 
 It is sent only sockets. A sandbox reads its configuration after the fork, so none inherits another's.
 
-A branch is a fork that imports more libraries and is then a template itself. It keeps the first one's seed
-for hashes, so a text has the same hash in the sandboxes of both.
+A subtemplate is a fork that imports more libraries and is then a template itself. It keeps the first one's
+seed for hashes, so a text has the same hash in the sandboxes of both.
 """
 
 import _signal as signal  # type: ignore[import-not-found]
@@ -17,7 +17,15 @@ from typing import TYPE_CHECKING, NoReturn
 
 from ..wire import blocking
 from ..wire.frames import FrameReader, encode
-from ..wire.messages import BRANCH, CannotPreload, Forked, Message, StartFailed, TemplateConfig, TemplateReady
+from ..wire.messages import (
+    SUBTEMPLATE,
+    CannotPreload,
+    Forked,
+    Message,
+    StartFailed,
+    TemplateConfig,
+    TemplateReady,
+)
 from .linux import descriptors, devices, kernel, landlock, mounts, namespaces, seccomp, syscalls
 from .linux.trees import remove_tree
 from .supervisor.children import filter_for
@@ -42,7 +50,7 @@ class Template:
             os.mkdir(self.host_folder, 0o700)
         self._user = os.getuid(), os.getgid()
         self._kinds = namespaces.OWN_FILES if config.own_folder else namespaces.ALL_BUT_NETWORK
-        self._is_branch = False
+        self._is_subtemplate = False
         self._preloaded = [self._preload()] if config.preload else []
 
     def serve(self) -> None:
@@ -53,9 +61,9 @@ class Template:
         while request := self._next_request():
             word, channel = request
             try:
-                if word == BRANCH:
+                if word == SUBTEMPLATE:
                     if not os.fork():
-                        self._become_branch(channel)
+                        self._become_subtemplate(channel)
                         continue
                 elif not namespaces.fork_into(0 if self.host_folder else self._kinds):
                     return self._become_sandbox(channel)
@@ -89,8 +97,8 @@ class Template:
             return None if fd is None else (word, _socket.socket(fileno=fd))
         return None
 
-    def _become_branch(self, channel: _socket.socket) -> None:
-        self._is_branch = True
+    def _become_subtemplate(self, channel: _socket.socket) -> None:
+        self._is_subtemplate = True
         self._control.close()
         self._control = channel
         os.dup2(self._nowhere, 2)  # the host tells by that pipe when the first template has ended
@@ -188,7 +196,7 @@ class Template:
             with contextlib.suppress(ChildProcessError):
                 while True:
                     os.wait()
-            if not self._is_branch:
+            if not self._is_subtemplate:
                 remove_tree(self.host_folder)
         os._exit(0)
 

@@ -15,7 +15,10 @@ _Answers = queue.SimpleQueue[bool | str]
 
 
 class LocalAnswerer:
-    """Host functions run on threads of their own, but `approve` only on the call's, one at a time."""
+    """Answers one call's questions.
+
+    Host functions run on threads of their own, but `approve` only on the call's, one at a time.
+    """
 
     def __init__(self, call: RunningCall, approve: Approver | None) -> None:
         self._call = call

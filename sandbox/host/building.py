@@ -52,7 +52,7 @@ class BuildJob:
 
 
 def spec_for_builds(spec: Spec) -> Spec:
-    """Has the Python of `spec`. It is made anew, so that it gets none of the doors that `spec` opens."""
+    """Returns a new spec with the Python of `spec`, and none of its mounts, functions or network."""
     if spec.build_depth >= _DEEPEST:
         raise BuildFailed("Too many packages with no wheel need each other to be built.")
     limits = dataclasses.replace(_LIMITS, disk_mb=max(_LIMITS.disk_mb, spec.limits.disk_mb))

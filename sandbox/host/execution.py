@@ -265,7 +265,7 @@ class Execution:
         return time.monotonic() + self._deadline - self._now() + silence
 
     def _should_stop(self) -> bool:
-        """Is asked every TICK, so it also does what host functions have left to this thread."""
+        """Says whether the call is cancelled. It runs every TICK, so it also attends to host functions."""
         if self._answerer:
             self._answerer.attend()
         if not self._cancelled:

@@ -26,7 +26,7 @@ Decide = Callable[[int, str, str], Decision]
 
 
 class Abandoned(BaseException):
-    """Nobody waits for this function's call any more."""
+    """Raised when nobody waits for this function's call any more."""
 
 
 class _FunctionCall:

@@ -21,7 +21,7 @@ _ALL_SEALS = 0xF  # F_SEAL_SEAL, F_SEAL_SHRINK, F_SEAL_GROW and F_SEAL_WRITE
 
 
 class Snapshot:
-    """Blocks. Those that are given to `add` lie in the memory, and the rest are in `others`.
+    """A store of blocks. Those that are given to `add` lie in a memfd, and the rest are in `others`.
 
     The added ones have random names: they never leave this process, so no hash has to vouch for them.
     """
@@ -75,7 +75,8 @@ class Snapshot:
         state = copy.copy(state)
         state.streams = streams = list(state.streams)
         for number in large_buffers(state):
-            left, names = streams[number].size, []
+            left = streams[number].size
+            names = []
             for name in streams[number].blocks:
                 data = saved.fetch(self._others, name)
                 if (left := left - len(data)) < 0:

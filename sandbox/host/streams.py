@@ -28,7 +28,8 @@ class Stream:
     """Bytes both ways, with a socket's methods. One thread may read while another writes."""
 
     def __init__(self, streams: "Streams", number: int) -> None:
-        self._streams, self.number = streams, number
+        self._streams = streams
+        self.number = number
         self._changed = threading.Condition()
         self._unread: deque[bytes] = deque()
         self._credit = wire.STREAM_WINDOW  # bytes that we may still send
@@ -175,9 +176,11 @@ class Streams:
         keep_reading: Callable[[], None] = lambda: None,
         first_number: int = 1,
     ) -> None:
-        self.send, self._keep_reading = send, keep_reading
+        self.send = send
+        self._keep_reading = keep_reading
         self.by_number: dict[int, Stream] = {}
-        self._numbers, self._own_parity = itertools.count(first_number, 2), first_number % 2
+        self._numbers = itertools.count(first_number, 2)
+        self._own_parity = first_number % 2
         self._handlers: dict[type[wire.StreamTarget], Callable[[Stream, Any], object]] = {}
         self._places = threading.Semaphore(wire.MAX_STREAMS)  # for the handlers' threads
 

@@ -52,5 +52,5 @@ class ProgramVerdict:
 
     @property
     def status(self) -> CaseStatus:
-        """That of the first case that did not pass, if there is one."""
+        """The status of the first case that did not pass, or PASSED if all did."""
         return next((case.status for case in self.cases if not case.passed), CaseStatus.PASSED)

@@ -83,7 +83,8 @@ class Authority:
             x509.IPAddress(address) if (address := hosts.address_of(each)) else x509.DNSName(each)
             for each in (hosts.LOCALHOST if host in hosts.LOCALHOST else [host])
         ]
-        key, password = _new_key(), os.urandom(32).hex().encode()
+        key = _new_key()
+        password = os.urandom(32).hex().encode()
         certificate = self._sign(
             _name("Sandcell, for a secret's host"),
             key,

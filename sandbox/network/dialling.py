@@ -25,7 +25,7 @@ def resolve(name: str, port: int) -> list[str]:
 
 
 def dial(address: str, port: int, seconds: float) -> socket.socket:
-    """Connects. Nothing else here does. Raises OSError."""
+    """Opens a TCP connection, and is the only function here that does. Raises OSError."""
     return socket.create_connection((address, port), seconds)
 
 

@@ -63,7 +63,8 @@ def call_backend(
         made = sorted(files() - before) if kind == "editable" else []
         out = os.path.basename(tempfile.mkdtemp(dir="."))
         with open(f"{scratch}/{result['wheel']}", "rb") as wheel:
-            result["wheel"], result["made"] = f"{out}/{result['wheel']}", f"{out}/made.zip"
+            result["wheel"] = f"{out}/{result['wheel']}"
+            result["made"] = f"{out}/made.zip"
             with open(result["wheel"], "wb") as copy:
                 copy.writelines(wheel)
         with zipfile.ZipFile(result["made"], "w", strict_timestamps=False) as packed:

@@ -245,12 +245,12 @@ def test_a_wrong_count_is_refused(parent, options):
         parent.fork(**options)
 
 
-def test_a_branch_that_has_died_is_replaced(parent):
+def test_a_subtemplate_that_has_died_is_replaced(parent):
     with parent.fork() as twin:
-        branch = processes.living_parent(twin.core.connection.channel._jail.pid)
-        assert branch != processes.living_parent(parent.core.connection.channel._jail.pid)
-        processes.kill([branch])
-        assert eventually(lambda: not processes.living_parent(branch))
+        subtemplate = processes.living_parent(twin.core.connection.channel._jail.pid)
+        assert subtemplate != processes.living_parent(parent.core.connection.channel._jail.pid)
+        processes.kill([subtemplate])
+        assert eventually(lambda: not processes.living_parent(subtemplate))
         with twin.fork() as later:
             assert run(later, "float(data[3])") == 3 and later.call_isolated(has_imported, "numpy")
 

@@ -78,7 +78,9 @@ class _SshChannel:
 
     def __init__(self, channel: Any) -> None:
         self._channel = channel
-        self.settimeout, self.recv, self.close = channel.settimeout, channel.recv, channel.close
+        self.settimeout = channel.settimeout
+        self.recv = channel.recv
+        self.close = channel.close
         channel.settimeout(1)  # so that `send` keeps its deadline before anything is received
 
     def send(self, data: memoryview) -> int:

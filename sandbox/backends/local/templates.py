@@ -20,7 +20,7 @@ from ...guest.linux.trees import remove_tree
 from ...text import printable
 from ...wire.frames import FrameError, FrameReader, encode
 from ...wire.messages import (
-    BRANCH,
+    SUBTEMPLATE,
     CannotPreload,
     FilesystemConfig,
     Forked,
@@ -35,7 +35,7 @@ from .processes import ForkedJail, LocalJail, StartedJail
 
 _LINGER_SECONDS = 2.0  # after its last sandbox, for a program that opens one after another
 _ANSWER_SECONDS = 20
-_MAX_BRANCHES = 4
+_MAX_SUBTEMPLATES = 4
 _Jail = TypeVar("_Jail", bound=LocalJail)
 _log = logging.getLogger("sandcell")
 
@@ -70,7 +70,7 @@ def _configure(start: Callable[[], _Jail], config: TemplateConfig) -> tuple[_Jai
 
 
 class _TemplateProcess:
-    """One life of a template, with its branches. Raises SandboxError."""
+    """One life of a template, with its subtemplates. Raises SandboxError."""
 
     def __init__(self, start: Callable[[], StartedJail], config: TemplateConfig) -> None:
         def start_and_boot() -> StartedJail:
@@ -79,16 +79,17 @@ class _TemplateProcess:
 
         jail, answer = _configure(start_and_boot, config)
         self._config = config
-        self._branches: dict[tuple[str, ...], ForkedJail] = {}  # by their libraries, the last used last
-        self._branching = threading.Lock()
+        # By their libraries, with the most recently used at the end.
+        self._subtemplates: dict[tuple[str, ...], ForkedJail] = {}
+        self._subtemplates_lock = threading.Lock()
         self.jail = jail
         self.host_folder = answer.host_folder
         self._pid = answer.pid
         self._forks: set[ForkedJail] = set()
 
     def end(self) -> None:
-        while self._branches:
-            _end_branch(self._branches.popitem()[1])
+        while self._subtemplates:
+            _end_subtemplate(self._subtemplates.popitem()[1])
         if not self.jail.has_ended():  # closing a jail that does not answer would end its sandboxes too
             processes.kill([self._pid])
         self.jail.close()
@@ -104,30 +105,28 @@ class _TemplateProcess:
         """Forks a new guest. Raises NoBoundary, or else OSError if there was no answer."""
         if wanted := tuple(name for name in libraries if name not in self._config.preload):
             try:
-                with self._branching:
-                    return self._fork_from_branch(wanted)
+                with self._subtemplates_lock:
+                    return self._fork_from_subtemplate(wanted)
             except (OSError, CannotStart) as error:
-                _log.debug(
-                    "A template's branch did not answer (%s), so the sandbox imports for itself.", error
-                )
+                _log.debug("A subtemplate did not answer (%s), so the sandbox imports for itself.", error)
         return self._fork_of(self.jail)
 
-    def _fork_from_branch(self, libraries: tuple[str, ...]) -> ForkedJail:
-        if (branch := self._branches.pop(libraries, None)) and branch.has_ended():
-            branch.close()
-            branch = None
-        if not branch:
+    def _fork_from_subtemplate(self, libraries: tuple[str, ...]) -> ForkedJail:
+        if (subtemplate := self._subtemplates.pop(libraries, None)) and subtemplate.has_ended():
+            subtemplate.close()
+            subtemplate = None
+        if not subtemplate:
             config = copy.copy(self._config)
             config.preload = libraries
-            branch, _ = _configure(lambda: self._fork_of(self.jail, BRANCH), config)
+            subtemplate, _ = _configure(lambda: self._fork_of(self.jail, SUBTEMPLATE), config)
         try:
-            jail = self._fork_of(branch)
+            jail = self._fork_of(subtemplate)
         except BaseException:
-            _end_branch(branch)
+            _end_subtemplate(subtemplate)
             raise
-        self._branches[libraries] = branch
-        if len(self._branches) > _MAX_BRANCHES:
-            _end_branch(self._branches.pop(next(iter(self._branches))))
+        self._subtemplates[libraries] = subtemplate
+        if len(self._subtemplates) > _MAX_SUBTEMPLATES:
+            _end_subtemplate(self._subtemplates.pop(next(iter(self._subtemplates))))
         return jail
 
     def _fork_of(self, template: LocalJail, word: bytes = b"\0") -> ForkedJail:
@@ -154,13 +153,15 @@ class _TemplateProcess:
             raise ConnectionError("its template ended")
 
 
-def _end_branch(branch: ForkedJail) -> None:
-    if not branch.has_ended():  # it would wait for its sandboxes, which can outlive it
-        processes.kill([branch.pid])
-    branch.close()
+def _end_subtemplate(subtemplate: ForkedJail) -> None:
+    if not subtemplate.has_ended():  # it would wait for its sandboxes, which can outlive it
+        processes.kill([subtemplate.pid])
+    subtemplate.close()
 
 
 class _TemplateEntry:
+    """One kind of template: its process, which is started again if it fails, and the count of its users."""
+
     def __init__(self, key: Hashable) -> None:
         self.key = key
         self.users = 0

@@ -81,7 +81,7 @@ class Opened(wire.Message):
     policy: PolicyFields  # the server's
     withheld: Sequence[str]
     functions: Mapping[str, str]  # the server's own, each with its description
-    network: str = ""  # what may be reached, in words for a model
+    network: str = ""  # what may be reached, in words for a model; empty if nothing may
     reopened: Noted | None = None  # for a session that the server had kept
     named: NamedFacts | None = None
 

@@ -68,8 +68,10 @@ def _end(call: int) -> None:
 
 def _pieces(line: int, returned: wire.Returned) -> Iterator[bytes]:
     """Asks for a few ahead, so that the host and the supervisor work while we do."""
-    piece, reader = returned.payload, FrameReader()
-    more, asked = (returned.size - 1) // wire.VALUE_PIECE, 0
+    piece = returned.payload
+    reader = FrameReader()
+    more = (returned.size - 1) // wire.VALUE_PIECE
+    asked = 0
     for received in range(more):
         while asked < min(more, received + wire.PIECES_AHEAD):
             send(line, wire.GetPiece(call=returned.call))

@@ -163,7 +163,7 @@ class Background:
                 self.resume()
             if (now := time.monotonic()) >= self._due:
                 self._due = self._look() + time.monotonic()
-            elif self._loop.turn(self._due - now):
+            elif self._loop.run_once(self._due - now):
                 self._due = min(self._due, time.monotonic() + IDLE_CHECK)
 
     def resume(self) -> None:

@@ -362,7 +362,7 @@ class CallRunner:
                     return "cpu_seconds"
                 if check and ((cause := check()) or ended()):
                     return cause
-            self._loop.turn(min(next_check, self._host.deadline) - time.monotonic())
+            self._loop.run_once(min(next_check, self._host.deadline) - time.monotonic())
         return None
 
     def _breach_after_call(self) -> Cause | None:

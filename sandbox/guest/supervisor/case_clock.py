@@ -66,4 +66,4 @@ class CaseClock:
         time.sleep(_SETTLING_SECONDS)  # its output may have woken us, and it must have time to sleep again
         if any(map(processes.wants_a_processor, self._watchdog.found)):  # the starter is among them
             return False
-        return not self._loop.turn(0)  # a full pipe or a brokered call waits for us, and that is no sleep
+        return not self._loop.run_once(0)  # a full pipe or a brokered call waits for us, and that is no sleep

@@ -138,7 +138,7 @@ class InterpreterProcess:
         processes.kill([pid])
         deadline = time.monotonic() + _WAKE_SECONDS
         while processes.living_parent(pid) and time.monotonic() < deadline:
-            self._loop.turn(0.005)
+            self._loop.run_once(0.005)
         return True
 
     def has_ended(self) -> bool:

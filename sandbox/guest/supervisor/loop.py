@@ -32,7 +32,7 @@ class Loop:
         self.forget(fd)
         os.close(fd)
 
-    def turn(self, seconds: float) -> bool:
+    def run_once(self, seconds: float) -> bool:
         """Waits once, for up to `seconds`, which may be infinite. Returns whether anything came."""
         if seconds < _LONGEST_WAIT:
             ready = self._poll.poll(seconds * 1000 if seconds > 0 else 0)
@@ -48,10 +48,10 @@ class Loop:
         return bool(ready)
 
     def until(self, done: Callable[[], object], seconds: float) -> bool:
-        """Turns until `done` is true or the time is up. Returns whether it is true."""
+        """Runs until `done` is true or the time is up. Returns whether it is true."""
         deadline = time.monotonic() + seconds
         while not done() and (left := deadline - time.monotonic()) > 0:
-            self.turn(left)
+            self.run_once(left)
         return bool(done())
 
 

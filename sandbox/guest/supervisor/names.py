@@ -8,10 +8,16 @@ import struct
 import zlib
 
 _HEADER = struct.Struct(">6H")  # an id, flags, and the counts of questions and of three kinds of records
-_IS_REPLY, _OPCODE, _WANTS_RECURSION, _HAS_RECURSION = 0x8000, 0x7800, 0x100, 0x80
+_IS_REPLY = 0x8000
+_OPCODE = 0x7800
+_WANTS_RECURSION = 0x100
+_HAS_RECURSION = 0x80
 _NO_SUCH_NAME = 3
-_A, _PTR, _INTERNET = 1, 12, 1
-_FIRST_ADDRESS, _ADDRESSES = 240 << 24, 15 << 24  # 240.0.0.0 to 254.255.255.255, which no machine has
+_A = 1
+_PTR = 12
+_INTERNET = 1
+_FIRST_ADDRESS = 240 << 24
+_ADDRESSES = 15 << 24  # 240.0.0.0 to 254.255.255.255, which no machine has
 _MAX_NAMES = 10_000
 _LOOPBACK = bytes([127, 0, 0, 1])
 
@@ -56,7 +62,8 @@ def read_question(query: bytes) -> tuple[str, int, int] | None:
     if len(query) < _HEADER.size:
         return None
     _, flags, questions, *_ = _HEADER.unpack_from(query)
-    labels, at = [], _HEADER.size
+    labels = []
+    at = _HEADER.size
     while at < len(query) and 0 < query[at] < 64:
         labels.append(query[at + 1 : at + 1 + query[at]])
         at += 1 + query[at]

@@ -21,6 +21,8 @@ _ADDRESS = re.compile(r"[.~/\\{]|[\w+.-]+:|[\w.-]+/|\S+\.(whl|zip|tar\.gz)$")
 
 @dataclass
 class Needs:
+    """Collects a project's requirements as its files are read."""
+
     files: ProjectFiles
     requirements: list[Requirement] = field(default_factory=list)
     constraints: list[str] = field(default_factory=list)

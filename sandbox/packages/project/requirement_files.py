@@ -39,6 +39,8 @@ def read_tox(needs: Needs) -> None:
 
 
 class _RequirementsReader:
+    """Adds the lines of requirements files to `needs`, and reads each file once."""
+
     def __init__(self, needs: Needs) -> None:
         self._needs = needs
         self._seen: set[tuple[str, bool]] = set()

@@ -44,7 +44,10 @@ class _Open(NamedTuple):
 
 
 class RemoteAnswerer:
-    """Many questions may be open at once. A thread of its own passes on the client's answers, in order."""
+    """Answers one call's questions, of which many may be open at once.
+
+    A thread of its own passes on the client's answers, in order.
+    """
 
     def __init__(self, call: RunningCall, exchange: ClientExchange, own_functions: Container[str]) -> None:
         self._call = call

@@ -136,7 +136,7 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
             policy=fields_of(manager.policy),
             withheld=box.withheld,
             functions={name: function.describe() for name, function in factory.functions.items()},
-            network=box.describe_network(),
+            network="" if box.core.network.is_shut else box.describe_network(),
             reopened=reopened,
         )
         if not facts:

@@ -37,19 +37,19 @@ class PieceWanted(AboutCall):
 
 
 class PutPiece(AboutCall):
-    """Its payload is the next piece of the arguments. Answered as CallFunction is."""
+    """Sends the next piece of the arguments, as its payload. Answered as CallFunction is."""
 
 
 class GetPiece(AboutCall):
-    """Answered by Done, with the next piece of the result as its payload."""
+    """Asks for the next piece of the result. Answered by Done, with that piece as its payload."""
 
 
 class EndCall(AboutCall):
-    """No more is wanted of a result that has several pieces. Answered by Done."""
+    """Says that no more is wanted of a result that has several pieces. Answered by Done."""
 
 
 class CheckFunction(Message):
-    """From a server: may its own function be called with these? Answered by Allowed or Refused."""
+    """Asks a client whether its server's own function may be called. Answered by Allowed or Refused."""
 
     name: str
     arguments: str  # as a person is shown them
@@ -62,7 +62,7 @@ class Allowed(Message):
 
 
 class Returned(AboutCall):
-    """Its payload is the first piece of the result."""
+    """Says that the function has returned. Its payload is the first piece of the result."""
 
     size: int
 

@@ -65,7 +65,7 @@ class TemplateConfig(FilesystemConfig):
     preload: Sequence[str]
 
 
-BRANCH = b"b"  # sent to a template with a socket, for a fork that becomes a template with more preloads
+SUBTEMPLATE = b"b"  # sent to a template with a socket, to fork a template with more preloads
 
 
 class TemplateReady(Message):

@@ -4,7 +4,10 @@ from .base import Message
 
 
 class MeasureUsage(Message):
-    """Answered by UsageMeasured at once, even during a call. It counts as no use of the sandbox."""
+    """Asks what the whole sandbox is using.
+
+    Answered by UsageMeasured at once, even during a call. It counts as no use of the sandbox.
+    """
 
 
 class UsageMeasured(Message):

@@ -104,6 +104,8 @@ def python_equal(value: Any) -> Any:
 
 
 class ValueWriter(Writer):
+    """Turns a value into a JSON tree, with its bulk data kept beside that as bytes."""
+
     uses_raw_bytes = True  # for what could also be spelled in the tree
     as_equals = False
     _depth = 0
@@ -198,6 +200,8 @@ class ValueWriter(Writer):
 
 
 class ValueReader(Reader):
+    """Rebuilds a value from what a ValueWriter made, and trusts none of it."""
+
     _depth = 0
 
     def value(self, node: Any) -> Any:
@@ -233,7 +237,8 @@ class ValueReader(Reader):
             case "deque", "", "":
                 return deque(self.typed(node["items"], list), node["maxlen"])
             case "row", "", "":
-                names, items = self.typed(node["names"], list), self.typed(node["items"], list)
+                names = self.typed(node["names"], list)
+                items = self.typed(node["items"], list)
                 return rows.class_for(self, names, len(items))(items)
             case "column", ".", kind:
                 return columns.read(self, kind, node)

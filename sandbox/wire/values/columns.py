@@ -116,7 +116,8 @@ def read(reader: Reader, kind: str, node: Node) -> list[Any]:
             return [data[start:end] for start, end in pairwise(ends)]
         case "gaps":
             reader.charge(8 * count(node["size"]))
-            gaps, present = reader.take(node["size"]), reader.typed(node["items"], list)
+            gaps = reader.take(node["size"])
+            present = reader.typed(node["items"], list)
             if gaps.count(0) != len(present):
                 raise ValueError("it has a column whose gaps do not fit its values")
             values = iter(present)

@@ -62,7 +62,8 @@ def _flat_name(dtype: Any) -> str:
 def read(reader: Reader, kind: str, node: Node) -> Any:
     match kind:
         case "scalar":
-            dtype, item = _flat_type(node["dtype"]), reader.value(node["value"])
+            dtype = _flat_type(node["dtype"])
+            item = reader.value(node["value"])
             if dtype.kind in "SUV" or not isinstance(item, int | float | complex):
                 raise ValueError("it has a numpy scalar that is no number")
             return np.int64(expect(item, int)).view(dtype) if dtype.kind in "Mm" else dtype.type(item)
@@ -75,7 +76,8 @@ def read(reader: Reader, kind: str, node: Node) -> Any:
             return np.ma.masked
         case "MaskedArray":
             fill = reader.value(node["fill"])
-            mask, data = reader.typed(node["mask"], np.ndarray), reader.typed(node["data"], np.ndarray)
+            mask = reader.typed(node["mask"], np.ndarray)
+            data = reader.typed(node["data"], np.ndarray)
             return np.ma.MaskedArray(data, mask, fill_value=fill)
         case "ndarray":
             return _read_array(reader, node)

@@ -42,8 +42,10 @@ def read(reader: Reader, kind: str, node: Node) -> Any:
         case "DataFrame":
             return _read_frame(reader, node)
         case "Series":
-            attrs, index = reader.typed(node["attrs"], dict), reader.typed(node["index"], pd.Index)
-            name, array = reader.value(node["name"]), _read_array(reader, node["array"])
+            attrs = reader.typed(node["attrs"], dict)
+            index = reader.typed(node["index"], pd.Index)
+            name = reader.value(node["name"])
+            array = _read_array(reader, node["array"])
             series = pd.Series(array, index, array.dtype, name, copy=False)
             series.attrs = attrs
             return series
@@ -59,7 +61,8 @@ def read(reader: Reader, kind: str, node: Node) -> Any:
 
 def _read_frame(reader: Reader, node: Node) -> Any:
     attrs = reader.typed(node["attrs"], dict)
-    index, columns = reader.typed(node["index"], pd.Index), reader.typed(node["columns"], pd.Index)
+    index = reader.typed(node["index"], pd.Index)
+    columns = reader.typed(node["columns"], pd.Index)
     reader.charge(32 * ITEM_BYTES * len(node["arrays"]))
     positions = pd.RangeIndex(len(index))
     # As series with their types named, or pandas would guess the types of object columns anew.
@@ -247,7 +250,8 @@ def _texts_in(reader: Reader, chunk: Node) -> list[str | None]:
         return []
     reader.charge(2 * ITEM_BYTES * abs(length))
     validity = reader.take((length + 7) // 8) if chunk["has_nulls"] else b"\xff" * ((length + 7) // 8)
-    offsets, data = np.frombuffer(reader.take(8 * (length + 1)), "i8"), reader.take(chunk["size"])
+    offsets = np.frombuffer(reader.take(8 * (length + 1)), "i8")
+    data = reader.take(chunk["size"])
     if offsets[0] < 0 or (offsets[1:] < offsets[:-1]).any():
         raise ValueError("it has texts that overlap")
     present = np.unpackbits(np.frombuffer(validity, "u1"), count=length, bitorder="little").tolist()

@@ -40,7 +40,10 @@ def _numpy_generator(value: Any, scope: SaveScope) -> Reduction:
 
 
 def read(random: Any, scope: SaveScope) -> Unseeded:
-    """Its list grows as the variables are pickled, so this entry comes last."""
+    """Returns which generators nobody seeded.
+
+    The list grows as the variables are pickled, so this entry comes last.
+    """
     return seeds.is_unseeded(random._inst), seeds.is_numpys_own_unseeded(), scope.unseeded
 
 
