@@ -15,8 +15,8 @@ from .wire import messages as wire
 MAX_CONNECTIONS = 64  # at once; further ones wait to be accepted
 _HEAD_SECONDS = 30  # for a visitor to say what it wants
 _NO_SOCKETS = (
-    "This sandbox has no sockets, so no server can listen in it: the restricted backend allows none. "
-    "Use the docker or the bubblewrap backend."
+    "This sandbox has no sockets, so no server can listen in it: the restricted backend allows none "
+    "unless it has a network. Use the docker or the bubblewrap backend."
 )
 
 
