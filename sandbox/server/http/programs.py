@@ -10,7 +10,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ...box import Sandbox
-from ...errors import SandboxClosed, SandboxError
+from ...errors import SandboxClosed, SessionLost
 from ...judging.cases import Case
 from ...judging.judge import Judge, Language
 from ...judging.verdicts import CaseStatus, CaseVerdict
@@ -91,7 +91,7 @@ class ProgramRunner:
             if manager.stopping:
                 raise ServerStopping from None
             if session.has_ended or isinstance(error, SandboxClosed):
-                raise SandboxError("The program was stopped at the server.") from None
+                raise SessionLost("The program was stopped at the server.") from None
             raise
         finally:
             cancel.set()
