@@ -115,6 +115,17 @@ class WebServer(ThreadingHTTPServer):
 
 
 @contextlib.contextmanager
+def http_server(handler):
+    """Serves requests with that handler class on the loopback, and yields the port."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
+        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+        try:
+            yield server.server_port
+        finally:
+            server.shutdown()
+
+
+@contextlib.contextmanager
 def without_proxies():
     with pytest.MonkeyPatch.context() as patch:
         for name in list(os.environ):

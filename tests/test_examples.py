@@ -5,12 +5,12 @@ import json
 import runpy
 import subprocess
 import sys
-import threading
-from http.server import BaseHTTPRequestHandler, HTTPServer
+from http.server import BaseHTTPRequestHandler
 from pathlib import Path
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from listeners import http_server
 from scripted import ScriptedServer, call
 from wires import Say, WireServer
 
@@ -87,12 +87,10 @@ def test_a_look_up_feeds_a_calculation(run, monkeypatch):
     def convert(messages):
         return python(f"round({echo(messages).split()[-1]} / 0.3048)")
 
-    with HTTPServer(("127.0.0.1", 0), Wikipedia) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        monkeypatch.setenv("WIKIPEDIA_API", f"http://127.0.0.1:{server.server_port}/w/api.php")
+    with http_server(Wikipedia) as port:
+        monkeypatch.setenv("WIKIPEDIA_API", f"http://127.0.0.1:{port}/w/api.php")
         script = [call("wikipedia", topic="?"), call("wikipedia", topic="Eiffel Tower"), convert, echo]
         out = run("wikipedia_lookup.py", script)
-        server.shutdown()
     assert out == "1083\n"
     assert echo(run.requests[1]["messages"]) == "No article matches."
 

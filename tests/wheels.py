@@ -7,11 +7,11 @@ import io
 import os
 import re
 import tarfile
-import threading
 import zipfile
 from importlib import metadata
 
 import pytest
+from listeners import http_server
 
 from sandbox.backends.docker import layers
 
@@ -99,9 +99,5 @@ def serving(folder):
             asked.append(self.path)
 
     handler = functools.partial(Handler, directory=folder)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        try:
-            yield f"http://127.0.0.1:{server.server_port}", asked
-        finally:
-            server.shutdown()
+    with http_server(handler) as port:
+        yield f"http://127.0.0.1:{port}", asked

@@ -9,11 +9,11 @@ import re
 import secrets
 import shutil
 import tarfile
-import threading
 import tomllib
 from pathlib import Path
 
 import pytest
+from listeners import http_server
 from support import missing, need
 from wheels import make_wheel, only_source
 
@@ -96,22 +96,18 @@ def test_pips_own_settings_choose_the_index(any_backend, index, name, tmp_path, 
     (page := index / "simple" / name).mkdir(parents=True)
     make_wheel(page, name, "1.0")
     handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=index)
-    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as server:
-        threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
-        address = f"http://ann:hush@127.0.0.1:{server.server_port}/simple"
+    with http_server(handler) as port:
+        address = f"http://ann:hush@127.0.0.1:{port}/simple"
         (settings := tmp_path / "pip.conf").write_text(
             f"[install]\nindex-url = {address}\nextra-index-url =\n"
         )
         monkeypatch.setenv("PIP_CONFIG_FILE", str(settings))
         monkeypatch.delenv("PIP_NO_INDEX")
-        try:
-            with Sandbox(any_backend, packages=[name]) as box:
-                assert box.python(f"import {name}").ok and "hush" not in box.shell("printenv").stdout
-            with pytest.raises(SandboxError, match=r"Cannot fetch absent.*not found") as caught:
-                Sandbox(any_backend, packages=["absent"])
-            assert "hush" not in str(caught.value)
-        finally:
-            server.shutdown()
+        with Sandbox(any_backend, packages=[name]) as box:
+            assert box.python(f"import {name}").ok and "hush" not in box.shell("printenv").stdout
+        with pytest.raises(SandboxError, match=r"Cannot fetch absent.*not found") as caught:
+            Sandbox(any_backend, packages=["absent"])
+        assert "hush" not in str(caught.value)
 
 
 @pytest.mark.parametrize("wanted", ["source", "links"])

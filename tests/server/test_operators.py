@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import httpx
 import pytest
+from listeners import http_server
 from serving import TOKENS, Served
 from support import eventually
 
@@ -158,8 +159,6 @@ def test_the_token_follows_no_redirect(sessions):
             self.send_header("Location", "/elsewhere")
             self.end_headers()
 
-    with http.server.HTTPServer(("127.0.0.1", 0), Redirecting) as other:
-        threading.Thread(target=other.serve_forever, args=[0.01], daemon=True).start()
-        status, printed = sessions(ANN, url=f"http://127.0.0.1:{other.server_port}")
-        other.shutdown()
+    with http_server(Redirecting) as port:
+        status, printed = sessions(ANN, url=f"http://127.0.0.1:{port}")
     assert status == 125 and "answered 307" in printed and len(asked) == 1
