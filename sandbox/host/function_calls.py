@@ -30,6 +30,8 @@ class Abandoned(BaseException):
 
 
 class _FunctionCall:
+    """The state of one call of a host function, which the snippet's thread and its own both use."""
+
     def __init__(self, function: HostFunction, question: wire.Question, size: int) -> None:
         self.function = function
         self.number = question.ticket

@@ -45,6 +45,8 @@ _VERSION_VARIABLES = (
 
 @dataclass
 class Installation:
+    """What reading and building a project gave. It is cached for each state of the project's files."""
+
     environment: Environment | None = None
     notes: list[str] = field(default_factory=list)  # of what was passed over
     made: dict[str, bytes] = field(default_factory=dict)  # what the build adds to the working copy

@@ -85,7 +85,7 @@ class Judge:
         return ProgramVerdict(verdicts)
 
     def _run_case(self, box: Sandbox, program: str, case: Case, cancel: threading.Event) -> CaseVerdict:
-        """Closes the sandbox if the next case would not find it clean."""
+        """Runs one case, and closes the sandbox if the next case would not find it clean."""
         seconds = self.timeout or box.limits.timeout
         options = CaseOptions(seconds=seconds, test=case.test, keeps_files=bool(case.files or case.fetch))
         try:
@@ -108,7 +108,8 @@ class Judge:
             files = {}
         if cancel.is_set() or (ended and ended.stop and ended.stop.cause == "interrupted"):
             raise SandboxClosed("The batch was stopped.")
-        if case.files or (ended and not (isinstance(ended, CaseEnded) and not ended.is_spent)):
+        was_cleaned = isinstance(ended, CaseEnded) and not ended.is_spent
+        if case.files or (ended and not was_cleaned):
             box.close()
         status, reason = self._decide(case, result, ended, seconds)
         return CaseVerdict(

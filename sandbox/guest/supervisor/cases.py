@@ -67,7 +67,9 @@ class CaseRunner:
 
         def check() -> "Cause | None":
             clock.tick(calls.is_paused)
-            return "output" if stdout.has_overflowed else "timeout" if clock.must_stop() else None
+            if stdout.has_overflowed:
+                return "output"
+            return "timeout" if clock.must_stop() else None
 
         if isinstance(request, RunShell):
             report = self._run_bash(request, output, check)

@@ -34,6 +34,7 @@ from .exchange import ClientExchange
 from .transfers import TransferLog
 
 AskClient = Callable[[wire.JobCheck], wire.Message | None]
+CALLS = (wire.RunPython, wire.RunShell, wire.UseJob)
 _READS = (wire.JobRequest, wire.ReadFile, wire.ListFiles, wire.ListLibraries)
 # The guest checks these itself, as it does for a saved session, which is no more trusted.
 _FORWARDED_UNCHANGED = (
@@ -301,7 +302,7 @@ def take_pending(box: Sandbox) -> PendingNotes:
 def require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
     """Raises ChannelClosed if changes are gone, so that the client learns of it as of any guest's end."""
     if guest.pending.loss != "none":
-        if isinstance(exchange.request, wire.RunPython | wire.RunShell | wire.UseJob):
+        if isinstance(exchange.request, CALLS):
             exchange.send(protocol.NeverRan())
         raise ChannelClosed("it came back without some changes")
 

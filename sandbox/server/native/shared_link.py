@@ -19,14 +19,13 @@ from ..manager import Manager
 from ..session import ServerSession
 from ..workers import in_thread
 from .exchange import ClientExchange
-from .forwarder import require_no_loss, runs_beside_calls
+from .forwarder import CALLS, require_no_loss, runs_beside_calls
 from .link import ClientLink
 
 # How long a request waits for its turn. Each is less than what the client waits for a reply.
 _CALL_WAIT_SECONDS = 540
 _WAIT_SECONDS = 100
 _MAX_SHARED_NAMES = 10_000
-_CALLS = (wire.RunPython, wire.RunShell, wire.UseJob)
 
 
 class LinkId(NamedTuple):
@@ -84,7 +83,7 @@ class SharedLink(ClientLink):
             self._after_request()
         elif not super()._accept(message, size):
             # The next server will not have this link. A client repeats other requests unasked.
-            if isinstance(message, _CALLS):
+            if isinstance(message, CALLS):
                 self._post(encode(protocol.NeverRan(id=message.id)))
             elif isinstance(message, protocol.Flush) and message.is_closing:  # every session is being saved
                 self._post(encode(wire.Done(id=message.id)))
@@ -92,7 +91,7 @@ class SharedLink(ClientLink):
 
     async def _serve(self, exchange: ClientExchange) -> None:
         request = exchange.request
-        is_call = isinstance(request, _CALLS)
+        is_call = isinstance(request, CALLS)
         is_in_order = not runs_beside_calls(request)
         if isinstance(request, protocol.Flush) and request.is_closing and self._session.turn.locked():
             return self._post(exchange.frame_of(wire.Done()))  # the changes are saved behind the other's call
@@ -127,7 +126,7 @@ class SharedLink(ClientLink):
             if time.monotonic() > deadline:
                 raise SandboxBusy(f"Other clients have had the session for {seconds} s, so nothing was done.")
             await asyncio.wait([turn], timeout=TICK)
-        if has_waited and isinstance(exchange.request, _CALLS):
+        if has_waited and isinstance(exchange.request, CALLS):
             self._post(exchange.frame_of(protocol.Began()))
 
     def _after_request(self) -> None:
@@ -143,7 +142,7 @@ class SharedLink(ClientLink):
             self._grace_timer = self._loop.call_later(seconds, self.end)
 
     async def _flush(self, exchange: ClientExchange, request: protocol.Flush) -> None:
-        is_alone = not any(each is not self for each in links_of(self._session))
+        is_alone = all(each is self for each in links_of(self._session))
 
         def flush(box: Sandbox) -> None:
             guest = box.core.connection
