@@ -3,6 +3,7 @@
 import contextlib
 import socket
 import threading
+import time
 from typing import Self
 
 from . import forks
@@ -14,6 +15,7 @@ from .wire import messages as wire
 
 MAX_CONNECTIONS = 64  # at once; further ones wait to be accepted
 _HEAD_SECONDS = 30  # for a visitor to say what it wants
+_STARTING_SECONDS = 10  # for a job's server to begin to listen
 _NO_SOCKETS = (
     "This sandbox has no sockets, so no server can listen in it: the restricted backend allows none "
     "unless it has a network. Use the docker or the bubblewrap backend."
@@ -51,6 +53,7 @@ class Port:
         self._changed = threading.Condition()
         self._visitors: set[socket.socket] = set()
         self.closed = False
+        self._has_answered = False
         self._accepting = threading.Thread(target=self._accept, name="sandcell-port", daemon=True)
         self._accepting.start()
 
@@ -92,6 +95,23 @@ class Port:
             streams = self._connection.channel.streams
         return streams.open(wire.LocalPort(port=number))
 
+    def _reach_server(self) -> Stream:
+        """Connects. Until the server has answered once, it waits for a job that may be starting it."""
+        deadline = time.monotonic() + _STARTING_SECONDS
+        while True:
+            is_starting = self._connection.jobs.are_running and not self._has_answered
+            try:
+                stream = self._open(self.sandbox_port)
+            except OSError:
+                if not is_starting or time.monotonic() > deadline:
+                    raise
+                with self._changed:
+                    if self._changed.wait_for(lambda: self.closed, 0.1):
+                        raise
+            else:
+                self._has_answered = True
+                return stream
+
     def _accept(self) -> None:
         while True:
             with self._changed:
@@ -127,7 +147,7 @@ class Port:
         if refusal := self._gate.refusal(head):
             return visitors.turn_away(visitor, refusal)
         try:
-            stream = self._open(self.sandbox_port)
+            stream = self._reach_server()
         except (OSError, SandboxError) as error:
             if visitors.is_http(head):
                 reason = f"No server answers on the sandbox's port {self.sandbox_port}"

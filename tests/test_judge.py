@@ -338,6 +338,7 @@ def test_a_terminal_shows_a_bar_unless_told_not_to(pool, monkeypatch, capsys):
         (["", ""], [[("", "")], []], {}, "index 1"),
         (["", ""], [[("", "")]], {}, "2 programs"),
         ([""], ["assert f()"], {}, r"Case\(test="),
+        ([""], [["assert f()", "assert g()"]], {}, "two tests"),
         ([""], ("in", "out"), {}, "pairs"),
         ([""], [{"input": "", "output": ""}], {}, "pairs"),
         ([""], [("", 1)], {}, "compare="),

@@ -2,12 +2,15 @@
 
 import io
 import itertools
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from ..limits import input_bytes
 from ..wire.messages import MAX_CASE_OUTPUT, PROGRAM_FILE
+
+_ASSERTION = re.compile(r"^[ \t]*assert[ (]", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -91,6 +94,11 @@ def _as_cases(items: list[Any]) -> list[Case]:
     for item in items:
         if not _is_one_case(item):
             raise _not_a_case(item)
+        if isinstance(item, list) and all(isinstance(text, str) and _ASSERTION.search(text) for text in item):
+            raise TypeError(
+                f"{repr(item)[:60]} could be two tests, or an input and its output. "
+                "Write Case(test=...) for each test, or the pair as a tuple."
+            )
         if not isinstance(item, Case) and item[1] is None:
             raise TypeError("A pair's expected output is None. To accept any output, write Case(stdin).")
     return [item if isinstance(item, Case) else Case(*item) for item in items]

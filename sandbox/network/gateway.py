@@ -115,6 +115,8 @@ class Gateway:
                 return self._report(stream, where, refusal)
             except NetworkDenied as refusal:
                 self._log_refusal(backend, where)
+                if dial.host in ("127.0.0.1", "::1"):  # a client tries both, and one note is enough
+                    where = hosts.joined("localhost", dial.port % 65536)
                 return self._report(stream, where, refusal)
             try:
                 self._carry(stream, dialling.route_to(entry, host, dial.port))

@@ -72,7 +72,8 @@ class Checker:
             if _INSTALLS.match(written):
                 raise Refusal(CANNOT_INSTALL) from None
             if found := _TESTS.match(written):
-                advice = "The user can allow a project's tests with --allow-tests."
+                policy = f"Policy(also=[{found[0]!r}])"
+                advice = f"The user can allow a project's tests with --allow-tests, or {policy}."
                 raise Refusal(f"`{found[0]}` is not an allowed program. {advice}") from None
             raise
 

@@ -3,6 +3,7 @@
 `__check`, which the guest defines, sends a program's final words to the host, and runs what comes back.
 """
 
+import itertools
 import re
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -11,6 +12,7 @@ from ..wire.variables import PREFIX, SHELL_SETTINGS
 from .builtins import BUILTINS, builtin
 from .checker import Checker
 from .options import as_meant
+from .python_tests import PYTHON_RUNNERS
 from .readers import ReadsSqlFromInput
 from .script import BashScript
 from .variables import exportable, settable
@@ -50,6 +52,11 @@ def program_source(words: Sequence[Word]) -> list[str]:
     return [always_quote(first.text) if first.text == "time" else first.source(), *map(Word.source, rest)]
 
 
+def _runs_python_tests(words: Sequence[Word]) -> bool:
+    start = [word.text for word in itertools.takewhile(lambda word: word.known, words)]
+    return any(start[: len(runner)] == runner for runner in map(str.split, PYTHON_RUNNERS))
+
+
 class Commands:
     """Checks simple commands, and writes them anew.
 
@@ -75,7 +82,7 @@ class Commands:
     def simple(self, assignments: list[Assignment], words: list[Word], redirects: list[Redirect]) -> str:
         setup: list[str] = []
         name = words[0].text if words else None
-        code = [self._assignment(each, name) for each in assignments]
+        code = [self._assignment(each, words) for each in assignments]
         if words and self.is_builtin(words[0]):
             if name == "shopt" and Word("nullglob") in words and not self._globs_may_vanish:
                 raise Refusal("`nullglob` must be written plainly, with no quotes inside it.")
@@ -108,11 +115,14 @@ class Commands:
             setup = ["status=$?", *setup, '(exit "$status") && :']
         return f"{{ {'; '.join(setup)}; {code}; }}"
 
-    def _assignment(self, assignment: Assignment, program: str | None) -> str:
+    def _assignment(self, assignment: Assignment, words: list[Word]) -> str:
+        program = words[0].text if words else None
         name, operator, value, items, written = assignment
         literal = plain_text(value) if operator == "=" and items is None else None
         if program is None or (name in SHELL_SETTINGS and program in ("read", "mapfile", "readarray")):
             target = settable(name, literal)
+        elif name == "PYTHONPATH" and _runs_python_tests(words):
+            target = name  # it gains nothing, as tests are already any code
         else:
             target = exportable(name, literal, written)
         if items is None:

@@ -1,8 +1,8 @@
 """The commands that run a project's tests, and that commit its changes."""
 
 from .policy import EVERYTHING, Policy
+from .python_tests import PYTHON_RUNNERS
 
-_PYTHON = ("python -m pytest", "python3 -m pytest", "pytest", "python -m unittest", "python3 -m unittest")
 _NODE = ("npm test", "npm run test")
 # Not git as a whole: its reading commands keep their rule, which holds withheld files back.
 _GIT = "add branch checkout commit init merge mv reset restore revert rm stash switch"
@@ -10,7 +10,7 @@ _GIT = "add branch checkout commit init merge mv reset restore revert rm stash s
 
 def allowing_tests(policy: Policy, with_node: bool = True) -> Policy:
     """Returns the policy with the test runners added."""
-    return _allowing(policy, [*_PYTHON, *(_NODE if with_node else ())])
+    return _allowing(policy, [*PYTHON_RUNNERS, *(_NODE if with_node else ())])
 
 
 def allowing_commits(policy: Policy) -> Policy:

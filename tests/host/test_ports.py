@@ -6,7 +6,6 @@ import socket
 from urllib.parse import urlsplit
 
 import pytest
-from support import eventually
 from websockets.sync.client import connect
 
 from sandbox import Policy, Sandbox, UsageError
@@ -47,7 +46,7 @@ def get(port, path="/", **headers):
         connection.close()
 
 
-def test_a_job_and_a_thread_serve_during_and_between_calls(backend):
+def test_a_job_and_a_thread_serve_during_and_between_calls(backend, monkeypatch):
     with Sandbox(backend, policy=Policy(["*"])) as box:
         if backend == "restricted":
             with pytest.raises(UsageError, match="no sockets"):
@@ -57,9 +56,11 @@ def test_a_job_and_a_thread_serve_during_and_between_calls(backend):
         with box.forward(8000) as of_job:
             assert get(of_job) == (502, "No server answers on the sandbox's port 8000.\n")
             box.start("python3 -c 'import page, time; page.serve(8000); time.sleep(600)'")
+            assert get(of_job) == (200, "page")  # it is asked before it listens
             box.python("import page, time; page.serve(8001)")
             of_thread = box.forward(8001)
-            assert eventually(lambda: get(of_job) == (200, "page"))
+            monkeypatch.setattr(ports, "_STARTING_SECONDS", 0.1)
+            assert get(box.forward(8002))[0] == 502
             for port in of_job, of_thread:
                 with connect(port.url.replace("http", "ws"), proxy=None, close_timeout=0) as socket_:
                     heard = []

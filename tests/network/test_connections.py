@@ -75,7 +75,7 @@ def test_listed_hosts_are_reached_and_nothing_else(name, world, web, secure_web,
         unlisted = box.python(f"socket.create_connection(('localhost', {port}))")
         assert (
             unlisted.exception == "ConnectionRefusedError"
-            and f"/net localhost:{port}" in unlisted.observation
+            and unlisted.observation.count(f"/net localhost:{port}") == 1
         )
 
         value(box, "db = socket.socket(); db.connect(('db.test', 25))")

@@ -359,3 +359,14 @@ def test_no_pattern_repeats_a_group_possessively():
     sources = list((Path(__file__).parents[2] / "sandbox" / "policy").glob("*.py"))
     assert sources
     assert [path.name for path in sources if re.search(r"\)[*+?]\+", path.read_text(encoding="utf-8"))] == []
+
+
+def test_only_an_allowed_test_runner_is_given_a_python_path():
+    policy = Policy(also=["pytest", "python -m unittest", "make"])
+    for command in "pytest -q", "python -m unittest":
+        verdict = policy.check(f"PYTHONPATH=src {command}")
+        assert verdict.allowed and re.search(rf" PYTHONPATH=\S+ {command}$", verdict.script)
+    for command in "make", "ls pytest", "python -V", "python -m pytest", "'python -m' unittest", "$x pytest":
+        assert not policy.check(f"PYTHONPATH=src {command}").allowed
+    assert not policy.check("LD_PRELOAD=x pytest").allowed
+    assert "Policy(also=['pytest'])" in Policy().check("PYTHONPATH=src pytest").reason

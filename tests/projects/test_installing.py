@@ -35,6 +35,10 @@ def test_nothing_is_lost_and_the_library_outlasts_a_rewind_a_fork_and_a_restart(
         result = box.python(f"{USE}, next(numbers)")
         assert (result.value, result.files) == ("('2.0', 1)", []) and not box.list_files()
         assert box.shell("late-cli; python3 -c 'import late'").stdout == "ran\n"
+        own_path = "PYTHONPATH=/mine python3 -c 'import late, sys; print(sys.path[1])'"
+        assert box.shell(own_path).observation == "/mine"
+        own_pid = box.shell("PYTHONPATH=/mine python3 -c 'import os; print(os.getpid())' & wait; echo $!")
+        assert len(own_pid.stdout.split()) == 2 and len(set(own_pid.stdout.split())) == 1
         box.rewind(mark)
         assert box.python(f"{USE}, next(numbers)").value == "('2.0', 1)"
         box.reset()

@@ -20,7 +20,7 @@ _SYSTEM = """
     /usr/local/share/fonts /usr/share/awk /usr/share/file /usr/share/fontconfig /usr/share/fonts
     /usr/share/matplotlib /usr/share/misc /usr/share/poppler /usr/share/zoneinfo /etc/alternatives /etc/fonts
     /etc/ld.so.cache /etc/localtime /etc/magic /etc/matplotlibrc /etc/mime.types /etc/apache2/mime.types
-    /etc/httpd/conf/mime.types /etc/os-release /usr/share/nodejs
+    /etc/httpd/conf/mime.types /etc/os-release /usr/share/nodejs /usr/share/git-core/templates
 """
 
 

@@ -61,6 +61,14 @@ _ABOUT_JOBS = (
 )
 
 
+def _pythons_that_find(folder: str) -> str:
+    """Returns bash after which Python imports from the folder, even if the script sets PYTHONPATH anew."""
+    path = "PYTHONPATH=${PYTHONPATH:+$PYTHONPATH:}" + bash.quote(folder)
+    return "".join(
+        f'{name}() {{ {path} command {name} "$@"; }}; ' for name in ("python", "python3", "pytest")
+    )
+
+
 @functools.cache
 def _own_environment() -> dict[str, str]:
     """Returns the guest's environment. It is cached, as `os.environ` decodes all of it at each reading."""
@@ -278,6 +286,10 @@ class Command:
         if _REPORT_FD in numbers:
             prelude += shell_state.reporter(request.trust, _REPORT_FD)
         live = live_folder(self._config.writable)
+        # In the background a function is a process of its own, which `$!` and `kill` would take for Python.
+        manages_processes = any(word in request.script for word in ("$!", "kill "))
+        if "PYTHONPATH=" in request.script and not manages_processes and os.path.exists(live):
+            prelude += _pythons_that_find(live)
         if request.trust == "all":
             state = shell_state.with_packages(state, live)
         restore, values = shell_state.restore(state, request.trust)
