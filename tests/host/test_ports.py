@@ -114,7 +114,7 @@ def test_another_user_is_not_served(served, monkeypatch):
                 os.seteuid(0)
         else:
             theirs = socket.socket()
-            monkeypatch.setattr(visitors.os, "geteuid", lambda: 65534)
+            monkeypatch.setattr(visitors.os, "geteuid", lambda: os.getuid() + 1)
         with theirs:
             theirs.settimeout(15)
             theirs.connect(("127.0.0.1", port.host_port))
