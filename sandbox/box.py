@@ -333,7 +333,7 @@ class Sandbox:
         wanted = as_list("paths", paths, str, os.PathLike)
         return self.core.files.copy_out(wanted, Path(folder).expanduser())
 
-    def install(self, *packages: str) -> dict[str, str]:
+    def install(self, *packages: str | Iterable[str]) -> dict[str, str]:
         """Adds libraries, like `packages=`, to the running session. No rewind, restore or restart undoes it.
 
         Variables, threads and marks stay. But if another version is there already, or the files would take
@@ -343,7 +343,7 @@ class Sandbox:
             PackageError, ServerError: they cannot be fetched, or the server refuses. Nothing has changed.
             ValueError: one is not a package's name.
         """
-        return self.core.install(as_list("packages", packages, str))
+        return self.core.install([name for given in packages for name in as_list("packages", given, str)])
 
     def packages(self) -> list[str]:
         """The libraries that a snippet can import: the well-known ones, and those of `packages=`."""

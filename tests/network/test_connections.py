@@ -103,7 +103,8 @@ def test_listed_hosts_are_reached_and_nothing_else(name, world, web, secure_web,
     assert logged.count(("db.test:25", "allowed")) == 3 and "the-real-value" not in str(lines)
 
 
-def test_libraries_and_programs_work_unchanged(world, secure_web, tmp_path):
+@pytest.mark.parametrize("boundary", ["docker", "bubblewrap", "restricted"])
+def test_libraries_and_programs_work_unchanged(boundary, world, secure_web, tmp_path):
     for name in ("api.test", "other.test"):
         world.add(name, 443, secure_web.port)
     git = "git init -q -b main && echo hi > a.txt && git add . && git -c user.name=a -c user.email=a@b.test commit -qm a && git update-server-info"
@@ -111,9 +112,7 @@ def test_libraries_and_programs_work_unchanged(world, secure_web, tmp_path):
     secure_web.folder = tmp_path
     secrets = {"TOKEN": Secret("the-real-value", hosts="api.test")}
     policy = Policy(also=["curl", "git clone *"])
-    with Sandbox(
-        need("bubblewrap"), network=["api.test", "other.test"], secrets=secrets, policy=policy
-    ) as box:
+    with Sandbox(need(boundary), network=["api.test", "other.test"], secrets=secrets, policy=policy) as box:
         box.python("import asyncio, httpx, pandas, requests", timeout=120)
         for host in ("api.test", "other.test"):  # the first one's TLS is opened, and the second one's is not
             url = f"https://{host}/table.csv"

@@ -99,7 +99,7 @@ def test_another_version_or_a_large_library_moves_the_session_and_says_what_is_l
         assert list(box.install("helper==2.0")) == ["numbers"]
         result = box.python("kept, helper.VERSION")
         assert result.value == "(5, '2.0')" and "numbers" in result.observation
-        assert box.install("large") == {}
+        assert box.install(["large"]) == {}
         assert box.python("import large; kept").value == "5" and list(box.list_files()) == ["f"]
     with Sandbox(any_backend, name="a", store=tmp_path) as box:
         assert box.python("large.__name__, helper.VERSION").value == "('large', '2.0')"
