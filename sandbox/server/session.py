@@ -17,7 +17,7 @@ import json
 import threading
 import time
 import uuid
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Callable
 from enum import Enum, auto
 from pathlib import Path
 from typing import Any, NamedTuple, Protocol
@@ -99,6 +99,7 @@ class ServerSession:
         self.attachment = SessionAttachment()
         # A named session also has one for each other front or client that uses it. They store nothing.
         self.shared_attachments: dict[str, SessionAttachment] = {}
+        self.on_end: set[Callable[[ServerSession], None]] = set()  # for fronts to drop what they keep of it
         # Held by a front while it changes the sandbox, so that one client's requests can stay together.
         self.turn = asyncio.Lock()
         self.last_loss: Loss | None = None
@@ -275,6 +276,8 @@ class ServerSession:
             self.detach()
             while self.shared_attachments:
                 self.shared_attachments.popitem()[1].close()
+            while self.on_end:
+                self.on_end.pop()(self)
 
     async def change_settings(self, settings: ClientSettings) -> None:
         """Moves the session to a sandbox with other settings, through the store.

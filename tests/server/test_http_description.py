@@ -8,6 +8,9 @@ from pathlib import Path
 from plain_http import Http
 
 SETTINGS = """
+[generation]
+allow-extra-parameters = false  # OpenAPI forbids no undeclared query parameter, and the server ignores them
+
 [checks.positive_data_acceptance]
 expected-statuses = ["2xx", "400", "404", "409", "422"]  # a schema cannot say which paths and keys are sound
 """

@@ -10,7 +10,7 @@ import select
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
-from unittest.mock import Mock
+from unittest.mock import MagicMock, Mock
 
 import pytest
 from plain_http import Http, begin_request, refusal
@@ -22,6 +22,7 @@ from sandbox.server.http.backlog import Backlog
 from sandbox.server.http.models import Reply
 from sandbox.server.quotas import Quotas
 from sandbox.server.refusals import TooMany, TooSlow
+from sandbox.server.session import ServerSession
 
 BODIES = {
     "python": {"code": "x = 'changed'"},
@@ -237,12 +238,23 @@ async def test_an_upload_that_trickles_is_dropped_and_kept_replies_are_bounded(m
     with pytest.raises(TooSlow):
         [piece async for piece in streaming.pieces_of(Request({"type": "http"}, trickle))]
 
-    kept = runs.KeyedRuns()
+    kept, session = runs.KeyedRuns(), Mock(has_ended=False)
     for key in range(40):
-        kept.add("session", key, run := runs.Run(b""))
+        kept.add(session, key, run := runs.Run(b""))
         run.has_begun, run.reply = True, Reply(200, bytes(1 << 20))
-        kept.finish("session", key)
-    assert [key for key in range(40) if kept.find("session", key)] == list(range(25, 40))
+        kept.finish(session, key)
+    assert [key for key in range(40) if kept.find(session, key)] == list(range(25, 40))
+
+
+async def test_kept_replies_go_with_their_session():
+    kept = runs.KeyedRuns()
+    ended, other = (ServerSession(MagicMock(), "ann", "named", name, None) for name in "ab")
+    for session in ended, other:
+        kept.add(session, b"key", run := runs.Run(b""))
+        run.has_begun, run.reply = True, Reply(200, b"{}")
+        kept.finish(session, b"key")
+    await ended.end(delete=False)
+    assert kept.find(ended, b"key") is None and kept.find(other, b"key")
 
 
 def test_a_tokens_unfinished_requests_are_bounded_in_bytes():

@@ -139,9 +139,15 @@ class KeyedRuns:
 
     def finish(self, session: ServerSession, key: bytes) -> None:
         run = self._running.pop((session, key))
-        if not run.has_begun:  # it was refused, and a retry may fare better
+        if not run.has_begun or session.has_ended:  # a retry may fare better, or goes to a new session
             return
+        session.on_end.add(self._forget)
         self._finished[session, key] = run
         self._size += run.size
         while self._size > _KEPT_BYTES and len(self._finished) > 1:
             self._size -= self._finished.pop(next(iter(self._finished))).size
+
+    def _forget(self, ended: ServerSession) -> None:
+        for session, key in list(self._finished):
+            if session is ended:
+                self._size -= self._finished.pop((session, key)).size
