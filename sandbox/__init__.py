@@ -27,6 +27,7 @@ from .errors import (
     StoreUnusable,
     UsageError,
 )
+from .host.functions import StopSnippet
 from .job import Job
 from .judging.cases import Case
 from .judging.verdicts import CaseStatus, CaseVerdict, ProgramVerdict
@@ -79,6 +80,7 @@ __all__ = [
     "State",
     "StateDamaged",
     "Status",
+    "StopSnippet",
     "Store",
     "StoreFull",
     "StoreUnusable",

@@ -13,6 +13,7 @@ from .backends.jail import Launcher
 from .core import Core
 from .host import helpers, history, mutations, sharing
 from .host.callers import LocalCaller, OnOutput, OnStream
+from .host.functions import by_name
 from .host.installed import missing_programs
 from .host.sharing import HostPath
 from .job import Job, list_jobs
@@ -209,6 +210,7 @@ class Sandbox:
         on_stream: OnStream | None = None,
         approve: Approver | None = None,
         cancel: threading.Event | None = None,
+        functions: Iterable[Any] = (),
     ) -> Result:
         """Runs a snippet in the session. Ctrl-C, or setting `cancel`, stops it and keeps the session.
 
@@ -216,6 +218,7 @@ class Sandbox:
             stdin: what the snippet and its child processes read from descriptor 0, in this call only.
             timeout: the limit of real time, in place of the sandbox's.
             cpu_seconds: a limit of processor time, beside that.
+            functions: host functions for this snippet alone, beside the sandbox's.
 
         Raises:
             SandboxClosed, SessionLost: the sandbox is closed, or ended and could not be started again.
@@ -229,6 +232,7 @@ class Sandbox:
             cancel=cancel,
             stdin=input_bytes(stdin),
             cpu_seconds=cpu_seconds,
+            functions=by_name(as_list("functions", functions)) if functions else None,
         )
 
     def shell(

@@ -23,6 +23,7 @@ from .host.callers import LocalCaller
 from .host.connection import Connection, Restarted
 from .host.decision import Rules
 from .host.execution import Execution
+from .host.functions import HostFunction
 from .host.pending import PendingNotes
 from .host.sharing import Share
 from .host.workspace import WorkspaceFiles
@@ -93,12 +94,13 @@ class Core:
         cancel: threading.Event | None = None,
         stdin: bytes = b"",
         cpu_seconds: float | None = None,
+        functions: dict[str, HostFunction] | None = None,
     ) -> Result:
         """Runs a snippet if `tool` is "python", or a command if it is "terminal"."""
         seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
         if cpu_seconds is not None:
             checked_timeout(cpu_seconds, "cpu_seconds")
-        return self._execute(tool, text, caller, seconds, cancel, stdin, cpu_seconds=cpu_seconds)[0]
+        return self._execute(tool, text, caller, seconds, cancel, stdin, cpu_seconds, functions=functions)[0]
 
     def run_case(
         self,
@@ -122,6 +124,7 @@ class Core:
         stdin: bytes,
         cpu_seconds: float | None = None,
         case: wire.CaseOptions | None = None,
+        functions: dict[str, HostFunction] | None = None,
     ) -> tuple[Result, wire.CallEnded | None]:
         if not isinstance(text, str):
             raise TypeError(f"The input must be text, not {type(text).__name__}.")
@@ -143,6 +146,8 @@ class Core:
             cpu_seconds,
             case,
         )
+        if functions:
+            execution.offer(functions)
         self._about_to_run = self._about_to_run or stop
         try:
             with self.connection.change(mutations.call(tool, text)), self.connection.stoppable_by(stop):

@@ -10,7 +10,7 @@ from .backends import remote
 from .backends.jail import Spec
 from .host import sharing
 from .host.audit import AuditLog
-from .host.functions import HostFunction, by_name
+from .host.functions import HostFunction, by_name, docs_of
 from .limits import Limits
 from .lists import as_list, module_names
 from .options import SandboxOptions
@@ -80,7 +80,7 @@ def make_plan(options: SandboxOptions) -> Plan:
     asked_for = mounts[: len(mount_paths)]  # the rest are what git needs
     share.withheld += [f"{mount.name}/{path}" for mount in asked_for for path in mount.hidden]
 
-    docs = {name: function.doc for name, function in host_functions.items()}
+    docs = docs_of(host_functions)
     spec = Spec(
         limits,
         mounts,

@@ -11,6 +11,7 @@ from typing import Any
 
 from ..limits import MAX_INPUT_CHARS
 from ..wire.values.codec import ValueReader, ValueWriter, library_of, python_equal
+from ..wire.values.images import is_image
 from ..wire.values.stream import TAG, CannotCross, Node, TooLarge
 
 _SUMMARY = "summary"
@@ -25,7 +26,7 @@ _SUMMARY_BYTES = 4000
 class Arguments:
     """One call's arguments. `text` is our own JSON of them, so that what is approved is what is passed.
 
-    An array, a table, or what is too long to read is shown as a summary, which says that it is one.
+    An array, a table, an image, or what is too long to read is shown as a summary, which says that it is one.
     """
 
     def __init__(self, args: list[Any], kwargs: dict[str, Any]) -> None:
@@ -80,6 +81,8 @@ class _Spelling(ValueWriter):
             return self.summary(value, {"begins": self.node(value[:_LONG_TEXT])})
         if isinstance(value, str | bytes | bytearray | int | float):
             return super().node(value)
+        if is_image(value):
+            return self.summary(value, {"size": value.size, "mode": value.mode})
         library = library_of(kind)
         if library == "pyarrow" or (library and hasattr(value, "__len__")):
             return self.summary(value, self._contents(value))
@@ -90,7 +93,8 @@ class _Spelling(ValueWriter):
 
     def summary(self, value: Any, contents: Node) -> Node:
         self.charge(_SUMMARY_BYTES)
-        size = getattr(value, "shape", None) if library_of(type(value)) else (len(value),)
+        has_length = not (library_of(type(value)) or is_image(value))
+        size = (len(value),) if has_length else getattr(value, "shape", None)
         node = {TAG: _SUMMARY, "number": len(self.summaries), "of": type(value).__name__, "size": size}
         self.summaries.append((node | contents, value))
         return node | contents

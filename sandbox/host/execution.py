@@ -6,7 +6,7 @@ import os
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from ..backends.remote.protocol import Began, NeverRan, Noted
 from ..errors import SandboxError, ServerError
@@ -17,6 +17,7 @@ from .callers import Caller, LocalCaller
 from .channel import Channel, ChannelClosed, Silent
 from .connection import Connection
 from .decision import Decision, Rules
+from .functions import HostFunction, docs_of
 from .pending import PendingNotes
 from .running import Answerer
 from .workspace import WrittenPaths
@@ -47,10 +48,16 @@ class Execution:
     # The seconds of past pauses, and when the present one began. One value, as other threads read it.
     _pauses: tuple[float, float | None] = field(default=(0.0, None), init=False)
     _answerer: Answerer | None = field(default=None, init=False)  # made at the first question
+    _offered: dict[str, str] | None = field(default=None, init=False)
     _request_id: int = field(default=0, init=False)
     _shown: dict[wire.Stream, int] = field(default_factory=lambda: {"stdout": 0, "stderr": 0}, init=False)
     _cut: set[wire.Stream] = field(default_factory=set, init=False)
     _channel: Channel = field(init=False)  # the one that the request was sent on
+
+    def offer(self, functions: dict[str, HostFunction]) -> None:
+        """Adds host functions for this snippet alone. Each hides any of the sandbox's that has its name."""
+        self.rules = replace(self.rules, functions=self.rules.functions | functions)
+        self._offered = docs_of(functions)
 
     def run(self, tool: str, text: str) -> Result:
         guest = self.connection
@@ -201,6 +208,8 @@ class Execution:
             request.cpu_seconds = self.cpu_seconds
         if self.case and not isinstance(request, wire.UseJob):
             request.case = self.case
+        if self._offered and isinstance(request, wire.RunPython):
+            request.functions = self._offered
         if self.caller.wants_output:
             request.stream = True
         if channel.is_for_one_call and isinstance(request, wire.RunPython):

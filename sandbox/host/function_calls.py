@@ -15,7 +15,7 @@ from ..wire.values.stream import CannotCross, LibraryMissing, TooLarge
 from .arguments import Arguments
 from .channel import TICK, ChannelClosed
 from .decision import Decision
-from .functions import HostFunction
+from .functions import HostFunction, StopSnippet
 from .running import RunningCall
 
 MAX_AT_ONCE = 16
@@ -171,6 +171,9 @@ class FunctionCalls:
                     if decision.text != arguments.text:
                         arguments = arguments.edited(decision.text, charge)
                     value = call.function.call(arguments.args, arguments.kwargs)
+                except StopSnippet:
+                    log("ok")
+                    return wire.Raised(error="", stops_the_snippet=True)
                 except BaseException as error:
                     answer: wire.AnswerBody = _raised(f"{name}() failed", error)
                 else:

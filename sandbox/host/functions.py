@@ -5,8 +5,12 @@ import inspect
 import keyword
 import types
 import typing
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
+
+
+class StopSnippet(Exception):
+    """Raise it in a host function to end the snippet that called it, as `sys.exit()` there would."""
 
 
 def is_tool(target: object) -> bool:
@@ -129,3 +133,8 @@ def by_name(targets: Iterable[Any]) -> dict[str, HostFunction]:
         if functions.setdefault(function.name, function) is not function:
             raise ValueError(f"Two host functions are named {function.name}.")
     return functions
+
+
+def docs_of(functions: Mapping[str, HostFunction]) -> dict[str, str]:
+    """Returns what a guest needs to offer the functions: their names and docstrings."""
+    return {name: function.doc for name, function in functions.items()}

@@ -8,7 +8,7 @@ from typing import Annotated
 import pytest
 from langchain_core.tools import InjectedToolArg, tool
 
-from sandbox import Limits, Policy, Sandbox, SandboxError
+from sandbox import Limits, Policy, Sandbox, SandboxError, StopSnippet
 
 
 def get_weather(city: str, days: int = 1) -> dict:
@@ -151,3 +151,21 @@ def test_a_function_that_outlasts_its_call_then_waits_for_a_turn(any_backend):
         assert box.python("late()", timeout=0.1).status == "timeout"
         call_is_over.set()
         assert results.get(timeout=30) == "2"
+
+
+def test_a_snippet_can_have_functions_of_its_own_and_one_can_stop_it(backend):
+    def own():
+        return "this call's"
+
+    own.__name__ = "get_weather"
+
+    def done():
+        raise StopSnippet
+
+    with Sandbox(backend, functions=[get_weather, double]) as box:
+        code = "x = get_weather(), double(2)\ntry: done()\nexcept Exception: pass\nx = 0"
+        assert box.python(code, functions=[own, done]).ok
+        assert box.python("x, get_weather('Oslo')['city']").value == """(("this call's", 4), 'Oslo')"""
+        assert box.python("done").exception == "NameError"
+        assert box.python("kept = done", functions=done).ok
+        assert box.python("kept()").status == "denied"

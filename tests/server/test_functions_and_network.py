@@ -58,6 +58,15 @@ def test_a_client_calls_the_servers_functions_beside_its_own(offering):
     assert ("where()", "ann", "ok") in [(line["tool"], line["token_name"], line["status"]) for line in lines]
 
 
+def test_a_snippets_function_takes_the_place_of_the_servers_for_that_call(offering):
+    def where():
+        return "here"
+
+    with offering.box() as box:
+        assert box.python("where()", functions=[where]).value == "'here'"
+        assert box.python("where()").value == offering.expected
+
+
 def test_a_clients_function_takes_the_place_of_the_servers(offering):
     def where():
         return "here"

@@ -1,6 +1,7 @@
 import collections
 import contextlib
 import enum
+import io
 import ipaddress
 import json
 import random
@@ -16,6 +17,7 @@ import numpy as np
 import pandas as pd
 import pyarrow as pa
 import pytest
+from PIL import Image
 
 from sandbox.host.arguments import Arguments
 from sandbox.wire.values import of_pandas
@@ -340,3 +342,28 @@ def test_damaged_bytes_give_an_error_or_a_sound_value():
                 if isinstance(back, pa.Table):
                     back.validate(full=True)
     assert refused > 20
+
+
+@pytest.mark.parametrize("mode", ["1", "L", "LA", "P", "RGB", "RGBA", "CMYK", "I", "I;16", "F"])
+def test_an_image_keeps_its_pixels(mode):
+    image = Image.frombytes("RGBA", (5, 3), bytes(range(0, 240, 4))).convert(mode)
+    back = crossed(image)
+    assert (back.mode, back.size, back.tobytes()) == (mode, (5, 3), image.tobytes())
+    assert back.convert("RGBA").tobytes() == image.convert("RGBA").tobytes()
+
+
+@pytest.mark.parametrize("format", ["GIF", "PNG"])
+def test_an_image_from_a_file_keeps_its_palette_and_transparency(format):
+    Image.frombytes("RGB", (5, 3), bytes(range(45))).quantize(4).save(
+        file := io.BytesIO(), format, transparency=1
+    )
+    back = crossed(Image.open(file)).convert("RGBA")
+    assert back.tobytes() == Image.open(file).convert("RGBA").tobytes()
+    assert back.getchannel("A").getextrema() == (0, 255)
+
+
+@pytest.mark.parametrize(("width", "height"), [(4000, 4000), (0, 10_000_000), (-1, 1)])
+def test_an_image_that_claims_more_than_it_has_is_refused(width, height):
+    node = {"$type": "image", "mode": "L", "width": width, "height": height, "size": 1}
+    with pytest.raises(ValueError, match=r"more pixels|memory|no count"):
+        read(forged(node | {"palette": None, "transparency": None}, b"x"))

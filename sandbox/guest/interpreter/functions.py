@@ -1,6 +1,7 @@
 """Stands in for a host function: sends its arguments, and fetches its result."""
 
-from collections.abc import Callable, Iterator
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
 from os import close
 from typing import Any
 
@@ -27,6 +28,19 @@ def host_function(name: str, doc: str, memory: int) -> Callable[..., Any]:
     call.__name__ = call.__qualname__ = name
     call.__doc__ = doc
     return call
+
+
+@contextlib.contextmanager
+def offered(builtins: dict[str, Any], docs: Mapping[str, str], memory: int) -> Iterator[None]:
+    """Puts host functions among the builtins for one call, and then puts back whatever they hid."""
+    hidden = {name: builtins[name] for name in docs if name in builtins}
+    builtins.update({name: host_function(name, doc, memory) for name, doc in docs.items()})
+    try:
+        yield
+    finally:
+        for name in docs:
+            builtins.pop(name, None)
+        builtins.update(hidden)
 
 
 def _send(line: int, name: str, arguments: object, memory: int, as_equals: bool) -> wire.Message:

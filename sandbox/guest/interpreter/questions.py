@@ -55,9 +55,9 @@ def ask(question: Message) -> Message:
 
 
 def accepted(answer: Message) -> Message:
-    """Returns the answer, unless it is a no. Raises Denied or HostFunctionError."""
+    """Returns the answer, unless it is a no. Raises Denied, HostFunctionError or SystemExit."""
     if isinstance(answer, Refused):
         raise Denied(answer.reason)
     if isinstance(answer, Raised):
-        raise HostFunctionError(answer.error)
+        raise SystemExit if answer.stops_the_snippet else HostFunctionError(answer.error)
     return answer

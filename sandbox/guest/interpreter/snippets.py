@@ -32,7 +32,7 @@ from ...wire.messages import (
 )
 from .. import libraries
 from . import errors, helpers, hooks, standard_input
-from .functions import host_function
+from .functions import host_function, offered
 from .modules import stale
 from .modules.sources import Sources
 from .rollback.handles import OpenFiles
@@ -46,6 +46,7 @@ _CO_COROUTINE = 0x80
 _IDLE_MILLISECONDS = 3
 _FIRST_IDLE_MILLISECONDS = 40
 _LAST_MILLISECONDS = 100
+_NO_FUNCTIONS = contextlib.nullcontext()
 
 
 class Interpreter:
@@ -91,9 +92,7 @@ class Interpreter:
             woken = False
             match request := receive(LINK_FD, reader):
                 case RunPython():
-                    send(
-                        LINK_FD, self._run_with_input(request) if request.payload else self._run(request.code)
-                    )
+                    send(LINK_FD, self._answer(request))
                     if request.is_last:  # the end comes first, unless the supervisor has trouble to mend
                         link.poll(_LAST_MILLISECONDS)
                 case MakeStandby():
@@ -175,6 +174,11 @@ class Interpreter:
     def _interrupt(self, number: int, frame: FrameType | None) -> None:
         if self._running:
             raise KeyboardInterrupt
+
+    def _answer(self, request: RunPython) -> Finished:
+        functions = request.functions
+        with offered(vars(self._builtins), functions, self._config.memory) if functions else _NO_FUNCTIONS:
+            return self._run_with_input(request) if request.payload else self._run(request.code)
 
     def _run_with_input(self, request: RunPython) -> Finished:
         with contextlib.ExitStack() as stack:

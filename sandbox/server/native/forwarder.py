@@ -6,7 +6,7 @@ import errno
 import secrets
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 
 from ...approval import Approver
 from ...backends.remote import protocol
@@ -17,6 +17,7 @@ from ...host.channel import TICK, Channel, ChannelClosed
 from ...host.connection import Connection
 from ...host.decision import Rules
 from ...host.execution import Execution
+from ...host.functions import ClientsFunction, HostFunction, by_name
 from ...host.job_commands import JobUse
 from ...host.job_tracker import Checker
 from ...host.pending import PendingNotes
@@ -50,6 +51,7 @@ _SAVE_SECONDS = 300
 _SILENCE_SECONDS = 120
 _MAX_READ = MAX_FRAME // 2
 _PATHS_A_PAGE = 1000
+_MAX_FUNCTIONS = 10_000
 # A helper in the session already finds every start of a program refused. This is for one in a new process.
 _NO_PROGRAMS = """\
 def __refuse(event, arguments):
@@ -192,6 +194,8 @@ class RequestForwarder:
         call.case = None if isinstance(request, wire.UseJob) else request.case
         call.job = request.job[:32] if isinstance(request, wire.RunShell) else ""
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
+        if isinstance(request, wire.RunPython) and request.functions:
+            call.offer(_clients_functions(request.functions))
         asked = time.monotonic()
         try:
             with box.core.admit(tool, text, call.cancels):
@@ -305,6 +309,15 @@ def require_no_loss(guest: Connection, exchange: ClientExchange) -> None:
         if isinstance(exchange.request, CALLS):
             exchange.send(protocol.NeverRan())
         raise ChannelClosed("it came back without some changes")
+
+
+def _clients_functions(docs: Mapping[str, str]) -> dict[str, HostFunction]:
+    if len(docs) > _MAX_FUNCTIONS:
+        raise ServerError(f"One call brings at most {_MAX_FUNCTIONS:,} host functions.")
+    try:
+        return by_name(ClientsFunction(name, doc) for name, doc in docs.items())
+    except ValueError:
+        raise ServerError("A host function needs a name that Python can call.") from None
 
 
 def _capped(seconds: float, most: float) -> float:

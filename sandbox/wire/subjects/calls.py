@@ -71,6 +71,7 @@ class RunPython(CallRequest):
     code: str
     is_last: bool = False  # the sandbox is closed next, so no standby need follow
     case: CaseOptions | None = None
+    functions: Mapping[str, str] | None = None  # host functions for this call alone, with their docstrings
 
 
 class RunShell(CallRequest):

@@ -70,6 +70,7 @@ class Returned(AboutCall):
 class Raised(Message):
     error: str
     lacks_library: bool = False  # so nothing ran, and the arguments may be sent in another form
+    stops_the_snippet: bool = False  # it is no failure
 
 
 class Refused(Message):

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 from .. import jsontext
-from . import columns, rows
+from . import columns, images, rows
 from .stream import (
     ITEM_BYTES,
     TAG,
@@ -185,6 +185,10 @@ class ValueWriter(Writer):
 
         if name := scalars.name_of(type(value)):
             return {TAG: name, "value": self._text(scalars.KINDS[name].spell(value))}
+        if images.is_image(value):
+            return images.write(self, value)
+        if images.is_figure(value):
+            return images.write(self, images.drawn(value))
         is_lazy = hasattr(value, "__iter__")
         raise refusal(value, "Make a list of it." if is_lazy else "Make a dict of its fields.")
 
@@ -240,6 +244,8 @@ class ValueReader(Reader):
                 names = self.typed(node["names"], list)
                 items = self.typed(node["items"], list)
                 return rows.class_for(self, names, len(items))(items)
+            case "image", "", "":
+                return images.read(self, node)
             case "column", ".", kind:
                 return columns.read(self, kind, node)
             case library, ".", kind if library in _LIBRARIES:
