@@ -1,6 +1,5 @@
 """Sandcell and its peers around one model. Each runs the model's code in the sandbox that it is given."""
 
-import ast
 import re
 import uuid
 from collections.abc import Callable
@@ -13,10 +12,10 @@ from langchain_experimental.agents.agent_toolkits import create_pandas_dataframe
 from langchain_experimental.tools.python.tool import PythonREPLTool, sanitize_input
 from langchain_openai import ChatOpenAI
 from smolagents import CodeAgent, OpenAIModel
-from smolagents.local_python_executor import CodeOutput, PythonExecutor
 
 from sandbox import Result, Sandbox
 from sandbox.agent import create_sandbox_agent, load_model
+from sandbox.agent.integrations.smolagents import SandcellExecutor
 from sandbox.agent.prompting import briefing, mentions
 
 STEPS = 3  # replies that may run code; one more reply may answer
@@ -108,30 +107,6 @@ def _ask(executor: Any, question: str) -> tuple[str, list[str]]:
     return answer, [f"{action.log}\n-> {seen}" for action, seen in outcome["intermediate_steps"]]
 
 
-class _Executor(PythonExecutor):
-    """Real CPython with a `final_answer`, as in smolagents' own remote executors."""
-
-    def __init__(self, box: Sandbox) -> None:
-        self.box = box
-
-    def send_tools(self, tools: dict[str, Any]) -> None:
-        self.box.python(
-            "_answers = []\ndef final_answer(answer):\n    _answers.append(str(answer))\n    1 / 0"
-        )
-
-    def send_variables(self, variables: dict[str, Any]) -> None:
-        pass
-
-    def __call__(self, code_action: str) -> CodeOutput:
-        result = self.box.python(code_action)
-        if answers := ast.literal_eval(self.box.python("_answers").value or "[]"):
-            return CodeOutput(answers[0], result.stdout, True)
-        if not result.ok:
-            self.state = {"_print_outputs": result.stdout}
-            raise RuntimeError(result.error)
-        return CodeOutput(result.value, result.stdout, False)
-
-
 def smolagents(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str, list[str]]:
     model = OpenAIModel(
         "smollm2", url, "none", client_kwargs={"timeout": None}, flatten_messages_as_text=True
@@ -140,7 +115,7 @@ def smolagents(question: str, box: Sandbox, url: str, meter: Meter) -> tuple[str
     agent = CodeAgent(
         [],
         model,
-        executor=_Executor(box),
+        executor=SandcellExecutor(box),
         additional_authorized_imports=["*"],
         max_steps=STEPS,
         verbosity_level=-1,
