@@ -23,6 +23,7 @@ from .sessions.decisions import with_binding_decisions
 from .sessions.middleware import IDLE_SECONDS, SandboxMiddleware
 from .sessions.ordering import TOOL_NAMES
 from .sessions.registry import current_session
+from .sessions.rerouting import ReroutingMiddleware
 
 
 def create_sandbox_agent(
@@ -80,7 +81,7 @@ def create_sandbox_agent(
         show_figures=show_figures,
         **options,
     )
-    sandboxes.recovers = False
+    sandboxes.recovers = sandboxes.reroutes = False
     if model is None or isinstance(model, str):
         model = load_model(model)
     model = with_context(model, context_tokens)
@@ -91,6 +92,7 @@ def create_sandbox_agent(
         sandboxes,
         *([errors] if names and not own_errors else []),
         *with_binding_decisions(middleware),
+        ReroutingMiddleware(middleware),
         ProtocolMiddleware(protocol, max_steps, context_tokens, lambda: current_session().briefing),
     ]
     instructions = "\n\n".join(filter(None, [INSTRUCTIONS, system_prompt]))

@@ -24,7 +24,6 @@ _ASKS_EXTREME = re.compile(
     re.IGNORECASE,
 )
 _LABELLED_NUMBERS = re.compile(r"\A\S+\n(?:.+\n){2,}Name: .*dtype: (?:int|float)\d+\Z")
-_PYTHON = re.compile(r"\s*(?:python3? -c |import \w|from [\w.]+ import |print\(|\w+ = )")
 _ARITHMETIC = frozenset(["sum", "mean", "median", "max", "min", "idxmax", "idxmin", "nlargest", "nsmallest"])
 _RANKING = frozenset(["sort_values", "nlargest", "nsmallest"])
 _ORDER = (ast.Lt, ast.LtE, ast.Gt, ast.GtE)
@@ -52,13 +51,6 @@ def after(box: Sandbox, code: str, result: Mapping[str, Any], question: str = ""
         return ""
     lines = dict.fromkeys(filter(None, [*map(str, found if isinstance(found, list) else []), mismatch]))
     return "\n".join(f"[sandcell] {printable(line[:_HINT_CHARS])}" for line in list(lines)[:_MAX_SHOWN])
-
-
-def after_command(command: str, result: Mapping[str, Any]) -> str:
-    """Returns a hint if Python was sent to the terminal, which a small model would do again and again."""
-    if result["status"] == "ok" or not _PYTHON.match(command):
-        return ""
-    return "[sandcell] This is the terminal. Send Python code to the `python` tool, with its imports."
 
 
 def _mismatch(question: str, printed: str, tree: ast.Module) -> str:

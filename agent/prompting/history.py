@@ -84,7 +84,7 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
     """Puts each question's preface before it, and each step's figures after it."""
     shown: list[AnyMessage] = []
     figures: list[str] = []
-    whole = paired(messages)
+    whole = paired(_as_written(messages))
     for after, message in enumerate(whole, 1):
         notes = notes_of(message)
         following = whole[after] if after < len(whole) else None
@@ -98,6 +98,28 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
             unanswered = itertools.takewhile(is_question, (whole[i] for i in range(after, len(whole))))
             if any(notes_of(later).get("opens_run") for later in unanswered):
                 shown.append(AIMessage(_NO_REPLY, id=ASIDE))  # or the model would take it up again
+    return shown
+
+
+def _as_written(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+    """Puts the model's own command back in place of each snippet that Sandcell wrote for one.
+
+    Such a snippet holds a file's text, which the model must not get from a call that was declined.
+    """
+    shown: list[AnyMessage] = []
+    commands: dict[str, str] = {}
+    for message in messages:
+        if isinstance(message, AIMessage) and (commands := notes_of(message).get("commands", {})):
+            calls: list[ToolCall] = [
+                {**call, "name": "terminal", "args": {"command": command}}
+                if (command := commands.get(call["id"] or ""))
+                else call
+                for call in message.tool_calls
+            ]
+            message = rewritten(message, calls)
+        elif commands and isinstance(message, ToolMessage) and message.tool_call_id in commands:
+            message = message.model_copy(update={"name": "terminal"})
+        shown.append(message)
     return shown
 
 

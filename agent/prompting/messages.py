@@ -52,6 +52,7 @@ class MessageNotes(TypedDict, total=False):
     vetted: bool  # its calls have been checked
     unread: bool  # it was no call and no answer; its call only carries the correction
     structured: bool  # its call is the structured answer
+    commands: dict[str, str]  # by a call's id, the command for which Sandcell wrote that call's snippet
     sees_figures: bool
     in_text_with: str  # the model, if it was spoken to in the text protocol
     written_by: str  # the client and the family of the model

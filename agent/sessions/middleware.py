@@ -28,6 +28,7 @@ from .background import in_background
 from .control import TurnControl
 from .lease import Lease
 from .registry import FactoryRegistry, SessionKey, SessionRegistry
+from .rerouting import rerouted
 from .session import AgentSession
 from .storage import SharedStorage, Storage
 from .tools import conversation_tools
@@ -60,6 +61,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
     state_schema = SandboxState
     # Whether it retries when a provider refuses the history. `create_sandbox_agent` does that further in.
     recovers = True
+    reroutes = True  # the same, for making a snippet of Python that is sent to the terminal
 
     def __init__(
         self,
@@ -140,14 +142,9 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
 
     def wrap_model_call(self, request: Request, handler: Callable[[Request], Response]) -> Response:
         with self._session(request.state) as session:
-            briefed = self._briefed(request, session)
+            ask = partial(steps.run, self._asked(self._briefed(request, session), session), handler)
             control = TurnControl.of(get_config())
-
-            def ask() -> Response:
-                return steps.run(recovered(briefed), handler) if self.recovers else handler(briefed)
-
-            response = control.unless_cancelled(ask) if control else ask()
-            return self._checked(response, request)
+            return self._marked(control.unless_cancelled(ask) if control else ask(), request)
 
     async def awrap_model_call(
         self, request: Request, handler: Callable[[Request], Awaitable[Response]]
@@ -157,8 +154,7 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
                 briefed = self._briefed(request, session)  # nothing in it can block
             else:
                 briefed = await asyncio.to_thread(self._briefed, request, session)
-            asked = steps.arun(recovered(briefed), handler) if self.recovers else handler(briefed)
-            return self._checked(await asked, request)
+            return self._marked(await steps.arun(self._asked(briefed, session), handler), request)
 
     # Every tool call holds the session, because a person may edit any call into one of the sandbox's.
 
@@ -251,8 +247,11 @@ class SandboxMiddleware(AgentMiddleware[SandboxState, Any, Any]):
             ),
         )
 
-    def _checked(self, response: Response, request: Request) -> Response:
-        response = vetted(response)
+    def _asked(self, request: Request, session: AgentSession) -> steps.Steps[Response]:
+        response = vetted((yield from recovered(request)) if self.recovers else (yield request))
+        return (yield from rerouted(response, request, session.lease.open())) if self.reroutes else response
+
+    def _marked(self, response: Response, request: Request) -> Response:
         if response.result and self._sees_figures(request):
             response.result[0] = noted(response.result[0], sees_figures=True)
         if response.result and (kept := cast(SandboxState, request.state).get("sandbox_state")):

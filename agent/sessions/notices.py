@@ -58,13 +58,9 @@ def annotated_result(
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
     question = question_text(messages[turn_start(messages)])
     for call in getattr(reply, "tool_calls", []):
-        if call["id"] != result.tool_call_id:
+        if call["id"] != result.tool_call_id or call["name"] != "python":
             continue
-        if call["name"] == "terminal":
-            hint = hints.after_command(input_of(call), result.artifact)
-        else:
-            hint = hints.after(session.lease.open(), input_of(call), result.artifact, question)
-        if hint:
+        if hint := hints.after(session.lease.open(), input_of(call), result.artifact, question):
             result.content = joined(result.content, hint, "\n")
             result.artifact["hint"] = hint
     drawn = [path for path in result.artifact["files"] if path.endswith(".png")][-_MAX_FIGURES:]

@@ -36,7 +36,7 @@ def agent_with(backend, **options):
 
 def test_ask_answers_from_a_file(any_backend):
     Path("sales.csv").write_text("product;amount\npen;1207\nink;3581\npad;964\nnib;77\n")
-    question = "In one call of the python tool, import pandas, load sales.csv and print the total amount."
+    question = "Import pandas, load sales.csv and print the total amount."
     command = [sys.executable, "-m", "sandbox.agent.cli", "ask", question, "-f", "sales.csv", "--json"]
     command += ["--extra-body", json.dumps(OPTIONS), "--max-steps", "4"]
     done = subprocess.run(
@@ -51,8 +51,8 @@ def test_ask_answers_from_a_file(any_backend):
 def test_a_chat_streams_makes_native_calls_and_keeps_its_variables(any_backend):
     agent = agent_with(any_backend)
     turns = [
-        ("With the python tool, set x = 4817 * 3329 and print it.", "16035793"),
-        ("With the python tool, print x % 9973.", "9182"),
+        ("Set x = 4817 * 3329 and print it.", "16035793"),
+        ("Print x % 9973.", "9182"),
     ]
     for question, number in turns:
         events = list(run_turn(agent, question, thread_id="chat"))

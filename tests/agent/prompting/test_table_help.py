@@ -102,14 +102,6 @@ def test_nor_is_a_list_an_answer_to_which_is_the_greatest(question, hint, box):
     assert hint in told if hint else not told
 
 
-@pytest.mark.parametrize(
-    ("command", "is_told"), [("df = pd.read_csv('a.csv')", True), ("cat missing", False)]
-)
-def test_python_that_is_sent_to_the_terminal_is_pointed_to_its_tool(command, is_told, ask):
-    result = ask(ScriptedModel([call("terminal", command=command), "done"]))[2]
-    assert ("to the `python` tool" in result.text) == is_told
-
-
 def test_the_code_that_a_hint_offers_works(box):
     code = LOAD + "df['Distance'].max()"
     offered = hints.after(box, code, box.python(code).to_dict()).partition("each: ")[2]
