@@ -57,9 +57,9 @@ class SandcellExecutor(Leaseholder, PythonExecutor):  # type: ignore[misc]
         self.state["_print_outputs"] = ""
         result = self.sandbox.python(code_action, functions=functions)
         logs = self.state["_print_outputs"] = printable(result.stdout + result.stderr)
-        if result.state is State.LOST:
-            self.send_variables(self._variables)
         notes = [*result.notes, *self._uncover_tools(code_action, result.ok)]
+        if result.state is State.LOST:
+            notes += self._resend_variables()
         if not (result.ok or answers):
             reason = result.error or f"The code exited with status {result.exit_code}."
             raise InterpreterError(printable("\n".join([reason, *notes])))
@@ -72,6 +72,13 @@ class SandcellExecutor(Leaseholder, PythonExecutor):  # type: ignore[misc]
     def cleanup(self) -> None:
         """Closes the sandbox, unless it is the caller's. The end of `with CodeAgent(...)` calls this."""
         self.close()
+
+    def _resend_variables(self) -> list[str]:
+        """Sends those that the session lacks, as the model cannot make them again. Returns a note on that."""
+        present = self.sandbox.variables()
+        lost = {name: value for name, value in self._variables.items() if name not in present}
+        SentVariables().send(self.sandbox, lost)
+        return [f"These are back, as they were first given: {', '.join(lost)}."] if lost else []
 
     def _uncover_tools(self, code: str, ok: bool) -> list[str]:
         """Renames any variable that hides a tool, or `final_answer = 5` would spoil every later step.

@@ -11,6 +11,7 @@ import pandas as pd
 import pytest
 from PIL import Image
 from smolagents import AgentImage, AgentText, ChatMessage, CodeAgent, FinalAnswerTool, Model, tool
+from support import kill_supervisor
 
 from sandbox import Limits, Policy
 from sandbox.agent.integrations.smolagents import SandcellExecutor
@@ -116,6 +117,16 @@ def test_each_run_gets_the_tools_and_variables_as_they_are_then(agent):
     assert "NameError" in agent.told[0] and "does not offer" in agent.told[1]
     agent.tools["cost"] = price
     assert run(agent, "final_answer(cost('tea')['total'])") == 3
+
+
+def test_the_variables_are_sent_again_to_a_sandbox_that_died(any_box):
+    def kill_once(step):
+        if step.step_number == 1:
+            kill_supervisor(any_box)
+
+    agent = agent_with(SandcellExecutor(any_box), step_callbacks=[kill_once])
+    assert run(agent, "n += 1", "n", "final_answer(n)", additional_args={"n": 1}) == 1
+    assert "as they were first given: n." in agent.told[1]
 
 
 def test_the_first_answer_stands_and_no_tool_runs_after_it(agent):
