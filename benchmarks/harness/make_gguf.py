@@ -7,7 +7,8 @@ from pathlib import Path
 import gguf
 import numpy as np
 
-from sandbox.agent.models.weights import REPOSITORY, download, read_tensors
+from sandbox.agent.models.local import REPOSITORY
+from sandbox.agent.models.local.weights import download, read_tensors
 
 
 def make_gguf(target: Path, repository: str = REPOSITORY) -> None:
