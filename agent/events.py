@@ -26,6 +26,14 @@ from .sessions.ordering import TOOL_NAMES
 
 
 @dataclass(frozen=True)
+class Reading:
+    """The embedded model has read `done` of the `total` tokens that are new to it."""
+
+    done: int
+    total: int
+
+
+@dataclass(frozen=True)
 class Text:
     """A piece of the model's prose, as it is written."""
 
@@ -69,7 +77,7 @@ class Answer:
     cut_off: bool = False
 
 
-Event = Text | Call | Output | Step | Answer
+Event = Reading | Text | Call | Output | Step | Answer
 _STOP_SECONDS = 10
 
 
@@ -171,6 +179,8 @@ class _Turn:
                 self._items.put(data)
             case {"type": "sandbox_output", "text": str(text)}:
                 self._items.put(Output(text))
+            case {"type": "model_reading", "done": int(done), "total": int(total)}:
+                self._items.put(Reading(done, total))
 
     def _update(self, data: Any) -> None:
         if "__interrupt__" in data:

@@ -103,7 +103,7 @@ def test_importing_the_core_imports_neither_langchain_nor_docker(tmp_path):
 
 @pytest.mark.parametrize(
     ("absent", "arguments", "extra"),
-    [("ctranslate2", ["ask", "hi", "--model", "local"], "local"), ("mcp", ["mcp"], "mcp")],
+    [("onnxruntime", ["ask", "hi", "--model", "local"], "local"), ("mcp", ["mcp"], "mcp")],
 )
 def test_a_missing_extra_gives_the_install_command(absent, arguments, extra, tmp_path, any_backend):
     code = f"import sys; sys.modules[{absent!r}] = None; from sandbox.agent.cli import main; sys.exit(main())"

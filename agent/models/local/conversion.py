@@ -95,7 +95,9 @@ class _Llama:
         head = width // self._config["num_attention_heads"]
         speeds = self._config["rope_theta"] ** (-np.arange(0, head, 2) / head)
         angles = np.outer(np.arange(self._config["max_position_embeddings"]), speeds)
-        self._rotary = [graph.constant(table.astype(np.float32)) for table in (np.cos(angles), np.sin(angles))]
+        self._rotary = [
+            graph.constant(table.astype(np.float32)) for table in (np.cos(angles), np.sin(angles))
+        ]
 
     def model(self) -> onnx.ModelProto:
         graph = self._graph

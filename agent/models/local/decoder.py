@@ -36,7 +36,9 @@ class Decoder:
         options = onnxruntime.SessionOptions()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         options.intra_op_num_threads = min(cores, _MAX_THREADS)
-        options.add_session_config_entry("session.force_spinning_stop", "1")  # the sandbox needs the cores next
+        options.add_session_config_entry(
+            "session.force_spinning_stop", "1"
+        )  # the sandbox needs the cores next
         self._session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
 
         names = [output.name for output in self._session.get_outputs()[1:]]
@@ -53,7 +55,7 @@ class Decoder:
             self._binding.bind_ortvalue_output(name, shared)
 
     def read(self, prompt: list[int], opening: int) -> Iterator[int]:
-        """Reads all of the prompt but its last token. Yields how many tokens are left, before each pass.
+        """Reads all of the prompt but its last token. Yields how many tokens are left, around each pass.
 
         The first `opening` tokens begin every conversation, so their state is kept for the next process.
         """
@@ -64,6 +66,7 @@ class Decoder:
                 yield left + len(prompt) - opening
             self._save()
         yield from self._read(prompt)
+        yield 0
 
     def write(self, prompt: list[int], temperature: float) -> Iterator[int]:
         """Yields the tokens that follow a prompt that has been read, until the context is full.
