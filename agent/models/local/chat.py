@@ -55,7 +55,7 @@ class ChatLocal(BaseChatModel):
     decoder: Any = Field(exclude=True, repr=False)
     tokenizer: Any = Field(exclude=True, repr=False)
     max_tokens: int = 512
-    temperature: float = Field(0, ge=0)
+    temperature: float = Field(default=0, ge=0)
 
     @property
     def _llm_type(self) -> str:
@@ -85,9 +85,8 @@ class ChatLocal(BaseChatModel):
     ) -> Iterator[ChatGenerationChunk]:
         prompt, opening = self._prompt(messages)
         if len(prompt) >= self.decoder.context:
-            raise ModelError(
-                f"The prompt has {len(prompt):,} tokens, and the embedded model takes {self.decoder.context:,}."
-            )
+            most = self.decoder.context
+            raise ModelError(f"The prompt has {len(prompt):,} tokens, and the embedded model takes {most:,}.")
         replies = [message.text for message in messages if message.type == "ai"]
         is_stuck = len(replies) > 1 and replies[-1] == replies[-2]
         temperature = kwargs.get("temperature", self.temperature) or (_WHEN_STUCK if is_stuck else 0)

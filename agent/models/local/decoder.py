@@ -120,7 +120,7 @@ class Decoder:
             os.replace(draft.name, self._saved)
 
     def _load(self, opening: list[int]) -> bool:
-        """Takes the state of the opening from its file. Returns False if that holds another, or is damaged."""
+        """Takes the opening's state from its file. Returns False if that holds another, or is damaged."""
         with contextlib.suppress(OSError, ValueError, EOFError), self._saved.open("rb") as saved:
             if np.load(saved).tolist() == opening:
                 self._tokens = []
