@@ -1,6 +1,7 @@
 """create_sandbox_agent: LangChain's agent, with a sandbox under it and any model over it."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, Unpack, get_args
 
 from langchain.agents import create_agent
@@ -24,6 +25,9 @@ from .sessions.middleware import IDLE_SECONDS, SandboxMiddleware
 from .sessions.ordering import TOOL_NAMES
 from .sessions.registry import current_session
 from .sessions.rerouting import ReroutingMiddleware
+from .tries.middleware import TriesMiddleware
+from .tries.progress import MAX_TRIES
+from .tries.sampling import SamplingMiddleware
 
 
 def create_sandbox_agent(
@@ -34,6 +38,7 @@ def create_sandbox_agent(
     system_prompt: str | None = None,
     response_format: Any = None,
     max_steps: int | None = None,
+    tries: int = 1,
     context_tokens: int | None = None,
     checkpointer: Checkpointer = None,
     middleware: Sequence[AgentMiddleware[Any, Any, Any]] = (),
@@ -53,6 +58,8 @@ def create_sandbox_agent(
         response_format: a schema, as in `create_agent`. The answer is then in `structured_response`.
         max_steps: how many replies with calls the model may make for one question. By default 12, and
             60 in a sandbox with a project.
+        tries: the most tries at a question, each from the same variables and files. The answer that most of
+            them give goes on, and its `response_metadata["tries"]` says how many agreed.
         context_tokens: the model's context size, if its profile does not give it.
         sandbox, pool, store, idle_timeout, show_figures: as in `SandboxMiddleware`.
         options: the arguments of `Sandbox`.
@@ -64,6 +71,8 @@ def create_sandbox_agent(
         raise ValueError(f"protocol must be 'auto', 'native' or 'text', and is {protocol!r}.")
     if any(number is not None and number < 1 for number in (max_steps, context_tokens)):
         raise ValueError("max_steps and context_tokens must be at least 1.")
+    if not (isinstance(tries, int) and 1 <= tries <= MAX_TRIES):
+        raise ValueError(f"tries must be a whole number from 1 to {MAX_TRIES}, and is {tries!r}.")
     tools = as_list("tools", tools)
     if odd := [tool for tool in tools if not (isinstance(tool, BaseTool) or callable(tool))]:
         raise TypeError(f"tools takes LangChain tools and functions, and holds {odd[0]!r:.100}.")
@@ -73,7 +82,10 @@ def create_sandbox_agent(
         raise ValueError(f"The tool name {min(taken)!r} belongs to the sandbox. Rename your tool.")
     if response_format and (taken := {*TOOL_NAMES, *names}.intersection(AnswerFormat(response_format).names)):
         raise ValueError(f"response_format has the name of the tool {min(taken)!r}. Rename one of them.")
-    sandboxes = SandboxMiddleware(
+    new_sandboxes: Callable[..., SandboxMiddleware] = (
+        partial(TriesMiddleware, tries) if tries > 1 else SandboxMiddleware
+    )
+    sandboxes = new_sandboxes(
         sandbox=sandbox,
         pool=pool,
         store=store,
@@ -94,6 +106,7 @@ def create_sandbox_agent(
         *with_binding_decisions(middleware),
         ReroutingMiddleware(middleware),
         ProtocolMiddleware(protocol, max_steps, context_tokens, lambda: current_session().briefing),
+        *([SamplingMiddleware()] if tries > 1 else []),
     ]
     instructions = "\n\n".join(filter(None, [INSTRUCTIONS, system_prompt]))
     return create_agent(

@@ -45,6 +45,11 @@ class NetworkAccess:
             return not self._server.network
         return not (self.gateway and self.gateway.entries)
 
+    @property
+    def is_in_use(self) -> bool:
+        """Whether a connection is open through the gateway in this process."""
+        return bool(self.gateway and self.gateway.has_connections)
+
     def describe(self) -> str:
         """Says what may be reached, in words for a model."""
         if self._server:

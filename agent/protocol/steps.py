@@ -14,7 +14,7 @@ T = TypeVar("T")
 Steps = Generator[Request | Callable[[], object], Any, T]
 
 
-def run(steps: Steps[Response], handler: Callable[[Request], Response]) -> Response:
+def run(steps: Steps[T], handler: Callable[[Request], Response]) -> T:
     try:
         step = next(steps)
         while True:
@@ -25,10 +25,10 @@ def run(steps: Steps[Response], handler: Callable[[Request], Response]) -> Respo
             else:
                 step = steps.send(outcome)
     except StopIteration as end:
-        return cast(Response, end.value)
+        return cast(T, end.value)
 
 
-async def arun(steps: Steps[Response], handler: Callable[[Request], Awaitable[Response]]) -> Response:
+async def arun(steps: Steps[T], handler: Callable[[Request], Awaitable[Response]]) -> T:
     try:
         step = next(steps)
         while True:
@@ -39,4 +39,4 @@ async def arun(steps: Steps[Response], handler: Callable[[Request], Awaitable[Re
             else:
                 step = steps.send(outcome)
     except StopIteration as end:
-        return cast(Response, end.value)
+        return cast(T, end.value)

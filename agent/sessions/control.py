@@ -26,6 +26,7 @@ class TurnControl:
 
     cancel: threading.Event = field(default_factory=threading.Event)  # set it to stop the running step
     approve: Approver | None = None
+    has_asked: bool = False  # `approve` has put something to a person
 
     @staticmethod
     def of(config: RunnableConfig | None) -> "TurnControl | None":

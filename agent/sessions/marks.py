@@ -45,6 +45,10 @@ def expected_state(state: Mapping[str, Any], is_known: Callable[[str], bool]) ->
     return kept["state"] if kept and latest in (None, kept["after"]) else latest
 
 
+def states_in(messages: Sequence[AnyMessage]) -> set[str]:
+    return {mark["state"] for mark in _marks(messages)}
+
+
 def latest_sandbox(messages: Sequence[AnyMessage]) -> str | None:
     """Returns the id of the sandbox that ran the latest step."""
     return next(filter(None, map(_sandbox_of, reversed(messages))), None)

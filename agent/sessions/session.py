@@ -1,15 +1,20 @@
 """One conversation's sandbox, and the runs of the graph that use it."""
 
+import contextlib
+import copy
 import threading
 import uuid
 import weakref
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from langgraph.config import get_config
 from langgraph.constants import CONFIG_KEY_CHECKPOINTER
 
 from sandbox import Sandbox, SandboxBusy
+from sandbox.host.pending import PendingNotes
+from sandbox.mark import Mark
 from sandbox.state.conversation import StoredConversation
 from sandbox.state.session import LOCK_SECONDS
 from sandbox.text import printable
@@ -30,8 +35,19 @@ _SAVE_SECONDS = 0.3
 sandbox_ids: weakref.WeakKeyDictionary[Sandbox, str] = weakref.WeakKeyDictionary()
 
 
+@dataclass(eq=False)
+class Bookmark:
+    """A checkpoint of a session's sandbox, with what the host knew of it then."""
+
+    mark: Mark
+    state: str | None
+    notice: str
+    pending: PendingNotes
+    written: list[str]  # the files that `take_written` would have given
+
+
 class AgentSession:
-    """A sandbox that is never moved to another state: the caller's, or that of a run with no thread."""
+    """A sandbox that does not follow the messages: the caller's, or that of a run with no thread."""
 
     is_stored = False  # if so, a step may have to wait for a save
 
@@ -97,6 +113,33 @@ class AgentSession:
     def record(self, state: Mapping[str, Any]) -> marks.GraphMark | None:
         """Returns the mark to keep in the graph's state. It is called before the model is asked."""
         return None
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        """Keeps every other thread from changing the sandbox."""
+        box = self.lease.box
+        with box.core.connection.exclusive() if box else contextlib.nullcontext():
+            yield
+
+    def bookmark(self) -> Bookmark:
+        """Marks the present state, between two steps. Raises CheckpointFailed."""
+        box = self.lease.open()
+        box.core.files.collect_written()
+        pending = copy.deepcopy(box.core.connection.pending)
+        return Bookmark(box.checkpoint(), self._state, self.notice, pending, box.core.files.written.peek())
+
+    def rewind(self, bookmark: Bookmark) -> None:
+        """Goes to a bookmark, as if no other step had run. Raises CheckpointFailed."""
+        box = self.lease.open()
+        box.rewind(bookmark.mark)
+        box.take_written()
+        box.core.files.written.add(bookmark.written)
+        box.core.connection.pending.add(bookmark.pending)
+        self._state = bookmark.state
+        self.notice = bookmark.notice
+
+    def forget(self, states: Collection[str]) -> None:
+        """Removes from the store the states that no message names any more."""
 
     def detach_runs(self) -> None:
         """Makes each run join again, and so wait for the `close` that follows. It does not block."""
@@ -185,6 +228,27 @@ class FollowingSession(AgentSession):
         with self._busy:
             after = marks.latest_state(state["messages"], self._is_known)
             return marks.GraphMark(state=self._timeline.record(), after=after)
+
+    @contextlib.contextmanager
+    def undisturbed(self) -> Iterator[None]:
+        with self._busy, super().undisturbed():
+            yield
+
+    def bookmark(self) -> Bookmark:
+        with self._busy:
+            self._state = self._timeline.record()
+            return super().bookmark()
+
+    def rewind(self, bookmark: Bookmark) -> None:
+        with self.undisturbed():  # or a save could come before the state has its id back
+            assert bookmark.state
+            super().rewind(bookmark)
+            self._timeline.note_rewind(bookmark.state)
+
+    def forget(self, states: Collection[str]) -> None:
+        if states:
+            self._stored_session.wait()  # until then the latest stored state may be one of them
+            self._stored.forget(states)
 
     def sleep(self, only_if_exact: bool) -> bool:
         with self._busy:

@@ -64,6 +64,11 @@ class Timeline:
         self._needs_an_id = False
         return session.state
 
+    def note_rewind(self, state: str) -> None:
+        """Gives the sandbox back the id of the state that it has been rewound to."""
+        self.stored_session.name_state(state)
+        self._revision = self._lease.open().revision
+
     def _is_current(self) -> bool:
         return self.stored_session.phase not in (Phase.ASLEEP, Phase.BEHIND)
 

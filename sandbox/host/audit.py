@@ -27,12 +27,18 @@ def _outcome(status: str, duration: float | None) -> bytes:
     return json.dumps({"status": status, "duration": duration})[1:].encode().ljust(_OUTCOME_WIDTH)
 
 
+def _is_lasting(tool: str, verdict: str) -> bool:
+    """Says whether a person was asked, or the act reaches beyond the sandbox's variables and files."""
+    return verdict != "refused" and (verdict != "allowed" or tool not in ("python", "terminal"))
+
+
 class AuditLog:
     """Writes a line for each call, or nothing with no path. Raises SandboxError if it cannot write."""
 
     def __init__(self, path: str | os.PathLike[str] | None) -> None:
         self._id = os.urandom(6).hex()
         self._lock = threading.Lock()
+        self.lasting_acts = 0  # a count of the recorded acts that no rewind undoes, kept even with no path
         self.assign(path)
 
     def assign(
@@ -60,6 +66,8 @@ class AuditLog:
     @contextlib.contextmanager
     def record(self, backend: str, tool: str, text: str, verdict: str) -> Iterator[Callable[[str], None]]:
         """Puts the call on disk, then yields a function that takes its status."""
+        if _is_lasting(tool, verdict):
+            self.lasting_acts += 1
         if not self.path:
             yield lambda status: None
             return

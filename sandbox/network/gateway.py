@@ -60,6 +60,10 @@ class Gateway:
         self._notes: dict[str, None] = {}
         self._bytes = self._begun = self._refused = 0
 
+    @property
+    def has_connections(self) -> bool:
+        return self._open > 0
+
     def allow(self, more: Iterable[str]) -> None:
         """Adds to the list. Raises ValueError."""
         self.entries = list(dict.fromkeys([*self.entries, *hosts.parse_list(more)]))

@@ -3,7 +3,7 @@
 import contextlib
 import os
 import shutil
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from datetime import datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -136,6 +136,13 @@ class StoredConversation:
             name = layout.digest(f"kept {state.index_name}")
             atomic.write(self.folder / "states" / name, state.index_name.encode())
         return OlderState(state, datetime.now().astimezone())
+
+    def forget(self, states: Iterable[str]) -> None:
+        """Removes the states with these ids. Only a lasting store is rid of their blocks at once."""
+        with self.store.lock.held():
+            for state in states:
+                (self.folder / "states" / layout.digest(state)).unlink(missing_ok=True)
+            self.store.note_deletion(self.store.lasting)
 
     def whole_states(self) -> Iterator[OlderState]:
         """Yields the states whose every block reads right, newest first."""
