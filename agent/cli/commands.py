@@ -31,6 +31,8 @@ if TYPE_CHECKING:
 HELP = """/add PATH        copy a file or folder into the sandbox (Tab completes)
 /files           list the sandbox's files
 /undo            take back the last turn: messages, variables and files
+/retry           take back the last question, and ask it again
+/branch NAME     go on under a new name, and leave this chat as it is
 /diff [PATH]     show what changed against the files that were shared
 /apply [PATH]    write those changes back, after a yes
 /python CODE     run your own line in the session; also /shell COMMAND
@@ -69,9 +71,8 @@ class ChatCommands:
                 note(f"port {number} has closed, as the session has moved to a new sandbox")
 
     def _follow(self, line: str) -> bool:
-        if not re.match(r"/[a-z]+(\s|$)", line):  # A question may begin with a path such as /tmp/a.
-            with self._history.turn(line):
-                return self._conversation.ask(line, self._record.cells).complete
+        if _is_question(line):
+            return self._ask(line)
         match line.split(maxsplit=1):
             case ["/add", typed]:
                 self.add(_paths(typed))
@@ -94,6 +95,10 @@ class ChatCommands:
                 self._say(f"Closed {port.url}.")
             case ["/undo"]:
                 self._say(f"Took back: {self._history.undo()[:200]}")
+            case ["/retry"]:
+                return self._retry()
+            case ["/branch", typed]:
+                self._branch(typed)
             case ["/reset"]:
                 self._history.reset()
                 self._say("The conversation and the variables are forgotten. The files stay.")
@@ -121,6 +126,31 @@ class ChatCommands:
             names = box.add(*paths, replace=True)
             self._record.shares += shares
         self._say(f"Added {', '.join(names) or 'nothing'}.")
+
+    def _ask(self, question: str) -> bool:
+        with self._history.turn(question):
+            return self._conversation.ask(question, self._record.cells).complete
+
+    def _retry(self) -> bool:
+        record = self._record
+        if not record.points:
+            raise CommandError("there is no question to ask again")
+        point = record.points[-1]
+        if not _is_question(point.label):
+            raise CommandError(f"the last turn was no question, but {point.label[:200]}; /undo takes it back")
+        before = record.cells[point.cells :]
+        self._say(f"Asking again: {self._history.undo()[:200]}")
+        is_complete = self._ask(point.label)
+        if [cell.text for cell in record.cells[point.cells :]] == [cell.text for cell in before]:
+            note("the steps and the answer are the same as before; for others, /undo and ask in other words")
+        return is_complete
+
+    def _branch(self, typed: str) -> None:
+        old = self._record.name
+        quoted = re.fullmatch(r"""(['"])(.*)\1""", typed)
+        self._history.branch(quoted[2] if quoted else typed)
+        self._say(f"This chat is now {self._record.name}.")
+        self._say(f"The old one stays as it was: sandcell chat --resume {shlex.quote(old)}")
 
     def _install(self, packages: list[str]) -> None:
         from .libraries import outcome
@@ -232,6 +262,10 @@ class ChatCommands:
             return self._say(export_patch(self._workspace.box, self._record.shares, found, path))
         export(self._record, path, self._conversation.boundary(), self._workspace.box.core.options)
         self._say(f"Wrote {path}. It runs the steps in a sandbox like this one.")
+
+
+def _is_question(line: str) -> bool:
+    return not re.match(r"/[a-z]+(\s|$)", line)  # A question may begin with a path such as /tmp/a.
 
 
 def _port_number(typed: str) -> int:

@@ -20,6 +20,7 @@ from sandbox.state.session import StoredSession
 
 from .arguments import LIMITS
 from .changes import changed_on_the_host, forget_lost
+from .holding import HeldChat, name_taken
 from .record import ChatRecord, UndoPoint, chat_store, newest_first, no_such_chat
 from .report import CommandError, note
 from .workspace import Workspace
@@ -33,7 +34,7 @@ _MARKS_WITHOUT_STORE = 4
 
 
 @contextlib.contextmanager
-def open_chat(arguments: Namespace) -> Iterator[tuple[ChatRecord, StoredConversation | None]]:
+def open_chat(arguments: Namespace) -> Iterator[tuple[ChatRecord, HeldChat | None]]:
     """Opens the chat that the flags name, or a new one, and locks it against other processes."""
     name = arguments.name or f"{datetime.now():%Y-%m-%d-%H%M}"
     store = None if arguments.no_save else _store(arguments)
@@ -48,20 +49,16 @@ def open_chat(arguments: Namespace) -> Iterator[tuple[ChatRecord, StoredConversa
     elif not arguments.name:
         names = itertools.chain([name], (f"{name}-{number}" for number in itertools.count(2)))
         name = next(n for n in names if not ((c := store.conversation(n)).folder.exists() or c.is_in_use()))
-    stored = store.conversation(name)
-    if stored.is_in_use():
-        raise CommandError(f"the chat {name} is open elsewhere")
-    with stored.locked():
-        record = ChatRecord.of(stored)
+    held = HeldChat(store, name)
+    try:
+        record = ChatRecord.of(held.stored)
         if record and not arguments.resume:
-            raise CommandError(f"there is a chat named {name} already; --resume {name} brings it back")
+            raise name_taken(name)
         if arguments.resume and not record:
             raise no_such_chat(name)
-        try:
-            yield record or ChatRecord(name), stored
-        finally:
-            if stored.read_record() is None:  # nothing was said
-                stored.delete()
+        yield record or ChatRecord(name), held
+    finally:
+        held.release()
 
 
 def _store(arguments: Namespace) -> Store | None:
@@ -102,21 +99,20 @@ def _restore_project(arguments: Namespace, record: ChatRecord) -> None:
 
 
 class ChatHistory:
-    """Saves a chat after each turn, resumes it, and undoes its turns."""
+    """Saves a chat after each turn, resumes it, undoes its turns, and branches it."""
 
     def __init__(
         self,
         record: ChatRecord,
-        stored: StoredConversation | None,
+        held: HeldChat | None,
         workspace: Workspace,
         conversation: "Conversation",
     ) -> None:
         self.record = record
         self._workspace = workspace
         self._conversation = conversation
-        self._session = stored and StoredSession[Sandbox](
-            stored, falls_back=True, after_save=self._write_record
-        )
+        self._held = held
+        self._session = held and self._session_in(held.stored)
         self._marks: dict[str, Mark] = {}
         self._unwritten: dict[str, bytes] = {}  # the record, by the id of the state that must be saved first
         self._restarts = 0  # of the sandbox, as of the last look at what they cost
@@ -128,7 +124,6 @@ class ChatHistory:
         notes = list[str]()
         is_resumed = bool(record.state)
         if session:
-            session.watches_helpers = False  # the chat's own helpers change nothing
             notes = self._resume(session) if is_resumed else []
             if not session.box:
                 session.start_anew(self._workspace.box)
@@ -179,6 +174,20 @@ class ChatHistory:
         self._conversation.continue_from(record.messages[: point.messages], record.sandbox_id)
         self.keep()
         return point.label
+
+    def branch(self, name: str) -> None:
+        """Goes on in the same sandbox as a new chat with this one's past. If that fails, this one goes on."""
+        if not (self._held and self._session):
+            raise CommandError("this chat is not being kept, so there would be nothing to go back to")
+        if self._held.read_record() is None:
+            self.keep()
+        self.flush()
+        with self._held.branching(self.record, name) as stored:
+            self._session.let_go()
+            self._session = self._session_in(stored)
+            self.record.name = name
+        self._session.start_anew(self._workspace.box)
+        self.keep()
 
     def reset(self) -> None:
         self._workspace.box.reset()
@@ -260,6 +269,11 @@ class ChatHistory:
             self.record.shares = kept.shares
         forget_lost(box, self.record.shares, only_absent=kept is not None)
         return True
+
+    def _session_in(self, stored: StoredConversation) -> StoredSession[Sandbox]:
+        session = StoredSession[Sandbox](stored, falls_back=True, after_save=self._write_record)
+        session.watches_helpers = False  # the chat's own helpers change nothing
+        return session
 
     def _resume(self, session: StoredSession[Sandbox]) -> list[str]:
         """Wakes at the chat's state, or at the latest whole one before it. Gives notes on what differs."""

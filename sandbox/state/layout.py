@@ -9,6 +9,7 @@ Format 2, where a name is the SHA-256 of a block's bytes, of a conversation's id
     conversations/NAME/states/NAME         the name of that state's index
     conversations/NAME/unsaved             what has happened since the latest state; see unsaved.py
     conversations/NAME/pins                the blocks of a save or a restore that is under way
+    conversations/NAME/copy/               a copy that is being made, before it becomes another conversation
     conversations/NAME/record              whatever the conversation's owner keeps with it
     conversations/NAME/keys                a server's idempotency keys; see server/http/keys.py
     locks/
