@@ -23,6 +23,7 @@ from .protocol.replies import prose_so_far
 from .sessions.background import in_background
 from .sessions.control import CONTROL_KEY, TurnCancelled, TurnControl
 from .sessions.ordering import TOOL_NAMES
+from .tries.progress import Outcome
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,14 @@ class Reading:
 
     done: int
     total: int
+
+
+@dataclass(frozen=True)
+class Try:
+    """The second or a later try at the question starts, from the same variables and files as the first."""
+
+    number: int
+    most: int
 
 
 @dataclass(frozen=True)
@@ -75,9 +84,10 @@ class Answer:
     text: str
     complete: bool = True
     cut_off: bool = False
+    tries: Outcome | None = None  # None unless the agent was given several
 
 
-Event = Reading | Text | Call | Output | Step | Answer
+Event = Try | Reading | Text | Call | Output | Step | Answer
 _STOP_SECONDS = 10
 
 
@@ -142,7 +152,8 @@ class _Turn:
                 read[mode](data)
             if self._last is not None:
                 reason = self._last.response_metadata.get("incomplete")
-                self._items.put(Answer(self._last.text, not reason, reason in ("length", "error")))
+                tries = self._last.response_metadata.get("tries")
+                self._items.put(Answer(self._last.text, not reason, reason in ("length", "error"), tries))
         finally:
             self._items.put(None)
 
@@ -179,13 +190,18 @@ class _Turn:
                 self._items.put(data)
             case {"type": "sandbox_output", "text": str(text)}:
                 self._items.put(Output(text))
+            case {"type": "sandbox_try", "number": int(number), "most": int(most)}:
+                self._items.put(Try(number, most))
             case {"type": "model_reading", "done": int(done), "total": int(total)}:
                 self._items.put(Reading(done, total))
 
     def _update(self, data: Any) -> None:
         if "__interrupt__" in data:
             raise RuntimeError("The graph paused for input. Use run_turn(approve=...), or drive it yourself.")
-        for message in _new_messages(data):
+        messages = list(_new_messages(data))
+        if messages and "tries" in messages[-1].response_metadata:
+            del messages[:-1]  # the winner's steps come back with its answer, and have been told already
+        for message in messages:
             self._last = message
             if isinstance(message, AIMessage):
                 calls = [] if notes_of(message).get("structured") else message.tool_calls
@@ -202,6 +218,7 @@ class _Turn:
             self._items.put(Call(call["name"], input_of(call)))
 
     def _approve(self, approval: Approval) -> bool | str:
+        self.control.has_asked = True
         get_stream_writer()(
             asking := _PendingApproval(approval)
         )  # through the stream, so that it follows its Call

@@ -161,6 +161,7 @@ def _add_model(parser: argparse.ArgumentParser) -> None:
     add("--system", metavar="TEXT", help="your own instructions, added to the prompt")
     add("--protocol", choices=["auto", "native", "text"], default="auto", help="how the model calls tools")
     add("--max-steps", metavar="N", type=_count, help="the most steps for one question")
+    add("--tries", metavar="N", type=_count, default=1, help="up to N tries at a question; most votes wins")
     add(
         "--context-tokens",
         metavar="N",

@@ -19,6 +19,7 @@ def ask(arguments: Namespace) -> int:
         "steps": [],
         "saved": [],
         "usage": None,
+        "tries": None,
     }
     workspace = conversation = None
     try:
@@ -33,7 +34,7 @@ def ask(arguments: Namespace) -> int:
                 arguments, model, workspace, PlainConsole(sys.stderr if arguments.json else sys.stdout)
             )
             answer = conversation.ask(question, [])
-            report.update(answer=answer.text, complete=answer.complete)
+            report.update(answer=answer.text, complete=answer.complete, tries=answer.tries)
     except BaseException as error:
         report["error"] = "interrupted" if isinstance(error, KeyboardInterrupt) else describe(error)
         raise

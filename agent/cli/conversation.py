@@ -18,7 +18,7 @@ from langgraph.graph import START
 
 from sandbox import Approval
 
-from ..events import Answer, Call, Output, Reading, Step, Text, run_turn
+from ..events import Answer, Call, Output, Reading, Step, Text, Try, run_turn
 from ..graph import create_sandbox_agent
 from ..models.errors import ModelError
 from ..sessions.session import sandbox_ids
@@ -27,6 +27,7 @@ from .display import PlainConsole, TurnView
 from .libraries import HOW_TO_ASK, INSTALL, LibraryRequests, ask_person, read_request
 from .record import Boundary, ChatCell
 from .report import CommandError, has_terminal, note
+from .tries import StepsByTry, describe_tries
 from .workspace import Workspace, approve
 
 _STEP_KEYS = ("tool", "input", "status", "observation", "files")
@@ -86,6 +87,7 @@ class Conversation:
             protocol=arguments.protocol,
             system_prompt="\n\n".join(instructions),
             middleware=[self._libraries],
+            tries=arguments.tries,
             context_tokens=arguments.context_tokens,
             **({"max_steps": arguments.max_steps} if arguments.max_steps else {}),
         )
@@ -167,6 +169,7 @@ class Conversation:
         self._libraries.declined.clear()
         edits: dict[tuple[str, str], str] = {}
         cells.append(ChatCell("question", question))
+        by_try = StepsByTry(self.steps, cells)
         self._put(self._messages())  # or every earlier turn's checkpoints would stay in memory
 
         def ask_approval(request: Approval) -> bool | str:
@@ -186,9 +189,14 @@ class Conversation:
                             view.wait(
                                 f"reading, {done:,} of {total:,} tokens" if done < total else "thinking"
                             )
+                        case Try(number, most):
+                            by_try.number = number
+                            view.next_try(number, most)
+                            view.wait("thinking")
                         case Text(text):
                             view.prose(text)
                         case Call(tool, source):
+                            by_try.keep(by_try.number)
                             view.call(tool, source)
                             view.wait("running")
                         case Output(text):
@@ -204,12 +212,16 @@ class Conversation:
                             view.wait("thinking")
                         case Answer():
                             answer = event
+            if answer.tries:
+                by_try.keep(answer.tries["chosen"])
             cells.append(ChatCell("answer", answer.text))
             view.answer(answer.text)
         except ModelError as error:
             raise CommandError(error) from error
         finally:
             view.end_line()
+        if answer.tries:
+            note(describe_tries(answer.tries))
         if not answer.complete:
             remedy = (
                 "try again, or ask for less at a time" if answer.cut_off else "--max-steps allows more steps"

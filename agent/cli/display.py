@@ -89,6 +89,10 @@ class TurnView:
         self._prose += text
         self._say(text)
 
+    def next_try(self, number: int, most: int) -> None:
+        self.end_line()
+        self._screen.print(Text(f"try {number} of up to {most}", "bold magenta"))
+
     def call(self, tool: str, source: str) -> None:
         self.end_line()
         self._prose = self._output = ""

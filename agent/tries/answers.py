@@ -16,6 +16,7 @@ _VERDICT = re.compile(
 _ORDER_MATTERS = re.compile(r"\b(?:order|rank|sort|sequence|respectively|top)|顺序|排|依次|分别", re.I)
 _PRINTED_CHARS = 200  # more than this is a table, and not a value
 _OPTION_WORDS = 3
+_ASKS_A_NUMBER = ("how", "what", "when", "几")
 
 
 @dataclass(frozen=True)
@@ -91,8 +92,9 @@ def _options_in(words: Sequence[Word], asked: Sequence[Word]) -> list[str]:
     options += [word for word in after if word not in before][:1]
     said = [word.text for word in words]
     named = list(dict.fromkeys(text for text in said if text in options))
-    # As in "How many won gold or silver?", where an answer brings a number or a name of its own.
-    if any(word.kind in ("number", "name") and word.text not in texts for word in words):
+    # It is no choice if the answer brings a name of its own, or the number of "How many won gold or silver?"
+    kinds = ("name", "number") if any(word.text in _ASKS_A_NUMBER for word in asked) else ("name",)
+    if any(word.kind in kinds and word.text not in texts for word in words):
         return []
     if len(named) == 2 and "than" in said[said.index(named[0]) : said.index(named[1])]:
         return named[:1]

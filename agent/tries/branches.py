@@ -5,6 +5,7 @@ import contextlib
 from sandbox import CheckpointFailed, SandboxError
 
 from ..sessions.session import AgentSession, Bookmark
+from .activity import is_busy
 from .progress import Stop
 
 
@@ -41,7 +42,7 @@ class Branches:
         if core.rules.audit.lasting_acts != self._lasting_acts or (is_unseen and self._has_stepped):
             return "irreversible"
         if core.connection.jobs.are_running or core.network.is_in_use:  # a rewind would end them
-            return "irreversible"
+            return "busy"
         is_shared = core.server and core.server.name  # with other clients, whose changes we do not hear of
         if is_shared or self._box.closed or self._box.revision != self._revision:
             return "changed"
@@ -51,6 +52,8 @@ class Branches:
         """Returns a bookmark of the present state. Raises CannotGoBack."""
         self._require_no_obstacle()
         if not self._here:
+            if is_busy(self._box):
+                raise CannotGoBack("busy")
             try:
                 self._here = self._session.bookmark()
             except CheckpointFailed as error:

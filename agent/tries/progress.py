@@ -7,7 +7,9 @@ from langchain.agents.middleware.types import PrivateStateAttr
 from ..sessions.middleware import SandboxState
 
 MAX_TRIES = 20  # each may hold one of a sandbox's 32 marks
-Stop = Literal["settled", "limit", "irreversible", "paused", "changed", "no_checkpoint", "model_error"]
+Stop = Literal[
+    "settled", "limit", "irreversible", "paused", "busy", "changed", "no_checkpoint", "model_error"
+]
 
 
 class Progress(TypedDict):

@@ -22,14 +22,19 @@ _IDLE_WORKERS = (
 
 def describe(ownership: Ownership) -> list[str]:
     """Names each thread, timer and hook that a save loses. Call it in the session's own process."""
-    frames = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
-    count = sum(not _is_idle_worker(frame) for frame in frames)
+    count = count_threads()
     found = [f"{count} running threads" if count > 1 else "a running thread"] if count else []
     if any(_signal.getitimer(timer)[0] for timer in (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL)):
         found.append("a timer that was to send a signal")
     if sys.gettrace() or sys.getprofile():
         found.append("a trace or profile function")
     return found + sorted(ownership.patches.hooks)
+
+
+def count_threads() -> int:
+    """Counts the other threads, but for libraries' idle workers."""
+    frames = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
+    return sum(not _is_idle_worker(frame) for frame in frames)
 
 
 def _is_idle_worker(innermost: FrameType) -> bool:
