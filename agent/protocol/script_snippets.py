@@ -94,5 +94,5 @@ def _run_script(folder: str, argv: list[str], source: str) -> None:
     finally:
         sys.argv, sys.path, sys.modules["__main__"] = before
         for name in set(sys.modules) - imported:  # the next run reads the script's own modules anew
-            if os.path.exists(own := os.path.join(home, name.split(".")[0])) or os.path.exists(f"{own}.py"):
+            if str(getattr(sys.modules[name], "__file__", "")).startswith(f"{home}/{name.split('.')[0]}"):
                 del sys.modules[name]

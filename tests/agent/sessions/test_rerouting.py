@@ -202,3 +202,10 @@ def test_without_the_python_tool_it_is_refused(any_box):
 def test_a_bash_block_of_the_text_protocol_is_rerouted(ask):
     messages = ask(ScriptedModel(["```bash\npython -c 'print(6 * 7)'\n```", "done"]), protocol="text")
     assert (messages[2].name, messages[2].artifact["stdout"]) == ("python", "42\n")
+
+
+def test_a_library_that_a_script_imports_stays_imported(any_box):
+    any_box.write_file("wave/a.wav", "")
+    any_box.write_file("a.py", "import wave")
+    assert results_of(any_box, "python a.py")[0].status == "success"
+    assert any_box.python("import sys; 'wave' in sys.modules").value == "True"
