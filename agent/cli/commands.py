@@ -127,9 +127,9 @@ class ChatCommands:
             self._record.shares += shares
         self._say(f"Added {', '.join(names) or 'nothing'}.")
 
-    def _ask(self, question: str) -> bool:
+    def _ask(self, question: str, is_retry: bool = False) -> bool:
         with self._history.turn(question):
-            return self._conversation.ask(question, self._record.cells).complete
+            return self._conversation.ask(question, self._record.cells, is_retry).complete
 
     def _retry(self) -> bool:
         record = self._record
@@ -140,7 +140,7 @@ class ChatCommands:
             raise CommandError(f"the last turn was no question, but {point.label[:200]}; /undo takes it back")
         before = record.cells[point.cells :]
         self._say(f"Asking again: {self._history.undo()[:200]}")
-        is_complete = self._ask(point.label)
+        is_complete = self._ask(point.label, is_retry=True)
         if [cell.text for cell in record.cells[point.cells :]] == [cell.text for cell in before]:
             note("the steps and the answer are the same as before; for others, /undo and ask in other words")
         return is_complete

@@ -27,6 +27,7 @@ from .display import PlainConsole, TurnView
 from .libraries import HOW_TO_ASK, INSTALL, LibraryRequests, ask_person, read_request
 from .record import Boundary, ChatCell
 from .report import CommandError, has_terminal, note
+from .resampling import Resampling
 from .tries import StepsByTry, describe_tries
 from .workspace import Workspace, approve
 
@@ -80,13 +81,14 @@ class Conversation:
         self._as_dicts: dict[int, tuple[BaseMessage, dict[str, Any]]] = {}  # by id, which holding it reserves
         model.callbacks = [self.usage]
         self._libraries = LibraryRequests(lambda: workspace.box)
+        self._resampling = Resampling()
         instructions = filter(None, [HOW_TO_ASK if has_terminal() else "", arguments.system])
         self._new_agent = partial(
             create_sandbox_agent,
             model,
             protocol=arguments.protocol,
             system_prompt="\n\n".join(instructions),
-            middleware=[self._libraries],
+            middleware=[self._libraries, self._resampling],
             tries=arguments.tries,
             context_tokens=arguments.context_tokens,
             **({"max_steps": arguments.max_steps} if arguments.max_steps else {}),
@@ -161,12 +163,13 @@ class Conversation:
         self._checkpoints.delete_thread(_THREAD)
         self._agent.update_state(_CONFIG, {"messages": list(messages)}, as_node=START)
 
-    def ask(self, question: str, cells: list[ChatCell]) -> Answer:
+    def ask(self, question: str, cells: list[ChatCell], is_retry: bool = False) -> Answer:
         """Shows one turn as it happens, and adds it to `cells`. CommandError if the model fails."""
         view = TurnView(self._screen, self._markdown)
         self.steps = []
         self._approved = []
         self._libraries.declined.clear()
+        self._resampling.is_on = is_retry
         edits: dict[tuple[str, str], str] = {}
         cells.append(ChatCell("question", question))
         by_try = StepsByTry(self.steps, cells)

@@ -39,7 +39,7 @@ class SamplingMiddleware(AgentMiddleware[Any, Any, Any]):
         temperature = approach_of(number).temperature
         if temperature is not None and identity(request.model) not in self._refusing:
             try:
-                return cast(Response, (yield _at_temperature(request, temperature)))
+                return cast(Response, (yield at_temperature(request, temperature)))
             except Exception as error:
                 # Reasoning models refuse one, and sample anyway. Behind a gateway, no name tells which do.
                 if "temperature" not in str(error).lower():
@@ -58,13 +58,21 @@ def _drawn_afresh(request: Request, number: int) -> Request:
     return request.override(model=request.model.model_copy(update=changes))
 
 
-def _at_temperature(request: Request, temperature: float) -> Request:
+def at_temperature(request: Request, temperature: float) -> Request:
     model = request.model
     if hasattr(model, "num_ctx"):  # Ollama takes it only among `options`, which would replace all the others
         return request.override(model=model.model_copy(update={"temperature": temperature}))
     settings: dict[str, object] = {"temperature": temperature}
-    model_kwargs = getattr(model, "model_kwargs", None) or {}
-    extra_body = getattr(model, "extra_body", None) or model_kwargs.get("extra_body") or {}
-    if "temperature" in extra_body:  # the clients let that win
+    if "temperature" in (extra_body := _extra_body(model)):  # the clients let that win
         settings["extra_body"] = {**extra_body, "temperature": temperature}
     return request.override(model_settings={**request.model_settings, **settings})
+
+
+def is_greedy(model: object) -> bool:
+    """Says whether the model is set to a temperature of 0."""
+    return bool(_extra_body(model).get("temperature", getattr(model, "temperature", None)) == 0)
+
+
+def _extra_body(model: object) -> dict[str, Any]:
+    model_kwargs = getattr(model, "model_kwargs", None) or {}
+    return getattr(model, "extra_body", None) or model_kwargs.get("extra_body") or {}

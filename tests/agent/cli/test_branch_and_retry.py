@@ -137,6 +137,13 @@ def test_retry_asks_again_from_the_same_messages_variables_and_files(chat, model
     assert run.err.count("the same as before") == 1
 
 
+@pytest.mark.parametrize(("own", "retried"), [(0, 0.7), (0.2, 0.2)])
+def test_a_greedy_model_samples_for_the_retry_alone(chat, model, own, retried):
+    model.script += ["One.", "Two.", "Three."]
+    chat("question", "/retry", "next", flags=["--extra-body", json.dumps({"temperature": own})])
+    assert [request["temperature"] for request in model.requests] == [own, retried, own]
+
+
 def test_retry_follows_a_failure_and_a_resume(chat, model):
     model.script += [Fault(400), "Fine."]
     chat("question")
