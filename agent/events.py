@@ -23,7 +23,7 @@ from .protocol.replies import prose_so_far
 from .sessions.background import in_background
 from .sessions.control import CONTROL_KEY, TurnCancelled, TurnControl
 from .sessions.ordering import TOOL_NAMES
-from .tries.progress import Outcome
+from .tries.progress import TriesOutcome
 
 
 @dataclass(frozen=True)
@@ -84,7 +84,7 @@ class Answer:
     text: str
     complete: bool = True
     cut_off: bool = False
-    tries: Outcome | None = None  # None unless the agent was given several
+    tries: TriesOutcome | None = None  # None unless the agent was given several
 
 
 Event = Try | Reading | Text | Call | Output | Step | Answer

@@ -3,7 +3,7 @@
 from collections import defaultdict
 from typing import Any
 
-from ..tries.progress import Outcome, Stop
+from ..tries.progress import Stop, TriesOutcome
 from .record import ChatCell
 
 _CUT_SHORT: dict[Stop, str] = {
@@ -36,7 +36,7 @@ class StepsByTry:
         self._kept = number
 
 
-def describe_tries(tries: Outcome) -> str:
+def describe_tries(tries: TriesOutcome) -> str:
     """Says how far an answer was checked."""
     ran = tries["ran"]
     why = _CUT_SHORT.get(tries["stopped"])

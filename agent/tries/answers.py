@@ -4,7 +4,7 @@ import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
-from .words import Word, words_of
+from .words import AnswerWord, words_of
 
 _TELLING = ("number", "name", "negation")
 _VERDICT = re.compile(
@@ -42,7 +42,7 @@ def value_of(answer: str, question: str, printed: str = "") -> Value:
     if chosen := _options_in(words, asked):
         if len(chosen) > 1 or any(word.kind == "negation" for word in new):
             return Value(tuple(word.text for word in _meant(words)))  # only all of it says which is meant
-        return Value(tuple(chosen), _texts(new))
+        return Value(tuple(chosen), _texts(new) - {"than"})
     echoed = [word for word in words if word.kind in ("number", "name") and _stem(word) in known]
     core = [word for word in new if word.kind in _TELLING] or new or echoed or _meant(words) or words
     texts = [word.text for word in core]
@@ -62,24 +62,24 @@ def agree(one: Value, other: Value) -> bool:
     return bool(one.printed) and one.printed == other.printed and have_same_figures
 
 
-def _meant(words: Iterable[Word]) -> list[Word]:
+def _meant(words: Iterable[AnswerWord]) -> list[AnswerWord]:
     return [word for word in words if word.kind not in ("filler", "comma")]
 
 
-def _new(words: Iterable[Word], known: set[str]) -> list[Word]:
+def _new(words: Iterable[AnswerWord], known: set[str]) -> list[AnswerWord]:
     """Returns the words that do not merely repeat the question."""
     return [word for word in _meant(words) if _stem(word) not in known or word.kind == "negation"]
 
 
-def _texts(words: Iterable[Word]) -> frozenset[str]:
+def _texts(words: Iterable[AnswerWord]) -> frozenset[str]:
     return frozenset(word.text for word in words)
 
 
-def _stem(word: Word) -> str:
+def _stem(word: AnswerWord) -> str:
     return word.text.removesuffix("s") if len(word.text) > 3 else word.text
 
 
-def _options_in(words: Sequence[Word], asked: Sequence[Word]) -> list[str]:
+def _options_in(words: Sequence[AnswerWord], asked: Sequence[AnswerWord]) -> list[str]:
     """Returns the options of an "A or B?" question that the answer names, or only A for "A ... than B"."""
     texts = [word.text for word in _meant(asked)]
     if "or" not in texts:
@@ -101,7 +101,7 @@ def _options_in(words: Sequence[Word], asked: Sequence[Word]) -> list[str]:
     return named
 
 
-def _is_a_list(core: Sequence[Word], words: Sequence[Word]) -> bool:
+def _is_a_list(core: Sequence[AnswerWord], words: Sequence[AnswerWord]) -> bool:
     """Says whether the core is names with only commas between them. Numbers keep their order."""
     members = set(core)
     places = [index for index, word in enumerate(words) if word in members]
@@ -109,7 +109,7 @@ def _is_a_list(core: Sequence[Word], words: Sequence[Word]) -> bool:
     return between == {"comma"} and all(word.kind in ("name", "word") for word in core)
 
 
-def _printed_names(core: Sequence[Word], printed: str, known: set[str]) -> tuple[str, ...]:
+def _printed_names(core: Sequence[AnswerWord], printed: str, known: set[str]) -> tuple[str, ...]:
     names = [word.text for word in core if word.kind != "number"]
     is_printed = len(printed) <= _PRINTED_CHARS and names == [w.text for w in _new(words_of(printed), known)]
     return tuple(names) if is_printed else ()

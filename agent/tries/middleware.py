@@ -30,7 +30,7 @@ from ..sessions.ordering import TOOL_NAMES
 from ..sessions.session import AgentSession
 from .approaches import approach_of
 from .contest import Contest, EndedTry, is_an_answer
-from .progress import Outcome, Progress, TriesState
+from .progress import Progress, TriesOutcome, TriesState
 
 Update = ExtendedModelResponse[Any]
 _TOKENS = ("input_tokens", "output_tokens", "total_tokens")
@@ -143,7 +143,7 @@ class TriesMiddleware(SandboxMiddleware):
             news = {"type": "sandbox_try", "number": contest.number, "most": self._most}
             request.runtime.stream_writer(news)
         assert contest.stopped
-        outcome = Outcome(
+        outcome = TriesOutcome(
             ran=contest.number,
             agreed=contest.agreeing_with(chosen),
             chosen=chosen.number,
@@ -167,7 +167,9 @@ def _alone(request: Request, progress: Progress) -> steps.Steps[Update]:
         answer = cast(AnyMessage, response.result[-1])
         number = progress["number"]
         agreed = int(is_an_answer(answer))
-        outcome = Outcome(ran=number, agreed=agreed, chosen=number, stopped="paused", usage=progress["usage"])
+        outcome = TriesOutcome(
+            ran=number, agreed=agreed, chosen=number, stopped="paused", usage=progress["usage"]
+        )
         response.result[-1] = with_metadata(answer, tries=outcome)
     return _update(response.result, response.structured_response, progress)
 

@@ -25,7 +25,7 @@ class TriesState(SandboxState):
     sandbox_try: NotRequired[Annotated[Progress, PrivateStateAttr]]
 
 
-class Outcome(TypedDict):
+class TriesOutcome(TypedDict):
     """An answer's `response_metadata["tries"]`."""
 
     ran: int

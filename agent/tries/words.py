@@ -31,7 +31,7 @@ _SPELLED = (
     | {word: number for number, word in enumerate("零一二三四五六七八九十")}
     | {"两": 2, "once": 1, "twice": 2}
 )
-_SCALES = _listed("hundred thousand million billion trillion half 百 千 万 亿 半")
+_PARTS_OF_NUMBERS = _listed("hundred thousand million billion trillion half 百 千 万 亿 半 < > ≤ ≥")
 _IDEOGRAPH = "\u3040-\u30ff\u3400-\u9fff"
 _LETTER = rf"[^\W\d_{_IDEOGRAPH}]"
 _TOKEN = re.compile(
@@ -45,40 +45,42 @@ _DECIMAL = re.compile(r"(-?)[$€£¥]?(\d*|[1-9]\d{0,2}(?:,\d{3})+)(?:\.(\d+))?
 _REWRITES = [
     (re.compile("[\u2212\u2013]"), "-"),
     (re.compile(r"n['\u2019]t\b"), " not"),
+    (re.compile(r"(?<!\d )\b(?:more than|at least)(?= \d)", re.IGNORECASE), ">"),
+    (re.compile(r"(?<!\d )\b(?:less than|fewer than|at most)(?= \d)", re.IGNORECASE), "<"),
     (re.compile(r"一共"), "共"),
     (re.compile(r"\bnp\.\w+(?=\()"), ""),  # as in np.int64(4)
 ]
 
 
-class Word(NamedTuple):
+class AnswerWord(NamedTuple):
     text: str
     kind: Kind
 
 
-def words_of(text: str) -> list[Word]:
+def words_of(text: str) -> list[AnswerWord]:
     text = unicodedata.normalize("NFKC", text).strip()
     for pattern, replacement in _REWRITES:
         text = pattern.sub(replacement, text)
     return [_word(found) for found in _TOKEN.finditer(text)]
 
 
-def _word(found: re.Match[str]) -> Word:
+def _word(found: re.Match[str]) -> AnswerWord:
     written = found[0]
     text = written.casefold()
     if found["number"]:
-        return Word(_plain_number(text), "number")
-    if text in _SPELLED or text in _SCALES:
-        return Word(str(_SPELLED.get(text, text)), "number")
+        return AnswerWord(_plain_number(text), "number")
+    if text in _SPELLED or text in _PARTS_OF_NUMBERS:
+        return AnswerWord(str(_SPELLED.get(text, text)), "number")
     if text in _COMMAS:
-        return Word(",", "comma")
+        return AnswerWord(",", "comma")
     if text in _NEGATIONS:
-        return Word(text, "negation")
+        return AnswerWord(text, "negation")
     opens_a_sentence = found.string[max(found.start() - 2, 0) : found.start()].strip() in ("", ".")
     is_article = written == "A" and opens_a_sentence and re.match(" [a-z]", found.string[found.end() :][:2])
     is_initials = written.isupper() and written != "I" and not is_article  # such as "IT", or "group A"
     if text in _FILLERS and not is_initials:
-        return Word(text, "filler")
-    return Word(text, "name" if written[0].isupper() else "word")
+        return AnswerWord(text, "filler")
+    return AnswerWord(text, "name" if written[0].isupper() else "word")
 
 
 def _plain_number(text: str) -> str:

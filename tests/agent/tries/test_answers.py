@@ -9,7 +9,7 @@ from sandbox.agent.tries.votes import groups_of, is_settled
 ANSWERS = {
     "How many games were played in 2008?": [
         ["There are 4 games.", "4", "4.0", "four", "答案是4", "**4**", "In 2008, four games were played.", "四"],
-        ["14"], ["-4", "−4.00"], ["40"], ["0.4", ".4"], ["4 million"], ["It is not 4."], ["4 or 5"],
+        ["14"], ["-4", "−4.00"], ["40"], ["0.4", ".4"], ["4 million"], ["It is not 4."], ["4 or 5"], ["more than 4", ">4"],
         ["1,234", "1234 games"], ["1.234"], ["1, 234"], ["twenty-one", "21"], ["2008"], ["2-1"], ["1-2"],
     ],
     "Which country won the most medals?": [
@@ -27,6 +27,7 @@ ANSWERS = {
     "Did Italy win in 2008?": [["Yes", "Yes, Italy won in 2008.", "True", "是的。"], ["No.", "No, it did not.", "False"]],
     "Who came after Ann Lee?": [["Bob Ray", "Bob Ray came after Ann Lee."], ["Bob Lee"], ["Ann Lee"], ["Ann Ray"]],
     "How many of the top 3 scored 2 goals?": [["2", "Two."], ["3"], ["1", "1 of the top 3 scored 2 goals."]],
+    "How many scored more than 4?": [["3", "3 players scored more than 4."], ["At most 3."]],
     "How did the revenue change?": [["It rose by 4."], ["It fell by 4."]],
     "How far is it?": [["4 km", "It is 4 km."], ["4 miles"], ["1:02.50"], ["1:02.5"]],
     "Rank the teams.": [["Ajax, Roma", "Ajax and Roma"], ["Roma, Ajax"]],

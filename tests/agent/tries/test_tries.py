@@ -13,6 +13,7 @@ from langgraph.types import Command
 from listeners import WebServer, without_proxies
 from pydantic import BaseModel
 from scripted import Reply, ScriptedModel, call
+from serving import Served
 from support import eventually
 
 from sandbox import Limits, Policy, Pool, Sandbox
@@ -343,3 +344,18 @@ def test_a_sandbox_that_dies_in_a_later_try_ends_the_tries(any_box):
         return step("print(2)")
 
     assert outcome(ask(any_box, [step("1"), "1", kill, "2"])) == (2, 1, 2, "changed")
+
+
+def test_a_server_with_a_network_of_its_own_gives_one_try_to_a_question_with_steps(any_backend):
+    with (
+        Served("--backend", any_backend, "--net", "localhost:9") as server,
+        Sandbox(url=server.url, token=server.token, network=["localhost:9"]) as box,
+    ):
+        assert outcome(ask(box, [step("1"), "1"])) == (1, 1, 1, "irreversible")
+        assert outcome(ask(box, ["1", "1"])) == (2, 2, 1, "settled")
+
+
+def test_a_session_that_other_clients_can_change_is_never_rewound(server):
+    with Sandbox(url=server.url, token=server.token, name="shared-by-tries") as box:
+        assert outcome(ask(box, [step("1"), "1"])) == (1, 1, 1, "changed")
+        box.delete()
