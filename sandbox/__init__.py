@@ -22,6 +22,7 @@ from .errors import (
     ServerError,
     ServerUnavailable,
     SessionLost,
+    SessionNotFound,
     StateDamaged,
     StoreFull,
     StoreUnusable,
@@ -36,7 +37,7 @@ from .mark import Mark
 from .options import SandboxOptions
 from .policy import Policy, PolicyError
 from .pool import Pool
-from .result import Result, State, Status
+from .result import Completed, FileStat, Result, State, Status
 
 if TYPE_CHECKING:
     from .network.secrets import Secret
@@ -52,6 +53,8 @@ __all__ = [
     "CaseStatus",
     "CaseVerdict",
     "CheckpointFailed",
+    "Completed",
+    "FileStat",
     "Job",
     "JobNotStarted",
     "LimitExceeded",
@@ -77,6 +80,7 @@ __all__ = [
     "ServerError",
     "ServerUnavailable",
     "SessionLost",
+    "SessionNotFound",
     "State",
     "StateDamaged",
     "Status",

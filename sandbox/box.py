@@ -11,7 +11,8 @@ from . import backends, interrupts, placement
 from .approval import Approver
 from .backends.jail import Launcher
 from .core import Core
-from .host import helpers, history, mutations, sharing
+from .errors import SessionNotFound
+from .host import helpers, history, mutations, one_off, sharing
 from .host.callers import LocalCaller, OnOutput, OnStream
 from .host.functions import by_name
 from .host.installed import missing_programs
@@ -23,7 +24,7 @@ from .mark import Mark
 from .options import SandboxOptions
 from .plan import make_plan
 from .policy import Policy
-from .result import Result
+from .result import Completed, FileStat, Result
 from .text import printable
 from .wire import messages as wire
 
@@ -67,12 +68,14 @@ class Sandbox:
         launcher: makes the jail. With one, SANDCELL_URL is not looked at.
         name: the session to open, or to make. Each change to it is saved behind the caller.
         store: the folder or `Store` that keeps it. With none, the server does, and clients can share it.
+        create: whether to make the named session if there is none.
 
     Attributes:
         core: what this class wraps. It is for Sandcell's own code, and may change in any release.
 
     Raises:
         SandboxBusy: the named session is open elsewhere; at a server, only if with other options.
+        SessionNotFound: there is no session of that name, and `create` is false.
         StateDamaged: its latest state cannot be read.
         CannotStart: no backend works, or the packages cannot be fetched.
         BadShare: a path cannot be shared.
@@ -106,6 +109,7 @@ class Sandbox:
         launcher: Launcher | None = None,
         name: str | None = None,
         store: "Store | HostPath | None" = None,
+        create: bool = True,
     ) -> None:
         options = SandboxOptions(
             backend=backend,
@@ -129,6 +133,8 @@ class Sandbox:
             token=token,
             launcher=launcher,
         )
+        if not create and name is None:
+            raise ValueError("create=False needs the name= of a session to open.")
         plan = make_plan(options)
         self._named: NamedSession | None = None
         self._at_server: SessionAtServer | None = None
@@ -139,6 +145,8 @@ class Sandbox:
                     from .state import named
 
                     self._named = named.NamedSession(name, store)
+                    if not (create or self._named.had_a_state):
+                        raise SessionNotFound(f"{self._named.store.folder} has no session named {name!r}.")
                     plan = self._named.with_installed(plan)
                 self.core = Core(plan, name_at_server)
                 if self._named:
@@ -156,6 +164,9 @@ class Sandbox:
                 from .state import at_server
 
                 self._at_server = at_server.SessionAtServer(self.core)
+                if not (create or self._at_server.had_a_state):
+                    self.delete()  # opening it has made it
+                    raise SessionNotFound(f"The server has no session named {name!r}.")
                 self._at_server.share(plan.share)
         except BaseException:
             if hasattr(self, "core"):
@@ -259,6 +270,29 @@ class Sandbox:
             cpu_seconds=cpu_seconds,
         )
 
+    def run(
+        self,
+        command: str | Sequence[str],
+        *,
+        cwd: str | None = None,
+        env: Mapping[str, str] | None = None,
+        stdin: str | bytes | None = None,
+        timeout: float | None = None,
+        approve: Approver | None = None,
+        cancel: threading.Event | None = None,
+    ) -> Completed:
+        """Runs one command for a program, as `subprocess.run` does, as far as the policy allows.
+
+        It neither sees nor changes the terminal's folder and variables, and its output comes whole, as bytes.
+
+        Args:
+            command: bash text, or a program and its arguments, which no shell expands.
+            cwd: the folder to start in, in place of the workspace. The policy judges it as a `cd`.
+            env: more variables. The policy judges each as an `export`.
+        """
+        text = one_off.text_of(command, cwd, env or {}, self.workspace)
+        return self.core.run_one_off(text, LocalCaller(approve), timeout, cancel, input_bytes(stdin))
+
     async def apython(self, code: str, **options: Any) -> Result:
         """Like `python`. Calls run in the order made; cancelling one stops it and keeps the session."""
         return await self.core.call_on_worker(self.python, code, options)
@@ -298,19 +332,60 @@ class Sandbox:
         """Drops the variables and ends every process and job. Files stay."""
         self.core.reset()
 
-    def write_file(self, path: HostPath, data: bytes | str) -> None:
+    def write_file(self, path: HostPath, data: bytes | str, *, follow_links: bool = False) -> None:
         """Writes all of the file, or else leaves it as it was.
 
         Raises:
-            OSError: the path is outside the workspace, too long or a link, or there is no room.
+            OSError: the path is outside the workspace, too long or an unfollowed link, or there is no room.
         """
-        self.core.files.write(path, data.encode() if isinstance(data, str) else data)
+        files = self.core.tree if follow_links else self.core.files
+        files.write(path, data.encode() if isinstance(data, str) else data)
 
-    def read_file(self, path: HostPath, *, head: int | None = None) -> bytes:
-        """The file, or its first `head` bytes. Raises OSError unless it is a regular file of the sandbox."""
+    def read_file(self, path: HostPath, *, head: int | None = None, follow_links: bool = False) -> bytes:
+        """The file, or its first `head` bytes. Raises OSError unless it is a regular file of the sandbox.
+
+        With `follow_links`, it reads whatever a command could, outside the workspace too.
+        """
         if head is not None and head < 0:
             raise ValueError(f"head must not be negative, and is {head}")
-        return self.core.files.read(path, head)
+        return (self.core.tree if follow_links else self.core.files).read(path, head)
+
+    def stat(self, path: HostPath) -> FileStat:
+        """Says what a path leads to. Like the methods below, it follows links, and raises OSError."""
+        return self.core.tree.stat(path)
+
+    def exists(self, path: HostPath) -> bool:
+        """Says whether a path leads to anything."""
+        return self.core.tree.exists(path)
+
+    def list_dir(self, path: HostPath = ".") -> list[FileStat]:
+        """Returns a folder's entries, in the order of their names."""
+        return self.core.tree.list_dir(path)
+
+    def realpath(self, path: HostPath) -> str:
+        """Returns the absolute path with no link in it. Its end need not exist."""
+        return self.core.tree.realpath(path)
+
+    def make_dir(self, path: HostPath) -> None:
+        """Makes a folder and those above it, unless it is there."""
+        self.core.tree.make_dir(path)
+
+    def remove(self, path: HostPath) -> None:
+        """Removes a file, a link itself, or a folder with all in it. The workspace is a ValueError."""
+        self.core.tree.remove(path)
+
+    def move(self, source: HostPath, target: HostPath) -> None:
+        """Moves a file, a link itself or a folder to the path `target`, where it replaces a file or a link.
+
+        Raises:
+            IsADirectoryError: `target` is a folder.
+            ValueError: `source` is or holds `target` or the workspace.
+        """
+        self.core.tree.put(source, target, keeps_source=False)
+
+    def copy(self, source: HostPath, target: HostPath) -> None:
+        """Like `move`, but `source` stays. The copy has its modes, times and links."""
+        self.core.tree.put(source, target, keeps_source=True)
 
     def add(self, *paths: HostPath, replace: bool = False) -> list[str]:
         """Copies in more files or folders, like `files=`, and returns their names.

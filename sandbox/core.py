@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, Any
 
 from . import placement
 from .errors import JobNotStarted, SessionLost, UsageError
-from .host import job_commands, mutations, sharing
+from .host import job_commands, mutations, one_off, sharing
 from .host.callers import LocalCaller
 from .host.connection import Connection, Restarted
 from .host.decision import Rules
@@ -26,6 +26,7 @@ from .host.execution import Execution
 from .host.functions import HostFunction
 from .host.pending import PendingNotes
 from .host.sharing import Share
+from .host.tree import FileTree
 from .host.workspace import WorkspaceFiles
 from .job import Job
 from .limits import checked_timeout
@@ -33,7 +34,7 @@ from .network_access import NetworkAccess
 from .options import SandboxOptions
 from .packages import requirements
 from .plan import Plan
-from .result import Result
+from .result import Completed, Result
 from .text import printable
 from .wire import messages as wire
 
@@ -68,6 +69,7 @@ class Core:
         )
         mounted = [mount.name for mount in plan.spec.mounts]
         self.files = WorkspaceFiles(self.connection, self.limits, mounted, plan.selection)
+        self.tree = FileTree(self.connection, self.limits, self.files)
         self.project = plan.project
         self._plan = plan
         # Held weakly, so that a sandbox which is dropped ends at once.
@@ -102,6 +104,18 @@ class Core:
             checked_timeout(cpu_seconds, "cpu_seconds")
         return self._execute(tool, text, caller, seconds, cancel, stdin, cpu_seconds, functions=functions)[0]
 
+    def run_one_off(
+        self,
+        text: str,
+        caller: LocalCaller,
+        timeout: float | None,
+        cancel: threading.Event | None,
+        stdin: bytes,
+    ) -> Completed:
+        seconds = self.limits.timeout if timeout is None else checked_timeout(timeout)
+        ran = self._execute("terminal", text, caller, seconds, cancel, stdin, is_one_off=True)
+        return one_off.completed(*ran)
+
     def run_case(
         self,
         tool: str,
@@ -124,6 +138,7 @@ class Core:
         stdin: bytes,
         cpu_seconds: float | None = None,
         case: wire.CaseOptions | None = None,
+        is_one_off: bool = False,
         functions: dict[str, HostFunction] | None = None,
     ) -> tuple[Result, wire.CallEnded | None]:
         if not isinstance(text, str):
@@ -148,6 +163,7 @@ class Core:
         )
         if functions:
             execution.offer(functions)
+        execution.is_one_off = is_one_off
         self._about_to_run = self._about_to_run or stop
         try:
             with self.connection.change(mutations.call(tool, text)), self.connection.stoppable_by(stop):

@@ -13,6 +13,10 @@ class PackageError(CannotStart):
     """The packages cannot be fetched. No session was changed, and a retry helps if the index was down."""
 
 
+class SessionNotFound(CannotStart):
+    """No stored session has the name, and none was to be made. None was changed; a retry will not help."""
+
+
 class BadShare(SandboxError):
     """A path cannot be copied in or mounted. A live session goes on, and a retry needs another path."""
 

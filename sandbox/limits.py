@@ -1,7 +1,8 @@
 from dataclasses import dataclass
 
 MAX_INPUT_CHARS = 1_000_000
-_MAX_STDIN = 32 << 20  # it travels in one frame
+MAX_COMMAND_CHARS = 1_100_000  # a mebibyte of words, with their quotes
+_MAX_STDIN = 50 << 20  # it travels in one frame
 _RANGES = {
     "memory_mb": (32, 1 << 30),
     "processes": (4, 1 << 20),

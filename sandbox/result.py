@@ -51,3 +51,30 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         return {**asdict(self), "status": self.status.value, "state": self.state.value}
+
+
+@dataclass(frozen=True)
+class Completed:
+    """What a command of `Sandbox.run` did. Its output is exact. The other fields are as in a `Result`."""
+
+    status: Status
+    state: State
+    exit_code: int | None
+    stdout: bytes
+    stderr: bytes
+    is_cut: bool  # it printed more than can be kept, and was stopped for that
+    error: str | None
+    notes: list[str]
+
+    @property
+    def ok(self) -> bool:
+        return self.status is Status.OK
+
+
+@dataclass(frozen=True)
+class FileStat:
+    """What a path in a sandbox leads to."""
+
+    path: str  # absolute, with its links as they were given
+    is_dir: bool
+    size: int | None  # of a regular file

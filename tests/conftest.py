@@ -83,7 +83,7 @@ def any_box(any_backend):
 def server(any_backend):
     """Its ceilings are high, so that a client's own options decide."""
     limits = "--timeout 600 --memory-mb 16384 --processes 4096 --disk-mb 16384 --output-chars 600000"
-    limits += " --function-calls 100000"
+    limits += " --function-calls 100000 --request-mb 60"
     with Served("--backend", any_backend, "--shell", "all", *limits.split()) as server:
         yield server
 

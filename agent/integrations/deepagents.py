@@ -129,7 +129,8 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
 
     def delete(self, file_path: str) -> protocol.DeleteResult:
         try:
-            self._inside(_delete, self._path(file_path))
+            with self._editing:
+                self.sandbox.remove(self._path(file_path))
         except (OSError, ValueError) as error:
             return protocol.DeleteResult(error=self._explain(file_path, error))
         return protocol.DeleteResult(path=file_path)
@@ -206,9 +207,14 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
             return self.sandbox.call_isolated(function, *arguments)
 
     def _find(self, root: str, deep: bool) -> list[protocol.FileInfo]:
-        found = self._inside(_list, root, deep, _MAX_FOUND)
+        if not (top := self.sandbox.stat(root)).is_dir:
+            found = [(root, False, top.size)]
+        elif deep:
+            found = self._inside(_files_below, root, _MAX_FOUND)
+        else:
+            found = [(each.path, each.is_dir, each.size) for each in self.sandbox.list_dir(root)]
         entries: dict[str, protocol.FileInfo] = {
-            str(path): {"path": str(path), "is_dir": bool(is_dir), "size": int(size)}
+            str(path): {"path": str(path), "is_dir": bool(is_dir), "size": int(size or 0)}
             for path, is_dir, size in found
         }
         # A listing has no room for a note. So withheld files are in it, and reading one says why it fails.
@@ -244,12 +250,12 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
 # These run inside the sandbox.
 
 
-def _list(root: str, deep: bool, most: int) -> list[tuple[str, bool, int]]:
+def _files_below(root: str, most: int) -> list[tuple[str, bool, int]]:
     import contextlib
     import itertools
     import os
 
-    def files_below() -> Any:  # os.walk recurses in Python 3.11
+    def walk() -> Any:  # os.walk recurses in Python 3.11
         folders = [root]
         while folders:
             with contextlib.suppress(OSError), os.scandir(folders.pop()) as entries:
@@ -259,16 +265,7 @@ def _list(root: str, deep: bool, most: int) -> list[tuple[str, bool, int]]:
                     elif entry.is_file(follow_symlinks=False):
                         yield entry.path
 
-    os.stat(root)
-    if os.path.isfile(root):
-        paths: Any = [root]
-    elif deep:
-        paths = files_below()
-    else:
-        paths = (f"{root}/{name}" for name in os.listdir(root))
-    return sorted(
-        (path, os.path.isdir(path), os.lstat(path).st_size) for path in itertools.islice(paths, most)
-    )
+    return sorted((path, False, os.lstat(path).st_size) for path in itertools.islice(walk(), most))
 
 
 def _grep(pattern: str, paths: list[str], most: int) -> list[tuple[str, int, str]]:
@@ -285,18 +282,3 @@ def _grep(pattern: str, paths: list[str], most: int) -> list[tuple[str, int, str
                     if len(found) == most:
                         return found
     return found
-
-
-def _delete(path: str) -> None:
-    import os
-
-    folders = []
-    pending = [path]  # shutil.rmtree recurses in Python 3.11
-    while pending:
-        if os.path.isdir(path := pending.pop()) and not os.path.islink(path):
-            folders.append(path)
-            pending += [f"{path}/{name}" for name in os.listdir(path)]
-        else:
-            os.remove(path)
-    for folder in reversed(folders):
-        os.rmdir(folder)

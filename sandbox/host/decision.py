@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 from ..approval import Approval, Approver
-from ..limits import MAX_INPUT_CHARS, Limits
+from ..limits import MAX_COMMAND_CHARS, MAX_INPUT_CHARS, Limits
 from ..policy import Policy, Verdict
 from . import job_commands
 from .audit import AuditLog
@@ -73,9 +73,8 @@ class Rules:
         return Decision("refused", answer, refusal=checked.reason)
 
     def _check(self, tool: str, text: str, argv: Sequence[str] | None, knows_jobs: bool) -> Verdict:
-        if len(text) > MAX_INPUT_CHARS:
-            reason = f"The input is longer than {MAX_INPUT_CHARS:,} characters. Put data in a file."
-            return Verdict(False, reason=reason)
+        if len(text) > (most := MAX_COMMAND_CHARS if tool == "terminal" else MAX_INPUT_CHARS):
+            return Verdict(False, reason=f"The input is longer than {most:,} characters. Put data in a file.")
         if knows_jobs and job_commands.job_use(text):
             return Verdict(True)
         if knows_jobs and (command := job_commands.command_to_start(text)):

@@ -41,6 +41,7 @@ class Execution:
     cpu_seconds: float | None = None
     case: wire.CaseOptions | None = None
     job: str = ""  # with a key, the command starts as a job
+    is_one_off: bool = False  # as in a RunShell
     restarts_the_guest: bool = True  # or else one that has ended raises ChannelClosed
     ended: wire.CallEnded | None = field(default=None, init=False)  # None if it was refused
     notes: list[str] = field(default_factory=list, init=False)  # on what was done before the call
@@ -62,7 +63,7 @@ class Execution:
     def run(self, tool: str, text: str) -> Result:
         guest = self.connection
         limits = self.rules.limits
-        knows_jobs = tool == "terminal" and not (self.job or self.case)
+        knows_jobs = tool == "terminal" and self._knows_jobs
         decision = self.rules.decide(tool, text, self.caller.approve, knows_jobs=knows_jobs)
         with self.rules.audit.record(self.rules.backend, tool, decision.text, decision.verdict) as log:
             if decision.refusal:
@@ -181,6 +182,10 @@ class Execution:
         return ended
 
     @property
+    def _knows_jobs(self) -> bool:
+        return not (self.job or self.case or self.is_one_off)
+
+    @property
     def _cancelled(self) -> bool:
         return any(event.is_set() for event in self.cancels)
 
@@ -232,7 +237,7 @@ class Execution:
                 raise
 
     def _terminal_request(self, channel: Channel, decision: Decision) -> wire.RunShell | wire.UseJob:
-        knows_jobs = not (self.job or self.case)
+        knows_jobs = self._knows_jobs
         command = job_commands.command_to_start(decision.text) if knows_jobs else None
         if knows_jobs and (use := job_commands.job_use(decision.text)):
             seconds = min(use.seconds or self.timeout, self.timeout)
@@ -243,6 +248,8 @@ class Execution:
             checks_later=decision.checks_later,
             trust=decision.trust,
         )
+        if self.is_one_off:
+            request.is_one_off = True
         if self.job or command:
             request.job = self.job or os.urandom(8).hex()
         if request.job or request.trust == "all":

@@ -22,6 +22,7 @@ def run_helper(
     function: Callable[..., object],
     arguments: Sequence[object],
     in_session: bool,
+    change: mutations.Mutation = mutations.HELPER,
 ) -> Any:
     """Runs a function in the guest, and returns its result.
 
@@ -34,7 +35,7 @@ def run_helper(
         in_session=in_session,
         timeout=max(limits.timeout, _LEAST_SECONDS),
     )
-    with guest.change(mutations.HELPER):
+    with guest.change(change):
         ended = guest.ask_retrying(request, HelperEnded)
     if ended.stop:
         raise OSError(describe_stop(ended.stop, limits, request.timeout))

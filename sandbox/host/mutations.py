@@ -32,6 +32,10 @@ def write(path: str) -> Mutation:
     return Mutation(_label("the writing of", path))
 
 
+def edit(path: str) -> Mutation:
+    return Mutation(_label("a change to", path))
+
+
 def install(packages: list[str]) -> Mutation:
     return Mutation(_label("the installing of", ", ".join(packages)))
 

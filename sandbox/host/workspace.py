@@ -67,12 +67,12 @@ class WorkspaceFiles:
         """Like `write`, with all of an open file, which is read a piece at a time."""
         connection = self._connection
         with connection.writing(mutations.write(str(path))):
-            connection.retrying(lambda: connection.files.write_from(_inside(path), source))
+            connection.retrying(lambda: connection.files.write_from(checked_path(path), source))
 
     def read(self, path: HostPath, head: int | None = None) -> bytes:
         connection = self._connection
         with connection.look():
-            return connection.retrying(lambda: connection.files.read_whole(_inside(path), head))
+            return connection.retrying(lambda: connection.files.read_whole(checked_path(path), head))
 
     def read_into(self, path: HostPath, target: BinaryIO) -> None:
         """Like `read`, into an open file, whose content it replaces."""
@@ -80,7 +80,7 @@ class WorkspaceFiles:
         def copy() -> None:
             target.seek(0)
             target.truncate()
-            for piece in self._connection.files.read(_inside(path)):
+            for piece in self._connection.files.read(checked_path(path)):
                 target.write(piece)
 
         with self._connection.look():
@@ -127,7 +127,7 @@ class WorkspaceFiles:
         return share.names
 
     def copy_out(self, paths: Iterable[HostPath], folder: Path) -> list[Path]:
-        wanted = [_inside(path) for path in paths]
+        wanted = [checked_path(path) for path in paths]
         with self._connection.function_access.writing() as needs_no_turn:
             if needs_no_turn:
                 return self._connection.files.save(wanted, folder)
@@ -161,7 +161,7 @@ def _warn_of_withheld(paths: list[str]) -> None:
     logging.getLogger("sandcell").warning("Not shared (secrets, special files, links out): %s", names)
 
 
-def _inside(path: HostPath) -> str:
+def checked_path(path: HostPath) -> str:
     text = path if isinstance(path, str) else Path(path).as_posix()
     if "\0" in text or len(text) > 4096:
         raise ValueError("The path is too long, or holds a NUL character.")

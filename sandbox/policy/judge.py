@@ -2,6 +2,7 @@
 
 import re
 
+from ..limits import MAX_COMMAND_CHARS
 from .checker import Checker
 from .commands import Commands, network_refusal, program_source
 from .git_launcher import FREE_LAUNCHER
@@ -18,7 +19,7 @@ def judge(command: str | list[str], checker: Checker | None) -> Verdict:
     """Gives the verdict on a command. With no checker, all that bash can be given is allowed."""
     try:
         if isinstance(command, str):
-            _check_text(command, MAX_CHARS if checker else 10 * MAX_CHARS, "[\0\ud800-\udfff]")
+            _check_text(command, MAX_CHARS if checker else MAX_COMMAND_CHARS, "[\0\ud800-\udfff]")
             if checker:
                 return _script(command, checker)
             preamble = _GIT if "git" in command else ""

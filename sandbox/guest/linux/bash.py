@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from ...wire import variables
 from ...wire.messages import Allowed, CheckCommand, Message, Refused, Trust
 
+_LONGEST_ARGUMENT = 131_071  # bytes, by the kernel
 MAX_WORD_BYTES = 1_000_000  # of one question
 TOO_LONG = Refused(
     reason=f"A program's words expand to more than {MAX_WORD_BYTES:,} bytes. Pipe them in, or use xargs."
@@ -41,8 +42,13 @@ def command_line(
         for name, value in environment.items():
             if variables.PREFIX + name in script and variables.is_name(name):
                 script = f"{variables.PREFIX}{name}={quote(value)}; {script}"
+    pieces = []
+    if len(os.fsencode(script)) > _LONGEST_ARGUMENT:
+        step = _LONGEST_ARGUMENT // 4  # characters
+        pieces = [script[at : at + step] for at in range(0, len(script), step)]
+        script = f'printf -v __script %s "${{@:1:{len(pieces)}}}"; shift {len(pieces)}; eval "$__script"'
     # -p makes bash ignore BASH_ENV, inherited functions and shell options.
-    return [_find_bash(search), "-p", "-c", script, "bash"], passed
+    return [_find_bash(search), "-p", "-c", script, "bash", *pieces], passed
 
 
 @functools.cache

@@ -136,6 +136,11 @@ class WholeCapture(Capture):
     def __init__(self, loop: Loop, limit: int) -> None:
         super().__init__(loop, limit, lambda text: False)
         self._data = bytearray()
+        self._keeps_bytes = True
+
+    @property
+    def size(self) -> int:
+        return len(self._data)
 
     @property
     def has_overflowed(self) -> bool:
@@ -144,6 +149,15 @@ class WholeCapture(Capture):
     def data(self, size: int) -> bytes:
         return bytes(memoryview(self._data)[:size])
 
+    def go_on_as_text(self, limit: int) -> None:
+        """Drops the bytes, and keeps what comes from now on as a `Capture` of that limit does."""
+        self._data = bytearray()
+        self._keeps_bytes = False
+        self._limit = limit
+        self._exact = _HeadAndTail(limit)
+
     def _receive(self, data: bytes) -> None:
-        if not self.has_overflowed:
+        if not self._keeps_bytes:
+            super()._receive(data)
+        elif not self.has_overflowed:
             self._data += data

@@ -132,7 +132,7 @@ class Command:
         if request.checks_later:
             fds.update(enumerate(self._serve_questions(), start=_REPORT_FD + 1))
         report = None
-        if shell_state.may_change(request, state, self._config):
+        if not request.is_one_off and shell_state.may_change(request, state, self._config):
             report, fds[_REPORT_FD] = self._listen_for_report()
         command_fd = self._feed(self._encode(state, list(fds)))
 

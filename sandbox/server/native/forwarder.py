@@ -193,6 +193,7 @@ class RequestForwarder:
         call.cpu_seconds = request.cpu_seconds
         call.case = None if isinstance(request, wire.UseJob) else request.case
         call.job = request.job[:32] if isinstance(request, wire.RunShell) else ""
+        call.is_one_off = isinstance(request, wire.RunShell) and request.is_one_off
         call.restarts_the_guest = False  # the client may have a later state than ours, and chooses
         if isinstance(request, wire.RunPython) and request.functions:
             call.offer(_clients_functions(request.functions))

@@ -82,6 +82,7 @@ class RunShell(CallRequest):
     trust: Trust = "rules"
     job: str = ""  # with a key, it starts as a job and the call ends at once
     label: str = ""  # the command as it was written, for a job that it may become
+    is_one_off: bool = False  # it neither uses nor changes the terminal's state, and its output is kept whole
     case: CaseOptions | None = None
 
 
@@ -230,6 +231,7 @@ class CallEnded(Message):
     ] = ()  # those that have started or ended since the last call, or were asked about
     cpu_microseconds: int = 0
     peak_kilobytes: int = 0
+    stdout_bytes: int = 0  # for a one-off command, whose payload is its standard output and then its errors
 
 
 class CaseEnded(CallEnded):
