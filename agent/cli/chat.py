@@ -14,12 +14,12 @@ from prompt_toolkit.output import create_output
 from sandbox import SandboxError
 from sandbox.host.sharing import Selection, as_paths
 
+from ..folders import state_folder
 from .changes import shares_of
 from .commands import NAMES, ChatCommands
 from .display import PlainConsole
 from .history import ChatHistory, open_chat, restore_options
 from .loading import loading_model
-from .record import state_folder
 from .report import CommandError, Terminated, describe, has_terminal, note
 from .workspace import Workspace, open_workspace
 

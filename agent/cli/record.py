@@ -1,12 +1,10 @@
 """What is kept of a chat beside its sandbox's states, and `sandcell sessions`."""
 
 import json
-import os
 import uuid
 from argparse import Namespace
 from dataclasses import dataclass, field, is_dataclass
 from datetime import datetime
-from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import TypeAdapter
@@ -15,6 +13,7 @@ from sandbox import Store
 from sandbox.state.conversation import StoredConversation
 from sandbox.text import printable
 
+from ..folders import state_folder
 from .report import CommandError, note, print_json
 
 _FORMAT = 1
@@ -106,11 +105,6 @@ class ChatRecord:
         except (ValueError, LookupError, TypeError):
             pass
         raise CommandError(f"the chat in {stored.folder} is damaged, or from a newer Sandcell")
-
-
-def state_folder() -> Path:
-    """Returns the folder for chats and typed lines. Raises RuntimeError if there is no home."""
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state", "sandcell")
 
 
 def chat_store(max_mb: float = 4096) -> Store:

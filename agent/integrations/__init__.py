@@ -1,1 +1,1 @@
-"""Sandcell in other stacks: langchain-experimental's tools and pandas agent, and deepagents."""
+"""Sandcell in other stacks: langchain-experimental's tools and pandas agent, and agent frameworks."""
