@@ -22,6 +22,7 @@ from sandbox.backends import NAMES
 from sandbox.backends.docker.engine import DEFAULT_IMAGE
 
 COMMANDS = 100
+PAUSE_SECONDS = 2.5  # after which a local backend's template has ended
 COMMAND = ["sh", "-c", f"echo {ANSWER}"]
 WHOLE_SHELL = Policy(allow=["*"])
 THEIRS = "its own Docker sandbox"
@@ -103,37 +104,46 @@ async def inspect(backends: list[str], folder: Path) -> Rivals:
 FRAMEWORKS = {"pydantic-ai": pydantic_ai, "inspect": inspect}
 
 
-async def compare(framework: str, backends: list[str], starts: int, batches: int) -> None:
-    """Prints a framework's tables. The first round warms up, and the last `batches` run the commands."""
-    starting: Samples = defaultdict(list)
-    running: Samples = defaultdict(list)
+async def use(name: str, start: Start, commands: int) -> tuple[float, float]:
+    """Returns the milliseconds of a start, and of that many further commands."""
+    async with contextlib.AsyncExitStack() as stack:
+        with Stopwatch() as starting:
+            run = await stack.enter_async_context(start())
+            outputs = [await run()]
+        with Stopwatch() as running:
+            outputs += [await run() for _ in range(commands)]
+    for output in outputs:
+        check(output, is_answer, name)
+    return starting.milliseconds, running.milliseconds
+
+
+async def compare(framework: str, backends: list[str], rounds: int) -> None:
+    """Prints a framework's tables. Only the last round runs the commands, which take long in its own."""
+    alone: Samples = defaultdict(list)
+    following: Samples = defaultdict(list)
+    running: Samples = {}
     with tempfile.TemporaryDirectory() as folder:
         async with FRAMEWORKS[framework](backends, Path(folder)) as rivals:
-            for number in range(starts + 1):
-                for name, start in rivals.items():
-                    async with contextlib.AsyncExitStack() as stack:
-                        with Stopwatch() as watch:
-                            run = await stack.enter_async_context(start())
-                            outputs = [await run()]
-                        if number:
-                            starting[name].append(watch.milliseconds)
-                        if number > starts - batches:
-                            with Stopwatch() as watch:
-                                outputs += [await run() for _ in range(COMMANDS)]
-                            running[name].append(watch.milliseconds)
-                    for output in outputs:
-                        check(output, is_answer, name)
-    table(f"{framework}: a start", starting, [THEIRS])
+            for name, start in rivals.items():  # to import all that it needs
+                await use(name, start, 0)
+            for is_last in [False] * (rounds - 1) + [True]:
+                await asyncio.sleep(PAUSE_SECONDS)
+                for name, start in reversed(rivals.items()):
+                    alone[name].append((await use(name, start, 0))[0])
+                    started, ran = await use(name, start, COMMANDS if is_last else 0)
+                    following[name].append(started)
+                    running[name] = [ran]
+    table(f"{framework}: a start, after a pause", alone, [THEIRS])
+    table(f"{framework}: a start, straight after another sandbox", following, [THEIRS])
     table(f"{framework}: {COMMANDS} commands", running, [THEIRS])
 
 
 def main() -> None:
     parser = argument_parser(__doc__, parts=FRAMEWORKS, backends=NAMES)
-    parser.add_argument("--starts", type=int, default=5)
-    parser.add_argument("--batches", type=int, default=1, help=f"how often to run the {COMMANDS} commands")
+    parser.add_argument("--rounds", type=int, default=3)
     arguments = parser.parse_args()
     for framework in arguments.only:
-        asyncio.run(compare(framework, arguments.backends, arguments.starts, arguments.batches))
+        asyncio.run(compare(framework, arguments.backends, arguments.rounds))
 
 
 if __name__ == "__main__":

@@ -145,7 +145,7 @@ class Sandbox:
                     from .state import named
 
                     self._named = named.NamedSession(name, store)
-                    if not (create or self._named.had_a_state):
+                    if not (create or self._named.existed):
                         raise SessionNotFound(f"{self._named.store.folder} has no session named {name!r}.")
                     plan = self._named.with_installed(plan)
                 self.core = Core(plan, name_at_server)

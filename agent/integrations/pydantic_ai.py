@@ -209,10 +209,7 @@ class SandcellWorkspaceBackend:
         return store and os.path.abspath(os.path.expanduser(store)), self._options
 
     def _start(self, name: str) -> Sandbox:
-        box = Sandbox(name=name, store=self._store, create=not self._ref, **self._options)
-        if not self._ref:
-            box.make_dir(box.workspace)  # a session is stored only once it has had a change
-        return box
+        return Sandbox(name=name, store=self._store, create=not self._ref, **self._options)
 
 
 @contextlib.contextmanager

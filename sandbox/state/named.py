@@ -59,6 +59,7 @@ class NamedSession:
         except BaseException:
             self.release()
             raise
+        self.existed = self.had_a_state or bool(self._record)
         self.id = str(self._record.get("id") or os.urandom(16).hex())
         self._stamps: dict[str, str] = dict(self._record.get("shared", {}))
         self._installed: list[str] = list(self._record.get("installed", ()))
@@ -88,6 +89,8 @@ class NamedSession:
             self.stored, falls_back=False, after_save=lambda: self._write_record(connection)
         )
         session.wake(box)
+        if not self.existed:  # so that it is found again, with its id, even if it never changes
+            self._write_record(connection)
         if share.items:
             self._stamps |= narrow(share, files.sizes(), self._stamps, connection)
 

@@ -135,7 +135,10 @@ def test_a_session_that_is_not_to_be_made_is_not(backend, tmp_path):
     for _ in range(2):
         with pytest.raises(SessionNotFound, match="only-if-there"):
             Sandbox(backend, create=False, **place)
-    with Sandbox(backend, **place) as box:
+    with Sandbox(backend, **place) as first:
+        pass
+    with Sandbox(backend, create=False, **place) as box:
+        assert box.id == first.id
         box.make_dir("kept")
     with Sandbox(backend, create=False, **place) as box:
         assert box.stat("kept").is_dir
