@@ -3,8 +3,10 @@
 # ruff: noqa: E402
 import contextlib
 import errno
+import itertools
 import logging
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Literal, TypeVar, cast, overload
@@ -41,6 +43,7 @@ from inspect_ai.util import (
 from .commands import SETTING, in_thread, outcome, run_command, timeout_message
 
 Value = TypeVar("Value")
+_TOOLS = r"\.da7be258e003d428-v\d+"  # the folder in /var/tmp that Inspect installs its own tools in
 _log = logging.getLogger("sandcell")
 
 
@@ -142,7 +145,7 @@ class SandcellEnvironment(SandboxEnvironment):
     ) -> ExecResult[str]:
         """Runs the command once, whatever `timeout_retry` says."""
         _require_default(user)
-        command: str | list[str] = cmd
+        command: str | list[str] = _with_tools_in_tmp(cmd)
         match cmd:
             case ["bash", "--login", "-c", script]:  # a profile would drop the sandbox's Python from PATH
                 command = script
@@ -213,6 +216,15 @@ class SandcellEnvironment(SandboxEnvironment):
             raise PermissionError(errno.EACCES, os.strerror(errno.EACCES), program)
         code, stderr = outcome(done, stderr)
         return ExecResult(success=code == 0, returncode=code, stdout=stdout, stderr=stderr)
+
+
+def _with_tools_in_tmp(words: list[str]) -> list[str]:
+    """Moves Inspect's folder of tools to /tmp, as a sandbox cannot write in /var/tmp."""
+    moved = [re.sub(f"/var(?=/tmp/{_TOOLS})", "", word) for word in words]
+    for at, (folder, name) in enumerate(itertools.pairwise(words)):
+        if folder == "/var/tmp" and re.fullmatch(_TOOLS, name):  # it also comes as these two words
+            moved[at] = "/tmp"
+    return moved
 
 
 def _require_default(user: str | None) -> None:

@@ -55,6 +55,13 @@ def test_the_stricter_of_two_policies_says_how_a_program_runs():
     assert len(scripts) == 1 and free.check("git log").script not in scripts
 
 
+def test_a_one_off_commands_variables_are_judged_at_the_server(strict):
+    with ByHand(strict) as client:
+        request = wire.RunShell(script="export LD_PRELOAD=x; ls", trust="all", is_one_off=True, timeout=3)
+        ended = client.ask(request)
+        assert ended.finished.status == "denied" and not ended.payload
+
+
 def test_a_clients_own_verdicts_count_for_nothing(strict):
     with ByHand(strict, functions={"lookup": ""}) as client:
         ended = client.ask(wire.RunShell(script="touch a", trust="all", timeout=3))

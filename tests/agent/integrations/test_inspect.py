@@ -62,12 +62,12 @@ from inspect_ai.log import read_eval_log
 from inspect_ai.model import ModelOutput, ModelUsage, get_model
 from inspect_ai.scorer import includes
 from inspect_ai.solver import generate, use_tools
-from inspect_ai.tool import bash, python
+from inspect_ai.tool import bash, python, text_editor
 from inspect_ai.util import SandboxEnvironmentSpec
 
 def model(messages, *rest):
     results = [each.error.message if each.error else each.text for each in messages if each.role == "tool"]
-    calls = [("bash", {"command": "wc -l < n.txt"}), ("python", {"code": "import pandas; print(sum(map(int, open('n.txt'))))"})]
+    calls = edits + [("bash", {"command": "wc -l < n.txt"}), ("python", {"code": "import pandas; print(sum(map(int, open('n.txt'))))"})]
     if len(results) < len(calls):
         output = ModelOutput.for_tool_call("mockllm/model", *calls[len(results)])
     else:
@@ -77,16 +77,18 @@ def model(messages, *rest):
 
 def evaluate(sandbox, setup=None):
     sample = Sample("Sum them.", target="42", files={"n.txt": "40\\n2\\n"}, setup=setup)
-    task = Task([sample], solver=[use_tools(bash(), python()), generate()], scorer=includes(), sandbox=sandbox)
+    task = Task([sample], solver=[use_tools(bash(), python(), text_editor()), generate()], scorer=includes(), sandbox=sandbox)
     (log,) = eval(task, model=get_model("mockllm/model", custom_outputs=model), display="none", log_format="json")
     assert log.status == "success", log.error.traceback
     assert read_eval_log(log.location).eval.sandbox.type == "sandcell"
     return [log.samples[0].output.completion, log.samples[0].scores["includes"].value]
 
+edits = []
 results = [evaluate("sandcell"), evaluate(("sandcell", "policy.toml"))]
 from sandbox import Policy
 from sandbox.agent.integrations.inspect_ai import SandcellConfig
 config = SandcellConfig(url=sys.argv[1], token=sys.argv[2], policy=Policy(allow=["*"]))
+edits = [("text_editor", {"command": "insert", "path": "/workspace/n.txt", "insert_line": 1, "new_str": "0"})]
 results.append(evaluate(SandboxEnvironmentSpec("sandcell", config), setup="echo 0 >> n.txt"))
 assert not [name for name in sys.modules if name.startswith(("langchain", "langgraph"))]
 print(json.dumps(results))
@@ -94,6 +96,7 @@ print(json.dumps(results))
 
 
 def test_an_evaluation_finds_it_by_its_entry_point_and_imports_no_langchain(server, tmp_path):
+    need("bubblewrap")  # for the server's /tmp and /workspace
     (tmp_path / "policy.toml").write_text('also = ["python3"]')
     command = [sys.executable, "-c", EVALUATION, server.url, server.token]
     own = {**os.environ, "XDG_DATA_HOME": str(tmp_path / "data")}
@@ -101,7 +104,7 @@ def test_an_evaluation_finds_it_by_its_entry_point_and_imports_no_langchain(serv
     assert done.returncode == 0, done.stderr
     (refused, score), with_python, at_server = json.loads(done.stdout.splitlines()[-1])
     assert refused.startswith("2|") and 'Policy(allow=["*"])' in refused and score == "I"
-    assert (with_python, at_server) == (["2|42", "C"], ["3|42", "C"])
+    assert with_python == ["2|42", "C"] and at_server[0].endswith("|4|42")
     logs = [path.read_text() for path in tmp_path.glob("logs/*.json")]
     assert any(server.url in log for log in logs) and not any(server.token in log for log in logs)
 

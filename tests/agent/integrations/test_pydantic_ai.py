@@ -103,6 +103,7 @@ async def test_an_agent_keeps_a_workspace_for_each_conversation(any_backend):
     agent = agent_with(workspace)
     first = await agent.run("echo kept > note")
     assert (await agent.run("cat note", message_history=first.all_messages())).output == "0 kept\n"
+    assert (await agent.run("cat note", workspace=first.workspace.ref)).output == "0 kept\n"
     other = await agent.run("cat note")
     assert other.output.startswith("1 cat: note: No such file")
     for run in (first, other):
