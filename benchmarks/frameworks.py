@@ -2,6 +2,7 @@
 
 Each is used through the framework's interface. A start lasts until a first command has answered. Then come
 100 commands, one after another. The sandboxes take turns in each round, and all containers are of one image.
+For smolagents the commands are snippets, and its own executor gets that image with Jupyter added.
 
 Inspect's own needs Docker Engine 24.0.6 and Compose 2.21. pydantic-ai's is in pydantic-ai-harness.
 """
@@ -9,13 +10,15 @@ Inspect's own needs Docker Engine 24.0.6 and Compose 2.21. pydantic-ai's is in p
 import asyncio
 import contextlib
 import functools
+import io
 import json
+import socket
 import tempfile
 from collections import defaultdict
 from collections.abc import AsyncIterator, Awaitable, Callable
 from pathlib import Path
 
-from measure import ANSWER, Samples, Stopwatch, argument_parser, check, is_answer, table
+from measure import ANSWER, SNIPPET, Samples, Stopwatch, argument_parser, check, is_answer, table
 
 from sandbox import Policy
 from sandbox.backends import NAMES
@@ -26,6 +29,12 @@ PAUSE_SECONDS = 2.5  # after which a local backend's template has ended
 COMMAND = ["sh", "-c", f"echo {ANSWER}"]
 WHOLE_SHELL = Policy(allow=["*"])
 THEIRS = "its own Docker sandbox"
+JUPYTER_IMAGE = "sandcell-bench-smolagents"
+JUPYTER_DOCKERFILE = f"""\
+FROM {DEFAULT_IMAGE}
+USER root
+RUN pip install jupyter_kernel_gateway jupyter_client ipykernel
+"""
 
 Run = Callable[[], Awaitable[str]]  # runs one command, and gives what it printed
 Start = Callable[[], contextlib.AbstractAsyncContextManager[Run]]
@@ -101,7 +110,63 @@ async def inspect(backends: list[str], folder: Path) -> Rivals:
         await DockerSandboxEnvironment.task_cleanup("benchmark", str(compose), True)
 
 
-FRAMEWORKS = {"pydantic-ai": pydantic_ai, "inspect": inspect}
+class NoPorts(dict[str, object]):
+    """Stays empty. smolagents always adds a port to publish, and on the host's network there is none."""
+
+    def __setitem__(self, key: str, value: object) -> None:
+        pass
+
+
+@contextlib.asynccontextmanager
+async def smolagents(backends: list[str], folder: Path) -> Rivals:
+    import docker
+    from smolagents import AgentLogger, DockerExecutor, FinalAnswerTool, LogLevel
+
+    from sandbox.agent.integrations.smolagents import SandcellExecutor
+
+    @contextlib.asynccontextmanager
+    async def start(make) -> AsyncIterator[Run]:
+        executor = make()
+
+        async def run() -> str:
+            return executor(SNIPPET).logs
+
+        try:
+            executor.send_variables({})  # as CodeAgent begins a run
+            executor.send_tools({"final_answer": FinalAnswerTool()})
+            yield run
+        finally:
+            executor.cleanup()
+
+    def theirs() -> DockerExecutor:
+        with socket.create_server(("127.0.0.1", 0)) as listener:
+            port = listener.getsockname()[1]
+        settings = ["ip=127.0.0.1", f"port={port}", "port_retries=0"]
+        command = ["jupyter", "kernelgateway", *(f"--KernelGatewayApp.{each}" for each in settings)]
+        return DockerExecutor(
+            [],
+            AgentLogger(LogLevel.OFF),
+            port=port,
+            image_name=JUPYTER_IMAGE,
+            build_new_image=False,
+            container_run_kwargs={
+                "network_mode": "host",
+                "ports": NoPorts(),
+                "command": command,
+                "init": True,
+            },
+        )
+
+    with contextlib.closing(docker.from_env()) as client:
+        recipe = io.BytesIO(JUPYTER_DOCKERFILE.encode())
+        client.images.build(fileobj=recipe, tag=JUPYTER_IMAGE, network_mode="host", rm=True)
+    rivals = {THEIRS: functools.partial(start, theirs)}
+    for backend in backends:
+        rivals[backend] = functools.partial(start, functools.partial(SandcellExecutor, backend=backend))
+    yield rivals
+
+
+FRAMEWORKS = {"pydantic-ai": pydantic_ai, "inspect": inspect, "smolagents": smolagents}
 
 
 async def use(name: str, start: Start, commands: int) -> tuple[float, float]:
