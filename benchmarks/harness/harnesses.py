@@ -12,14 +12,12 @@ from langchain_experimental.agents.agent_toolkits import create_pandas_dataframe
 from langchain_experimental.tools.python.tool import PythonREPLTool, sanitize_input
 from langchain_openai import ChatOpenAI
 from smolagents import CodeAgent, OpenAIModel
+from tasks import REPLY_TOKENS, STEPS
 
 from sandbox import Result, Sandbox
 from sandbox.agent import create_sandbox_agent, load_model
 from sandbox.agent.integrations.smolagents import SandcellExecutor
 from sandbox.agent.prompting import briefing, mentions
-
-STEPS = 3  # replies that may run code; one more reply may answer
-REPLY_TOKENS = 256
 
 
 @dataclass

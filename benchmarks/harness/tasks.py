@@ -9,6 +9,9 @@ from dataclasses import dataclass, field
 from datetime import date, timedelta
 from pathlib import Path
 
+STEPS = 3  # replies that may run code; one more reply may answer
+REPLY_TOKENS = 256
+
 
 @dataclass(frozen=True)
 class Task:
