@@ -20,7 +20,7 @@ class KeptReplies:
 
     @contextlib.contextmanager
     def in_use(self) -> Iterator[None]:
-        """Serves one attempt at a task. A request that it repeats is drawn again, as a later try's must be."""
+        """Serves one attempt at a task. A request that it repeats is drawn again, as in a later try."""
         stream = ChatLocal._stream
         asked: Counter[str] = Counter()
 
