@@ -27,7 +27,7 @@ from .tries.progress import TriesOutcome
 
 
 @dataclass(frozen=True)
-class Reading:
+class PromptRead:
     """The embedded model has read `done` of the `total` tokens that are new to it."""
 
     done: int
@@ -87,7 +87,7 @@ class Answer:
     tries: TriesOutcome | None = None  # None unless the agent was given several
 
 
-Event = Try | Reading | Text | Call | Output | Step | Answer
+Event = Try | PromptRead | Text | Call | Output | Step | Answer
 _STOP_SECONDS = 10
 
 
@@ -193,7 +193,7 @@ class _Turn:
             case {"type": "sandbox_try", "number": int(number), "most": int(most)}:
                 self._items.put(Try(number, most))
             case {"type": "model_reading", "done": int(done), "total": int(total)}:
-                self._items.put(Reading(done, total))
+                self._items.put(PromptRead(done, total))
 
     def _update(self, data: Any) -> None:
         if "__interrupt__" in data:

@@ -28,7 +28,7 @@ GOODBYES = {"exit", "quit", "/exit", "/quit", "退出", "結束", "结束"}
 
 def chat(arguments: Namespace) -> int:
     screen = PlainConsole(sys.stdout)
-    with open_chat(arguments) as (record, stored):
+    with open_chat(arguments) as (record, held):
         restore_options(arguments, record)
         more_files = []
         if is_resumed := bool(record.state):  # Its own files come first.
@@ -41,7 +41,7 @@ def chat(arguments: Namespace) -> int:
             from .conversation import Conversation
 
             conversation = Conversation(arguments, model, workspace, screen, markdown=sys.stdout.isatty())
-            history = ChatHistory(record, stored, workspace, conversation)
+            history = ChatHistory(record, held, workspace, conversation)
             commands = ChatCommands(workspace, conversation, history, screen)
             try:
                 history.begin()
@@ -57,7 +57,7 @@ def chat(arguments: Namespace) -> int:
             finally:
                 is_kept = _is_kept(history)
                 history.close()
-                if stored and has_terminal() and stored.read_record():
+                if held and has_terminal() and held.read_record():
                     note(f"to go on later: sandcell chat --resume {shlex.quote(record.name)}")
             return status if is_kept else 1
 

@@ -18,7 +18,7 @@ from langgraph.graph import START
 
 from sandbox import Approval
 
-from ..events import Answer, Call, Output, Reading, Step, Text, Try, run_turn
+from ..events import Answer, Call, Output, PromptRead, Step, Text, Try, run_turn
 from ..graph import create_sandbox_agent
 from ..models.errors import ModelError
 from ..sessions.session import sandbox_ids
@@ -188,7 +188,7 @@ class Conversation:
             with closing(run_turn(self._agent, question, thread_id=_THREAD, approve=ask_approval)) as events:
                 for event in events:
                     match event:
-                        case Reading(done, total):
+                        case PromptRead(done, total):
                             view.wait(
                                 f"reading, {done:,} of {total:,} tokens" if done < total else "thinking"
                             )

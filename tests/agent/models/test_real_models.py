@@ -15,7 +15,7 @@ from support import eventually, missing
 
 from sandbox import Policy
 from sandbox.agent import ModelError, create_sandbox_agent, load_model
-from sandbox.agent.events import Reading, run_turn
+from sandbox.agent.events import PromptRead, run_turn
 from sandbox.agent.models.local import converted, decoder, load_local
 from sandbox.agent.models.local.chat import is_looping
 from sandbox.agent.models.local.decoder import Decoder
@@ -164,7 +164,7 @@ def test_a_turn_tells_how_far_the_model_has_read(tiny, any_box):
     agent = create_sandbox_agent(tiny, sandbox=any_box, context_tokens=4000)
     with closing(run_turn(agent, "Say this. " * 100)) as events:
         first, second = next(events), next(events)
-    assert first == Reading(0, first.total) and second == Reading(128, first.total)
+    assert first == PromptRead(0, first.total) and second == PromptRead(128, first.total)
 
 
 @pytest.mark.model
