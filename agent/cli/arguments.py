@@ -85,7 +85,7 @@ def parse(argv: Sequence[str] | None) -> argparse.Namespace:
     verify = command("verify", "machine", "check that the sandbox keeps its security promises")
     mcp = command("mcp", "machine", "serve the sandbox's tools over MCP on standard input and output")
     serve = command(
-        "serve", "serve", "give sandboxes to other programs: Sandcell's, MCP's and Jupyter's clients"
+        "serve", "serve", "give sandboxes to other programs, over plain HTTP, MCP or Jupyter's API"
     )
 
     for sub, name in (ask, "QUESTION"), (python, "CODE"), (shell, "COMMAND"):
