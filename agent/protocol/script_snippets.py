@@ -4,7 +4,7 @@ It holds the program's whole text, so that this is what a person approves and th
 """
 
 import inspect
-import textwrap
+from collections.abc import Callable
 
 from sandbox import Sandbox
 from sandbox.host.terminal_folder import terminal_folder
@@ -25,11 +25,20 @@ def snippet_for(command: PythonCommand, box: Sandbox) -> str | None:
         return None
     match found:
         case [str(folder), str(text)]:
-            runner = _run_script if command.is_script else _run_code
-            call = f"globals().pop({runner.__name__!r})({folder!r}, {command.argv!r},"
-            source = _literal(text if command.path else command.code)
-            return f"{textwrap.dedent(inspect.getsource(runner))}\n{call}\n{source})"
+            source = text if command.path else command.code
+            if command.is_script:
+                return _calling(_run_script, [box.workspace, folder, command.argv], source)
+            return _calling(_run_code, [folder, command.argv], source)
     return None
+
+
+def _calling(runner: Callable[..., None], arguments: list[object], source: str) -> str:
+    """Writes code that defines the runner, calls it, and leaves no variable behind."""
+    name = runner.__name__
+    parameters = ", ".join(inspect.signature(runner).parameters)  # with no types, for the reason below
+    body = inspect.getsource(runner).partition("\n")[2]
+    given = ", ".join(map(repr, arguments))
+    return f"def {name}({parameters}):\n{body}\nglobals().pop({name!r})({given},\n{_literal(source)})"
 
 
 def _literal(text: str) -> str:
@@ -41,7 +50,8 @@ def _literal(text: str) -> str:
     return "\n".join(map(repr, text.splitlines(keepends=True)))
 
 
-# These three run in the sandbox.
+# These three run in the sandbox. The runners are among the session's variables, so they use no builtin that a
+# model is likely to have named a variable after, such as `type`, `list` or `vars`.
 
 
 def _locate(workspace: str, folders: list[str], path: str, max_bytes: int) -> list[str] | None:
@@ -77,22 +87,36 @@ def _run_code(folder: str, argv: list[str], source: str) -> None:
         sys.argv = before
 
 
-def _run_script(folder: str, argv: list[str], source: str) -> None:
+def _run_script(workspace: str, folder: str, argv: list[str], source: str) -> None:
     import contextlib
     import os
     import sys
+    import types
 
-    main = type(sys)("__main__")
+    main = types.ModuleType("__main__")
     main.__file__ = os.path.normpath(os.path.join(folder, argv[0]))
     home = os.path.dirname(os.path.realpath(main.__file__))
+
+    def take_own_modules() -> "dict[str, types.ModuleType]":
+        own = {}
+        for name, module in sys.modules.copy().items():
+            names = getattr(module, "__dict__", {})
+            paths = [names["__file__"]] if names.get("__file__") else names.get("__path__") or []
+            places = f"{workspace}/", f"{home}/{name.split('.')[0]}"
+            for path in paths:
+                if f"{path}".startswith(places) and "site-packages" not in f"{path}":
+                    own[name] = module
+        for name in own:
+            del sys.modules[name]
+        return own
+
     before = sys.argv, sys.path, sys.modules["__main__"]
-    imported = set(sys.modules)
+    set_aside = take_own_modules()  # a script reads them as their files are now
     try:
         sys.argv, sys.path, sys.modules["__main__"] = argv, [home, *sys.path], main
         with contextlib.chdir(folder):
-            exec(compile(source, main.__file__, "exec"), vars(main))
+            exec(compile(source, main.__file__, "exec"), main.__dict__)
     finally:
         sys.argv, sys.path, sys.modules["__main__"] = before
-        for name in set(sys.modules) - imported:  # the next run reads the script's own modules anew
-            if str(getattr(sys.modules[name], "__file__", "")).startswith(f"{home}/{name.split('.')[0]}"):
-                del sys.modules[name]
+        take_own_modules()
+        sys.modules.update(set_aside)

@@ -209,3 +209,27 @@ def test_a_library_that_a_script_imports_stays_imported(any_box):
     any_box.write_file("a.py", "import wave")
     assert results_of(any_box, "python a.py")[0].status == "success"
     assert any_box.python("import sys; 'wave' in sys.modules").value == "True"
+
+
+def test_a_script_reads_the_workspaces_modules_anew_and_the_session_keeps_its_own(box):
+    box.write_file(
+        "bin/a.py", "import sys; sys.path.append('.')\nimport near; from lib import far\nprint(near.V, far.V)"
+    )
+
+    def run_with(value):
+        for path in "near.py", "lib/far.py":
+            box.write_file(path, f"V = {value}")
+        return results_of(box, "python bin/a.py")[0].text
+
+    assert run_with(1) == "1 1"
+    box.python("import near")
+    assert run_with(22) == "22 22"
+    again = box.python("import near as same; same is near, near.V")
+    assert again.value == "(True, 1)" and "near.py has changed" in again.observation
+
+
+def test_variables_named_after_builtins_do_not_break_a_script(any_box):
+    any_box.write_file("a.py", "print(type(1).__name__)")
+    any_box.python("type = list = str = set = dict = vars = next = iter = any = all = 7")
+    results = results_of(any_box, "python a.py", "cd . && python -c 'print(type)'")
+    assert [each.text for each in results] == ["int", "7"]

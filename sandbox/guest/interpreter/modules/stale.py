@@ -5,6 +5,7 @@ import contextlib
 import os
 import sys
 import time
+from _weakref import ref
 from collections.abc import Mapping, Sequence
 from importlib.machinery import SourceFileLoader
 from typing import Any
@@ -20,7 +21,7 @@ class _Imported:
     """A module's file as it was read."""
 
     def __init__(self, loader: SourceFileLoader, digest: str) -> None:
-        self.loader = loader
+        self.loader = ref(loader)  # it lives as long as its module
         self.path = str(loader.path)
         self.digest = digest
         self._stamp: tuple[int, ...] | None = None  # of the file when it was last seen to be the same
@@ -50,7 +51,7 @@ def follow_imports(folders: Sequence[str], libraries: Sequence[str]) -> None:
         # Each import or reload has a new loader, whose first read is the one that counts.
         if (source := str(loader.path)).startswith(users) and not source.startswith(others):
             with contextlib.suppress(OSError):  # the import tells of that
-                if all(each.loader is not loader for each in _imports.get(loader.name, ())):
+                if all(each.loader() is not loader for each in _imports.get(loader.name, ())):
                     _note(loader, _digest_of(source))
         return get_data(loader, path)
 
@@ -88,9 +89,9 @@ def find(source: str, variables: dict[str, Any], workspace: str) -> StaleModules
 
 
 def _note(loader: SourceFileLoader, digest: str) -> None:
-    # `runpy` reads the file too, and leaves the module as it is.
-    current = _current(loader.name)
-    _imports[loader.name] = [_Imported(loader, digest), *([current] if current else [])]
+    # An earlier module of this name may stay, as with `runpy`, or come back into `sys.modules`.
+    earlier = [each for each in _imports.get(loader.name, ()) if each.loader()]
+    _imports[loader.name] = [_Imported(loader, digest), *earlier]
     _tops.add(loader.name.partition(".")[0])
 
 
@@ -100,7 +101,7 @@ def _loaded() -> dict[str, _Imported]:
 
 def _current(name: str) -> _Imported | None:
     loader = _loader_of(name)
-    return next((each for each in _imports.get(name, ()) if each.loader is loader), None)
+    return next((each for each in _imports.get(name, ()) if loader and each.loader() is loader), None)
 
 
 def _loader_of(name: str) -> object:
