@@ -1,12 +1,11 @@
 """The embedded model: SmolLM2 on ONNX Runtime, in this process, with no key and no server."""
 
-import tempfile
 from collections.abc import Callable
-from pathlib import Path
 
 from sandbox.extras import require
 
 from ..errors import ModelError
+from .cache import converted
 from .chat import ChatLocal
 
 REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
@@ -14,6 +13,7 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) -> ChatLocal:
     name = repository.rpartition("/")[2]
+    remedy = "It needs 6 GB of disk and, once, huggingface.co or a mirror in HF_ENDPOINT."
     try:
         tokenizers = require("tokenizers", extra="local")
         decoders = require(f"{__name__}.decoder", extra="local")
@@ -22,6 +22,7 @@ def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) ->
             "or set OPENAI_API_KEY and OPENAI_MODEL_NAME."
         )
         folder = converted(repository, notify)
+        remedy = f"If its files are damaged, delete {folder}, and they are made again."
         decoder = decoders.Decoder(folder)
         tokenizer = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
     except ImportError as error:
@@ -30,10 +31,7 @@ def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) ->
         ) from None
     except Exception as error:  # the hub's client, the disk and the runtime each have their own kinds
         cause = " ".join(str(error).split())[:200]
-        raise ModelError(
-            f"Cannot load {repository}. It needs 6 GB of disk and, once, huggingface.co or a mirror in "
-            f"HF_ENDPOINT. {type(error).__name__}: {cause}"
-        ) from error
+        raise ModelError(f"Cannot load {repository}. {remedy} {type(error).__name__}: {cause}") from error
     tokenizer.encode_special_tokens = True  # so that a file which holds "<|im_end|>" cannot end a message
     return ChatLocal(
         model_name=name,
@@ -41,20 +39,3 @@ def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) ->
         tokenizer=tokenizer,
         profile={"tool_calling": False, "max_input_tokens": decoder.context},
     )
-
-
-def converted(repository: str, notify: Callable[[str], object]) -> Path:
-    """Returns the folder of the converted model in the Hugging Face cache, and makes it at first use."""
-    assets = Path(require("huggingface_hub.constants", extra="local").HF_ASSETS_CACHE)
-    target = assets / "sandcell" / f"{repository.replace('/', '--')}-onnx-1"
-    if not target.exists():
-        conversion = require(f"{__name__}.conversion", extra="local")
-        notify(f"First use: fetching {repository} and converting it, into {target.parent}.")
-        target.parent.mkdir(parents=True, exist_ok=True)
-        # Renamed when whole, so an interrupted run leaves no half of a model.
-        with tempfile.TemporaryDirectory(dir=target.parent) as scratch:
-            (draft := Path(scratch, "model")).mkdir()
-            conversion.convert(repository, draft)
-            if not target.exists():  # another process may have been quicker
-                draft.rename(target)
-    return target

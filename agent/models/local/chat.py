@@ -90,6 +90,7 @@ class ChatLocal(BaseChatModel):
         replies = [message.text for message in messages if message.type == "ai"]
         is_stuck = len(replies) > 1 and replies[-1] == replies[-2]
         temperature = kwargs.get("temperature", self.temperature) or (_WHEN_STUCK if is_stuck else 0)
+        max_tokens = kwargs.get("max_tokens") or self.max_tokens
 
         stop = stop or []
         tokens: list[int] = []
@@ -97,7 +98,7 @@ class ChatLocal(BaseChatModel):
         sent = 0
         reason = "length"
         to_read = 0
-        with contextlib.closing(_in_turn(self._reply(prompt, opening, temperature))) as steps:
+        with contextlib.closing(_in_turn(self._reply(prompt, opening, temperature, max_tokens))) as steps:
             for step in steps:
                 if isinstance(step, _Unread):
                     to_read = max(to_read, step.tokens)
@@ -135,7 +136,9 @@ class ChatLocal(BaseChatModel):
                 opening = len(prompt)
         return [*prompt, start, *self._tokens("assistant\n")], opening
 
-    def _reply(self, prompt: list[int], opening: int, temperature: float) -> Iterator[_Unread | int]:
+    def _reply(
+        self, prompt: list[int], opening: int, temperature: float, max_tokens: int
+    ) -> Iterator[_Unread | int]:
         """Reads the prompt, then yields the reply's tokens until it ends, loops or reaches `max_tokens`."""
         yield from map(_Unread, self.decoder.read(prompt, opening))
         end = self.tokenizer.token_to_id(_END)
@@ -143,7 +146,7 @@ class ChatLocal(BaseChatModel):
         for token in self.decoder.write(prompt, temperature):
             yield token
             tokens.append(token)
-            if token == end or len(tokens) >= self.max_tokens or is_looping(tokens):
+            if token == end or len(tokens) >= max_tokens or is_looping(tokens):
                 return
 
 

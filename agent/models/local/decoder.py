@@ -4,13 +4,14 @@ import contextlib
 import json
 import mmap
 import os
-import tempfile
 from collections.abc import Iterator, Sequence
 from functools import partial
 from pathlib import Path
+from tokenize import TokenError
 
 import numpy as np
 
+from .cache import draft_of
 from .weights import Floats
 
 os.environ["ORT_DISABLE_TELEMETRY"] = "1"  # or it reports to Microsoft; read once, as it is imported
@@ -36,9 +37,8 @@ class Decoder:
         options = onnxruntime.SessionOptions()
         cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
         options.intra_op_num_threads = min(cores, _MAX_THREADS)
-        options.add_session_config_entry(
-            "session.force_spinning_stop", "1"
-        )  # the sandbox needs the cores next
+        # Its threads must not spin on after a pass, as the sandbox needs the cores next.
+        options.add_session_config_entry("session.force_spinning_stop", "1")
         self._session = onnxruntime.InferenceSession(folder / "model.onnx", options, ["CPUExecutionProvider"])
 
         names = [output.name for output in self._session.get_outputs()[1:]]
@@ -110,18 +110,19 @@ class Decoder:
 
     def _save(self) -> None:
         """Replaces the saved opening. It only saves time, so a full disk is no error."""
-        with contextlib.suppress(OSError), tempfile.TemporaryDirectory(dir=self._saved.parent) as scratch:
-            with open(Path(scratch, "draft"), "wb", opener=partial(os.open, mode=0o600)) as draft:
+        with contextlib.suppress(OSError), draft_of(self._saved, wait=False) as path:
+            with open(path, "wb", opener=partial(os.open, mode=0o600)) as draft:
                 np.save(draft, self._tokens)
                 for part in self._cache:
                     np.save(draft, np.ascontiguousarray(part[:, :, : len(self._tokens)]))
                 draft.flush()
                 os.fsync(draft.fileno())
-            os.replace(draft.name, self._saved)
+            os.replace(path, self._saved)
 
     def _load(self, opening: list[int]) -> bool:
         """Takes the opening's state from its file. Returns False if that holds another, or is damaged."""
-        with contextlib.suppress(OSError, ValueError, EOFError), self._saved.open("rb") as saved:
+        damage = OSError, ValueError, EOFError, SyntaxError, TokenError  # NumPy parses a header as Python
+        with contextlib.suppress(*damage), self._saved.open("rb") as saved:
             if np.load(saved).tolist() == opening:
                 self._tokens = []
                 for part in self._cache:

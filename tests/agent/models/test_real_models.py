@@ -1,5 +1,6 @@
 """The real SmolLM2: the 135M one proves the plumbing, and the 1.7B one answers questions."""
 
+import itertools
 import json
 import os
 import shutil
@@ -9,15 +10,18 @@ import sys
 import urllib.request
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 from support import eventually, missing
+from tokenizers import Tokenizer
+from tokenizers.models import WordLevel
 
 from sandbox import Policy
 from sandbox.agent import ModelError, create_sandbox_agent, load_model
 from sandbox.agent.events import PromptRead, run_turn
 from sandbox.agent.models.local import converted, decoder, load_local
-from sandbox.agent.models.local.chat import is_looping
+from sandbox.agent.models.local.chat import ChatLocal, is_looping
 from sandbox.agent.models.local.decoder import Decoder
 
 TINY = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -43,6 +47,14 @@ def test_with_no_model_and_no_extra_the_install_command_is_given(monkeypatch):
 )
 def test_a_reply_loops_when_it_ends_in_many_repeats(tokens, expected):
     assert is_looping(tokens) is expected
+
+
+def test_a_request_may_set_its_own_max_tokens():
+    words = Tokenizer(WordLevel({"<|im_start|>": 0, "<|im_end|>": 1, "a": 2}, unk_token="a"))
+    endless = SimpleNamespace(context=99, read=lambda *_: [0], write=lambda *_: itertools.repeat(2))
+    model = ChatLocal(model_name="endless", decoder=endless, tokenizer=words, max_tokens=5)
+    replies = model.invoke("Go."), model.invoke("Go.", max_tokens=2)
+    assert [reply.usage_metadata["output_tokens"] for reply in replies] == [5, 2]
 
 
 @pytest.fixture(scope="module")
