@@ -21,9 +21,7 @@ def _has_threads_or_children(package: str) -> bool:
         activity = importlib.import_module(f"{package}.guest.interpreter.state.save.activity")
         if activity.count_threads():
             return True
-    subprocess = sys.modules.get("subprocess")
-    held = list(vars(sys.modules["__main__"]).values())
-    if subprocess and any(issubclass(type(each), subprocess.Popen) and each.poll() is None for each in held):
+    if importlib.import_module(f"{package}.guest.interpreter.commands.programs").has_running_program():
         return True
     processes = sys.modules.get("multiprocessing.process")
     children = processes.active_children() if processes else []

@@ -26,7 +26,7 @@ from ..sessions import runs
 from ..sessions.background import in_background
 from ..sessions.control import TurnControl
 from ..sessions.middleware import Request, Response, SandboxMiddleware, ToolResult
-from ..sessions.ordering import TOOL_NAMES
+from ..sessions.ordering import TOOL_NAMES, must_wait
 from ..sessions.session import AgentSession
 from .approaches import approach_of
 from .contest import Contest, EndedTry, is_an_answer
@@ -100,7 +100,7 @@ class TriesMiddleware(SandboxMiddleware):
         control = TurnControl.of(get_config())
         if request.tool_call["name"] not in TOOL_NAMES or (control and control.has_asked):
             contest.stopped = contest.stopped or "irreversible"
-        else:
+        elif not must_wait(request.tool_call, request.state["messages"]):  # or it has not run yet
             contest.branches.note_step()
 
     def _steps(self, request: Request, session: AgentSession) -> steps.Steps[Update]:
@@ -135,6 +135,8 @@ class TriesMiddleware(SandboxMiddleware):
                 break
             messages = [*request.messages, *cast(list[AnyMessage], response.result)]
             if not _ends_the_try(response):
+                # A call may change nothing, and a change made during the reply must not pass for its own.
+                progress["may_lose"] = contest.may_lose()
                 contest.show(messages)
                 return _update(_replacing(shown, messages), None, progress)
             if chosen := (yield partial(contest.end_try, messages, response.structured_response)):

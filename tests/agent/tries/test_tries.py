@@ -5,9 +5,9 @@ import json
 import threading
 
 import pytest
-from langchain.agents.middleware import HumanInTheLoopMiddleware, before_model
+from langchain.agents.middleware import HumanInTheLoopMiddleware, before_model, wrap_tool_call
 from langchain_core.caches import InMemoryCache
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.types import Command
 from listeners import WebServer, without_proxies
@@ -232,7 +232,7 @@ def test_a_try_that_is_paused_for_a_review_goes_on_alone(any_backend):
     ("start", "is_alive"),
     [
         ("import threading, time; t = threading.Thread(target=time.sleep, args=[60]); t.start()", "t.is_alive()"),
-        ("import subprocess; p = subprocess.Popen(['sleep', '60'])", "p.poll() is None"),
+        ("import subprocess; ps = [subprocess.Popen(['sleep', '60'])]", "ps[0].poll() is None"),
         (None, None),
     ],
     ids=["thread", "process", "job"],
@@ -255,6 +255,26 @@ def test_no_rewind_undoes_another_users_change(any_box):
         return "2"
 
     assert outcome(ask(any_box, [step("1"), "1", step("2"), meanwhile])) == (2, 1, 2, "changed")
+    assert any_box.read_file("theirs") == b"kept"
+
+
+@pytest.mark.parametrize("during", ["reply", "calls"])
+def test_another_users_change_does_not_pass_for_one_of_a_replys_calls(any_box, during):
+    @wrap_tool_call
+    def answer_or_write(request, handler):
+        if request.tool_call["args"]["code"] == "answered":
+            return ToolMessage("1", tool_call_id=request.tool_call["id"])
+        if request.tool_call["args"]["code"] == "1":
+            any_box.write_file("theirs", "kept")
+        return handler(request)
+
+    def write_then_call(messages):
+        any_box.write_file("theirs", "kept")
+        return step("answered")
+
+    several = Reply(calls=[("python", {"code": code}) for code in ("1", "2", "3")], finish="tool_calls")
+    script = ["1", write_then_call if during == "reply" else several, "2", "1"]
+    assert outcome(ask(any_box, script, tries=3, middleware=[answer_or_write])) == (2, 1, 2, "changed")
     assert any_box.read_file("theirs") == b"kept"
 
 
