@@ -148,7 +148,7 @@ class Sandbox:
                     if not (create or self._named.existed):
                         raise SessionNotFound(f"{self._named.store.folder} has no session named {name!r}.")
                     plan = self._named.with_installed(plan)
-                self.core = Core(plan, name_at_server)
+                self.core = Core(plan, name_at_server, create)
                 if self._named:
                     self.core.on_close.append(self._named.release)
             self.backend = self.core.backend
@@ -164,9 +164,6 @@ class Sandbox:
                 from .state import at_server
 
                 self._at_server = at_server.SessionAtServer(self.core)
-                if not (create or self._at_server.had_a_state):
-                    self.delete()  # opening it has made it
-                    raise SessionNotFound(f"The server has no session named {name!r}.")
                 self._at_server.share(plan.share)
         except BaseException:
             if hasattr(self, "core"):

@@ -53,8 +53,8 @@ Admission = Callable[[str, str, Sequence[threading.Event]], contextlib.AbstractC
 class Core:
     """A running guest, with the rules for its calls. It starts empty: `files.copy_in` shares the files."""
 
-    def __init__(self, plan: Plan, name_at_server: str | None = None) -> None:
-        self.connection, self.server = placement.connect(plan, name_at_server)
+    def __init__(self, plan: Plan, name_at_server: str | None = None, create: bool = True) -> None:
+        self.connection, self.server = placement.connect(plan, name_at_server, create)
         self.backend = self.connection.backend
         self.limits = self.server.limits if self.server else plan.spec.limits
         self.options: SandboxOptions = plan.options | {"backend": self.backend}  # what a fork starts with

@@ -17,10 +17,12 @@ if TYPE_CHECKING:
     from .host.remote import Remote
 
 
-def connect(plan: Plan, session_name: str | None = None) -> "tuple[Connection, Remote | None]":
+def connect(
+    plan: Plan, session_name: str | None = None, create: bool = True
+) -> "tuple[Connection, Remote | None]":
     """Starts the guest. Returns the connection to it, and the server if it runs at one.
 
-    `session_name` is that of a session which the server is to keep.
+    `session_name` is that of a session which the server is to keep, and with `create` to make.
     """
     if not plan.address:
         launcher = plan.options["launcher"]
@@ -39,7 +41,7 @@ def connect(plan: Plan, session_name: str | None = None) -> "tuple[Connection, R
         return _open_at(address, dataclasses.replace(spec, limits=plan.spec.limits), Policy())[0]
 
     return _open_at(
-        address, _with_project(plan, lambda: address.url, start_a_build), plan.policy, session_name
+        address, _with_project(plan, lambda: address.url, start_a_build), plan.policy, session_name, create
     )
 
 
@@ -64,12 +66,12 @@ def _with_project(plan: Plan, python: Callable[[], object], start: Callable[[Spe
 
 
 def _open_at(
-    address: "Address", spec: Spec, policy: Policy, name: str | None = None
+    address: "Address", spec: Spec, policy: Policy, name: str | None = None, create: bool = True
 ) -> "tuple[Connection, Remote]":
     from .host.remote import Remote
     from .host.shared_connection import SharedConnection
 
-    server = Remote(address, spec, policy, name)
+    server = Remote(address, spec, policy, name, create)
     kind = Connection if name is None else SharedConnection
     connection = kind(remote.NAME, dataclasses.replace(spec, limits=server.limits), server.launch)
     connection.withheld = server.withheld

@@ -14,6 +14,7 @@ from sandbox import (
     Sandbox,
     SandboxClosed,
     SandboxOptions,
+    SessionLost,
     SessionNotFound,
     Status,
     Store,
@@ -143,7 +144,7 @@ class SandcellWorkspaceBackend:
         if isinstance(command, str) != shell:
             raise TypeError("A command that is a string needs shell=True, and a list of words shell=False.")
         box = await self.sandbox()
-        with _gone_as_unavailable():
+        with _gone_as_unavailable(box):
             done = await run_command(box, command, cwd=cwd, env=env, timeout=timeout)
             _workspace_of(box)
         stdout, stderr = (each.decode(errors="replace") for each in (done.stdout, done.stderr))
@@ -192,7 +193,7 @@ class SandcellWorkspaceBackend:
 
     async def _with_sandbox(self, work: Callable[[Sandbox], Value]) -> Value:
         box = await self.sandbox()
-        with _gone_as_unavailable():
+        with _gone_as_unavailable(box):
             return await in_thread(lambda: work(box))
 
     def _open(self) -> Sandbox:
@@ -209,15 +210,26 @@ class SandcellWorkspaceBackend:
         return store and os.path.abspath(os.path.expanduser(store)), self._options
 
     def _start(self, name: str) -> Sandbox:
-        return Sandbox(name=name, store=self._store, create=not self._ref, **self._options)
+        def open_it(create: bool) -> Sandbox:
+            return Sandbox(name=name, store=self._store, create=create, **self._options)
+
+        if self._ref or self._store:
+            return open_it(create=not self._ref)
+        # At a server another process can delete it, and a sandbox that may create would then go on empty.
+        with open_it(create=True):
+            return open_it(create=False)
 
 
 @contextlib.contextmanager
-def _gone_as_unavailable() -> Iterator[None]:
+def _gone_as_unavailable(box: Sandbox | None = None) -> Iterator[None]:
     try:
         yield
     except (SandboxClosed, SessionNotFound) as error:
         raise WorkspaceUnavailableError(str(error)) from error
+    except SessionLost as error:
+        if box and box.closed:  # or it is back, at its last stored state
+            raise WorkspaceUnavailableError(str(error)) from error
+        raise
 
 
 def _workspace_of(box: Sandbox) -> str:

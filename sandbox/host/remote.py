@@ -10,7 +10,7 @@ from ..backends.remote import protocol
 from ..backends.remote.address import Address
 from ..backends.remote.link import ServerLink
 from ..backends.zones import host_zone
-from ..errors import SandboxError, ServerError, ServerUnavailable
+from ..errors import SandboxError, ServerError, ServerUnavailable, SessionNotFound
 from ..limits import Limits, checked_timeout
 from ..packages.requirements import checked
 from ..policy import Policy
@@ -25,7 +25,9 @@ _LONGEST_DESCRIPTION = 10_000
 class Remote:
     """Opens a session, which the first `launch` hands over. Raises SandboxError."""
 
-    def __init__(self, address: Address, spec: Spec, policy: Policy, name: str | None = None) -> None:
+    def __init__(
+        self, address: Address, spec: Spec, policy: Policy, name: str | None = None, create: bool = True
+    ) -> None:
         self.address = address
         self.name = name
         self._request = protocol.Open(
@@ -41,6 +43,7 @@ class Remote:
             self._request.python_environment = spec.python_environment
         if name is not None:
             self._request.name = name
+            self._request.create = create
         link = ServerLink(address, self._request)
         self._unused = [link]
         opened = link.opened
@@ -67,6 +70,8 @@ class Remote:
     def launch(self, name: str, spec: Spec) -> tuple[Jail, GuestConfig]:
         try:
             link = self._unused.pop() if self._unused else ServerLink(self.address, self._request)
+        except SessionNotFound:
+            raise
         except SandboxError as error:  # the server may well have kept the session
             raise ServerUnavailable(str(error)) from None
         self._request.session = link.opened.session

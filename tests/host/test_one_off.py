@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from sandbox import FileStat, Limits, Policy, Sandbox, SessionNotFound
+from sandbox import FileStat, Limits, Policy, Sandbox, SessionLost, SessionNotFound
 
 WHOLE = Policy(allow=["*"])
 
@@ -143,3 +143,14 @@ def test_a_session_that_is_not_to_be_made_is_not(backend, tmp_path):
     with Sandbox(backend, create=False, **place) as box:
         assert box.stat("kept").is_dir
         box.delete()
+
+
+def test_a_session_that_is_not_to_be_made_is_not_made_again(server):
+    place = {"url": server.url, "token": server.token, "name": "deleted-meanwhile"}
+    with Sandbox(**place) as maker, Sandbox(create=False, **place) as box:
+        maker.delete()
+        with pytest.raises(SessionLost, match="no session named 'deleted-meanwhile'"):
+            box.run("ls")
+        assert box.closed
+    with pytest.raises(SessionNotFound):
+        Sandbox(create=False, **place)

@@ -42,6 +42,7 @@ class Open(wire.Message):
     python_environment: Environment | None = None  # a project's, or a build's
     session: str | None = None  # one whose link has ended; if the server has kept it, it is opened again
     name: str | None = None  # of a session that outlasts its clients. `session` is then a link to it
+    create: bool = True  # whether to make the named session if there is none
 
 
 class Noted(wire.Message):

@@ -124,7 +124,9 @@ async def _open(manager: Manager, owner: str, request: protocol.Open) -> tuple[C
         session = kept or await manager.create(owner, KIND, settings)
     else:
         earlier = LinkId.parse(request.session)
-        session, facts, reopened = await named.open_session(manager, owner, request.name, settings, earlier)
+        session, facts, reopened = await named.open_session(
+            manager, owner, request.name, settings, earlier, request.create
+        )
     async with session.use() as box:
         opened = protocol.Opened(
             session=session.id,

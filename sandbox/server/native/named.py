@@ -7,7 +7,7 @@ import os
 
 from ...backends.remote import protocol
 from ...box import Sandbox
-from ...errors import SandboxBusy
+from ...errors import SandboxBusy, SessionNotFound
 from ...host.pending import PendingNotes
 from ..manager import Manager
 from ..names import NAMED
@@ -35,18 +35,21 @@ async def delete(manager: Manager, owner: str, name: str) -> None:
 
 
 async def open_session(
-    manager: Manager, owner: str, name: str, settings: ClientSettings, earlier: LinkId | None
+    manager: Manager, owner: str, name: str, settings: ClientSettings, earlier: LinkId | None, create: bool
 ) -> tuple[ServerSession, protocol.NamedFacts, protocol.Noted | None]:
-    """Opens or makes the session. Also returns what the client's next result must say.
+    """Opens the session, or with `create` makes it. Also returns what the client's next result must say.
 
     `earlier` is the link that this client had, if it is opening the session again.
 
     Raises:
+        SessionNotFound: there is none, and none is to be made.
         SandboxError: the request is refused, or the session cannot have these settings now.
     """
     if earlier and (link := find_link(manager, owner, earlier)):
         link.end()
     is_new = not any(s.id == name and s.phase is not SessionPhase.NEW for s in manager.list(owner, NAMED))
+    if is_new and not create:
+        raise SessionNotFound(f"It has no session named {name[:100]!r}.")
     session = await manager.named(owner, name, settings)
     await _apply(manager, session, settings)
     for link in [each for each in links_of(session) if not each.is_connected][:-_MOST_ABSENT]:

@@ -16,7 +16,7 @@ from pydantic_ai.workspaces import (
 )
 from support import kill_supervisor, need
 
-from sandbox import Limits, Policy, SandboxBusy, Store
+from sandbox import Limits, Policy, Sandbox, SandboxBusy, Store
 from sandbox.agent.integrations import pydantic_ai as integration
 from sandbox.agent.integrations.pydantic_ai import SandcellWorkspace, SandcellWorkspaceBackend
 from sandbox.backends import NAMES
@@ -207,3 +207,17 @@ async def test_limits_and_losses_are_told(any_backend, make):
     kill_supervisor(box)
     with pytest.raises(WorkspaceError, match="not run again"):
         await job
+
+
+@pytest.mark.parametrize("first", ["run", "read_bytes", "list_dir"])
+async def test_a_workspace_that_is_deleted_elsewhere_stays_gone(server, make, first):
+    place = {"url": server.url, "token": server.token}
+    backend = make(**place)
+    await backend.write_bytes("note", b"")
+    Sandbox(name=backend.ref.id, **place).delete()
+    uses = {"run": ["ls"], "read_bytes": "note", "list_dir": "."}
+    for use in first, *uses:
+        with pytest.raises(WorkspaceUnavailableError):
+            await getattr(backend, use)(uses[use])
+    with pytest.raises(WorkspaceUnavailableError):
+        await make(backend.ref, **place).working_dir()
