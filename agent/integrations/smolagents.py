@@ -2,7 +2,7 @@
 
 # ruff: noqa: E402
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Unpack
 
 from sandbox import Sandbox, SandboxOptions, State, StopSnippet
@@ -12,7 +12,7 @@ from sandbox.text import printable
 require("smolagents", extra="smolagents")
 
 from smolagents.agent_types import AgentType
-from smolagents.local_python_executor import CodeOutput, InterpreterError, PythonExecutor
+from smolagents.local_python_executor import CodeOutput, InterpreterError, LocalPythonExecutor, PythonExecutor
 
 from ..sessions.lease import Lease, Leaseholder
 from .variables import SentVariables
@@ -37,9 +37,18 @@ class SandcellExecutor(Leaseholder, PythonExecutor):  # type: ignore[misc]
         self._variables: dict[str, Any] = {}
 
     def send_tools(self, tools: dict[str, Any]) -> None:
-        """Replaces the tools and managed agents that the code can call."""
-        for name, tool in tools.items():
-            if getattr(getattr(tool, "python_executor", None), "sandbox", None) is self.sandbox:
+        """Replaces the tools and managed agents that the code can call.
+
+        Raises:
+            ValueError: a managed agent, at any depth, would run code on the host or in this sandbox.
+        """
+        for name, executor in _executors_of(tools):
+            if isinstance(executor, LocalPythonExecutor):
+                raise ValueError(
+                    f"The managed agent {name} would run its code on the host, outside any sandbox. "
+                    "Give it executor=SandcellExecutor()."
+                )
+            if getattr(executor, "sandbox", None) is self.sandbox:
                 raise ValueError(
                     f"The managed agent {name} needs a sandbox of its own, as its manager's is busy."
                 )
@@ -94,6 +103,19 @@ class SandcellExecutor(Leaseholder, PythonExecutor):  # type: ignore[misc]
             for name in names
             if name in renamed
         ]
+
+
+def _executors_of(tools: dict[str, Any]) -> Iterator[tuple[str, Any]]:
+    """Yields the name and the executor of each `CodeAgent` among the tools, and among those they manage."""
+    pending = list(tools.items())
+    seen = set()  # agents may manage each other
+    while pending:
+        name, tool = pending.pop()
+        if id(tool) not in seen:
+            seen.add(id(tool))
+            pending += getattr(tool, "managed_agents", {}).items()
+            if executor := getattr(tool, "python_executor", None):
+                yield name, executor
 
 
 def _host_function(name: str, tool: Any, answers: list[Any]) -> Callable[..., Any]:

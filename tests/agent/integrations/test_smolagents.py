@@ -10,7 +10,16 @@ import numpy as np
 import pandas as pd
 import pytest
 from PIL import Image
-from smolagents import AgentImage, AgentText, ChatMessage, CodeAgent, FinalAnswerTool, Model, tool
+from smolagents import (
+    AgentImage,
+    AgentText,
+    ChatMessage,
+    CodeAgent,
+    FinalAnswerTool,
+    Model,
+    ToolCallingAgent,
+    tool,
+)
 from support import kill_supervisor
 
 from sandbox import Limits, Policy
@@ -177,6 +186,14 @@ def test_a_managed_agent_runs_in_a_sandbox_of_its_own(any_box, any_backend):
         assert "no argument 'max_steps'" in manager.told[0]
         with pytest.raises(ValueError, match="adder needs a sandbox of its own"):
             run(agent_with(adder.python_executor, managed_agents=[adder]))
+
+
+def test_a_managed_agent_that_would_run_code_on_the_host_is_refused(any_box):
+    bare = agent_with(None, name="bare", description="Has no executor.")
+    between = ToolCallingAgent([], Script(), managed_agents=[bare], name="between", description="Passes on.")
+    for managed in bare, between:
+        with pytest.raises(ValueError, match=r"bare would run its code on the host.*SandcellExecutor"):
+            run(agent_with(SandcellExecutor(any_box), managed_agents=[managed]))
 
 
 def test_what_cannot_cross_is_named_and_never_unpickled(agent, tmp_path):
