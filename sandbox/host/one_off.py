@@ -11,6 +11,7 @@ from collections.abc import Mapping, Sequence
 from ..result import Completed, Result
 from ..wire import variables
 from ..wire.messages import CallEnded
+from .tree import from_workspace
 
 _OR_STOP = " || exit 126; "  # on one line, so that bash's line numbers stay the command's
 _KEYWORDS = "case coproc do done elif else esac fi for function if in select then time until while"
@@ -18,7 +19,10 @@ _KEYWORDS = "case coproc do done elif else esac fi for function if in select the
 
 def text_of(command: str | Sequence[str], cwd: str | None, env: Mapping[str, str], workspace: str) -> str:
     """Returns the bash text that runs the command. Raises TypeError or ValueError."""
-    text = "" if cwd is None else f"cd -- {shlex.quote(posixpath.join(workspace, cwd))}{_OR_STOP}"
+    text = ""
+    if cwd is not None:
+        folder = posixpath.join(".", from_workspace(cwd, workspace))  # a bare `-` means more to `cd`
+        text += f"cd -- {shlex.quote(folder)}{_OR_STOP}"
     for name, value in env.items():
         if not isinstance(name, str) or not isinstance(value, str):
             raise TypeError(f"env takes text for names and values, and {name!r} has {type(value).__name__}.")

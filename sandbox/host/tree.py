@@ -34,19 +34,20 @@ class FileTree:
         self._files = files
 
     def stat(self, path: HostPath) -> FileStat:
-        path = self._absolute(path)
+        path = self._for_guest(path)
         if _is_plain(path):
             request = wire.ReadFile(path=path, offset=0, size=0)
             try:
                 with self._connection.look():
                     size = self._connection.ask_retrying(request, wire.FileData).whole_size
-                return FileStat(path, is_dir=False, size=size)
+                return FileStat(self._absolute(path), is_dir=False, size=size)
             except IsADirectoryError:
-                return FileStat(path, is_dir=True, size=None)
+                return FileStat(self._absolute(path), is_dir=True, size=None)
             except OSError as error:
                 if error.errno == errno.ENOENT:
                     raise
-        return _file_stat(path, self._ask(_describe, path, False))
+        said = self._ask(_describe, path, False)
+        return _file_stat(self._absolute(path), said)
 
     def exists(self, path: HostPath) -> bool:
         try:
@@ -58,15 +59,15 @@ class FileTree:
         return True
 
     def list_dir(self, path: HostPath) -> list[FileStat]:
-        path = self._absolute(path)
+        path = self._for_guest(path)
         found = _of_type(dict, self._ask(_describe, path, True, _MAX_ENTRIES))
-        return [_file_stat(posixpath.join(path, name), found[name]) for name in sorted(found)]
+        return [_file_stat(self._absolute(posixpath.join(path, name)), found[name]) for name in sorted(found)]
 
     def realpath(self, path: HostPath) -> str:
-        return _of_type(str, self._ask(_realpath, self._absolute(path)))
+        return _of_type(str, self._ask(_realpath, self._for_guest(path)))
 
     def read(self, path: HostPath, head: int | None) -> bytes:
-        path = self._absolute(path)
+        path = self._for_guest(path)
         if _is_plain(path):
             try:
                 return self._files.read(path, head)
@@ -87,30 +88,40 @@ class FileTree:
         return bytes(data)
 
     def write(self, path: HostPath, data: bytes) -> None:
-        path = self._absolute(path)
+        path = self._for_guest(path)
         if _is_plain(path):
             try:
                 return self._files.write(path, data)
             except _MAY_BE_A_LINK:
                 pass
-        self._files.write(self.realpath(path), data)
+        self._files.write(self._for_guest(self.realpath(path)), data)
 
     def make_dir(self, path: HostPath) -> None:
-        self._change(_make_dir, self._absolute(path))
+        self._change(_make_dir, self._for_guest(path))
 
     def remove(self, path: HostPath) -> None:
-        if not self._change(_remove, self._absolute(path)):
+        if not self._change(_remove, self._for_guest(path)):
             raise ValueError(f"{str(path)!r} is the workspace or holds it, and so cannot be removed.")
 
     def put(self, source: HostPath, target: HostPath, keeps_source: bool) -> None:
         """Moves or copies."""
-        if not self._change(_put, self._absolute(source), self._absolute(target), keeps_source):
+        paths = self._for_guest(source), self._for_guest(target)
+        try:
+            is_done = self._change(_put, *paths, keeps_source)
+        except OSError as error:
+            if error.errno:  # either may be the cause
+                error.filename2 = self._absolute(paths[1])
+            raise
+        if not is_done:
             raise ValueError(f"{str(source)!r} is or holds the workspace or {str(target)!r}.")
 
-    def _absolute(self, path: HostPath) -> str:
+    def _for_guest(self, path: HostPath) -> str:
         if not (text := checked_path(path)):
             raise ValueError("The path is empty.")
-        return str(PurePosixPath(self._connection.workspace, text))  # which keeps each `..`
+        return from_workspace(text, self._connection.workspace)
+
+    def _absolute(self, path: str) -> str:
+        return str(PurePosixPath(self._connection.workspace, path))  # which keeps each `..`
 
     def _change(self, function: Callable[..., object], path: str, *arguments: object) -> object:
         return self._ask(function, path, *arguments, change=mutations.edit(path))
@@ -128,8 +139,17 @@ class FileTree:
             )
         except OSError as error:
             if error.errno:
-                error.filename = path
+                error.filename = self._absolute(path)
             raise
+
+
+def from_workspace(path: str, workspace: str) -> str:
+    """Makes a path in the workspace relative to it, and any other absolute.
+
+    A sandbox may wake or restart before a request reaches it, and on `restricted` its workspace then moves.
+    """
+    whole = PurePosixPath(workspace, path)  # which keeps each `..`
+    return str(whole.relative_to(workspace) if whole.is_relative_to(workspace) else whole)
 
 
 def _is_plain(path: str) -> bool:
@@ -220,33 +240,54 @@ def _put(source: str, target: str, keeps_source: bool) -> bool:
     import errno
     import os
     import shutil
+    import stat
     import tempfile
 
     def place_of(path: str) -> str:  # a last link stands for itself
         folder, name = os.path.split(path)
         return os.path.normpath(os.path.join(os.path.realpath(folder), name))
 
+    def copy(top: str) -> list[str]:
+        """Copies the source to `top`, and gives the folders in it, parents first, as endings of that path."""
+        folders = []
+        pending = [""]  # shutil.copytree recurses, and drops each error's number
+        while pending:
+            mode = os.lstat(source + (ending := pending.pop())).st_mode
+            if stat.S_ISDIR(mode):
+                os.mkdir(top + ending)
+                folders.append(ending)
+                pending += [f"{ending}/{name}" for name in os.listdir(source + ending)]
+            elif stat.S_ISREG(mode) or stat.S_ISLNK(mode):
+                shutil.copy2(source + ending, top + ending, follow_symlinks=False)
+            else:
+                name = os.path.basename(source) + ending
+                raise OSError(errno.EINVAL, f"{name} is a special or hidden file, which cannot be copied")
+        return folders
+
     source, target = place_of(source), place_of(target)
-    os.lstat(source)
+    status = os.lstat(source)
     if any(os.path.commonpath([source, each]) == source for each in (target, os.getcwd())):
         return False
     if os.path.isdir(target) and not os.path.islink(target):
         raise OSError(errno.EISDIR, "The target is a directory")
+    if not (keeps_source or os.access(os.path.dirname(source), os.W_OK)):  # before the target is replaced
+        raise OSError(errno.EACCES, "The source is in a folder that cannot be changed")
     os.makedirs(folder := os.path.dirname(target), exist_ok=True)
     if not keeps_source:
+        if status.st_nlink > 1 and os.path.lexists(target) and os.path.samestat(status, os.lstat(target)):
+            os.remove(source)  # a rename would leave both of the file's names
+            return True
         try:
             os.rename(source, target)
             return True
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-    is_folder = os.path.isdir(source) and not os.path.islink(source)
     with tempfile.TemporaryDirectory(dir=folder) as beside:  # so that the target changes at once
-        if is_folder:
-            shutil.copytree(source, f"{beside}/copy", symlinks=True)
-        else:
-            shutil.copy2(source, f"{beside}/copy", follow_symlinks=False)
+        folders = copy(f"{beside}/copy")
         os.rename(f"{beside}/copy", target)
+    for ending in reversed(folders):  # only now, as a read-only folder can be neither filled nor moved
+        shutil.copystat(source + ending, target + ending)
     if not keeps_source:
-        (shutil.rmtree if is_folder else os.remove)(source)
+        (shutil.rmtree if folders else os.remove)(source)
     return True

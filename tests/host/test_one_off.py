@@ -1,8 +1,11 @@
 """`Sandbox.run`, and the methods on paths that follow links."""
 
+import errno
 import json
 
 import pytest
+from serving import Served
+from support import need
 
 from sandbox import FileStat, Limits, Policy, Sandbox, SessionLost, SessionNotFound
 
@@ -71,7 +74,7 @@ def test_a_person_and_the_log_see_the_folder_and_the_variables(any_backend, tmp_
     asked = []
     with Sandbox(any_backend, audit=tmp_path / "log", approve_all=True, approve=asked.append) as box:
         assert box.run(["ls", "a b"], cwd="sub", env={"TZ": "UTC"}).status == "denied"
-        text = f"cd -- {box.workspace}/sub || exit 126; export TZ=UTC || exit 126; ls 'a b'"
+        text = "cd -- ./sub || exit 126; export TZ=UTC || exit 126; ls 'a b'"
     assert [each.input for each in asked] == [text] == [json.loads((tmp_path / "log").read_text())["input"]]
 
 
@@ -154,3 +157,56 @@ def test_a_session_that_is_not_to_be_made_is_not_made_again(server):
         assert box.closed
     with pytest.raises(SessionNotFound):
         Sandbox(create=False, **place)
+
+
+def test_paths_find_a_workspace_that_a_restart_has_moved(tmp_path):
+    with (
+        Served("--backend", need("restricted"), "--store", tmp_path) as server,
+        Sandbox(url=server.url, token=server.token, name="moving") as box,
+    ):
+        box.write_file("sub/note", "kept")
+        box.flush()
+        for use in (
+            lambda: box.read_file(f"{box.workspace}/sub/note", follow_links=True) == b"kept",
+            lambda: box.run(["cat", "note"], cwd="sub").stdout == b"kept",
+        ):
+            server.stop()
+            server.start()
+            assert use()
+
+
+def test_a_copy_keeps_read_only_folders_and_a_failed_one_says_why(any_backend):
+    with Sandbox(any_backend, policy=WHOLE, limits=Limits(disk_mb=4)) as box:
+        box.run(
+            "mkdir -p a/b odd big; echo x > a/b/f; chmod 555 a/b a; mkfifo odd/pipe; touch one; ln one two"
+        )
+        box.copy("a", "copy")
+        assert box.run("stat -c %a copy copy/b; cat copy/b/f").stdout == b"555\n555\nx\n"
+        box.move("one", "two")
+        for source in "odd", "/dev/zero":
+            with pytest.raises(OSError, match=r"(odd/pipe|zero) is a special .* -> '.*/new'"):
+                box.copy(source, "new")
+        box.write_file("big/f", b"x" * (3 << 20))
+        with pytest.raises(OSError) as failed:
+            box.copy("big", "new")
+        assert failed.value.errno == errno.ENOSPC
+        assert box.run("ls -A").stdout.split() == [b"a", b"big", b"copy", b"odd", b"two"]
+
+
+def test_paths_neither_change_a_mount_nor_show_what_it_hides(any_backend, tmp_path):
+    (data := tmp_path / "data").mkdir()
+    (data / ".env").write_text("KEY=canary")
+    (data / "table").write_text("theirs")
+    with Sandbox(any_backend, mounts=data) as box:
+        box.write_file("mine", "mine")
+        for work in (
+            lambda: box.move("data/table", "mine"),
+            lambda: box.remove("data/table"),
+            lambda: box.read_file("data/.env", follow_links=True),
+            lambda: box.copy("data/.env", "mine"),
+            lambda: box.copy("data", "all"),
+        ):
+            with pytest.raises(OSError):
+                work()
+        assert box.read_file("mine") == b"mine" and box.read_file("data/table") == b"theirs"
+        assert not box.exists("all")
