@@ -12,6 +12,7 @@ from typing import Any, TypeVar, Unpack
 from sandbox import (
     FileStat,
     Sandbox,
+    SandboxBusy,
     SandboxClosed,
     SandboxOptions,
     SessionLost,
@@ -113,11 +114,15 @@ class SandcellWorkspaceBackend:
 
     async def destroy(self) -> None:
         """Stops any command, and deletes the workspace."""
-        if self._ref:
-            if self._box and self._box.closed:
-                self._box = None
-            with contextlib.suppress(WorkspaceUnavailableError):
-                await self._with_sandbox(Sandbox.delete)
+        if not (ref := self._ref):
+            return
+        if self._box and self._box.closed:
+            self._box = None
+        if store := self._store:  # with no sandbox, as a damaged workspace cannot be opened
+            with contextlib.suppress(SandboxBusy):  # it is open, perhaps in this process
+                return await in_thread(lambda: _as_store(store).delete(ref.id))
+        with contextlib.suppress(WorkspaceUnavailableError):
+            await self._with_sandbox(Sandbox.delete)
 
     async def working_dir(self) -> str:
         return await self._with_sandbox(_workspace_of)
@@ -230,6 +235,10 @@ def _gone_as_unavailable(box: Sandbox | None = None) -> Iterator[None]:
         if box and box.closed:  # or it is back, at its last stored state
             raise WorkspaceUnavailableError(str(error)) from error
         raise
+
+
+def _as_store(store: Store | HostPath) -> Store:
+    return store if isinstance(store, Store) else Store(store)
 
 
 def _workspace_of(box: Sandbox) -> str:

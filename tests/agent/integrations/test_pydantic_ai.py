@@ -16,7 +16,7 @@ from pydantic_ai.workspaces import (
 )
 from support import kill_supervisor, need
 
-from sandbox import Limits, Policy, Sandbox, SandboxBusy, Store
+from sandbox import Limits, Policy, Sandbox, SandboxBusy, StateDamaged, Store
 from sandbox.agent.integrations import pydantic_ai as integration
 from sandbox.agent.integrations.pydantic_ai import SandcellWorkspace, SandcellWorkspaceBackend
 from sandbox.backends import NAMES
@@ -221,3 +221,18 @@ async def test_a_workspace_that_is_deleted_elsewhere_stays_gone(server, make, fi
             await getattr(backend, use)(uses[use])
     with pytest.raises(WorkspaceUnavailableError):
         await make(backend.ref, **place).working_dir()
+
+
+async def test_a_damaged_workspace_can_be_destroyed(any_backend, make, tmp_path):
+    place = {"backend": any_backend, "store": tmp_path / "store"}
+    backend = make(**place)
+    await backend.write_bytes("note", b"kept")
+    await backend.close()
+    for block in tmp_path.glob("store/blocks/*"):
+        block.write_bytes(b"damaged")
+    with pytest.raises(StateDamaged):
+        await make(backend.ref, **place).working_dir()
+    await backend.destroy()
+    with pytest.raises(WorkspaceUnavailableError):
+        await make(backend.ref, **place).working_dir()
+    assert not list(tmp_path.glob("store/conversations/*"))
