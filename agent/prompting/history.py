@@ -163,6 +163,7 @@ class NativeForm:
     """The messages for a model with tool calling.
 
     A reply that could not be read is corrected in words, as providers check the signature of a call.
+    The cells that a question may mean are a guess, and such a model can look for itself.
     """
 
     def __init__(self) -> None:
@@ -176,7 +177,26 @@ class NativeForm:
                 message = rewritten(message, [], message.text or "...")
         elif isinstance(message, ToolMessage) and self._unread:
             message = HumanMessage(message.content, id=ASIDE)
+        elif cells := notes_of(message).get("cells"):
+            message = _without_line(message, cells)
         self.shown.append(message)
+
+
+def _without_line(question: AnyMessage, line: str) -> AnyMessage:
+    """Returns the question without the last line of its preface."""
+
+    def cut(text: str) -> str:
+        before, found, after = text.partition(line)
+        return (before.removesuffix("\n") + after).lstrip("\n") if found else text
+
+    if isinstance(question.content, str):
+        return question.model_copy(update={"content": cut(question.content)})
+    blocks = [
+        {**block, "text": cut(block["text"])} if isinstance(block, dict) and "text" in block else block
+        for block in question.content
+    ]
+    kept = [block for block in blocks if isinstance(block, str) or block.get("text") != ""]
+    return question.model_copy(update={"content": kept})
 
 
 class TextForm:

@@ -48,6 +48,7 @@ class MessageNotes(TypedDict, total=False):
     preface: str  # all that was put before it
     date: str  # the parts of the preface that are only told when they change
     files: str
+    cells: str  # the part of the preface that a model with tool calling is not shown
     # On a reply:
     vetted: bool  # its calls have been checked
     unread: bool  # it was no call and no answer; its call only carries the correction

@@ -126,10 +126,6 @@ def observed(result: str, failed: bool = False, facts: Mapping[str, Any] | None 
         advice = "Give the Final Answer."
     elif failed and (undefined := (facts or {}).get("undefined_name")):
         advice = f"Start the code by defining or importing {undefined}. Copy in any data from the question."
-    elif (facts or {}).get("hint"):
-        advice = "Change the code as the line above says, and run it."
-        if not failed:
-            advice += " If it is right, answer."
     elif failed:
         advice = "Fix the problem and try again."
     elif len(result) > 600:

@@ -6,8 +6,8 @@ from langchain_core.messages import AIMessage, AnyMessage, ToolMessage
 
 from sandbox.descriptions import figures
 
-from ..prompting import briefing, compaction, hints
-from ..prompting.history import input_of, is_question, question_text, told_in, turn_start
+from ..prompting import briefing, compaction
+from ..prompting.history import is_question, question_text, told_in, turn_start
 from ..prompting.messages import MessageNotes, joined, noted, notes_of, without_notes
 from .marks import mark_for
 from .session import AgentSession
@@ -42,7 +42,9 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: AgentSessi
     if files != told.get("files", ""):
         notes["files"] = files
         lines.append(files or _NO_FILES)
-    lines.append(cells)
+    if cells:
+        notes["cells"] = cells
+        lines.append(cells)
     notes["preface"] = "\n".join(filter(None, lines))
     return noted(without_notes(messages[index]), **notes)
 
@@ -50,19 +52,12 @@ def with_preface(messages: Sequence[AnyMessage], index: int, session: AgentSessi
 def annotated_result(
     result: ToolMessage, messages: Sequence[AnyMessage], session: AgentSession
 ) -> ToolMessage:
-    """Adds to a tool's result its status, sandbox, hints, state and, for a model that sees, figures."""
+    """Adds to a tool's result its status, sandbox, state and, for a model that sees, figures."""
     result.artifact["sandbox_id"] = session.id
     result.status = "success" if result.artifact["status"] == "ok" else "error"
     result.content = joined(session.notice, result.content, "\n")
     session.notice = ""
     reply = next((m for m in reversed(messages) if isinstance(m, AIMessage)), result)
-    question = question_text(messages[turn_start(messages)])
-    for call in getattr(reply, "tool_calls", []):
-        if call["id"] != result.tool_call_id or call["name"] != "python":
-            continue
-        if hint := hints.after(session.lease.open(), input_of(call), result.artifact, question):
-            result.content = joined(result.content, hint, "\n")
-            result.artifact["hint"] = hint
     drawn = [path for path in result.artifact["files"] if path.endswith(".png")][-_MAX_FIGURES:]
     if drawn and notes_of(reply).get("sees_figures"):
         shown, remarks = figures.fitted(session.lease.open(), drawn)

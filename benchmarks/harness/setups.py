@@ -17,14 +17,12 @@ from langchain_core.language_models import BaseChatModel
 
 from sandbox import Limits, Sandbox
 from sandbox.agent import create_sandbox_agent, load_model
-from sandbox.agent.prompting import hints, mentions, prompt
+from sandbox.agent.prompting import mentions, prompt
 from sandbox.agent.tries import approaches
 
 
-def without(part: str) -> list[Any]:
-    """Returns the patches that take a part out of the agent."""
-    if part == "hints":
-        return [mock.patch.object(hints, "after", return_value="")]
+def without_mentions() -> list[Any]:
+    """Returns the patches that take the cells that a question names out of it, and out of the examples."""
     examples = [(question.rpartition("\n\n")[2], *rest) for question, *rest in prompt._WITH_PANDAS]
     return [
         mock.patch.object(mentions, "note", return_value=""),
@@ -70,7 +68,7 @@ def main() -> None:
     parser.add_argument("--tries", type=int, default=1)
     parser.add_argument("--temperature", type=float, help="of the later tries")
     parser.add_argument("--advice", default="", help="follows each question")
-    parser.add_argument("--without", action="append", default=[], choices=["hints", "mentions"])
+    parser.add_argument("--without-mentions", action="store_true")
     parser.add_argument("--url", help="an OpenAI-compatible server, in place of the embedded model")
     parser.add_argument("--replies", type=Path, help="keeps the embedded model's replies for other set-ups")
     options = parser.parse_args()
@@ -84,7 +82,7 @@ def main() -> None:
     else:
         model = load_model("local")
         model.max_tokens = tasks.REPLY_TOKENS
-    patches = [patch for part in options.without for patch in without(part)]
+    patches = without_mentions() if options.without_mentions else []
     if options.temperature:
         patches.append(mock.patch.object(approaches, "LATER", [approaches.Approach(options.temperature)]))
     kept = KeptReplies(options.replies) if options.replies else None
