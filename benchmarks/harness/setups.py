@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+import other_ways
 import tasks
 import wtq
 from kept_replies import KeptReplies
@@ -30,7 +31,7 @@ def without_mentions() -> list[Any]:
     ]
 
 
-def attempt(model: BaseChatModel, task: tasks.Task, tries: int, advice: str) -> dict[str, Any]:
+def attempt(model: BaseChatModel, task: tasks.Task, tries: int) -> dict[str, Any]:
     log = logging.handlers.BufferingHandler(10_000)
     logger = logging.getLogger("sandcell")
     started = time.perf_counter()
@@ -43,7 +44,7 @@ def attempt(model: BaseChatModel, task: tasks.Task, tries: int, advice: str) -> 
         for name, text in task.files.items():
             box.write_file(name, text.encode())
         agent = create_sandbox_agent(model, protocol="text", sandbox=box, max_steps=tasks.STEPS, tries=tries)
-        messages = agent.invoke({"messages": f"{task.question} {advice}".strip()})["messages"]
+        messages = agent.invoke({"messages": task.question})["messages"]
     answer = "" if messages[-1].response_metadata.get("incomplete") == "step_limit" else messages[-1].text
     outcome = messages[-1].response_metadata.get("tries", {})
     used = [outcome["usage"]] if outcome else [m.usage_metadata for m in messages if m.type == "ai"]
@@ -67,7 +68,7 @@ def main() -> None:
     parser.add_argument("--first", type=int, help="run only so many tasks")
     parser.add_argument("--tries", type=int, default=1)
     parser.add_argument("--temperature", type=float, help="of the later tries")
-    parser.add_argument("--advice", default="", help="follows each question")
+    parser.add_argument("--way", choices=["sql", "reading"], help="in place of pandas; see other_ways.py")
     parser.add_argument("--without-mentions", action="store_true")
     parser.add_argument("--url", help="an OpenAI-compatible server, in place of the embedded model")
     parser.add_argument("--replies", type=Path, help="keeps the embedded model's replies for other set-ups")
@@ -83,6 +84,10 @@ def main() -> None:
         model = load_model("local")
         model.max_tokens = tasks.REPLY_TOKENS
     patches = without_mentions() if options.without_mentions else []
+    if options.way == "sql":
+        patches += other_ways.in_sql()
+    if options.way == "reading":
+        listed = [task for task in listed if len(task.files[wtq.TABLE]) <= other_ways.SMALL_TABLE_CHARS]
     if options.temperature:
         patches.append(mock.patch.object(approaches, "LATER", [approaches.Approach(options.temperature)]))
     kept = KeptReplies(options.replies) if options.replies else None
@@ -95,7 +100,10 @@ def main() -> None:
         for task in listed[: options.first]:
             if task.id not in done:
                 with kept.in_use() if kept else contextlib.nullcontext():
-                    record = attempt(model, task, options.tries, options.advice)
+                    if options.way == "reading":
+                        record = other_ways.by_reading(model, task)
+                    else:
+                        record = attempt(model, task, options.tries)
                 print(json.dumps(record, ensure_ascii=False), file=results, flush=True)
 
 
