@@ -149,7 +149,13 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
         return protocol.GlobResult(None, matches, truncated, "budget" if truncated else None)
 
     def grep(
-        self, pattern: str, path: str | None = None, glob: str | None = None, *, max_count: int | None = None
+        self,
+        pattern: str,
+        path: str | None = None,
+        glob: str | None = None,
+        *,
+        max_count: int | None = None,
+        ignore_case: bool = False,
     ) -> protocol.GrepResult:
         most = 10_000 if max_count is None else max_count
         try:
@@ -158,7 +164,8 @@ class SandcellBackend(Leaseholder, protocol.SandboxBackendProtocol):
             matches: list[protocol.GrepMatch] = []
             for start in range(0, len(paths), 1000):  # a snippet's length is limited
                 if len(matches) <= most:
-                    found = self._inside(_grep, pattern, paths[start : start + 1000], most + 1 - len(matches))
+                    batch = paths[start : start + 1000]
+                    found = self._inside(_grep, pattern, batch, most + 1 - len(matches), ignore_case)
                     matches += [
                         {"path": str(name), "line": int(n), "text": str(line)} for name, n, line in found
                     ]
@@ -268,16 +275,17 @@ def _files_below(root: str, most: int) -> list[tuple[str, bool, int]]:
     return sorted((path, False, os.lstat(path).st_size) for path in itertools.islice(walk(), most))
 
 
-def _grep(pattern: str, paths: list[str], most: int) -> list[tuple[str, int, str]]:
+def _grep(pattern: str, paths: list[str], most: int, ignore_case: bool) -> list[tuple[str, int, str]]:
     import contextlib
 
+    wanted = pattern.casefold() if ignore_case else pattern
     found = []
     for path in paths:
         with contextlib.suppress(OSError), open(path, encoding="utf-8-sig", errors="replace") as file:
             for number, line in enumerate(file, 1):
                 if "\0" in line:  # a binary file
                     break
-                if pattern in line:
+                if wanted in (line.casefold() if ignore_case else line):
                     found.append((path, number, line.rstrip("\n")[:2000]))
                     if len(found) == most:
                         return found

@@ -97,6 +97,13 @@ def test_the_limits_hold_and_are_reported(any_backend):
         assert shell.execute("eval ls").exit_code == 126
 
 
+def test_grep_ignores_case_only_when_asked(any_box):
+    files = SandcellBackend(any_box)
+    files.write(f"{any_box.workspace}/a.txt", "Élan.\nélan.\nélans\n")
+    assert [match["line"] for match in files.grep("élan.").matches] == [2]
+    assert [match["text"] for match in files.grep("ÉLAN.", ignore_case=True).matches] == ["Élan.", "élan."]
+
+
 def test_folders_may_be_1100_deep(any_box):
     files, top = SandcellBackend(any_box), f"{any_box.workspace}/top"
     files.write(path := f"{top}/{'d/' * 1100}a.txt", "one")
