@@ -91,5 +91,6 @@ def test_starts_stops_and_rollbacks_are_logged(any_backend, caplog):
 
 def test_each_option_is_typed_and_explained():
     names = list(inspect.signature(Sandbox).parameters)
-    assert list(SandboxOptions.__annotations__) == [name for name in names if name not in ("name", "store")]
+    of_one_session = ("name", "store", "create")
+    assert list(SandboxOptions.__annotations__) == [name for name in names if name not in of_one_session]
     assert [name for name in names if f" {name}: " not in Sandbox.__doc__] == []
