@@ -50,4 +50,6 @@ def describe_tries(tries: TriesOutcome) -> str:
         )
     else:
         verdict = f"{ran} tries ran, and this one has no answer"
+    if tries["stopped"] == "unanswered":
+        return f"{verdict}. No more were started, as most had no answer"
     return f"{verdict}. No more could run: {why}" if why else verdict

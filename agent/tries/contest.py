@@ -16,7 +16,7 @@ from ..sessions.session import AgentSession, Bookmark
 from .answers import Value, value_of
 from .branches import Branches, CannotGoBack
 from .progress import Stop
-from .votes import groups_of, is_settled
+from .votes import groups_of, is_hopeless, is_settled
 
 _log = logging.getLogger("sandcell")
 
@@ -77,6 +77,8 @@ class Contest:
                 self.stopped = "limit"
             elif is_settled(self._groups(), self.number, self._most):
                 self.stopped = "settled"
+            elif is_hopeless(self._groups(), self.number):
+                self.stopped = "unanswered"
             else:
                 try:
                     self._start_next(last)

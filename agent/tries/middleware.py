@@ -19,8 +19,7 @@ from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.types import Command
 
 from ..models.errors import ModelError
-from ..prompting.history import turn_start
-from ..prompting.messages import suffixed, with_metadata
+from ..prompting.messages import with_metadata
 from ..protocol import steps
 from ..sessions import runs
 from ..sessions.background import in_background
@@ -28,7 +27,6 @@ from ..sessions.control import TurnControl
 from ..sessions.middleware import Request, Response, SandboxMiddleware, ToolResult
 from ..sessions.ordering import TOOL_NAMES, must_wait
 from ..sessions.session import AgentSession
-from .approaches import approach_of
 from .contest import Contest, EndedTry, is_an_answer
 from .progress import Progress, TriesOutcome, TriesState
 
@@ -178,12 +176,8 @@ def _alone(request: Request, progress: Progress) -> steps.Steps[Update]:
 
 def _ask(request: Request, progress: Progress) -> steps.Steps[Response]:
     """Asks for a try's next reply, and adds its tokens to `progress`."""
-    messages = list(request.messages)
-    if messages and (advice := approach_of(progress["number"]).advice):
-        question = turn_start(messages)
-        messages[question] = suffixed(messages[question], advice)
     state = cast(TriesState, {**request.state, "sandbox_try": progress})
-    response: Response = yield request.override(messages=messages, state=state)
+    response: Response = yield request.override(state=state)
     for message in response.result:
         if used := getattr(message, "usage_metadata", None):
             progress["usage"] = {key: progress["usage"].get(key, 0) + used[key] for key in _TOKENS}

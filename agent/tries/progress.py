@@ -8,7 +8,15 @@ from ..sessions.middleware import SandboxState
 
 MAX_TRIES = 20  # each may hold one of a sandbox's 32 marks
 Stop = Literal[
-    "settled", "limit", "irreversible", "paused", "busy", "changed", "no_checkpoint", "model_error"
+    "settled",
+    "limit",
+    "unanswered",
+    "irreversible",
+    "paused",
+    "busy",
+    "changed",
+    "no_checkpoint",
+    "model_error",
 ]
 
 

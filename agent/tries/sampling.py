@@ -8,8 +8,9 @@ from langchain.agents.middleware import AgentMiddleware
 from ..protocol.evidence import identity, unstreamed
 from ..protocol.responses import Response
 from ..protocol.steps import Request, Steps, arun, run
-from .approaches import approach_of
 from .progress import TriesState
+
+LATER_TEMPERATURE = 0.7  # the first try is asked exactly as if it were the only one
 
 
 class SamplingMiddleware(AgentMiddleware[Any, Any, Any]):
@@ -34,12 +35,12 @@ class SamplingMiddleware(AgentMiddleware[Any, Any, Any]):
         number = progress["number"]
         if progress["may_lose"]:
             request = request.override(model=unstreamed(request.model))
-        if number > 1:
-            request = _drawn_afresh(request, number)
-        temperature = approach_of(number).temperature
-        if temperature is not None and identity(request.model) not in self._refusing:
+        if number == 1:
+            return cast(Response, (yield request))
+        request = _drawn_afresh(request, number)
+        if identity(request.model) not in self._refusing:
             try:
-                return cast(Response, (yield at_temperature(request, temperature)))
+                return cast(Response, (yield at_temperature(request, LATER_TEMPERATURE)))
             except Exception as error:
                 # Reasoning models refuse one, and sample anyway. Behind a gateway, no name tells which do.
                 if "temperature" not in str(error).lower():

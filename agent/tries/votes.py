@@ -34,3 +34,9 @@ def is_settled(groups: Sequence[Sequence[int]], ran: int, most: int) -> bool:
     left = most - ran
     can_lose_a_tie = any(len(rival) + left == len(leader) and rival[0] < leader[0] for rival in rivals)
     return lead >= SAFE_LEAD or (lead >= left and not can_lose_a_tie)
+
+
+def is_hopeless(groups: Sequence[Sequence[int]], ran: int) -> bool:
+    """Says whether the tries with no answer are safely ahead. They cost the most, as they use every step."""
+    answered = sum(map(len, groups))
+    return (ran - answered) - answered >= SAFE_LEAD

@@ -19,7 +19,7 @@ from langchain_core.language_models import BaseChatModel
 from sandbox import Limits, Sandbox
 from sandbox.agent import create_sandbox_agent, load_model
 from sandbox.agent.prompting import mentions, prompt
-from sandbox.agent.tries import approaches
+from sandbox.agent.tries import sampling
 
 
 def without_mentions() -> list[Any]:
@@ -89,7 +89,7 @@ def main() -> None:
     if options.way == "reading":
         listed = [task for task in listed if len(task.files[wtq.TABLE]) <= other_ways.SMALL_TABLE_CHARS]
     if options.temperature:
-        patches.append(mock.patch.object(approaches, "LATER", [approaches.Approach(options.temperature)]))
+        patches.append(mock.patch.object(sampling, "LATER_TEMPERATURE", options.temperature))
     kept = KeptReplies(options.replies) if options.replies else None
 
     with options.results.open("a+", encoding="utf-8") as results, contextlib.ExitStack() as patched:

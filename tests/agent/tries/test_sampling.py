@@ -5,7 +5,6 @@ from scripted import Fault
 from wires import Say, WireServer
 
 from sandbox.agent import create_sandbox_agent, load_model
-from sandbox.agent.tries.approaches import Approach
 
 
 def requests_of(box, name, script, **options):
@@ -21,8 +20,7 @@ def requests_of(box, name, script, **options):
     ("name", "field"),
     [("qwen3", None), ("anthropic:claude-x", None), ("ollama:qwen3", "options"), ("google_genai:gemini-3-pro", "generationConfig")],
 )  # fmt: skip
-def test_only_the_temperature_differs_even_if_the_user_has_set_one(any_box, name, field, monkeypatch):
-    monkeypatch.setattr("sandbox.agent.tries.approaches.LATER", [Approach(0.7)])
+def test_only_the_temperature_differs_even_if_the_user_has_set_one(any_box, name, field):
     requests = requests_of(any_box, name, [Say("1"), Say("2"), Say("3")], extra_body={"temperature": 0})
     assert [request.get(field, request).pop("temperature") for request in requests] == [0, 0.7, 0.7]
     first, *later = [{**request, "headers": None} for request in requests]

@@ -20,7 +20,6 @@ from sandbox import Limits, Policy, Pool, Sandbox
 from sandbox.agent import ModelError, create_sandbox_agent
 from sandbox.agent.events import Answer, Call, Step, Text, Try, run_turn
 from sandbox.agent.sessions.registry import current_session
-from sandbox.agent.tries import approaches
 
 THREAD = {"configurable": {"thread_id": "ada"}}
 PREPARE = "seen = []; numbers = (n for n in range(9))"  # no save can keep a generator
@@ -118,8 +117,7 @@ def test_a_bad_number_of_tries_is_refused(tries):
         create_sandbox_agent(ScriptedModel(), tries=tries)
 
 
-def test_the_first_try_is_asked_as_if_alone_and_advice_is_never_stored(any_box, monkeypatch):
-    monkeypatch.setattr(approaches, "LATER", [approaches.Approach(0.5, "Use SQL.")])
+def test_the_first_try_is_asked_as_if_alone_and_the_others_start_as_it_did(any_box):
     alone, model = ScriptedModel(["5"]), ScriptedModel(["5", step("1"), "4", "4"])
     state = create_sandbox_agent(alone, sandbox=any_box).invoke({"messages": "How many?"})
     assert "tries" not in state["messages"][-1].response_metadata
@@ -127,17 +125,24 @@ def test_the_first_try_is_asked_as_if_alone_and_advice_is_never_stored(any_box, 
     state = create_sandbox_agent(model, sandbox=any_box, tries=3).invoke({"messages": "How many?"})
     first, *later = [[message.text for message in request[:2]] for request in model.seen]
     assert first == [message.text for message in alone.seen[0]]
-    assert later == [[first[0], f"{first[1]}\nUse SQL."]] * 3
-    assert outcome(state) == (3, 2, 2, "limit") and "SQL" not in repr(state)
+    assert later == [first] * 3
+    assert outcome(state) == (3, 2, 2, "limit")
 
 
 def test_a_try_with_no_answer_has_no_vote_and_each_has_its_own_steps(any_box):
     endless, cut_off = [step("1"), step("2")], Reply("It is", finish="length")
-    state = ask(any_box, [*endless, *endless, cut_off, cut_off, step("3"), "3"], max_steps=1)
-    assert outcome(state) == (5, 1, 5, "limit") and texts(state) == ["How many?", "", "3", "3"]
+    state = ask(any_box, [*endless, step("3"), "3", cut_off, "4", *endless], max_steps=1)
+    assert outcome(state) == (5, 1, 2, "limit") and texts(state) == ["How many?", "", "3", "3"]
     state = ask(any_box, [*endless, cut_off], max_steps=1, tries=2)
     assert outcome(state) == (2, 0, 1, "limit")
     assert state["messages"][-1].response_metadata["incomplete"] == "step_limit"
+
+
+def test_the_tries_stop_when_most_have_no_answer(any_box):
+    endless = [step("1"), step("2")]
+    assert outcome(ask(any_box, endless * 5, max_steps=1)) == (2, 0, 1, "unanswered")
+    state = ask(any_box, [step("3"), "3", *endless * 8], max_steps=1, tries=9)
+    assert outcome(state) == (4, 1, 1, "unanswered") and texts(state)[-1] == "3"
 
 
 def test_a_models_error_does_not_lose_an_earlier_answer(prepared):
