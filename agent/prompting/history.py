@@ -14,7 +14,7 @@ from langchain_core.messages import AIMessage, AnyMessage, HumanMessage, ToolCal
 from sandbox.descriptions.figures import stored
 from sandbox.host.job_commands import job_use
 
-from .messages import MessageNotes, joined, notes_of, prefixed, result_for, rewritten, suffixed
+from .messages import EMPTY_REPLY, MessageNotes, joined, notes_of, prefixed, result_for, rewritten, suffixed
 from .prompt import LAST_CHANCE, language_reminder, observed
 
 ASIDE = "sandcell_aside"  # the id of a message that is shown to the model, and is not in the conversation
@@ -174,7 +174,7 @@ class NativeForm:
         if isinstance(message, AIMessage):
             self._unread = notes_of(message).get("unread", False)
             if self._unread:
-                message = rewritten(message, [], message.text or "...")
+                message = rewritten(message, [], message.text or EMPTY_REPLY)
         elif isinstance(message, ToolMessage) and self._unread:
             message = HumanMessage(message.content, id=ASIDE)
         elif cells := notes_of(message).get("cells"):
@@ -216,7 +216,7 @@ class TextForm:
             self._observing = False
         elif isinstance(message, AIMessage):
             calls = [] if notes_of(message).get("unread") else map(_written, message.tool_calls)
-            text = "\n".join(filter(None, [message.text, *calls])) or "..."
+            text = "\n".join(filter(None, [message.text, *calls])) or EMPTY_REPLY
             message = rewritten(message, [], text)
             self._observing = False
         elif isinstance(message, ToolMessage):

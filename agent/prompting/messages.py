@@ -9,6 +9,7 @@ from typing import Any, TypedDict, TypeVar, Unpack, cast
 from langchain_core.messages import AIMessage, BaseMessage, ToolCall, ToolMessage
 
 MessageT = TypeVar("MessageT", bound=BaseMessage)
+EMPTY_REPLY = "(My reply was empty.)"  # stands for one, as servers refuse a blank message
 _KEY = "sandcell"
 _CALL_BLOCKS = ("tool_use", "tool_call", "function_call", "invalid_tool_call", "tool_call_chunk")
 

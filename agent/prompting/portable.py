@@ -7,7 +7,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
 
-from .messages import MessageT, call_ids_in, notes_of, rewritten
+from .messages import EMPTY_REPLY, MessageT, call_ids_in, notes_of, rewritten
 
 _UNSENDABLE = re.compile("[\0\ud800-\udfff]")  # UTF-8 has no lone surrogate, and some servers take no NUL
 _NOT_IN_A_NAME = re.compile(r"[^A-Za-z0-9_-]")
@@ -34,7 +34,7 @@ def with_sendable_text(message: MessageT) -> MessageT:
 
 def _plain(reply: AIMessage) -> AIMessage:
     """Returns the reply's words and calls, without its provider's reasoning, signatures and ids."""
-    text = reply.text if reply.text.strip() else "" if reply.tool_calls else "..."
+    text = reply.text if reply.text.strip() else "" if reply.tool_calls else EMPTY_REPLY
     metadata = {key: value for key, value in reply.response_metadata.items() if key in _OUR_METADATA}
     fields = {"content": str(text), "additional_kwargs": {}, "response_metadata": metadata}
     return reply.model_copy(update=fields)
@@ -60,7 +60,7 @@ class PortableMessages:
         elif isinstance(message, ToolMessage):
             message = self._result(message)
         if _is_blank(message):
-            return message.model_copy(update={"content": "..." if message.type == "ai" else "(empty)"})
+            return message.model_copy(update={"content": EMPTY_REPLY if message.type == "ai" else "(empty)"})
         return message
 
     def _reply(self, reply: AIMessage) -> AIMessage:

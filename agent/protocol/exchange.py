@@ -113,7 +113,7 @@ class ModelExchange:
                 self._in_text = yield from self._needs_text(sent, reply, is_call)
                 if self._in_text and not is_call:  # it answered without knowing that it can run code
                     continue
-            return interpreted(reply, self._tools, fences=self._in_text)
+            return interpreted(reply, self._tools, self._in_text, self.request.state["messages"])
 
     def _adapted_to(self, error: Exception, sent: Request) -> bool:
         """Says whether the request is worth making again, in another form."""

@@ -7,10 +7,11 @@ written without the call's result, so it is dropped; what follows "Final Answer:
 import json
 import re
 import textwrap
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from ..prompting.messages import EMPTY_REPLY
 from . import dialects
 from .dialects import Tools, decode, is_final, tool_named
 
@@ -83,10 +84,18 @@ _MARKER = re.compile(
 )
 
 
-def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool = True) -> Reading:
+def read_reply(
+    reply: str,
+    tools: Tools,
+    *,
+    cut_off: bool = False,
+    fences: bool = True,
+    just_ran: Sequence[tuple[str, dict[str, Any]]] = (),
+) -> Reading:
     """Reads a reply as a call, an answer or a problem.
 
     `cut_off` says that it hit the token limit. With `fences`, a bare code block is a call and not an example.
+    `just_ran` has tools with their arguments. Plain JSON for one of those, after some words, only quotes it.
     """
     text = without_reasoning(re.sub(_END_OF_TURN, "", reply.replace("\r\n", "\n")))
     position = 0
@@ -127,11 +136,16 @@ def read_reply(reply: str, tools: Tools, *, cut_off: bool = False, fences: bool 
                     found = _blob(body, tools, cut_off)
                 elif fences and (tool := tool_named(language, tools)) in tools and body.strip():
                     found = _call(tool, body, tools) if length else Reading("", problem=CUT_OFF)
+        may_be_quoted = prose and marker.lastgroup in ("json", "fence")
+        if found and may_be_quoted and (found.tool, found.arguments) in just_ran:
+            continue
         if found and found.problem:
             return Reading(text.strip(), problem=found.problem)
         if found:
             return Reading(prose, found.tool, found.arguments) if found.tool else found
     answer = _THOUGHT.sub("", text).strip()
+    if answer == EMPTY_REPLY:  # a small model copies what it seems to have said before
+        answer = ""
     return Reading(answer, problem="" if answer else CUT_OFF if cut_off else EMPTY)
 
 

@@ -6,6 +6,9 @@ from typing import Any, cast
 from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
 
+from sandbox.host.job_commands import job_use
+
+from ..prompting.history import input_of
 from ..prompting.messages import noted, rewritten, with_metadata
 from ..prompting.sizes import shortened
 from .corrections import (
@@ -43,15 +46,19 @@ def is_only_a_call(reply: AIMessage, tools: Tools) -> bool:
     return bool(reading.tool) and not reading.text and reply.text.rstrip().endswith(("```", "~~~"))
 
 
-def interpreted(reply: AIMessage, tools: Tools, fences: bool) -> Response:
-    """Turns a reply into calls, a correction or the answer. With `fences`, a bare code block is a call."""
+def interpreted(reply: AIMessage, tools: Tools, in_text: bool, earlier: Sequence[AnyMessage]) -> Response:
+    """Turns the reply to some messages into calls, a correction or the answer.
+
+    `in_text` says that the model was asked to write its calls as text, where a bare code block is one.
+    """
     if has_calls(reply):
         response = vetted(ModelResponse([reply]))
         return response if response.result[1:] else _named(reply_of(response), tools)
     if endings(reply) & MALFORMED:
         return unread(reply, BAD_JSON)
     reason = cut_off_reason(reply)
-    reading = read_reply(reply.text, tools, cut_off=bool(reason), fences=fences)
+    just_ran = [] if in_text else _just_ran(earlier)
+    reading = read_reply(reply.text, tools, cut_off=bool(reason), fences=in_text, just_ran=just_ran)
     if reason == "error" and (reading.problem or reading.tool):
         return unread(reply, why_cut_off(reason))
     if reading.problem:
@@ -74,6 +81,19 @@ def at_step_limit(reply: AIMessage, turn: Sequence[AnyMessage], max_steps: int) 
     found = dict.fromkeys(shortened(result.text, 500) for result in [*worked[-3:], *results[-1:]])
     text = f"Stopped at the step limit ({max_steps}) with no final answer. The latest results:"
     return incomplete(reply, "\n\n".join([text, *found]), "step_limit")
+
+
+def _just_ran(messages: Sequence[AnyMessage]) -> list[tuple[str, dict[str, Any]]]:
+    """Lists the calls that have just succeeded, except for a look at a job, which has to be repeated."""
+    succeeded: set[str | None] = set()
+    for message in reversed(messages):
+        if not isinstance(message, ToolMessage):
+            calls = message.tool_calls if isinstance(message, AIMessage) else []
+            done = [call for call in calls if call["id"] in succeeded and not job_use(input_of(call))]
+            return [(call["name"], call["args"]) for call in done]
+        if message.status == "success":
+            succeeded.add(message.tool_call_id)
+    return []
 
 
 def _named(reply: AIMessage, tools: Tools) -> Response:

@@ -51,8 +51,8 @@ def test_ask_answers_from_a_file(any_backend):
 def test_a_chat_streams_makes_native_calls_and_keeps_its_variables(any_backend):
     agent = agent_with(any_backend)
     turns = [
-        ("Set x = 4817 * 3329 and print it.", "16035793"),
-        ("Print x % 9973.", "9182"),
+        ("Set x = sum(n**3 for n in range(90)) and print it.", "16040025"),
+        ("Print x % 9973.", "3441"),
     ]
     for question, number in turns:
         events = list(run_turn(agent, question, thread_id="chat"))
@@ -62,7 +62,8 @@ def test_a_chat_streams_makes_native_calls_and_keeps_its_variables(any_backend):
         assert sum(isinstance(event, Text) for event in events) > 1
     messages = agent.get_state({"configurable": {"thread_id": "chat"}}).values["messages"]
     # The package gives a call that Ollama parsed a UUID. One that Sandcell read from the text has a short id.
-    assert {len(call["id"]) for message in messages for call in getattr(message, "tool_calls", [])} == {36}
+    calls = [call for message in messages for call in getattr(message, "tool_calls", [])]
+    assert {len(call["id"]) for call in calls if call["args"]} == {36}  # a correction has no arguments
 
 
 def test_a_call_that_is_cut_off_runs_nothing_and_is_no_answer(any_backend):

@@ -94,3 +94,24 @@ def test_a_reply_that_ended_badly_with_nothing_in_it_is_tried_once_more(ask):
     assert ask(ScriptedModel([nothing, call("python", code="1"), nothing, "1"]))[-1].text == "1"
     with pytest.raises(ModelError, match="insufficient_system_resource"):
         ask(ScriptedModel([nothing] * 2))
+
+
+ADDING = '{"name": "python", "arguments": {"code": "n += 1; n"}}'
+
+
+@pytest.mark.parametrize(
+    ("reply", "runs"),
+    [
+        (f"It is 1. This is how:\n\n```json\n{ADDING}\n```\n\nThat added one.", 1),
+        (f"It is 1, from this call:\n\n{ADDING}", 1),
+        (ADDING, 2),
+        (f"Once more.\n<tool_call>{ADDING}</tool_call>", 2),
+        (f"I ran\n{ADDING}\nand now run\n{ADDING.replace('; n', '')}", 2),
+    ],
+)
+def test_an_answer_that_quotes_the_last_call_does_not_run_it_again(any_box, reply, runs):
+    any_box.python("n = 0")
+    model = ScriptedModel([call("python", code="n += 1; n"), reply, "Done."])
+    state = create_sandbox_agent(model, protocol="native", sandbox=any_box).invoke({"messages": "Add one."})
+    assert any_box.python("n").value == str(runs)
+    assert state["messages"][-1].text == (reply if runs == 1 else "Done.")
