@@ -36,7 +36,7 @@ def agent_with(backend, **options):
 
 def test_ask_answers_from_a_file(any_backend):
     Path("sales.csv").write_text("product;amount\npen;1207\nink;3581\npad;964\nnib;77\n")
-    question = "Import pandas, load sales.csv and print the total amount."
+    question = "In one call, import pandas, load sales.csv and print the total amount."
     command = [sys.executable, "-m", "sandbox.agent.cli", "ask", question, "-f", "sales.csv", "--json"]
     command += ["--extra-body", json.dumps(OPTIONS), "--max-steps", "4"]
     done = subprocess.run(
