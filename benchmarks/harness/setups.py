@@ -21,6 +21,8 @@ from sandbox.agent import create_sandbox_agent, load_model
 from sandbox.agent.prompting import mentions, prompt
 from sandbox.agent.tries import sampling
 
+OWN_SUITES = {"data": tasks.reported, "chinese": tasks.in_chinese}
+
 
 def without_mentions() -> list[Any]:
     """Returns the patches that take the cells that a question names out of it, and out of the examples."""
@@ -62,7 +64,9 @@ def attempt(model: BaseChatModel, task: tasks.Task, tries: int) -> dict[str, Any
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("suite", choices=["tune", "report", "data"], help="WikiTableQuestions, or data tasks")
+    parser.add_argument(
+        "suite", choices=["tune", "report", *OWN_SUITES], help="a half of the table questions, or our tasks"
+    )
     parser.add_argument("folder", type=Path, help="holds questions.jsonl")
     parser.add_argument("results", type=Path, help="a JSON Lines file; tasks that it holds are not run again")
     parser.add_argument("--first", type=int, help="run only so many tasks")
@@ -73,7 +77,8 @@ def main() -> None:
     parser.add_argument("--url", help="an OpenAI-compatible server, in place of the embedded model")
     parser.add_argument("--replies", type=Path, help="keeps the embedded model's replies for other set-ups")
     options = parser.parse_args()
-    listed = tasks.reported() if options.suite == "data" else wtq.load(options.folder, options.suite)
+    own = OWN_SUITES.get(options.suite)
+    listed = own() if own else wtq.load(options.folder, options.suite)
 
     model: Any
     if options.url:

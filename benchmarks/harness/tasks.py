@@ -5,7 +5,7 @@ import random
 import re
 import statistics
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import date, timedelta
 from pathlib import Path
 
@@ -129,6 +129,22 @@ def reported() -> list[Task]:
         ("What is the total size in bytes of the files in the current directory?", sum(sizes.values()), ()),
     ]
     return [_task(f"data-{n}", *row, files, folder) for n, row in enumerate(rows)]
+
+
+def in_chinese() -> list[Task]:
+    """Some of the reported tasks whose answer is a number, asked in Chinese."""
+    questions = {
+        0: "orders.csv 里 quantity 的总和是多少？",
+        1: "orders.csv 的总收入（quantity 乘以 price）是多少？",
+        2: "orders.csv 里有多少订单来自 west 地区？",
+        5: "staff.csv 里的平均年龄是多少？",
+        6: "staff.csv 里有多少人超过 40 岁？",
+        8: "根据 rain.csv，一共下了多少毫米的雨？",
+        9: "books.json 里的书一共有多少页？",
+        12: "app.log 有多少行？",
+    }
+    tasks = reported()
+    return [replace(tasks[n], id=f"chinese-{n}", question=question) for n, question in questions.items()]
 
 
 def for_tuning() -> list[Task]:
