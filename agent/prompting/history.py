@@ -84,7 +84,7 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
     """Puts each question's preface before it, and each step's figures after it."""
     shown: list[AnyMessage] = []
     figures: list[str] = []
-    whole = paired(_as_written(messages))
+    whole = paired(as_written(messages))
     for after, message in enumerate(whole, 1):
         notes = notes_of(message)
         following = whole[after] if after < len(whole) else None
@@ -101,7 +101,7 @@ def briefed(messages: Sequence[AnyMessage], with_figures: bool) -> list[AnyMessa
     return shown
 
 
-def _as_written(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
+def as_written(messages: Sequence[AnyMessage]) -> list[AnyMessage]:
     """Puts the model's own command back in place of each snippet that Sandcell wrote for one.
 
     Such a snippet holds a file's text, which the model must not get from a call that was declined.

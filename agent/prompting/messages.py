@@ -53,6 +53,7 @@ class MessageNotes(TypedDict, total=False):
     # On a reply:
     vetted: bool  # its calls have been checked
     unread: bool  # it was no call and no answer; its call only carries the correction
+    from_text: bool  # its call was read from its text
     structured: bool  # its call is the structured answer
     commands: dict[str, str]  # by a call's id, the command for which Sandcell wrote that call's snippet
     sees_figures: bool

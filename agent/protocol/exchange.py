@@ -60,7 +60,7 @@ class ModelExchange:
             return (yield from replace(self, may_lose=False).run())
         self.evidence.context = min(self.evidence.context, self._context)
         if self._format:
-            response = self._format.applied(response, self._in_text)
+            response = self._format.applied(response, self._in_text, self._tools)
         # Counted from the messages, because LangChain's own counter starts again at each approval.
         turn = self.request.state["messages"][history.turn_start(self.request.state["messages"]) :]
         goes_on = has_calls(reply_of(response)) and response.structured_response is None

@@ -74,6 +74,8 @@ _THOUGHT_END = r"</think(?:ing)?>|<channel\|>|◁/think▷"
 _FENCE = re.compile(
     r"(?P<ticks>`{3,}|~{3,})[ \t]*(?:(?P<language>[\w+-]*)[^\n`]{0,40}\n|(?P<inline>python|bash) )?"
 )
+_PLAIN_OBJECT = re.compile(r"\s*(?:<code>|[`~]{3,}(?:json)?)?\s*\{", _FLAGS)
+_ENDS_IN_ACTION = re.compile(_label(_ACTION) + r"\s*\Z", _FLAGS)
 _MARKER = re.compile(
     rf"(?P<think>{_THINK})|(?P<header>{dialects.HEADER})|(?P<final>{_FINAL})|(?P<action>{_label(_ACTION)})"
     rf"|(?P<tag>{dialects.OPENING})|(?P<python>\A\s*(?=\[?\w+\(\w+=))"
@@ -90,12 +92,12 @@ def read_reply(
     *,
     cut_off: bool = False,
     fences: bool = True,
-    just_ran: Sequence[tuple[str, dict[str, Any]]] = (),
+    quotable: Sequence[tuple[str, dict[str, Any]]] = (),
 ) -> Reading:
     """Reads a reply as a call, an answer or a problem.
 
     `cut_off` says that it hit the token limit. With `fences`, a bare code block is a call and not an example.
-    `just_ran` has tools with their arguments. Plain JSON for one of those, after some words, only quotes it.
+    `quotable` has tools with their arguments. Plain JSON for one of those, after some words, only quotes it.
     """
     text = without_reasoning(re.sub(_END_OF_TURN, "", reply.replace("\r\n", "\n")))
     position = 0
@@ -119,7 +121,7 @@ def read_reply(
                     text = text[: marker.start()] + _after_message(message)
                     position = marker.start()
             case "final":
-                return Reading(rest.strip() or prose, problem="" if rest.strip() or prose else EMPTY)
+                return _answer(rest.strip() or prose, if_empty=EMPTY)
             case "action":
                 found = _action(rest, tools, cut_off)
             case "tag":
@@ -136,17 +138,33 @@ def read_reply(
                     found = _blob(body, tools, cut_off)
                 elif fences and (tool := tool_named(language, tools)) in tools and body.strip():
                     found = _call(tool, body, tools) if length else Reading("", problem=CUT_OFF)
-        may_be_quoted = prose and marker.lastgroup in ("json", "fence")
-        if found and may_be_quoted and (found.tool, found.arguments) in just_ran:
+        if found and prose and _is_a_quotation(found, marker, quotable):
             continue
         if found and found.problem:
             return Reading(text.strip(), problem=found.problem)
         if found:
             return Reading(prose, found.tool, found.arguments) if found.tool else found
-    answer = _THOUGHT.sub("", text).strip()
-    if answer == EMPTY_REPLY:  # a small model copies what it seems to have said before
-        answer = ""
-    return Reading(answer, problem="" if answer else CUT_OFF if cut_off else EMPTY)
+    return _answer(_THOUGHT.sub("", text).strip(), if_empty=CUT_OFF if cut_off else EMPTY)
+
+
+def _answer(text: str, if_empty: str) -> Reading:
+    is_empty = text in ("", EMPTY_REPLY)  # a small model copies what it seems to have said before
+    return Reading("", problem=if_empty) if is_empty else Reading(text)
+
+
+def _is_a_quotation(
+    call: Reading, marker: re.Match[str], quotable: Sequence[tuple[str, dict[str, Any]]]
+) -> bool:
+    """Says whether the call at the marker was made before, and is one JSON object with no sign of a call."""
+    before, after = marker.string[: marker.start()], marker.string[marker.start() :]
+    if not _PLAIN_OBJECT.match(after) or _ENDS_IN_ACTION.search(before):
+        return False
+    written = _stripped(call.arguments)
+    return any(tool == call.tool and _stripped(arguments) == written for tool, arguments in quotable)
+
+
+def _stripped(arguments: dict[str, Any]) -> dict[str, Any]:
+    return {key: value.strip() if isinstance(value, str) else value for key, value in arguments.items()}
 
 
 def prose_so_far(reply: str) -> str:

@@ -6,10 +6,8 @@ from typing import Any, cast
 from langchain.agents.middleware import ModelResponse
 from langchain_core.messages import AIMessage, AnyMessage, ToolCall, ToolMessage
 
-from sandbox.host.job_commands import job_use
-
-from ..prompting.history import input_of
-from ..prompting.messages import noted, rewritten, with_metadata
+from ..prompting.history import as_written
+from ..prompting.messages import noted, notes_of, rewritten, with_metadata
 from ..prompting.sizes import shortened
 from .corrections import (
     MALFORMED,
@@ -57,15 +55,15 @@ def interpreted(reply: AIMessage, tools: Tools, in_text: bool, earlier: Sequence
     if endings(reply) & MALFORMED:
         return unread(reply, BAD_JSON)
     reason = cut_off_reason(reply)
-    just_ran = [] if in_text else _just_ran(earlier)
-    reading = read_reply(reply.text, tools, cut_off=bool(reason), fences=in_text, just_ran=just_ran)
+    quotable = [] if in_text else [(call["name"], call["args"]) for call in _quotable_calls(earlier)]
+    reading = read_reply(reply.text, tools, cut_off=bool(reason), fences=in_text, quotable=quotable)
     if reason == "error" and (reading.problem or reading.tool):
         return unread(reply, why_cut_off(reason))
     if reading.problem:
         return unread(rewritten(reply, [], reading.text), reading.problem)
     if reading.tool:  # the call is whole, even if what followed it was cut off
         call = ToolCall(name=reading.tool, args=reading.arguments, id=new_id(), type="tool_call")
-        return _named(rewritten(reply, [call], reading.text), tools)
+        return _named(noted(rewritten(reply, [call], reading.text), from_text=True), tools)
     if reason:
         return incomplete(reply, f"{reading.text}\n\n{_UNFINISHED[reason]}", reason)
     return ModelResponse([rewritten(reply, [], reading.text)])
@@ -83,17 +81,17 @@ def at_step_limit(reply: AIMessage, turn: Sequence[AnyMessage], max_steps: int) 
     return incomplete(reply, "\n\n".join([text, *found]), "step_limit")
 
 
-def _just_ran(messages: Sequence[AnyMessage]) -> list[tuple[str, dict[str, Any]]]:
-    """Lists the calls that have just succeeded, except for a look at a job, which has to be repeated."""
-    succeeded: set[str | None] = set()
-    for message in reversed(messages):
-        if not isinstance(message, ToolMessage):
-            calls = message.tool_calls if isinstance(message, AIMessage) else []
-            done = [call for call in calls if call["id"] in succeeded and not job_use(input_of(call))]
-            return [(call["name"], call["args"]) for call in done]
-        if message.status == "success":
-            succeeded.add(message.tool_call_id)
-    return []
+def _quotable_calls(messages: Sequence[AnyMessage]) -> list[ToolCall]:
+    """Lists the native calls that succeeded. A model that makes those would make one to run it again."""
+    results = [message for message in messages if isinstance(message, ToolMessage)]
+    succeeded = {result.tool_call_id for result in results if result.status == "success"}
+    return [
+        call
+        for message in as_written(messages)
+        if isinstance(message, AIMessage) and not notes_of(message).get("from_text")
+        for call in message.tool_calls
+        if call["id"] in succeeded
+    ]
 
 
 def _named(reply: AIMessage, tools: Tools) -> Response:

@@ -14,6 +14,7 @@ from langchain_core.tools import BaseTool
 
 from ..prompting.messages import noted
 from .corrections import refused, unread
+from .dialects import Tools, in_json, tool_named
 from .responses import Response, reply_of
 
 
@@ -44,14 +45,14 @@ class AnswerFormat:
             return f"{rule}\n{self._form()}"
         return f"Give the final answer by calling {' or '.join(self._bindings)}."
 
-    def applied(self, response: Response, in_text: bool) -> Response:
+    def applied(self, response: Response, in_text: bool, tools: Tools) -> Response:
         """Gives an answer its `structured_response`, or a correction if it does not fit the schema."""
         reply = reply_of(response)
         if response.result[1:] or reply.response_metadata.get("incomplete"):
             return response
         if not reply.tool_calls:
             try:
-                return ModelResponse([reply], self._parsed(_json_in(reply.text), self.names))
+                return ModelResponse([reply], self._parsed(_json_in(reply.text, tools), self.names))
             except ValueError as error:
                 return unread(reply, f"{error}\n{self._form() if in_text else self.instruction(in_text)}")
         if not any(call["name"] in self._bindings for call in reply.tool_calls):
@@ -87,11 +88,13 @@ class AnswerFormat:
         raise ValueError("\n".join(problems))
 
 
-def _json_in(text: str) -> dict[str, Any]:
+def _json_in(text: str, tools: Tools) -> dict[str, Any]:
     """Returns the one object in an answer, which may have a fence or a few words around it."""
     with contextlib.suppress(ValueError, RecursionError):
         before, brace, rest = text.partition("{")
         value: dict[str, Any] = json.loads(brace + rest[: rest.rindex("}") + 1], strict=False)
-        if "[" not in before:
+        call = in_json(value, tools)
+        quotes_a_call = call and tool_named(call[0], tools) in tools
+        if "[" not in before and not quotes_a_call:
             return value
     raise ValueError("The answer is not a JSON object.")

@@ -3,6 +3,7 @@
 import pytest
 from langchain.agents import create_agent
 from langchain.agents.middleware import ModelFallbackMiddleware
+from pydantic import BaseModel
 from scripted import Fault, Reply, ScriptedModel, ScriptedServer, call
 
 from sandbox.agent import ModelError, SandboxMiddleware, create_sandbox_agent, load_model
@@ -96,22 +97,40 @@ def test_a_reply_that_ended_badly_with_nothing_in_it_is_tried_once_more(ask):
         ask(ScriptedModel([nothing] * 2))
 
 
-ADDING = '{"name": "python", "arguments": {"code": "n += 1; n"}}'
+ADD = call("python", code="n += 1; n\n")
+AS_JSON = '{"name": "python", "arguments": {"code": "n += 1; n"}}'
+QUOTING = f"It is 1, from this call:\n\n{AS_JSON}"
 
 
 @pytest.mark.parametrize(
-    ("reply", "runs"),
+    ("replies", "runs"),
     [
-        (f"It is 1. This is how:\n\n```json\n{ADDING}\n```\n\nThat added one.", 1),
-        (f"It is 1, from this call:\n\n{ADDING}", 1),
-        (ADDING, 2),
-        (f"Once more.\n<tool_call>{ADDING}</tool_call>", 2),
-        (f"I ran\n{ADDING}\nand now run\n{ADDING.replace('; n', '')}", 2),
+        ([ADD, f"It is 1. This is how:\n\n```json\n{AS_JSON}\n```\n\nThat added one."], 1),
+        ([ADD, QUOTING], 1),
+        ([ADD, "", QUOTING], 1),
+        ([ADD, call("python", code="n"), QUOTING], 1),
+        ([ADD, AS_JSON, "Done."], 2),
+        ([f"First:\n{AS_JSON}", f"And again:\n{AS_JSON}", "Done."], 2),
+        ([ADD, f"Once more.\n<tool_call>{AS_JSON}</tool_call>", "Done."], 2),
+        ([ADD, f"Once more.\n```tool_call\n{AS_JSON}\n```", "Done."], 2),
+        ([ADD, f"Once more.\nAction:\n```json\n{AS_JSON}\n```", "Done."], 2),
+        ([ADD, f"Next:\n[{AS_JSON}]", "Done."], 2),
+        ([ADD, f"I ran\n{AS_JSON}\nand now run\n{AS_JSON.replace('; n', '')}", "Done."], 2),
     ],
 )
-def test_an_answer_that_quotes_the_last_call_does_not_run_it_again(any_box, reply, runs):
+def test_an_answer_that_quotes_a_call_does_not_run_it_again(any_box, replies, runs):
     any_box.python("n = 0")
-    model = ScriptedModel([call("python", code="n += 1; n"), reply, "Done."])
-    state = create_sandbox_agent(model, protocol="native", sandbox=any_box).invoke({"messages": "Add one."})
+    agent = create_sandbox_agent(ScriptedModel(list(replies)), protocol="native", sandbox=any_box)
+    assert agent.invoke({"messages": "Add one."})["messages"][-1].text == replies[-1]
     assert any_box.python("n").value == str(runs)
-    assert state["messages"][-1].text == (reply if runs == 1 else "Done.")
+
+
+def test_a_quoted_call_is_no_structured_answer(any_box):
+    class Winner(BaseModel):
+        name: str
+
+    any_box.python("n = 0")
+    model = ScriptedModel([ADD, QUOTING, QUOTING, call("Winner", name="Italy")])
+    agent = create_sandbox_agent(model, protocol="native", sandbox=any_box, response_format=Winner)
+    assert agent.invoke({"messages": "Who won?"})["structured_response"] == Winner(name="Italy")
+    assert any_box.python("n").value == "1"

@@ -202,6 +202,7 @@ def test_an_answer_runs_nothing(reply, answer):
         ('[TOOL_CALLS]python[ARGS]{"code": "x = 1', True, CUT_OFF),
         (" \n", False, EMPTY),
         ("(My reply was empty.)", False, EMPTY),
+        ("Final Answer: (My reply was empty.)", False, EMPTY),
         ("<|channel|>analysis<|message|>Hm, so", True, CUT_OFF),
         ("<|channel|>analysis to=python code<|message|>x = 10", True, CUT_OFF),
         ('<|channel|>commentary to=functions.python<|message|>{"code": "x = 1', False, UNREADABLE),
