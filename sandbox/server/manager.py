@@ -72,6 +72,7 @@ class Manager:
         except SandboxError:
             raise SandboxBusy(f"Another server is using the store in {store.folder}.") from None
         store.is_claimed = True
+        store.place = "at the server"
         store.shares = StoreShares(lambda: tokens.names)
         self._load_sessions()
         self.factory = SandboxFactory(options, quotas.sessions, allows_projects)

@@ -74,13 +74,16 @@ def read(conversation: StoredConversation) -> SessionRecord | None:
     if not isinstance(document, dict) or _VERSION_KEY not in document:
         return None
     if document[_VERSION_KEY] not in (1, VERSION):
-        raise NewerFormat(f"{conversation.store.folder} holds sessions of a newer Sandcell. Upgrade.")
+        raise NewerFormat(
+            f"The store {conversation.store.place} holds sessions of a newer Sandcell. Upgrade."
+        )
     if document.get("kind") == _NAMED_IN_STORE:
         document["kind"] = NAMED
     try:
         return SessionRecord.model_validate(document)
     except ValidationError:
-        raise StateDamaged(f"The session in {conversation.folder} is damaged. Delete that folder.") from None
+        where = f"conversations/{conversation.folder.name} of the store {conversation.store.place}"
+        raise StateDamaged(f"The session in {where} is damaged. Delete that folder.") from None
 
 
 def migrate(conversation: StoredConversation, record: SessionRecord) -> None:

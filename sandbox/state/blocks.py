@@ -24,6 +24,7 @@ class BlockStore:
     def __init__(self, folder: Path, max_mb: float) -> None:
         self.folder = folder
         self.max_mb = max_mb
+        self.place = f"in {folder}"  # for errors. A server changes it, as its paths are not for its clients
         self.lasting = True  # other processes may use it, now or later
         self.keeps_latest = True  # of every conversation, even when it is full
         self.is_claimed = False  # this process alone uses the conversations that it opens from now on
@@ -46,7 +47,7 @@ class BlockStore:
         if found == b"1":  # an older Sandcell must now keep out: it would collect what it cannot read
             layout.overwrite(marker, ours)
         elif found != ours:
-            raise StoreUnusable(f"The store in {self.folder} is damaged or from a newer Sandcell. Upgrade.")
+            raise StoreUnusable(f"The store {self.place} is damaged or from a newer Sandcell. Upgrade.")
         for name in _FOLDERS:
             (self.folder / name).mkdir(0o700, exist_ok=True)
 
@@ -94,12 +95,12 @@ class BlockStore:
             used = collected = self._collect()
         if used + size > self.max_mb * 2**20:
             raise StoreFull(
-                f"The store in {self.folder} is full at {self.max_mb:g} MB. "
+                f"The store {self.place} is full at {self.max_mb:g} MB. "
                 "Delete conversations, or raise max_mb (--store-mb)."
             )
         if used + size > self._max_bytes_for(owner, size):
             raise StoreFull(
-                f"The store in {self.folder} is full at {self.max_mb:g} MB for {owner}, as the rest is kept "
+                f"The store {self.place} is full at {self.max_mb:g} MB for {owner}, as the rest is kept "
                 "for others. Delete sessions, or raise --store-mb."
             )
         self._write_size(used + size, collected)
@@ -115,10 +116,10 @@ class BlockStore:
     def refusal(self, error: OSError) -> SandboxError:
         """Gives the error for a write that failed. On a full disk, it first makes what room it can."""
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
-            return SaveFailed(f"The store in {self.folder} cannot be written: {error.strerror or error}.")
+            return SaveFailed(f"The store {self.place} cannot be written: {error.strerror or error}.")
         with contextlib.suppress(OSError), self.lock.held():
             self._collect()
-        return StoreFull(f"The disk of the store in {self.folder} is full. Make room, and try again.")
+        return StoreFull(f"The disk of the store {self.place} is full. Make room, and try again.")
 
     def _max_bytes_for(self, owner: str | None, size: int) -> float:
         max_bytes = self.max_mb * 2**20

@@ -390,7 +390,8 @@ class StoredSession(Generic[Box]):
                 yield
         except OSError as error:
             raise RestoreFailed(
-                f"The session cannot be restored now ({error}). It is whole in the store; try again."
+                f"The session cannot be restored now ({error.strerror or error}). "
+                "It is whole in the store; try again."
             ) from None
 
     @contextlib.contextmanager

@@ -134,7 +134,8 @@ def test_over_plain_http_too_a_token_has_only_its_share(shared):
         next(running := ann.events("a", "print(1)\nimport time; time.sleep(25)"))
         waiting = threads.submit(ann.value, "b", "'waited'")
         assert ann.put("c/files/f", content=os.urandom(7 << 20)).is_success
-        assert refusal(ann.post("c/flush")) == (507, "store_full")
+        assert refusal(full := ann.post("c/flush")) == (507, "store_full")
+        assert full.json()["message"].startswith("The store at the server is full")  # and not where it is
         assert eventually(lambda: len(ann.page()["sessions"]) == 3)
         assert refusal(ann.call("d", "1")) == (429, "too_many")
         assert bob.value("a", "1") == "1" and not waiting.done()
