@@ -13,7 +13,7 @@ REPOSITORY = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 def load_local(notify: Callable[[str], object], repository: str = REPOSITORY) -> ChatLocal:
     name = repository.rpartition("/")[2]
-    remedy = "It needs 6 GB of disk and, once, huggingface.co or a mirror in HF_ENDPOINT."
+    remedy = "It needs 6 GB of disk and, once, the Hugging Face Hub or a mirror in HF_ENDPOINT."
     try:
         tokenizers = require("tokenizers", extra="local")
         decoders = require(f"{__name__}.decoder", extra="local")
