@@ -9,7 +9,7 @@ from .record import ChatCell
 _CUT_SHORT: dict[Stop, str] = {
     "irreversible": "a step did something that cannot be undone",
     "paused": "the run was paused",
-    "busy": "a job, a thread, a process or a connection was running",
+    "busy": "a job, a thread, a process or other work was running",
     "changed": "something else can change the sandbox, or it has restarted",
     "no_checkpoint": "the sandbox could not keep a checkpoint",
     "model_error": "the model failed",

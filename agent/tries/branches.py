@@ -5,7 +5,6 @@ import contextlib
 from sandbox import CheckpointFailed, SandboxError
 
 from ..sessions.session import AgentSession, Bookmark
-from .activity import is_busy
 from .progress import Stop
 
 
@@ -52,13 +51,15 @@ class Branches:
         """Returns a bookmark of the present state. Raises CannotGoBack."""
         self._require_no_obstacle()
         if not self._here:
-            if is_busy(self._box):
-                raise CannotGoBack("busy")
             try:
-                self._here = self._session.bookmark()
+                bookmark = self._session.bookmark()
             except CheckpointFailed as error:
                 raise CannotGoBack("no_checkpoint") from error
-            self._bookmarks.append(self._here)
+            if bookmark.mark.was_busy:
+                bookmark.mark.release()
+                raise CannotGoBack("busy")
+            self._bookmarks.append(bookmark)
+            self._here = bookmark
         return self._here
 
     def go_to(self, bookmark: Bookmark) -> None:

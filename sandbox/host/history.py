@@ -25,6 +25,7 @@ def checkpoint(guest: Connection, limits: Limits) -> Mark:
         return Mark(
             guest.channel,
             reply.number,
+            reply.was_busy,
             functools.partial(_release, weakref.ref(guest), guest.channel, reply.number),
         )
     stop = reply.stop if isinstance(reply, wire.HelperEnded) else None

@@ -184,3 +184,14 @@ def test_a_mark_that_a_snippet_kills_is_reported(any_box):
         return "gone" in str(caught.value)
 
     assert eventually(is_refused) and run(any_box, "x") == "1"
+
+
+def test_a_mark_is_busy_only_while_something_of_the_session_runs(any_box):
+    for number in range(20):  # each call retires a standby, which may not have ended yet
+        any_box.python(f"x = {number}")
+        with any_box.checkpoint() as mark:
+            assert not mark.was_busy
+    any_box.python("import signal; signal.alarm(600)")
+    assert any_box.checkpoint().was_busy
+    any_box.python("signal.alarm(0)")
+    assert not any_box.checkpoint().was_busy

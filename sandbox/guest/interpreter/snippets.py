@@ -31,7 +31,7 @@ from ...wire.messages import (
     SaveVariables,
 )
 from .. import libraries
-from . import errors, helpers, hooks, standard_input
+from . import activity, errors, helpers, hooks, standard_input
 from .functions import host_function, offered
 from .modules import stale
 from .modules.sources import Sources
@@ -105,7 +105,7 @@ class Interpreter:
                     with contextlib.suppress(OSError):  # the supervisor sees that no mark came
                         woken = standby.mark(request.regions)
                     if not woken:
-                        send(LINK_FD, Finished())
+                        send(LINK_FD, Finished(is_busy=bool(activity.describe() or self._pending_tasks())))
                 case SaveVariables():
                     finished = self._save(request)
                     finished.keeps_standby = standby.is_alive()

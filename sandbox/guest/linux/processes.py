@@ -148,6 +148,12 @@ def is_stopped(pid: int) -> bool:
     return all(state in b"TZX" for state in _thread_states(pid))
 
 
+def is_killed(pid: int) -> bool:
+    """Whether SIGKILL has been sent to it. gVisor does not say."""
+    pending = read(f"{procfs.root}/{pid}/status").partition(b"\nShdPnd:")[2].split(None, 1)
+    return bool(pending and int(pending[0], 16) & 1 << (signal.SIGKILL - 1))
+
+
 def wants_a_processor(process: Process) -> bool:
     """Whether one of its threads runs, waits for its turn to, or waits for a disk."""
     return any(state in (b"R", b"D") for state in _thread_states(process.pid))

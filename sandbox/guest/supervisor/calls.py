@@ -137,10 +137,10 @@ class CallRunner:
         payload = vars(finished).pop("payload", b"") if finished else b""
         ended = HelperEnded(finished=finished, stop=stop, payload=payload)
         if isinstance(request, SaveVariables):
-            ended.programs = self._programs_running()
+            ended.programs = self.programs_running()
         return ended
 
-    def _programs_running(self) -> list[str]:
+    def programs_running(self) -> list[str]:
         """Returns the name of each process that snippets have started, but for libraries' idle workers."""
         interpreter = self.interpreter
         interpreter.await_standby()
@@ -148,7 +148,11 @@ class CallRunner:
         found = [
             each for each in processes.descendants(os.getpid(), self.children.keepers) if each.pid not in ours
         ]
-        commands = [processes.command_of(each.pid) for each in found if each.alive and each.resident_pages]
+        # A standby that has just been retired is still there until it next gets a processor.
+        running = (
+            each for each in found if each.alive and each.resident_pages and not processes.is_killed(each.pid)
+        )
+        commands = [processes.command_of(each.pid) for each in running]
         return [
             os.path.basename(words[0])[:60]
             for words in commands[:_MAX_NAMED]

@@ -41,6 +41,9 @@ class Checkpoints:
             raise OSError(errno.EMFILE, f"A sandbox keeps at most {wire.MAX_MARKS} marks. Release one")
         self._calls.check_while_idle()
         interpreter = self._calls.interpreter
+        has_programs = bool(
+            self._calls.programs_running()
+        )  # asked now, it need not wait for the next standby
         request.regions = shared_regions(interpreter.pid)
         ended = self._calls.helper(request)
         if not (mark := interpreter.take_mark()) or ended.stop:
@@ -55,7 +58,8 @@ class Checkpoints:
             self._drop_dead()
             raise
         self._kept[number := next(self._numbers)] = _Checkpoint(mark, tree, self._terminal.state, mapped)
-        return wire.CheckpointMade(number=number)
+        was_busy = has_programs or bool(ended.finished and ended.finished.is_busy)
+        return wire.CheckpointMade(number=number, was_busy=was_busy)
 
     def rewind(self, number: int, end_jobs: Callable[[], None]) -> None:
         self._drop_dead()

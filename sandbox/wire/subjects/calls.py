@@ -173,6 +173,7 @@ class Finished(Message):
     new_threads: bool = False
     keeps_standby: bool = False  # a save changes nothing, so no new one follows. The host never sees this
     holds_files: bool = False  # open for writing, so they may take space and have no name
+    is_busy: bool = False  # at a checkpoint, a thread, a timer or an asyncio task was running
 
 
 class Handle(Record):

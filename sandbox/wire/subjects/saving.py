@@ -33,6 +33,7 @@ class MakeCheckpoint(CallRequest):
 
 class CheckpointMade(Message):
     number: int
+    was_busy: bool = False  # something was running that no rewind brings back
 
 
 class Rewind(Message):

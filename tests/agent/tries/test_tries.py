@@ -238,9 +238,15 @@ def test_a_try_that_is_paused_for_a_review_goes_on_alone(any_backend):
     [
         ("import threading, time; t = threading.Thread(target=time.sleep, args=[60]); t.start()", "t.is_alive()"),
         ("import subprocess; ps = [subprocess.Popen(['sleep', '60'])]", "ps[0].poll() is None"),
+        ("import os; os.system('sleep 60 & echo $! > pid')", "not os.kill(int(open('pid').read()), 0)"),
+        ("import signal; signal.alarm(600)", "signal.alarm(0) > 0"),
+        (
+            "import asyncio; task = asyncio.create_task(asyncio.sleep(60)); await asyncio.sleep(0)",
+            "await asyncio.sleep(0) or task in asyncio.all_tasks()",
+        ),
         (None, None),
     ],
-    ids=["thread", "process", "job"],
+    ids=["thread", "process", "orphan", "timer", "task", "job"],
 )  # fmt: skip
 def test_no_rewind_ends_what_was_running(any_backend, start, is_alive):
     with Sandbox(any_backend, policy=Policy(["*"])) as box:

@@ -95,11 +95,6 @@ def check_subprocess(subprocess: Any) -> None:
     subprocess._args_from_interpreter_flags = lambda: [flag for flag in flags() if flag != "-S"]
 
 
-def has_running_program() -> bool:
-    """Says whether a program that `subprocess` started is still running, wherever its `Popen` is kept."""
-    return any(popen.poll() is None for each in list(_STARTED) if (popen := each()))
-
-
 def note_children() -> list[tuple[Any, int]]:
     """Returns each object that waits for a child, with the exit code that it must give after a rollback.
 

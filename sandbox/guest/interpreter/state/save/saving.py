@@ -16,7 +16,7 @@ from typing import Any
 from .....wire.blocking import send
 from .....wire.messages import Forked, SaveVariables
 from ....linux import descriptors
-from ... import errors, seeds
+from ... import activity, errors, seeds
 from ...questions import new_question_socket
 from ...rollback.standby import fork_quietly, reap
 from ..common import constructors, fingerprints
@@ -24,7 +24,6 @@ from ..common.blocks import BlockWriter
 from ..common.scope import BeforeSave, EntryKey, SaveScope
 from ..reducers import duck, files, tables
 from ..surroundings import Surroundings
-from . import activity
 from .writing import STALL_SECONDS, EarlierSaves, EntryWriter
 
 _DEEPEST = 100_000  # a chain of objects takes several levels for each
@@ -52,7 +51,9 @@ class Saving:
         scope = SaveScope(surroundings.config, surroundings.sources, surroundings.ownership, before)
         scope.reductions = tables.reduce_queries()
         scope.open_fds = fds
-        left_out = activity.describe(surroundings.ownership) + left_out
+        tracers = ["a trace or profile function"] if sys.gettrace() or sys.getprofile() else []
+        hooks = sorted(surroundings.ownership.patches.hooks)
+        left_out = [*activity.describe(), *tracers, *hooks, *left_out]
         earlier = {name: reason for name, reason in errors.MISSING.items() if name not in variables}
         failures: dict[EntryKey, str] = {}
         if request.known:  # so that each fork has it

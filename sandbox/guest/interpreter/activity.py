@@ -1,15 +1,13 @@
-"""Names what is going on in the session, which no saved state can hold."""
+"""Names what is going on in the session, which neither a saved state nor a checkpoint can hold."""
 
 import _signal  # type: ignore[import-not-found]
 import _thread
 import sys
 from types import FrameType
 
-from ..common.ownership import GUEST, Ownership
-
 # Threads that run only these modules' code wait for work, and their libraries start new ones on need.
 _IDLE_WORKERS = (
-    GUEST,
+    __name__.partition(".")[0],  # the guest's own
     "threading",
     "queue",
     "selectors",
@@ -20,18 +18,16 @@ _IDLE_WORKERS = (
 )
 
 
-def describe(ownership: Ownership) -> list[str]:
-    """Names each thread, timer and hook that a save loses. Call it in the session's own process."""
-    count = count_threads()
+def describe() -> list[str]:
+    """Names the threads and timers that are running. Call it in the session's own process."""
+    count = _count_threads()
     found = [f"{count} running threads" if count > 1 else "a running thread"] if count else []
     if any(_signal.getitimer(timer)[0] for timer in (_signal.ITIMER_REAL, _signal.ITIMER_VIRTUAL)):
         found.append("a timer that was to send a signal")
-    if sys.gettrace() or sys.getprofile():
-        found.append("a trace or profile function")
-    return found + sorted(ownership.patches.hooks)
+    return found
 
 
-def count_threads() -> int:
+def _count_threads() -> int:
     """Counts the other threads, but for libraries' idle workers."""
     frames = [frame for thread, frame in sys._current_frames().items() if thread != _thread.get_ident()]
     return sum(not _is_idle_worker(frame) for frame in frames)
