@@ -70,6 +70,9 @@ def test_streams_carry_bytes_between_and_during_calls_and_end_with_the_sandbox(b
         assert read_all(stream) == hashlib.sha256(data).digest()
 
     unread, talk = streams.open(flood), streams.open(echo)
+    # Both must be accepted first: an interrupted call during which a thread began is rolled back.
+    talk.sendall(b"?")
+    assert talk.recv() == b"?" and unread.wait_readable(30)
     heard = []
     listener = threading.Thread(target=lambda: heard.append(read_all(talk)))
     listener.start()
