@@ -23,7 +23,8 @@ class Job:
     `Sandbox.start` and `Sandbox.jobs` return these. Any thread may use one, and it waits for no call.
 
     Attributes:
-        number: what the terminal calls it, as in `job read 1`.
+        id: a random name, which no other job has.
+        number: what the terminal calls it, as in `job read 1`. Each new sandbox counts from 1.
         command: the start of its text.
     """
 
@@ -31,6 +32,7 @@ class Job:
         self._connection = connection
         self._limits = limits
         self._record = record
+        self.id = record.status.key
         self.number = record.status.number
         self.command = record.status.command[: wire.MAX_JOB_LABEL]
 

@@ -209,13 +209,13 @@ def test_checkpoints_forks_and_pages_of_sessions(http):
 def test_a_job_runs_beside_calls(http):
     started = http.post("a/jobs", json={"command": "cat"})
     assert (started.status_code, started.json()["exit_code"]) == (201, None) and http.value("a", "1") == "1"
-    job = f"a/jobs/{started.json()['number']}"
+    job = f"a/jobs/{started.json()['id']}"
     assert http.post(f"{job}/input", json={"text": "hello", "close": True}).status_code == 204
     assert eventually(lambda: http.get(job).json()["exit_code"] == 0)
     assert [http.post(f"{job}/read").json()["output"] for _ in range(2)] == ["hello", ""]
     assert refusal(http.post(f"{job}/input", json={"text": "more"})) == (409, "input_closed")
-    number = http.post("a/jobs", json={"command": "sleep 20"}).json()["number"]
-    assert http.delete(f"a/jobs/{number}").json()["exit_code"] == 137
+    sleeper = http.post("a/jobs", json={"command": "sleep 20"}).json()["id"]
+    assert http.delete(f"a/jobs/{sleeper}").json()["exit_code"] == 137
     assert [each["ending"] for each in http.get("a/jobs").json()["jobs"]] == ["exited", "killed"]
     assert refusal(http.get("a/jobs/99")) == (404, "no_such_job")
 

@@ -52,7 +52,7 @@ def ask_every_route(http, strict):
         return [
             client.request(
                 method,
-                strict.url + path.format(name="a", path="mine", id=1, number=1),
+                strict.url + path.format(name="a", path="mine", id=1),
                 json=BODIES.get(path.rpartition("/")[2]) if method == "post" else None,
                 **options,
             )

@@ -230,10 +230,20 @@ def test_a_checkpoint_or_a_job_keeps_a_named_session_awake(any_backend):
     with Served(*flags) as server, Http(server) as http:
         http.value("a", "x = 1")
         mark = {"checkpoint": http.post("a/checkpoints").json()["id"]}
-        assert http.post("b/jobs", json={"command": "sleep 20"}).is_success
+        job = "b/jobs/" + http.post("b/jobs", json={"command": "sleep 20"}).json()["id"]
         http.value("idle", "1")
         assert eventually(lambda: http.get("idle").json()["state"] == "asleep")
-        assert http.post("a/rewind", json=mark).is_success and http.get("b/jobs/1").json()["ending"] is None
+        assert http.post("a/rewind", json=mark).is_success and http.get(job).json()["ending"] is None
+
+
+def test_a_job_from_before_a_sleep_is_not_mistaken_for_a_later_one(any_backend):
+    with Served("--backend", any_backend, "--idle-seconds", 0.5) as server, Http(server) as http:
+        first = http.post("a/jobs", json={"command": "echo first"}).json()
+        assert eventually(lambda: http.get("a").json()["state"] == "asleep")
+        later = http.post("a/jobs", json={"command": "sleep 20"}).json()
+        assert later["number"] == first["number"]
+        assert http.delete(f"a/jobs/{first['id']}").status_code == 404
+        assert http.get(f"a/jobs/{later['id']}").json()["ending"] is None
 
 
 def test_a_session_whose_latest_state_is_damaged_goes_on_from_an_older_one_and_says_so(sleepy):

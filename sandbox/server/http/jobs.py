@@ -32,32 +32,32 @@ async def list_jobs(client: Client, name: Name) -> Response:
     return Reply.of(JobList(jobs=jobs)).response()
 
 
-@router.get("/{number}", response_model=JobState)
-async def get_job(client: Client, name: Name, number: int) -> Response:
+@router.get("/{id}", response_model=JobState)
+async def get_job(client: Client, name: Name, id: str) -> Response:
     """Says whether a job runs, or how it has ended."""
-    return await _with_job(client, name, number, lambda found: Reply.of(_describe(found)))
+    return await _with_job(client, name, id, lambda found: Reply.of(_describe(found)))
 
 
-@router.post("/{number}/read", response_model=JobOutput)
-async def read_job(client: Client, name: Name, number: int) -> Response:
+@router.post("/{id}/read", response_model=JobOutput)
+async def read_job(client: Client, name: Name, id: str) -> Response:
     """Takes what a job has printed since the last read. If the reply says it has ended, no more will come."""
 
     def read(found: job.Job) -> Reply:
         before = _describe(found)
         return Reply.of(JobOutput(**before.model_dump(), output=found.read()))
 
-    return await _with_job(client, name, number, read)
+    return await _with_job(client, name, id, read)
 
 
-@router.post("/{number}/input", status_code=204)
-async def write_to_job(client: Client, name: Name, number: int, body: JobInput) -> Response:
+@router.post("/{id}/input", status_code=204)
+async def write_to_job(client: Client, name: Name, id: str, body: JobInput) -> Response:
     """Adds to a job's standard input."""
 
     def write(found: job.Job) -> Reply:
         try:
             found.write(body.text)
         except BrokenPipeError:
-            raise InputClosed(f"Job {number} has ended, or its input is closed.") from None
+            raise InputClosed(f"Job {found.number} has ended, or its input is closed.") from None
         except TimeoutError as error:
             raise TooSlow(f"{error} It may have a part of the text.") from None
         except UnicodeEncodeError:
@@ -66,24 +66,24 @@ async def write_to_job(client: Client, name: Name, number: int, body: JobInput) 
             found.close_input()
         return NO_CONTENT
 
-    return await _with_job(client, name, number, write)
+    return await _with_job(client, name, id, write)
 
 
-@router.delete("/{number}", response_model=JobState)
-async def kill_job(client: Client, name: Name, number: int) -> Response:
+@router.delete("/{id}", response_model=JobState)
+async def kill_job(client: Client, name: Name, id: str) -> Response:
     """Ends a job and every process that it has started. Its output can still be read."""
 
     def kill(found: job.Job) -> Reply:
         found.kill()
         return Reply.of(_describe(found))
 
-    return await _with_job(client, name, number, kill)
+    return await _with_job(client, name, id, kill)
 
 
-async def _with_job(client: HttpClient, name: str, number: int, act: Callable[[job.Job], Reply]) -> Response:
+async def _with_job(client: HttpClient, name: str, id: str, act: Callable[[job.Job], Reply]) -> Response:
     def find_and_act(box: Sandbox) -> Reply:
         for each in box.jobs():
-            if each.number == number:
+            if each.id == id:
                 return act(each)
         raise NoSuchJob("There is no such job. One lasts until the session sleeps or its sandbox ends.")
 
@@ -94,4 +94,6 @@ async def _with_job(client: HttpClient, name: str, number: int, act: Callable[[j
 def _describe(found: job.Job) -> JobState:
     exit_code = found.poll()
     ending = None if exit_code is None else found.ending
-    return JobState(number=found.number, command=found.command, exit_code=exit_code, ending=ending)
+    return JobState(
+        id=found.id, number=found.number, command=found.command, exit_code=exit_code, ending=ending
+    )

@@ -116,7 +116,8 @@ class JobInput(RequestBody):
 
 
 class JobState(BaseModel):
-    number: int
+    id: str = Field(description="Its name in these routes, which no later job has.")
+    number: int = Field(description="Its name in the terminal. Numbers start again when the session wakes.")
     command: str = Field(description="The start of its text.")
     exit_code: int | None = Field(description="Null while it runs, and 137 if it did not end by itself.")
     ending: JobEnding | None = Field(description="Why it has ended, or null while it runs.")
