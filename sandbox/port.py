@@ -53,7 +53,7 @@ class Port:
         self._changed = threading.Condition()
         self._visitors: set[socket.socket] = set()
         self.closed = False
-        self._has_answered = False
+        self._jobs_at_last_answer: set[str] = set()
         self._accepting = threading.Thread(target=self._accept, name="sandcell-port", daemon=True)
         self._accepting.start()
 
@@ -96,20 +96,20 @@ class Port:
         return streams.open(wire.LocalPort(port=number))
 
     def _reach_server(self) -> Stream:
-        """Connects. Until the server has answered once, it waits for a job that may be starting it."""
+        """Connects. It waits while a job that is newer than the last answer may be starting the server."""
         deadline = time.monotonic() + _STARTING_SECONDS
         while True:
-            is_starting = self._connection.jobs.are_running and not self._has_answered
+            jobs = self._connection.jobs.running_keys()
             try:
                 stream = self._open(self.sandbox_port)
             except OSError:
-                if not is_starting or time.monotonic() > deadline:
+                if jobs <= self._jobs_at_last_answer or time.monotonic() > deadline:
                     raise
                 with self._changed:
                     if self._changed.wait_for(lambda: self.closed, 0.1):
                         raise
             else:
-                self._has_answered = True
+                self._jobs_at_last_answer = jobs
                 return stream
 
     def _accept(self) -> None:

@@ -49,6 +49,10 @@ class JobTracker:
     def are_running(self) -> bool:
         return bool(self._running)
 
+    def running_keys(self) -> set[str]:
+        with self._lock:
+            return set(self._running)
+
     def hear(self, channel: Channel, statuses: Sequence[wire.JobStatus]) -> list[JobRecord]:
         """Takes what the guest has said of some jobs."""
         records = []

@@ -55,8 +55,12 @@ def test_a_job_and_a_thread_serve_during_and_between_calls(backend, monkeypatch)
         box.write_file("page.py", SERVER)
         with box.forward(8000) as of_job:
             assert get(of_job) == (502, "No server answers on the sandbox's port 8000.\n")
-            box.start("python3 -c 'import page, time; page.serve(8000); time.sleep(600)'")
+            serve = "python3 -c 'import page, time; page.serve(8000); time.sleep(600)'"
+            job = box.start(serve)
             assert get(of_job) == (200, "page")  # it is asked before it listens
+            job.kill()
+            box.start(serve)
+            assert get(of_job) == (200, "page")  # and so is one that takes its place
             box.python("import page, time; page.serve(8001)")
             of_thread = box.forward(8001)
             monkeypatch.setattr(ports, "_STARTING_SECONDS", 0.1)
