@@ -1,9 +1,9 @@
 """A rewind gives back every object and every file, exactly."""
 
 import pytest
-from support import eventually, kill_supervisor
+from support import eventually, kill_supervisor, need
 
-from sandbox import Limits, Sandbox, SandboxError
+from sandbox import Limits, Policy, Sandbox, SandboxError
 
 CRASH = "import os; os._exit(1)"
 TREE = """import os, stat, tempfile
@@ -195,3 +195,39 @@ def test_a_mark_is_busy_only_while_something_of_the_session_runs(any_box):
     assert any_box.checkpoint().was_busy
     any_box.python("signal.alarm(0)")
     assert not any_box.checkpoint().was_busy
+
+
+@pytest.mark.parametrize(
+    ("start", "finish"),
+    [
+        (
+            "from multiprocessing.pool import ThreadPool; pool = ThreadPool(1)\n"
+            "work = pool.apply_async(lock.acquire, [True, 60])",
+            "lock.release(); work.get()",
+        ),
+        (
+            "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor(1)\n"
+            "work = pool.submit((event := threading.Event()).wait, 60)",
+            "event.set(); work.result()",
+        ),
+        (
+            "from joblib.externals.loky import get_reusable_executor; pool = get_reusable_executor(1)\n"
+            "work = pool.submit(exec, 'import os, time\\nfor _ in range(600): os.path.exists(\"go\") or time.sleep(0.1)')",
+            "open('go', 'w').close(); work.result()",
+        ),
+        ("await asyncio.sleep(0); work = asyncio.get_running_loop().call_later(60, print)", "work.cancel()"),
+        ("work = await asyncio.start_server(print, '127.0.0.1')", "work.close()"),
+    ],
+    ids=["thread pool", "executor", "joblib", "asyncio timer", "asyncio server"],
+)
+def test_a_pool_or_a_loop_is_busy_only_while_it_has_work(start, finish):
+    def is_busy():
+        with box.checkpoint() as mark:
+            return mark.was_busy
+
+    with Sandbox(need("bubblewrap"), policy=Policy(["*"])) as box:
+        assert box.python(f"import asyncio, threading; (lock := threading.Lock()).acquire()\n{start}").ok
+        assert eventually(is_busy)
+        assert box.python(finish).ok and eventually(lambda: not is_busy())
+        box.start("sleep 60")
+        assert is_busy()

@@ -105,7 +105,7 @@ class Interpreter:
                     with contextlib.suppress(OSError):  # the supervisor sees that no mark came
                         woken = standby.mark(request.regions)
                     if not woken:
-                        send(LINK_FD, Finished(is_busy=bool(activity.describe() or self._pending_tasks())))
+                        send(LINK_FD, Finished(is_busy=bool(activity.describe() or self._pending_in_loop())))
                 case SaveVariables():
                     finished = self._save(request)
                     finished.keeps_standby = standby.is_alive()
@@ -123,7 +123,7 @@ class Interpreter:
             if not woken:
                 woken = standby.save(just_flushed=isinstance(request, RunPython))
             if woken:
-                standby.report_left_out(self._pending_tasks())
+                standby.report_left_out(self._pending_in_loop())
                 self._abandoned.append(self._runner)
                 reader = FrameReader()
                 self._runner = None
@@ -150,16 +150,15 @@ class Interpreter:
         try:
             try:
                 self._running = True
-                return state.save(request, list(self._open_files.descriptors()), self._pending_tasks())
+                return state.save(request, list(self._open_files.descriptors()), self._pending_in_loop())
             finally:
                 self._running = False
         except KeyboardInterrupt:
             return Finished(status="error")
 
-    def _pending_tasks(self) -> list[str]:
-        """Returns a phrase for those that top-level `await` has left in its loop, if there are any."""
-        count = len(sys.modules["asyncio"].all_tasks(self._runner.get_loop())) if self._runner else 0
-        return [f"{count} pending asyncio tasks" if count > 1 else "a pending asyncio task"] if count else []
+    def _pending_in_loop(self) -> list[str]:
+        """Names what top-level `await` has left pending in its loop."""
+        return activity.describe_loop(self._runner.get_loop()) if self._runner else []
 
     def _warm_up(self) -> None:
         """Touches a call's pages while nobody waits, as the first touch of each after a fork copies it."""

@@ -41,9 +41,8 @@ class Checkpoints:
             raise OSError(errno.EMFILE, f"A sandbox keeps at most {wire.MAX_MARKS} marks. Release one")
         self._calls.check_while_idle()
         interpreter = self._calls.interpreter
-        has_programs = bool(
-            self._calls.programs_running()
-        )  # asked now, it need not wait for the next standby
+        # Asked first, as afterwards it would wait for the next standby.
+        has_programs = bool(self._calls.children.keepers or self._calls.programs_running())
         request.regions = shared_regions(interpreter.pid)
         ended = self._calls.helper(request)
         if not (mark := interpreter.take_mark()) or ended.stop:
