@@ -96,7 +96,7 @@ class BlockStore:
         if used + size > self.max_mb * 2**20:
             raise StoreFull(
                 f"The store {self.place} is full at {self.max_mb:g} MB. "
-                "Delete conversations, or raise max_mb (--store-mb)."
+                "Delete sessions, or raise max_mb (--store-mb)."
             )
         if used + size > self._max_bytes_for(owner, size):
             raise StoreFull(
