@@ -149,6 +149,25 @@ threading.Thread(target=work).start()"""
     assert len(set(lines)) == len(lines) > 0
 
 
+def test_what_a_thread_left_in_a_buffer_when_it_ended_is_written_once(box):
+    def join_the_writer():
+        import sys
+
+        session = sys.modules["__main__"]
+        session.go.set()
+        session.thread.join()
+
+    writer = """import threading
+f, go = open('log', 'a'), threading.Event()
+thread = threading.Thread(target=lambda: go.wait(60) and f.write('once'))
+thread.start()"""
+    run(box, writer)
+    box.call_in_session(join_the_writer)  # as when it ends between a call's flush and the standby's fork
+    crash(box, "f.flush()")
+    run(box, "f.close()")
+    assert box.read_file("log") == b"once"
+
+
 DATABASE = """import sqlite3
 db = sqlite3.connect('d.db'); db.execute('pragma journal_mode={}'); db.execute('pragma cache_size=5')
 db.execute('create table t(n, text)'); db.execute("insert into t values (1, '')"); db.commit()

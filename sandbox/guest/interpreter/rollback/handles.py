@@ -38,9 +38,11 @@ class OpenFiles:
         self._scanner = descriptors.Scanner(first_fd)
         self.writers = Writers()
         self._none_open = False
+        self._had_threads = False  # at the last flush
 
     def flush(self) -> bool:
         """Flushes every writer. Returns whether any file is open for writing."""
+        self._had_threads = _thread._count() > 0
         survey = self._survey()
         self._none_open = not any(survey)
         if not survey[2]:
@@ -52,13 +54,16 @@ class OpenFiles:
     def descriptors(self) -> list[int]:
         return self._scanner.scan()
 
-    def snapshot(self, nothing_ran: bool) -> "FilesSnapshot | None":
+    def snapshot(self, just_flushed: bool, has_threads: bool) -> "FilesSnapshot | None":
         """Notes the open files for a fork, or returns None if there is none.
 
-        `nothing_ran` says that no code has run since the last flush.
+        Without threads, the fork gets empty buffers. With them, it empties its own when it wakes.
         """
-        if nothing_ran and self._none_open:
-            return None
+        if not has_threads:
+            if self._had_threads or not just_flushed:  # one may have written since, and then ended
+                self.flush()
+            if self._none_open:
+                return None
         channels, offsets, written = self._survey()
         self._none_open = not (channels or offsets or written)
         files = []

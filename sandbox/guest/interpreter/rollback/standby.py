@@ -39,7 +39,7 @@ class ForkSnapshot:
 
     def __init__(self, open_files: OpenFiles, just_flushed: bool) -> None:
         self.has_threads = _thread._count() > 0
-        self.files = open_files.snapshot(nothing_ran=just_flushed and not self.has_threads)
+        self.files = open_files.snapshot(just_flushed, self.has_threads)
         self.random = random = sys.modules.get("random")
         self.random_state = random.getstate() if random and hasattr(random, "getstate") else None
         self.children = programs.note_children()
