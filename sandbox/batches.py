@@ -5,6 +5,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from typing import TypeVar
 
+from .box import Sandbox
 from .errors import SandboxClosed
 
 Item = TypeVar("Item")
@@ -33,6 +34,28 @@ def run_all(
             return list(threads.map(run, items))
         finally:
             cancel.set()
+
+
+@contextlib.contextmanager
+def closing_behind(workers: int) -> Iterator[Callable[[Sandbox], None]]:
+    """Yields a function that closes a sandbox on another thread. All are closed when the block ends.
+
+    Closing is mostly a wait for the kernel or the engine, during which the next item can run.
+    """
+    from concurrent.futures import Future, ThreadPoolExecutor
+
+    room = threading.Semaphore(workers)  # or finished sandboxes could pile up, with their memory
+    closings: list[Future[None]] = []
+
+    def close(box: Sandbox) -> None:
+        room.acquire()
+        closings.append(closing := threads.submit(box.close))
+        closing.add_done_callback(lambda _: room.release())
+
+    with ThreadPoolExecutor(workers, "sandcell-close") as threads:
+        yield close
+    for closing in closings:
+        closing.result()
 
 
 async def on_a_thread(work: Callable[[threading.Event], Value]) -> Value:

@@ -170,20 +170,22 @@ class Pool:
         self, snippets: Iterable[str], timeout: float | None, progress: bool, cancel: threading.Event
     ) -> list[Result]:
         def run(code: str) -> Result:
-            with self.take() as box:
+            box = self.take()
+            try:
                 box.core.connection.channel.is_for_one_call = True
-                try:
-                    return box.python(code, timeout=timeout, cancel=cancel)
-                except SandboxError:
-                    if not box.closed:
-                        raise
-                    return observation.result_of(
-                        CallEnded(stop=Stop(cause="lost", state="lost")), box.limits, 0, 0
-                    )
+                return box.python(code, timeout=timeout, cancel=cancel)
+            except SandboxError:
+                if not box.closed:
+                    raise
+                lost = CallEnded(stop=Stop(cause="lost", state="lost"))
+                return observation.result_of(lost, box.limits, 0, 0)
+            finally:
+                close(box)
 
         if isinstance(snippets, str | bytes):
             raise TypeError("map takes a list of snippets, not one string.")
-        return batches.run_all(run, list(snippets), self.size, "Running" if progress else None, cancel)
+        with batches.closing_behind(self.size) as close:
+            return batches.run_all(run, list(snippets), self.size, "Running" if progress else None, cancel)
 
     def _judge(
         self, judge: Judge, programs: Iterable[str], cases: Cases, progress: bool, cancel: threading.Event
@@ -192,7 +194,9 @@ class Pool:
         title = "Judging" if progress else None
         self._maker.judged_batches.add(cancel)
         try:
-            return batches.run_all(lambda each: judge.run(*each, cancel), work, self.size, title, cancel)
+            with batches.closing_behind(self.size) as close:
+                judge = dataclasses.replace(judge, close=close)
+                return batches.run_all(lambda each: judge.run(*each, cancel), work, self.size, title, cancel)
         finally:
             self._maker.judged_batches.discard(cancel)
 

@@ -38,6 +38,7 @@ class Judge:
     compare: Compare | None = None
     stop_early: bool = False
     max_fetched: int | None = None  # bytes, of one case's files together
+    close: Callable[[Sandbox], None] = Sandbox.close  # given a program's last sandbox, and need not wait
 
     def __post_init__(self) -> None:
         if self.language not in _TOOLS:
@@ -81,7 +82,7 @@ class Judge:
                 verdicts.append(verdict)
         finally:
             if box:
-                box.close()
+                self.close(box)
         return ProgramVerdict(verdicts)
 
     def _run_case(self, box: Sandbox, program: str, case: Case, cancel: threading.Event) -> CaseVerdict:
