@@ -1,5 +1,6 @@
 """Has the guest run one of the product's own functions. What comes back is JSON, and deserves no trust."""
 
+import errno
 import inspect
 import json
 import textwrap
@@ -14,6 +15,10 @@ from .connection import Connection
 from .observation import describe_stop
 
 _LEAST_SECONDS = 60
+
+
+class HelperStopped(OSError):
+    """A limit or an interrupt ended the helper, so it has not cleaned up after itself."""
 
 
 def run_helper(
@@ -38,7 +43,9 @@ def run_helper(
     with guest.change(change):
         ended = guest.ask_retrying(request, HelperEnded)
     if ended.stop:
-        raise OSError(describe_stop(ended.stop, limits, request.timeout))
+        reason = describe_stop(ended.stop, limits, request.timeout)
+        # The supervisor may see a full disk before the kernel does, and a caller must get one error for both.
+        raise HelperStopped(errno.ENOSPC, reason) if ended.stop.cause == "disk" else HelperStopped(reason)
     if (finished := ended.finished) and finished.error:
         reason = printable(finished.error.head[:500])
         raise OSError(reason) if finished.errno is None else OSError(finished.errno, reason)

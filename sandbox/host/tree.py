@@ -5,7 +5,9 @@ A plain path is first tried on the supervisor, which is quicker and does not wai
 """
 
 import base64
+import contextlib
 import errno
+import os
 import posixpath
 from collections.abc import Callable
 from pathlib import PurePosixPath
@@ -106,9 +108,13 @@ class FileTree:
     def put(self, source: HostPath, target: HostPath, keeps_source: bool) -> None:
         """Moves or copies."""
         paths = self._for_guest(source), self._for_guest(target)
+        staging = f".sandcell-copy-{os.urandom(8).hex()}"
         try:
-            is_done = self._change(_put, *paths, keeps_source)
+            is_done = self._change(_put, *paths, keeps_source, staging)
         except OSError as error:
+            if isinstance(error, helpers.HelperStopped):
+                with contextlib.suppress(OSError):  # it had not come that far
+                    self._change(_remove, posixpath.join(posixpath.dirname(paths[1]), staging))
             if error.errno:  # either may be the cause
                 error.filename2 = self._absolute(paths[1])
             raise
@@ -236,12 +242,11 @@ def _remove(path: str) -> bool:
     return True
 
 
-def _put(source: str, target: str, keeps_source: bool) -> bool:
+def _put(source: str, target: str, keeps_source: bool, staging: str) -> bool:
     import errno
     import os
     import shutil
     import stat
-    import tempfile
 
     def place_of(path: str) -> str:  # a last link stands for itself
         folder, name = os.path.split(path)
@@ -283,9 +288,12 @@ def _put(source: str, target: str, keeps_source: bool) -> bool:
         except OSError as error:
             if error.errno != errno.EXDEV:
                 raise
-    with tempfile.TemporaryDirectory(dir=folder) as beside:  # so that the target changes at once
+    os.mkdir(beside := f"{folder}/{staging}", 0o700)  # so that the target changes at once
+    try:
         folders = copy(f"{beside}/copy")
         os.rename(f"{beside}/copy", target)
+    finally:
+        shutil.rmtree(beside)
     for ending in reversed(folders):  # only now, as a read-only folder can be neither filled nor moved
         shutil.copystat(source + ending, target + ending)
     if not keeps_source:

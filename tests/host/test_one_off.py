@@ -193,6 +193,18 @@ def test_a_copy_keeps_read_only_folders_and_a_failed_one_says_why(any_backend):
         assert box.run("ls -A").stdout.split() == [b"a", b"big", b"copy", b"odd", b"two"]
 
 
+def test_a_copy_that_a_limit_stops_leaves_no_hidden_folder(any_backend):
+    with Sandbox(any_backend, policy=WHOLE, limits=Limits(disk_mb=64)) as box:
+        # Empty files count towards the limit, though not towards the kernel's cap.
+        assert box.run("mkdir many; cd many; seq 3000 | xargs touch").exit_code == 0
+        box.write_file("ballast", bytes(50 << 20))
+        with pytest.raises(OSError, match="disk limit") as failed:
+            box.copy("many", "new")
+        assert failed.value.errno == errno.ENOSPC
+        found = set(box.run("ls -A; ls many | wc -l").stdout.split())
+        assert found - {b"new"} == {b"ballast", b"many", b"3000"}  # it may end before the supervisor looks
+
+
 def test_paths_neither_change_a_mount_nor_show_what_it_hides(any_backend, tmp_path):
     (data := tmp_path / "data").mkdir()
     (data / ".env").write_text("KEY=canary")
