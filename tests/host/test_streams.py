@@ -1,5 +1,7 @@
 """`on_stream`, and the parts of a result that a notebook shows apart."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 from sandbox import Limits, Sandbox
 from sandbox.host.observation import LIVE_CUT
 
@@ -38,6 +40,17 @@ def test_a_result_has_the_message_and_the_cost_apart(any_box):
     assert (result.exception_message, result.notes) == ("two\nValueError: lines", [])
     (note,) = any_box.python("import os; os._exit(1)").notes
     assert "as they were before this call" in note
+
+
+def test_a_standby_is_not_mistaken_for_a_process_that_a_rollback_ended(any_backend):
+    def notes_of_a_crash(number):
+        with Sandbox(any_backend) as box:
+            for _ in range(1 + number % 4):
+                box.python("1")
+            return len(box.python("import os; os._exit(1)").notes)
+
+    with ThreadPoolExecutor(8) as threads:  # on a busy machine, standbys are slow to come and to go
+        assert set(threads.map(notes_of_a_crash, range(100))) == {1}
 
 
 def test_on_output_is_told_of_a_cut_while_the_call_runs_and_then_gets_the_end(box):

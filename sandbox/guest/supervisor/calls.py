@@ -4,7 +4,7 @@ import errno
 import os
 import signal
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 
 from ...wire.messages import (
     CallEnded,
@@ -228,7 +228,7 @@ class CallRunner:
         finished = interpreter.finished
         if cause or not finished:
             self.meter.read(self.watchdog.count(), self._sleepers())
-        others = len(earlier) > 1 and len(earlier - self.children.protected) > 1
+        others = earlier - self.children.protected - {interpreter.pid}
         refused_a_fork = self.watchdog.refused_a_fork()
         if not finished:
             return None, self._roll_back(Stop(cause=cause) if cause else self._crash(), others)
@@ -430,8 +430,12 @@ class CallRunner:
         if not self._earlier_stop or self._earlier_stop.state != "lost":
             self._earlier_stop = stop
 
-    def _roll_back(self, stop: Stop, had_processes: bool = False) -> Stop:
-        """Wakes the standby, or else starts a new interpreter, and notes in `stop` what that cost."""
+    def _roll_back(self, stop: Stop, others: Collection[int] = ()) -> Stop:
+        """Wakes the standby, or else starts a new interpreter, and notes in `stop` what that cost.
+
+        `others` were there before the call. A standby is among them if it was not yet named, or slow to end.
+        """
+        others = [pid for pid in others if processes.living_parent(pid) and not processes.is_killed(pid)]
         survived = self.interpreter.roll_back()
         self.enforce_disk_limit()
         self.watchdog.end_jobs_over_the_limits()
@@ -445,6 +449,7 @@ class CallRunner:
                 for each in self.interpreter.handles[:_MAX_NAMED]
             ]
             stop.left_out = [each[:100] for each in self.interpreter.left_out[:_MAX_NAMED]]
+            had_processes = any(pid != self.interpreter.pid for pid in others)
             stop.fragile = self.interpreter.was_fragile or had_processes
         else:
             stop.state = "lost"
