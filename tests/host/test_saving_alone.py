@@ -80,19 +80,21 @@ def test_a_store_that_fails_during_a_load_is_an_error_and_not_missing_variables(
         restore(later, state, blocks)
 
 
-TRAPS = """import ctypes, time
+TRAPS = """import ctypes, signal, time
 class Crash:
     def __reduce__(self): ctypes.string_at(0)
 class Hang:
     def __reduce__(self): time.sleep(60)
 class Greedy:
-    def __reduce__(self): held = [b'x' * (20 << 20) for _ in range(30)]; time.sleep(5)
+    def __reduce__(self):
+        signal.alarm(0)  # on a busy machine, filling the memory takes longer than the shortened wait below
+        held = [b'x' * (20 << 20) for _ in range(30)]; time.sleep(30)
 import sys; sys.modules['sandcell_guest.guest.interpreter.state.save.writing'].STALL_SECONDS = 1
 before = [1]; crash, hang, greedy = Crash(), Hang(), Greedy(); after = [before]; open('f', 'w').close()"""
 
 
 def test_a_variable_whose_pickling_crashes_hangs_or_takes_all_memory_is_named(any_backend):
-    with Sandbox(any_backend, limits=Limits(memory_mb=128), imports=["ctypes"]) as box:
+    with Sandbox(any_backend, limits=Limits(memory_mb=128), imports=["ctypes", "signal"]) as box:
         box.save_to(Memory())
         run(box, TRAPS)
         state = box.save_to(blocks := Memory())
