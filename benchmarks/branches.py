@@ -62,9 +62,8 @@ def megabytes_in_use() -> float:
     def kilobytes(path: str, field: str) -> int:
         return int((processes.read(path).partition(f"\n{field}:".encode())[2] or b"0").split()[0])
 
-    time.sleep(
-        0.5
-    )  # a standby that is forked during the count would take half of its parent's pages out of it
+    # A standby that is forked during the count would take half of its parent's pages out of it.
+    time.sleep(0.5)
     total = kilobytes("/proc/meminfo", "Shmem")  # a snapshot's unread pages are in no process
     for pid, *_ in processes.descendants(os.getpid()):
         total += kilobytes(f"/proc/{pid}/smaps_rollup", "Pss_Anon") + kilobytes(
